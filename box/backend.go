@@ -1,0 +1,161 @@
+package box
+
+import (
+	"context"
+	"io"
+	"os"
+	"time"
+)
+
+// A Backend makes sandboxes of one kind. Its methods are safe for concurrent use.
+type Backend interface {
+	// Family is the name that LangBot knows, and Engine what really runs.
+	Family() Family
+	Engine() string
+
+	// Probe returns what a sandbox would get now, or why none can be made and
+	// how to repair that. It has run a real sandbox before it first succeeds,
+	// and is cheap from then on.
+	Probe(ctx context.Context) (Abilities, error)
+
+	// Create starts a sandbox. Its limits hold before any command can run.
+	// On failure, nothing is left but the contents of plan.Dir.
+	Create(ctx context.Context, plan *Plan) (Sandbox, error)
+
+	// Close releases the backend, once all its sandboxes are closed.
+	Close(ctx context.Context) error
+}
+
+// An ImageFetcher is a [Backend] whose sandboxes start from images.
+type ImageFetcher interface {
+	// Prefetch starts to get the image ready for owner, and does not wait.
+	Prefetch(image string, owner User)
+}
+
+// Abilities says what is really in force in a backend's sandboxes.
+type Abilities struct {
+	Isolated bool // files, processes and network are apart from the host's
+	Enforced Enforced
+	Cgroups  string // what enforces the limits, or why some are not enforced
+}
+
+// Enforced says which of a [Limits] hold.
+type Enforced struct{ Memory, PIDs, CPU bool }
+
+// All reports whether every limit holds.
+func (e Enforced) All() bool { return e.Memory && e.PIDs && e.CPU }
+
+// A User is an identity on the host.
+type User struct {
+	UID, GID int
+	Groups   []int // used to open host paths; not passed on to isolated sandboxes
+}
+
+// CurrentUser returns the identity of this process.
+func CurrentUser() User { return User{UID: os.Geteuid(), GID: os.Getegid()} }
+
+// A Plan is a [Spec] made concrete: checked, and with its host paths opened.
+type Plan struct {
+	ID           string // unique on the machine; letters and digits only
+	Label        string // for people; any text
+	Dir          string // an empty folder for the backend's use, removed after Close
+	Owner        User   // who the sandbox acts as on the host
+	Image        string
+	Network      Network
+	Limits       Limits
+	ReadOnlyRoot bool
+
+	// Binds has the workspace first, and parents before children. A mount
+	// point that lies inside another bind exists already.
+	Binds []Bind
+}
+
+// A Bind is a mount whose source has been checked and pinned.
+type Bind struct {
+	// Source is open only until Create returns. Its name is its resolved path,
+	// which sandboxed code may since have replaced: mount the file, not the name.
+	Source   *os.File
+	Target   string
+	ReadOnly bool
+}
+
+// A Sandbox runs the commands of one session, side by side.
+type Sandbox interface {
+	// Start runs a command. It fails with [ErrSandboxDead] only if the command
+	// has not run, and with [ErrCapacity] if the PID limit leaves no room.
+	Start(ctx context.Context, cmd *Command) (Process, error)
+
+	// Enforced says which limits hold in this sandbox.
+	Enforced() Enforced
+
+	// Dead reports whether the sandbox can start no more commands.
+	Dead() bool
+
+	// Close kills everything in the sandbox and returns once it is gone.
+	// No Release of one of its processes may be under way.
+	Close(ctx context.Context) error
+}
+
+// A Command is a script for a login shell: `sh -lc Script Args...`.
+type Command struct {
+	Script string            // of any length
+	Args   []string          // $0, $1 and so on
+	Dir    string            // made if missing
+	Env    map[string]string // laid over the sandbox's own
+	Stdin  bool              // if false, standard input is empty
+	Budget *Limits           // if set, limits of its own instead of a share of the session's
+}
+
+// Program returns the command that runs argv, found through a login shell's PATH.
+func Program(argv ...string) *Command {
+	return &Command{Script: `exec "$@"`, Args: append([]string{"sh"}, argv...)}
+}
+
+// A Process is a started command, and the tree of all that descends from it.
+type Process interface {
+	// Stdin is nil unless the command asked for it.
+	Stdin() io.WriteCloser
+
+	// Stdout and Stderr end once the first process has exited and what was
+	// written until then has been read, even if a background child lives on.
+	Stdout() io.Reader
+	Stderr() io.Reader
+
+	// Done is closed when the first process has exited or the sandbox has died.
+	Done() <-chan struct{}
+
+	// Wait waits for Done. Its error is [ErrSandboxDead].
+	Wait() (Exit, error)
+
+	// Stop sends TERM to the whole tree, and KILL to what is left after grace.
+	// It returns once the tree is gone.
+	Stop(grace time.Duration) error
+
+	// Release must be called last, after Done, with no read under way.
+	// Background children live on, and their output is discarded.
+	Release()
+}
+
+// A Resource is something that [Limits] bounds.
+type Resource string
+
+// The resources.
+const (
+	Memory Resource = "memory"
+	PIDs   Resource = "pids"
+	CPU    Resource = "cpu"
+)
+
+// An Exit is how a command ended.
+type Exit struct {
+	Code    int // 128 plus the signal, if one ended it
+	Usage   Usage
+	Refused []string // what the network policy refused in the sandbox meanwhile
+}
+
+// Usage is what a command's tree used. A zero field means that the kernel does not tell.
+type Usage struct {
+	PeakMemory int64 // bytes
+	CPUTime    time.Duration
+	LimitHit   Resource // the gravest, if several were
+}

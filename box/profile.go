@@ -1,0 +1,53 @@
+package box
+
+import (
+	"strings"
+	"time"
+)
+
+// A Profile is one of LangBot's named sets of sandbox settings. LangBot applies
+// them itself and sends complete specs; `langbox run` applies them here.
+type Profile struct {
+	Name          string
+	Network       Network
+	WorkspaceMode Mode
+	Limits        Limits
+	ReadOnlyRoot  bool
+	MaxTimeout    time.Duration
+}
+
+// Profiles returns the four profiles. The first holds the defaults of a spec.
+func Profiles() []Profile {
+	return []Profile{
+		{"default", NetworkOff, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true, 120 * time.Second},
+		{"offline_readonly", NetworkOff, ReadOnly, Limits{CPUs: 0.5, MemoryMB: 256, PIDs: 64}, true, 60 * time.Second},
+		{"network_basic", NetworkOn, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true, 120 * time.Second},
+		{"network_extended", NetworkOn, ReadWrite, Limits{CPUs: 2, MemoryMB: 1024, PIDs: 256}, false, 300 * time.Second},
+	}
+}
+
+// ProfileNamed looks up a profile.
+func ProfileNamed(name string) (Profile, error) {
+	var names []string
+	for _, p := range Profiles() {
+		if strings.EqualFold(p.Name, strings.TrimSpace(name)) {
+			return p, nil
+		}
+		names = append(names, p.Name)
+	}
+	return Profile{}, ErrInvalid.Errorf("profile must be one of %s, not %.40q", strings.Join(names, ", "), name)
+}
+
+// Spec returns the profile as a spec with a scratch workspace.
+func (p Profile) Spec() Spec {
+	return Spec{
+		Image:        DefaultImage,
+		Network:      p.Network,
+		Workspace:    Mount{MountPath: WorkspacePath, Mode: p.WorkspaceMode},
+		Limits:       p.Limits,
+		ReadOnlyRoot: p.ReadOnlyRoot,
+	}
+}
+
+// DefaultSpec returns what a spec means by the fields that it leaves out.
+func DefaultSpec() Spec { return Profiles()[0].Spec() }
