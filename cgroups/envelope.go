@@ -1,0 +1,42 @@
+// Package cgroups limits, measures and kills the process trees of a sandbox,
+// on cgroup v2 and v1. Every sandbox has this layout:
+//
+//	top           the sum of the budgets below, and head-room
+//	├─ agent/     apart, so that a full pids.max cannot starve the agent
+//	├─ work/      the session's budget
+//	│  └─ cmd-N/  one command
+//	└─ proc-N/    one managed process, with a budget of its own
+package cgroups
+
+import "langbox/box"
+
+// agentBudget caps the agent, and is the head-room of the top.
+var agentBudget = box.Limits{CPUs: 1, MemoryMB: 64, PIDs: 64}
+
+// The kernel's bounds.
+const (
+	maxPIDs     = 1 << 22
+	minCPUQuota = 1000
+)
+
+// CPUPeriod is the period of a CPU quota, in microseconds.
+const CPUPeriod = 100_000
+
+// Envelope returns the limits of a top that holds the given budgets.
+func Envelope(budgets ...box.Limits) box.Limits {
+	sum := agentBudget
+	unlimitedCPU := false
+	for _, budget := range budgets {
+		sum.MemoryMB += budget.MemoryMB
+		sum.PIDs = min(sum.PIDs+budget.PIDs, maxPIDs)
+		sum.CPUs += budget.CPUs
+		unlimitedCPU = unlimitedCPU || budget.CPUs == 0
+	}
+	if unlimitedCPU {
+		sum.CPUs = 0
+	}
+	return sum
+}
+
+// CPUQuota returns the microseconds of each [CPUPeriod] that cpus stands for.
+func CPUQuota(cpus float64) int64 { return max(int64(cpus*CPUPeriod), minCPUQuota) }

@@ -1,0 +1,284 @@
+//go:build linux
+
+package cgroups
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/fds"
+	"langbox/internal/proc"
+)
+
+// killTimeout bounds the wait for killed processes, which can be stuck in the kernel.
+const killTimeout = 10 * time.Second
+
+// The controllers that we use.
+const (
+	memory  = "memory"
+	pids    = "pids"
+	cpu     = "cpu"
+	cpuacct = "cpuacct" // v1 only
+)
+
+var controllers = []string{memory, pids, cpu, cpuacct}
+
+// A group is one cgroup: a folder on v2, and one in each hierarchy on v1.
+type group []folder
+
+type folder struct {
+	Path        string   `json:"path"`
+	Controllers []string `json:"controllers"`
+	V2          bool     `json:"v2"`
+}
+
+func (g group) child(name string) group {
+	child := slices.Clone(g)
+	for i := range child {
+		child[i].Path += "/" + name
+	}
+	return child
+}
+
+func (g group) with(controller string) (folder, bool) {
+	for _, f := range g {
+		if slices.Contains(f.Controllers, controller) {
+			return f, true
+		}
+	}
+	return folder{}, false
+}
+
+func (g group) has(controller string) bool {
+	_, ok := g.with(controller)
+	return ok
+}
+
+func (g group) enforced() box.Enforced {
+	return box.Enforced{Memory: g.has(memory), PIDs: g.has(pids), CPU: g.has(cpu)}
+}
+
+func (g group) create() error {
+	for _, f := range g {
+		if err := os.Mkdir(f.Path, 0o755); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// delegate hands g's controllers to its children. On v2, g must hold no process.
+func (g group) delegate() error {
+	if len(g) == 0 || !g[0].V2 || len(g[0].Controllers) == 0 {
+		return nil
+	}
+	return g[0].write("cgroup.subtree_control", "+"+strings.Join(g[0].Controllers, " +"))
+}
+
+// adopt moves a process here. After a pause, that waits some 10 ms for a kernel lock.
+func (g group) adopt(pid int) error {
+	for _, f := range g {
+		if err := f.write("cgroup.procs", strconv.Itoa(pid)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// entrances opens the files to which a single-threaded process writes "0" to move itself here.
+func (g group) entrances() (fds.List, error) {
+	var list fds.List
+	for _, f := range g {
+		name := "cgroup.procs"
+		if !f.V2 {
+			name = "tasks" // takes no global lock
+		}
+		fd, err := f.open(name, unix.O_WRONLY)
+		if err != nil {
+			list.Close()
+			return nil, err
+		}
+		list = append(list, fd)
+	}
+	return list, nil
+}
+
+func (g group) limit(limits box.Limits) error {
+	var errs []error
+	if f, ok := g.with(memory); ok {
+		errs = append(errs, f.limitMemory(int64(limits.MemoryMB)<<20))
+	}
+	if f, ok := g.with(pids); ok {
+		errs = append(errs, f.write("pids.max", strconv.Itoa(limits.PIDs)))
+	}
+	if f, ok := g.with(cpu); ok && limits.CPUs > 0 {
+		errs = append(errs, f.limitCPU(CPUQuota(limits.CPUs)))
+	}
+	return errors.Join(errs...)
+}
+
+func (f folder) limitMemory(bytes int64) error {
+	limit := strconv.FormatInt(bytes, 10)
+	// The swap files are missing where the kernel does not account for swap.
+	if f.V2 {
+		return cmp.Or(f.write("memory.max", limit), ignoreMissing(f.write("memory.swap.max", "0")))
+	}
+	// The limit on memory and swap together may never be the lower of the two.
+	return cmp.Or(
+		ignoreMissing(f.write("memory.memsw.limit_in_bytes", "-1")),
+		f.write("memory.limit_in_bytes", limit),
+		ignoreMissing(f.write("memory.memsw.limit_in_bytes", limit)),
+		f.write("memory.swappiness", "0"),
+	)
+}
+
+func (f folder) limitCPU(quota int64) error {
+	if f.V2 {
+		return f.write("cpu.max", fmt.Sprint(quota, CPUPeriod))
+	}
+	err := f.write("cpu.cfs_quota_us", strconv.FormatInt(quota, 10))
+	if errors.Is(err, unix.EINVAL) {
+		return nil // v1 refuses a quota above an ancestor's, which then is the one that holds
+	}
+	return err
+}
+
+// members lists the processes directly in g.
+func (g group) members() []int {
+	if len(g) == 0 {
+		return nil
+	}
+	text, _ := os.ReadFile(g[0].Path + "/cgroup.procs") // a cgroup that is gone has none
+	var members []int
+	for field := range strings.FieldsSeq(string(text)) {
+		// A process outside our pid namespace reads as 0, which kill takes for our own group.
+		if pid, _ := strconv.Atoi(field); pid > 0 {
+			members = append(members, pid)
+		}
+	}
+	return members
+}
+
+// signal signals the processes directly in g, and returns how many it found.
+func (g group) signal(signal syscall.Signal) int {
+	members := g.members()
+	for _, pid := range members {
+		_ = unix.Kill(pid, signal) // it may have exited
+	}
+	return len(members)
+}
+
+// kill ends the processes directly in g, and waits for them.
+func (g group) kill() error {
+	if g.signal(unix.SIGKILL) == 0 {
+		return nil
+	}
+	// Either of these keeps a fork loop from outrunning the signals.
+	if f, ok := g.with(pids); ok {
+		_ = f.write("pids.max", "0")
+	}
+	if g[0].V2 {
+		_ = g[0].write("cgroup.kill", "1")
+	}
+	if !proc.Await(killTimeout, func() bool { return g.signal(unix.SIGKILL) == 0 }) {
+		return fmt.Errorf("processes in %s outlived KILL for %v", g[0].Path, killTimeout)
+	}
+	return nil
+}
+
+// remove removes a childless g. It fails with EBUSY if g holds a process.
+func (g group) remove() error {
+	for _, f := range g {
+		if err := ignoreMissing(unix.Rmdir(f.Path)); err != nil {
+			return &fs.PathError{Op: "remove", Path: f.Path, Err: err}
+		}
+	}
+	return nil
+}
+
+// destroy kills all that is in and below g, and removes it. Any part of g may be missing.
+func (g group) destroy() error {
+	var errs []error
+	for i, f := range g {
+		// Start from each folder in turn: a crash can leave a child in some hierarchies only.
+		rest := g[i:]
+		if rest.remove() == nil {
+			break
+		}
+		entries, _ := os.ReadDir(f.Path)
+		for _, entry := range entries {
+			if entry.IsDir() {
+				errs = append(errs, rest.child(entry.Name()).destroy())
+			}
+		}
+		err := rest.kill()
+		// A process leaves the list a moment before it leaves the cgroup.
+		if err == nil && !proc.Await(killTimeout, func() bool { return rest[:1].remove() == nil }) {
+			err = rest[:1].remove()
+		}
+		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
+}
+
+// These files are read on every command. Raw calls spare what os.File spends on the poller.
+
+func (f folder) open(name string, flags int) (int, error) {
+	path := f.Path + "/" + name
+	fd, err := unix.Open(path, flags|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return fd, nil
+}
+
+func (f folder) write(name, value string) error {
+	fd, err := f.open(name, unix.O_WRONLY)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	if _, err := unix.Write(fd, []byte(value)); err != nil {
+		return fmt.Errorf("write %q to %s/%s: %w", value, f.Path, name, err)
+	}
+	return nil
+}
+
+// number reads the number after key in a short file, or the file's only number
+// if key is "". It is 0 where the kernel does not tell.
+func (f folder) number(name, key string) int64 {
+	fd, err := f.open(name, unix.O_RDONLY)
+	if err != nil {
+		return 0
+	}
+	defer unix.Close(fd)
+	var buffer [1024]byte
+	n, _ := unix.Read(fd, buffer[:])
+	previous := ""
+	for field := range strings.FieldsSeq(string(buffer[:max(n, 0)])) {
+		if previous == key {
+			value, _ := strconv.ParseInt(field, 10, 64)
+			return value
+		}
+		previous = field
+	}
+	return 0
+}
+
+func ignoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}

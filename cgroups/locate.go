@@ -1,0 +1,97 @@
+//go:build linux
+
+package cgroups
+
+import (
+	"fmt"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/moby/sys/mountinfo"
+
+	"langbox/box"
+)
+
+// A membership is a process's place in one mounted hierarchy.
+type membership struct {
+	folder
+	name string // the cgroup's path as the kernel reports it
+}
+
+var cgroupMounts = sync.OnceValues(func() ([]*mountinfo.Info, error) {
+	return mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup", "cgroup2"))
+})
+
+// memberships lists where a process is, in every hierarchy that is mounted.
+func memberships(pid int) ([]membership, error) {
+	mounts, err := cgroupMounts()
+	if err != nil {
+		return nil, err
+	}
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid))
+	if err != nil {
+		return nil, err
+	}
+	return parseMemberships(string(text), mounts), nil
+}
+
+func parseMemberships(text string, mounts []*mountinfo.Info) []membership {
+	var found []membership
+	for line := range strings.Lines(text) {
+		_, rest, _ := strings.Cut(strings.TrimSuffix(line, "\n"), ":")
+		list, name, _ := strings.Cut(rest, ":")
+		names := strings.Split(list, ",")
+		for _, mount := range mounts {
+			v2 := mount.FSType == "cgroup2"
+			if v2 != (list == "") || !box.Within(name, mount.Root) || !v2 && !slices.Contains(strings.Split(mount.VFSOptions, ","), names[0]) {
+				continue
+			}
+			dir := path.Join(mount.Mountpoint, strings.TrimPrefix(name, mount.Root))
+			found = append(found, membership{folder{Path: dir, Controllers: useful(names), V2: v2}, name})
+			break
+		}
+	}
+	return found
+}
+
+func useful(names []string) []string {
+	return slices.DeleteFunc(names, func(name string) bool { return !slices.Contains(controllers, name) })
+}
+
+// available lists the controllers that a v2 cgroup has been given.
+func (f folder) available() []string {
+	text, _ := os.ReadFile(f.Path + "/cgroup.controllers") // unreadable is none
+	return useful(strings.Fields(string(text)))
+}
+
+// groupOf returns the cgroup of a process: on v1 if any of our controllers is there, else on v2.
+func groupOf(pid int) (group, error) {
+	all, err := memberships(pid)
+	if err != nil {
+		return nil, err
+	}
+	var v1, v2 group
+	for _, m := range all {
+		switch {
+		case m.V2:
+			m.Controllers = m.available()
+			v2 = group{m.folder}
+		case len(m.Controllers) > 0:
+			v1 = append(v1, m.folder)
+		}
+	}
+	if len(v1) > 0 {
+		return v1, nil
+	}
+	return v2, nil
+}
+
+// topOf returns the cgroup that somebody else made for a process, in those
+// hierarchies where it has that name. In the others it is not ours to touch.
+func topOf(pid int, name string) (group, error) {
+	g, err := groupOf(pid)
+	return slices.DeleteFunc(g, func(f folder) bool { return path.Base(f.Path) != name }), err
+}

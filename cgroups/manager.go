@@ -1,0 +1,186 @@
+//go:build linux
+
+package cgroups
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/fds"
+)
+
+// Scopes is systemd, as far as the top of a sandbox needs it.
+type Scopes interface {
+	// Connect fails if the manager cannot be reached.
+	Connect(ctx context.Context) error
+	// Start returns once pid is in a new scope whose subtree is delegated to us.
+	Start(ctx context.Context, unit, label string, pid int, limits box.Limits) error
+	Resize(ctx context.Context, unit string, limits box.Limits) error
+	// Stop returns once the scope is gone.
+	Stop(ctx context.Context, unit string) error
+}
+
+type scope struct {
+	Scopes
+	unit string
+}
+
+func (s *scope) resize(ctx context.Context, limits box.Limits) error {
+	return s.Resize(ctx, s.unit, limits)
+}
+
+func (s *scope) stop(ctx context.Context) error { return s.Stop(ctx, s.unit) }
+
+// A Manager gives sandboxes their top cgroup: a systemd scope where it can,
+// and otherwise a cgroup below the daemon's own. The zero Manager has no systemd.
+type Manager struct {
+	Scopes Scopes // nil where systemd does not run
+
+	once    sync.Once
+	systemd bool
+	parent  group // without systemd; empty if we may not make cgroups
+	trouble error // why not systemd, or why no parent
+}
+
+func (m *Manager) choose(ctx context.Context) {
+	m.once.Do(func() {
+		if m.Scopes != nil {
+			m.trouble = m.Scopes.Connect(context.WithoutCancel(ctx))
+			if m.systemd = m.trouble == nil; m.systemd {
+				return
+			}
+		}
+		var err error
+		if m.parent, err = claimOwnGroup(); err != nil {
+			m.trouble = errors.Join(m.trouble, err)
+		}
+	})
+}
+
+// claimOwnGroup readies the daemon's cgroup to be the parent of sandboxes.
+func claimOwnGroup() (group, error) {
+	own, err := groupOf(os.Getpid())
+	if err != nil {
+		return nil, err
+	}
+	own = slices.DeleteFunc(own, func(f folder) bool {
+		return unix.Faccessat(unix.AT_FDCWD, f.Path, unix.W_OK, unix.AT_EACCESS) != nil
+	})
+	if len(own) == 0 {
+		return nil, errors.New("this user may not make cgroups below its own")
+	}
+	if !own[0].V2 {
+		// A kernel can have the cpu controller without its quotas.
+		if f, ok := own.with(cpu); ok && f.number("cpu.cfs_period_us", "") == 0 {
+			own = slices.DeleteFunc(own, func(other folder) bool { return other.Path == f.Path })
+		}
+		return own, nil
+	}
+	if own.delegate() == nil {
+		return own, nil
+	}
+	// Except at the root, v2 lets a cgroup have either processes or controlled children.
+	aside := own.child("daemon")
+	if err := os.MkdirAll(aside[0].Path, 0o755); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(aside.adopt(os.Getpid()), own.delegate()); err != nil {
+		_, _ = own.adopt(os.Getpid()), aside.remove()
+		return nil, fmt.Errorf("other processes share the cgroup %s: %w", own[0].Path, err)
+	}
+	return own, nil
+}
+
+// Explain says what enforces limits, and how to get those that enforced lacks.
+func (m *Manager) Explain(enforced box.Enforced) string {
+	how := "no cgroups"
+	switch {
+	case m.systemd:
+		how = "systemd scopes"
+	case len(m.parent) > 0 && m.parent[0].V2:
+		how = "cgroup v2"
+	case len(m.parent) > 0:
+		how = "cgroup v1"
+	}
+	if enforced.All() {
+		return how
+	}
+	why := "a controller is missing or not delegated"
+	if m.trouble != nil {
+		why = strings.ReplaceAll(m.trouble.Error(), "\n", "; ")
+	}
+	return fmt.Sprintf("%s: %s. Run langbox as root, or on cgroup v2 under a systemd user manager "+
+		"(loginctl enable-linger) whose user@.service has Delegate=cpu memory pids", how, why)
+}
+
+// Launch gives a new sandbox its cgroups. It calls start with the entrances of
+// the agent's leaf, or with none if the process will be moved there. Either way
+// the process must not go on to run anything until Launch has returned.
+func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(entrances fds.List) (pid int, err error)) (*Tree, error) {
+	m.choose(ctx)
+	if m.systemd {
+		pid, err := start(nil)
+		if err != nil {
+			return nil, err
+		}
+		if err := m.Scopes.Start(ctx, unitName(plan.ID), plan.Label, pid, Envelope(plan.Limits)); err != nil {
+			return nil, err
+		}
+		return m.Adopt(ctx, plan, pid)
+	}
+	tree, err := newTree(m.parent.child(namePrefix+plan.ID), plan, nil)
+	if err == nil {
+		err = tree.launch(ctx, start)
+	}
+	if err != nil {
+		return nil, errors.Join(err, tree.Destroy(ctx))
+	}
+	return tree, nil
+}
+
+func (t *Tree) launch(ctx context.Context, start func(fds.List) (int, error)) error {
+	agent := t.top.child("agent")
+	if err := cmp.Or(t.top.create(), t.resize(ctx), agent.create(), t.furnish()); err != nil {
+		return err
+	}
+	entrances, err := agent.entrances()
+	if err != nil {
+		return err
+	}
+	defer entrances.Close()
+	_, err = start(entrances)
+	return err
+}
+
+// Adopt builds a sandbox's cgroups below the top that systemd or a container
+// runtime has put its first process in.
+func (m *Manager) Adopt(ctx context.Context, plan *box.Plan, pid int) (*Tree, error) {
+	name, owner := namePrefix+plan.ID, (*scope)(nil)
+	if m.systemd {
+		name = unitName(plan.ID)
+		owner = &scope{m.Scopes, name}
+	}
+	top, err := topOf(pid, name)
+	if err != nil {
+		return nil, err
+	}
+	tree, err := newTree(top, plan, owner)
+	if agent := top.child("agent"); err == nil {
+		err = cmp.Or(agent.create(), agent.adopt(pid), tree.furnish())
+	}
+	if err != nil {
+		return nil, errors.Join(err, tree.Destroy(context.WithoutCancel(ctx)))
+	}
+	return tree, nil
+}
+
+func unitName(id string) string { return namePrefix + id + ".scope" }

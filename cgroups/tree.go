@@ -1,0 +1,150 @@
+//go:build linux
+
+package cgroups
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+
+	"langbox/box"
+)
+
+const (
+	namePrefix = "langbox-"
+	recordName = "cgroup.json"
+)
+
+// A Tree is the cgroups of one sandbox. Where nothing can enforce limits it is
+// empty: its methods then do nothing, and Enforced says so.
+type Tree struct {
+	top, work group
+	budget    box.Limits
+	scope     *scope // nil unless systemd owns the top
+
+	mu        sync.Mutex
+	serial    int                  // guarded by mu
+	budgets   map[*Leaf]box.Limits // guarded by mu; of the managed processes
+	lingering []*Leaf              // guarded by mu; released, but not yet empty
+	destroyed bool                 // guarded by mu
+}
+
+func newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
+	t := &Tree{top: top, work: top.child("work"), budget: plan.Limits, scope: scope, budgets: map[*Leaf]box.Limits{}}
+	record, err := json.Marshal(top)
+	if err != nil {
+		return t, err
+	}
+	return t, os.WriteFile(filepath.Join(plan.Dir, recordName), record, 0o600)
+}
+
+// furnish builds all below a top that holds no process.
+func (t *Tree) furnish() error {
+	if err := cmp.Or(t.top.delegate(), t.work.create()); err != nil {
+		return err
+	}
+	return cmp.Or(t.top.child("agent").limit(agentBudget), t.work.limit(t.budget), t.work.delegate())
+}
+
+// Enforced says which limits hold.
+func (t *Tree) Enforced() box.Enforced {
+	enforced := t.top.enforced()
+	enforced.CPU = enforced.CPU && t.budget.CPUs > 0
+	return enforced
+}
+
+// NewLeaf makes the cgroup of one command. With a budget, the top grows by it
+// until the leaf is released; without, the command shares the session's.
+func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.destroyed {
+		return nil, box.ErrSandboxDead
+	}
+	t.serial++
+	if budget == nil {
+		// A process that moves itself in is not held to pids.max.
+		if f, ok := t.work.with(pids); ok && f.number("pids.current", "") >= int64(t.budget.PIDs) {
+			return nil, box.ErrCapacity.Errorf("the session already runs the %d processes that pids_limit allows", t.budget.PIDs)
+		}
+		leaf := &Leaf{group: t.work.child(fmt.Sprint("cmd-", t.serial)), limiter: t.work, tree: t}
+		leaf.before = t.work.pressure()
+		return leaf, leaf.create()
+	}
+	own := t.top.child(fmt.Sprint("proc-", t.serial))
+	leaf := &Leaf{group: own, limiter: own, tree: t}
+	t.budgets[leaf] = *budget
+	if err := cmp.Or(t.resize(ctx), own.create(), own.limit(*budget)); err != nil {
+		delete(t.budgets, leaf)
+		return nil, errors.Join(err, own.remove())
+	}
+	return leaf, nil
+}
+
+func (t *Tree) resize(ctx context.Context) error {
+	envelope := Envelope(append(slices.Collect(maps.Values(t.budgets)), t.budget)...)
+	if t.scope != nil {
+		// Written directly, the limits would last only until systemd next reloads.
+		return t.scope.resize(ctx, envelope)
+	}
+	return t.top.limit(envelope)
+}
+
+// release removes leaf and any earlier one that background children have since left.
+func (t *Tree) release(ctx context.Context, leaf *Leaf) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.destroyed {
+		return
+	}
+	held := len(t.budgets)
+	t.lingering = slices.DeleteFunc(append(t.lingering, leaf), func(l *Leaf) bool {
+		if l.remove() != nil {
+			return false
+		}
+		delete(t.budgets, l)
+		return true
+	})
+	if len(t.budgets) < held {
+		_ = t.resize(ctx) // a top that stays too large loosens no budget below it
+	}
+}
+
+// Destroy kills every process of the sandbox and removes its cgroups.
+func (t *Tree) Destroy(ctx context.Context) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.destroyed = true
+	err := errors.Join(t.top.child("agent").destroy(), t.work.destroy())
+	if t.scope != nil {
+		return errors.Join(err, t.scope.stop(ctx))
+	}
+	return errors.Join(err, t.top.destroy())
+}
+
+// Reclaim kills and removes the cgroups of a sandbox whose daemon crashed, given its folder.
+func Reclaim(dir string) error {
+	record, err := os.ReadFile(filepath.Join(dir, recordName))
+	if len(record) == 0 {
+		return ignoreMissing(err) // it is written before the cgroups are made
+	}
+	var top group
+	if err := json.Unmarshal(record, &top); err != nil {
+		return fmt.Errorf("read %s: %w", recordName, err)
+	}
+	for _, f := range top {
+		if !strings.HasPrefix(path.Base(f.Path), namePrefix+filepath.Base(dir)) {
+			return fmt.Errorf("%s names %q, which is not this sandbox's", recordName, f.Path)
+		}
+	}
+	return top.destroy()
+}

@@ -1,0 +1,137 @@
+//go:build linux
+
+// Package agent is the first process of a sandbox. It spawns commands for the
+// daemon and reaps orphans, with no more privilege than the commands have.
+package agent
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"runtime"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/fds"
+	"langbox/internal/link"
+	"langbox/internal/netns"
+	"langbox/internal/spawn"
+)
+
+// firstPatience is how long a new agent waits for the daemon that started it.
+const firstPatience = time.Minute
+
+// Run serves one daemon after another, and returns when the sandbox is to end.
+func Run(flags []string) error {
+	// One for the link and one for the reaper, which blocks in the kernel.
+	runtime.GOMAXPROCS(2)
+	if err := shield(); err != nil {
+		return err
+	}
+	listener, err := findListener(slices.Contains(flags, link.FlagHandoff))
+	if err != nil {
+		return fmt.Errorf("find the listener: %w", err)
+	}
+	var egress fds.List
+	if slices.Contains(flags, link.FlagEgress) {
+		if egress, err = netns.Listen(); err != nil {
+			return fmt.Errorf("open the network's sockets: %w", err)
+		}
+	}
+	family := newFamily()
+	defer family.killAll()
+	for patience := firstPatience; patience > 0; {
+		socket, err := acceptDaemon(listener, patience)
+		if err != nil {
+			return fmt.Errorf("wait for the daemon: %w", err)
+		}
+		patience = serve(link.NewConn(socket, link.MaxFromDaemon), family, egress)
+	}
+	return nil
+}
+
+func isInit() bool { return os.Getpid() == 1 }
+
+// shield keeps commands, which run as the same user, away from the agent.
+func shield() error {
+	if isInit() {
+		// The kernel drops any signal from inside for which PID 1 has no handler.
+		// Catching them all would not do: a queued SIGSEGV still crashes a Go program.
+		spawn.DefaultSignals()
+	}
+	return cmp.Or(
+		os.NewSyscallError("become non-dumpable", unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)),
+		os.NewSyscallError("become a subreaper", unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)),
+	)
+}
+
+func findListener(handoff bool) (*net.UnixListener, error) {
+	file, err := listenerFile(handoff)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	listener, err := net.FileListener(file)
+	if err != nil {
+		return nil, err
+	}
+	if listener, ok := listener.(*net.UnixListener); ok {
+		return listener, nil
+	}
+	return nil, errors.New("not a unix socket")
+}
+
+// listenerFile fetches the listener where it cannot be inherited, as under
+// containerd. Either way the agent's own socket has no name inside the sandbox.
+func listenerFile(handoff bool) (*os.File, error) {
+	if !handoff {
+		return os.NewFile(link.ListenerFD, "listener"), nil
+	}
+	socket, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: link.HandoffPath})
+	if err != nil {
+		return nil, err
+	}
+	defer socket.Close()
+	m, err := link.NewConn(socket, link.MaxFromDaemon).Receive()
+	if err != nil {
+		return nil, err
+	}
+	if len(m.Files) != 1 {
+		return nil, errors.New("the daemon sent none")
+	}
+	return os.NewFile(uintptr(m.Files[0]), "listener"), nil
+}
+
+func acceptDaemon(listener *net.UnixListener, patience time.Duration) (*net.UnixConn, error) {
+	if err := listener.SetDeadline(time.Now().Add(patience)); err != nil {
+		return nil, err
+	}
+	return listener.AcceptUnix()
+}
+
+// serve obeys one daemon, and returns how long to wait for the next.
+func serve(conn *link.Conn, family *family, egress fds.List) (patience time.Duration) {
+	defer conn.Close()
+	if family.introduce(conn, egress) != nil {
+		return 0
+	}
+	for {
+		m, err := conn.Receive()
+		switch {
+		case err != nil:
+			return 0
+		case m.Detach != nil:
+			return m.Detach.Patience
+		case m.Spawn != nil:
+			family.spawn(m.ID, m.Spawn, m.Files)
+		case m.Signal != nil:
+			family.signal(m.ID, m.Signal.Number)
+		case m.Drop != nil:
+			family.drop(m.ID, m.Drop)
+		}
+	}
+}

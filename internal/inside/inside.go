@@ -1,0 +1,29 @@
+// Package inside names what every isolated sandbox finds around it.
+package inside
+
+import (
+	"net/netip"
+
+	"langbox/box"
+)
+
+// Paths.
+const (
+	Agent  = box.PrivatePath + "/agent"
+	BinDir = box.PrivatePath + "/bin" // last on PATH; has `python` where there is only `python3`
+)
+
+// Names.
+const (
+	Hostname  = "langbox"
+	HostAlias = "host.langbox.internal" // the real host, on the ports that the operator opens
+)
+
+// Addresses, from the block set aside for benchmarks. Its lower half is left
+// to the proxies that hand out made-up addresses on the host.
+var (
+	SelfAddr     = netip.AddrFrom4([4]byte{198, 19, 0, 1})
+	HostAddr     = netip.AddrFrom4([4]byte{198, 19, 0, 2})
+	ResolverAddr = netip.AddrFrom4([4]byte{198, 19, 0, 3})
+	FirstStandIn = netip.AddrFrom4([4]byte{198, 19, 1, 0}) // for names that have no IPv4 address of their own
+)

@@ -1,0 +1,234 @@
+//go:build linux
+
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"syscall"
+	"time"
+
+	"langbox/internal/fds"
+)
+
+// maxKept bounds what an agent may hand back: it is the most managed processes there can be.
+const maxKept = 1024
+
+// Errors of [Client.Spawn].
+var (
+	ErrNotSent = errors.New("the agent is gone")                    // the command has not run
+	ErrLost    = errors.New("the agent went away without a reply")  // it may have
+	ErrBadDir  = errors.New("cannot make or enter the folder here") // it has not
+)
+
+// A Client is the daemon's end of a link.
+type Client struct {
+	// Egress and Inherited are what the agent held when the connection opened.
+	// Their files belong to the caller.
+	Egress    fds.List
+	Inherited []Inherited
+
+	conn *Conn
+	lost chan struct{}
+
+	mu      sync.Mutex
+	lastID  uint64            // guarded by mu
+	running map[uint64]*Child // guarded by mu; nil once the link is lost
+}
+
+// Inherited is a process that an earlier daemon started, with the files that it had the agent keep.
+type Inherited struct {
+	*Child
+	Files fds.List
+}
+
+// A Child is a process that the agent started.
+type Child struct {
+	id      uint64
+	client  *Client
+	started chan *Started
+	done    chan struct{}
+	exited  *Exited // set before done is closed, unless the link was lost
+}
+
+// Dial connects to the agent that listens, or is about to, on the socket at path.
+func Dial(ctx context.Context, path string) (*Client, error) {
+	socket, err := dial(path)
+	if err != nil {
+		return nil, err
+	}
+	c := &Client{conn: NewConn(socket, MaxFromAgent), lost: make(chan struct{}), running: map[uint64]*Child{}}
+	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
+	err = c.greet()
+	if !stop() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		c.Egress.Close()
+		for _, process := range c.Inherited {
+			process.Files.Close()
+		}
+		_ = socket.Close()
+		return nil, err
+	}
+	go c.listen()
+	return c, nil
+}
+
+func (c *Client) greet() error {
+	for range maxKept + 1 {
+		m, err := c.conn.Receive()
+		if err != nil {
+			return err
+		}
+		if m.Kept != nil {
+			c.Inherited = append(c.Inherited, Inherited{c.track(m.ID), m.Files})
+			if m.Kept.Exited != nil {
+				c.finish(m.ID, m.Kept.Exited)
+			}
+			continue
+		}
+		c.Egress = m.Files
+		if m.Hello == nil || m.Hello.Version != Version {
+			break
+		}
+		c.lastID = m.Hello.LastID
+		return nil
+	}
+	return fmt.Errorf("the agent does not speak version %d of the link", Version)
+}
+
+func (c *Client) track(id uint64) *Child {
+	child := &Child{id: id, client: c, started: make(chan *Started, 1), done: make(chan struct{})}
+	c.running[id] = child
+	return child
+}
+
+func (c *Client) finish(id uint64, exited *Exited) {
+	child := c.running[id]
+	delete(c.running, id)
+	child.exited = exited
+	close(child.done)
+}
+
+func (c *Client) listen() {
+	for {
+		m, err := c.conn.Receive()
+		if err != nil {
+			break
+		}
+		m.Files.Close()
+		if !c.deliver(m) {
+			break
+		}
+	}
+	_ = c.conn.Close()
+	close(c.lost)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for id := range c.running {
+		c.finish(id, nil)
+	}
+	c.running = nil
+}
+
+// deliver reports whether m was due, so that an agent cannot keep the daemon busy.
+func (c *Client) deliver(m *Message) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	child := c.running[m.ID]
+	switch {
+	case child != nil && m.Exited != nil:
+		c.finish(m.ID, m.Exited)
+	case child != nil && m.Started != nil && child.started != nil:
+		child.started <- m.Started
+		child.started = nil
+		if m.Started.Error != "" {
+			c.finish(m.ID, nil)
+		}
+	default:
+		return false
+	}
+	return true
+}
+
+// Spawn starts a process. An agent that stays silent is given up, link and all.
+func (c *Client) Spawn(spawn *Spawn, files fds.List) (*Child, error) {
+	c.mu.Lock()
+	if c.running == nil {
+		c.mu.Unlock()
+		return nil, ErrNotSent
+	}
+	c.lastID++
+	child := c.track(c.lastID)
+	reply := child.started
+	c.mu.Unlock()
+
+	if err := c.conn.Send(&Message{ID: child.id, Spawn: spawn, Files: files}); err != nil {
+		c.Close()
+		return nil, fmt.Errorf("%w: %w", ErrNotSent, err)
+	}
+	defer time.AfterFunc(sendTimeout, c.Close).Stop()
+	var started *Started
+	select {
+	case started = <-reply:
+	case <-c.lost:
+		if len(reply) == 0 {
+			return nil, ErrLost
+		}
+		started = <-reply
+	}
+	switch {
+	case started.BadDir:
+		return nil, fmt.Errorf("%w: %q", ErrBadDir, started.Error)
+	case started.Error != "":
+		return nil, fmt.Errorf("the agent says %q", started.Error)
+	}
+	return child, nil
+}
+
+// Lost reports whether the link has ended.
+func (c *Client) Lost() bool {
+	select {
+	case <-c.lost:
+		return true
+	default:
+		return false
+	}
+}
+
+// Close ends the link, and with it the sandbox.
+func (c *Client) Close() {
+	_ = c.conn.Close()
+	<-c.lost
+}
+
+// Detach ends the link, and leaves the sandbox waiting that long for the next daemon.
+func (c *Client) Detach(patience time.Duration) error {
+	defer c.Close()
+	return c.conn.Send(&Message{Detach: &Detach{Patience: patience}})
+}
+
+// Done is closed when the process has exited or the link is lost.
+func (c *Child) Done() <-chan struct{} { return c.done }
+
+// Wait returns the exit code, or false if the link was lost first.
+func (c *Child) Wait() (code int, ok bool) {
+	<-c.done
+	if c.exited == nil {
+		return 0, false
+	}
+	return c.exited.Code, true
+}
+
+// Signal signals the process's group. Like Drop, it can fail only if the sandbox has ended.
+func (c *Child) Signal(signal syscall.Signal) {
+	_ = c.client.conn.Send(&Message{ID: c.id, Signal: &Signal{Number: signal}})
+}
+
+// Drop has the agent close files that it keeps for the process.
+func (c *Child) Drop(drop Drop) {
+	_ = c.client.conn.Send(&Message{ID: c.id, Drop: &drop})
+}

@@ -1,0 +1,63 @@
+package proc
+
+import (
+	"errors"
+	"io"
+	"os"
+	"syscall"
+	"time"
+)
+
+// pipeCapacity is the most that an unprivileged process can make a pipe hold.
+const pipeCapacity = 1 << 20
+
+// An Output is the reading end of a command's pipe. Waiting for end of file
+// would hang on a background child, and closing the pipe would kill it, so an
+// Output ends when the command does and then discards what follows.
+type Output struct {
+	pipe      *os.File
+	sinceCut  int
+	exhausted bool
+}
+
+// NewOutput takes over a non-blocking pipe.
+func NewOutput(pipe *os.File) *Output { return &Output{pipe: pipe} }
+
+// Cut makes Read end once the pipe is empty. It is safe to call during a Read.
+func (o *Output) Cut() { _ = o.pipe.SetReadDeadline(time.Unix(1, 0)) }
+
+func (o *Output) Read(p []byte) (int, error) {
+	n, err := o.pipe.Read(p)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return o.readBuffered(p)
+	}
+	o.exhausted = errors.Is(err, io.EOF)
+	return n, err
+}
+
+func (o *Output) readBuffered(p []byte) (n int, err error) {
+	raw, err := o.pipe.SyscallConn()
+	if err != nil || o.sinceCut >= pipeCapacity {
+		return 0, io.EOF
+	}
+	if raw.Control(func(fd uintptr) { n, err = syscall.Read(int(fd), p) }) != nil || n <= 0 {
+		o.exhausted = err == nil
+		o.sinceCut = pipeCapacity
+		return 0, io.EOF
+	}
+	o.sinceCut += n
+	return n, nil
+}
+
+// Release closes the pipe as soon as its last writer has.
+func (o *Output) Release() {
+	if o.exhausted {
+		_ = o.pipe.Close()
+		return
+	}
+	go func() {
+		defer o.pipe.Close()
+		_ = o.pipe.SetReadDeadline(time.Time{})
+		_, _ = io.Copy(io.Discard, o.pipe)
+	}()
+}

@@ -1,0 +1,199 @@
+//go:build linux
+
+// Package spawn starts a process that is in its cgroup before its first instruction.
+//
+// os/exec can do that only through clone3, which needs cgroup v2 and which a
+// seccomp filter cannot inspect. A trampoline program would double the cost of
+// a command. So the parent writes down the system calls that the child is to
+// make, and a few lines of assembly vfork and play them back. No Go code runs
+// in the child, and the first call that fails ends it.
+package spawn
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/fds"
+)
+
+// Attr describes a new process. It gets a session of its own and default signal handling.
+type Attr struct {
+	Path  string
+	Args  []string
+	Env   []string
+	Dir   string
+	Files fds.List // its descriptors, from 0 up; it inherits no other
+
+	Cgroups    fds.List  // each an open cgroup.procs or tasks file, to which it adds itself
+	Namespaces uintptr   // CLONE_NEW* flags
+	Ambient    []uintptr // capabilities to carry across exec, in a new user namespace
+	User       *box.User // nil keeps the caller's
+}
+
+// Start returns once the new process has called exec. The caller must reap it.
+func Start(attr *Attr) (pid int, err error) {
+	var s script
+	for _, cgroup := range attr.Cgroups {
+		s.add("enter the cgroup", unix.SYS_WRITE, uintptr(cgroup), pin(&s, new(byte('0'))), 1)
+	}
+	s.add("start a session", unix.SYS_SETSID)
+	s.keepCapabilities(attr.Ambient)
+	s.become(attr.User)
+	s.arrangeFiles(attr.Files)
+	if attr.Dir != "" {
+		s.add("enter "+attr.Dir, unix.SYS_CHDIR, s.text(attr.Dir))
+	}
+	s.resetSignals()
+	s.add("run "+attr.Path, unix.SYS_EXECVE, s.text(attr.Path), s.texts(attr.Args), s.texts(attr.Env))
+	return s.run(attr.Namespaces)
+}
+
+// A call is one system call. The assembly knows this layout.
+type call struct {
+	number uintptr
+	args   [5]uintptr
+	errno  syscall.Errno // written by the child, which shares our memory
+}
+
+// vfork clones the process, and plays calls in the child until one fails or
+// replaces it. It returns the child's pid or a negated errno.
+//
+//go:noescape
+func vfork(flags uintptr, calls *call) int
+
+type script struct {
+	calls    []call
+	purposes []string
+	pinned   []any // keeps on the heap, and alive, all that calls point at
+	err      error
+}
+
+func pin[T any](s *script, p *T) uintptr {
+	s.pinned = append(s.pinned, p)
+	return uintptr(unsafe.Pointer(p))
+}
+
+func (s *script) add(purpose string, number uintptr, args ...uintptr) {
+	c := call{number: number}
+	copy(c.args[:], args)
+	s.calls = append(s.calls, c)
+	s.purposes = append(s.purposes, purpose)
+}
+
+func (s *script) text(text string) uintptr {
+	p, err := unix.BytePtrFromString(text)
+	if err != nil {
+		s.err = fmt.Errorf("NUL in a path, argument or variable: %w", err)
+	}
+	return pin(s, p)
+}
+
+func (s *script) texts(texts []string) uintptr {
+	pointers := make([]uintptr, len(texts)+1)
+	for i, text := range texts {
+		pointers[i] = s.text(text)
+	}
+	return pin(s, &pointers[0])
+}
+
+func (s *script) keepCapabilities(capabilities []uintptr) {
+	if len(capabilities) == 0 {
+		return
+	}
+	var sets [2]unix.CapUserData
+	for _, c := range capabilities {
+		set := &sets[c/32]
+		set.Permitted |= 1 << (c % 32)
+		set.Effective, set.Inheritable = set.Permitted, set.Permitted
+	}
+	s.add("keep capabilities", unix.SYS_CAPSET, pin(s, &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}), pin(s, &sets))
+	for _, c := range capabilities {
+		s.add("keep capabilities", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, c)
+	}
+}
+
+func (s *script) become(user *box.User) {
+	if user == nil {
+		return
+	}
+	groups := make([]uint32, len(user.Groups)+1)
+	for i, gid := range user.Groups {
+		groups[i] = uint32(gid)
+	}
+	s.add("set groups", unix.SYS_SETGROUPS, uintptr(len(user.Groups)), pin(s, &groups[0]))
+	s.add("set the group", unix.SYS_SETGID, uintptr(user.GID))
+	s.add("set the user", unix.SYS_SETUID, uintptr(user.UID))
+}
+
+func (s *script) arrangeFiles(files fds.List) {
+	// Go by way of numbers above them all, so that no move overwrites a later source.
+	above := uintptr(max(slices.Max(files), len(files)) + 1)
+	for i, fd := range files {
+		s.add("arrange descriptors", unix.SYS_DUP3, uintptr(fd), above+uintptr(i))
+	}
+	for i := range uintptr(len(files)) {
+		s.add("arrange descriptors", unix.SYS_DUP3, above+i, i)
+	}
+	s.add("close descriptors", unix.SYS_CLOSE_RANGE, uintptr(len(files)), ^uintptr(0))
+}
+
+const (
+	lastSignal = 64
+	sigsetSize = lastSignal / 8
+)
+
+// zeroes is both the default signal action and the empty signal set.
+var zeroes [4]uint64
+
+func (s *script) resetSignals() {
+	zero := pin(s, &zeroes)
+	for signal := syscall.Signal(1); signal <= lastSignal; signal++ {
+		if signal != unix.SIGKILL && signal != unix.SIGSTOP {
+			s.add("reset signals", unix.SYS_RT_SIGACTION, uintptr(signal), zero, 0, sigsetSize)
+		}
+	}
+	s.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, zero, 0, sigsetSize)
+}
+
+// DefaultSignals gives every signal of this process its default action,
+// behind the Go runtime's back.
+func DefaultSignals() {
+	for signal := uintptr(1); signal <= lastSignal; signal++ {
+		// KILL and STOP refuse, and have no other action anyway.
+		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, signal, uintptr(unsafe.Pointer(&zeroes)), 0, sigsetSize, 0, 0)
+	}
+}
+
+func (s *script) run(namespaces uintptr) (int, error) {
+	if s.err != nil {
+		return 0, s.err
+	}
+	// A Go signal handler must not run in the child, on this thread's stack.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var all, before unix.Sigset_t
+	all.Val[0] = ^all.Val[0]
+	if err := unix.PthreadSigmask(unix.SIG_SETMASK, &all, &before); err != nil {
+		return 0, fmt.Errorf("block signals: %w", err)
+	}
+	pid := vfork(namespaces|unix.CLONE_VM|unix.CLONE_VFORK|uintptr(unix.SIGCHLD), &s.calls[0])
+	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) // cannot fail where the same call has just worked
+	runtime.KeepAlive(s.pinned)
+
+	if pid < 0 {
+		return 0, fmt.Errorf("create the process: %w", syscall.Errno(-pid))
+	}
+	for i, c := range s.calls {
+		if c.errno != 0 {
+			_, _ = unix.Wait4(pid, nil, 0, nil) // a reaper of the caller's may have come first
+			return 0, fmt.Errorf("%s: %w", s.purposes[i], c.errno)
+		}
+	}
+	return pid, nil
+}

@@ -1,0 +1,168 @@
+//go:build linux
+
+// Package systemd puts sandboxes in transient scopes, over D-Bus.
+package systemd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"sync"
+	"time"
+
+	sd "github.com/coreos/go-systemd/v22/dbus"
+	"github.com/godbus/dbus/v5"
+
+	"langbox/box"
+	"langbox/cgroups"
+)
+
+const (
+	callTimeout = 30 * time.Second
+	maxLabel    = 120
+)
+
+// Running reports whether systemd is this machine's init.
+func Running() bool {
+	info, err := os.Lstat("/run/systemd/system")
+	return err == nil && info.IsDir()
+}
+
+// A Manager is the system manager for root, and the user's own otherwise.
+// It implements [cgroups.Scopes].
+type Manager struct {
+	mu   sync.Mutex
+	conn *sd.Conn // guarded by mu
+}
+
+// Connect reports whether the manager can be reached.
+func (m *Manager) Connect(ctx context.Context) error {
+	return m.call(ctx, "reach systemd", func(context.Context, *sd.Conn) error { return nil })
+}
+
+// Start returns once pid is in a new scope.
+func (m *Manager) Start(ctx context.Context, unit, label string, pid int, limits box.Limits) error {
+	properties := append(limitProperties(limits),
+		sd.PropDescription(describe(label)),
+		sd.PropSlice(cgroups.Slice),
+		sd.PropPids(uint32(pid)),
+		// Delegation also keeps one out-of-memory kill from stopping the whole
+		// scope. OOMPolicy would too, but systemd 249 rejects it here.
+		property("Delegate", true),
+		property("CollectMode", "inactive-or-failed"),
+	)
+	return m.job(ctx, "start "+unit, func(ctx context.Context, conn *sd.Conn, result chan<- string) (int, error) {
+		return conn.StartTransientUnitContext(ctx, unit, "fail", properties, result)
+	})
+}
+
+// Resize changes the limits of a scope.
+func (m *Manager) Resize(ctx context.Context, unit string, limits box.Limits) error {
+	return m.call(ctx, "resize "+unit, func(ctx context.Context, conn *sd.Conn) error {
+		return conn.SetUnitPropertiesContext(ctx, unit, true, limitProperties(limits)...)
+	})
+}
+
+// Stop returns once the scope is gone.
+func (m *Manager) Stop(ctx context.Context, unit string) error {
+	err := m.job(ctx, "stop "+unit, func(ctx context.Context, conn *sd.Conn, result chan<- string) (int, error) {
+		return conn.StopUnitContext(ctx, unit, "replace", result)
+	})
+	if refusal, ok := errors.AsType[dbus.Error](err); ok && refusal.Name == "org.freedesktop.systemd1.NoSuchUnit" {
+		return nil // an empty scope goes by itself
+	}
+	return err
+}
+
+// Close disconnects.
+func (m *Manager) Close() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.conn != nil {
+		m.conn.Close()
+		m.conn = nil
+	}
+}
+
+// describe quotes the label, which a stranger may have chosen and a terminal will show.
+func describe(label string) string {
+	return "langbox sandbox " + strconv.QuoteToGraphic(fmt.Sprintf("%.*s", maxLabel, label))
+}
+
+func property(name string, value any) sd.Property {
+	return sd.Property{Name: name, Value: dbus.MakeVariant(value)}
+}
+
+func limitProperties(limits box.Limits) []sd.Property {
+	properties := []sd.Property{
+		property("MemoryMax", uint64(limits.MemoryMB)<<20),
+		property("MemorySwapMax", uint64(0)),
+		property("TasksMax", uint64(limits.PIDs)),
+	}
+	if limits.CPUs > 0 {
+		// systemd stores whole percents, and would round down at its next reload.
+		const percent = 10_000
+		perSecond := uint64(cgroups.CPUQuota(limits.CPUs)) * (1_000_000 / cgroups.CPUPeriod)
+		properties = append(properties, property("CPUQuotaPerSecUSec", (perSecond+percent-1)/percent*percent))
+	}
+	return properties
+}
+
+// job waits for the job that queue starts: nothing has happened yet when the call returns.
+func (m *Manager) job(ctx context.Context, what string, queue func(context.Context, *sd.Conn, chan<- string) (int, error)) error {
+	return m.call(ctx, what, func(ctx context.Context, conn *sd.Conn) error {
+		result := make(chan string, 1)
+		if _, err := queue(ctx, conn, result); err != nil {
+			return err
+		}
+		select {
+		case outcome := <-result:
+			if outcome != "done" {
+				return fmt.Errorf("the job ended as %q", outcome)
+			}
+			return nil
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	})
+}
+
+func (m *Manager) call(ctx context.Context, what string, do func(context.Context, *sd.Conn) error) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	conn, err := m.connection(ctx)
+	if err == nil {
+		err = do(ctx, conn)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", what, err)
+	}
+	return nil
+}
+
+// connection connects anew if the bus has restarted.
+func (m *Manager) connection(ctx context.Context) (*sd.Conn, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.conn != nil && m.conn.Connected() {
+		return m.conn, nil
+	}
+	if m.conn != nil {
+		m.conn.Close()
+	}
+	var err error
+	if os.Geteuid() == 0 {
+		m.conn, err = sd.NewWithContext(context.WithoutCancel(ctx))
+	} else {
+		m.conn, err = sd.NewConnection(dialUserBus)
+	}
+	return m.conn, err
+}
+
+// dialUserBus goes by the bus's fixed path. A service has no variable that
+// names it, and the library would then start a bus of its own with dbus-launch.
+func dialUserBus() (*dbus.Conn, error) {
+	return dbus.Connect(fmt.Sprintf("unix:path=/run/user/%d/bus", os.Geteuid()))
+}
