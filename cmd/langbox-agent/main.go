@@ -1,0 +1,42 @@
+//go:build linux
+
+// The processors that the agent uses are fixed, so it need not read its cgroup.
+//go:debug containermaxprocs=0
+//go:debug updatemaxprocs=0
+
+// Command langbox-agent is the small binary that langbox carries inside itself
+// and starts in every sandbox. It is apart so that it starts fast and stays small.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+
+	"langbox/internal/agent"
+	"langbox/internal/link"
+	"langbox/internal/setup"
+)
+
+// The set-up stage changes credentials per thread, and must do it on the one that calls exec.
+func init() { runtime.LockOSThread() }
+
+func main() {
+	if err := run(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}
+
+func run(args []string) error {
+	switch {
+	case len(args) > 0 && args[0] == link.ModeSetup:
+		return setup.Run()
+	case len(args) > 0 && args[0] == link.ModeAgent:
+		runtime.UnlockOSThread()
+		return agent.Run(args[1:])
+	default:
+		return errors.New("this program is started by langbox")
+	}
+}

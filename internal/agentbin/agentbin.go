@@ -1,0 +1,33 @@
+// Package agentbin carries the agent's binary inside langbox, so that there is one file to install.
+package agentbin
+
+import (
+	"cmp"
+	"embed"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+)
+
+// `make build` puts the agents in this folder. Without them the package still compiles.
+//
+//go:embed all:built
+var built embed.FS
+
+// Install writes the agent into dir, and returns its path.
+func Install(dir string) (string, error) {
+	source, err := built.Open("built/" + runtime.GOARCH + "/langbox-agent")
+	if err != nil {
+		return "", errors.New("this binary was built without its agent: build it with `make build`")
+	}
+	defer source.Close()
+	path := filepath.Join(dir, "langbox-agent")
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o555)
+	if err != nil {
+		return "", err
+	}
+	_, err = io.Copy(file, source)
+	return path, cmp.Or(err, file.Chmod(0o555), file.Close())
+}

@@ -1,0 +1,208 @@
+//go:build linux
+
+package egress
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	dns "golang.org/x/net/dns/dnsmessage"
+
+	"langbox/internal/inside"
+)
+
+const (
+	maxDatagram     = 512
+	maxQuerySize    = 1500
+	maxOpenQueries  = 64
+	lookupTimeout   = 10 * time.Second
+	proxiedPatience = 2 * time.Second // behind a proxy, the host may have no DNS at all
+	answerTTL       = 30
+)
+
+var errNoSuchName = &net.DNSError{IsNotFound: true}
+
+func (g *Gateway) answerDatagrams(ctx context.Context, socket net.PacketConn) {
+	slots := make(chan struct{}, maxOpenQueries)
+	buffer := make([]byte, maxQuerySize)
+	for {
+		n, from, err := socket.ReadFrom(buffer)
+		if err != nil {
+			return
+		}
+		query := slices.Clone(buffer[:n])
+		slots <- struct{}{} // meanwhile, the socket's buffer is the queue
+		g.work.Go(func() {
+			defer func() { <-slots }()
+			if reply := g.answer(ctx, query, maxDatagram); reply != nil {
+				_, _ = socket.WriteTo(reply, from)
+			}
+		})
+	}
+}
+
+func (g *Gateway) answerStream(ctx context.Context, conn net.Conn) {
+	for {
+		var size uint16
+		if binary.Read(conn, binary.BigEndian, &size) != nil || size > maxQuerySize {
+			return
+		}
+		query := make([]byte, size)
+		if _, err := io.ReadFull(conn, query); err != nil {
+			return
+		}
+		reply := g.answer(ctx, query, 1<<16-1)
+		if reply == nil {
+			return
+		}
+		if _, err := conn.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply...)); err != nil {
+			return
+		}
+	}
+}
+
+// answer asks the host's resolver anew instead of forwarding, so that nothing
+// but the name leaves, and the host's own /etc/hosts and stub apply.
+func (g *Gateway) answer(ctx context.Context, query []byte, limit int) []byte {
+	var parser dns.Parser
+	header, err := parser.Start(query)
+	if err != nil || header.Response {
+		return nil
+	}
+	question, err := parser.Question()
+	if err != nil {
+		return nil
+	}
+	reply := dns.Message{
+		Header:    dns.Header{ID: header.ID, Response: true, RecursionDesired: header.RecursionDesired, RecursionAvailable: true},
+		Questions: []dns.Question{question},
+	}
+	bodies, err := g.lookUp(ctx, canonical(question.Name.String()), question.Type)
+	if notFound(err) {
+		reply.RCode = dns.RCodeNameError
+	} else if err != nil {
+		reply.RCode = dns.RCodeServerFailure
+	}
+	for _, body := range bodies {
+		reply.Answers = append(reply.Answers, dns.Resource{Header: dns.ResourceHeader{Name: question.Name, Class: dns.ClassINET, TTL: answerTTL}, Body: body})
+	}
+	packed, err := reply.Pack()
+	if err == nil && len(packed) > limit {
+		reply.Truncated, reply.Answers = true, nil
+		packed, _ = reply.Pack()
+	}
+	return packed
+}
+
+func notFound(err error) bool {
+	failure, ok := errors.AsType[*net.DNSError](err)
+	return ok && failure.IsNotFound
+}
+
+func (g *Gateway) lookUp(ctx context.Context, name string, kind dns.Type) ([]dns.ResourceBody, error) {
+	isAlias := name == inside.HostAlias || name == "host.docker.internal"
+	switch {
+	case isAlias && kind == dns.TypeA:
+		return addressRecords([]netip.Addr{inside.HostAddr}), nil
+	case isAlias:
+		return nil, nil
+	case !hostName.MatchString(name) || name == "localhost" || strings.HasSuffix(name, ".localhost") || kind == dns.TypePTR:
+		return nil, errNoSuchName
+	}
+	if err := g.policy.judgeName(name); err != nil {
+		g.report(name, err)
+		return nil, errNoSuchName // any other failure would be retried
+	}
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	if kind == dns.TypeA {
+		addrs, err := g.resolve(ctx, name)
+		return addressRecords(addrs), err
+	}
+	bodies, err := otherRecords(ctx, rooted(name), kind)
+	if notFound(err) {
+		return nil, nil // the name may well have records of another kind
+	}
+	return bodies, err
+}
+
+// rooted leaves a single label to the host's search domains, and pins any other name.
+func rooted(name string) string {
+	if strings.Contains(name, ".") {
+		return name + "."
+	}
+	return name
+}
+
+func (g *Gateway) resolve(ctx context.Context, name string) ([]netip.Addr, error) {
+	proxied := g.policy.Proxy != nil
+	if proxied {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, proxiedPatience)
+		defer cancel()
+	}
+	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", rooted(name))
+	if err != nil && !proxied {
+		return nil, err
+	}
+	var v4, v6 []netip.Addr
+	for _, addr := range addrs {
+		if addr = addr.Unmap(); addr.Is4() {
+			v4 = append(v4, addr)
+		} else {
+			v6 = append(v6, addr)
+		}
+	}
+	// Leave room for both families. A stand-in lets an IPv4-only sandbox reach IPv6, tells
+	// a proxy the exact name, and keeps the host's loopback apart from the sandbox's own.
+	v4 = v4[:min(len(v4), maxAddrsPerName/2)]
+	standIn := proxied || len(v4) == 0 || slices.ContainsFunc(v4, isLoopback)
+	return g.book.note(name, append(v4, v6...), standIn), nil
+}
+
+func addressRecords(addrs []netip.Addr) (bodies []dns.ResourceBody) {
+	for _, addr := range addrs {
+		bodies = append(bodies, &dns.AResource{A: addr.As4()})
+	}
+	return bodies
+}
+
+// otherRecords has what mail and database clients ask for. AAAA is empty: there is no IPv6 route inside.
+func otherRecords(ctx context.Context, name string, kind dns.Type) (bodies []dns.ResourceBody, err error) {
+	switch kind {
+	case dns.TypeTXT:
+		var texts []string
+		texts, err = net.DefaultResolver.LookupTXT(ctx, name)
+		for _, text := range texts {
+			record := &dns.TXTResource{}
+			for piece := range slices.Chunk([]byte(text), 255) {
+				record.TXT = append(record.TXT, string(piece))
+			}
+			bodies = append(bodies, record)
+		}
+	case dns.TypeMX:
+		var exchanges []*net.MX
+		exchanges, err = net.DefaultResolver.LookupMX(ctx, name)
+		for _, mx := range exchanges {
+			if host, err := dns.NewName(mx.Host); err == nil {
+				bodies = append(bodies, &dns.MXResource{Pref: mx.Pref, MX: host})
+			}
+		}
+	case dns.TypeSRV:
+		var services []*net.SRV
+		_, services, err = net.DefaultResolver.LookupSRV(ctx, "", "", name)
+		for _, srv := range services {
+			if target, err := dns.NewName(srv.Target); err == nil {
+				bodies = append(bodies, &dns.SRVResource{Priority: srv.Priority, Weight: srv.Weight, Port: srv.Port, Target: target})
+			}
+		}
+	}
+	return bodies, err
+}

@@ -1,0 +1,113 @@
+//go:build linux
+
+// Package local is a sandbox on this machine: an agent, its cgroups and its
+// network. The local backends differ only in how they start the agent.
+package local
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/cgroups"
+	"langbox/internal/egress"
+	"langbox/internal/statedir"
+	"langbox/oci"
+)
+
+// maxOpenFiles is a sandbox's limit on descriptors, unless the daemon's is lower.
+const maxOpenFiles = 65536
+
+// A Machine is what the local backends share.
+type Machine struct {
+	Agent       string // the agent's binary
+	State       *statedir.Run
+	Cgroups     *cgroups.Manager
+	Egress      *egress.Policy
+	HostNetwork bool
+	Log         *slog.Logger
+}
+
+// Facts returns what a spec depends on.
+func (m *Machine) Facts() oci.Machine {
+	limit := unix.Rlimit{Max: maxOpenFiles}
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only on a bad argument
+	return oci.Machine{Agent: m.Agent, OpenFiles: min(limit.Max, maxOpenFiles), HostNetwork: m.HostNetwork}
+}
+
+// Resolver returns the content of a sandbox's /etc/resolv.conf.
+func (m *Machine) Resolver(plan *box.Plan) string {
+	if !m.Facts().SharesNetwork(plan) {
+		return oci.Resolver()
+	}
+	host, _ := os.ReadFile("/etc/resolv.conf") // with none, the sandbox has the host's defaults too
+	return string(host)
+}
+
+// MakeScratch makes a sandbox's /tmp and artifact folders, and others that belong to its owner.
+// They are on disk: a full tmpfs would stay charged to the session's memory.
+func MakeScratch(plan *box.Plan, others ...string) error {
+	tmp, artifacts := filepath.Join(plan.Dir, oci.TmpDir), filepath.Join(plan.Dir, oci.ArtifactsDir)
+	errs := []error{os.Mkdir(artifacts, 0o755), os.Chmod(artifacts, 0o755)}
+	for _, name := range append(others, oci.TmpDir) {
+		dir := filepath.Join(plan.Dir, name)
+		errs = append(errs, os.Mkdir(dir, 0o755), os.Chown(dir, plan.Owner.UID, plan.Owner.GID))
+	}
+	return cmp.Or(append(errs, os.Chmod(tmp, 0o777|os.ModeSticky))...)
+}
+
+// A Trial proves once that a backend works, by running a sandbox on it.
+type Trial struct {
+	mu        sync.Mutex
+	abilities *box.Abilities // guarded by mu; set by the first success
+}
+
+// Run returns the abilities that a sandbox from create had. If cmd is not nil, it must succeed there.
+func (t *Trial) Run(ctx context.Context, m *Machine, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (box.Abilities, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.abilities == nil {
+		enforced, err := m.try(ctx, create, cmd)
+		if err != nil {
+			return box.Abilities{}, err
+		}
+		t.abilities = &box.Abilities{Enforced: enforced, Cgroups: m.Cgroups.Explain(enforced)}
+	}
+	return *t.abilities, nil
+}
+
+func (m *Machine) try(ctx context.Context, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (enforced box.Enforced, err error) {
+	spec := box.DefaultSpec()
+	plan := &box.Plan{Label: "probe", Owner: box.CurrentUser(), Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true}
+	if plan.ID, plan.Dir, err = m.State.NewSandbox(); err != nil {
+		return enforced, err
+	}
+	defer func() { err = errors.Join(err, statedir.Remove(plan.Dir)) }()
+	sandbox, err := create(ctx, plan)
+	if err != nil {
+		return enforced, err
+	}
+	defer func() { err = errors.Join(err, sandbox.Close(context.WithoutCancel(ctx))) }()
+	if cmd == nil {
+		return sandbox.Enforced(), nil
+	}
+	process, err := sandbox.Start(ctx, cmd)
+	if err != nil {
+		return enforced, err
+	}
+	defer process.Release()
+	defer context.AfterFunc(ctx, func() { _ = process.Stop(0) })()
+	exit, err := process.Wait()
+	if err == nil && exit.Code != 0 {
+		err = fmt.Errorf("a shell in the sandbox exited with %d", exit.Code)
+	}
+	return sandbox.Enforced(), err
+}

@@ -1,0 +1,157 @@
+//go:build linux
+
+package local
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/cgroups"
+	"langbox/internal/egress"
+	"langbox/internal/fds"
+	"langbox/internal/link"
+	"langbox/internal/proc"
+)
+
+type sandbox struct {
+	dir      string
+	owner    box.User
+	env      []string
+	agent    *link.Client
+	tree     *cgroups.Tree
+	gateway  *egress.Gateway // nil unless the network is on
+	teardown func(context.Context) error
+
+	starting sync.Mutex // makes the check for a free PID good until the command holds it
+	tidying  sync.WaitGroup
+}
+
+// Connect returns the sandbox whose agent listens, or is about to, on the socket from [Listen].
+// Closing it ends the link, and then calls teardown.
+func (m *Machine) Connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tree, env []string, teardown func(context.Context) error) (box.Sandbox, error) {
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
+	agent, err := link.Dial(ctx, filepath.Join(plan.Dir, socketName))
+	if err != nil {
+		return nil, fmt.Errorf("reach the agent: %w", err)
+	}
+	s := &sandbox{dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown}
+	if len(agent.Egress) > 0 {
+		if s.gateway, err = egress.Serve(m.Egress, agent.Egress, m.Log.With("session", plan.Label)); err != nil {
+			agent.Close()
+			return nil, err
+		}
+	}
+	return s, nil
+}
+
+func (s *sandbox) Enforced() box.Enforced { return s.tree.Enforced() }
+
+func (s *sandbox) Dead() bool { return s.agent.Lost() }
+
+func (s *sandbox) Close(ctx context.Context) error {
+	s.agent.Close()
+	if s.gateway != nil {
+		s.gateway.Close()
+	}
+	s.tidying.Wait()
+	return s.teardown(ctx)
+}
+
+func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
+	args, script, err := proc.ShellArgs(cmd, s.dir)
+	if err != nil {
+		return nil, err
+	}
+	if script != nil {
+		defer script.Close()
+	}
+	theirs, ours, err := s.pipes(cmd.Stdin)
+	if err != nil {
+		return nil, err
+	}
+	defer theirs.Close()
+	files := slices.Clip(theirs)
+	if script != nil {
+		files = append(files, int(script.Fd()))
+	}
+	request := &link.Spawn{Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](proc.Environ(s.env, cmd.Env)), Dir: cmd.Dir}
+	p := &process{sandbox: s, done: make(chan struct{}), refused: func() []string { return nil }}
+	if s.gateway != nil {
+		p.refused = s.gateway.Watch()
+	}
+	var kept fds.List
+	if cmd.Budget != nil {
+		kept = ours // so that the process can outlive this daemon
+	}
+	if err := s.spawn(ctx, p, request, cmd.Budget, files, kept); err != nil {
+		ours.Close()
+		return nil, s.classify(err, cmd)
+	}
+	p.watch(ours)
+	return p, nil
+}
+
+func (s *sandbox) spawn(ctx context.Context, p *process, request *link.Spawn, budget *box.Limits, files, kept fds.List) (err error) {
+	s.starting.Lock()
+	defer s.starting.Unlock()
+	if p.leaf, err = s.tree.NewLeaf(ctx, budget); err != nil {
+		return err
+	}
+	entrances, err := p.leaf.Entrances()
+	if err == nil {
+		defer entrances.Close()
+		request.Cgroups, request.Keep = len(entrances), len(kept)
+		p.child, err = s.agent.Spawn(request, slices.Concat(files, entrances, kept))
+	}
+	if err != nil {
+		p.leaf.Release(ctx)
+	}
+	return err
+}
+
+func (s *sandbox) classify(err error, cmd *box.Command) error {
+	switch {
+	case errors.Is(err, link.ErrBadDir):
+		return box.ErrInvalid.Errorf("working directory %q: %w", cmd.Dir, err)
+	case errors.Is(err, link.ErrLost):
+		return fmt.Errorf("start the command: %w", err) // it may have run, so must not be retried
+	case s.Dead():
+		return box.ErrSandboxDead
+	default:
+		return fmt.Errorf("start the command: %w", err)
+	}
+}
+
+// pipes returns the command's stdin, stdout and stderr, and our ends of stdout, stderr and, if wanted, stdin.
+func (s *sandbox) pipes(wantStdin bool) (theirs, ours fds.List, err error) {
+	var all fds.List
+	for range 3 {
+		var ends [2]int
+		if err = unix.Pipe2(ends[:], unix.O_CLOEXEC); err == nil {
+			all = append(all, ends[:]...)
+			// /dev/stdout opens the pipe anew, which only its owner may do.
+			if s.owner.UID != os.Geteuid() {
+				err = unix.Fchown(ends[0], s.owner.UID, s.owner.GID)
+			}
+		}
+		if err != nil {
+			all.Close()
+			return nil, nil, os.NewSyscallError("pipe", err)
+		}
+	}
+	theirs, ours = fds.List{all[0], all[3], all[5]}, fds.List{all[2], all[4], all[1]}
+	if !wantStdin {
+		ours[2:].Close()
+		ours = ours[:2]
+	}
+	return theirs, ours, nil
+}

@@ -1,0 +1,122 @@
+//go:build linux
+
+// Package mounts builds a sandbox's file tree through descriptors, so that a
+// link planted by sandboxed code can redirect neither a source nor a target.
+package mounts
+
+import (
+	"errors"
+	"fmt"
+	"path"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Clone returns a detached copy of the mount tree at fd.
+func Clone(fd int) (int, error) {
+	return unix.OpenTree(fd, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH|unix.AT_RECURSIVE)
+}
+
+// New returns a detached new file system. Options are "key" or "key=value".
+func New(kind string, options []string) (int, error) {
+	context, err := unix.Fsopen(kind, unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(context)
+	for _, option := range options {
+		if key, value, ok := strings.Cut(option, "="); ok {
+			err = unix.FsconfigSetString(context, key, value)
+		} else {
+			err = unix.FsconfigSetFlag(context, key)
+		}
+		if err != nil {
+			return 0, fmt.Errorf("option %s: %w", option, err)
+		}
+	}
+	if err := unix.FsconfigCreate(context); err != nil {
+		return 0, err
+	}
+	return unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, 0)
+}
+
+var attributes = map[string]uint64{
+	"ro":       unix.MOUNT_ATTR_RDONLY,
+	"nosuid":   unix.MOUNT_ATTR_NOSUID,
+	"nodev":    unix.MOUNT_ATTR_NODEV,
+	"noexec":   unix.MOUNT_ATTR_NOEXEC,
+	"rw":       0,
+	"rbind":    0,
+	"rprivate": 0,
+}
+
+// ParseOptions splits OCI mount options into mount attributes and those for the file system.
+func ParseOptions(options []string) (attrs uint64, rest []string) {
+	for _, option := range options {
+		if attr, ok := attributes[option]; ok {
+			attrs |= attr
+		} else {
+			rest = append(rest, option)
+		}
+	}
+	return attrs, rest
+}
+
+// Attach mounts a detached tree at target below root, making the mount point if
+// need be. The attributes apply to every mount in the tree.
+func Attach(root, tree int, target string, attrs uint64) error {
+	attr := unix.MountAttr{Attr_set: attrs, Propagation: unix.MS_PRIVATE}
+	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
+		return err
+	}
+	var stat unix.Stat_t
+	if err := unix.Fstat(tree, &stat); err != nil {
+		return err
+	}
+	point, err := Ensure(root, target, stat.Mode&unix.S_IFMT == unix.S_IFDIR)
+	if err != nil {
+		return fmt.Errorf("make the mount point: %w", err)
+	}
+	defer unix.Close(point)
+	return unix.MoveMount(tree, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+}
+
+// Open opens a path below root, with no link followed.
+func Open(root int, name string) (int, error) {
+	return unix.Openat2(root, name, &unix.OpenHow{
+		Flags:   unix.O_PATH | unix.O_CLOEXEC,
+		Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_SYMLINKS,
+	})
+}
+
+// Ensure is [Open], but makes a missing folder or empty file, and its parents.
+func Ensure(root int, name string, isDir bool) (int, error) {
+	fd, err := Open(root, name)
+	if !errors.Is(err, unix.ENOENT) || name == "/" {
+		return fd, err
+	}
+	parent, err := Ensure(root, path.Dir(name), true)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(parent)
+	if isDir {
+		err = unix.Mkdirat(parent, path.Base(name), 0o755)
+	} else {
+		err = unix.Mknodat(parent, path.Base(name), unix.S_IFREG|0o644, 0)
+	}
+	if err != nil && !errors.Is(err, unix.EEXIST) {
+		return 0, err
+	}
+	return Open(root, name)
+}
+
+// SetReadOnly changes the one mount at fd.
+func SetReadOnly(fd int, readOnly bool) error {
+	attr := unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY}
+	if readOnly {
+		attr = unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}
+	}
+	return unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH, &attr)
+}

@@ -1,0 +1,250 @@
+//go:build linux
+
+package setup
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/mounts"
+)
+
+// The tree is built over /run, in our own mount namespace. nsjail keeps its
+// working folders there too, so that it leaves none on the host.
+const (
+	stage = "/run"
+
+	// StagedRoot is where nsjail finds the finished tree.
+	StagedRoot = stage + "/root"
+)
+
+// A tree is the jail's root and the detached mounts that are to go in it.
+// Its descriptors close at exec.
+type tree struct {
+	root    int         // -1 for an empty one
+	sources map[int]int // by index in the spec's mounts
+	devices map[string]int
+}
+
+func openTree(order *Order) (*tree, error) {
+	// Nothing that the host mounts later may appear in the jail, where it would be writable.
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return nil, os.NewSyscallError("make mounts private", err)
+	}
+	spec := order.Spec
+	t := &tree{root: -1, sources: map[int]int{}, devices: map[string]int{}}
+	var err error
+	if spec.Root.Path != "" {
+		if t.root, err = clonePath(spec.Root.Path); err != nil {
+			return nil, err
+		}
+	}
+	for _, device := range spec.Linux.ReadonlyPaths {
+		if t.devices[device], err = clonePath(device); err != nil {
+			return nil, err
+		}
+	}
+	for i, m := range spec.Mounts {
+		switch given := i - (len(spec.Mounts) - order.Sources); {
+		case given >= 0:
+			t.sources[i], err = cloneGiven(FirstSourceFD+given, m.Source, order.Detached)
+		case m.Type == "bind":
+			t.sources[i], err = clonePath(m.Source)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return t, nil
+}
+
+func clonePath(name string) (int, error) {
+	fd, err := unix.OpenTree(unix.AT_FDCWD, name, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE)
+	if err != nil {
+		return 0, &os.PathError{Op: "bind", Path: name, Err: err}
+	}
+	return fd, nil
+}
+
+// cloneGiven reopens a source by name, as the kernel binds nothing from another
+// mount namespace, and checks that it is still the file that the daemon vetted.
+func cloneGiven(given int, name string, detached bool) (int, error) {
+	unix.CloseOnExec(given)
+	if detached {
+		return given, nil
+	}
+	clone, err := clonePath(name)
+	if err != nil {
+		return 0, err
+	}
+	var want, got unix.Stat_t
+	if err := cmp.Or(unix.Fstat(given, &want), unix.Fstat(clone, &got)); err != nil {
+		return 0, err
+	}
+	if want.Dev != got.Dev || want.Ino != got.Ino {
+		return 0, fmt.Errorf("%q was replaced while it was being mounted", name)
+	}
+	return clone, nil
+}
+
+func (t *tree) build(order *Order) error {
+	defer unix.Umask(unix.Umask(0o022))
+	if err := t.stage(order.Nsjail != ""); err != nil {
+		return fmt.Errorf("mount the root: %w", err)
+	}
+	if err := t.populate(order); err != nil {
+		return err
+	}
+	spec := order.Spec
+	var readOnlyAtLast []int // mount points have yet to be made in these
+	if spec.Root.Readonly {
+		readOnlyAtLast = append(readOnlyAtLast, t.root)
+	}
+	for i, m := range spec.Mounts {
+		var err error
+		switch {
+		case m.Type == "proc" && order.Nsjail != "":
+			_, err = mounts.Ensure(t.root, m.Destination, true) // it belongs to a pid namespace yet to be made
+		case m.Destination == "/dev":
+			err = t.mountDev(i, m)
+			readOnlyAtLast = append(readOnlyAtLast, t.sources[i])
+		default:
+			err = t.mount(i, m, 0)
+		}
+		if err != nil {
+			return fmt.Errorf("mount %q: %w", m.Destination, err)
+		}
+	}
+	for _, name := range spec.Linux.MaskedPaths {
+		if err := t.mask(name); err != nil {
+			return fmt.Errorf("mask %s: %w", name, err)
+		}
+	}
+	for _, fd := range readOnlyAtLast {
+		if err := mounts.SetReadOnly(fd, true); err != nil {
+			return os.NewSyscallError("make the root read-only", err)
+		}
+	}
+	return nil
+}
+
+func (t *tree) stage(forNsjail bool) (err error) {
+	if t.root < 0 {
+		if t.root, err = mounts.New("tmpfs", []string{"mode=755", "size=1m"}); err != nil {
+			return err
+		}
+	}
+	point := stage
+	if forNsjail {
+		point = StagedRoot
+		if err := cmp.Or(unix.Mount("tmpfs", stage, "tmpfs", 0, "mode=700,size=1m"), os.Mkdir(point, 0o700), os.Mkdir(stage+"/user", 0o700)); err != nil {
+			return err
+		}
+	}
+	host, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	return mounts.Attach(host, t.root, point, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
+}
+
+func (t *tree) populate(order *Order) error {
+	for name, content := range order.Files {
+		if err := t.write(name, content); err != nil {
+			return &os.PathError{Op: "write", Path: name, Err: err}
+		}
+	}
+	for name, target := range order.Links {
+		if err := t.symlink(name, target); err != nil {
+			return &os.PathError{Op: "link", Path: name, Err: err}
+		}
+	}
+	return nil
+}
+
+func (t *tree) write(name, content string) error {
+	dir, err := mounts.Ensure(t.root, path.Dir(name), true)
+	if err != nil {
+		return err
+	}
+	fd, err := unix.Openat(dir, path.Base(name), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
+	if err != nil {
+		return err
+	}
+	_, err = unix.Write(fd, []byte(content))
+	return cmp.Or(err, unix.Close(fd), unix.Close(dir))
+}
+
+func (t *tree) symlink(name, target string) error {
+	dir, err := mounts.Ensure(t.root, path.Dir(name), true)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(unix.Symlinkat(target, dir, path.Base(name)), unix.Close(dir))
+}
+
+func (t *tree) mount(index int, m specs.Mount, postponed uint64) (err error) {
+	attrs, options := mounts.ParseOptions(m.Options)
+	if m.Type != "bind" {
+		if t.sources[index], err = mounts.New(m.Type, options); err != nil {
+			return err
+		}
+	}
+	return mounts.Attach(t.root, t.sources[index], m.Destination, attrs&^postponed)
+}
+
+// mountDev also adds the devices and links that OCI leaves to the runtime.
+func (t *tree) mountDev(index int, m specs.Mount) error {
+	if err := t.mount(index, m, unix.MOUNT_ATTR_RDONLY); err != nil {
+		return err
+	}
+	for name, device := range t.devices {
+		if err := mounts.Attach(t.root, device, name, unix.MOUNT_ATTR_RDONLY|unix.MOUNT_ATTR_NOSUID); err != nil {
+			return err
+		}
+	}
+	return cmp.Or(
+		t.symlink("/dev/fd", "/proc/self/fd"), t.symlink("/dev/ptmx", "pts/ptmx"),
+		t.symlink("/dev/stdin", "/proc/self/fd/0"), t.symlink("/dev/stdout", "/proc/self/fd/1"), t.symlink("/dev/stderr", "/proc/self/fd/2"),
+	)
+}
+
+// mask covers a file with /dev/null, and a folder with an empty one.
+func (t *tree) mask(name string) error {
+	var stat unix.Stat_t
+	err := unix.Fstatat(t.root, strings.TrimPrefix(name, "/"), &stat, 0)
+	if errors.Is(err, unix.ENOENT) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	var cover int
+	if stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+		cover, err = mounts.New("tmpfs", []string{"mode=555"})
+	} else {
+		cover, err = mounts.Clone(t.devices["/dev/null"])
+	}
+	if err != nil {
+		return err
+	}
+	return mounts.Attach(t.root, cover, name, unix.MOUNT_ATTR_RDONLY)
+}
+
+// enter makes the tree the root, and lets go of the host's.
+func (t *tree) enter() error {
+	if err := unix.Fchdir(t.root); err != nil {
+		return os.NewSyscallError("enter the root", err)
+	}
+	if err := unix.PivotRoot(".", "."); err != nil {
+		return os.NewSyscallError("pivot_root", err)
+	}
+	return os.NewSyscallError("detach the host's root", cmp.Or(unix.Unmount(".", unix.MNT_DETACH), unix.Chdir("/")))
+}

@@ -1,0 +1,226 @@
+//go:build linux
+
+// Package jail runs sandboxes over the host's own programs, with nothing to
+// install. The built-in engine applies the spec from package oci by itself.
+// The nsjail engine builds the same file tree, and leaves the rest to nsjail.
+package jail
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strconv"
+	"sync"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/fds"
+	"langbox/internal/link"
+	"langbox/internal/local"
+	"langbox/internal/mounts"
+	"langbox/internal/seccomp"
+	"langbox/internal/setup"
+	"langbox/internal/spawn"
+	"langbox/oci"
+)
+
+// The engines.
+const (
+	Builtin = "builtin"
+	Nsjail  = "nsjail"
+)
+
+// A Backend makes jails with one engine.
+type Backend struct {
+	machine *local.Machine
+	engine  string
+	extra   []string
+	trial   local.Trial
+
+	compile sync.Once
+	filter  []byte // for the built-in engine
+	kafel   string // for nsjail
+	invalid error
+}
+
+// New returns a backend whose jails also see the given host paths, read-only.
+func New(machine *local.Machine, engine string, readOnlyPaths []string) *Backend {
+	return &Backend{machine: machine, engine: engine, extra: readOnlyPaths}
+}
+
+// Family implements [box.Backend].
+func (b *Backend) Family() box.Family { return box.Nsjail }
+
+// Engine implements [box.Backend].
+func (b *Backend) Engine() string { return b.engine }
+
+// Close implements [box.Backend].
+func (b *Backend) Close(context.Context) error { return nil }
+
+// Probe implements [box.Backend].
+func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
+	if _, err := b.nsjail(); err != nil {
+		return box.Abilities{}, err
+	}
+	abilities, err := b.trial.Run(ctx, b.machine, b.Create, &box.Command{Script: ":", Dir: "/"})
+	if err != nil {
+		return abilities, diagnose(err, os.DirFS("/"))
+	}
+	abilities.Isolated = true
+	return abilities, nil
+}
+
+// nsjail returns the path of the program, or "" for the built-in engine.
+func (b *Backend) nsjail() (string, error) {
+	if b.engine != Nsjail {
+		return "", nil
+	}
+	path, err := exec.LookPath("nsjail")
+	if err != nil {
+		return "", fmt.Errorf("nsjail is not installed: %w", err)
+	}
+	return path, nil
+}
+
+// Create implements [box.Backend].
+func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	order, err := b.order(plan)
+	if err != nil {
+		return nil, err
+	}
+	scratch := []string{oci.HomeDir}
+	if !plan.ReadOnlyRoot {
+		scratch = append(scratch, oci.RootDir)
+	}
+	if err := local.MakeScratch(plan, scratch...); err != nil {
+		return nil, err
+	}
+	sources, err := openSources(plan, order.Detached)
+	defer sources.Close()
+	if err != nil {
+		return nil, err
+	}
+	return b.machine.Launch(ctx, plan, &local.Launch{
+		Attr: spawn.Attr{
+			Args:       []string{"langbox-agent", link.ModeSetup},
+			Files:      sources,
+			Namespaces: b.namespaces(order.Spec),
+			Ambient:    setup.Capabilities(),
+		},
+		Release: func(pid int, stdin io.Writer) error {
+			if err := admit(pid, order.Spec); err != nil {
+				return err
+			}
+			return json.NewEncoder(stdin).Encode(order)
+		},
+		Env: order.Spec.Process.Env,
+	})
+}
+
+func (b *Backend) order(plan *box.Plan) (*setup.Order, error) {
+	host, err := survey(b.extra, b.machine.State.Root)
+	if err != nil {
+		return nil, err
+	}
+	spec := oci.Jail(plan, b.machine.Facts(), host.Userland)
+	if b.compile.Do(func() { b.invalid = b.compileFilter(spec.Linux.Seccomp) }); b.invalid != nil {
+		return nil, b.invalid
+	}
+	order := &setup.Order{
+		Spec:    spec,
+		Filter:  b.filter,
+		Files:   etcFiles(b.machine.Resolver(plan)),
+		Links:   host.links,
+		Sources: len(plan.Binds),
+		// The stage is not the owner yet when it opens them, and no longer a privileged root.
+		Detached: plan.Owner.UID != os.Geteuid() || plan.Owner.UID == 0 && canMount(),
+	}
+	if order.Nsjail, err = b.nsjail(); order.Nsjail != "" {
+		order.NsjailConfig = nsjailConfig(spec, b.kafel)
+	}
+	spec.Linux.Seccomp, spec.Linux.Resources = nil, nil // applied already, or from outside
+	return order, err
+}
+
+// canMount is false for the root of an unprivileged container.
+var canMount = sync.OnceValue(func() bool {
+	fd, err := unix.OpenTree(unix.AT_FDCWD, "/dev/null", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	return err == nil && unix.Close(fd) == nil
+})
+
+// compileFilter runs once: every spec has the same filter.
+func (b *Backend) compileFilter(spec *specs.LinuxSeccomp) error {
+	policy, err := seccomp.Parse(spec)
+	if err != nil {
+		return err
+	}
+	if b.engine == Nsjail {
+		b.kafel = policy.Kafel()
+		return nil
+	}
+	program, err := policy.BPF()
+	if err == nil {
+		b.filter, err = binary.Append(nil, binary.NativeEndian, program)
+	}
+	return err
+}
+
+func openSources(plan *box.Plan, detached bool) (sources fds.List, err error) {
+	for _, bind := range plan.Binds {
+		var fd int
+		if detached {
+			fd, err = mounts.Clone(int(bind.Source.Fd()))
+		} else {
+			fd, err = unix.FcntlInt(bind.Source.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+		}
+		if err != nil {
+			return sources, &os.PathError{Op: "bind", Path: bind.Source.Name(), Err: err}
+		}
+		sources = append(sources, fd)
+	}
+	return sources, nil
+}
+
+// namespaces are those that the set-up stage starts in. nsjail makes the others itself.
+func (b *Backend) namespaces(spec *specs.Spec) (flags uintptr) {
+	kinds := map[specs.LinuxNamespaceType]uintptr{
+		specs.UserNamespace: unix.CLONE_NEWUSER, specs.MountNamespace: unix.CLONE_NEWNS, specs.NetworkNamespace: unix.CLONE_NEWNET,
+		specs.PIDNamespace: unix.CLONE_NEWPID, specs.IPCNamespace: unix.CLONE_NEWIPC, specs.UTSNamespace: unix.CLONE_NEWUTS,
+	}
+	for _, namespace := range spec.Linux.Namespaces {
+		flags |= kinds[namespace.Type]
+	}
+	if b.engine == Nsjail {
+		flags &^= unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
+	}
+	return flags
+}
+
+// admit does for the waiting stage what must be done from outside.
+func admit(pid int, spec *specs.Spec) error {
+	write := func(name, content string) error {
+		return os.WriteFile(fmt.Sprintf("/proc/%d/%s", pid, name), []byte(content), 0)
+	}
+	writeMap := func(name string, mappings []specs.LinuxIDMapping) error {
+		var text []byte
+		for _, m := range mappings {
+			text = fmt.Appendln(text, m.ContainerID, m.HostID, m.Size)
+		}
+		return write(name, string(text))
+	}
+	if os.Geteuid() != 0 {
+		if err := write("setgroups", "deny"); err != nil {
+			return err
+		}
+	}
+	// Refused only where the daemon's own score is pinned higher, which the jail then has.
+	_ = write("oom_score_adj", strconv.Itoa(*spec.Process.OOMScoreAdj))
+	return cmp.Or(writeMap("uid_map", spec.Linux.UIDMappings), writeMap("gid_map", spec.Linux.GIDMappings))
+}

@@ -1,0 +1,79 @@
+//go:build linux
+
+package oci
+
+import (
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"langbox/box"
+	"langbox/internal/link"
+)
+
+// ContainerHome is the home of a container's user, which is root, as images expect.
+const ContainerHome = "/root"
+
+// An image's other users live in this range of host ids, which is above those
+// that useradd and systemd hand out, and below 2^31, which some programs take as negative.
+const (
+	imageIDs     = 1 << 16
+	imageIDsBase = 0x7f00_0000
+)
+
+// Container describes a sandbox over an image that has the given environment.
+func Container(plan *box.Plan, machine Machine, imageEnv []string) *specs.Spec {
+	spec := base(plan, machine, []specs.Mount{
+		bind(filepath.Join(plan.Dir, HandoffFile), link.HandoffPath, true),
+		bind(filepath.Join(plan.Dir, HostsFile), "/etc/hosts", true),
+		bind(filepath.Join(plan.Dir, ResolverFile), "/etc/resolv.conf", true),
+	})
+	spec.Root.Path = "rootfs"
+	spec.Process.Args = append(spec.Process.Args, link.FlagHandoff)
+	spec.Process.Env = containerEnv(imageEnv)
+	spec.Linux.UIDMappings, spec.Linux.GIDMappings = ContainerIDs(plan.Owner)
+	if !plan.ReadOnlyRoot {
+		// What a package manager needs. They hold within the user namespace only.
+		capabilities := []string{"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_KILL", "CAP_SETGID", "CAP_SETUID"}
+		spec.Process.Capabilities = &specs.LinuxCapabilities{Bounding: capabilities, Permitted: capabilities, Effective: capabilities}
+	}
+	return spec
+}
+
+// ContainerIDs maps a container's root to its owner. For the host's root
+// nothing moves, so that images can be used as they are.
+func ContainerIDs(owner box.User) (uids, gids []specs.LinuxIDMapping) {
+	mapping := func(id int) []specs.LinuxIDMapping {
+		if owner.UID == 0 && owner.GID == 0 {
+			return []specs.LinuxIDMapping{{Size: imageIDs}}
+		}
+		return []specs.LinuxIDMapping{{HostID: uint32(id), Size: 1}, {ContainerID: 1, HostID: imageIDsBase + 1, Size: imageIDs - 1}}
+	}
+	return mapping(owner.UID), mapping(owner.GID)
+}
+
+func containerEnv(imageEnv []string) []string {
+	// As root, tar would give files in the workspace to users that LangBot is not.
+	env := []string{"USER=root", "LANG=C.UTF-8", "TAR_OPTIONS=--no-same-owner"}
+	for _, entry := range imageEnv {
+		switch name, value, _ := strings.Cut(entry, "="); name {
+		case "PATH", "HOME", "":
+		default:
+			env = slices.DeleteFunc(env, func(old string) bool { return strings.HasPrefix(old, name+"=") })
+			env = append(env, name+"="+value)
+		}
+	}
+	return append(env, joinPath(ImagePath(imageEnv)), "HOME="+ContainerHome)
+}
+
+// ImagePath returns the PATH of an image with that environment.
+func ImagePath(imageEnv []string) string {
+	for _, entry := range slices.Backward(imageEnv) {
+		if path, ok := strings.CutPrefix(entry, "PATH="); ok {
+			return path
+		}
+	}
+	return systemPath
+}

@@ -1,0 +1,108 @@
+//go:build linux
+
+package oci
+
+import (
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+)
+
+// allowed is what ordinary programs need, on amd64 and arm64 together.
+const allowed = `
+	read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close close_range
+	dup dup2 dup3 pipe pipe2 fcntl flock ioctl sendfile splice tee copy_file_range
+	fsync fdatasync sync_file_range fallocate fadvise64 readahead truncate ftruncate
+	stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 getdents getdents64
+	getcwd chdir fchdir mkdir mkdirat rmdir rename renameat renameat2 link linkat unlink unlinkat
+	symlink symlinkat readlink readlinkat chown lchown fchown fchownat umask
+	utime utimes utimensat futimesat getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr
+	setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr
+	inotify_init inotify_init1 inotify_add_watch inotify_rm_watch
+	poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait epoll_pwait2
+	eventfd eventfd2 signalfd signalfd4 timerfd_create timerfd_settime timerfd_gettime
+	io_setup io_destroy io_submit io_cancel io_getevents io_pgetevents
+
+	brk mmap munmap mremap mprotect madvise msync mincore mlock mlock2 munlock mlockall munlockall
+	memfd_create membarrier get_mempolicy pkey_alloc pkey_free pkey_mprotect mseal map_shadow_stack
+	shmget shmat shmdt shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl
+	mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr
+
+	fork vfork execve execveat exit exit_group wait4 waitid pidfd_open pidfd_send_signal
+	getpid getppid gettid getpgid getpgrp setpgid getsid setsid set_tid_address set_robust_list rseq
+	futex futex_waitv futex_wake futex_wait futex_requeue arch_prctl prctl seccomp
+	landlock_create_ruleset landlock_add_rule landlock_restrict_self
+	getuid geteuid getresuid getgid getegid getresgid getgroups capget capset
+	setuid setreuid setresuid setfsuid setgid setregid setresgid setfsgid setgroups
+	getrlimit setrlimit prlimit64 getrusage times sysinfo uname getcpu getrandom
+	getpriority setpriority ioprio_get ioprio_set sched_yield sched_getaffinity sched_setaffinity
+	sched_getparam sched_setparam sched_getscheduler sched_setscheduler sched_getattr sched_setattr
+	sched_get_priority_max sched_get_priority_min sched_rr_get_interval
+
+	kill tkill tgkill pause sigaltstack restart_syscall rt_sigaction rt_sigprocmask rt_sigreturn
+	rt_sigpending rt_sigsuspend rt_sigtimedwait rt_sigqueueinfo rt_tgsigqueueinfo
+	time gettimeofday clock_gettime clock_getres clock_nanosleep nanosleep alarm getitimer setitimer
+	timer_create timer_delete timer_settime timer_gettime timer_getoverrun
+
+	socketpair bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
+	sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg`
+
+// forbidden fail with EPERM, which says more than the ENOSYS of all that is
+// not listed. ENOSYS is what makes a library fall back from clone3, openat2
+// and io_uring, whose arguments a filter cannot see.
+const forbidden = `
+	mount umount2 pivot_root chroot setns ptrace process_vm_readv process_vm_writev pidfd_getfd kcmp
+	bpf perf_event_open userfaultfd keyctl add_key request_key sethostname setdomainname`
+
+const (
+	setID     = unix.S_ISUID | unix.S_ISGID
+	creating  = unix.O_CREAT | unix.O_TMPFILE&^unix.O_DIRECTORY
+	namespace = unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET |
+		unix.CLONE_NEWIPC | unix.CLONE_NEWUTS | unix.CLONE_NEWCGROUP
+)
+
+// filter is the seccomp policy. No two of its rules that match a call disagree,
+// so their order does not matter.
+func filter() *specs.LinuxSeccomp {
+	rules := []specs.LinuxSyscall{allow(allowed), refuse(forbidden)}
+	// A file with a set-id bit, left in the workspace, would be a way to the host's root.
+	rules = append(rules, without("chmod fchmod mknod creat", 1, setID)...)
+	rules = append(rules, without("fchmodat fchmodat2 mknodat", 2, setID)...)
+	rules = append(rules, opening("open", 1)...)
+	rules = append(rules, opening("openat", 2)...)
+	rules = append(rules, without("clone unshare", 0, namespace)...)
+	// Other families are rarely audited, and AF_VSOCK ignores network namespaces.
+	for _, family := range []uint64{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK} {
+		rules = append(rules, allow("socket", masked(0, 1<<32-1, family)))
+	}
+	return &specs.LinuxSeccomp{DefaultAction: specs.ActErrno, DefaultErrnoRet: new(uint(unix.ENOSYS)), Syscalls: rules}
+}
+
+func allow(names string, conditions ...specs.LinuxSeccompArg) specs.LinuxSyscall {
+	return specs.LinuxSyscall{Names: strings.Fields(names), Action: specs.ActAllow, Args: conditions}
+}
+
+func refuse(names string, conditions ...specs.LinuxSeccompArg) specs.LinuxSyscall {
+	return specs.LinuxSyscall{Names: strings.Fields(names), Action: specs.ActErrno, ErrnoRet: new(uint(unix.EPERM)), Args: conditions}
+}
+
+func masked(index uint, mask, want uint64) specs.LinuxSeccompArg {
+	return specs.LinuxSeccompArg{Index: index, Op: specs.OpMaskedEqual, Value: mask, ValueTwo: want}
+}
+
+// without allows calls whose argument has none of the bits, and refuses the others.
+func without(names string, index uint, bits uint64) []specs.LinuxSyscall {
+	rules := []specs.LinuxSyscall{allow(names, masked(index, bits, 0))}
+	for ; bits != 0; bits &= bits - 1 {
+		lowest := bits & -bits
+		rules = append(rules, refuse(names, masked(index, lowest, lowest)))
+	}
+	return rules
+}
+
+// opening looks at the mode, which follows the flags, only if a file is being made:
+// otherwise it is whatever the register held.
+func opening(name string, flags uint) []specs.LinuxSyscall {
+	return []specs.LinuxSyscall{allow(name, masked(flags, creating, 0)), allow(name, masked(flags+1, setID, 0))}
+}

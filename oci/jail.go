@@ -1,0 +1,47 @@
+//go:build linux
+
+package oci
+
+import (
+	"path/filepath"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"langbox/box"
+)
+
+// The user inside a jail. It is not root, so that tools such as tar do not try to change owners.
+const (
+	JailUser = "sandbox"
+	JailID   = 1000
+	JailHome = "/home/" + JailUser
+)
+
+// Userland is the part of the host that a jail sees, always read-only.
+type Userland struct {
+	Shared []string // files and folders, each at its own path
+	Hidden []string // within those
+	Path   []string // to go first on PATH
+}
+
+// Jail describes a sandbox over the host's own programs.
+// With a read-only root, Root.Path is empty, which stands for an empty tree.
+func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
+	own := []specs.Mount{bind(filepath.Join(plan.Dir, HomeDir), JailHome, false)}
+	for _, path := range userland.Shared {
+		own = append(own, bind(path, path, true))
+	}
+	spec := base(plan, machine, own)
+	if !plan.ReadOnlyRoot {
+		spec.Root.Path = filepath.Join(plan.Dir, RootDir)
+	}
+	spec.Process.User = specs.User{UID: JailID, GID: JailID}
+	spec.Process.Env = []string{
+		joinPath(append(append([]string(nil), userland.Path...), systemPath)...),
+		"HOME=" + JailHome, "USER=" + JailUser, "LOGNAME=" + JailUser, "LANG=C.UTF-8",
+	}
+	spec.Linux.UIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.UID), Size: 1}}
+	spec.Linux.GIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.GID), Size: 1}}
+	spec.Linux.MaskedPaths = append(spec.Linux.MaskedPaths, userland.Hidden...)
+	return spec
+}

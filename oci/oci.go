@@ -1,0 +1,173 @@
+//go:build linux
+
+// Package oci turns a sandbox's plan into an OCI runtime spec. It is the one
+// description of a sandbox, which every isolating engine applies, and it is a
+// pure function of its arguments.
+package oci
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"langbox/box"
+	"langbox/cgroups"
+	"langbox/internal/inside"
+	"langbox/internal/link"
+)
+
+// Machine holds the facts about the host that a spec depends on.
+type Machine struct {
+	Agent       string // the agent's binary
+	OpenFiles   uint64 // the limit on descriptors
+	HostNetwork bool   // `network: on` means the host's own network
+}
+
+// SharesNetwork reports whether the sandbox is in the host's network namespace.
+func (m Machine) SharesNetwork(plan *box.Plan) bool {
+	return plan.Network == box.NetworkOn && m.HostNetwork
+}
+
+// HasEgress reports whether the sandbox's traffic is redirected to the daemon.
+func (m Machine) HasEgress(plan *box.Plan) bool {
+	return plan.Network == box.NetworkOn && !m.HostNetwork
+}
+
+// What a spec expects to find in the plan's folder.
+const (
+	TmpDir       = "tmp"
+	ArtifactsDir = "artifacts"
+	HomeDir      = "home"        // a jail's
+	RootDir      = "root"        // a jail's, if its root is writable
+	HostsFile    = "hosts"       // a container's
+	ResolverFile = "resolv.conf" // a container's
+	HandoffFile  = "handoff"     // a container's
+)
+
+// Devices are the nodes that OCI has every runtime provide.
+func Devices() []string {
+	return []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
+}
+
+const (
+	systemPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+	// When the machine runs out of memory, sandboxes should go before LangBot does.
+	oomScoreAdjustment = 500
+
+	// A full tmpfs stays charged to the session, so /dev/shm gets a fraction of its memory.
+	shmShare = 4
+)
+
+// base is what jails and containers have in common. The plan's binds come
+// last among the mounts, so that an engine can attach them by descriptor.
+func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
+	args := []string{inside.Agent, link.ModeAgent}
+	if machine.HasEgress(plan) {
+		args = append(args, link.FlagEgress)
+	}
+	spec := &specs.Spec{
+		Version:  "1.0.2",
+		Hostname: inside.Hostname,
+		Root:     &specs.Root{Readonly: plan.ReadOnlyRoot},
+		Process: &specs.Process{
+			Args:            args,
+			Cwd:             "/",
+			NoNewPrivileges: true,
+			Capabilities:    &specs.LinuxCapabilities{},
+			OOMScoreAdj:     new(oomScoreAdjustment),
+			Rlimits: []specs.POSIXRlimit{
+				{Type: "RLIMIT_NOFILE", Soft: machine.OpenFiles, Hard: machine.OpenFiles},
+				{Type: "RLIMIT_CORE"},
+			},
+		},
+		Mounts: slices.Concat(systemMounts(plan, machine), own, planMounts(plan)),
+		Linux: &specs.Linux{
+			Namespaces: []specs.LinuxNamespace{
+				{Type: specs.UserNamespace}, {Type: specs.MountNamespace}, {Type: specs.PIDNamespace},
+				{Type: specs.IPCNamespace}, {Type: specs.UTSNamespace},
+			},
+			Resources: resources(cgroups.Envelope(plan.Limits)),
+			Seccomp:   filter(),
+			// The sandbox may be the host's root, which needs no capability to chmod its own devices.
+			ReadonlyPaths: Devices(),
+			MaskedPaths: []string{
+				"/proc/acpi", "/proc/asound", "/proc/scsi", "/proc/cmdline", "/proc/interrupts", "/proc/kallsyms",
+				"/proc/kcore", "/proc/keys", "/proc/kpagecgroup", "/proc/kpagecount", "/proc/kpageflags",
+				"/proc/latency_stats", "/proc/sched_debug", "/proc/slabinfo", "/proc/timer_list", "/proc/vmallocinfo",
+			},
+		},
+	}
+	if !machine.SharesNetwork(plan) {
+		spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace})
+	}
+	return spec
+}
+
+func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
+	fresh := func(kind, target string, options ...string) specs.Mount {
+		return specs.Mount{Type: kind, Source: kind, Destination: target, Options: options}
+	}
+	return []specs.Mount{
+		// Read-only throughout: much of /proc trusts the host's root by its id alone.
+		fresh("proc", "/proc", "ro", "nosuid", "nodev", "noexec"),
+		fresh("tmpfs", "/dev", "ro", "nosuid", "noexec", "mode=755", "size=64k"),
+		fresh("devpts", "/dev/pts", "nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "max=64"),
+		fresh("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777", fmt.Sprintf("size=%dm", plan.Limits.MemoryMB/shmShare), "nr_inodes=4096"),
+		// Numeric libraries count processors here. The rest of /sys stays out.
+		bind("/sys/devices/system/cpu", "/sys/devices/system/cpu", true),
+		bind(machine.Agent, inside.Agent, true),
+		bind(filepath.Join(plan.Dir, TmpDir), "/tmp", false),
+		bind(filepath.Join(plan.Dir, TmpDir), "/var/tmp", false),
+		bind(filepath.Join(plan.Dir, ArtifactsDir), box.ArtifactsPath, true),
+	}
+}
+
+func planMounts(plan *box.Plan) []specs.Mount {
+	mounts := make([]specs.Mount, len(plan.Binds))
+	for i, b := range plan.Binds {
+		mounts[i] = bind(b.Source.Name(), b.Target, b.ReadOnly)
+	}
+	return mounts
+}
+
+func bind(source, target string, readOnly bool) specs.Mount {
+	return specs.Mount{Type: "bind", Source: source, Destination: target, Options: BindOptions(readOnly)}
+}
+
+// BindOptions are the options of every bind mount.
+func BindOptions(readOnly bool) []string {
+	access := "rw"
+	if readOnly {
+		access = "ro"
+	}
+	return []string{"rbind", "rprivate", access, "nosuid", "nodev"}
+}
+
+func resources(limits box.Limits) *specs.LinuxResources {
+	bytes := int64(limits.MemoryMB) << 20
+	r := &specs.LinuxResources{
+		Devices: []specs.LinuxDeviceCgroup{{Allow: false, Access: "rwm"}}, // the runtime adds the standard ones
+		Memory:  &specs.LinuxMemory{Limit: &bytes, Swap: &bytes},
+		Pids:    &specs.LinuxPids{Limit: new(int64(limits.PIDs))},
+	}
+	if limits.CPUs > 0 {
+		r.CPU = &specs.LinuxCPU{Quota: new(cgroups.CPUQuota(limits.CPUs)), Period: new(uint64(cgroups.CPUPeriod))}
+	}
+	return r
+}
+
+// Hosts is the content of a sandbox's /etc/hosts.
+func Hosts() string {
+	return "127.0.0.1 localhost " + inside.Hostname + "\n::1 ip6-localhost ip6-loopback\n"
+}
+
+// Resolver is the content of /etc/resolv.conf where the sandbox has a network namespace.
+func Resolver() string { return "nameserver " + inside.ResolverAddr.String() + "\n" }
+
+func joinPath(dirs ...string) string {
+	return "PATH=" + strings.Join(append(dirs, inside.BinDir), ":")
+}
