@@ -1,0 +1,146 @@
+// Package config reads the two configurations: LangBot's `box` section, which
+// a client sends, and the operator's file, which a client cannot override.
+package config
+
+import (
+	"cmp"
+	"encoding/json"
+	"maps"
+	"math"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"langbox/box"
+	"langbox/internal/loose"
+)
+
+// Sections is LangBot's `box` section, by top-level key.
+type Sections map[string]json.RawMessage
+
+// With returns s with update's keys replacing its own.
+func (s Sections) With(update Sections) Sections {
+	merged := Sections{}
+	maps.Copy(merged, s)
+	for key, value := range update {
+		merged[strings.ToLower(key)] = value
+	}
+	return merged
+}
+
+// Box is a checked `box` section, with defaults filled in and paths made absolute.
+type Box struct {
+	Enabled          bool
+	Backend          box.Family
+	Profile          string
+	Image            string
+	HostRoot         string
+	DefaultWorkspace string
+	MountRoots       []string
+	LimitContainers  bool // in CPU
+	Limits           Limits
+}
+
+// Limits bounds what a client may hold.
+type Limits struct {
+	Caps
+	RetentionSec loose.Int `json:"completed_process_retention_sec"`
+}
+
+// Caps are the limits that status reports.
+type Caps struct {
+	MaxSessions           loose.Int `json:"max_sessions"`
+	MaxManagedProcesses   loose.Int `json:"max_managed_processes"`
+	MaxCompletedProcesses loose.Int `json:"max_completed_processes"`
+	MaxAdmissionRecords   loose.Int `json:"max_admission_records"`
+	MaxRPCFileBytes       loose.Int `json:"max_rpc_file_bytes"`
+}
+
+const maxSessions = 5000
+
+// boxSection is the section as written.
+type boxSection struct {
+	Enabled loose.Bool   `json:"enabled"`
+	Backend loose.String `json:"backend"`
+	Local   struct {
+		Profile          loose.String `json:"profile"`
+		Image            loose.String `json:"image"`
+		HostRoot         loose.String `json:"host_root"`
+		DefaultWorkspace loose.String `json:"default_workspace"`
+		MountRoots       loose.List   `json:"allowed_mount_roots"`
+		QuotaMB          loose.String `json:"workspace_quota_mb"` // may be ""
+	} `json:"local"`
+	DefaultMemoryMB loose.Int `json:"default_memory_mb"`
+	Docker          struct {
+		CPULimitEnabled loose.Bool `json:"cpu_limit_enabled"`
+	} `json:"docker"`
+	Limits    Limits `json:"limits"`
+	Admission struct {
+		Required loose.Bool `json:"required"`
+	} `json:"admission"`
+}
+
+// Parse checks the sections. Relative paths start from workdir.
+func (s Sections) Parse(workdir string) (*Box, error) {
+	raw := boxSection{Enabled: true, DefaultMemoryMB: 1536, Limits: Limits{RetentionSec: 300, Caps: Caps{
+		MaxSessions: 64, MaxManagedProcesses: 64, MaxCompletedProcesses: 256,
+		MaxAdmissionRecords: 100_000, MaxRPCFileBytes: 20 << 20,
+	}}}
+	raw.Docker.CPULimitEnabled = true
+	data, err := json.Marshal(s)
+	if err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(loose.Decode(data, &raw), raw.check()); err != nil {
+		return nil, err
+	}
+	c := &Box{
+		Enabled:         bool(raw.Enabled),
+		Profile:         string(cmp.Or(raw.Local.Profile, "default")),
+		Image:           string(cmp.Or(raw.Local.Image, box.DefaultImage)),
+		HostRoot:        absolute(string(cmp.Or(raw.Local.HostRoot, "data/box")), workdir),
+		LimitContainers: bool(raw.Docker.CPULimitEnabled),
+		Limits:          raw.Limits,
+	}
+	c.DefaultWorkspace = absolute(string(cmp.Or(raw.Local.DefaultWorkspace, "default")), c.HostRoot)
+	for _, root := range raw.Local.MountRoots {
+		c.MountRoots = append(c.MountRoots, absolute(root, workdir))
+	}
+	if c.MountRoots == nil {
+		c.MountRoots = []string{c.HostRoot}
+	}
+	if c.Backend, err = box.ParseFamily(string(cmp.Or(raw.Backend, "local"))); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (s *boxSection) check() error {
+	if s.Admission.Required {
+		return box.ErrUnsupported.Errorf("admission.required: managed mode is not supported")
+	}
+	if quota, err := strconv.ParseFloat(string(cmp.Or(s.Local.QuotaMB, "0")), 64); err != nil || quota < 0 {
+		return box.ErrInvalid.Errorf("local.workspace_quota_mb must be a number, 0 or more")
+	}
+	l := s.Limits
+	return cmp.Or(
+		box.CheckRange("default_memory_mb", int(s.DefaultMemoryMB), 0, math.MaxInt32),
+		box.CheckRange("limits.max_sessions", int(l.MaxSessions), 0, maxSessions),
+		box.CheckRange("limits.max_managed_processes", int(l.MaxManagedProcesses), 0, 1024),
+		box.CheckRange("limits.max_completed_processes", int(l.MaxCompletedProcesses), 0, 10_000),
+		box.CheckRange("limits.completed_process_retention_sec", int(l.RetentionSec), 0, 86_400),
+		box.CheckRange("limits.max_admission_records", int(l.MaxAdmissionRecords), 1, 250_000),
+		box.CheckRange("limits.max_rpc_file_bytes", int(l.MaxRPCFileBytes), 1, 100<<20),
+	)
+}
+
+func absolute(path, base string) string {
+	if home, err := os.UserHomeDir(); err == nil && (path == "~" || strings.HasPrefix(path, "~/")) {
+		path = home + path[1:]
+	}
+	if filepath.IsAbs(path) {
+		return filepath.Clean(path)
+	}
+	return filepath.Join(base, path)
+}

@@ -1,0 +1,245 @@
+package config
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"os/user"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"langbox/box"
+	"langbox/internal/egress"
+	"langbox/internal/loose"
+)
+
+// OperatorPath is where the operator's file is, unless a flag says otherwise.
+const OperatorPath = "/etc/langbox/config.yaml"
+
+// MaxTimeoutSec is the longest that a client's command may be given.
+const MaxTimeoutSec = 86_400
+
+// Operator is the operator's file: a ceiling that no client can raise.
+type Operator struct {
+	User          loose.String `json:"user"`
+	MountRoots    loose.List   `json:"mount_roots"`
+	AllowHost     loose.Bool   `json:"allow_host"`
+	RequireLimits loose.Bool   `json:"require_limits"`
+	Max           Ceiling      `json:"max"`
+	Jail          Jail         `json:"jail"`
+	Containerd    Containerd   `json:"containerd"`
+	Network       Network      `json:"network"`
+}
+
+// Ceiling holds the largest values that a client may ask for.
+type Ceiling struct {
+	Sessions   loose.Int   `json:"sessions"`
+	CPUs       loose.Float `json:"cpus"`
+	MemoryMB   loose.Int   `json:"memory_mb"`
+	PIDs       loose.Int   `json:"pids_limit"`
+	TimeoutSec loose.Int   `json:"timeout_sec"`
+}
+
+// Jail configures the jail engines.
+type Jail struct {
+	Engine        loose.String `json:"engine"` // "" takes nsjail if it works
+	ReadOnlyPaths loose.List   `json:"read_only_paths"`
+}
+
+// Containerd configures the containerd backend.
+type Containerd struct {
+	Address     loose.String `json:"address"`
+	Runtime     loose.String `json:"runtime"`
+	Snapshotter loose.String `json:"snapshotter"`
+	HostsDirs   loose.List   `json:"hosts_dirs"`
+	DockerFile  loose.String `json:"docker_daemon_json"`
+}
+
+// What `network: on` can mean.
+const (
+	NetworkFiltered = "filtered"
+	NetworkHost     = "host"
+	NetworkOff      = "off"
+)
+
+// Network says what `network: on` allows.
+type Network struct {
+	Mode           loose.String `json:"mode"`
+	Allow          loose.List   `json:"allow"`
+	Deny           loose.List   `json:"deny"`
+	AllowPrivate   loose.Bool   `json:"allow_private"`
+	HostPorts      []loose.Int  `json:"host_ports"`
+	Proxy          loose.String `json:"proxy"`
+	MaxConnections loose.Int    `json:"max_connections"`
+}
+
+// DefaultOperator returns the settings of a machine with no operator's file.
+func DefaultOperator() *Operator {
+	return &Operator{
+		AllowHost: true,
+		Max:       Ceiling{Sessions: maxSessions, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
+		Containerd: Containerd{
+			Snapshotter: "overlayfs",
+			HostsDirs:   loose.List{"/etc/containerd/certs.d", "/etc/docker/certs.d"},
+			DockerFile:  "/etc/docker/daemon.json",
+		},
+		Network: Network{Mode: NetworkFiltered, AllowPrivate: true, MaxConnections: 256},
+	}
+}
+
+// LoadOperator reads the file at path, or the default one, if there is one, when path is "".
+// Unknown keys are errors: a misspelt ceiling must not pass for none.
+func LoadOperator(path string) (*Operator, error) {
+	file := cmp.Or(path, OperatorPath)
+	written, err := readYAML(file)
+	if err != nil && (path != "" || !errors.Is(err, fs.ErrNotExist)) {
+		return nil, err
+	}
+	o := DefaultOperator()
+	data, err := json.Marshal(written)
+	if err == nil {
+		err = loose.DecodeStrict(data, o)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", file, err)
+	}
+	o.Jail.Engine = loose.String(strings.ToLower(cmp.Or(os.Getenv("LANGBOX_JAIL_ENGINE"), string(o.Jail.Engine))))
+	o.Containerd.Address = cmp.Or(loose.String(os.Getenv("CONTAINERD_ADDRESS")), o.Containerd.Address)
+	o.Network.Mode = loose.String(strings.ToLower(string(o.Network.Mode)))
+	if err := o.check(); err != nil {
+		return nil, fmt.Errorf("%s: %w", file, err)
+	}
+	return o, nil
+}
+
+func (o *Operator) check() error {
+	_, err := o.Network.Policy()
+	if o.Max.CPUs <= 0 {
+		err = errors.New("max.cpus must be above 0")
+	}
+	return cmp.Or(err,
+		oneOf("jail.engine (or LANGBOX_JAIL_ENGINE)", cmp.Or(o.Jail.Engine, "builtin"), "builtin", "nsjail"),
+		oneOf("network.mode", o.Network.Mode, NetworkFiltered, NetworkHost, NetworkOff),
+		cleanPaths("mount_roots", o.MountRoots),
+		cleanPaths("jail.read_only_paths", o.Jail.ReadOnlyPaths),
+		checkShared(o.Jail.ReadOnlyPaths),
+		box.CheckRange("max.sessions", int(o.Max.Sessions), 0, maxSessions),
+		box.CheckRange("max.memory_mb", int(o.Max.MemoryMB), box.MinMemoryMB, box.MaxMemoryMB),
+		box.CheckRange("max.pids_limit", int(o.Max.PIDs), 1, box.MaxPIDs),
+		box.CheckRange("max.timeout_sec", int(o.Max.TimeoutSec), 1, MaxTimeoutSec),
+	)
+}
+
+func oneOf(field string, value loose.String, choices ...string) error {
+	if slices.Contains(choices, string(value)) {
+		return nil
+	}
+	return fmt.Errorf("%s must be one of %s, not %.40q", field, strings.Join(choices, ", "), value)
+}
+
+func cleanPaths(field string, paths []string) error {
+	for i, path := range paths {
+		if err := box.CheckPath(field, path); err != nil {
+			return err
+		}
+		paths[i] = filepath.Clean(path)
+	}
+	return nil
+}
+
+func checkShared(paths []string) error {
+	for _, path := range paths {
+		for _, own := range []string{"/etc/passwd", "/proc/1", "/sys/devices", "/dev/null", "/tmp", "/var/tmp", "/home/sandbox", box.ArtifactsPath} {
+			if box.Within(own, path) {
+				return fmt.Errorf("jail.read_only_paths: %s would cover the jail's own %s: name a folder below it", path, own)
+			}
+		}
+	}
+	return nil
+}
+
+// Policy returns the rules for filtered traffic.
+func (n *Network) Policy() (policy *egress.Policy, err error) {
+	policy = &egress.Policy{DenyPrivate: !bool(n.AllowPrivate), MaxConnections: int(n.MaxConnections)}
+	if policy.Allow, err = parseRules("network.allow", n.Allow); err != nil {
+		return nil, err
+	}
+	if policy.Deny, err = parseRules("network.deny", n.Deny); err != nil {
+		return nil, err
+	}
+	for _, port := range n.HostPorts {
+		if err := box.CheckRange("network.host_ports", int(port), 1, math.MaxUint16); err != nil {
+			return nil, err
+		}
+		policy.HostPorts = append(policy.HostPorts, uint16(port))
+	}
+	if n.Proxy != "" {
+		if policy.Proxy, err = egress.ParseProxy(string(n.Proxy)); err != nil {
+			return nil, fmt.Errorf("network.proxy %w", err)
+		}
+	}
+	if n.Mode == NetworkHost && (len(n.Allow)+len(n.Deny) > 0 || policy.DenyPrivate || policy.Proxy != nil) {
+		return nil, errors.New("network.mode is host, where allow, deny, allow_private and proxy would have no effect")
+	}
+	return policy, box.CheckRange("network.max_connections", policy.MaxConnections, 1, 16_384)
+}
+
+func parseRules(field string, texts []string) (rules []egress.Rule, err error) {
+	for _, text := range texts {
+		rule, err := egress.ParseRule(text)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", field, err)
+		}
+		rules = append(rules, rule)
+	}
+	return rules, nil
+}
+
+// Owner returns who sandboxes act as: the configured user, or else the daemon's own.
+// The setting is a name, a number, or uid:gid for a user that this machine does not list.
+func (o *Operator) Owner() (owner box.User, err error) {
+	if o.User == "" {
+		return box.CurrentUser(), nil
+	}
+	if owner, err = lookUpUser(string(o.User)); err != nil {
+		return owner, fmt.Errorf("user: %w", err)
+	}
+	switch self := box.CurrentUser(); self.UID {
+	case 0:
+		return owner, nil
+	case owner.UID:
+		return self, nil
+	default:
+		return owner, fmt.Errorf("user: only a daemon that runs as root can act as %s", o.User)
+	}
+}
+
+func lookUpUser(name string) (owner box.User, err error) {
+	ids := strings.Split(name, ":")
+	if len(ids) != 2 {
+		account, err := user.Lookup(name)
+		if err != nil {
+			account, _ = user.LookupId(name)
+		}
+		if account == nil {
+			return owner, err
+		}
+		groups, _ := account.GroupIds() // without a group file, it has only its own
+		ids = append([]string{account.Uid, account.Gid}, groups...)
+	}
+	numbers := make([]int, len(ids))
+	for i, id := range ids {
+		number, err := strconv.ParseUint(id, 10, 31)
+		if err != nil {
+			return owner, fmt.Errorf("%q is not a name, a number or uid:gid", name)
+		}
+		numbers[i] = int(number)
+	}
+	return box.User{UID: numbers[0], GID: numbers[1], Groups: numbers[2:]}, nil
+}

@@ -1,0 +1,215 @@
+// Package hostfs is the one place where paths that a client names are opened.
+// It acts with the client's rights, and assumes that sandboxed code is
+// swapping links into those paths as it works.
+package hostfs
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+)
+
+// systemPaths are never mounted, and nor is a folder that holds one.
+var systemPaths = []string{"/etc", "/proc", "/sys", "/dev", rootHome, "/boot", "/run", "/var/run"}
+
+const rootHome = "/root"
+
+// A Host is the host's file system as one principal may use it.
+type Host struct {
+	User      box.User
+	HostRoot  string   // may lie below /root, where many people install LangBot
+	Roots     []string // if any, the operator allows sources only under these
+	Protected []string // further paths that no source may overlap
+}
+
+// Open vets a mount source and pins it. The file's name is its resolved path.
+// With create, a missing folder is made. Errors are [box.ErrInvalid].
+func (h *Host) Open(name string, create bool) (file *os.File, err error) {
+	err = as(h.User, func() error {
+		resolved, err := Resolve(name)
+		if err != nil {
+			return err
+		}
+		if err := h.vet(resolved); err != nil {
+			return err
+		}
+		fd, err := walk(unix.AT_FDCWD, resolved, func(dir int, element string, last bool) (int, error) {
+			if last && create {
+				return h.stepInto(dir, element)
+			}
+			return step(dir, element, create)
+		})
+		if err == nil {
+			file = os.NewFile(uintptr(fd), resolved)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, box.ErrInvalid.Errorf("%q: %w", name, err)
+	}
+	return file, nil
+}
+
+// Resolve follows the links in as much of an absolute path as exists.
+func Resolve(name string) (string, error) {
+	name = filepath.Clean(name)
+	resolved, err := filepath.EvalSymlinks(name)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return resolved, err
+	}
+	parent, err := Resolve(filepath.Dir(name))
+	return filepath.Join(parent, filepath.Base(name)), err
+}
+
+// ResolveSetting is [Resolve] for a path of the configuration, which stands as written if it cannot be followed.
+func ResolveSetting(name string) string {
+	if resolved, err := Resolve(name); err == nil {
+		return resolved
+	}
+	return name
+}
+
+func (h *Host) vet(source string) error {
+	for _, written := range slices.Concat(systemPaths, h.Protected) {
+		blocked := ResolveSetting(written)
+		if !box.Within(source, blocked) && !box.Within(blocked, source) {
+			continue
+		}
+		if written != rootHome {
+			return fmt.Errorf("it overlaps %s, which may not be mounted", written)
+		}
+		if hostRoot := ResolveSetting(h.HostRoot); h.HostRoot == "" || box.Within(blocked, hostRoot) || !box.Within(source, hostRoot) {
+			return fmt.Errorf("it overlaps %s, where only the folder that local.host_root names (%s) may be mounted", written, h.HostRoot)
+		}
+	}
+	if len(h.Roots) > 0 && !slices.ContainsFunc(h.Roots, func(root string) bool { return box.Within(source, ResolveSetting(root)) }) {
+		return errors.New("it is outside the operator's mount_roots")
+	}
+	return nil
+}
+
+// walk opens a path one element at a time, starting from the root if start is AT_FDCWD.
+func walk(start int, name string, open func(dir int, element string, last bool) (int, error)) (int, error) {
+	first := "."
+	if start == unix.AT_FDCWD {
+		first = "/"
+	}
+	dir, err := unix.Openat(start, first, pinFlags|unix.O_CLOEXEC, 0)
+	elements := strings.FieldsFunc(name, func(r rune) bool { return r == '/' })
+	for i := 0; i < len(elements) && err == nil; i++ {
+		parent := dir
+		dir, err = open(parent, elements[i], i == len(elements)-1)
+		_ = unix.Close(parent)
+	}
+	return dir, err
+}
+
+var errSpecial = errors.New("it is, or passes through, a link or special file")
+
+// step opens a folder or a regular file in dir, with no link followed.
+func step(dir int, element string, create bool) (int, error) {
+	const flags = pinFlags | unix.O_NOFOLLOW | unix.O_CLOEXEC
+	fd, err := unix.Openat(dir, element, flags, 0)
+	if create && errors.Is(err, unix.ENOENT) {
+		if err := unix.Mkdirat(dir, element, 0o777); err != nil && !errors.Is(err, unix.EEXIST) {
+			return 0, err
+		}
+		fd, err = unix.Openat(dir, element, flags, 0)
+	}
+	if err != nil {
+		return 0, err
+	}
+	var stat unix.Stat_t
+	if err = unix.Fstat(fd, &stat); err == nil && stat.Mode&unix.S_IFMT != unix.S_IFDIR && stat.Mode&unix.S_IFMT != unix.S_IFREG {
+		err = errSpecial
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return 0, err
+	}
+	return fd, nil
+}
+
+// Enterable is the part of a folder's mode that lets its owner in.
+const Enterable = 0o500
+
+// stepInto opens or makes a folder that sandboxed code has had in its hands.
+// One `chmod 0` there would shut out every later command, the one to undo it included.
+func (h *Host) stepInto(dir int, element string) (int, error) {
+	fd, err := step(dir, element, true)
+	if err != nil {
+		return 0, err
+	}
+	var stat unix.Stat_t
+	switch err = unix.Fstat(fd, &stat); {
+	case err != nil:
+	case stat.Mode&unix.S_IFMT != unix.S_IFDIR:
+		err = unix.ENOTDIR
+	case stat.Mode&Enterable != Enterable && int(stat.Uid) == h.User.UID:
+		err = chmod(fd, uint32(stat.Mode&^unix.S_IFMT|0o700)) //nolint:unconvert // it is 16 bits on macOS
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return 0, err
+	}
+	return fd, nil
+}
+
+// MakeMountPoint makes name, a folder or an empty file, below a pinned folder.
+// What sandboxed code has put in its way is renamed: it must neither redirect
+// the mount nor be able to keep every later session from starting.
+func (h *Host) MakeMountPoint(parent *os.File, name string, isDir bool) error {
+	return as(h.User, func() error {
+		fd, err := walk(int(parent.Fd()), name, func(dir int, element string, last bool) (int, error) {
+			var kind uint32 = unix.S_IFDIR
+			if last && !isDir {
+				kind = unix.S_IFREG
+			}
+			var stat unix.Stat_t
+			if unix.Fstatat(dir, element, &stat, unix.AT_SYMLINK_NOFOLLOW) == nil && uint32(stat.Mode)&unix.S_IFMT != kind { //nolint:unconvert // it is 16 bits on macOS
+				if err := unix.Renameat(dir, element, dir, element+".displaced-"+rand.Text()[:8]); err != nil && !errors.Is(err, unix.ENOENT) {
+					return 0, err
+				}
+			}
+			if kind == unix.S_IFREG {
+				return unix.Openat(dir, element, unix.O_CREAT|readFlags, 0o666)
+			}
+			return h.stepInto(dir, element)
+		})
+		if err != nil {
+			return err
+		}
+		return unix.Close(fd)
+	})
+}
+
+// readFlags neither follow a link nor wait on a FIFO.
+const readFlags = unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLOEXEC
+
+// ReadFile returns up to limit bytes of the regular file name, directly in a pinned folder.
+func (h *Host) ReadFile(dir *os.File, name string, limit int64) (content []byte, err error) {
+	err = as(h.User, func() error {
+		fd, err := unix.Openat(int(dir.Fd()), name, readFlags, 0)
+		if err != nil {
+			return err
+		}
+		file := os.NewFile(uintptr(fd), name)
+		defer file.Close()
+		if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+			return errors.Join(err, errors.New("not a regular file"))
+		}
+		content, err = io.ReadAll(io.LimitReader(file, limit))
+		return err
+	})
+	return content, err
+}

@@ -1,0 +1,23 @@
+//go:build !linux
+
+package hostfs
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+)
+
+const pinFlags = unix.O_RDONLY | unix.O_NONBLOCK
+
+var chmod = unix.Fchmod
+
+func as(user box.User, do func() error) error {
+	if user.UID != os.Geteuid() {
+		return errors.New("only on Linux can langbox act as another user")
+	}
+	return do()
+}

@@ -1,0 +1,226 @@
+package rpc
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"math"
+	"strings"
+
+	"langbox/box"
+	"langbox/internal/config"
+	"langbox/internal/loose"
+	"langbox/rpc/wire"
+	"langbox/runtime"
+)
+
+const maxWorkspaceID = 256
+
+// A call is a request that has passed the checks on its context.
+type call struct {
+	*Server
+	workspace *runtime.Workspace // nil for a host action
+}
+
+type action struct {
+	needsWorkspace bool
+	run            func(context.Context, call, []byte) (any, error)
+}
+
+// tenant and host make an action of a method, whose argument is decoded from the request's data.
+func tenant[In, Out any](method func(call, context.Context, *In) (Out, error)) action {
+	return action{true, func(ctx context.Context, c call, data []byte) (any, error) {
+		in := new(In)
+		if defaulted, ok := any(in).(interface{ setDefaults() }); ok {
+			defaulted.setDefaults()
+		}
+		if err := loose.Decode(data, in); err != nil {
+			return nil, err
+		}
+		return method(c, ctx, in)
+	}}
+}
+
+func host[In, Out any](method func(call, context.Context, *In) (Out, error)) action {
+	return action{false, tenant(method).run}
+}
+
+var actions = map[string]action{
+	wire.ActionPing:               host(call.ping),
+	"box_init":                    host(call.initialize),
+	"box_health":                  host(call.backendInfo),
+	"box_get_backend_info":        host(call.backendInfo),
+	"box_verify_shared_workspace": host(call.verifySharedWorkspace),
+	"box_shutdown":                host(call.shutdown),
+
+	"box_status":                tenant(call.status),
+	"box_exec":                  tenant(call.exec),
+	"box_create_session":        tenant(call.createSession),
+	"box_get_session":           tenant(call.getSession),
+	"box_get_sessions":          tenant(call.getSessions),
+	"box_delete_session":        tenant(call.deleteSession),
+	"box_start_managed_process": tenant(call.startProcess),
+	"box_get_managed_process":   tenant(call.getProcess),
+	"box_stop_managed_process":  tenant(call.stopProcess),
+}
+
+func (s *Server) handle(ctx context.Context, r *wire.Request) (any, error) {
+	a, known := actions[r.Action]
+	switch {
+	case !known:
+		return nil, box.ErrUnsupported.Errorf("the action %.80q is not supported by langbox", r.Action)
+	case r.Context == nil && a.needsWorkspace:
+		return nil, box.ErrForbidden.Errorf("%s needs a workspace context", r.Action)
+	case r.Context != nil && string(r.Context.Instance) != s.trustedInstance():
+		return nil, box.ErrForbidden.Errorf("context: instance_uuid is not the trusted instance")
+	}
+	c := call{Server: s}
+	if a.needsWorkspace {
+		scope, err := scopeOf(r.Context)
+		if err != nil {
+			return nil, err
+		}
+		if c.workspace, err = s.principal.Enter(ctx, scope); err != nil {
+			return nil, err
+		}
+	}
+	return a.run(ctx, c, r.Data)
+}
+
+func scopeOf(c *wire.Context) (runtime.Scope, error) {
+	scope := runtime.Scope{Instance: string(c.Instance), Workspace: string(c.Workspace), Generation: int(c.Generation)}
+	if scope.Workspace == "" || len(scope.Workspace) > maxWorkspaceID {
+		return scope, box.ErrForbidden.Errorf("context: workspace_uuid must have 1 to %d bytes", maxWorkspaceID)
+	}
+	return scope, box.CheckRange("context: placement_generation", scope.Generation, 1, math.MaxInt)
+}
+
+type none struct{}
+
+func (c call) ping(context.Context, *none) (none, error) { return none{}, nil }
+
+type initReply struct {
+	Initialized bool `json:"initialized"`
+}
+
+func (c call) initialize(_ context.Context, sections *config.Sections) (initReply, error) {
+	err := c.principal.Configure(*sections)
+	if err != nil {
+		c.log.Error("box_init refused", "error", err)
+	}
+	return initReply{err == nil}, err
+}
+
+func (c call) shutdown(ctx context.Context, _ *none) (none, error) {
+	return none{}, c.principal.DeleteAll(ctx)
+}
+
+type marker struct {
+	Name   loose.String `json:"marker_name"`
+	SHA256 string       `json:"sha256"`
+	Size   int          `json:"size"`
+}
+
+func (c call) verifySharedWorkspace(_ context.Context, in *marker) (marker, error) {
+	content, err := c.principal.ReadMarker(string(in.Name))
+	sum := sha256.Sum256(content)
+	return marker{in.Name, hex.EncodeToString(sum[:]), len(content)}, err
+}
+
+func (c call) exec(ctx context.Context, in *specRequest) (*execReply, error) {
+	spec, err := in.spec()
+	if err != nil {
+		return nil, err
+	}
+	cmd := &box.Command{Script: strings.TrimSpace(in.Cmd), Dir: in.workdir(), Env: in.Env}
+	result, err := c.workspace.Exec(ctx, string(in.SessionID), spec, cmd, int(in.TimeoutSec))
+	if err != nil {
+		return nil, err
+	}
+	return newExecReply(string(in.SessionID), result), nil
+}
+
+func (c call) createSession(ctx context.Context, in *specRequest) (*sessionReply, error) {
+	spec, err := in.spec()
+	if err != nil {
+		return nil, err
+	}
+	info, err := c.workspace.Create(ctx, string(in.SessionID), spec)
+	return newSessionReply(info), err
+}
+
+type sessionRequest struct {
+	SessionID loose.String `json:"session_id"`
+}
+
+func (c call) getSession(_ context.Context, in *sessionRequest) (*sessionReply, error) {
+	info, err := c.workspace.Session(string(in.SessionID))
+	return newSessionReply(info), err
+}
+
+type sessionsReply struct {
+	Sessions []*sessionReply `json:"sessions"`
+}
+
+func (c call) getSessions(context.Context, *none) (sessionsReply, error) {
+	out := sessionsReply{[]*sessionReply{}}
+	for _, info := range c.workspace.Sessions() {
+		out.Sessions = append(out.Sessions, newSessionReply(info))
+	}
+	return out, nil
+}
+
+type deleteReply struct {
+	Deleted loose.String `json:"deleted"`
+}
+
+func (c call) deleteSession(ctx context.Context, in *sessionRequest) (deleteReply, error) {
+	return deleteReply{in.SessionID}, c.workspace.Delete(ctx, string(in.SessionID))
+}
+
+const defaultProcess = "default"
+
+type startRequest struct {
+	SessionID loose.String `json:"session_id"`
+	Spec      struct {
+		ProcessID loose.String      `json:"process_id"`
+		Command   loose.String      `json:"command"`
+		Args      []string          `json:"args"`
+		Env       map[string]string `json:"env"`
+		Cwd       loose.String      `json:"cwd"`
+		MemoryMB  loose.Int         `json:"memory_mb"`
+	} `json:"spec"`
+}
+
+func (c call) startProcess(ctx context.Context, in *startRequest) (*processReply, error) {
+	info, err := c.workspace.StartProcess(ctx, string(in.SessionID), &runtime.ProcessSpec{
+		ID:       string(cmp.Or(in.Spec.ProcessID, defaultProcess)),
+		Command:  string(in.Spec.Command),
+		Args:     in.Spec.Args,
+		Env:      in.Spec.Env,
+		Dir:      string(cmp.Or(in.Spec.Cwd, box.WorkspacePath)),
+		MemoryMB: int(in.Spec.MemoryMB),
+	})
+	return newProcessReply(info), err
+}
+
+type processRequest struct {
+	SessionID loose.String `json:"session_id"`
+	ProcessID loose.String `json:"process_id"`
+}
+
+func (r *processRequest) id() string { return string(cmp.Or(r.ProcessID, defaultProcess)) }
+
+func (c call) getProcess(_ context.Context, in *processRequest) (*processReply, error) {
+	info, err := c.workspace.Process(string(in.SessionID), in.id())
+	return newProcessReply(info), err
+}
+
+type stopReply struct {
+	Stopped string `json:"stopped"`
+}
+
+func (c call) stopProcess(ctx context.Context, in *processRequest) (stopReply, error) {
+	return stopReply{in.id()}, c.workspace.StopProcess(ctx, string(in.SessionID), in.id())
+}

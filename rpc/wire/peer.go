@@ -1,0 +1,264 @@
+// Package wire is LangBot's action protocol: numbered JSON requests and
+// replies, in both directions, over a WebSocket or a pair of pipes.
+package wire
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"runtime/debug"
+	"sync"
+
+	"langbox/box"
+	"langbox/internal/loose"
+)
+
+// Bounds on a connection.
+const (
+	MaxMessage  = 16 << 20
+	MaxInFlight = 128
+)
+
+// Actions that are answered even when [MaxInFlight] others are running.
+const (
+	ActionPing   = "__ping"
+	ActionCancel = "__cancel_action"
+)
+
+// A Transport carries whole messages. Write is not called concurrently.
+type Transport interface {
+	// Read returns an [*OversizedError] for a message that it had to skip. Any other error is final.
+	Read(ctx context.Context) ([]byte, error)
+	Write(ctx context.Context, message []byte) error
+}
+
+// An OversizedError stands for a message of more than [MaxMessage] bytes.
+type OversizedError struct {
+	SeqID json.RawMessage // nil if it showed none
+}
+
+func (*OversizedError) Error() string {
+	return fmt.Sprintf("the message exceeds the limit of %d bytes", MaxMessage)
+}
+
+// A Context says on behalf of which workspace a request is made.
+type Context struct {
+	Instance   loose.String `json:"instance_uuid"`
+	Workspace  loose.String `json:"workspace_uuid"`
+	Generation loose.Int    `json:"placement_generation"`
+}
+
+// A Request is a call from the other side.
+type Request struct {
+	Action  string
+	Data    json.RawMessage
+	Context *Context // nil if it has none
+}
+
+// A Failure is the other side's reply to a call that failed.
+type Failure string
+
+func (f Failure) Error() string { return string(f) }
+
+// incoming is a request if it has an action, and a reply if it has a code.
+type incoming struct {
+	SeqID   json.RawMessage `json:"seq_id"`
+	Action  string          `json:"action"`
+	Data    json.RawMessage `json:"data"`
+	Context json.RawMessage `json:"context"`
+	Code    *int            `json:"code"`
+	Message string          `json:"message"`
+}
+
+type request struct {
+	SeqID   int      `json:"seq_id"`
+	Action  string   `json:"action"`
+	Data    any      `json:"data"`
+	Context *Context `json:"context,omitempty"`
+}
+
+type reply struct {
+	SeqID       json.RawMessage `json:"seq_id"`
+	Code        int             `json:"code"`
+	Message     string          `json:"message"`
+	Data        any             `json:"data"`
+	ChunkStatus string          `json:"chunk_status"`
+}
+
+var errWithdrawn = errors.New("the caller withdrew the request")
+
+// A Peer is one end of a connection. Set its fields before Serve.
+type Peer struct {
+	Transport Transport
+	Handle    func(context.Context, *Request) (any, error) // returns what marshals to an object
+	Describe  func(error) string                           // turns an error into a reply's message
+	Log       *slog.Logger
+
+	writing sync.Mutex
+
+	mu      sync.Mutex
+	serving map[*served]struct{}      // guarded by mu
+	calls   map[string]chan *incoming // guarded by mu
+	lastSeq int                       // guarded by mu
+	closed  bool                      // guarded by mu
+}
+
+type served struct {
+	seqID   string
+	context Context
+	cancel  context.CancelCauseFunc
+}
+
+// Serve answers requests until the transport fails. It then cancels those still running, and waits for them.
+func (p *Peer) Serve(ctx context.Context) error {
+	var handlers sync.WaitGroup
+	defer handlers.Wait()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(box.ErrShuttingDown.Errorf("the connection closed"))
+	defer p.failCalls()
+	for {
+		message, err := p.Transport.Read(ctx)
+		if oversized, ok := errors.AsType[*OversizedError](err); ok {
+			p.Log.Warn("message skipped", "error", err)
+			if oversized.SeqID != nil {
+				p.answer(ctx, oversized.SeqID, nil, box.ErrInvalid.Errorf("%w", err), nil)
+			}
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		var m incoming
+		switch err := loose.Decode(message, &m); {
+		case err == nil && m.Action != "":
+			p.dispatch(ctx, &m, &handlers)
+		case err == nil && m.Code != nil:
+			p.route(&m)
+		default:
+			p.Log.Warn("message skipped: not a JSON object with an action", "bytes", len(message))
+		}
+	}
+}
+
+func (p *Peer) dispatch(ctx context.Context, m *incoming, handlers *sync.WaitGroup) {
+	r := &Request{Action: m.Action, Data: m.Data}
+	scope := Context{Generation: 1}
+	if len(m.Context) > 0 && string(m.Context) != "null" {
+		if err := loose.Decode(m.Context, &scope); err != nil {
+			p.answer(ctx, m.SeqID, nil, box.ErrInvalid.Errorf("context: %w", err), nil)
+			return
+		}
+		r.Context = &scope
+	}
+	if r.Action == ActionPing || r.Action == ActionCancel {
+		data, err := p.handleNow(ctx, r, scope)
+		p.answer(ctx, m.SeqID, data, err, nil)
+		return
+	}
+	work, cancel := context.WithCancelCause(ctx)
+	s := &served{string(m.SeqID), scope, cancel}
+	if !p.admit(s) {
+		cancel(nil)
+		p.answer(ctx, m.SeqID, nil, box.ErrCapacity.Errorf("%d requests are in flight on this connection already", MaxInFlight), nil)
+		return
+	}
+	handlers.Go(func() {
+		defer cancel(nil)
+		data, err := p.handle(work, r)
+		if errors.Is(context.Cause(work), errWithdrawn) {
+			p.dismiss(s)
+			return
+		}
+		p.answer(ctx, m.SeqID, data, err, s)
+	})
+}
+
+func (p *Peer) handleNow(ctx context.Context, r *Request, scope Context) (any, error) {
+	if r.Action == ActionPing {
+		return p.handle(ctx, r)
+	}
+	var target struct {
+		SeqID json.RawMessage `json:"seq_id"`
+	}
+	if err := loose.Decode(r.Data, &target); err != nil {
+		return nil, err
+	}
+	var result struct {
+		Cancelled bool `json:"cancelled"`
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for s := range p.serving {
+		if s.seqID == string(target.SeqID) && s.context == scope {
+			s.cancel(errWithdrawn)
+			result.Cancelled = true
+		}
+	}
+	return result, nil
+}
+
+// handle keeps a fault in one request from ending every session.
+func (p *Peer) handle(ctx context.Context, r *Request) (data any, err error) {
+	defer func() {
+		if fault := recover(); fault != nil {
+			p.Log.Error("fault in a request", "action", r.Action, "fault", fault, "stack", string(debug.Stack()))
+			err = errors.New("internal fault; see the runtime's log")
+		}
+	}()
+	return p.Handle(ctx, r)
+}
+
+func (p *Peer) admit(s *served) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.serving) == MaxInFlight {
+		return false
+	}
+	if p.serving == nil {
+		p.serving = map[*served]struct{}{}
+	}
+	p.serving[s] = struct{}{}
+	return true
+}
+
+func (p *Peer) dismiss(s *served) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.serving, s)
+}
+
+// answer frees the request's place just before its reply leaves: no earlier,
+// or a client that never reads could pile up replies.
+func (p *Peer) answer(ctx context.Context, seqID json.RawMessage, data any, err error, s *served) {
+	var message []byte
+	if err == nil {
+		message, err = encode(reply{seqID, 0, "success", data, "continue"})
+	}
+	if err != nil {
+		if message, err = encode(reply{seqID, 1, p.Describe(err), struct{}{}, "continue"}); err != nil {
+			p.dismiss(s)
+			return // its seq_id is not JSON
+		}
+	}
+	p.writing.Lock()
+	defer p.writing.Unlock()
+	p.dismiss(s)
+	_ = p.Transport.Write(ctx, message) // the reading side sees a broken connection too
+}
+
+func encode(v any) ([]byte, error) {
+	var buffer bytes.Buffer
+	encoder := json.NewEncoder(&buffer)
+	encoder.SetEscapeHTML(false)
+	if err := encoder.Encode(v); err != nil {
+		return nil, err
+	}
+	message := bytes.TrimSuffix(buffer.Bytes(), []byte("\n"))
+	if len(message) > MaxMessage {
+		return nil, &OversizedError{}
+	}
+	return message, nil
+}

@@ -1,0 +1,110 @@
+package wire
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"unicode/utf8"
+)
+
+const (
+	// Escaping at most doubles a piece of JSON text, which keeps a line well under the 64 KiB that kills LangBot's reader.
+	pieceSize = 16 << 10
+	maxPieces = 4096
+)
+
+// Stdio returns a transport with one message on each line, and a long one in pieces.
+// Its Read cannot be cancelled.
+func Stdio(in io.Reader, out io.Writer) Transport {
+	return &stdio{in: bufio.NewReaderSize(in, 64<<10), out: bufio.NewWriterSize(out, 64<<10)}
+}
+
+type stdio struct {
+	in  *bufio.Reader
+	out *bufio.Writer
+}
+
+type chunk struct {
+	Type      string  `json:"type"`
+	TotalSize *int    `json:"total_size,omitempty"`
+	Data      *string `json:"data,omitempty"`
+	Offset    *int    `json:"offset,omitempty"`
+}
+
+const (
+	chunkStart = "chunk_start"
+	chunkData  = "chunk_data"
+	chunkEnd   = "chunk_end"
+)
+
+func (s *stdio) Read(context.Context) ([]byte, error) {
+	line, err := s.readLine()
+	if err != nil {
+		return nil, err
+	}
+	var start chunk
+	if !bytes.Contains(line, []byte(chunkStart)) || json.Unmarshal(line, &start) != nil || start.Type != chunkStart {
+		return line, nil
+	}
+	var message collector
+	for pieces := 0; pieces <= maxPieces || message.size > MaxMessage; pieces++ {
+		var next chunk
+		if line, err = s.readLine(); err == nil {
+			err = json.Unmarshal(line, &next)
+		}
+		switch {
+		case err != nil:
+			return nil, fmt.Errorf("in a chunked message: %v", err) //nolint:errorlint // an oversized piece is final too
+		case next.Type == chunkEnd && start.TotalSize != nil && *start.TotalSize == message.size:
+			return message.result()
+		case next.Type != chunkData || next.Data == nil || next.Offset == nil || *next.Offset != message.size:
+			return nil, errors.New("a chunked message has a wrong offset or size")
+		}
+		message.add([]byte(*next.Data))
+	}
+	return nil, fmt.Errorf("a chunked message has more than %d pieces", maxPieces)
+}
+
+// readLine returns the next line that is not blank.
+func (s *stdio) readLine() ([]byte, error) {
+	var line collector
+	for {
+		piece, err := s.in.ReadSlice('\n')
+		line.add(bytes.TrimSuffix(piece, []byte("\n")))
+		switch {
+		case errors.Is(err, bufio.ErrBufferFull):
+		case line.scanner != nil || len(bytes.TrimSpace(line.bytes)) > 0:
+			return line.result()
+		case err != nil:
+			return nil, err
+		default:
+			line = collector{}
+		}
+	}
+}
+
+func (s *stdio) Write(_ context.Context, message []byte) error {
+	// Errors stick to the buffer, and Flush reports them.
+	if len(message) <= pieceSize {
+		_, _ = s.out.Write(message)
+		_ = s.out.WriteByte('\n')
+		return s.out.Flush()
+	}
+	lines := json.NewEncoder(s.out)
+	lines.SetEscapeHTML(false)
+	_ = lines.Encode(chunk{Type: chunkStart, TotalSize: new(len(message))})
+	for offset := 0; offset < len(message); {
+		end := min(offset+pieceSize, len(message))
+		for back := 1; back < utf8.UTFMax && end < len(message) && !utf8.RuneStart(message[end]); back++ {
+			end--
+		}
+		_ = lines.Encode(chunk{Type: chunkData, Data: new(string(message[offset:end])), Offset: &offset})
+		offset = end
+	}
+	_ = lines.Encode(chunk{Type: chunkEnd})
+	return s.out.Flush()
+}

@@ -1,0 +1,132 @@
+package runtime
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/config"
+)
+
+// acquire returns a ready session that fits spec, held for the caller, who must release it.
+func (w *Workspace) acquire(ctx context.Context, id string, spec *box.Spec) (*session, error) {
+	p := w.principal
+	if err := cmp.Or(checkID("session_id", id), spec.Validate(), checkCeiling(p.runtime.Operator, spec)); err != nil {
+		return nil, err
+	}
+	for {
+		p.mu.Lock()
+		existing := w.sessions[id]
+		p.mu.Unlock()
+		var held *session
+		var retry <-chan struct{}
+		var err error
+		if existing == nil {
+			held, err = w.create(ctx, id, spec)
+		} else {
+			held, retry, err = existing.join(ctx, spec)
+		}
+		if retry != nil {
+			err = await(ctx, retry)
+		}
+		if held != nil || err != nil {
+			return held, err
+		}
+	}
+}
+
+// checkCeiling refuses instead of lowering, so that a session has the limits that it reports.
+func checkCeiling(operator *config.Operator, spec *box.Spec) error {
+	if spec.Network == box.NetworkOn && operator.Network.Mode == config.NetworkOff {
+		return box.ErrInvalid.Errorf("network must be off: the operator's file has network.mode: off")
+	}
+	return cmp.Or(
+		atMost("cpus", spec.Limits.CPUs, float64(operator.Max.CPUs)),
+		atMost("memory_mb", spec.Limits.MemoryMB, int(operator.Max.MemoryMB)),
+		atMost("pids_limit", spec.Limits.PIDs, int(operator.Max.PIDs)),
+	)
+}
+
+func atMost[T int | float64](field string, value, ceiling T) error {
+	if value > ceiling {
+		return box.ErrInvalid.Errorf("%s of %v is above the operator's max.%[1]s of %[3]v", field, value, ceiling)
+	}
+	return nil
+}
+
+// create returns nothing if another caller has come first.
+func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*session, error) {
+	choice := w.principal.choose(ctx, spec.Backend)
+	if choice.Err != nil {
+		return nil, choice.Err
+	}
+	s, err := w.insert(id, spec, choice.Backend)
+	if s == nil {
+		return nil, err
+	}
+	if err := s.awaitReady(ctx); err != nil {
+		s.release(false)
+		return nil, err
+	}
+	return s, nil
+}
+
+func (w *Workspace) insert(id string, spec *box.Spec, backend box.Backend) (*session, error) {
+	p := w.principal
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch limit := int(p.config.Limits.MaxSessions); {
+	case w.ctx.Err() != nil:
+		return nil, context.Cause(w.ctx)
+	case w.sessions[id] != nil:
+		return nil, nil
+	case len(p.sessions) >= limit:
+		return nil, box.ErrCapacity.Errorf("the limit of %d sessions is reached (limits.max_sessions)", limit)
+	}
+	now := time.Now()
+	s := &session{
+		workspace: w, id: id, spec: *spec, backend: backend, created: now, lastUsed: now,
+		ready: make(chan struct{}), gone: make(chan struct{}), quiet: make(chan struct{}),
+		processes: map[string]*record{}, busy: map[string]chan struct{}{},
+	}
+	s.spec.Backend = backend.Family()
+	s.ctx, s.cancel = context.WithCancelCause(w.ctx)
+	s.hold() // for its maker, so that a caller with other mounts cannot replace it unused
+	w.sessions[id], p.sessions[s] = s, struct{}{}
+	c := p.config
+	p.work.Go(func() { s.live(c) })
+	return s, nil
+}
+
+// join holds the session if it fits spec. Otherwise it returns what to wait for before trying again.
+func (s *session) join(ctx context.Context, spec *box.Spec) (held *session, retry <-chan struct{}, err error) {
+	if s.ctx.Err() != nil {
+		return nil, s.gone, nil
+	}
+	dead := isClosed(s.ready) && s.err == nil && s.sandbox.Dead()
+	if field := s.spec.Conflict(spec); field != "" && !dead {
+		return nil, nil, box.ErrSessionConflict.Errorf("Box session %s already exists with %s", s.id, field)
+	}
+	if err := s.awaitReady(ctx); err != nil {
+		return nil, nil, err
+	}
+	remount := s.mounts != fingerprint(spec)
+
+	p := s.workspace.principal
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case s.ctx.Err() != nil:
+	case dead:
+		s.cancel(box.ErrSandboxDead)
+	case remount && s.commands > 0:
+		return nil, s.quiet, nil
+	case remount:
+		s.cancel(box.ErrNoSession.Errorf("session %s was made anew with other mounts", s.id))
+	default:
+		s.hold()
+		return s, nil, nil
+	}
+	return nil, s.gone, nil
+}

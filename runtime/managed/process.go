@@ -1,0 +1,200 @@
+// Package managed supervises a long-lived process, typically a stdio MCP
+// server, and relays whole lines between it and one client at a time.
+package managed
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+	"sync"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/jsonscan"
+)
+
+const (
+	// PreviewLength is how many characters of standard error are kept.
+	PreviewLength = 4000
+
+	// lastWords is how long an attached client has to take what an exited process left.
+	lastWords = 5 * time.Second
+
+	killedCode = 137
+)
+
+// A Process is a supervised [box.Process].
+type Process struct {
+	process box.Process
+	budget  box.Limits
+	started time.Time
+	stderr  tail
+
+	exited   chan struct{} // closed once exit and ended are set
+	exit     box.Exit
+	ended    time.Time
+	silent   chan struct{} // closed when no more lines will come
+	released chan struct{}
+
+	seat   chan struct{} // held by the attached client
+	input  chan []byte
+	ledger ledger
+
+	mu       sync.Mutex
+	client   *Attachment   // guarded by mu
+	attached chan struct{} // guarded by mu; closed while there is a client
+	waiting  int           // guarded by mu
+}
+
+// Supervise takes over a process that has a standard input.
+func Supervise(process box.Process, budget box.Limits) *Process {
+	p := &Process{
+		process: process, budget: budget, started: time.Now(),
+		exited: make(chan struct{}), silent: make(chan struct{}), released: make(chan struct{}),
+		seat: make(chan struct{}, 1), input: make(chan []byte), attached: make(chan struct{}),
+	}
+	go p.feed()
+	go p.pump()
+	go p.supervise()
+	return p
+}
+
+func (p *Process) supervise() {
+	_, _ = io.Copy(&p.stderr, p.process.Stderr())
+	exit, err := p.process.Wait()
+	switch {
+	case err != nil:
+		exit.Code = killedCode
+		p.note("The process ended with its sandbox.")
+	case exit.Usage.LimitHit == box.Memory && exit.Code != 0:
+		exit.Code = killedCode // also where a wrapper such as npx reports its child's death as 1
+		p.note("Killed for exceeding its memory limit of %d MB. Raise memory_mb in this server's box options, or box.default_memory_mb.", p.budget.MemoryMB)
+	case exit.Usage.LimitHit == box.PIDs && exit.Code != 0:
+		p.note("It reached its limit of %d processes and threads. Raise pids_limit in this server's box options.", p.budget.PIDs)
+	}
+	for _, refusal := range exit.Refused {
+		p.note("Network access refused: %s.", refusal)
+	}
+	p.exit, p.ended = exit, time.Now()
+	close(p.exited)
+
+	_ = p.process.Stop(0) // its children serve nobody now; any that is stuck goes with the session
+	select {
+	case <-p.silent:
+	case <-time.After(lastWords):
+		p.dismiss()
+		<-p.silent
+	}
+	p.dismiss()
+	p.process.Release()
+	close(p.released)
+}
+
+func (p *Process) note(format string, args ...any) {
+	p.stderr.line("[langbox] ERROR: " + fmt.Sprintf(format, args...))
+}
+
+// Stop closes the process's input, sends TERM, and KILL after grace. It returns once all of it is gone.
+func (p *Process) Stop(grace time.Duration) error {
+	var err error
+	select {
+	case <-p.exited:
+	default:
+		_ = p.process.Stdin().Close()
+		err = p.process.Stop(grace)
+	}
+	p.dismiss()
+	<-p.released
+	return err
+}
+
+// Exited is closed when the process has exited, and Released once nothing of it is left.
+func (p *Process) Exited() <-chan struct{} { return p.exited }
+
+// Released is described with [Process.Exited].
+func (p *Process) Released() <-chan struct{} { return p.released }
+
+// State is a process at one moment.
+type State struct {
+	Running       bool
+	Attached      bool
+	StartedAt     time.Time
+	ExitedAt      time.Time // unless Running
+	ExitCode      int       // unless Running
+	StderrPreview string
+}
+
+// State returns the process's state.
+func (p *Process) State() State {
+	state := State{StartedAt: p.started}
+	select {
+	case <-p.exited:
+		state.ExitedAt, state.ExitCode = p.ended, p.exit.Code
+	default:
+		state.Running = true
+	}
+	state.StderrPreview = p.stderr.text()
+	client, _ := p.currentClient()
+	state.Attached = client != nil
+	return state
+}
+
+// A tail keeps the end of a stream. Standard error is never logged: it may
+// hold a server's secrets, and a flood would fill the log.
+type tail struct {
+	mu    sync.Mutex
+	bytes []byte // guarded by mu
+}
+
+const tailSize = 4 * PreviewLength
+
+func (t *tail) Write(p []byte) (int, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.bytes = append(t.bytes, p[max(0, len(p)-tailSize):]...)
+	if len(t.bytes) > 2*tailSize {
+		t.bytes = append(t.bytes[:0], t.bytes[len(t.bytes)-tailSize:]...)
+	}
+	return len(p), nil
+}
+
+func (t *tail) line(text string) { _, _ = t.Write([]byte("\n" + text + "\n")) }
+
+func (t *tail) text() string {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	runes := []rune(strings.TrimSpace(string(t.bytes)))
+	return string(runes[max(0, len(runes)-PreviewLength):])
+}
+
+// feed writes each message whole, even if its sender has gone meanwhile.
+func (p *Process) feed() {
+	for {
+		select {
+		case line := <-p.input:
+			_, _ = p.process.Stdin().Write(line) // if the process has stopped reading, its status will tell
+		case <-p.exited:
+			return
+		}
+	}
+}
+
+func (p *Process) send(ctx context.Context, line []byte) error {
+	select {
+	case p.input <- line:
+		return nil
+	case <-p.exited:
+		return nil // the attachment ends once the last output is delivered
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// The keys of a JSON-RPC message that the relay looks at.
+const (
+	idKey = iota
+	methodKey
+)
+
+func newScanner() *jsonscan.Scanner { return jsonscan.New("id", "method") }

@@ -1,0 +1,231 @@
+package managed
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+	"unicode/utf8"
+
+	"langbox/box"
+	"langbox/internal/jsonscan"
+)
+
+const (
+	// MaxReply is the largest message that LangBot's relay client takes. It closes the link on a larger one.
+	MaxReply = 1 << 20
+
+	maxWaiting = 16
+	readSize   = 64 << 10
+)
+
+// ErrExited ends an attachment whose process has exited or been stopped.
+var ErrExited = errors.New("the process has exited")
+
+// An Attachment is one client's turn with a process.
+type Attachment struct {
+	process *Process
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	deliver func([]byte) error
+	seated  chan struct{}
+	scanner *jsonscan.Scanner
+}
+
+// Attach queues a client, which gets the process once earlier ones have gone, until ctx ends.
+// Each line of output is then passed to deliver, at most once; the process waits while deliver does,
+// so the caller must make it return once the attachment has ended.
+func (p *Process) Attach(ctx context.Context, deliver func([]byte) error) (*Attachment, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.waiting == maxWaiting {
+		return nil, box.ErrCapacity.Errorf("%d clients are waiting for this process already", maxWaiting)
+	}
+	p.waiting++
+	a := &Attachment{process: p, deliver: deliver, seated: make(chan struct{}), scanner: newScanner()}
+	a.ctx, a.cancel = context.WithCancelCause(ctx)
+	go a.attend()
+	return a, nil
+}
+
+func (a *Attachment) attend() {
+	p := a.process
+	select {
+	case p.seat <- struct{}{}:
+		defer func() { <-p.seat }()
+		p.mu.Lock()
+		p.waiting--
+		p.client = a
+		close(p.attached)
+		p.mu.Unlock()
+		close(a.seated)
+	case <-a.ctx.Done():
+		p.mu.Lock()
+		p.waiting--
+		p.mu.Unlock()
+		return
+	}
+	select {
+	case <-a.ctx.Done():
+	case <-p.silent:
+		select {
+		case <-p.exited:
+			a.cancel(ErrExited)
+		case <-a.ctx.Done():
+		}
+	}
+	p.unseat(a)
+}
+
+func (p *Process) unseat(a *Attachment) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.client == a {
+		p.client, p.attached = nil, make(chan struct{})
+	}
+}
+
+func (p *Process) currentClient() (client *Attachment, attached <-chan struct{}) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.client, p.attached
+}
+
+func (p *Process) dismiss() {
+	if client, _ := p.currentClient(); client != nil {
+		client.cancel(ErrExited)
+	}
+}
+
+// Context ends when the attachment does.
+func (a *Attachment) Context() context.Context { return a.ctx }
+
+// Close gives up the process, which keeps running.
+func (a *Attachment) Close() { a.cancel(nil) }
+
+// Send writes a message to the process as one line. It takes over message, and
+// waits for the client's turn and for room. It is not safe for concurrent use.
+func (a *Attachment) Send(message []byte) error {
+	select {
+	case <-a.seated:
+	case <-a.ctx.Done():
+		return context.Cause(a.ctx)
+	}
+	message = bytes.TrimRight(message, "\r\n")
+	if bytes.ContainsRune(message, '\n') {
+		// In JSON, a raw line break can only be white space.
+		message = bytes.ReplaceAll(bytes.ReplaceAll(message, []byte("\n"), []byte(" ")), []byte("\r"), []byte(" "))
+	}
+	a.scanner.Reset()
+	_, _ = a.scanner.Write(message)
+	if id := a.scanner.Value(idKey); id.Text != nil && a.scanner.Value(methodKey).Text != nil {
+		message = withID(message, id, a.process.ledger.open(a, id.Text))
+	}
+	return a.process.send(a.ctx, append(message, '\n'))
+}
+
+func withID(message []byte, old jsonscan.Value, id []byte) []byte {
+	if bytes.Equal(old.Text, id) {
+		return message
+	}
+	return slices.Concat(message[:old.Offset], id, message[old.Offset+len(old.Text):])
+}
+
+// pump passes on the process's output, holding one line at a time.
+func (p *Process) pump() {
+	defer close(p.silent)
+	reader, scanner := bufio.NewReaderSize(p.process.Stdout(), readSize), newScanner()
+	for {
+		scanner.Reset()
+		line, size, err := readLine(reader, scanner)
+		if len(bytes.TrimSpace(line)) > 0 || size > len(line) {
+			p.forward(line, size, scanner)
+		}
+		if err != nil {
+			return
+		}
+	}
+}
+
+// readLine returns a line and its length without the line ending.
+// Of a line that is too long to be of use, it returns only the length.
+func readLine(reader *bufio.Reader, scanner *jsonscan.Scanner) (line []byte, size int, err error) {
+	for {
+		piece, err := reader.ReadSlice('\n')
+		_, _ = scanner.Write(piece)
+		more := errors.Is(err, bufio.ErrBufferFull)
+		switch size += len(piece); {
+		case size > MaxReply+len("\r\n"):
+			line = nil
+		case line == nil && !more:
+			line = piece // the usual case needs no copy
+		default:
+			line = append(line, piece...)
+		}
+		if !more {
+			trimmed := bytes.TrimRight(line, "\r\n")
+			return trimmed, size - (len(line) - len(trimmed)), err
+		}
+	}
+}
+
+func (p *Process) forward(line []byte, size int, scanner *jsonscan.Scanner) {
+	id, isReply := scanner.Value(idKey), scanner.Value(methodKey).Text == nil
+	client := p.awaitClient()
+	if client == nil {
+		return
+	}
+	clientID, theirs := p.ledger.settle(client, id.Text, isReply)
+	if !theirs {
+		return
+	}
+	if size == len(line) {
+		if line = withID(line, id, clientID); !utf8.Valid(line) {
+			line = bytes.ToValidUTF8(line, []byte("\uFFFD")) // or the client would close the link
+		}
+		size = len(line)
+	}
+	if size > MaxReply {
+		problem := fmt.Sprintf("the server's message of %d bytes exceeds the limit of %d bytes", size, MaxReply)
+		failure := func(id []byte) []byte {
+			return fmt.Appendf(nil, `{"jsonrpc":"2.0","id":%s,"error":{"code":-32603,"message":"langbox: %s"}}`, id, problem)
+		}
+		p.note("Not relayed: %s.", problem)
+		switch {
+		case id.Text == nil:
+			return
+		case !isReply:
+			// It is the server that waits. It may not be reading, as it may be writing to us.
+			ctx, cancel := context.WithTimeout(client.ctx, time.Second)
+			defer cancel()
+			_ = p.send(ctx, append(failure(id.Text), '\n'))
+			return
+		}
+		line = bytes.ToValidUTF8(failure(clientID), nil)
+	}
+	if err := client.deliver(line); err != nil {
+		client.cancel(err)
+	}
+}
+
+// awaitClient returns nil if the process exits while nobody is attached.
+func (p *Process) awaitClient() *Attachment {
+	for {
+		client, attached := p.currentClient()
+		if client != nil && client.ctx.Err() == nil {
+			return client
+		}
+		if client != nil {
+			p.unseat(client)
+			continue
+		}
+		select {
+		case <-attached:
+		case <-p.exited:
+			return nil
+		}
+	}
+}

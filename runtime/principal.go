@@ -1,0 +1,224 @@
+package runtime
+
+import (
+	"cmp"
+	"context"
+	"regexp"
+	"slices"
+	"sync"
+
+	"langbox/box"
+	"langbox/internal/config"
+	"langbox/internal/hostfs"
+)
+
+// An Identity is who a client is.
+type Identity struct {
+	User    box.User
+	Workdir string // relative paths of its config start here
+
+	// Anonymous says that it connects over TCP with no token. It may then not use Host.
+	Anonymous bool
+}
+
+// A Principal is one client's part of the runtime: its config, workspaces and sessions.
+type Principal struct {
+	runtime  *Runtime
+	identity Identity
+	ctx      context.Context // ends at Close
+	cancel   context.CancelCauseFunc
+	work     sync.WaitGroup
+
+	configuring sync.Mutex // makes each Configure one step
+
+	// mu guards the rest, and the marked fields of workspaces and sessions.
+	mu         sync.Mutex
+	sections   config.Sections
+	config     *config.Box
+	configErr  error      // set while the config from start-up is bad
+	family     box.Family // in effect: it follows the config once no session is left
+	workspaces map[string]*Workspace
+	sessions   map[*session]struct{} // of every workspace and generation
+	running    int                   // managed processes
+	completed  []*record             // oldest first
+}
+
+// NewPrincipal adds a client. If its first config is bad, it has no backend until Configure succeeds.
+func (r *Runtime) NewPrincipal(identity Identity, sections config.Sections) *Principal {
+	p := &Principal{runtime: r, identity: identity, workspaces: map[string]*Workspace{}, sessions: map[*session]struct{}{}}
+	p.ctx, p.cancel = context.WithCancelCause(context.Background())
+	p.sections = p.sections.With(sections)
+	if p.config, p.configErr = p.parse(p.sections); p.configErr != nil {
+		r.Log.Error("bad box config", "error", p.configErr)
+		p.config, _ = config.Sections{}.Parse(identity.Workdir) // the defaults are good
+	}
+	p.family = p.config.Backend
+	return p
+}
+
+func (p *Principal) parse(sections config.Sections) (*config.Box, error) {
+	parsed, err := sections.Parse(p.identity.Workdir)
+	if err != nil {
+		return nil, err
+	}
+	parsed.Limits.MaxSessions = min(parsed.Limits.MaxSessions, p.runtime.Operator.Max.Sessions)
+	return parsed, p.mayUse(parsed.Backend)
+}
+
+func (p *Principal) mayUse(family box.Family) error {
+	if family == box.Host && p.identity.Anonymous {
+		return box.ErrInvalid.Errorf("backend host runs commands with no isolation, and so needs LANGBOT_BOX_CONTROL_TOKEN over TCP")
+	}
+	return nil
+}
+
+// Configure replaces top-level keys of the config. On failure nothing changes.
+// It succeeds without a usable backend, and disturbs no session.
+func (p *Principal) Configure(update config.Sections) error {
+	p.configuring.Lock()
+	defer p.configuring.Unlock()
+	p.mu.Lock()
+	sections := p.sections.With(update)
+	p.mu.Unlock()
+	parsed, err := p.parse(sections)
+	if err != nil {
+		return err
+	}
+	if err := p.makeDefaultWorkspace(parsed); err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sections, p.config, p.configErr = sections, parsed, nil
+	p.trimCompleted()
+	if p.ctx.Err() == nil {
+		p.work.Go(func() { p.warmUp(parsed.Image) })
+	}
+	return nil
+}
+
+func (p *Principal) warmUp(image string) {
+	choice := p.Backend(p.ctx)
+	if choice.Err != nil && p.ctx.Err() == nil {
+		p.runtime.Log.Warn("no backend", "error", choice.Err)
+	}
+	if fetcher, ok := choice.Backend.(box.ImageFetcher); ok && choice.Err == nil {
+		fetcher.Prefetch(image, p.identity.User)
+	}
+}
+
+func (p *Principal) makeDefaultWorkspace(c *config.Box) error {
+	workspace := hostfs.ResolveSetting(c.DefaultWorkspace)
+	if !slices.ContainsFunc(c.MountRoots, func(root string) bool { return box.Within(workspace, hostfs.ResolveSetting(root)) }) {
+		return box.ErrInvalid.Errorf("local.default_workspace %q is outside local.allowed_mount_roots", c.DefaultWorkspace)
+	}
+	dir, err := p.host(c).Open(c.DefaultWorkspace, true)
+	if err != nil {
+		return box.ErrInvalid.Errorf("local.default_workspace %w", err)
+	}
+	return dir.Close()
+}
+
+func (p *Principal) host(c *config.Box) *hostfs.Host {
+	r := p.runtime
+	return &hostfs.Host{User: p.identity.User, HostRoot: c.HostRoot, Roots: r.Operator.MountRoots, Protected: append([]string{r.State.Root}, r.Protected...)}
+}
+
+// Config returns the config in force. It is never changed in place.
+func (p *Principal) Config() *config.Box {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.config
+}
+
+// Backend returns the backend of a session that does not name one.
+func (p *Principal) Backend(ctx context.Context) Choice { return p.choose(ctx, "") }
+
+func (p *Principal) choose(ctx context.Context, asked box.Family) Choice {
+	p.mu.Lock()
+	if len(p.sessions) == 0 {
+		p.family = p.config.Backend
+	}
+	family, enabled, configErr := cmp.Or(asked, p.family), p.config.Enabled, p.configErr
+	p.mu.Unlock()
+	switch err := p.mayUse(family); {
+	case configErr != nil:
+		return Choice{Err: box.ErrUnavailable.Errorf("bad box config: %w", configErr)}
+	case !enabled:
+		return Choice{Err: box.ErrUnavailable.Errorf("Box is turned off: box.enabled is false")}
+	case err != nil:
+		return Choice{Err: err}
+	}
+	return p.runtime.Choose(ctx, family)
+}
+
+var markerName = regexp.MustCompile(`^\.langbot-box-volume-probe-[0-9a-f]{32}$`)
+
+// ReadMarker returns the file by which LangBot checks that it shares the default workspace with us.
+func (p *Principal) ReadMarker(name string) ([]byte, error) {
+	const maxSize = 1024
+	if !markerName.MatchString(name) {
+		return nil, box.ErrNotReady.Errorf("marker_name is not the name of a shared-volume probe")
+	}
+	c := p.Config()
+	host := p.host(c)
+	dir, err := host.Open(c.DefaultWorkspace, false)
+	if err != nil {
+		return nil, box.ErrNotReady.Errorf("the default workspace %w", err)
+	}
+	defer dir.Close()
+	content, err := host.ReadFile(dir, name, maxSize+1)
+	if err != nil {
+		return nil, box.ErrNotReady.Errorf("read the marker in %s: %w", dir.Name(), err)
+	}
+	if len(content) == 0 || len(content) > maxSize {
+		return nil, box.ErrNotReady.Errorf("the marker must hold 1 to %d bytes", maxSize)
+	}
+	return content, nil
+}
+
+// Counts is what a principal holds.
+type Counts struct{ Sessions, Creating, Closing, Running, Completed int }
+
+// Counts returns the counts over all workspaces.
+func (p *Principal) Counts() Counts {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	counts := Counts{Running: p.running, Completed: len(p.completed)}
+	for s := range p.sessions {
+		switch {
+		case s.ctx.Err() != nil:
+			counts.Closing++
+		case !isClosed(s.ready):
+			counts.Creating++
+		default:
+			counts.Sessions++
+		}
+	}
+	return counts
+}
+
+// DeleteAll deletes every session. The principal stays usable.
+func (p *Principal) DeleteAll(ctx context.Context) error {
+	p.mu.Lock()
+	var gone []<-chan struct{}
+	for s := range p.sessions {
+		s.cancel(box.ErrShuttingDown.Errorf("the runtime was shut down"))
+		gone = append(gone, s.gone)
+	}
+	p.mu.Unlock()
+	for _, c := range gone {
+		if err := await(ctx, c); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Close deletes every session, and refuses new ones.
+func (p *Principal) Close() {
+	p.mu.Lock()
+	p.cancel(box.ErrShuttingDown.Errorf("the runtime is shutting down"))
+	p.mu.Unlock()
+	p.work.Wait()
+}

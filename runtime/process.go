@@ -1,0 +1,270 @@
+package runtime
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"langbox/box"
+	"langbox/runtime/managed"
+)
+
+// processGrace is how long a managed process has between TERM and KILL.
+const processGrace = 5 * time.Second
+
+// A ProcessSpec describes a managed process.
+type ProcessSpec struct {
+	ID       string
+	Command  string
+	Args     []string
+	Env      map[string]string
+	Dir      string
+	MemoryMB int // 0 is the session's size
+}
+
+// ProcessInfo describes a managed process. It holds no value of its environment.
+type ProcessInfo struct {
+	managed.State
+	Session string
+	ID      string
+	Command string
+	Args    []string
+	Dir     string
+	EnvKeys []string
+}
+
+// A record is a managed process, from its start until it is stopped or forgotten.
+type record struct {
+	session *session
+	fixed   ProcessInfo
+	process *managed.Process
+	counted chan struct{} // closed once its exit is accounted for
+	expiry  *time.Timer   // guarded by principal.mu
+}
+
+func (r *record) info() ProcessInfo {
+	info := r.fixed
+	info.State = r.process.State()
+	return info
+}
+
+func (spec *ProcessSpec) command(ceilingMB int) (*box.Command, error) {
+	if spec.Command == "" {
+		return nil, box.ErrInvalid.Errorf("command must not be empty")
+	}
+	cmd := box.Program(append([]string{spec.Command}, spec.Args...)...)
+	cmd.Dir, cmd.Env, cmd.Stdin = spec.Dir, spec.Env, true
+	return cmd, cmp.Or(
+		checkID("process_id", spec.ID),
+		box.CheckPath("cwd", spec.Dir),
+		box.CheckRange("memory_mb", spec.MemoryMB, 0, box.MaxMemoryMB),
+		atMost("memory_mb", spec.MemoryMB, ceilingMB),
+		cmd.Validate(),
+	)
+}
+
+// StartProcess starts a managed process in an existing session, in place of any with its id.
+func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *ProcessSpec) (ProcessInfo, error) {
+	p := w.principal
+	cmd, err := spec.command(int(p.runtime.Operator.Max.MemoryMB))
+	if err != nil {
+		return ProcessInfo{}, err
+	}
+	s, unclaim, err := w.claim(ctx, sessionID, spec.ID)
+	if err != nil {
+		return ProcessInfo{}, err
+	}
+	defer unclaim()
+	if _, err := s.stopProcess(spec.ID); err != nil {
+		return ProcessInfo{}, err
+	}
+	if err := s.reserve(); err != nil {
+		return ProcessInfo{}, err
+	}
+	cmd.Budget = new(s.budget(p.Config(), spec.MemoryMB))
+	process, err := s.sandbox.Start(ctx, cmd)
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err != nil {
+		s.unreserve()
+		return ProcessInfo{}, err
+	}
+	r := &record{session: s, process: managed.Supervise(process, *cmd.Budget), counted: make(chan struct{}), fixed: ProcessInfo{
+		Session: s.id, ID: spec.ID, Command: spec.Command, Args: spec.Args, Dir: spec.Dir, EnvKeys: slices.Sorted(maps.Keys(spec.Env)),
+	}}
+	s.processes[spec.ID] = r
+	s.users.Go(r.watch)
+	p.runtime.Log.Info("managed process started", "session", s.id, "process", spec.ID)
+	return r.info(), nil
+}
+
+// claim holds a session, and one of its process ids against other starts and stops.
+func (w *Workspace) claim(ctx context.Context, sessionID, processID string) (*session, func(), error) {
+	p := w.principal
+	for {
+		p.mu.Lock()
+		s, err := w.live(sessionID)
+		if err != nil {
+			p.mu.Unlock()
+			return nil, nil, err
+		}
+		if other := s.busy[processID]; other != nil {
+			p.mu.Unlock()
+			if err := await(ctx, other); err != nil {
+				return nil, nil, err
+			}
+			continue
+		}
+		done := make(chan struct{})
+		s.busy[processID] = done
+		s.hold()
+		p.mu.Unlock()
+		return s, func() {
+			p.mu.Lock()
+			delete(s.busy, processID)
+			p.mu.Unlock()
+			close(done)
+			s.release(true)
+		}, nil
+	}
+}
+
+func (s *session) reserve() error {
+	p := s.workspace.principal
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if limit := int(p.config.Limits.MaxManagedProcesses); p.running >= limit {
+		return box.ErrCapacity.Errorf("the limit of %d managed processes is reached (limits.max_managed_processes)", limit)
+	}
+	p.running++
+	s.running++
+	return nil
+}
+
+// unreserve is called with the lock held.
+func (s *session) unreserve() {
+	s.workspace.principal.running--
+	s.running--
+	s.touch()
+}
+
+// watch ends the process with its session, and keeps the record of its exit for a while.
+func (r *record) watch() {
+	s, p := r.session, r.session.workspace.principal
+	select {
+	case <-r.process.Exited():
+	case <-s.ctx.Done():
+		_ = r.process.Stop(stopGrace) // what is left goes with the sandbox
+	}
+	p.runtime.Log.Info("managed process exited", "session", s.id, "process", r.fixed.ID, "code", r.process.State().ExitCode)
+	p.mu.Lock()
+	s.unreserve()
+	p.completed = append(p.completed, r)
+	r.expiry = time.AfterFunc(time.Duration(p.config.Limits.RetentionSec)*time.Second, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.forget(r)
+	})
+	p.trimCompleted()
+	p.mu.Unlock()
+	close(r.counted)
+	<-r.process.Released()
+}
+
+// trimCompleted and forget are called with the lock held.
+func (p *Principal) trimCompleted() {
+	for len(p.completed) > int(p.config.Limits.MaxCompletedProcesses) {
+		p.forget(p.completed[0])
+	}
+}
+
+func (p *Principal) forget(r *record) {
+	r.expiry.Stop()
+	p.completed = slices.DeleteFunc(p.completed, func(other *record) bool { return other == r })
+	if r.session.processes[r.fixed.ID] == r {
+		delete(r.session.processes, r.fixed.ID)
+	}
+}
+
+// stopProcess is called with the id claimed.
+func (s *session) stopProcess(id string) (found bool, err error) {
+	p := s.workspace.principal
+	p.mu.Lock()
+	r := s.processes[id]
+	p.mu.Unlock()
+	if r == nil {
+		return false, nil
+	}
+	err = r.process.Stop(processGrace)
+	<-r.counted
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.forget(r)
+	return true, err
+}
+
+// StopProcess ends a managed process, and removes its record.
+func (w *Workspace) StopProcess(ctx context.Context, sessionID, id string) error {
+	s, unclaim, err := w.claim(ctx, sessionID, id)
+	if err != nil {
+		return err
+	}
+	defer unclaim()
+	found, err := s.stopProcess(id)
+	if !found {
+		return noProcess(sessionID, id)
+	}
+	return err
+}
+
+func noProcess(sessionID, id string) error {
+	return box.ErrNoProcess.Errorf("session %s has no managed process %.200s", sessionID, id)
+}
+
+// Process describes a managed process.
+func (w *Workspace) Process(sessionID, id string) (ProcessInfo, error) {
+	w.principal.mu.Lock()
+	defer w.principal.mu.Unlock()
+	s, err := w.live(sessionID)
+	if err != nil {
+		return ProcessInfo{}, err
+	}
+	if r := s.processes[id]; r != nil {
+		return r.info(), nil
+	}
+	return ProcessInfo{}, noProcess(sessionID, id)
+}
+
+// FindProcess returns the running process that a relay URL names. The scope must be
+// its workspace's current generation and own the session, or the error is [box.ErrForbidden].
+func (p *Principal) FindProcess(scope Scope, physicalID, id string) (*managed.Process, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	w := p.workspaces[scope.Namespace()]
+	safe, owned := strings.CutPrefix(physicalID, scope.physicalPrefix())
+	if w == nil || w.scope != scope || !owned {
+		return nil, box.ErrForbidden.Errorf("the session is not of this workspace's current generation")
+	}
+	err := box.ErrNoSession.Errorf("session %.200s not found", safe)
+	var found []*record
+	for _, s := range w.sessions {
+		if s.isLive() && safeID(s.id) == safe {
+			if err = noProcess(s.id, id); s.processes[id] != nil {
+				found = append(found, s.processes[id])
+			}
+		}
+	}
+	switch {
+	case len(found) == 0:
+		return nil, err
+	case len(found) > 1:
+		return nil, box.ErrProcessConflict.Errorf("several sessions fit %s and have a managed process %s", safe, id)
+	case isClosed(found[0].process.Exited()):
+		return nil, box.ErrProcessConflict.Errorf("managed process %s has exited", id)
+	}
+	return found[0].process, nil
+}

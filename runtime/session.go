@@ -1,0 +1,222 @@
+package runtime
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/config"
+	"langbox/internal/statedir"
+)
+
+// A session is being made until ready is closed, and is closing from when its
+// context ends until gone is closed. One goroutine, live, takes it through all that.
+type session struct {
+	workspace *Workspace
+	id        string
+	spec      box.Spec
+	backend   box.Backend
+	created   time.Time
+	ctx       context.Context
+	cancel    context.CancelCauseFunc // call with principal.mu held
+	users     sync.WaitGroup          // commands and managed processes
+
+	ready     chan struct{} // closed once these are set
+	err       error
+	sandbox   box.Sandbox
+	sandboxID string
+	dir       string
+	mounts    string // their fingerprint
+
+	gone     chan struct{} // closed once closeErr is set
+	closeErr error
+
+	// Guarded by principal.mu.
+	lastUsed  time.Time
+	commands  int
+	running   int           // managed processes
+	quiet     chan struct{} // closed, and replaced, when the last command ends
+	idle      *time.Timer
+	processes map[string]*record
+	busy      map[string]chan struct{} // process ids being started or stopped
+}
+
+// SessionInfo describes a session.
+type SessionInfo struct {
+	ID         string
+	SandboxID  string
+	Engine     string
+	Spec       box.Spec
+	Enforced   box.Enforced
+	CreatedAt  time.Time
+	LastUsedAt time.Time
+	Running    int // managed processes
+	Processes  []ProcessInfo
+}
+
+func (s *session) info() SessionInfo {
+	return SessionInfo{
+		ID: s.id, SandboxID: s.sandboxID, Engine: s.backend.Engine(), Spec: s.spec, Enforced: s.sandbox.Enforced(),
+		CreatedAt: s.created, LastUsedAt: s.lastUsed, Running: s.running,
+	}
+}
+
+func (s *session) isLive() bool { return isClosed(s.ready) && s.err == nil && s.ctx.Err() == nil }
+
+func (s *session) awaitReady(ctx context.Context) error {
+	if err := await(ctx, s.ready); err != nil {
+		return err
+	}
+	if s.err != nil {
+		<-s.gone // so that the caller finds its place free, and a retry is a new attempt
+	}
+	return s.err
+}
+
+func (s *session) live(c *config.Box) {
+	p := s.workspace.principal
+	log := p.runtime.Log.With("session", s.id, "engine", s.backend.Engine())
+	s.err = s.make(c)
+	p.mu.Lock()
+	close(s.ready)
+	if s.err != nil {
+		s.cancel(s.err)
+	}
+	s.touch()
+	p.mu.Unlock()
+
+	if s.err != nil {
+		log.Warn("session not created", "error", s.err)
+	} else {
+		log.Info("session created", "sandbox", s.sandboxID)
+		<-s.ctx.Done()
+		// Nobody can hold the session once we have had the lock, and its users stop by themselves.
+		p.mu.Lock()
+		s.stopIdleTimer()
+		p.mu.Unlock()
+		s.users.Wait()
+		log.Info("session ending", "reason", context.Cause(s.ctx))
+	}
+	if s.closeErr = s.unmake(); s.closeErr != nil {
+		log.Error("session not fully removed", "error", s.closeErr)
+	}
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, r := range s.processes {
+		p.forget(r)
+	}
+	delete(s.workspace.sessions, s.id)
+	delete(p.sessions, s)
+	close(s.gone)
+}
+
+func (s *session) make(c *config.Box) (err error) {
+	p := s.workspace.principal
+	if s.sandboxID, s.dir, err = p.runtime.State.NewSandbox(); err != nil {
+		return err
+	}
+	plan := &box.Plan{
+		ID: s.sandboxID, Label: s.id, Dir: s.dir, Owner: p.identity.User,
+		Image: s.spec.Image, Network: s.spec.Network, Limits: s.budget(c, 0), ReadOnlyRoot: s.spec.ReadOnlyRoot,
+	}
+	defer func() {
+		for _, bind := range plan.Binds {
+			_ = bind.Source.Close()
+		}
+	}()
+	if err := openBinds(plan, &s.spec, p.host(c), p.runtime.Log); err != nil {
+		return err
+	}
+	s.mounts = fingerprint(&s.spec)
+	s.sandbox, err = s.backend.Create(s.ctx, plan)
+	switch {
+	case err == nil:
+		return nil
+	case s.ctx.Err() != nil:
+		return context.Cause(s.ctx)
+	case box.ClassOf(err) == "":
+		return fmt.Errorf("%s could not start the sandbox: %w", s.backend.Engine(), err)
+	default:
+		return err
+	}
+}
+
+// budget returns the session's limits, with another size of memory if that is above 0.
+func (s *session) budget(c *config.Box, memoryMB int) box.Limits {
+	limits := s.spec.Limits
+	if memoryMB > 0 {
+		limits.MemoryMB = memoryMB
+	}
+	if s.backend.Family() == box.Docker && !c.LimitContainers {
+		limits.CPUs = 0
+	}
+	return limits
+}
+
+func (s *session) unmake() error {
+	if s.sandbox != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(s.ctx), closeTimeout)
+		defer cancel()
+		if err := s.sandbox.Close(ctx); err != nil {
+			return err // its folder stays, with the records that a sweep needs
+		}
+	}
+	return statedir.Remove(s.dir)
+}
+
+// hold counts a command. The caller has the lock, and has seen that the session is not closing.
+func (s *session) hold() {
+	s.users.Add(1)
+	s.commands++
+}
+
+// release undoes hold. A refused command does not count as use, so that a
+// session which background processes have filled up still goes when idle.
+func (s *session) release(used bool) {
+	p := s.workspace.principal
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if s.commands--; s.commands == 0 {
+		close(s.quiet)
+		s.quiet = make(chan struct{})
+	}
+	if used {
+		s.lastUsed = time.Now()
+	}
+	s.armIdleTimer()
+	s.users.Done()
+}
+
+func (s *session) touch() {
+	s.lastUsed = time.Now()
+	s.armIdleTimer()
+}
+
+func (s *session) inUse() bool { return s.commands > 0 || s.running > 0 }
+
+var errIdle = errors.New("it was idle")
+
+func (s *session) armIdleTimer() {
+	if s.spec.Persistent || s.inUse() || !s.isLive() {
+		return
+	}
+	s.stopIdleTimer()
+	p := s.workspace.principal
+	s.idle = time.AfterFunc(time.Until(s.lastUsed.Add(p.runtime.IdleTTL)), func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if !s.inUse() && time.Since(s.lastUsed) >= p.runtime.IdleTTL {
+			s.cancel(errIdle)
+		}
+	})
+}
+
+func (s *session) stopIdleTimer() {
+	if s.idle != nil {
+		s.idle.Stop()
+	}
+}

@@ -1,0 +1,179 @@
+package runtime
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"langbox/box"
+)
+
+const maxIDLength = 1024
+
+var errStale = box.ErrForbidden.Errorf("Stale Box placement generation")
+
+// A Scope names one generation of one of LangBot's workspaces.
+type Scope struct {
+	Instance, Workspace string
+	Generation          int
+}
+
+// Namespace is the name under which a workspace's durable data is kept.
+func (s Scope) Namespace() string {
+	sum := sha256.Sum256([]byte(s.Instance + "\x00" + s.Workspace))
+	return "ws-" + hex.EncodeToString(sum[:12])
+}
+
+func (s Scope) physicalPrefix() string { return fmt.Sprintf("%s-g%d-", s.Namespace(), s.Generation) }
+
+var unsafeRun = regexp.MustCompile(`[^A-Za-z0-9_.-]+`)
+
+// safeID is a session's id as relay URLs have it. Several ids can share one.
+func safeID(id string) string { return strings.Trim(unsafeRun.ReplaceAllString(id, "-"), "-") }
+
+// A Workspace is one generation of a tenant. It sees only its own sessions.
+type Workspace struct {
+	principal *Principal
+	scope     Scope
+	ctx       context.Context // ends when a newer generation arrives
+	cancel    context.CancelCauseFunc
+	open      chan struct{}       // closed once the older generations' sessions are gone
+	sessions  map[string]*session // guarded by principal.mu
+}
+
+// Enter passes the generation fence. A newer generation first retires the older.
+func (p *Principal) Enter(ctx context.Context, scope Scope) (*Workspace, error) {
+	w, err := p.advance(scope)
+	if err != nil {
+		return nil, err
+	}
+	return w, await(ctx, w.open)
+}
+
+func (p *Principal) advance(scope Scope) (*Workspace, error) {
+	namespace := scope.Namespace()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	old := p.workspaces[namespace]
+	switch limit := int(p.config.Limits.MaxAdmissionRecords); {
+	case p.ctx.Err() != nil:
+		return nil, context.Cause(p.ctx)
+	case old == nil && len(p.workspaces) >= limit:
+		return nil, box.ErrCapacity.Errorf("%d workspaces are known already (limits.max_admission_records)", limit)
+	case old != nil && old.scope.Generation > scope.Generation:
+		return nil, errStale
+	case old != nil && old.scope.Generation == scope.Generation:
+		return old, nil
+	}
+	w := &Workspace{principal: p, scope: scope, open: make(chan struct{}), sessions: map[string]*session{}}
+	w.ctx, w.cancel = context.WithCancelCause(p.ctx)
+	p.workspaces[namespace] = w
+	if old == nil {
+		close(w.open)
+		return w, nil
+	}
+	old.cancel(errStale)
+	pending := []<-chan struct{}{old.open}
+	for _, s := range old.sessions {
+		pending = append(pending, s.gone)
+	}
+	p.work.Go(func() {
+		for _, c := range pending {
+			<-c
+		}
+		close(w.open)
+	})
+	return w, nil
+}
+
+// bind returns a context that also ends when other does, and for the same cause.
+func bind(ctx, other context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(other, func() { cancel(context.Cause(other)) })
+	return ctx, func() {
+		stop()
+		cancel(nil)
+	}
+}
+
+func checkID(field, id string) error {
+	if id == "" || len(id) > maxIDLength {
+		return box.ErrInvalid.Errorf("%s must have 1 to %d bytes", field, maxIDLength)
+	}
+	return nil
+}
+
+// live returns a session that is ready and not closing. The caller holds the lock.
+func (w *Workspace) live(id string) (*session, error) {
+	if err := checkID("session_id", id); err != nil {
+		return nil, err
+	}
+	if s := w.sessions[id]; s != nil && s.isLive() {
+		return s, nil
+	}
+	return nil, box.ErrNoSession.Errorf("session %s not found", id)
+}
+
+// Session describes one session.
+func (w *Workspace) Session(id string) (SessionInfo, error) {
+	w.principal.mu.Lock()
+	defer w.principal.mu.Unlock()
+	s, err := w.live(id)
+	if err != nil {
+		return SessionInfo{}, err
+	}
+	info := s.info()
+	for _, r := range s.processes {
+		info.Processes = append(info.Processes, r.info())
+	}
+	return info, nil
+}
+
+// Sessions describes every session, oldest first, without their processes.
+func (w *Workspace) Sessions() []SessionInfo {
+	w.principal.mu.Lock()
+	defer w.principal.mu.Unlock()
+	var infos []SessionInfo
+	for _, s := range w.sessions {
+		if s.isLive() {
+			infos = append(infos, s.info())
+		}
+	}
+	slices.SortFunc(infos, func(a, b SessionInfo) int { return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), cmp.Compare(a.ID, b.ID)) })
+	return infos
+}
+
+// Create returns the session with that id, which it makes if need be.
+// If the caller gives up, the making goes on, and the next call joins it.
+func (w *Workspace) Create(ctx context.Context, id string, spec *box.Spec) (SessionInfo, error) {
+	s, err := w.acquire(ctx, id, spec)
+	if err != nil {
+		return SessionInfo{}, err
+	}
+	s.release(true)
+	w.principal.mu.Lock()
+	defer w.principal.mu.Unlock()
+	return s.info(), nil
+}
+
+// Delete returns once everything in the session has ended.
+func (w *Workspace) Delete(ctx context.Context, id string) error {
+	w.principal.mu.Lock()
+	s := w.sessions[id]
+	if s == nil {
+		_, err := w.live(id)
+		w.principal.mu.Unlock()
+		return err
+	}
+	s.cancel(box.ErrNoSession.Errorf("session %s was deleted", id))
+	w.principal.mu.Unlock()
+	if err := await(ctx, s.gone); err != nil {
+		return err
+	}
+	return s.closeErr
+}
