@@ -1,0 +1,59 @@
+package main
+
+import (
+	"io"
+	"path/filepath"
+
+	containerdlog "github.com/containerd/log"
+
+	"langbox/box"
+	"langbox/cgroups"
+	"langbox/hostexec"
+	"langbox/internal/agentbin"
+	"langbox/internal/config"
+	"langbox/internal/local"
+	"langbox/jail"
+	"langbox/oci/containerd"
+	"langbox/systemd"
+)
+
+var reclaim = cgroups.Reclaim
+
+func (e *engine) addBackends() error {
+	operator := e.Operator
+	machine := &local.Machine{State: e.State, Cgroups: &cgroups.Manager{}, HostNetwork: operator.Network.Mode == config.NetworkHost, Log: e.Log}
+	var err error
+	if machine.Egress, err = operator.Network.Policy(); err != nil {
+		return err
+	}
+	if machine.Agent, err = agentbin.Install(e.State.Dir); err != nil {
+		return err
+	}
+	if systemd.Running() {
+		scopes := &systemd.Manager{}
+		machine.Cgroups.Scopes, e.release = scopes, scopes.Close
+	}
+	e.Backends = []box.Backend{containerd.New(machine, newStore(operator), string(operator.Containerd.Runtime))}
+	for _, name := range []string{jail.Nsjail, jail.Builtin} {
+		if forced := string(operator.Jail.Engine); forced == "" || forced == name {
+			e.Backends = append(e.Backends, jail.New(machine, name, operator.Jail.ReadOnlyPaths))
+		}
+	}
+	e.Backends = append(e.Backends, hostexec.New(machine))
+
+	e.Protected = []string{"/var/lib/containerd", "/var/lib/docker"}
+	if socket := newStore(operator).Socket(); filepath.IsAbs(socket) {
+		e.Protected = append(e.Protected, socket)
+	}
+	return nil
+}
+
+func newStore(operator *config.Operator) *containerd.Store {
+	containerdlog.L.Logger.SetOutput(io.Discard) // what the library logs, it also returns
+	c := operator.Containerd
+	return &containerd.Store{
+		Address:     string(c.Address),
+		Snapshotter: string(c.Snapshotter),
+		Registries:  containerd.Registries{HostsDirs: c.HostsDirs, DaemonJSON: string(c.DockerFile)},
+	}
+}

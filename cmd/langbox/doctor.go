@@ -1,0 +1,47 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"text/tabwriter"
+
+	"github.com/urfave/cli/v3"
+
+	"langbox/internal/doctor"
+)
+
+func doctorCommand() *cli.Command {
+	return &cli.Command{
+		Name:   "doctor",
+		Usage:  "say what works on this machine, what does not, and the fix",
+		Flags:  []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print JSON"}},
+		Action: examine,
+	}
+}
+
+func examine(ctx context.Context, cmd *cli.Command) (err error) {
+	e, err := openEngine(cmd, slog.LevelError)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, e.close(ctx)) }()
+	report := doctor.Examine(ctx, e.Runtime, e.owner)
+	if cmd.Bool("json") {
+		encoder := json.NewEncoder(cmd.Root().Writer)
+		encoder.SetIndent("", "  ")
+		err = encoder.Encode(report)
+	} else {
+		table := tabwriter.NewWriter(cmd.Root().Writer, 0, 0, 2, ' ', 0)
+		for _, finding := range report.Findings {
+			fmt.Fprintf(table, "%s\t%s\t%s\n", finding.Severity, finding.Code, finding.Text)
+		}
+		err = table.Flush()
+	}
+	if err == nil && !report.OK {
+		return exitStatus{code: 1}
+	}
+	return err
+}

@@ -1,0 +1,77 @@
+// Command langbox runs LangBot's commands, skills and stdio MCP servers in sandboxes.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"os/signal"
+	goruntime "runtime"
+	"syscall"
+
+	"github.com/urfave/cli/v3"
+
+	"langbox/internal/config"
+)
+
+// version is set by the linker.
+var version = "dev"
+
+// An exitStatus ends the program with that status, and err's text if there is one.
+type exitStatus struct {
+	code int
+	err  error
+}
+
+func (e exitStatus) Error() string { return fmt.Sprint("exit status ", e.code) }
+
+func main() {
+	// A reader that goes away must be an error to handle, or sandboxes would not be cleaned up.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	err := run(ctx, os.Args, os.Stdin, os.Stdout, os.Stderr)
+	stop()
+	status, ok := errors.AsType[exitStatus](err)
+	if !ok && err != nil {
+		status = exitStatus{1, err}
+	}
+	if status.err != nil {
+		fmt.Fprintln(os.Stderr, "langbox:", status.err)
+	}
+	os.Exit(status.code)
+}
+
+func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) error {
+	root := &cli.Command{
+		Name:      "langbox",
+		Usage:     "sandboxes for LangBot",
+		Reader:    stdin,
+		Writer:    stdout,
+		ErrWriter: stderr,
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "state-dir", Usage: "`FOLDER` for langbox's own files", Sources: cli.EnvVars("LANGBOX_STATE_DIR"), DefaultText: "/var/lib/langbox, or ~/.local/state/langbox"},
+			&cli.StringFlag{Name: "operator-config", Usage: "the operator's `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: config.OperatorPath},
+			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve, else warn"},
+		},
+		Commands:       append([]*cli.Command{serveCommand(), runCommand(), doctorCommand(), versionCommand()}, platformCommands()...),
+		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main exits, and nothing else
+	}
+	return root.Run(ctx, args)
+}
+
+func versionCommand() *cli.Command {
+	return &cli.Command{Name: "version", Usage: "print the version", Action: func(_ context.Context, cmd *cli.Command) error {
+		_, err := fmt.Fprintf(cmd.Root().Writer, "langbox %s (%s, %s/%s)\n", version, goruntime.Version(), goruntime.GOOS, goruntime.GOARCH)
+		return err
+	}}
+}
+
+func newLogger(cmd *cli.Command, level slog.Level) (*slog.Logger, error) {
+	if name := cmd.String("log-level"); name != "" && level.UnmarshalText([]byte(name)) != nil {
+		return nil, fmt.Errorf("--log-level must be debug, info, warn or error, not %q", name)
+	}
+	return slog.New(slog.NewTextHandler(cmd.Root().ErrWriter, &slog.HandlerOptions{Level: level})), nil
+}

@@ -1,0 +1,120 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"path/filepath"
+
+	"github.com/urfave/cli/v3"
+
+	"langbox/box"
+	"langbox/internal/config"
+	"langbox/runtime"
+)
+
+// Exit statuses of `langbox run`, as timeout(1) and a shell have them.
+const (
+	statusTimedOut    = 124
+	statusNotRun      = 125
+	statusInterrupted = 130
+)
+
+func runCommand() *cli.Command {
+	return &cli.Command{
+		Name:         "run",
+		Usage:        "run one command in a fresh sandbox",
+		ArgsUsage:    "-- COMMAND [ARG...]",
+		StopOnNthArg: new(1),
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "backend", Usage: "local, docker, nsjail or host", DefaultText: "the config's, or local"},
+			&cli.StringFlag{Name: "profile", Usage: "default, offline_readonly, network_basic or network_extended", DefaultText: "the config's, or default"},
+			&cli.StringFlag{Name: "image", Usage: "for containerd", DefaultText: "the config's, or " + box.DefaultImage},
+			&cli.StringFlag{Name: "workspace", Usage: "`FOLDER` to mount at /workspace", DefaultText: "scratch space"},
+			&cli.DurationFlag{Name: "timeout", Usage: "end the command after this long, such as 30s", DefaultText: "none"},
+			configFlag(),
+		},
+		Action: func(ctx context.Context, cmd *cli.Command) error {
+			code, err := runOnce(ctx, cmd)
+			switch {
+			case ctx.Err() != nil:
+				return exitStatus{code: statusInterrupted}
+			case err != nil:
+				return exitStatus{statusNotRun, err}
+			case code != 0:
+				return exitStatus{code: code}
+			}
+			return nil
+		},
+	}
+}
+
+func runOnce(ctx context.Context, cmd *cli.Command) (code int, err error) {
+	if !cmd.Args().Present() {
+		return 0, errors.New("no command given; try: langbox run -- uname -a")
+	}
+	sections, workdir, err := loadBoxConfig(cmd)
+	if err != nil {
+		return 0, err
+	}
+	spec, sections, err := specFor(cmd, sections, workdir)
+	if err != nil {
+		return 0, err
+	}
+	e, err := openEngine(cmd, slog.LevelWarn)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, e.close(ctx)) }()
+	principal := e.NewPrincipal(runtime.Identity{User: e.owner, Workdir: workdir}, sections)
+	defer principal.Close()
+	workspace, err := principal.Enter(ctx, runtime.Scope{Generation: 1})
+	if err != nil {
+		return 0, err
+	}
+	program, streams := box.Program(cmd.Args().Slice()...), cmd.Root()
+	program.Dir = box.WorkspacePath
+	outcome, err := workspace.Run(ctx, &runtime.Job{
+		Session: "run", Spec: spec, Command: program, Timeout: cmd.Duration("timeout"),
+		Stdin: streams.Reader, Stdout: streams.Writer, Stderr: streams.ErrWriter,
+	})
+	if err != nil {
+		return 0, err
+	}
+	for _, note := range outcome.Notes(spec.Limits) {
+		fmt.Fprintln(streams.ErrWriter, note)
+	}
+	if outcome.TimedOut {
+		fmt.Fprintln(streams.ErrWriter, "[langbox] The command timed out.")
+		return statusTimedOut, nil
+	}
+	return outcome.Code, nil
+}
+
+// specFor applies the flags over the config, and returns the config under which to run.
+func specFor(cmd *cli.Command, sections config.Sections, workdir string) (*box.Spec, config.Sections, error) {
+	c, err := sections.Parse(workdir)
+	if err != nil {
+		return nil, nil, err
+	}
+	profile, err := box.ProfileNamed(cmp.Or(cmd.String("profile"), c.Profile))
+	if err != nil {
+		return nil, nil, err
+	}
+	spec := profile.Spec()
+	spec.Image = cmp.Or(cmd.String("image"), c.Image)
+	if spec.Backend, err = box.ParseFamily(cmp.Or(cmd.String("backend"), string(c.Backend))); err != nil {
+		return nil, nil, err
+	}
+	if dir := cmd.String("workspace"); dir != "" {
+		if spec.Workspace.HostPath, err = filepath.Abs(dir); err != nil {
+			return nil, nil, err
+		}
+	}
+	// The folder that the user names is this run's host_root, so it may lie under /root.
+	local, err := json.Marshal(map[string]string{"host_root": spec.Workspace.HostPath})
+	return &spec, sections.With(config.Sections{"local": local}), err
+}

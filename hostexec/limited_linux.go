@@ -1,0 +1,28 @@
+package hostexec
+
+import (
+	"context"
+	"os"
+
+	"langbox/box"
+	"langbox/internal/link"
+	"langbox/internal/local"
+	"langbox/internal/spawn"
+)
+
+// New returns the Host backend with limits. Each session has an agent, as a jail
+// does: it keeps the session's scope alive, and ends the session if the daemon is killed.
+func New(machine *local.Machine) *Backend {
+	b := &Backend{start: func(ctx context.Context, plan *box.Plan, env []string) (box.Sandbox, error) {
+		attr := spawn.Attr{Args: []string{"langbox-agent", link.ModeAgent}}
+		if plan.Owner.UID != os.Geteuid() || plan.Owner.GID != os.Getegid() {
+			attr.User = &plan.Owner
+		}
+		return machine.Launch(ctx, plan, &local.Launch{Attr: attr, Env: env})
+	}}
+	var trial local.Trial
+	b.probe = func(ctx context.Context) (box.Abilities, error) {
+		return trial.Run(ctx, machine, b.Create, &box.Command{Script: ":", Dir: "/"})
+	}
+	return b
+}

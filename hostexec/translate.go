@@ -1,0 +1,122 @@
+package hostexec
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"langbox/box"
+	"langbox/internal/hostfs"
+	"langbox/internal/statedir"
+)
+
+// A translator turns the paths of a sandbox into the host's.
+type translator struct {
+	dir      string    // the session's folder, by a plain name
+	borrowed bool      // dir is a temporary one, as the plan's has no plain name
+	mounts   []mapping // longest target first
+}
+
+type mapping struct {
+	target string
+	real   string
+	plain  string // real, or a link to it that means the same in and out of a shell's quotes
+}
+
+func isNameByte(c byte) bool {
+	return 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || '0' <= c && c <= '9' || c == '_' || c == '.' || c == '-'
+}
+
+func isPlain(path string) bool {
+	return !slices.ContainsFunc([]byte(path), func(c byte) bool { return c != '/' && !isNameByte(c) })
+}
+
+func newTranslator(plan *box.Plan) (t *translator, err error) {
+	t = &translator{dir: plan.Dir, borrowed: !isPlain(plan.Dir)}
+	if t.borrowed {
+		if t.dir, err = os.MkdirTemp("/tmp", "langbox-"); err != nil {
+			return nil, err
+		}
+	}
+	errs := []error{os.Chmod(plan.Dir, 0o711), os.Chmod(t.dir, 0o711)} // the owner may be another user
+	for i, bind := range plan.Binds {
+		m := mapping{bind.Target, bind.Source.Name(), bind.Source.Name()}
+		if !isPlain(m.real) {
+			m.plain = filepath.Join(t.dir, fmt.Sprint("mount-", i))
+			errs = append(errs, os.Symlink(m.real, m.plain))
+		}
+		t.mounts = append(t.mounts, m)
+	}
+	if err := errors.Join(errs...); err != nil {
+		return nil, errors.Join(err, t.close())
+	}
+	slices.SortFunc(t.mounts, func(a, b mapping) int { return cmp.Compare(len(b.target), len(a.target)) })
+	return t, nil
+}
+
+func (t *translator) close() error {
+	if t.borrowed {
+		return statedir.Remove(t.dir)
+	}
+	return nil
+}
+
+// rewrite replaces each mount path that stands at the start of a path in text.
+func (t *translator) rewrite(text string) string {
+	var out strings.Builder
+	copied := 0
+	for i := 0; i < len(text); i++ {
+		if text[i] != '/' || !startsPath(text[:i]) {
+			continue
+		}
+		for _, m := range t.mounts {
+			if rest, ok := strings.CutPrefix(text[i:], m.target); ok && (rest == "" || !isNameByte(rest[0])) {
+				out.WriteString(text[copied:i])
+				out.WriteString(m.plain)
+				copied = i + len(m.target)
+				i = copied - 1
+				break
+			}
+		}
+	}
+	return out.String() + text[copied:]
+}
+
+// startsPath reports whether a slash after this text begins a path, and does not continue one.
+func startsPath(before string) bool {
+	if before == "" || strings.HasSuffix(before, "file://") || strings.HasSuffix(before, ":-") || strings.HasSuffix(before, ":///") {
+		return true
+	}
+	// An option with its value attached, as in -I/workspace/include.
+	if n := len(before); n >= 2 && before[n-2] == '-' && isNameByte(before[n-1]) && (n == 2 || before[n-3] == ' ') {
+		return true
+	}
+	last := before[len(before)-1]
+	return !isNameByte(last) && last < utf8.RuneSelf && !strings.ContainsRune("/~})*", rune(last))
+}
+
+// directory translates a working directory, which must not leave its mount.
+func (t *translator) directory(dir string) (string, error) {
+	for _, m := range t.mounts {
+		if !box.Within(dir, m.target) {
+			continue
+		}
+		resolved, err := hostfs.Resolve(m.real + strings.TrimPrefix(dir, m.target))
+		if err != nil {
+			return "", box.ErrInvalid.Errorf("working directory %q: %w", dir, err)
+		}
+		if !box.Within(resolved, m.real) {
+			return "", box.ErrInvalid.Errorf("working directory %q leaves %s", dir, m.target)
+		}
+		return resolved, nil
+	}
+	if clean := filepath.Clean(dir); clean != dir {
+		return t.directory(clean)
+	}
+	return dir, nil
+}

@@ -1,0 +1,165 @@
+package hostexec
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+	"os/exec"
+	"sync"
+	"syscall"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/proc"
+)
+
+const shell = "/bin/sh"
+
+// NewUnlimited returns the Host backend for systems without cgroups, such as macOS.
+// It enforces no limit, and can end only what has stayed in a command's process group.
+func NewUnlimited() *Backend {
+	return &Backend{
+		start: func(_ context.Context, plan *box.Plan, env []string) (box.Sandbox, error) {
+			if plan.Owner.UID != os.Geteuid() {
+				return nil, errors.New("without cgroups, commands can run only as the daemon's own user")
+			}
+			return &groups{dir: plan.Dir, env: env, closed: make(chan struct{})}, nil
+		},
+		probe: func(ctx context.Context) (box.Abilities, error) {
+			return box.Abilities{Cgroups: "this system has no cgroups, so no limit is enforced"}, exec.CommandContext(ctx, shell, "-c", ":").Run()
+		},
+	}
+}
+
+// groups is a session whose commands are process groups and nothing more.
+type groups struct {
+	dir    string
+	env    []string
+	closed chan struct{}
+	alive  sync.WaitGroup
+}
+
+func (g *groups) Enforced() box.Enforced { return box.Enforced{} }
+
+func (g *groups) Dead() bool { return false }
+
+func (g *groups) Close(context.Context) error {
+	close(g.closed)
+	g.alive.Wait()
+	return nil
+}
+
+func (g *groups) Start(_ context.Context, cmd *box.Command) (_ box.Process, err error) {
+	if err := os.MkdirAll(cmd.Dir, 0o777); err != nil {
+		return nil, box.ErrInvalid.Errorf("working directory: %w", err)
+	}
+	args, script, err := proc.ShellArgs(cmd, g.dir)
+	if err != nil {
+		return nil, err
+	}
+	var theirs, ours []*os.File // stdin, stdout and stderr
+	defer func() {
+		closeAll(append(theirs, script))
+		if err != nil {
+			closeAll(ours)
+		}
+	}()
+	for i := range 3 {
+		reader, writer, err := os.Pipe()
+		if err != nil {
+			return nil, err
+		}
+		if i == 0 {
+			reader, writer = writer, reader
+		}
+		theirs, ours = append(theirs, writer), append(ours, reader)
+	}
+	child, err := os.StartProcess(shell, args, &os.ProcAttr{
+		Dir: cmd.Dir, Env: proc.Environ(g.env, cmd.Env), Files: append(theirs, script), Sys: &syscall.SysProcAttr{Setsid: true},
+	})
+	if err != nil {
+		return nil, err
+	}
+	p := &group{id: child.Pid, stdout: proc.NewOutput(ours[1]), stderr: proc.NewOutput(ours[2]), done: make(chan struct{})}
+	if cmd.Stdin {
+		p.stdin = ours[0]
+	} else {
+		closeAll(ours[:1])
+	}
+	g.alive.Go(func() { p.reap(child) })
+	g.alive.Go(func() { p.endWith(g.closed) })
+	return p, nil
+}
+
+func closeAll(files []*os.File) {
+	for _, file := range files {
+		_ = file.Close() // nil is refused harmlessly
+	}
+}
+
+type group struct {
+	id             int
+	stdin          io.WriteCloser
+	stdout, stderr *proc.Output
+	done           chan struct{} // closed once exit is set
+	exit           box.Exit
+}
+
+func (p *group) reap(child *os.Process) {
+	defer close(p.done)
+	defer p.stdout.Cut()
+	defer p.stderr.Cut()
+	state, err := child.Wait()
+	if err != nil {
+		p.exit.Code = -1
+		return
+	}
+	status, _ := state.Sys().(syscall.WaitStatus)
+	p.exit = box.Exit{Code: proc.ExitCode(status), Usage: box.Usage{CPUTime: state.UserTime() + state.SystemTime()}}
+}
+
+// endWith kills the group when the session closes. It watches for the group's
+// own end meanwhile, since from then on its number may be another's.
+func (p *group) endWith(closed <-chan struct{}) {
+	for exited := p.done; !p.gone(); {
+		select {
+		case <-closed:
+			_ = p.Stop(0)
+			return
+		case <-exited:
+			exited = nil
+		case <-time.After(time.Second):
+		}
+	}
+}
+
+func (p *group) gone() bool { return syscall.Kill(-p.id, 0) != nil }
+
+func (p *group) Stdin() io.WriteCloser { return p.stdin }
+func (p *group) Stdout() io.Reader     { return p.stdout }
+func (p *group) Stderr() io.Reader     { return p.stderr }
+func (p *group) Done() <-chan struct{} { return p.done }
+
+func (p *group) Wait() (box.Exit, error) {
+	<-p.done
+	return p.exit, nil
+}
+
+func (p *group) Stop(grace time.Duration) error {
+	// Either signal fails only if the group is gone.
+	_ = syscall.Kill(-p.id, syscall.SIGTERM)
+	if !proc.Await(grace, p.gone) {
+		_ = syscall.Kill(-p.id, syscall.SIGKILL)
+	}
+	<-p.done
+	return nil
+}
+
+func (p *group) Release() {
+	if p.stdin != nil {
+		_ = p.stdin.Close()
+	}
+	p.stdout.Release()
+	p.stderr.Release()
+}

@@ -1,0 +1,123 @@
+// Package doctor finds out what works on this machine, by trying it.
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/config"
+	"langbox/runtime"
+)
+
+// A Severity says how much a finding matters.
+type Severity string
+
+// The severities.
+const (
+	OK      Severity = "ok"
+	Info    Severity = "info"    // something optional is missing
+	Warning Severity = "warning" // sandboxes run, with less than they should have
+	Error   Severity = "error"   // no sandbox runs
+)
+
+// A Finding is one fact about the machine. Its code is stable, and its text has the fix.
+type Finding struct {
+	Code     string   `json:"code"`
+	Severity Severity `json:"severity"`
+	Text     string   `json:"text"`
+}
+
+// A Report is OK if no finding is an error.
+type Report struct {
+	OK       bool      `json:"ok"`
+	Findings []Finding `json:"findings"`
+}
+
+func (r *Report) add(code string, severity Severity, format string, args ...any) {
+	r.OK = r.OK && severity != Error
+	r.Findings = append(r.Findings, Finding{code, severity, strings.ReplaceAll(fmt.Sprintf(format, args...), "\n", "; ")})
+}
+
+// Examine probes every backend, and looks closer at the one that `local` takes.
+func Examine(ctx context.Context, r *runtime.Runtime, owner box.User) *Report {
+	report := &Report{OK: true}
+	report.add("state", OK, "%s", r.State.Root)
+	for _, backend := range r.Backends {
+		if abilities, err := r.Probe(ctx, backend); err != nil {
+			report.add("engine."+backend.Engine(), Info, "%v", err)
+		} else if abilities.Isolated {
+			report.add("engine."+backend.Engine(), OK, "works, as backend %s", backend.Family())
+		} else {
+			report.add("engine."+backend.Engine(), OK, "works, with no isolation; used only if box.backend is host")
+		}
+	}
+	choice := r.Choose(ctx, box.Local)
+	if choice.Err != nil {
+		report.add("local", Error, "no isolating engine works: repair one of those above")
+		return report
+	}
+	report.add("local", OK, "backend local takes %s", choice.Backend.Engine())
+	if enforced := choice.Abilities.Enforced; enforced.All() {
+		report.add("limits", OK, "memory, PIDs and CPU are enforced by %s", choice.Abilities.Cgroups)
+	} else {
+		report.add("limits", Warning, "enforced: memory %t, PIDs %t, CPU %t; %s", enforced.Memory, enforced.PIDs, enforced.CPU, choice.Abilities.Cgroups)
+	}
+	// Containers would need an image, and have the same kernel behind them.
+	if r.Choose(ctx, box.Nsjail).Err == nil {
+		examineJail(ctx, r, owner, report)
+	}
+	return report
+}
+
+func examineJail(ctx context.Context, r *runtime.Runtime, owner box.User, report *Report) {
+	principal := r.NewPrincipal(runtime.Identity{User: owner, Workdir: "/"}, nil)
+	defer principal.Close()
+	inJail := func(network box.Network, script string) (string, error) {
+		workspace, err := principal.Enter(ctx, runtime.Scope{Generation: 1})
+		if err != nil {
+			return "", err
+		}
+		spec := box.DefaultSpec()
+		spec.Backend, spec.Network = box.Nsjail, network
+		var out strings.Builder
+		outcome, err := workspace.Run(ctx, &runtime.Job{
+			Session: "doctor-" + string(network), Spec: &spec, Timeout: time.Minute,
+			Command: &box.Command{Script: script, Dir: box.WorkspacePath}, Stdout: &out, Stderr: io.Discard,
+		})
+		if err == nil && outcome.TimedOut {
+			err = errors.New("a command timed out")
+		}
+		return strings.TrimSpace(out.String()), err
+	}
+
+	switch missing, err := inJail(box.NetworkOff, `for p in python3 npx uvx; do command -v $p >/dev/null || printf '%s ' $p; done`); {
+	case err != nil:
+		report.add("programs", Warning, "%v", err)
+	case missing == "":
+		report.add("programs", OK, "python3, npx and uvx are there in a jail")
+	default:
+		severity := Info
+		if strings.HasPrefix(missing, "python3") {
+			severity = Warning // LangBot's file tools and attachments use it
+		}
+		report.add("programs", severity, "not found in a jail: %s. Install under /usr, or add the folder to jail.read_only_paths", missing)
+	}
+
+	switch r.Operator.Network.Mode {
+	case config.NetworkOff:
+		report.add("network", Info, "network.mode is off, so sessions that ask for the network are refused")
+	case config.NetworkHost:
+		report.add("network", Warning, "network.mode is host, so sandboxes can reach this machine's own ports")
+	default:
+		if _, err := inJail(box.NetworkOn, ":"); err != nil {
+			report.add("network", Warning, "`network: on` does not work: %v", err)
+		} else {
+			report.add("network", OK, "`network: on` is filtered")
+		}
+	}
+}

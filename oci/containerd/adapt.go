@@ -1,0 +1,127 @@
+//go:build linux
+
+package containerd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"langbox/box"
+	"langbox/internal/inside"
+	"langbox/internal/proc"
+	"langbox/oci"
+)
+
+// adapt changes a mounted image so that every session can count on the same
+// things, whatever the image holds, and so that its root is the owner's.
+func adapt(ctx context.Context, dir string, env []string, owner box.User) error {
+	opened, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer opened.Close()
+	root := imageRoot{opened}
+	var errs []error
+	for _, name := range []string{"/tmp", "/var/tmp", "/proc", "/sys", "/dev", oci.ContainerHome, box.WorkspacePath, box.ArtifactsPath, inside.BinDir} {
+		errs = append(errs, root.folder(name))
+	}
+	errs = append(errs,
+		root.replace("/etc/hosts", ""),
+		root.replace("/etc/resolv.conf", ""),
+		root.replace("/etc/profile.d/00-langbox.sh", proc.RestorePath),
+		root.supply("/etc/passwd", "root:x:0:0:root:"+oci.ContainerHome+":/bin/sh\n"),
+		root.supply("/etc/group", "root:x:0:\n"),
+		root.linkPython(env),
+	)
+	if err := cmp.Or(errs...); err != nil {
+		return err
+	}
+	if owner.UID == 0 && owner.GID == 0 {
+		return nil
+	}
+	uids, gids := oci.ContainerIDs(owner)
+	return remap(ctx, dir, uids, gids)
+}
+
+// imageRoot takes absolute names, as they are inside.
+type imageRoot struct{ *os.Root }
+
+// folder makes name a real folder, in place of anything else at it or on the way.
+func (r imageRoot) folder(name string) error {
+	if name == "/" {
+		return nil
+	}
+	if err := r.folder(path.Dir(name)); err != nil {
+		return err
+	}
+	if info, err := r.Lstat("." + name); err == nil && info.IsDir() {
+		return nil
+	}
+	return cmp.Or(r.RemoveAll("."+name), r.Mkdir("."+name, 0o755), r.Chmod("."+name, 0o755))
+}
+
+func (r imageRoot) replace(name, content string) error {
+	if err := r.folder(path.Dir(name)); err != nil {
+		return err
+	}
+	return cmp.Or(r.RemoveAll("."+name), r.WriteFile("."+name, []byte(content), 0o644), r.Chmod("."+name, 0o644))
+}
+
+func (r imageRoot) supply(name, content string) error {
+	if _, err := r.Lstat("." + name); !errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return r.replace(name, content)
+}
+
+func (r imageRoot) linkPython(env []string) error {
+	for _, dir := range strings.Split(oci.ImagePath(env), ":") {
+		python := path.Join("/", dir, "python3")
+		if _, err := r.Lstat("." + python); err == nil {
+			link := "." + inside.BinDir + "/python"
+			return cmp.Or(r.RemoveAll(link), r.Symlink(python, link))
+		}
+	}
+	return nil
+}
+
+// remap gives every file to the host id that its owner is mapped to.
+func remap(ctx context.Context, dir string, uids, gids []specs.LinuxIDMapping) error {
+	type file struct {
+		path     string
+		uid, gid int
+	}
+	// All owners are read first, so that a second hard link is not shifted twice.
+	var files []file
+	err := filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
+		var stat syscall.Stat_t
+		if err := cmp.Or(err, ctx.Err(), syscall.Lstat(path, &stat)); err != nil {
+			return err
+		}
+		files = append(files, file{path, onHost(stat.Uid, uids), onHost(stat.Gid, gids)})
+		return nil
+	})
+	for i := 0; i < len(files) && err == nil; i++ {
+		err = cmp.Or(ctx.Err(), os.Lchown(files[i].path, files[i].uid, files[i].gid))
+	}
+	return err
+}
+
+// onHost gives a file whose owner is beyond the mapping to the container's root.
+func onHost(id uint32, mappings []specs.LinuxIDMapping) int {
+	for _, m := range mappings {
+		if id-m.ContainerID < m.Size {
+			return int(m.HostID + id - m.ContainerID)
+		}
+	}
+	return int(mappings[0].HostID)
+}

@@ -1,0 +1,210 @@
+//go:build linux
+
+// Package containerd runs sandboxes from images, through containerd's API.
+// Each session is one container, whose first process is the agent.
+package containerd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/errdefs"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"langbox/box"
+	"langbox/internal/local"
+)
+
+// Labels that say whose a container or a lease is.
+const (
+	stateLabel = "langbox.state"
+	runLabel   = "langbox.run"
+)
+
+const (
+	answerTimeout = 5 * time.Second
+	undoTimeout   = time.Minute
+)
+
+// A Backend makes containers.
+type Backend struct {
+	machine *local.Machine
+	store   *Store
+	runtime string
+	trial   local.Trial
+	bases   bases
+
+	// shim is held exclusively to start or end the shim that all our containers share.
+	shim    sync.RWMutex
+	tasks   atomic.Int64
+	orphans sync.Map    // ids of our containers that could not be removed
+	untidy  atomic.Bool // containerd may hold something that nobody uses
+
+	ctx    context.Context // of work that outlives its caller
+	cancel context.CancelFunc
+	work   sync.WaitGroup
+}
+
+// New returns a backend on the containerd of store, which it closes in the end.
+// The runtime is the path or name of runc's replacement, or "".
+func New(machine *local.Machine, store *Store, runtime string) *Backend {
+	b := &Backend{machine: machine, store: store, runtime: runtime}
+	store.labels = b.labels()
+	b.ctx, b.cancel = context.WithCancel(context.Background())
+	b.untidy.Store(true)
+	return b
+}
+
+// Family implements [box.Backend].
+func (b *Backend) Family() box.Family { return box.Docker }
+
+// Engine implements [box.Backend].
+func (b *Backend) Engine() string { return "containerd" }
+
+func (b *Backend) labels() map[string]string {
+	return map[string]string{stateLabel: b.machine.State.StateID, runLabel: b.machine.State.ID}
+}
+
+// Probe implements [box.Backend]. Its trial needs no image: the agent runs in an empty root.
+func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
+	c, err := b.store.connect(ctx)
+	if err != nil {
+		return box.Abilities{}, err
+	}
+	if os.Geteuid() != 0 {
+		return box.Abilities{}, errors.New("langbox must run as root to use containerd")
+	}
+	b.tidy(ctx, c)
+	abilities, err := b.trial.Run(ctx, b.machine, func(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+		return b.start(ctx, c, plan, nil)
+	}, nil)
+	abilities.Isolated = true
+	return abilities, err
+}
+
+// Create implements [box.Backend].
+func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	c, err := b.store.connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	base, err := b.base(ctx, c, plan.Image, plan.Owner)
+	if err != nil {
+		return nil, b.store.explain(err)
+	}
+	sandbox, err := b.start(ctx, c, plan, base)
+	return sandbox, b.store.explain(err)
+}
+
+// Prefetch implements [box.ImageFetcher].
+func (b *Backend) Prefetch(image string, owner box.User) {
+	b.work.Go(func() {
+		c, err := b.store.connect(b.ctx)
+		if err == nil {
+			_, err = b.base(b.ctx, c, image, owner)
+		}
+		if err != nil && b.ctx.Err() == nil {
+			b.log().Warn("image not ready", "error", err)
+		}
+	})
+}
+
+// Close implements [box.Backend].
+func (b *Backend) Close(ctx context.Context) error {
+	b.cancel()
+	b.work.Wait()
+	if b.store.wasConnected() {
+		if c, err := b.store.connect(ctx); err == nil {
+			b.tidy(ctx, c)
+		}
+		b.machine.Cgroups.Tidy(ctx)
+	}
+	return b.store.Close()
+}
+
+func (b *Backend) log() *slog.Logger { return b.machine.Log.With("engine", b.Engine()) }
+
+// tidy removes what crashed runs of our state folder left, and what this run
+// could not remove while containerd was down.
+func (b *Backend) tidy(ctx context.Context, c *client.Client) {
+	if !b.untidy.Swap(false) {
+		return
+	}
+	state := b.machine.State
+	ours := fmt.Sprintf("labels.%q==%q", stateLabel, state.StateID)
+	found, err := c.ContainerService().List(ctx, ours)
+	errs := []error{err}
+	for _, container := range found {
+		if _, orphaned := b.orphans.Load(container.ID); orphaned || state.Abandoned(container.Labels[runLabel]) {
+			errs = append(errs, b.remove(ctx, c, &container))
+		}
+	}
+	leases, err := c.LeasesService().List(ctx, ours)
+	for _, lease := range leases {
+		if state.Abandoned(lease.Labels[runLabel]) {
+			errs = append(errs, ignoreNotFound(c.LeasesService().Delete(ctx, lease)))
+		}
+	}
+	if err := errors.Join(append(errs, err)...); err != nil {
+		b.untidy.Store(true)
+		b.log().Warn("leftovers not removed", "error", err)
+	}
+}
+
+// remove removes a container's task, snapshot and record, whichever of them exist.
+func (b *Backend) remove(ctx context.Context, c *client.Client, container *containers.Container) error {
+	err := b.removeTask(ctx, c, container.ID)
+	if err == nil && container.SnapshotKey != "" {
+		err = ignoreNotFound(c.SnapshotService(container.Snapshotter).Remove(ctx, container.SnapshotKey))
+	}
+	if err == nil {
+		err = ignoreNotFound(c.ContainerService().Delete(ctx, container.ID))
+	}
+	if err != nil {
+		b.orphans.Store(container.ID, nil)
+		b.untidy.Store(true)
+		return fmt.Errorf("remove container %s: %w", container.ID, err)
+	}
+	b.orphans.Delete(container.ID)
+	return nil
+}
+
+func (b *Backend) removeTask(ctx context.Context, c *client.Client, id string) error {
+	container, err := c.LoadContainer(ctx, id)
+	if err != nil {
+		return ignoreNotFound(err)
+	}
+	task, err := container.Task(ctx, nil)
+	if err != nil {
+		return ignoreNotFound(err)
+	}
+	b.shim.Lock()
+	defer b.shim.Unlock()
+	_, err = task.Delete(ctx, client.WithProcessKill)
+	return ignoreNotFound(err)
+}
+
+func ignoreNotFound(err error) error {
+	if errdefs.IsNotFound(err) {
+		return nil
+	}
+	return err
+}
+
+func isDown(err error) bool {
+	return errdefs.IsUnavailable(err) || status.Code(err) == codes.Unavailable
+}
+
+// undoing returns a context for clean-up, which must outlive the caller's cancellation.
+func undoing(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+}

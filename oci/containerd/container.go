@@ -1,0 +1,229 @@
+//go:build linux
+
+package containerd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/containerd/containerd/api/types/runc/options"
+	"github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/containerd/v2/plugins"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"langbox/box"
+	"langbox/cgroups"
+	"langbox/internal/fds"
+	"langbox/internal/link"
+	"langbox/internal/local"
+	"langbox/oci"
+)
+
+const (
+	// groupAnnotation makes containers share one shim, which saves each some 4 MB.
+	groupAnnotation = "io.containerd.runc.v2.group"
+
+	startTimeout = 2 * time.Minute
+)
+
+// A container is one sandbox's, from before it exists until it is removed.
+type container struct {
+	*Backend
+	client *client.Client
+	plan   *box.Plan
+	record containers.Container
+	task   client.Task
+	tree   *cgroups.Tree
+}
+
+// start makes a container from base, or with an empty root if that is nil.
+func (b *Backend) start(ctx context.Context, c *client.Client, plan *box.Plan, base *base) (box.Sandbox, error) {
+	// A call that is abandoned halfway would go on in containerd, behind the back of our clean-up.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), startTimeout)
+	defer cancel()
+	k := &container{Backend: b, client: c, plan: plan, record: containers.Container{ID: plan.ID}}
+	sandbox, err := k.start(ctx, base)
+	if err != nil {
+		ctx, cancel := undoing(ctx)
+		defer cancel()
+		return nil, errors.Join(local.Explain(plan, err), k.destroy(ctx))
+	}
+	return sandbox, nil
+}
+
+func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) {
+	handoff, err := k.furnish()
+	if err != nil {
+		return nil, err
+	}
+	defer handoff.Close()
+	placement, err := k.machine.Cgroups.Place(ctx, k.plan.ID)
+	if err != nil {
+		return nil, err
+	}
+	spec, err := k.spec(base, placement)
+	if err != nil {
+		return nil, err
+	}
+	if err := k.create(ctx, spec, base, placement); err != nil {
+		return nil, err
+	}
+	// The runtime has set the container up and now waits: this is our privileged stage.
+	pid := int(k.task.Pid())
+	if err := finish(pid, k.plan, k.machine.Facts().HasEgress(k.plan)); err != nil {
+		return nil, err
+	}
+	if k.tree, err = k.machine.Cgroups.Adopt(ctx, k.plan, pid); err != nil {
+		return nil, err
+	}
+	if err := k.task.Start(ctx); err != nil {
+		return nil, fmt.Errorf("start the container: %w", err)
+	}
+	if err := k.handOff(handoff); err != nil {
+		return nil, fmt.Errorf("reach the agent: %w", err)
+	}
+	return k.machine.Connect(ctx, k.plan, k.tree, spec.Process.Env, k.destroy)
+}
+
+// furnish makes what the spec expects in the plan's folder.
+func (k *container) furnish() (*net.UnixListener, error) {
+	errs := []error{local.MakeScratch(k.plan)}
+	for name, content := range map[string]string{oci.HostsFile: oci.Hosts(), oci.ResolverFile: k.machine.Resolver(k.plan)} {
+		path := filepath.Join(k.plan.Dir, name)
+		errs = append(errs, os.WriteFile(path, []byte(content), 0o644), os.Chmod(path, 0o644))
+	}
+	if err := cmp.Or(errs...); err != nil {
+		return nil, err
+	}
+	path := filepath.Join(k.plan.Dir, oci.HandoffFile)
+	handoff, err := link.Listen(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Chown(path, k.plan.Owner.UID, k.plan.Owner.GID); err != nil {
+		return nil, errors.Join(err, handoff.Close())
+	}
+	return handoff, nil
+}
+
+func (k *container) spec(base *base, placement cgroups.Placement) (*specs.Spec, error) {
+	var env []string
+	if base != nil {
+		env = base.env
+	}
+	spec := oci.Container(k.plan, k.machine.Facts(), env)
+	if base == nil {
+		spec.Root.Path = filepath.Join(k.plan.Dir, oci.RootDir)
+		if err := os.Mkdir(spec.Root.Path, 0o755); err != nil {
+			return nil, err
+		}
+	}
+	// A runtime would mount these by name, and follow a link that another sandbox has swapped in.
+	spec.Mounts = spec.Mounts[:len(spec.Mounts)-len(k.plan.Binds)]
+	spec.Annotations = map[string]string{groupAnnotation: "langbox-" + k.machine.State.ID}
+	spec.Linux.CgroupsPath = placement.Path
+	// A runtime fails on a limit that the machine cannot enforce. The sandbox reports what it got.
+	resources := spec.Linux.Resources
+	if !placement.Controllers.CPU {
+		resources.CPU = nil
+	}
+	if !placement.Controllers.PIDs {
+		resources.Pids = nil
+	}
+	if !placement.Controllers.Memory {
+		resources.Memory = nil
+	} else if !placement.Swap {
+		resources.Memory.Swap = nil
+	}
+	return spec, nil
+}
+
+func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, placement cgroups.Placement) error {
+	if base != nil {
+		k.record.Image, k.record.Snapshotter, k.record.SnapshotKey = base.image, k.store.Snapshotter, k.plan.ID
+	}
+	// The record comes first: it keeps the snapshot from the garbage collector, and leads a sweep to it.
+	created, err := k.client.NewContainer(ctx, k.plan.ID,
+		client.WithRuntime(plugins.RuntimeRuncV2, &options.Options{
+			BinaryName:    k.runtime,
+			SystemdCgroup: placement.Systemd,
+			IoUid:         uint32(k.plan.Owner.UID),
+			IoGid:         uint32(k.plan.Owner.GID),
+		}),
+		client.WithSpec(spec),
+		client.WithContainerLabels(k.labels()),
+		client.WithImageName(k.record.Image),
+		client.WithSnapshotter(k.record.Snapshotter),
+		func(_ context.Context, _ *client.Client, c *containers.Container) error {
+			c.SnapshotKey = k.record.SnapshotKey // the library's option wants it to exist
+			return nil
+		},
+	)
+	if err != nil {
+		return fmt.Errorf("create the container: %w", err)
+	}
+	if base != nil {
+		if _, err := k.client.SnapshotService(k.record.Snapshotter).Prepare(ctx, k.record.SnapshotKey, base.snapshot); err != nil {
+			return fmt.Errorf("prepare the container's snapshot: %w", err)
+		}
+	}
+	defer k.lockShim()()
+	if k.task, err = created.NewTask(ctx, cio.LogFile(filepath.Join(k.plan.Dir, local.LogName))); err != nil {
+		return fmt.Errorf("create the container's task: %w", err)
+	}
+	k.tasks.Add(1)
+	return nil
+}
+
+// lockShim lets tasks be created side by side once the shim is known to run.
+// containerd 1.6 loses the race between two first tasks, or a first and the last one's end.
+func (k *container) lockShim() (unlock func()) {
+	k.shim.RLock()
+	if k.tasks.Load() > 0 {
+		return k.shim.RUnlock
+	}
+	k.shim.RUnlock()
+	k.shim.Lock()
+	return k.shim.Unlock
+}
+
+// handOff gives the agent its listener. The one socket that has a name inside is closed before any command runs.
+func (k *container) handOff(handoff *net.UnixListener) error {
+	if err := handoff.SetDeadline(time.Now().Add(startTimeout / 4)); err != nil {
+		return err
+	}
+	socket, err := handoff.AcceptUnix()
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	listener, err := local.Listen(k.plan)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	return link.NewConn(socket, link.MaxFromAgent).Send(&link.Message{Files: fds.List{int(listener.Fd())}})
+}
+
+// destroy ends the processes itself, so that it works while containerd is down.
+func (k *container) destroy(ctx context.Context) error {
+	var err error
+	if k.tree != nil {
+		err = k.tree.Destroy(ctx)
+	}
+	if k.task != nil {
+		k.tasks.Add(-1)
+	}
+	if removeErr := k.remove(ctx, k.client, &k.record); removeErr != nil {
+		k.log().Warn("container left for later", "error", removeErr)
+	}
+	return err
+}

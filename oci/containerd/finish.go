@@ -1,0 +1,88 @@
+//go:build linux
+
+package containerd
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/fds"
+	"langbox/internal/mounts"
+	"langbox/internal/netns"
+	"langbox/internal/thread"
+	"langbox/oci"
+)
+
+// finish does in a created container what its runtime cannot: it attaches the
+// plan's binds by descriptor, opens HOME for writing, and redirects the network.
+func finish(pid int, plan *box.Plan, egress bool) error {
+	process, err := unix.PidfdOpen(pid, 0)
+	if err == nil {
+		defer unix.Close(process)
+	}
+	table, _ := os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid))
+	if err != nil || !strings.Contains(string(table), plan.ID) {
+		return errors.New("the container's process is not to be found here: langbox must share containerd's pid namespace")
+	}
+	var trees fds.List
+	defer func() { trees.Close() }()
+	for _, bind := range plan.Binds {
+		tree, err := mounts.Clone(int(bind.Source.Fd()))
+		if err != nil {
+			return &os.PathError{Op: "bind", Path: bind.Source.Name(), Err: err}
+		}
+		trees = append(trees, tree)
+	}
+	return thread.Disposable(func() error {
+		if err := cmp.Or(unix.Unshare(unix.CLONE_FS), unix.Setns(process, unix.CLONE_NEWNS|unix.CLONE_NEWNET)); err != nil {
+			return os.NewSyscallError("enter the container", err)
+		}
+		unix.Umask(0o022)
+		if err := attach(plan, trees); err != nil || !egress {
+			return err
+		}
+		return netns.Configure(true)
+	})
+}
+
+func attach(plan *box.Plan, trees fds.List) error {
+	root, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("open the container's root", err)
+	}
+	defer unix.Close(root)
+	if plan.ReadOnlyRoot {
+		if err := cmp.Or(mounts.SetReadOnly(root, false), keepWritable(root, oci.ContainerHome)); err != nil {
+			return fmt.Errorf("mount %s: %w", oci.ContainerHome, err)
+		}
+	}
+	for i, bind := range plan.Binds {
+		attrs, _ := mounts.ParseOptions(oci.BindOptions(bind.ReadOnly))
+		if err := mounts.Attach(root, trees[i], bind.Target, attrs); err != nil {
+			return fmt.Errorf("mount %q: %w", bind.Target, err)
+		}
+	}
+	return os.NewSyscallError("make the root read-only", mounts.SetReadOnly(root, plan.ReadOnlyRoot))
+}
+
+// keepWritable binds a folder onto itself. Scratch space in its place would
+// hide what the image keeps there, such as uv and pip's configuration.
+func keepWritable(root int, dir string) error {
+	fd, err := mounts.Ensure(root, dir, true)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	tree, err := mounts.Clone(fd)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(tree)
+	return mounts.Attach(root, tree, dir, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
+}

@@ -1,0 +1,112 @@
+//go:build linux
+
+package containerd
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/url"
+	"os"
+	"path"
+	"slices"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	"github.com/containerd/containerd/v2/core/remotes/docker/config"
+	"github.com/containerd/errdefs"
+	"github.com/cpuguy83/dockercfg"
+	"golang.org/x/text/encoding/unicode"
+)
+
+const dockerHub = "docker.io"
+
+// Registries says how registries are reached. The files are read anew for each
+// pull. Credentials come from Docker's config.json, and proxies from the environment.
+type Registries struct {
+	HostsDirs    []string      // of hosts.toml files and certificates; the first that has the registry counts
+	DaemonJSON   string        // Docker's, for its mirrors and insecure registries
+	StallTimeout time.Duration // 0 is a minute
+}
+
+func (r *Registries) stallTimeout() time.Duration { return cmp.Or(r.StallTimeout, time.Minute) }
+
+type dockerDaemon struct {
+	Mirrors  []string `json:"registry-mirrors"`
+	Insecure []string `json:"insecure-registries"`
+}
+
+func (r *Registries) readDaemonJSON() (daemon dockerDaemon, err error) {
+	content, err := os.ReadFile(r.DaemonJSON)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && len(content) == 0 {
+		return daemon, nil
+	}
+	if err == nil {
+		content, err = unicode.UTF8BOM.NewDecoder().Bytes(content)
+	}
+	if err == nil {
+		err = json.Unmarshal(content, &daemon)
+	}
+	if err != nil {
+		return daemon, fmt.Errorf("read %s: %w", r.DaemonJSON, err)
+	}
+	return daemon, nil
+}
+
+func (r *Registries) hosts(ctx context.Context, update config.UpdateClientFunc) (docker.RegistryHosts, error) {
+	daemon, err := r.readDaemonJSON()
+	if err != nil {
+		return nil, err
+	}
+	configured := func(host, scheme string) ([]docker.RegistryHost, error) {
+		options := config.HostOptions{HostDir: r.hostDir, Credentials: credentials, UpdateClient: update, DefaultScheme: scheme}
+		if slices.Contains(daemon.Insecure, host) {
+			// With both set, HTTPS is tried first.
+			options.DefaultScheme, options.DefaultTLS = "http", &tls.Config{InsecureSkipVerify: true}
+		}
+		return config.ConfigureHosts(ctx, options)(host)
+	}
+	return func(host string) ([]docker.RegistryHost, error) {
+		hosts, err := configured(host, "")
+		if err != nil || host != dockerHub {
+			return hosts, err
+		}
+		var mirrors []docker.RegistryHost
+		for _, address := range daemon.Mirrors {
+			mirror, err := url.Parse(address)
+			if err != nil || mirror.Host == "" {
+				return nil, fmt.Errorf("%s: registry-mirrors must hold URLs", r.DaemonJSON)
+			}
+			found, err := configured(mirror.Host, mirror.Scheme)
+			if err != nil {
+				return nil, err
+			}
+			for _, h := range found {
+				h.Path = path.Join("/", mirror.Path, h.Path)
+				mirrors = append(mirrors, h)
+			}
+		}
+		// After the mirrors of hosts.toml, and before the registry itself.
+		return slices.Insert(hosts, max(len(hosts)-1, 0), mirrors...), nil
+	}, nil
+}
+
+func (r *Registries) hostDir(host string) (string, error) {
+	for _, root := range r.HostsDirs {
+		if dir, err := config.HostDirFromRoot(root)(host); !errdefs.IsNotFound(err) {
+			return dir, err
+		}
+	}
+	return "", errdefs.ErrNotFound
+}
+
+func credentials(host string) (user, secret string, err error) {
+	if _, err := dockercfg.ConfigPath(); err != nil {
+		return "", "", nil //nolint:nilerr // a service has no HOME, and so no such file
+	}
+	return dockercfg.GetRegistryCredentials(dockercfg.ResolveRegistryHost(host))
+}

@@ -1,0 +1,222 @@
+//go:build linux
+
+package containerd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/leases"
+	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
+	"google.golang.org/grpc"
+
+	"langbox/box"
+)
+
+// Namespace is ours in containerd.
+const Namespace = "langbox"
+
+// leaseLife is how long the pieces of an import or pull outlive a killed `langbox image`.
+const leaseLife = 24 * time.Hour
+
+// A Store is a containerd and the images in it. Set its fields before the first use.
+type Store struct {
+	Address     string // "" takes the system's, or else the one that dockerd starts for itself
+	Snapshotter string
+	Registries  Registries
+
+	labels map[string]string // of leases
+
+	mu      sync.Mutex
+	client  *client.Client // guarded by mu
+	address string         // guarded by mu
+}
+
+func usualSockets() []string {
+	return []string{"/run/containerd/containerd.sock", "/run/docker/containerd/containerd.sock"}
+}
+
+// connect returns a client whose containerd has just answered.
+func (s *Store) connect(ctx context.Context) (*client.Client, error) {
+	c, address, err := s.dial()
+	if err == nil {
+		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+		defer cancel()
+		_, err = c.Version(ctx)
+		if conn, ok := c.Conn().(*grpc.ClientConn); ok && isDown(err) {
+			// It may be back since the last attempt.
+			if err = reach(address); err == nil {
+				conn.ResetConnectBackoff()
+				err = awaitServing(ctx, c)
+			}
+		}
+	}
+	if err != nil {
+		return nil, box.ErrUnavailable.Errorf("containerd does not answer at %s: %w", address, err)
+	}
+	return c, nil
+}
+
+func awaitServing(ctx context.Context, c *client.Client) error {
+	_, err := c.IsServing(ctx) // unlike other calls, it waits for the connection
+	return err
+}
+
+func reach(address string) error {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: address})
+	if err != nil {
+		return errors.Unwrap(err)
+	}
+	return conn.Close()
+}
+
+func (s *Store) dial() (*client.Client, string, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.client != nil {
+		return s.client, s.address, nil
+	}
+	address := s.Socket()
+	if err := reach(address); err != nil {
+		return nil, address, err
+	}
+	// The library's own dialler waits for a missing socket. Ours fails at once.
+	dialer := grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", address)
+	})
+	c, err := client.New(address, client.WithDefaultNamespace(Namespace), client.WithExtraDialOpts([]grpc.DialOption{dialer}))
+	s.client, s.address = c, address
+	return c, address, err
+}
+
+// Socket returns the path at which containerd is, or is expected.
+func (s *Store) Socket() string {
+	if s.Address != "" {
+		return strings.TrimPrefix(s.Address, "unix://")
+	}
+	for _, socket := range usualSockets() {
+		if _, err := os.Stat(socket); err == nil {
+			return socket
+		}
+	}
+	return usualSockets()[0]
+}
+
+func (s *Store) wasConnected() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.client != nil
+}
+
+// explain says so if err comes of containerd having gone away.
+func (s *Store) explain(err error) error {
+	if isDown(err) {
+		return box.ErrUnavailable.Errorf("containerd stopped answering: %w", err)
+	}
+	return err
+}
+
+// Close disconnects.
+func (s *Store) Close() error {
+	if !s.wasConnected() {
+		return nil
+	}
+	return s.client.Close()
+}
+
+// leased runs do under a lease. What it makes and does not tie to an image is gone when leased returns.
+func (s *Store) leased(ctx context.Context, c *client.Client, do func(context.Context) error) error {
+	lease, err := c.LeasesService().Create(ctx, leases.WithRandomID(), leases.WithLabels(s.labels), leases.WithExpiration(leaseLife))
+	if err != nil {
+		return err
+	}
+	err = do(leases.WithLease(ctx, lease.ID))
+	ctx, cancel := undoing(ctx)
+	defer cancel()
+	return errors.Join(err, c.LeasesService().Delete(ctx, lease, leases.SynchronousDelete))
+}
+
+// normalize reads a name as Docker does: python is docker.io/library/python:latest.
+func normalize(image string) (string, error) {
+	named, err := reference.ParseDockerRef(image)
+	if err != nil {
+		return "", box.ErrInvalid.Errorf("image %q: %w", image, err)
+	}
+	return named.String(), nil
+}
+
+// An Image is an entry of the store.
+type Image struct {
+	Name   string
+	Digest string
+	Size   int64 // packed
+}
+
+// List returns the images in our namespace.
+func (s *Store) List(ctx context.Context) ([]Image, error) {
+	c, err := s.connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	images, err := c.ListImages(ctx)
+	var list []Image
+	for _, image := range images {
+		size, _ := image.Size(ctx) // 0 if it is for another platform
+		list = append(list, Image{image.Name(), image.Target().Digest.String(), size})
+	}
+	return list, err
+}
+
+// Import reads what `docker save` wrote, or an OCI archive, either perhaps compressed,
+// and returns the names of its images. If name is not "", it names an image that has none.
+func (s *Store) Import(ctx context.Context, archive io.Reader, name string) (names []string, err error) {
+	if name != "" {
+		if name, err = normalize(name); err != nil {
+			return nil, err
+		}
+	}
+	c, err := s.connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	err = s.leased(ctx, c, func(ctx context.Context) error {
+		records, err := c.Import(ctx, archive,
+			client.WithImportCompression(),
+			client.WithImageRefTranslator(fullName),
+			client.WithSkipDigestRef(func(own string) bool { return own != "" }),
+			client.WithDigestRef(func(digest.Digest) string { return name }),
+		)
+		if err != nil {
+			return fmt.Errorf("read the archive: %w", err)
+		}
+		if len(records) == 0 {
+			return errors.New("the archive does not name its image: give it one with --name")
+		}
+		for _, record := range records {
+			if err := client.NewImage(c, record).Unpack(ctx, s.Snapshotter); err != nil {
+				return errors.Join(fmt.Errorf("image %s: unpack: %w", record.Name, err), c.ImageService().Delete(context.WithoutCancel(ctx), record.Name))
+			}
+			names = append(names, record.Name)
+		}
+		return nil
+	})
+	return names, s.explain(err)
+}
+
+// fullName returns "" for what an OCI archive often has in place of a name: a bare tag.
+func fullName(ref string) string {
+	if !strings.ContainsAny(ref, ":/") {
+		return ""
+	}
+	name, _ := normalize(ref)
+	return name
+}
