@@ -3,7 +3,9 @@ GOOS    ?= $(shell go env GOOS)
 GOARCH  ?= $(shell go env GOARCH)
 OUT     ?= bin/langbox
 
-BUILD := CGO_ENABLED=0 GOOS=$(GOOS) GOARCH=$(GOARCH) go build -trimpath -tags grpcnotrace
+# Both keep text/template out, whose reflection stops the linker from dropping unused methods.
+TAGS  := grpcnotrace,urfave_cli_no_template
+BUILD := CGO_ENABLED=0 GOOS=$(GOOS) GOARCH=$(GOARCH) go build -trimpath -tags $(TAGS)
 LINT  := .tools/golangci-lint-v2.15.0
 
 .PHONY: build agent cross deps test test-local test-vm lint bench clean

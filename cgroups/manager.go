@@ -142,14 +142,14 @@ func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(entranc
 		err = tree.launch(ctx, start)
 	}
 	if err != nil {
-		return nil, errors.Join(err, tree.Destroy(ctx))
+		return nil, errors.Join(err, tree.Destroy(context.WithoutCancel(ctx)))
 	}
 	return tree, nil
 }
 
 func (t *Tree) launch(ctx context.Context, start func(fds.List) (int, error)) error {
 	agent := t.top.child("agent")
-	if err := cmp.Or(t.top.create(), t.resize(ctx), agent.create(), t.furnish()); err != nil {
+	if err := cmp.Or(t.top.create(), agent.create()); err != nil {
 		return err
 	}
 	entrances, err := agent.entrances()
@@ -157,8 +157,10 @@ func (t *Tree) launch(ctx context.Context, start func(fds.List) (int, error)) er
 		return err
 	}
 	defer entrances.Close()
-	_, err = start(entrances)
-	return err
+	if _, err := start(entrances); err != nil {
+		return err
+	}
+	return cmp.Or(t.resize(ctx), t.furnish()) // while the process is starting up
 }
 
 // Adopt builds a sandbox's cgroups below the top that systemd or a container

@@ -47,7 +47,7 @@ func newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
 	return t, os.WriteFile(filepath.Join(plan.Dir, recordName), record, 0o600)
 }
 
-// furnish builds all below a top that holds no process.
+// furnish builds the rest, once the agent is in its leaf.
 func (t *Tree) furnish() error {
 	if err := cmp.Or(t.top.delegate(), t.work.create()); err != nil {
 		return err

@@ -2,6 +2,7 @@ package hostexec
 
 import (
 	"context"
+	"io"
 	"os"
 
 	"langbox/box"
@@ -18,7 +19,7 @@ func New(machine *local.Machine) *Backend {
 		if plan.Owner.UID != os.Geteuid() || plan.Owner.GID != os.Getegid() {
 			attr.User = &plan.Owner
 		}
-		return machine.Launch(ctx, plan, &local.Launch{Attr: attr, Env: env})
+		return machine.Launch(ctx, plan, attr, func(int, io.Writer) ([]string, error) { return env, nil })
 	}}
 	var trial local.Trial
 	b.probe = func(ctx context.Context) (box.Abilities, error) {

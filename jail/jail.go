@@ -91,36 +91,34 @@ func (b *Backend) nsjail() (string, error) {
 
 // Create implements [box.Backend].
 func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-	order, err := b.order(plan)
-	if err != nil {
-		return nil, err
-	}
-	scratch := []string{oci.HomeDir}
-	if !plan.ReadOnlyRoot {
-		scratch = append(scratch, oci.RootDir)
-	}
-	if err := local.MakeScratch(plan, scratch...); err != nil {
-		return nil, err
-	}
-	sources, err := openSources(plan, order.Detached)
+	// A root daemon hands over finished mounts: in its namespace, the stage could not reach every folder that root can.
+	detached := os.Geteuid() == 0 && canMount()
+	sources, err := openSources(plan, detached)
 	defer sources.Close()
 	if err != nil {
 		return nil, err
 	}
-	return b.machine.Launch(ctx, plan, &local.Launch{
-		Attr: spawn.Attr{
-			Args:       []string{"langbox-agent", link.ModeSetup},
-			Files:      sources,
-			Namespaces: b.namespaces(order.Spec),
-			Ambient:    setup.Capabilities(),
-		},
-		Release: func(pid int, stdin io.Writer) error {
-			if err := admit(pid, order.Spec); err != nil {
-				return err
-			}
-			return json.NewEncoder(stdin).Encode(order)
-		},
-		Env: order.Spec.Process.Env,
+	attr := spawn.Attr{
+		Args:       []string{"langbox-agent", link.ModeSetup},
+		Files:      sources,
+		Namespaces: b.cloneFlags(oci.Namespaces(plan, b.machine.Facts())),
+		Ambient:    setup.Capabilities(),
+	}
+	// All else is done while the stage is starting up.
+	return b.machine.Launch(ctx, plan, attr, func(pid int, stdin io.Writer) (env []string, err error) {
+		order, err := b.order(plan)
+		if err != nil {
+			return nil, err
+		}
+		order.Detached = detached
+		scratch := []string{oci.HomeDir}
+		if !plan.ReadOnlyRoot {
+			scratch = append(scratch, oci.RootDir)
+		}
+		if err := cmp.Or(local.MakeScratch(plan, scratch...), admit(pid, order.Spec)); err != nil {
+			return nil, err
+		}
+		return order.Spec.Process.Env, json.NewEncoder(stdin).Encode(order)
 	})
 }
 
@@ -139,8 +137,6 @@ func (b *Backend) order(plan *box.Plan) (*setup.Order, error) {
 		Files:   etcFiles(b.machine.Resolver(plan)),
 		Links:   host.links,
 		Sources: len(plan.Binds),
-		// The stage is not the owner yet when it opens them, and no longer a privileged root.
-		Detached: plan.Owner.UID != os.Geteuid() || plan.Owner.UID == 0 && canMount(),
 	}
 	if order.Nsjail, err = b.nsjail(); order.Nsjail != "" {
 		order.NsjailConfig = nsjailConfig(spec, b.kafel)
@@ -188,13 +184,13 @@ func openSources(plan *box.Plan, detached bool) (sources fds.List, err error) {
 	return sources, nil
 }
 
-// namespaces are those that the set-up stage starts in. nsjail makes the others itself.
-func (b *Backend) namespaces(spec *specs.Spec) (flags uintptr) {
+// cloneFlags gives the namespaces that the set-up stage starts in. nsjail makes the others itself.
+func (b *Backend) cloneFlags(namespaces []specs.LinuxNamespace) (flags uintptr) {
 	kinds := map[specs.LinuxNamespaceType]uintptr{
 		specs.UserNamespace: unix.CLONE_NEWUSER, specs.MountNamespace: unix.CLONE_NEWNS, specs.NetworkNamespace: unix.CLONE_NEWNET,
 		specs.PIDNamespace: unix.CLONE_NEWPID, specs.IPCNamespace: unix.CLONE_NEWIPC, specs.UTSNamespace: unix.CLONE_NEWUTS,
 	}
-	for _, namespace := range spec.Linux.Namespaces {
+	for _, namespace := range namespaces {
 		flags |= kinds[namespace.Type]
 	}
 	if b.engine == Nsjail {

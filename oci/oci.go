@@ -69,7 +69,7 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 	if machine.HasEgress(plan) {
 		args = append(args, link.FlagEgress)
 	}
-	spec := &specs.Spec{
+	return &specs.Spec{
 		Version:  "1.0.2",
 		Hostname: inside.Hostname,
 		Root:     &specs.Root{Readonly: plan.ReadOnlyRoot},
@@ -86,12 +86,9 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 		},
 		Mounts: slices.Concat(systemMounts(plan, machine), own, planMounts(plan)),
 		Linux: &specs.Linux{
-			Namespaces: []specs.LinuxNamespace{
-				{Type: specs.UserNamespace}, {Type: specs.MountNamespace}, {Type: specs.PIDNamespace},
-				{Type: specs.IPCNamespace}, {Type: specs.UTSNamespace},
-			},
-			Resources: resources(cgroups.Envelope(plan.Limits)),
-			Seccomp:   filter(),
+			Namespaces: Namespaces(plan, machine),
+			Resources:  resources(cgroups.Envelope(plan.Limits)),
+			Seccomp:    filter(),
 			// The sandbox may be the host's root, which needs no capability to chmod its own devices.
 			ReadonlyPaths: Devices(),
 			MaskedPaths: []string{
@@ -101,10 +98,18 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 			},
 		},
 	}
-	if !machine.SharesNetwork(plan) {
-		spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace})
+}
+
+// Namespaces are those that a sandbox has of its own.
+func Namespaces(plan *box.Plan, machine Machine) []specs.LinuxNamespace {
+	namespaces := []specs.LinuxNamespace{
+		{Type: specs.UserNamespace}, {Type: specs.MountNamespace}, {Type: specs.PIDNamespace},
+		{Type: specs.IPCNamespace}, {Type: specs.UTSNamespace},
 	}
-	return spec
+	if machine.SharesNetwork(plan) {
+		return namespaces
+	}
+	return append(namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace})
 }
 
 func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {

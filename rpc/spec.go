@@ -2,7 +2,9 @@ package rpc
 
 import (
 	"cmp"
-	"regexp"
+	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"langbox/box"
 	"langbox/internal/config"
@@ -11,7 +13,11 @@ import (
 
 const defaultTimeoutSec = 30
 
-var skillName = regexp.MustCompile(`^[\pL\pN_-]{0,64}$`)
+func isSkillName(name string) bool {
+	return utf8.RuneCountInString(name) <= 64 && !strings.ContainsFunc(name, func(r rune) bool {
+		return !unicode.IsLetter(r) && !unicode.IsNumber(r) && r != '-' && r != '_'
+	})
+}
 
 // A specRequest is the data of box_exec and box_create_session.
 type specRequest struct {
@@ -76,7 +82,7 @@ func (r *specRequest) spec() (spec *box.Spec, err error) {
 			return nil, box.ErrInvalid.Errorf("backend must be null, docker, podman, nsjail, host or e2b")
 		}
 	}
-	if !skillName.MatchString(string(r.SkillName)) {
+	if !isSkillName(string(r.SkillName)) {
 		return nil, box.ErrInvalid.Errorf("skill_name must be at most 64 letters, digits, - or _")
 	}
 	return spec, cmp.Or(spec.Validate(), spec.CheckWorkdir(r.workdir()), box.CheckRange("timeout_sec", int(r.TimeoutSec), 1, config.MaxTimeoutSec))

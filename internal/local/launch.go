@@ -53,19 +53,13 @@ func Explain(plan *box.Plan, err error) error {
 	return err
 }
 
-// A Launch starts the small binary as a child of the daemon.
-type Launch struct {
-	// Attr lacks Path, Cgroups and the first four files. Any others follow the listener.
-	Attr spawn.Attr
+// A Release is called once a new process is in its cgroup. It may write to the
+// process's standard input, and returns the environment of the sandbox's commands.
+type Release func(pid int, stdin io.Writer) (env []string, err error)
 
-	// Release, if set, is called once the process is in its cgroup, to write to its standard input.
-	Release func(pid int, stdin io.Writer) error
-
-	Env []string // of every command
-}
-
-// Launch starts a sandbox whose first process is our own child.
-func (m *Machine) Launch(ctx context.Context, plan *box.Plan, launch *Launch) (box.Sandbox, error) {
+// Launch starts a sandbox whose first process is the small binary, as our own child.
+// It fills in attr's Path, Dir and Cgroups, and puts its Files after the listener.
+func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, release Release) (box.Sandbox, error) {
 	stdin, order, err := os.Pipe()
 	if err != nil {
 		return nil, err
@@ -73,7 +67,7 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, launch *Launch) (b
 	defer order.Close()
 	var child *os.Process
 	tree, err := m.Cgroups.Launch(ctx, plan, func(entrances fds.List) (int, error) {
-		if child, err = m.spawn(plan, launch.Attr, stdin, entrances); err != nil {
+		if child, err = m.spawn(plan, attr, stdin, entrances); err != nil {
 			return 0, err
 		}
 		return child.Pid, nil
@@ -89,12 +83,10 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, launch *Launch) (b
 		reap(child, patience)
 		return tree.Destroy(ctx)
 	}
-	if launch.Release != nil {
-		err = launch.Release(child.Pid, order)
-	}
+	env, err := release(child.Pid, order)
 	var sandbox box.Sandbox
 	if err == nil {
-		sandbox, err = m.Connect(ctx, plan, tree, launch.Env, func(ctx context.Context) error { return teardown(ctx, exitPatience) })
+		sandbox, err = m.Connect(ctx, plan, tree, env, func(ctx context.Context) error { return teardown(ctx, exitPatience) })
 	}
 	if err != nil {
 		return nil, errors.Join(teardown(context.WithoutCancel(ctx), 0), Explain(plan, err))

@@ -118,7 +118,9 @@ func startNsjail(order *Order) error {
 	if err := cmp.Or(os.WriteFile(config, []byte(order.NsjailConfig), 0o600), dropCapabilities()); err != nil {
 		return err
 	}
-	return os.NewSyscallError("exec "+order.Nsjail, syscall.Exec(order.Nsjail, []string{"nsjail", "--config", config}, nil))
+	// Without --rw, nsjail remounts the root with fewer flags than it has, which the kernel
+	// refuses. The mount in the config says whether the root is writable.
+	return os.NewSyscallError("exec "+order.Nsjail, syscall.Exec(order.Nsjail, []string{"nsjail", "--rw", "--config", config}, nil))
 }
 
 func setRlimits(limits []specs.POSIXRlimit) error {
