@@ -106,7 +106,12 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	}
 	// All else is done while the stage is starting up.
 	return b.machine.Launch(ctx, plan, attr, func(pid int, stdin io.Writer) (env []string, err error) {
-		order, err := b.order(plan)
+		host, err := survey(b.extra, b.machine.State.Root)
+		if err != nil {
+			return nil, err
+		}
+		spec := oci.Jail(plan, b.machine.Facts(), host.Userland)
+		order, err := b.order(plan, spec, host.links)
 		if err != nil {
 			return nil, err
 		}
@@ -115,33 +120,27 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 		if !plan.ReadOnlyRoot {
 			scratch = append(scratch, oci.RootDir)
 		}
-		if err := cmp.Or(local.MakeScratch(plan, scratch...), admit(pid, order.Spec)); err != nil {
+		if err := cmp.Or(local.MakeScratch(plan, scratch...), admit(pid, spec)); err != nil {
 			return nil, err
 		}
-		return order.Spec.Process.Env, json.NewEncoder(stdin).Encode(order)
+		return spec.Process.Env, json.NewEncoder(stdin).Encode(order)
 	})
 }
 
-func (b *Backend) order(plan *box.Plan) (*setup.Order, error) {
-	host, err := survey(b.extra, b.machine.State.Root)
-	if err != nil {
-		return nil, err
-	}
-	spec := oci.Jail(plan, b.machine.Facts(), host.Userland)
+func (b *Backend) order(plan *box.Plan, spec *specs.Spec, links map[string]string) (order *setup.Order, err error) {
 	if b.compile.Do(func() { b.invalid = b.compileFilter(spec.Linux.Seccomp) }); b.invalid != nil {
 		return nil, b.invalid
 	}
-	order := &setup.Order{
-		Spec:    spec,
+	order = &setup.Order{
+		Spec:    setup.Extract(spec),
 		Filter:  b.filter,
 		Files:   etcFiles(b.machine.Resolver(plan)),
-		Links:   host.links,
+		Links:   links,
 		Sources: len(plan.Binds),
 	}
 	if order.Nsjail, err = b.nsjail(); order.Nsjail != "" {
 		order.NsjailConfig = nsjailConfig(spec, b.kafel)
 	}
-	spec.Linux.Seccomp, spec.Linux.Resources = nil, nil // applied already, or from outside
 	return order, err
 }
 

@@ -58,7 +58,7 @@ func nsjailConfig(spec *specs.Spec, kafel string) string {
 	}
 
 	line("seccomp_string: %s", quote(kafel))
-	for _, variable := range process.Env {
+	for _, variable := range link.AgentEnv() {
 		line("envar: %s", quote(variable))
 	}
 	line("exec_bin { path: %s", quote(process.Args[0]))

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"langbox/box"
 	"langbox/internal/inside"
@@ -19,7 +20,7 @@ var systemDirs = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "
 // etcAllowed is what programs need of /etc, and holds no secret. A jail may be
 // the host's root, so file modes would protect nothing.
 var etcAllowed = []string{
-	"alternatives", "ld.so.cache", "ld-musl-*.path", "os-release", "localtime", "timezone",
+	"alternatives", "ld.so.cache", "ld-musl-*", "os-release", "localtime", "timezone",
 	"mime.types", "protocols", "services", "terminfo", "fonts", "ImageMagick-*", "matplotlibrc",
 	"python3.*", "perl", "java*", "R", "texmf", "libreoffice", "ca-certificates", "crypto-policies",
 }
@@ -85,11 +86,10 @@ func (u *userland) shareEtc() error {
 	}
 	defer etc.Close()
 	names, err := etc.Readdirnames(0)
-	slices.Sort(names)
 	for _, name := range names {
 		if slices.ContainsFunc(etcAllowed, func(pattern string) bool {
-			matched, _ := filepath.Match(pattern, name)
-			return matched
+			prefix, open := strings.CutSuffix(pattern, "*")
+			return name == pattern || open && strings.HasPrefix(name, prefix)
 		}) {
 			u.shareIfThere("/etc/" + name)
 		}

@@ -12,15 +12,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 
 	"langbox/internal/agent"
 	"langbox/internal/link"
 	"langbox/internal/setup"
 )
-
-// The set-up stage changes credentials per thread, and must do it on the one that calls exec.
-func init() { runtime.LockOSThread() }
 
 func main() {
 	if err := run(os.Args[1:]); err != nil {
@@ -32,9 +28,12 @@ func main() {
 func run(args []string) error {
 	switch {
 	case len(args) > 0 && args[0] == link.ModeSetup:
-		return setup.Run()
+		flags, err := setup.Run()
+		if err != nil {
+			return err
+		}
+		return agent.Run(flags)
 	case len(args) > 0 && args[0] == link.ModeAgent:
-		runtime.UnlockOSThread()
 		return agent.Run(args[1:])
 	default:
 		return errors.New("this program is started by langbox")

@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"runtime"
 	"slices"
 	"time"
 
@@ -27,8 +26,6 @@ const firstPatience = time.Minute
 
 // Run serves one daemon after another, and returns when the sandbox is to end.
 func Run(flags []string) error {
-	// One for the link and one for the reaper, which blocks in the kernel.
-	runtime.GOMAXPROCS(2)
 	if err := shield(); err != nil {
 		return err
 	}

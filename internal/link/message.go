@@ -18,11 +18,15 @@ const Version = 1
 // How the agent is started, as its first argument and the flags after it.
 const (
 	ModeAgent = "agent"
-	ModeSetup = "setup" // the jail's set-up stage, which ends by starting ModeAgent
+	ModeSetup = "setup" // the jail's set-up stage, which ends as ModeAgent begins
 
 	FlagEgress  = "--egress"  // open the sockets to which the network is redirected
 	FlagHandoff = "--handoff" // fetch the listener from HandoffPath instead of inheriting ListenerFD
 )
+
+// AgentEnv is the environment of the small binary. Commands get theirs with each [Spawn].
+// It has one processor for the link, and one for the reaper, which blocks in the kernel.
+func AgentEnv() []string { return []string{"GOMAXPROCS=2"} }
 
 // Where the agent finds the socket on which it listens.
 const (

@@ -58,7 +58,7 @@ func Explain(plan *box.Plan, err error) error {
 type Release func(pid int, stdin io.Writer) (env []string, err error)
 
 // Launch starts a sandbox whose first process is the small binary, as our own child.
-// It fills in attr's Path, Dir and Cgroups, and puts its Files after the listener.
+// It fills in attr's Path, Env, Dir and Cgroups, and puts its Files after the listener.
 func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, release Release) (box.Sandbox, error) {
 	stdin, order, err := os.Pipe()
 	if err != nil {
@@ -105,7 +105,7 @@ func (m *Machine) spawn(plan *box.Plan, attr spawn.Attr, stdin *os.File, entranc
 		return nil, fmt.Errorf("open the agent's log: %w", err)
 	}
 	defer unix.Close(log)
-	attr.Path, attr.Dir, attr.Cgroups = m.Agent, "/", entrances
+	attr.Path, attr.Env, attr.Dir, attr.Cgroups = m.Agent, link.AgentEnv(), "/", entrances
 	attr.Files = append(fds.List{int(stdin.Fd()), log, log, int(listener.Fd())}, attr.Files...)
 	pid, err := spawn.Start(&attr)
 	if err != nil {

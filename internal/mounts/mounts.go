@@ -96,11 +96,13 @@ func Ensure(root int, name string, isDir bool) (int, error) {
 	if !errors.Is(err, unix.ENOENT) || name == "/" {
 		return fd, err
 	}
-	parent, err := Ensure(root, path.Dir(name), true)
-	if err != nil {
-		return 0, err
+	parent := root
+	if dir := path.Dir(name); dir != "/" {
+		if parent, err = Ensure(root, dir, true); err != nil {
+			return 0, err
+		}
+		defer unix.Close(parent)
 	}
-	defer unix.Close(parent)
 	if isDir {
 		err = unix.Mkdirat(parent, path.Base(name), 0o755)
 	} else {

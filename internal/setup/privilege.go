@@ -3,37 +3,51 @@
 package setup
 
 import (
-	"cmp"
 	"errors"
 	"os"
+	"syscall"
 	"unsafe"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 )
 
-func dropCapabilities() error {
-	for capability := uintptr(0); ; capability++ {
-		err := unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0)
-		if errors.Is(err, unix.EINVAL) {
-			break // past the kernel's last
-		}
-		if err != nil {
-			return os.NewSyscallError("empty the bounding set", err)
+// Credentials, capabilities and filters are per thread. All of this acts on every thread.
+// The bounding set was emptied, and no_new_privs set, before this program began.
+
+func become(user specs.User) error {
+	if groups, _ := syscall.Getgroups(); len(groups) > 0 {
+		// Refused where the daemon is unprivileged. The groups are then the owner's own.
+		if err := syscall.Setgroups(nil); err != nil && !errors.Is(err, unix.EPERM) {
+			return os.NewSyscallError("setgroups", err)
 		}
 	}
-	var none [2]unix.CapUserData // the ambient set empties with these
-	return cmp.Or(
-		os.NewSyscallError("capset", unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0])),
-		os.NewSyscallError("set no_new_privs", unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)),
-	)
+	uid, gid := int(user.UID), int(user.GID)
+	if os.Getuid() == uid && os.Geteuid() == uid && os.Getgid() == gid && os.Getegid() == gid {
+		return nil
+	}
+	if err := syscall.Setgid(gid); err != nil {
+		return os.NewSyscallError("setgid", err)
+	}
+	return os.NewSyscallError("setuid", syscall.Setuid(uid))
+}
+
+func dropCapabilities() error {
+	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	none := new([2]unix.CapUserData) // the ambient set empties with these
+	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(none)), 0); errno != 0 {
+		return os.NewSyscallError("capset", errno)
+	}
+	return nil
 }
 
 func loadFilter(filter []byte) error {
+	const flags = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
 	program := unix.SockFprog{
 		Len:    uint16(len(filter) / unix.SizeofSockFilter),
 		Filter: (*unix.SockFilter)(unsafe.Pointer(unsafe.SliceData(filter))),
 	}
-	if _, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&program))); errno != 0 {
+	if _, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program))); errno != 0 {
 		return os.NewSyscallError("load the seccomp filter", errno)
 	}
 	return nil

@@ -2,13 +2,12 @@
 
 // Package setup is the privileged stage of a jail. It runs in the new
 // namespaces, builds the file tree and the network there, gives up its
-// capabilities, and is replaced by the agent or by nsjail.
+// capabilities, and either goes on as the agent or is replaced by nsjail.
 package setup
 
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -26,14 +25,14 @@ const FirstSourceFD = link.ListenerFD + 1
 
 // Capabilities are what the stage needs in its user namespace.
 func Capabilities() []uintptr {
-	return []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_DAC_OVERRIDE, unix.CAP_SETUID, unix.CAP_SETGID, unix.CAP_SETPCAP}
+	return []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_DAC_OVERRIDE, unix.CAP_SETUID, unix.CAP_SETGID}
 }
 
 // An Order is what the daemon writes to the stage's standard input, once the
 // process has its id mappings and its cgroup.
 type Order struct {
-	Spec   *specs.Spec
-	Filter []byte            // struct sock_filter, repeated; in place of Spec's
+	Spec   Spec
+	Filter []byte            // struct sock_filter, repeated
 	Files  map[string]string // to write in the root
 	Links  map[string]string // to make there
 
@@ -46,71 +45,72 @@ type Order struct {
 	NsjailConfig string
 }
 
-// Run carries out the order on standard input. It returns only on failure.
-// The caller must be on the main thread, and locked to it.
-func Run() error {
+// Spec is the part of an OCI spec that is applied from inside. Decoding the
+// whole would cost each start a millisecond, spent on reflecting over its types.
+type Spec struct {
+	Hostname      string
+	Root          specs.Root
+	Mounts        []specs.Mount
+	User          specs.User
+	Args          []string
+	Rlimits       []specs.POSIXRlimit
+	OwnNetwork    bool
+	ReadonlyPaths []string
+	MaskedPaths   []string
+}
+
+// Extract returns the part of spec that the stage applies.
+func Extract(spec *specs.Spec) Spec {
+	return Spec{
+		Hostname: spec.Hostname, Root: *spec.Root, Mounts: spec.Mounts,
+		User: spec.Process.User, Args: spec.Process.Args, Rlimits: spec.Process.Rlimits,
+		OwnNetwork:    slices.Contains(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace}),
+		ReadonlyPaths: spec.Linux.ReadonlyPaths, MaskedPaths: spec.Linux.MaskedPaths,
+	}
+}
+
+// Run carries out the order on standard input. With the built-in engine it
+// returns the agent's flags, in a process that has no privilege left.
+func Run() (flags []string, err error) {
 	var order Order
 	if err := json.NewDecoder(os.Stdin).Decode(&order); err != nil {
-		return fmt.Errorf("read the order: %w", err)
+		return nil, fmt.Errorf("read the order: %w", err)
 	}
-	spec := order.Spec
+	spec := &order.Spec
 	// Sources are opened while we are still the daemon's user, who can reach the state folder.
 	tree, err := openTree(&order)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	if err := become(spec.Process.User); err != nil {
-		return err
-	}
-	if err := configureNetwork(spec); err != nil {
-		return err
-	}
-	if err := tree.build(&order); err != nil {
-		return err
+	defer tree.close()
+	steps := []func() error{
+		func() error { return become(spec.User) },
+		func() error { return configureNetwork(spec) },
+		func() error { return tree.build(&order) },
 	}
 	if order.Nsjail != "" {
-		return startNsjail(&order)
+		steps = append(steps, func() error { return startNsjail(&order) })
 	}
-	return startAgent(&order, tree)
-}
-
-// become changes this thread alone, which is the one that will survive exec.
-func become(user specs.User) error {
-	// Refused where the daemon is unprivileged. The groups are then the owner's own.
-	if err := unix.Setgroups(nil); err != nil && !errors.Is(err, unix.EPERM) {
-		return os.NewSyscallError("setgroups", err)
-	}
-	if _, _, errno := unix.RawSyscall(unix.SYS_SETGID, uintptr(user.GID), 0, 0); errno != 0 {
-		return os.NewSyscallError("setgid", errno)
-	}
-	if _, _, errno := unix.RawSyscall(unix.SYS_SETUID, uintptr(user.UID), 0, 0); errno != 0 {
-		return os.NewSyscallError("setuid", errno)
-	}
-	return nil
-}
-
-func configureNetwork(spec *specs.Spec) error {
-	if !slices.Contains(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace}) {
-		return nil
-	}
-	return netns.Configure(slices.Contains(spec.Process.Args, link.FlagEgress))
-}
-
-func startAgent(order *Order, tree *tree) error {
-	process := order.Spec.Process
-	for _, step := range []func() error{
+	steps = append(steps,
 		tree.enter,
-		func() error { return os.NewSyscallError("sethostname", unix.Sethostname([]byte(order.Spec.Hostname))) },
-		func() error { return setRlimits(process.Rlimits) },
+		func() error { return os.NewSyscallError("sethostname", unix.Sethostname([]byte(spec.Hostname))) },
+		func() error { return setRlimits(spec.Rlimits) },
 		dropCapabilities,
 		func() error { return loadFilter(order.Filter) },
-	} {
+	)
+	for _, step := range steps {
 		if err := step(); err != nil {
-			return err
+			return nil, err
 		}
 	}
-	// Capabilities and filters are per thread. Exec leaves only this one.
-	return os.NewSyscallError("exec the agent", syscall.Exec(process.Args[0], process.Args, process.Env))
+	return spec.Args, nil
+}
+
+func configureNetwork(spec *Spec) error {
+	if !spec.OwnNetwork {
+		return nil
+	}
+	return netns.Configure(slices.Contains(spec.Args, link.FlagEgress))
 }
 
 func startNsjail(order *Order) error {

@@ -6,13 +6,16 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"langbox/internal/fds"
 	"langbox/internal/mounts"
 )
 
@@ -26,7 +29,6 @@ const (
 )
 
 // A tree is the jail's root and the detached mounts that are to go in it.
-// Its descriptors close at exec.
 type tree struct {
 	root    int         // -1 for an empty one
 	sources map[int]int // by index in the spec's mounts
@@ -46,7 +48,7 @@ func openTree(order *Order) (*tree, error) {
 			return nil, err
 		}
 	}
-	for _, device := range spec.Linux.ReadonlyPaths {
+	for _, device := range spec.ReadonlyPaths {
 		if t.devices[device], err = clonePath(device); err != nil {
 			return nil, err
 		}
@@ -62,7 +64,17 @@ func openTree(order *Order) (*tree, error) {
 			return nil, err
 		}
 	}
-	return t, nil
+	if order.Nsjail != "" {
+		return t, nil
+	}
+	// This process goes on as the agent, and /proc/1/exe must not lead to a writable file.
+	err = unix.MountSetattr(unix.AT_FDCWD, "/", unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+	return t, os.NewSyscallError("make the host's mounts read-only", err)
+}
+
+// close leaves the agent no handle on the tree.
+func (t *tree) close() {
+	fds.List(slices.Concat(slices.Collect(maps.Values(t.sources)), slices.Collect(maps.Values(t.devices)), []int{t.root})).Close()
 }
 
 func clonePath(name string) (int, error) {
@@ -76,10 +88,11 @@ func clonePath(name string) (int, error) {
 // cloneGiven reopens a source by name, as the kernel binds nothing from another
 // mount namespace, and checks that it is still the file that the daemon vetted.
 func cloneGiven(given int, name string, detached bool) (int, error) {
-	unix.CloseOnExec(given)
 	if detached {
+		unix.CloseOnExec(given)
 		return given, nil
 	}
+	defer unix.Close(given)
 	clone, err := clonePath(name)
 	if err != nil {
 		return 0, err
@@ -122,7 +135,7 @@ func (t *tree) build(order *Order) error {
 			return fmt.Errorf("mount %q: %w", m.Destination, err)
 		}
 	}
-	for _, name := range spec.Linux.MaskedPaths {
+	for _, name := range spec.MaskedPaths {
 		if err := t.mask(name); err != nil {
 			return fmt.Errorf("mask %s: %w", name, err)
 		}
@@ -152,6 +165,7 @@ func (t *tree) stage(forNsjail bool) (err error) {
 	if err != nil {
 		return err
 	}
+	defer unix.Close(host)
 	return mounts.Attach(host, t.root, point, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
 }
 
@@ -235,6 +249,7 @@ func (t *tree) mask(name string) error {
 	if err != nil {
 		return err
 	}
+	defer unix.Close(cover)
 	return mounts.Attach(t.root, cover, name, unix.MOUNT_ATTR_RDONLY)
 }
 

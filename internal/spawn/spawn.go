@@ -32,7 +32,7 @@ type Attr struct {
 
 	Cgroups    fds.List  // each an open cgroup.procs or tasks file, to which it adds itself
 	Namespaces uintptr   // CLONE_NEW* flags
-	Ambient    []uintptr // capabilities to carry across exec, in a new user namespace
+	Ambient    []uintptr // capabilities to carry across exec, in a new user namespace; it can gain no others
 	User       *box.User // nil keeps the caller's
 }
 
@@ -109,13 +109,20 @@ func (s *script) keepCapabilities(capabilities []uintptr) {
 	var sets [2]unix.CapUserData
 	for _, c := range capabilities {
 		set := &sets[c/32]
-		set.Permitted |= 1 << (c % 32)
-		set.Effective, set.Inheritable = set.Permitted, set.Permitted
+		set.Inheritable |= 1 << (c % 32)
+		set.Permitted = set.Inheritable
 	}
+	sets[0].Permitted |= 1 << unix.CAP_SETPCAP // only until exec
+	sets[0].Effective, sets[1].Effective = sets[0].Permitted, sets[1].Permitted
 	s.add("keep capabilities", unix.SYS_CAPSET, pin(s, &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}), pin(s, &sets))
 	for _, c := range capabilities {
 		s.add("keep capabilities", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, c)
 	}
+	// Both are per thread, and so cheapest while there is only one.
+	for c := uintptr(0); unix.Prctl(unix.PR_CAPBSET_READ, c, 0, 0, 0) == nil; c++ {
+		s.add("empty the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, c)
+	}
+	s.add("set no_new_privs", unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1)
 }
 
 func (s *script) become(user *box.User) {

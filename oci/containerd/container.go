@@ -73,6 +73,8 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	if err != nil {
 		return nil, err
 	}
+	env := spec.Process.Env
+	spec.Process.Env = link.AgentEnv() // an image's GODEBUG is not meant for it
 	if err := k.create(ctx, spec, base, placement); err != nil {
 		return nil, err
 	}
@@ -90,7 +92,7 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	if err := k.handOff(handoff); err != nil {
 		return nil, fmt.Errorf("reach the agent: %w", err)
 	}
-	return k.machine.Connect(ctx, k.plan, k.tree, spec.Process.Env, k.destroy)
+	return k.machine.Connect(ctx, k.plan, k.tree, env, k.destroy)
 }
 
 // furnish makes what the spec expects in the plan's folder.
