@@ -96,6 +96,12 @@ type Sandbox interface {
 	Close(ctx context.Context) error
 }
 
+// A Detacher is a [Sandbox] that can outlive its daemon.
+type Detacher interface {
+	// Detach lets go of the sandbox, which ends unless another daemon connects within patience.
+	Detach(patience time.Duration) error
+}
+
 // A Command is a script for a login shell: `sh -lc Script Args...`.
 type Command struct {
 	Script string            // of any length

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strconv"
 	"sync"
 	"syscall"
 	"time"
@@ -19,6 +20,7 @@ const shell = "/bin/sh"
 // NewUnlimited returns the Host backend for systems without cgroups, such as macOS.
 // It enforces no limit, and can end only what has stayed in a command's process group.
 func NewUnlimited() *Backend {
+	hideInheritedFiles()
 	return &Backend{
 		start: func(_ context.Context, plan *box.Plan, env []string) (box.Sandbox, error) {
 			if plan.Owner.UID != os.Geteuid() {
@@ -29,6 +31,16 @@ func NewUnlimited() *Backend {
 		probe: func(ctx context.Context) (box.Abilities, error) {
 			return box.Abilities{Cgroups: "this system has no cgroups, so no limit is enforced"}, exec.CommandContext(ctx, shell, "-c", ":").Run()
 		},
+	}
+}
+
+// hideInheritedFiles keeps from commands what the daemon's parent left open. Go's own files close on exec already.
+func hideInheritedFiles() {
+	open, _ := os.ReadDir("/dev/fd")
+	for _, entry := range open {
+		if fd, _ := strconv.Atoi(entry.Name()); fd > syscall.Stderr {
+			syscall.CloseOnExec(fd)
+		}
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -56,6 +57,8 @@ func (m *Machine) Connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 func (s *sandbox) Enforced() box.Enforced { return s.tree.Enforced() }
 
 func (s *sandbox) Dead() bool { return s.agent.Lost() }
+
+func (s *sandbox) Detach(patience time.Duration) error { return s.agent.Detach(patience) }
 
 func (s *sandbox) Close(ctx context.Context) error {
 	s.agent.Close()

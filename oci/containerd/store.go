@@ -15,6 +15,7 @@ import (
 
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/leases"
+	"github.com/containerd/containerd/v2/pkg/archive/compression"
 	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	"google.golang.org/grpc"
@@ -189,8 +190,12 @@ func (s *Store) Import(ctx context.Context, archive io.Reader, name string) (nam
 		return nil, err
 	}
 	err = s.leased(ctx, c, func(ctx context.Context) error {
-		records, err := c.Import(ctx, archive,
-			client.WithImportCompression(),
+		plain, err := compression.DecompressStream(archive)
+		if err != nil {
+			return fmt.Errorf("read the archive: %w", err)
+		}
+		defer plain.Close()
+		records, err := c.Import(ctx, plain,
 			client.WithImageRefTranslator(fullName),
 			client.WithSkipDigestRef(func(own string) bool { return own != "" }),
 			client.WithDigestRef(func(digest.Digest) string { return name }),

@@ -1,0 +1,205 @@
+// Package boxtest is the suite that every backend passes. Cases branch on what
+// a backend declares in its [box.Abilities], never on its name. The sandbox
+// needs sh, coreutils and python3.
+package boxtest
+
+import (
+	"context"
+	"crypto/rand"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"langbox/box"
+)
+
+// patience bounds every wait. It is no measure of speed.
+const patience = time.Minute
+
+// A Subject is a backend under test.
+type Subject struct {
+	Backend box.Backend
+	Owner   box.User
+	Image   string
+	Dir     string // where the suite may make folders; Owner can pass through it
+}
+
+type testCase struct {
+	name  string
+	needs func(box.Abilities) bool
+	run   func(*fixture)
+}
+
+func always(box.Abilities) bool     { return true }
+func isolated(a box.Abilities) bool { return a.Isolated }
+func limited(a box.Abilities) bool  { return a.Enforced.All() }
+
+// Run runs every case that the backend's abilities call for.
+func Run(t *testing.T, subject Subject) {
+	abilities, err := subject.Backend.Probe(t.Context())
+	if err != nil {
+		t.Fatalf("Probe: %v", err)
+	}
+	for _, group := range [][]testCase{commandCases, limitCases, confinementCases} {
+		for _, c := range group {
+			if c.needs(abilities) {
+				t.Run(c.name, func(t *testing.T) { c.run(newFixture(t, subject, abilities)) })
+			}
+		}
+	}
+}
+
+// A fixture is one sandbox, which starts on first use, and its workspace.
+type fixture struct {
+	*testing.T
+	Subject
+	abilities box.Abilities
+	plan      box.Plan
+	workspace string
+	sandbox   box.Sandbox
+}
+
+func newFixture(t *testing.T, subject Subject, abilities box.Abilities) *fixture {
+	spec := box.DefaultSpec()
+	f := &fixture{T: t, Subject: subject, abilities: abilities}
+	f.plan = box.Plan{
+		ID: strings.ToLower(rand.Text()[:16]), Label: t.Name(), Owner: subject.Owner,
+		Image: subject.Image, Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true,
+	}
+	f.plan.Dir = filepath.Join(subject.Dir, f.plan.ID)
+	f.check(os.Mkdir(f.plan.Dir, 0o700))
+	f.workspace = f.folder("workspace")
+	f.bind(f.workspace, box.WorkspacePath, false)
+	t.Cleanup(f.close)
+	return f
+}
+
+func (f *fixture) check(err error) {
+	f.Helper()
+	if err != nil {
+		f.Fatal(err)
+	}
+}
+
+// folder makes a host folder of the owner's, as LangBot would: for the owner alone.
+func (f *fixture) folder(name string) string {
+	dir := filepath.Join(f.Dir, f.plan.ID+"-"+name)
+	f.check(os.MkdirAll(dir, 0o700))
+	f.check(os.Chown(dir, f.Owner.UID, f.Owner.GID))
+	return dir
+}
+
+func (f *fixture) write(path, content string) {
+	f.check(os.WriteFile(path, []byte(content), 0o600))
+	f.check(os.Chown(path, f.Owner.UID, f.Owner.GID))
+}
+
+func (f *fixture) bind(source, target string, readOnly bool) {
+	file, err := os.Open(source)
+	f.check(err)
+	f.Cleanup(func() { _ = file.Close() })
+	f.plan.Binds = append(f.plan.Binds, box.Bind{Source: file, Target: target, ReadOnly: readOnly})
+}
+
+func (f *fixture) box() box.Sandbox {
+	f.Helper()
+	if f.sandbox == nil {
+		sandbox, err := f.Backend.Create(f.Context(), &f.plan)
+		f.check(err)
+		f.sandbox = sandbox
+	}
+	return f.sandbox
+}
+
+func (f *fixture) close() {
+	if f.sandbox != nil {
+		if err := f.sandbox.Close(context.Background()); err != nil {
+			f.Errorf("Close: %v", err)
+		}
+		f.sandbox = nil
+	}
+}
+
+func (f *fixture) start(cmd *box.Command) box.Process {
+	f.Helper()
+	if cmd.Dir == "" {
+		cmd.Dir = box.WorkspacePath
+	}
+	process, err := f.box().Start(f.Context(), cmd)
+	f.check(err)
+	return process
+}
+
+type result struct {
+	box.Exit
+	stdout, stderr string
+}
+
+func (f *fixture) finish(process box.Process) result {
+	f.Helper()
+	defer process.Release()
+	watchdog := time.AfterFunc(patience, func() { _ = process.Stop(0) })
+	var stdout, stderr strings.Builder
+	var streams sync.WaitGroup
+	streams.Go(func() { _, _ = io.Copy(&stdout, process.Stdout()) })
+	streams.Go(func() { _, _ = io.Copy(&stderr, process.Stderr()) })
+	streams.Wait()
+	exit, err := process.Wait()
+	f.check(err)
+	if !watchdog.Stop() {
+		f.Fatalf("the command hung; it wrote %q and %q", &stdout, &stderr)
+	}
+	return result{exit, strings.TrimSpace(stdout.String()), strings.TrimSpace(stderr.String())}
+}
+
+func (f *fixture) run(script string) result {
+	f.Helper()
+	return f.finish(f.start(&box.Command{Script: script}))
+}
+
+func (f *fixture) expectFrom(cmd *box.Command, want string) {
+	f.Helper()
+	if got := f.finish(f.start(cmd)); got.Code != 0 || got.stdout != want {
+		f.Errorf("%.200q gave status %d, %.200q and %.400q; want %q", cmd.Script, got.Code, got.stdout, got.stderr, want)
+	}
+}
+
+func (f *fixture) expect(script, want string) {
+	f.Helper()
+	f.expectFrom(&box.Command{Script: script}, want)
+}
+
+// refuse expects a script to fail with one of the usual ways to say no, and not for a typo.
+func (f *fixture) refuse(script string) {
+	f.Helper()
+	got := f.run(script)
+	for _, no := range []string{"Permission denied", "not permitted", "Read-only", "No such file", "not implemented", "unreachable"} {
+		if got.Code != 0 && strings.Contains(got.stderr, no) {
+			return
+		}
+	}
+	f.Errorf("%q gave status %d, %q and %q; want a refusal", script, got.Code, got.stdout, got.stderr)
+}
+
+func (f *fixture) await(what string, done func() bool) {
+	f.Helper()
+	for deadline := time.Now().Add(patience); !done(); time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			f.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+func (f *fixture) awaitFile(name string) {
+	f.Helper()
+	f.await(name+" exists", func() bool {
+		_, err := os.Stat(filepath.Join(f.workspace, name))
+		return err == nil
+	})
+}
+
+func python(program string) string { return "python3 - <<'PY'\n" + program + "\nPY" }

@@ -1,0 +1,111 @@
+package boxtest
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+
+	"langbox/box"
+)
+
+var confinementCases = []testCase{
+	{"no privilege, in commands or in any thread of the agent", isolated, func(f *fixture) {
+		f.expect(`cat /proc/self/status /proc/1/task/*/status | grep -E '^(Cap|NoNewPrivs|Seccomp:)' | tr -d '\t' | sort -u`,
+			"CapAmb:0000000000000000\nCapBnd:0000000000000000\nCapEff:0000000000000000\n"+
+				"CapInh:0000000000000000\nCapPrm:0000000000000000\nNoNewPrivs:1\nSeccomp:2")
+		f.refuse("unshare -U true")
+		f.refuse(python("import socket; socket.socket(socket.AF_PACKET, socket.SOCK_RAW)"))
+	}},
+	{"a user with a name, and a place for artifacts", isolated, func(f *fixture) {
+		f.expect(`test "$(whoami)" = "$USER" && hostname`, "langbox")
+		f.write(filepath.Join(f.plan.Dir, "artifacts", "added"), "later")
+		f.expect("cat "+box.ArtifactsPath+"/added", "later")
+		f.refuse("touch " + box.ArtifactsPath + "/x")
+	}},
+	{"the root is read-only", isolated, func(f *fixture) {
+		for _, path := range []string{"/x", "/usr/x", "/etc/x", "/dev/x"} {
+			f.refuse("touch " + path)
+		}
+		// The same mode as they have, in case it should work.
+		f.refuse("chmod 666 /dev/null")
+		f.refuse("chmod 555 /.langbox/agent")
+		f.refuse("chmod 444 /proc/cpuinfo")
+		f.expect("test -w /proc/sys/kernel/core_pattern || echo no", "no")
+	}},
+	{"a writable root is private", isolated, func(f *fixture) {
+		f.plan.ReadOnlyRoot = false
+		name := "/etc/boxtest-" + f.plan.ID
+		f.expect("echo x > "+name+" && mkdir /data && cat "+name, "x")
+		if os.Remove(name) == nil {
+			f.Errorf("%s appeared on the host", name)
+		}
+		f.expect(python(`bits = int(next(l for l in open('/proc/self/status') if l.startswith('CapBnd')).split()[1], 16)
+print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
+	}},
+	{"a writable mount below a read-only workspace", isolated, func(f *fixture) {
+		f.plan.Binds[0].ReadOnly = true
+		f.folder("workspace/skill")
+		f.bind(f.folder("skill"), "/workspace/skill", false)
+		notes := filepath.Join(f.folder("notes"), "notes.txt")
+		f.write(notes, "one file")
+		f.bind(notes, "/srv/deep/notes.txt", true)
+		f.refuse("touch /workspace/x")
+		f.expect("touch /workspace/skill/x && cat /srv/deep/notes.txt", "one file")
+		f.refuse("echo >> /srv/deep/notes.txt")
+	}},
+	{"a source swapped for a link is not followed", isolated, func(f *fixture) {
+		other := f.folder("other")
+		f.write(filepath.Join(other, "secret"), "secret")
+		f.check(os.Rename(f.workspace, f.workspace+"-moved"))
+		f.check(os.Symlink(other, f.workspace))
+		// Either is right: to mount the folder that was opened, or to notice and refuse.
+		if sandbox, err := f.Backend.Create(f.Context(), &f.plan); err == nil {
+			f.sandbox = sandbox
+			f.expect("ls /workspace", "")
+		}
+	}},
+	{"a mount point swapped for a link is not followed", isolated, func(f *fixture) {
+		f.check(os.Symlink("/usr", filepath.Join(f.workspace, "skill")))
+		f.bind(f.folder("skill"), "/workspace/skill", false)
+		if sandbox, err := f.Backend.Create(f.Context(), &f.plan); err == nil {
+			f.sandbox = sandbox
+			f.Error("the sandbox started")
+		}
+	}},
+	{"the host is out of sight", isolated, func(f *fixture) {
+		f.refuse("ls " + f.Dir)
+		f.expect("cat /proc/cmdline /proc/kallsyms; ls /sys", "devices")
+		f.expect("exec sh -c 'echo /proc/[0-9]*' | wc -w", "4") // the agent, two shells and wc
+	}},
+	{"no set-id files", isolated, func(f *fixture) {
+		f.expect("touch f && chmod 755 f", "")
+		f.refuse("chmod u+s f")
+		f.refuse("chmod g+s f")
+		f.refuse(python("import os; os.open('g', os.O_CREAT | os.O_WRONLY, 0o4755)"))
+		f.refuse(python("import os; os.open('.', os.O_TMPFILE | os.O_WRONLY, 0o4755)"))
+		f.refuse(python("import os; os.mknod('h', 0o104755)"))
+	}},
+	{"the agent cannot be killed or read", isolated, func(f *fixture) {
+		f.expect(python(`import ctypes, os
+libc = ctypes.CDLL(None)
+for signal in range(1, 65):
+    os.kill(1, signal)
+    libc.sigqueue(1, signal, None)`), "")
+		for _, path := range []string{"environ", "mem", "exe", "fd/3"} {
+			f.refuse("cat /proc/1/" + path)
+		}
+		f.expect("echo alive", "alive")
+	}},
+	{"with the network off there is only its own loopback", isolated, func(f *fixture) {
+		host, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+		f.check(err)
+		defer host.Close()
+		_, port, _ := net.SplitHostPort(host.Addr().String())
+		// It can bind the very port that the host has taken.
+		f.expect(python(fmt.Sprintf(`import socket
+server = socket.create_server(('127.0.0.1', %s))
+socket.create_connection(server.getsockname())
+print(len(open('/proc/net/route').readlines()[1:]), socket.if_nameindex()[0][1])`, port)), "0 lo")
+	}},
+}

@@ -1,0 +1,196 @@
+//go:build linux
+
+package tests
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	goruntime "runtime"
+	"runtime/debug"
+	"strings"
+	"sync"
+	"testing"
+
+	"langbox/box"
+	"langbox/box/boxtest"
+	"langbox/cgroups"
+	"langbox/hostexec"
+	"langbox/internal/config"
+	"langbox/internal/egress"
+	"langbox/internal/local"
+	"langbox/internal/statedir"
+	"langbox/jail"
+	"langbox/oci/containerd"
+	"langbox/runtime"
+)
+
+// newBackend returns a backend in this process, where the race detector sees it.
+func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
+	state, err := statedir.Open(scratch(tb))
+	check(tb, err)
+	machine := &local.Machine{
+		Agent: kit("langbox-agent"), State: state, Cgroups: &cgroups.Manager{},
+		Egress: &egress.Policy{MaxConnections: 8}, Log: slog.New(slog.DiscardHandler),
+	}
+	var backend box.Backend
+	switch engine {
+	case "host":
+		backend = hostexec.New(machine)
+	case "containerd":
+		backend = containerd.New(machine, sharedContainerd(tb).store(), "")
+	case jail.Nsjail:
+		needNsjail(tb)
+		fallthrough
+	default:
+		backend = jail.New(machine, engine, nil)
+	}
+	tb.Cleanup(func() {
+		check(tb, backend.Close(context.Background()))
+		check(tb, state.Close(cgroups.Reclaim))
+	})
+	return backend, state
+}
+
+func conform(t *testing.T, engine string, owner box.User) {
+	backend, _ := newBackend(t, engine)
+	abilities, err := backend.Probe(t.Context())
+	check(t, err)
+	// Or the suite would pass by leaving cases out.
+	equal(t, "Isolated", abilities.Isolated, engine != "host")
+	if !abilities.Enforced.All() {
+		t.Fatalf("not all limits are enforced: %s", abilities.Cgroups)
+	}
+	boxtest.Run(t, boxtest.Subject{Backend: backend, Owner: owner, Image: box.DefaultImage, Dir: scratch(t)})
+}
+
+func TestConformance(t *testing.T) {
+	for _, s := range engines {
+		t.Run(s.engine, func(t *testing.T) { conform(t, s.engine, box.CurrentUser()) })
+	}
+}
+
+func TestConformanceForAnotherOwner(t *testing.T) {
+	for _, s := range engines {
+		t.Run(s.engine, func(t *testing.T) { conform(t, s.engine, stranger) })
+	}
+}
+
+// delegated returns a wrapper that runs a command as the stranger, in cgroups below ours that are the stranger's.
+func delegated(t *testing.T) []string {
+	name := "delegated-" + filepath.Base(scratch(t))
+	dirs := strings.Fields(shell(t, `
+		if [ -e /sys/fs/cgroup/cgroup.controllers ]; then exit; fi
+		for c in memory pids cpu cpuacct; do
+			own=$(sed -nE "s/^[0-9]+:(.*,)?$c(,[^:]*)?://p" /proc/self/cgroup)
+			mkdir -p "/sys/fs/cgroup/$c$own/$1" && chown -R "$2" "/sys/fs/cgroup/$c$own/$1" && echo "/sys/fs/cgroup/$c$own/$1"
+		done`, name, fmt.Sprint(stranger.UID)))
+	if len(dirs) == 0 {
+		t.Skip("this delegates cgroup v1; the VM suite covers v2")
+	}
+	t.Cleanup(func() { shell(t, `for dir; do [ ! -e "$dir" ] || rmdir "$dir"; done`, dirs...) })
+	return []string{"sh", "-ec", fmt.Sprintf(`for dir in %s; do echo $$ > $dir/cgroup.procs; done; exec setpriv --reuid %d --regid %d --clear-groups "$@"`,
+		strings.Join(dirs, " "), stranger.UID, stranger.GID), "sh"}
+}
+
+func TestConformanceAsOrdinaryUser(t *testing.T) {
+	for _, engine := range []string{"builtin", "nsjail", "host"} {
+		t.Run(engine, func(t *testing.T) {
+			if engine == "nsjail" {
+				needNsjail(t)
+			}
+			argv := append(delegated(t), kit("tests"), "-test.v", "-test.run", "^TestConformance$/^"+engine+"$")
+			cmd := exec.Command(argv[0], argv[1:]...)
+			cmd.Dir = "/"
+			output, err := cmd.CombinedOutput()
+			if err != nil || !strings.Contains(string(output), "--- PASS: TestConformance/"+engine+"/streams") {
+				t.Errorf("%v\n%s", err, output)
+			}
+		})
+	}
+}
+
+// footprint is all that a session could leave behind.
+type footprint struct{ processes, mounts, cgroups, descriptors, goroutines, folders int }
+
+func measure(t *testing.T, state *statedir.Run) (f footprint) {
+	count := func(pattern string) int {
+		matches, _ := filepath.Glob(pattern)
+		return len(matches)
+	}
+	lists, _ := filepath.Glob("/proc/self/task/*/children") // zombies too
+	for _, list := range lists {
+		children, _ := os.ReadFile(list)
+		f.processes += len(strings.Fields(string(children)))
+	}
+	table, err := os.ReadFile("/proc/self/mountinfo")
+	check(t, err)
+	f.mounts, f.descriptors, f.folders = strings.Count(string(table), "\n"), count("/proc/self/fd/*"), count(state.Dir+"/*")
+	f.goroutines = goruntime.NumGoroutine()
+	return f
+}
+
+func TestThousandSessionsLeaveNothing(t *testing.T) {
+	backend, state := newBackend(t, "builtin")
+	r := &runtime.Runtime{Backends: []box.Backend{backend}, State: state, Operator: config.DefaultOperator(), IdleTTL: patience, Log: slog.New(slog.DiscardHandler)}
+	principal := r.NewPrincipal(runtime.Identity{User: box.CurrentUser(), Workdir: scratch(t)}, nil)
+	defer principal.Close()
+	workspace, err := principal.Enter(t.Context(), scope)
+	check(t, err)
+
+	const marker = "31415926"
+	var sandboxes sync.Map
+	cycle := func(i int) error {
+		id, spec := fmt.Sprint("s", i), box.DefaultSpec()
+		if i%20 == 0 {
+			spec.Network = box.NetworkOn
+		}
+		info, err := workspace.Create(t.Context(), id, &spec)
+		if err != nil {
+			return err
+		}
+		sandboxes.Store(info.SandboxID, nil)
+		job := &runtime.Job{Session: id, Spec: &spec, Command: &box.Command{Script: "sleep " + marker + " &", Dir: "/tmp"}, Stdout: io.Discard, Stderr: io.Discard}
+		if _, err := workspace.Run(t.Context(), job); err != nil {
+			return err
+		}
+		if i%10 == 0 {
+			if _, err := workspace.StartProcess(t.Context(), id, &runtime.ProcessSpec{ID: "p", Command: "cat", Dir: "/tmp"}); err != nil {
+				return err
+			}
+		}
+		return workspace.Delete(t.Context(), id)
+	}
+	check(t, cycle(0)) // the poller and the probe are made once
+	goruntime.GC()
+	before := measure(t, state)
+	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // or a finalizer would close a leaked descriptor
+
+	const sessions, workers = 1000, 4
+	var work sync.WaitGroup
+	for worker := range workers {
+		work.Go(func() {
+			for i := worker; i < sessions && !t.Failed(); i += workers {
+				if err := cycle(i); err != nil {
+					t.Error(err)
+				}
+			}
+		})
+	}
+	work.Wait()
+
+	await(t, "the goroutines have ended", func() bool { return goruntime.NumGoroutine() <= before.goroutines })
+	after := measure(t, state)
+	after.goroutines = before.goroutines
+	for _, dir := range cgroupsOf(t, "") {
+		if _, ours := sandboxes.Load(strings.TrimPrefix(filepath.Base(dir), "langbox-")); ours {
+			after.cgroups++
+		}
+	}
+	after.processes += len(processesWith("sleep\x00" + marker))
+	equal(t, "the footprint", after, before)
+}

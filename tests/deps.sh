@@ -1,0 +1,19 @@
+#!/bin/bash
+# Installs the Debian packages that the tests need, if any is missing.
+set -euo pipefail
+packages=(
+	containerd runc docker-registry mmdebstrap qemu-system-x86 e2fsprogs systemd
+	iproute2 gcc libc6-dev curl ca-certificates python3 python3-pip
+)
+[[ -x /usr/bin/node ]] || packages+=(nodejs)
+missing=()
+for package in "${packages[@]}"; do
+	[[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+done
+# The fixtures are built from apt's lists, so those are needed either way.
+if ((${#missing[@]})) || [[ -z $(apt-get indextargets 'Created-By: Packages') ]]; then
+	apt-get update -q
+fi
+if ((${#missing[@]})); then
+	DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
+fi

@@ -1,0 +1,166 @@
+//go:build linux
+
+package tests
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"langbox/box"
+	"langbox/internal/link"
+)
+
+// agentOf returns the pid of a sandbox's agent, on cgroup v1 or v2.
+func agentOf(tb testing.TB, sandbox string) int {
+	for _, dir := range cgroupsOf(tb, sandbox) {
+		members, _ := os.ReadFile(dir + "/agent/cgroup.procs")
+		for member := range strings.FieldsSeq(string(members)) {
+			if line, _ := os.ReadFile("/proc/" + member + "/cmdline"); strings.Contains(string(line), "agent\x00") {
+				pid, err := strconv.Atoi(member)
+				check(tb, err)
+				return pid
+			}
+		}
+	}
+	tb.Fatal("no agent found")
+	return 0
+}
+
+func TestAKilledDaemonsSandboxesEndAndAreSweptUp(t *testing.T) {
+	forEach(t, engines, func(t *testing.T, s setting) {
+		other := startDaemon(t, s)
+		other.expect(`echo kept > "${TMPDIR:-/tmp}/f"`, "")
+
+		d := startDaemon(t, s)
+		sandbox := d.create()
+		d.expect("mkdir -p ~/d/e && chmod 0 ~/d/e ~/d; setsid sleep 27182818 >/dev/null 2>&1 &", "")
+		await(t, "the child runs", func() bool { return len(processesWith("sleep\x0027182818")) > 0 })
+		d.kill()
+		await(t, "the child has ended", func() bool { return len(processesWith("sleep\x0027182818")) == 0 })
+
+		next := startDaemon(t, d.setting)
+		next.status()
+		await(t, "its cgroups and folders are gone", func() bool {
+			folders, _ := filepath.Glob(d.dir + "/state/runs/*/" + sandbox)
+			return len(cgroupsOf(t, sandbox))+len(folders) == 0
+		})
+		if s.engine == "containerd" {
+			for _, kind := range []string{"containers", "snapshots", "tasks"} {
+				equal(t, "it is among the "+kind, strings.Contains(fmt.Sprint(shared.list(t, kind)), sandbox), false)
+			}
+		}
+		other.expect(`cat "${TMPDIR:-/tmp}/f"`, "kept")
+	})
+}
+
+func TestTwoDaemonsCanShareAStateFolder(t *testing.T) {
+	d := startDaemon(t, setting{engine: "containerd"})
+	d.expect("echo kept > /tmp/f", "")
+	equal(t, "the status of a run beside it", d.invoke(t, "", "run", "true").code, 0)
+	d.expect("cat /tmp/f", "kept")
+}
+
+func TestADeadSandboxIsMadeAnew(t *testing.T) {
+	forEach(t, engines, func(t *testing.T, s setting) {
+		d := startDaemon(t, s)
+		first := d.create()
+		d.startProcess("p", "sleep 300")
+		check(t, syscall.Kill(agentOf(t, first), syscall.SIGKILL))
+		mentions(t, d.awaitExit("p").Stderr, "ended with its sandbox")
+		d.expect("echo alive", "alive")
+		equal(t, "it is the same sandbox", d.create() == first, false)
+		equal(t, "the old one's cgroups", len(cgroupsOf(t, first)), 0)
+	})
+}
+
+func TestTheAgentHoldsNothingOfTheHost(t *testing.T) {
+	forEach(t, engines[:3], func(t *testing.T, s setting) {
+		d := startDaemon(t, s)
+		agent := agentOf(t, d.create())
+		d.expect("true", "")
+		held, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", agent))
+		for _, fd := range held {
+			target, _ := os.Readlink(fd)
+			if info, err := os.Stat(fd); err == nil && info.IsDir() || strings.Contains(target, "cgroup") {
+				t.Errorf("the agent holds %s", target)
+			}
+		}
+		mentions(t, os.Chmod(fmt.Sprintf("/proc/%d/exe", agent), 0o555), "read-only")
+	})
+}
+
+// Every way to end a command ends what has left its session too.
+func TestNoEndLeavesAProcess(t *testing.T) {
+	const marker, escape = "sleep\x0016180339", "(trap '' TERM; setsid sleep 16180339 &); sleep 300"
+	running := func() bool { return len(processesWith(marker)) > 0 }
+	forEach(t, []setting{{engine: "builtin"}, {engine: "host"}}, func(t *testing.T, s setting) {
+		d := startDaemon(t, s)
+		inBackground := func() { go func() { _, _ = d.try(escape) }() }
+		for _, c := range []struct {
+			name       string
+			begin, end func()
+		}{
+			{"timeout", func() { go func() { _, _ = d.try(escape, fields{"timeout_sec": 2}) }() }, func() {}},
+			{"stop", func() { d.startProcess("q", escape) }, func() {
+				d.must("box_stop_managed_process", fields{"session_id": "s", "process_id": "q"}, nil)
+			}},
+			{"delete", inBackground, func() { d.must("box_delete_session", fields{"session_id": "s"}, nil) }},
+			{"shutdown", inBackground, func() { d.must("box_shutdown", fields{}, nil) }},
+		} {
+			d.create()
+			d.startProcess("p", "cat") // keeps a timeout from deleting the session
+			c.begin()
+			await(t, "it runs, before "+c.name, running)
+			c.end()
+			await(t, "it has ended, after "+c.name, func() bool { return !running() })
+		}
+		conn := d.connect()
+		inBackground()
+		await(t, "it runs", running)
+		check(t, conn.CloseNow())
+		await(t, "it has ended with its connection", func() bool { return !running() })
+	})
+}
+
+func TestANewDaemonCanTakeOverAnAgent(t *testing.T) {
+	backend, state := newBackend(t, "builtin")
+	plan := &box.Plan{Owner: box.CurrentUser(), Network: box.NetworkOn, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	var err error
+	plan.ID, plan.Dir, err = state.NewSandbox()
+	check(t, err)
+	sandbox, err := backend.Create(t.Context(), plan)
+	check(t, err)
+	defer func() { check(t, sandbox.Close(context.Background())) }()
+	process, err := sandbox.Start(t.Context(), &box.Command{Script: "cat; exit 5", Dir: "/", Stdin: true, Budget: &plan.Limits})
+	check(t, err)
+	check(t, sandbox.(box.Detacher).Detach(patience))
+	<-process.Done()
+	check(t, process.Stdin().Close()) // as the first daemon's exit would
+
+	agent, err := link.Dial(t.Context(), plan.Dir+"/agent.sock")
+	check(t, err)
+	defer agent.Close()
+	defer agent.Egress.Close()
+	equal(t, "the network's sockets", len(agent.Egress), 2)
+	equal(t, "the processes handed back", len(agent.Inherited), 1)
+	cat := agent.Inherited[0]
+	stdout, stdin := os.NewFile(uintptr(cat.Files[0]), "stdout"), os.NewFile(uintptr(cat.Files[2]), "stdin")
+	defer stdout.Close()
+	cat.Files[1:2].Close()
+	_, err = io.WriteString(stdin, "still here\n")
+	check(t, err)
+	line, _ := bufio.NewReader(stdout).ReadString('\n')
+	equal(t, "the echo", line, "still here\n")
+	check(t, stdin.Close())
+	cat.Drop(link.Drop{StdinOnly: true})
+	code, _ := cat.Wait()
+	equal(t, "its status", code, 5)
+}

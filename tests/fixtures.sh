@@ -1,0 +1,74 @@
+#!/bin/bash
+# fixtures.sh NAME
+# Prints the path of something that the tests need, and builds it from Debian's
+# packages, as root, if the cache does not have it yet.
+#   rootfs  a tar of a small Debian, the layer of the test image
+#   guest   a folder with the kernel and disk of the test VM
+set -euo pipefail
+cache=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}
+mkdir -p "$cache"
+tmp=$(mktemp -d "$cache/tmp.XXXXXX")
+trap 'rm -rf --one-file-system "$tmp"' EXIT
+
+# bootstrap TARGET PACKAGES, from the Debian suites that this machine's apt uses.
+bootstrap() {
+	local sources
+	# shellcheck disable=SC2016
+	sources=$(apt-get indextargets --format 'deb $(REPO_URI) $(RELEASE) main' \
+		'Created-By: Packages' 'Origin: Debian' 'Component: main' | sort -u)
+	[[ $sources ]] || { echo "apt knows no Debian mirror; run apt-get update" >&2; exit 1; }
+	mmdebstrap --quiet --variant=apt --dpkgopt=force-unsafe-io --include="$2" \
+		--dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+		"$(. /etc/os-release && echo "$VERSION_CODENAME")" "$1" - <<<"$sources" >&2
+}
+
+rootfs() {
+	bootstrap "$tmp/rootfs.tar" python3,python3-pip,nodejs,curl,ca-certificates
+	mv "$tmp/rootfs.tar" "$1"
+}
+
+guest() {
+	local root=$tmp/root
+	bootstrap "$root" linux-image-cloud-amd64,tiny-initramfs,kmod,systemd-sysv,dbus,dbus-user-session,containerd,runc,crun,busybox-static,iproute2,procps
+	echo guest >"$root/etc/hostname"
+	echo '127.0.0.1 localhost guest' >"$root/etc/hosts"
+	: >"$root/etc/resolv.conf"
+	chroot "$root" useradd -m -u 1000 tester
+	systemctl --quiet --root="$root" disable containerd e2scrub_reap
+	systemctl --quiet --root="$root" mask getty.target timers.target
+	# There is no udev, so name the drivers.
+	printf '%s\n' virtio_pci virtio_blk virtio_console overlay >"$root/etc/modules-load.d/guest.conf"
+	cat >"$root/etc/systemd/system/guest.service" <<-'UNIT'
+		[Unit]
+		Requires=multi-user.target
+		After=multi-user.target
+		SuccessAction=poweroff-immediate
+		FailureAction=poweroff-immediate
+		[Service]
+		Type=oneshot
+		User=root
+		OOMPolicy=continue
+		TimeoutStopSec=1
+		ExecStart=/usr/local/sbin/guest-main
+	UNIT
+	install -m 755 /dev/stdin "$root/usr/local/sbin/guest-main" <<-'MAIN'
+		#!/bin/bash
+		mkdir -p /share && mount /dev/vda /share && cd /share || exit
+		echo started >/dev/vport*p2
+		# A virtio port can be open only once, so the script gets a pipe.
+		exec 3> >(cat >/dev/vport*p1); copier=$!
+		bash guest.sh >&3 2>&3 3>&-
+		echo $? >/dev/vport*p2
+		exec 3>&-; timeout 2 tail -s .05 --pid=$copier -f /dev/null
+	MAIN
+	mkdir "$tmp/guest"
+	cp "$root"/boot/vmlinuz-* "$tmp/guest/vmlinuz"
+	mke2fs -q -t ext4 -d "$root" "$tmp/guest/root.img" 3G >/dev/null
+	mv "$tmp/guest" "$1"
+}
+
+[[ $# == 1 && $1 =~ ^(rootfs|guest)$ ]] || { echo "usage: fixtures.sh rootfs|guest" >&2; exit 2; }
+# A change to the recipe changes the name, so a stale fixture is never used.
+path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
+{ flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"
+echo "$path"

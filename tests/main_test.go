@@ -1,0 +1,187 @@
+//go:build linux
+
+// Package tests drives langbox as its users do, against real namespaces,
+// cgroups, containerd and registries. It needs root.
+package tests
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/netns"
+	"langbox/internal/proc"
+	"langbox/internal/statedir"
+)
+
+// patience bounds every wait. It is no measure of speed.
+const patience = 2 * time.Minute
+
+// Variables by which the suite talks to copies of itself.
+const (
+	kitVariable    = "LANGBOX_TEST_KIT" // a folder that all can read, with langbox, langbox-agent, rootfs.tar and perhaps nsjail
+	sealedVariable = "LANGBOX_TEST_SEALED"
+)
+
+// stranger is an ordinary user that no machine has.
+var stranger = box.User{UID: 54321, GID: 54321}
+
+func kit(name string) string { return filepath.Join(os.Getenv(kitVariable), name) }
+
+// TestMain builds the kit, and then runs the tests in network and mount namespaces
+// of their own: no packet can leave, and nothing is left in the machine's /run.
+func TestMain(m *testing.M) {
+	var err error
+	switch {
+	case os.Getenv(echoVariable) != "":
+		serveEcho()
+	case os.Getenv(kitVariable) == "":
+		err = runSealed()
+	case os.Getenv(sealedVariable) != "":
+		err = cmp.Or(os.Unsetenv(sealedVariable), netns.Configure(false), unix.Mount("tmpfs", "/run", "tmpfs", 0, "mode=755"))
+		fallthrough
+	default:
+		if err == nil {
+			code := m.Run()
+			stopSharedContainerd()
+			os.Exit(code)
+		}
+	}
+	if failed, ok := errors.AsType[*exec.ExitError](err); ok && failed.ExitCode() > 0 {
+		os.Exit(failed.ExitCode())
+	}
+	if err != nil {
+		fmt.Println("FAIL:", err)
+		os.Exit(1)
+	}
+}
+
+func runSealed() error {
+	if os.Geteuid() != 0 {
+		return errors.New("these tests need root: run `make test`")
+	}
+	dir, err := os.MkdirTemp("", "langbox-kit")
+	if err != nil {
+		return err
+	}
+	defer statedir.Remove(dir) //nolint:errcheck // the tests' own result matters more
+	if err := cmp.Or(os.Chmod(dir, 0o755), buildKit(dir)); err != nil {
+		return err
+	}
+	sealed := exec.Command(filepath.Join(dir, "tests"), os.Args[1:]...)
+	sealed.Stdout, sealed.Stderr = os.Stdout, os.Stderr
+	sealed.Env = append(os.Environ(), kitVariable+"="+dir, sealedVariable+"=1", "PATH="+dir+":/usr/sbin:/usr/bin:/sbin:/bin")
+	sealed.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET}
+	return sealed.Run()
+}
+
+func buildKit(dir string) error {
+	build := "make -s -C .. build OUT=$1/langbox"
+	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		build = "make -s -C .. agent && go build -race -tags netgo,osusergo -o $1/langbox ../cmd/langbox"
+	}
+	script := build + `
+		cp ../internal/agentbin/built/*/langbox-agent "$1"
+		cp "$2" "$1/tests"
+		rootfs=$(./fixtures.sh rootfs) && ln -s "$rootfs" "$1/rootfs.tar"
+		if nsjail=$(command -v nsjail); then cp "$nsjail" "$1"; fi
+		test -x "$1/langbox" -a -e "$1/rootfs.tar"`
+	if output, err := exec.Command("sh", "-ec", script, "sh", dir, os.Args[0]).CombinedOutput(); err != nil {
+		return fmt.Errorf("build the kit: %v\n%s", err, output) //nolint:errorlint // not the tests' exit status
+	}
+	return nil
+}
+
+func check(tb testing.TB, err error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+func equal[T comparable](tb testing.TB, what string, got, want T) {
+	tb.Helper()
+	if got != want {
+		tb.Errorf("%s is %.600s, want %.600s", what, fmt.Sprintf("%#v", got), fmt.Sprintf("%#v", want))
+	}
+}
+
+// mentions expects text, or an error's, to hold every one of the parts.
+func mentions(tb testing.TB, text any, parts ...string) {
+	tb.Helper()
+	for _, part := range parts {
+		if !strings.Contains(fmt.Sprint(text), part) {
+			tb.Errorf("%q is missing from: %.2000v", part, text)
+		}
+	}
+}
+
+func await(tb testing.TB, what string, done func() bool) {
+	tb.Helper()
+	if !proc.Await(patience, done) {
+		tb.Fatalf("gave up waiting until %s", what)
+	}
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// scratch is like TempDir, but any user can pass through it, and its name is short enough for a socket.
+func scratch(tb testing.TB) string {
+	dir, err := os.MkdirTemp("", "lb")
+	check(tb, err)
+	tb.Cleanup(func() { check(tb, statedir.Remove(dir)) })
+	check(tb, os.Chmod(dir, 0o755))
+	return dir
+}
+
+func writeFile(tb testing.TB, path, content string) {
+	tb.Helper()
+	check(tb, cmp.Or(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o644)))
+}
+
+// shell runs a script on the host, and returns its output.
+func shell(tb testing.TB, script string, args ...string) string {
+	tb.Helper()
+	output, err := exec.Command("sh", append([]string{"-ec", script, "sh"}, args...)...).CombinedOutput()
+	if err != nil {
+		tb.Fatalf("%s: %v\n%s", script, err, output)
+	}
+	return strings.TrimSpace(string(output))
+}
+
+func needNsjail(tb testing.TB) {
+	if !exists(kit("nsjail")) {
+		tb.Skip("nsjail is not on PATH")
+	}
+}
+
+// processesWith lists the live processes whose command line holds marker.
+func processesWith(marker string) (pids []string) {
+	lines, _ := filepath.Glob("/proc/[0-9]*/cmdline")
+	for _, path := range lines {
+		if line, _ := os.ReadFile(path); strings.Contains(string(line), marker) {
+			pids = append(pids, filepath.Base(filepath.Dir(path)))
+		}
+	}
+	return pids
+}
+
+// cgroupsOf lists the cgroups of a sandbox, in every hierarchy.
+func cgroupsOf(tb testing.TB, sandbox string) []string {
+	return strings.Fields(shell(tb, `find /sys/fs/cgroup -type d -name "langbox-$1*" -prune -print 2>/dev/null || true`, sandbox))
+}

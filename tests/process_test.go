@@ -1,0 +1,109 @@
+//go:build linux
+
+package tests
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/coder/websocket"
+)
+
+// rpcServer answers each request with as many bytes as it asks for, and puts the id last, as the TypeScript SDK does.
+const rpcServer = `exec python3 -c '
+import json, sys
+for line in sys.stdin:
+    request = json.loads(line)
+    print(json.dumps({"result": "x" * request["params"], "jsonrpc": "2.0", "id": request["id"]}), flush=True)'`
+
+func exchange(tb testing.TB, conn *websocket.Conn, message string) string {
+	tb.Helper()
+	check(tb, conn.Write(tb.Context(), websocket.MessageText, []byte(message)))
+	_, reply, err := conn.Read(tb.Context())
+	check(tb, err)
+	return string(reply)
+}
+
+func TestRelay(t *testing.T) {
+	forEach(t, engines, func(t *testing.T, s setting) {
+		d := startDaemon(t, s)
+		d.create()
+		d.startProcess("p", rpcServer)
+		conn := d.attach("s", "p")
+		for id, size := range []int{1, 500_000, 30 << 20, 2} {
+			var reply struct {
+				ID     int
+				Result string
+				Error  struct{ Message string }
+			}
+			check(t, json.Unmarshal([]byte(exchange(t, conn, fmt.Sprintf(`{"id":%d,"method":"m","params":%d}`, id, size))), &reply))
+			equal(t, "the id", reply.ID, id)
+			if size > 1<<20 {
+				mentions(t, reply.Error.Message, "exceeds the limit of 1048576 bytes")
+			} else {
+				equal(t, "the size", len(reply.Result), size)
+			}
+		}
+		d.must("box_stop_managed_process", fields{"session_id": "s", "process_id": "p"}, nil)
+		_, _, err := conn.Read(t.Context())
+		equal(t, "how the relay closed", websocket.CloseStatus(err), websocket.StatusNormalClosure)
+	})
+}
+
+func TestEachProcessHasItsOwnBudget(t *testing.T) {
+	const hold = `exec python3 -c "import sys; x = b'x' * (%d << 20); print(sys.stdin.readline(), end='', flush=True); sys.stdin.read()"`
+	forEach(t, engines, func(t *testing.T, s setting) {
+		d := startDaemon(t, s)
+		d.create(fields{"memory_mb": 128})
+		// Together they hold more than the session's size, and more than its first top allowed.
+		for _, id := range []string{"a", "b", "c"} {
+			d.startProcess(id, fmt.Sprintf(hold, 90))
+			equal(t, "the echo", exchange(t, d.attach("s", id), "{}"), "{}")
+		}
+		d.startProcess("hog", fmt.Sprintf(hold, 200))
+		hog := d.awaitExit("hog")
+		equal(t, "the hog's status", hog.ExitCode, 137)
+		mentions(t, hog.Stderr, "128 MB", "default_memory_mb")
+		for _, id := range []string{"a", "b", "c"} {
+			equal(t, "the status of "+id, d.processState(id).Status, "running")
+		}
+	})
+}
+
+func TestAFloodOnStandardErrorIsBounded(t *testing.T) {
+	d := startDaemon(t, setting{engine: "builtin"})
+	d.create()
+	d.startProcess("p", "yes noise | head -c 100000000 >&2; echo the end >&2")
+	preview := d.awaitExit("p").Stderr
+	equal(t, "the preview's length", len(preview), 4000)
+	equal(t, "it has the end", strings.HasSuffix(preview, "the end"), true)
+	equal(t, "the log has any of it", strings.Contains(d.log(), "noise"), false)
+}
+
+func TestAPreloadedLibraryIsInsideTheLimits(t *testing.T) {
+	forEach(t, engines, func(t *testing.T, s setting) {
+		d := startDaemon(t, s)
+		small := fields{"memory_mb": 64}
+		d.create(small)
+		shell(t, `gcc -shared -fPIC -x c -o "$1/hog.so" - <<'END'
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+__attribute__((constructor)) static void first(void) {
+	for (int fd = 3; fd < 1024; fd++)
+		if (fcntl(fd, F_GETFD) >= 0) write(1, "open ", 5);
+	char *volatile held = malloc(200 << 20);
+	memset(held, 1, 200 << 20);
+	write(1, "held", 4);
+}
+END`, d.workspace)
+		got := d.exec("true", small, fields{"env": fields{"LD_PRELOAD": "./hog.so"}})
+		if got.ExitCode != 137 || got.Stdout != "" || got.LimitHit != "memory" || got.Peak == 0 || got.CPUTime == 0 {
+			t.Errorf("got %+v", got)
+		}
+		mentions(t, got.Stderr, "64 MB")
+	})
+}

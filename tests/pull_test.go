@@ -1,0 +1,189 @@
+//go:build linux
+
+package tests
+
+import (
+	"bytes"
+	"context"
+	"encoding/base64"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"os/exec"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"langbox/oci/containerd"
+	"langbox/rpc/wire"
+)
+
+// A registry is Debian's docker-registry, behind a front through which a test can watch and misbehave.
+type registry struct {
+	*httptest.Server
+	backend    string
+	layerPulls atomic.Int32
+	intercept  atomic.Pointer[func(w http.ResponseWriter, r *http.Request, isLayer bool) (handled bool)]
+	layer      string
+}
+
+func newRegistry(t *testing.T) *registry {
+	dir := scratch(t)
+	r := &registry{backend: "127.0.0.1:5000"} // the tests have a network of their own
+	writeFile(t, dir+"/config.yml", fmt.Sprintf("version: 0.1\nstorage:\n  filesystem:\n    rootdirectory: %s\nhttp:\n  addr: %s\n  relativeurls: true\n", dir, r.backend))
+	server := exec.Command("docker-registry", "serve", dir+"/config.yml")
+	check(t, server.Start())
+	t.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
+	await(t, "the registry answers", func() bool { return r.send(t, http.MethodGet, "/v2/", "", nil) != nil })
+
+	forward := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: r.backend})
+	r.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		isLayer := request.Method == http.MethodGet && strings.HasSuffix(request.URL.Path, r.layer)
+		if isLayer {
+			r.layerPulls.Add(1)
+		}
+		if intercept := r.intercept.Load(); intercept == nil || !(*intercept)(w, request, isLayer) {
+			forward.ServeHTTP(w, request)
+		}
+	}))
+	t.Cleanup(r.Close)
+	return r
+}
+
+func (r *registry) host() string { return r.Listener.Addr().String() }
+
+// send returns nil unless the registry accepts the request.
+func (r *registry) send(t *testing.T, method, path, mediaType string, body []byte) http.Header {
+	request, err := http.NewRequest(method, "http://"+r.backend+path, bytes.NewReader(body))
+	check(t, err)
+	request.Header.Set("Content-Type", mediaType)
+	reply, err := http.DefaultClient.Do(request)
+	if err != nil || reply.Body.Close() != nil || reply.StatusCode >= 300 {
+		return nil
+	}
+	return reply.Header
+}
+
+func (r *registry) push(t *testing.T, repository string, i image) {
+	r.layer = digest.FromBytes(i.layer).String()
+	for _, blob := range [][]byte{i.layer, i.config(t)} {
+		upload := r.send(t, http.MethodPost, "/v2/"+repository+"/blobs/uploads/", "", nil).Get("Location")
+		r.send(t, http.MethodPut, upload+"&digest="+digest.FromBytes(blob).String(), "application/octet-stream", blob)
+	}
+	if r.send(t, http.MethodPut, "/v2/"+repository+"/manifests/latest", ocispec.MediaTypeImageManifest, i.manifest(t)) == nil {
+		t.Fatal("the registry refused the image")
+	}
+}
+
+func pullFixture(t *testing.T, repository string) (*registry, *containerdServer, setting) {
+	r, c := newRegistry(t), newContainerd(t)
+	t.Cleanup(c.destroy)
+	r.push(t, repository, shellOnly(t))
+	return r, c, setting{engine: "containerd", socket: c.socket}
+}
+
+func TestAPullStartsAtInitAndOutlivesItsCallers(t *testing.T) {
+	r, _, s := pullFixture(t, "app")
+	gate := make(chan struct{})
+	r.intercept.Store(new(func(_ http.ResponseWriter, _ *http.Request, isLayer bool) bool {
+		if isLayer {
+			<-gate
+		}
+		return false
+	}))
+	d, image := launchDaemon(t, s), fields{"image": r.host() + "/app"}
+	conn := d.connect()
+	d.must("box_init", fields{"backend": "docker", "local": fields{"host_root": d.dir + "/box", "image": image["image"]}}, nil)
+	await(t, "the pull has begun", func() bool { return r.layerPulls.Load() == 1 })
+
+	for i := range 3 {
+		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+		err := d.peer.Call(ctx, "box_create_session", &wire.Context{Instance: instance, Workspace: "w", Generation: 1}, d.spec(image, fields{"session_id": fmt.Sprint(i)}), nil)
+		cancel()
+		mentions(t, err, "deadline")
+	}
+	check(t, conn.CloseNow())
+	d.connect()
+	d.must("box_delete_session", fields{"session_id": "0"}, nil)
+	close(gate)
+	d.expect("echo pulled", "pulled", image, fields{"session_id": "1"})
+	equal(t, "the downloads of the layer", r.layerPulls.Load(), 1)
+}
+
+func TestAFailedPullNamesItsStepAndLeavesNothing(t *testing.T) {
+	r, c, _ := pullFixture(t, "app")
+	store := c.store()
+	defer store.Close()
+	store.Registries.StallTimeout = time.Second
+	fail := func(image string, says ...string) {
+		t.Helper()
+		_, err := store.Pull(t.Context(), r.host()+"/"+image, func(containerd.Progress) {})
+		mentions(t, err, append(says, r.host()+"/"+image)...)
+		for _, kind := range []string{"images", "snapshots", "content", "leases"} {
+			equal(t, "the "+kind+" left", fmt.Sprint(c.list(t, kind)), "[]")
+		}
+		equal(t, "the downloads left", shell(t, `ctr --address "$1" --namespace langbox content active | tail -n +2`, c.socket), "")
+	}
+	fail("missing", ": resolve: ", "not found")
+
+	r.intercept.Store(new(func(w http.ResponseWriter, request *http.Request, isLayer bool) bool {
+		if isLayer {
+			_, _ = w.Write(make([]byte, 64<<10))
+			<-request.Context().Done()
+		}
+		return isLayer
+	}))
+	fail("app", ": download: ", "stalled")
+
+	r.intercept.Store(nil)
+	r.push(t, "junk", image{layer: bytes.Repeat([]byte("not a tar"), 200)})
+	fail("junk", ": unpack: ")
+}
+
+func TestPullsFollowDockersAndContainerdsSettings(t *testing.T) {
+	for name, configure := range map[string]func(*setting, *registry){
+		"daemon.json": func(s *setting, r *registry) {
+			writeFile(t, s.dir+"/daemon.json", "\ufeff"+`{"registry-mirrors": ["`+r.URL+`"]}`)
+			s.operator = "containerd: {docker_daemon_json: daemon.json}"
+		},
+		"hosts.toml": func(s *setting, r *registry) {
+			writeFile(t, s.dir+"/certs.d/docker.io/hosts.toml", `[host."`+r.URL+`"]`+"\ncapabilities = [\"pull\", \"resolve\"]")
+			s.operator = "containerd: {hosts_dirs: [certs.d]}"
+		},
+		"a proxy": func(s *setting, r *registry) {
+			// The front serves as a proxy too. The mirror's name resolves nowhere.
+			writeFile(t, s.dir+"/daemon.json", `{"registry-mirrors": ["http://mirror.invalid"]}`)
+			s.operator, s.env = "containerd: {docker_daemon_json: daemon.json}", []string{"HTTP_PROXY=" + r.URL}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, _, s := pullFixture(t, "library/short")
+			s.prepare(t)
+			configure(&s, r)
+			got := s.invoke(t, "", "image", "pull", "short")
+			equal(t, "the name", got.stdout, "docker.io/library/short:latest\n")
+			mentions(t, got.stderr, "downloaded ")
+		})
+	}
+}
+
+func TestPullsUseDockersCredentials(t *testing.T) {
+	r, _, s := pullFixture(t, "private")
+	r.intercept.Store(new(func(w http.ResponseWriter, request *http.Request, _ bool) bool {
+		if user, password, _ := request.BasicAuth(); user == "me" && password == "sesame" {
+			return false
+		}
+		w.Header().Set("WWW-Authenticate", `Basic realm="test"`)
+		w.WriteHeader(http.StatusUnauthorized)
+		return true
+	}))
+	mentions(t, s.invoke(t, "", "image", "pull", r.host()+"/private").stderr, "resolve", "credentials")
+	writeFile(t, s.dir+"/.docker/config.json", fmt.Sprintf(`{"auths": {%q: {"auth": %q}}}`, r.host(), base64.StdEncoding.EncodeToString([]byte("me:sesame"))))
+	equal(t, "the result", s.invoke(t, "", "run", "--image", r.host()+"/private", "sh", "-c", "echo in"), invocation{stdout: "in\n"})
+}
