@@ -4,6 +4,8 @@ package cgroups
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"os"
 	"path"
 	"strings"
@@ -51,6 +53,23 @@ func (m *Manager) Place(ctx context.Context, id string) (Placement, error) {
 		}
 	}
 	return Placement{Path: path.Join(parent, namePrefix+id), Controllers: m.parent.enforced(), Swap: m.parent.limitsSwap()}, nil
+}
+
+// Adopt builds a container's cgroups below the top that its runtime has made at the placement.
+func (m *Manager) Adopt(ctx context.Context, plan *box.Plan, pid int, placement Placement) (*Tree, error) {
+	tree, err := m.adopt(ctx, plan, pid)
+	if err != nil {
+		return nil, err
+	}
+	if len(tree.top) == 0 && placement.Controllers != (box.Enforced{}) {
+		err = fmt.Errorf("the runtime did not put the container in the cgroup %s", placement.Path)
+	} else {
+		err = tree.resize(ctx) // not every runtime tells systemd of the limits
+	}
+	if err != nil {
+		return nil, errors.Join(err, tree.Destroy(ctx))
+	}
+	return tree, nil
 }
 
 // limitsSwap is always true on v2, where runtimes know to skip the missing file.

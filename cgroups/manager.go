@@ -24,18 +24,19 @@ type Scopes interface {
 	Connect(ctx context.Context) error
 	// Start returns once pid is in a new scope whose subtree is delegated to us.
 	Start(ctx context.Context, unit, label string, pid int, limits box.Limits) error
-	Resize(ctx context.Context, unit string, limits box.Limits) error
+	// Update sets the description and limits of a scope.
+	Update(ctx context.Context, unit, label string, limits box.Limits) error
 	// Stop returns once the scope is gone.
 	Stop(ctx context.Context, unit string) error
 }
 
 type scope struct {
 	Scopes
-	unit string
+	unit, label string
 }
 
 func (s *scope) resize(ctx context.Context, limits box.Limits) error {
-	return s.Resize(ctx, s.unit, limits)
+	return s.Update(ctx, s.unit, s.label, limits)
 }
 
 func (s *scope) stop(ctx context.Context) error { return s.Stop(ctx, s.unit) }
@@ -135,7 +136,7 @@ func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(entranc
 		if err := m.Scopes.Start(ctx, unitName(plan.ID), plan.Label, pid, Envelope(plan.Limits)); err != nil {
 			return nil, err
 		}
-		return m.Adopt(ctx, plan, pid)
+		return m.adopt(ctx, plan, pid)
 	}
 	tree, err := newTree(m.parent.child(namePrefix+plan.ID), plan, nil)
 	if err == nil {
@@ -163,13 +164,12 @@ func (t *Tree) launch(ctx context.Context, start func(fds.List) (int, error)) er
 	return cmp.Or(t.resize(ctx), t.furnish()) // while the process is starting up
 }
 
-// Adopt builds a sandbox's cgroups below the top that systemd or a container
-// runtime has put its first process in.
-func (m *Manager) Adopt(ctx context.Context, plan *box.Plan, pid int) (*Tree, error) {
+// adopt builds a sandbox's cgroups below the top that somebody else has put its first process in.
+func (m *Manager) adopt(ctx context.Context, plan *box.Plan, pid int) (*Tree, error) {
 	name, owner := namePrefix+plan.ID, (*scope)(nil)
 	if m.systemd {
 		name = unitName(plan.ID)
-		owner = &scope{m.Scopes, name}
+		owner = &scope{m.Scopes, name, plan.Label}
 	}
 	top, err := topOf(pid, name)
 	if err != nil {

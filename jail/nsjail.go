@@ -53,7 +53,8 @@ func nsjailConfig(spec *specs.Spec, kafel string) string {
 		case info.IsDir():
 			line(`mount { dst: %s fstype: "tmpfs" }`, quote(path))
 		default:
-			line(`mount { src: %s dst: %s is_bind: true }`, quote(setup.StagedRoot+"/dev/null"), quote(path))
+			// nsjail can mount only over a file that it can open. One that it cannot, no command can.
+			line(`mount { src: %s dst: %s is_bind: true mandatory: false }`, quote(setup.StagedRoot+"/dev/null"), quote(path))
 		}
 	}
 

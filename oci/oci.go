@@ -113,6 +113,7 @@ func Namespaces(plan *box.Plan, machine Machine) []specs.LinuxNamespace {
 }
 
 func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
+	const processors = "/sys/devices/system/cpu"
 	fresh := func(kind, target string, options ...string) specs.Mount {
 		return specs.Mount{Type: kind, Source: kind, Destination: target, Options: options}
 	}
@@ -123,7 +124,8 @@ func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
 		fresh("devpts", "/dev/pts", "nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "max=64"),
 		fresh("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777", fmt.Sprintf("size=%dm", plan.Limits.MemoryMB/shmShare), "nr_inodes=4096"),
 		// Numeric libraries count processors here. The rest of /sys stays out.
-		bind("/sys/devices/system/cpu", "/sys/devices/system/cpu", true),
+		// The host has it noexec, which runc may not leave out when it remounts in a user namespace.
+		{Type: "bind", Source: processors, Destination: processors, Options: append(BindOptions(true), "noexec")},
 		bind(machine.Agent, inside.Agent, true),
 		bind(filepath.Join(plan.Dir, TmpDir), "/tmp", false),
 		bind(filepath.Join(plan.Dir, TmpDir), "/var/tmp", false),

@@ -111,9 +111,15 @@ func (s *session) join(ctx context.Context, spec *box.Spec) (held *session, retr
 	if err := s.awaitReady(ctx); err != nil {
 		return nil, nil, err
 	}
-	remount := s.mounts != fingerprint(spec)
-
 	p := s.workspace.principal
+	remount := s.mounts != fingerprint(spec)
+	if remount {
+		// A request that is going to be refused must not cost the session its life.
+		if err := vetSources(spec, p.host(p.Config())); err != nil {
+			return nil, nil, err
+		}
+	}
+
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {

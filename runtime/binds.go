@@ -24,19 +24,39 @@ func openBinds(plan *box.Plan, spec *box.Spec, host *hostfs.Host, log *slog.Logg
 	}
 	plan.Binds = []box.Bind{{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: spec.HasHostWorkspace() && spec.Workspace.Mode == box.ReadOnly}}
 	for _, m := range spec.Mounted() {
-		source, err := host.Open(m.HostPath, false)
-		if errors.Is(err, fs.ErrNotExist) {
-			// LangBot lists every skill on every command, also one whose folder has gone.
+		source, err := openSource(m, host)
+		if err != nil {
+			return err
+		}
+		if source == nil {
 			log.Warn("mount skipped: its source is missing", "session", plan.Label, "host_path", m.HostPath)
 			continue
-		}
-		if err != nil {
-			return box.ErrInvalid.Errorf("extra_mounts: host_path %w", err)
 		}
 		plan.Binds = append(plan.Binds, box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly})
 		if err := makeMountPoint(plan.Binds, host); err != nil {
 			return box.ErrInvalid.Errorf("extra_mounts: make the mount point %q: %w", m.MountPath, err)
 		}
+	}
+	return nil
+}
+
+// openSource returns nil for a missing source: LangBot lists every skill on
+// every command, also one whose folder has gone.
+func openSource(m box.Mount, host *hostfs.Host) (*os.File, error) {
+	source, err := host.Open(m.HostPath, false)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, box.ErrInvalid.Errorf("extra_mounts: host_path %w", err)
+	}
+	return source, nil
+}
+
+func vetSources(spec *box.Spec, host *hostfs.Host) error {
+	for _, m := range spec.Mounted() {
+		source, err := openSource(m, host)
+		if err != nil {
+			return err
+		}
+		_ = source.Close() // nil is refused harmlessly
 	}
 	return nil
 }

@@ -44,8 +44,7 @@ func (m *Manager) Connect(ctx context.Context) error {
 
 // Start returns once pid is in a new scope.
 func (m *Manager) Start(ctx context.Context, unit, label string, pid int, limits box.Limits) error {
-	properties := append(limitProperties(limits),
-		sd.PropDescription(describe(label)),
+	properties := append(liveProperties(label, limits),
 		sd.PropSlice(cgroups.Slice),
 		sd.PropPids(uint32(pid)),
 		// Delegation also keeps one out-of-memory kill from stopping the whole
@@ -58,10 +57,10 @@ func (m *Manager) Start(ctx context.Context, unit, label string, pid int, limits
 	})
 }
 
-// Resize changes the limits of a scope.
-func (m *Manager) Resize(ctx context.Context, unit string, limits box.Limits) error {
-	return m.call(ctx, "resize "+unit, func(ctx context.Context, conn *sd.Conn) error {
-		return conn.SetUnitPropertiesContext(ctx, unit, true, limitProperties(limits)...)
+// Update sets the description and limits of a scope.
+func (m *Manager) Update(ctx context.Context, unit, label string, limits box.Limits) error {
+	return m.call(ctx, "update "+unit, func(ctx context.Context, conn *sd.Conn) error {
+		return conn.SetUnitPropertiesContext(ctx, unit, true, liveProperties(label, limits)...)
 	})
 }
 
@@ -95,8 +94,10 @@ func property(name string, value any) sd.Property {
 	return sd.Property{Name: name, Value: dbus.MakeVariant(value)}
 }
 
-func limitProperties(limits box.Limits) []sd.Property {
+// liveProperties are those that can change while the scope runs.
+func liveProperties(label string, limits box.Limits) []sd.Property {
 	properties := []sd.Property{
+		sd.PropDescription(describe(label)),
 		property("MemoryMax", uint64(limits.MemoryMB)<<20),
 		property("MemorySwapMax", uint64(0)),
 		property("TasksMax", uint64(limits.PIDs)),

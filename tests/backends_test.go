@@ -22,6 +22,7 @@ import (
 	"langbox/hostexec"
 	"langbox/internal/config"
 	"langbox/internal/egress"
+	"langbox/internal/expect"
 	"langbox/internal/local"
 	"langbox/internal/statedir"
 	"langbox/jail"
@@ -32,7 +33,7 @@ import (
 // newBackend returns a backend in this process, where the race detector sees it.
 func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 	state, err := statedir.Open(scratch(tb))
-	check(tb, err)
+	expect.NoError(tb, err)
 	machine := &local.Machine{
 		Agent: kit("langbox-agent"), State: state, Cgroups: &cgroups.Manager{},
 		Egress: &egress.Policy{MaxConnections: 8}, Log: slog.New(slog.DiscardHandler),
@@ -50,8 +51,8 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 		backend = jail.New(machine, engine, nil)
 	}
 	tb.Cleanup(func() {
-		check(tb, backend.Close(context.Background()))
-		check(tb, state.Close(cgroups.Reclaim))
+		expect.NoError(tb, backend.Close(context.Background()))
+		expect.NoError(tb, state.Close(cgroups.Reclaim))
 	})
 	return backend, state
 }
@@ -59,9 +60,9 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 func conform(t *testing.T, engine string, owner box.User) {
 	backend, _ := newBackend(t, engine)
 	abilities, err := backend.Probe(t.Context())
-	check(t, err)
+	expect.NoError(t, err)
 	// Or the suite would pass by leaving cases out.
-	equal(t, "Isolated", abilities.Isolated, engine != "host")
+	expect.Equal(t, "Isolated", abilities.Isolated, engine != "host")
 	if !abilities.Enforced.All() {
 		t.Fatalf("not all limits are enforced: %s", abilities.Cgroups)
 	}
@@ -128,7 +129,7 @@ func measure(t *testing.T, state *statedir.Run) (f footprint) {
 		f.processes += len(strings.Fields(string(children)))
 	}
 	table, err := os.ReadFile("/proc/self/mountinfo")
-	check(t, err)
+	expect.NoError(t, err)
 	f.mounts, f.descriptors, f.folders = strings.Count(string(table), "\n"), count("/proc/self/fd/*"), count(state.Dir+"/*")
 	f.goroutines = goruntime.NumGoroutine()
 	return f
@@ -136,11 +137,11 @@ func measure(t *testing.T, state *statedir.Run) (f footprint) {
 
 func TestThousandSessionsLeaveNothing(t *testing.T) {
 	backend, state := newBackend(t, "builtin")
-	r := &runtime.Runtime{Backends: []box.Backend{backend}, State: state, Operator: config.DefaultOperator(), IdleTTL: patience, Log: slog.New(slog.DiscardHandler)}
+	r := &runtime.Runtime{Backends: []box.Backend{backend}, State: state, Operator: config.DefaultOperator(), IdleTTL: expect.Patience, Log: slog.New(slog.DiscardHandler)}
 	principal := r.NewPrincipal(runtime.Identity{User: box.CurrentUser(), Workdir: scratch(t)}, nil)
 	defer principal.Close()
 	workspace, err := principal.Enter(t.Context(), scope)
-	check(t, err)
+	expect.NoError(t, err)
 
 	const marker = "31415926"
 	var sandboxes sync.Map
@@ -165,7 +166,7 @@ func TestThousandSessionsLeaveNothing(t *testing.T) {
 		}
 		return workspace.Delete(t.Context(), id)
 	}
-	check(t, cycle(0)) // the poller and the probe are made once
+	expect.NoError(t, cycle(0)) // the poller and the probe are made once
 	goruntime.GC()
 	before := measure(t, state)
 	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // or a finalizer would close a leaked descriptor
@@ -183,7 +184,7 @@ func TestThousandSessionsLeaveNothing(t *testing.T) {
 	}
 	work.Wait()
 
-	await(t, "the goroutines have ended", func() bool { return goruntime.NumGoroutine() <= before.goroutines })
+	expect.Eventually(t, "the goroutines have ended", func() bool { return goruntime.NumGoroutine() <= before.goroutines })
 	after := measure(t, state)
 	after.goroutines = before.goroutines
 	for _, dir := range cgroupsOf(t, "") {
@@ -192,5 +193,5 @@ func TestThousandSessionsLeaveNothing(t *testing.T) {
 		}
 	}
 	after.processes += len(processesWith("sleep\x00" + marker))
-	equal(t, "the footprint", after, before)
+	expect.Equal(t, "the footprint", after, before)
 }

@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"github.com/coder/websocket"
+
+	"langbox/internal/expect"
 )
 
 // beside alternates own and floor, so that a noisy machine slows both alike, and reports their medians.
@@ -41,9 +43,9 @@ func beside(b *testing.B, own, floor func()) {
 func spawnShell(b *testing.B) func() {
 	return func() {
 		process, err := os.StartProcess("/bin/sh", []string{"sh", "-c", "true"}, &os.ProcAttr{Env: []string{}})
-		check(b, err)
+		expect.NoError(b, err)
 		_, err = process.Wait()
-		check(b, err)
+		expect.NoError(b, err)
 	}
 }
 
@@ -52,7 +54,7 @@ func BenchmarkWarmExec(b *testing.B) {
 		b.Run(s.engine, func(b *testing.B) {
 			d := startDaemon(b, s)
 			d.create()
-			beside(b, func() { d.expect("true", "") }, spawnShell(b))
+			beside(b, func() { d.prints("true", "") }, spawnShell(b))
 		})
 	}
 }
@@ -66,7 +68,7 @@ func BenchmarkColdExec(b *testing.B) {
 			before, sessions := treeMemory(d), 0
 			beside(b, func() {
 				sessions++
-				d.expect("true", "", fields{"session_id": fmt.Sprint(sessions)})
+				d.prints("true", "", fields{"session_id": fmt.Sprint(sessions)})
 			}, spawnShell(b))
 			b.ReportMetric(before, "first-MB")
 			b.ReportMetric((treeMemory(d)-before)/float64(sessions), "MB/session")
@@ -108,15 +110,15 @@ func dialEcho(b *testing.B) *websocket.Conn {
 	server := exec.Command(kit("tests"))
 	server.Env = append(os.Environ(), echoVariable+"=1")
 	stdin, err := server.StdinPipe()
-	check(b, err)
+	expect.NoError(b, err)
 	stdout, err := server.StdoutPipe()
-	check(b, cmp.Or(err, server.Start()))
+	expect.NoError(b, cmp.Or(err, server.Start()))
 	b.Cleanup(func() { _, _ = stdin.Close(), server.Wait() })
 	var url string
 	_, err = fmt.Fscanln(stdout, &url)
-	check(b, err)
+	expect.NoError(b, err)
 	conn, _, err := websocket.Dial(b.Context(), url, nil) //nolint:bodyclose // the library does
-	check(b, err)
+	expect.NoError(b, err)
 	return conn
 }
 
@@ -136,7 +138,7 @@ func BenchmarkDownload(b *testing.B) {
 	for _, scheme := range []string{"http", "https"} {
 		b.Run(scheme, func(b *testing.B) {
 			download := "curl -fsSk -o /dev/null " + scheme + "://www.example.test/bytes/268435456"
-			beside(b, func() { d.expect(download, "", online) }, func() { shell(b, download) })
+			beside(b, func() { d.prints(download, "", online) }, func() { shell(b, download) })
 		})
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"langbox/internal/doctor"
+	"langbox/internal/expect"
 )
 
 type invocation struct {
@@ -34,8 +35,8 @@ func (s *setting) invoke(tb testing.TB, stdin string, args ...string) invocation
 func (s *setting) examine(t *testing.T) (doctor.Report, map[string]doctor.Finding) {
 	got := s.invoke(t, "", "doctor", "--json")
 	var report doctor.Report
-	check(t, json.Unmarshal([]byte(got.stdout), &report))
-	equal(t, "doctor's success", got.code == 0, report.OK)
+	expect.NoError(t, json.Unmarshal([]byte(got.stdout), &report))
+	expect.Equal(t, "doctor's success", got.code == 0, report.OK)
 	byCode := map[string]doctor.Finding{}
 	for _, finding := range report.Findings {
 		byCode[finding.Code] = finding
@@ -46,11 +47,11 @@ func (s *setting) examine(t *testing.T) (doctor.Report, map[string]doctor.Findin
 func TestRun(t *testing.T) {
 	forEach(t, engines, func(t *testing.T, s setting) {
 		got := s.invoke(t, "in\n", "run", "--backend", s.backend(), "--workspace", "box", "--", "sh", "-c", `cat; echo "$0" >&2; touch made; exit 7`, "--help")
-		equal(t, "the status", got.code, 7)
-		equal(t, "the output", got.stdout, "in\n")
-		mentions(t, got.stderr, "--help")
-		equal(t, "the file is in the workspace", exists(s.dir+"/box/made"), true)
-		equal(t, "what is left of the run", shell(t, `ls "$1"/state/runs`, s.dir), "")
+		expect.Equal(t, "the status", got.code, 7)
+		expect.Equal(t, "the output", got.stdout, "in\n")
+		expect.Mentions(t, got.stderr, "--help")
+		expect.Equal(t, "the file is in the workspace", exists(s.dir+"/box/made"), true)
+		expect.Equal(t, "what is left of the run", shell(t, `ls "$1"/state/runs`, s.dir), "")
 	})
 }
 
@@ -71,8 +72,8 @@ func TestRunStatuses(t *testing.T) {
 		{nil, 125, "no command"},
 	} {
 		got := s.invoke(t, "", append([]string{"run"}, c.args...)...)
-		equal(t, "the status of "+strings.Join(c.args, " "), got.code, c.code)
-		mentions(t, got.stderr, c.says)
+		expect.Equal(t, "the status of "+strings.Join(c.args, " "), got.code, c.code)
+		expect.Mentions(t, got.stderr, c.says)
 	}
 }
 
@@ -86,13 +87,13 @@ func TestRunIsLiveAndEndsWithItsCaller(t *testing.T) {
 			s.prepare(t)
 			cmd := s.command("run", "sh", "-c", "while echo tick; do sleep 0.02; done")
 			stdout, err := cmd.StdoutPipe()
-			check(t, err)
-			check(t, cmd.Start())
+			expect.NoError(t, err)
+			expect.NoError(t, cmd.Start())
 			line, _ := bufio.NewReader(stdout).ReadString('\n')
-			equal(t, "the first line", line, "tick\n")
-			check(t, end(cmd.Process, stdout))
-			equal(t, "it succeeded", cmd.Wait() == nil, false)
-			equal(t, "what is left of the run", shell(t, `ls "$1"/state/runs`, s.dir), "")
+			expect.Equal(t, "the first line", line, "tick\n")
+			expect.NoError(t, end(cmd.Process, stdout))
+			expect.Equal(t, "it succeeded", cmd.Wait() == nil, false)
+			expect.Equal(t, "what is left of the run", shell(t, `ls "$1"/state/runs`, s.dir), "")
 		})
 	}
 }
@@ -103,17 +104,17 @@ func TestLangBotsConfigFile(t *testing.T) {
 	file := s.dir + "/langbot/data/config.yaml"
 	writeFile(t, file, "api:\n  port: 5300\nbox:\n  enabled: true\n  backend: nsjail\n  local:\n    profile: offline_readonly\n")
 	write := []string{"run", "--config", file, "--workspace", "box", "touch", "x"}
-	mentions(t, s.invoke(t, "", write...).stderr, "Read-only")
+	expect.Mentions(t, s.invoke(t, "", write...).stderr, "Read-only")
 	s.env = []string{"BOX__LOCAL__PROFILE=default"}
-	equal(t, "the status with an override", s.invoke(t, "", write...).code, 0)
+	expect.Equal(t, "the status with an override", s.invoke(t, "", write...).code, 0)
 	s.env = []string{"BOX__ENABLED=false"}
-	mentions(t, s.invoke(t, "", write...).stderr, "box.enabled is false")
+	expect.Mentions(t, s.invoke(t, "", write...).stderr, "box.enabled is false")
 
 	s.env = nil
 	d := launchDaemon(t, s, "--config", file)
 	d.connect()
 	d.must("box_init", fields{"local": fields{"host_root": "./data/box"}}, nil)
-	equal(t, "the workspace is beside LangBot's config", exists(s.dir+"/langbot/data/box/default"), true)
+	expect.Equal(t, "the workspace is beside LangBot's config", exists(s.dir+"/langbot/data/box/default"), true)
 }
 
 func TestServeRefusesToStartUnsafely(t *testing.T) {
@@ -129,26 +130,26 @@ func TestServeRefusesToStartUnsafely(t *testing.T) {
 		`field "mountroot"`: {setting{operator: "mountroot: /srv"}, nil},
 	} {
 		got := c.invoke(t, "", append([]string{"serve", "--ws-control-port", "0"}, c.args...)...)
-		equal(t, "the status", got.code, 1)
-		mentions(t, got.stderr, says)
+		expect.Equal(t, "the status", got.code, 1)
+		expect.Mentions(t, got.stderr, says)
 	}
 }
 
 func TestHostNeedsATokenAndTheOperatorsLeave(t *testing.T) {
 	d := launchDaemon(t, setting{env: []string{"LANGBOT_BOX_CONTROL_TOKEN="}}, "--allow-no-token")
 	d.connect()
-	mentions(t, d.call("box_init", fields{"backend": "host"}, nil), "BoxValidationError:", "CONTROL_TOKEN")
-	mentions(t, d.call("box_exec", d.spec(fields{"cmd": "true", "backend": "host"}), nil), "BoxValidationError:", "CONTROL_TOKEN")
+	expect.Mentions(t, d.call("box_init", fields{"backend": "host"}, nil), "BoxValidationError:", "CONTROL_TOKEN")
+	expect.Mentions(t, d.call("box_exec", d.spec(fields{"cmd": "true", "backend": "host"}), nil), "BoxValidationError:", "CONTROL_TOKEN")
 
-	mentions(t, startDaemon(t, setting{engine: "host", operator: "allow_host: no"}).status().Error, "allow_host")
-	equal(t, "unsafe_direct_execution", startDaemon(t, setting{engine: "host"}).status().Backend.Unsafe, true)
+	expect.Mentions(t, startDaemon(t, setting{engine: "host", operator: "allow_host: no"}).status().Error, "allow_host")
+	expect.Equal(t, "unsafe_direct_execution", startDaemon(t, setting{engine: "host"}).status().Backend.Unsafe, true)
 }
 
 func TestDoctor(t *testing.T) {
 	report, findings := (&setting{engine: "builtin"}).examine(t)
-	equal(t, "OK", report.OK, true)
+	expect.Equal(t, "OK", report.OK, true)
 	for code, want := range map[string]doctor.Severity{"engine.builtin": doctor.OK, "engine.containerd": doctor.Info, "limits": doctor.OK, "network": doctor.OK} {
-		equal(t, code, findings[code].Severity, want)
+		expect.Equal(t, code, findings[code].Severity, want)
 	}
 }
 
@@ -158,61 +159,61 @@ var withoutUserNamespaces = []string{"unshare", "--user", "--map-root-user", "sh
 func TestLocalNeverTakesHost(t *testing.T) {
 	s := setting{wrapper: withoutUserNamespaces}
 	d := startDaemon(t, s) // init succeeds
-	equal(t, "available", d.status().Backend.Available, false)
-	mentions(t, d.status().Error, "containerd does not answer", "sysctl -w user.max_user_namespaces")
-	mentions(t, d.call("box_exec", d.spec(fields{"cmd": "true"}), nil), "BoxBackendUnavailableError:")
-	d.expect("echo asked for", "asked for", fields{"backend": "host"}) // so Host was there for the taking
+	expect.Equal(t, "available", d.status().Backend.Available, false)
+	expect.Mentions(t, d.status().Error, "containerd does not answer", "sysctl -w user.max_user_namespaces")
+	expect.Mentions(t, d.call("box_exec", d.spec(fields{"cmd": "true"}), nil), "BoxBackendUnavailableError:")
+	d.prints("echo asked for", "asked for", fields{"backend": "host"}) // so Host was there for the taking
 
 	report, findings := s.examine(t)
-	equal(t, "OK", report.OK, false)
-	mentions(t, findings["engine.builtin"].Text, "sysctl -w")
+	expect.Equal(t, "OK", report.OK, false)
+	expect.Mentions(t, findings["engine.builtin"].Text, "sysctl -w")
 }
 
 func TestLimitsThatCannotHoldAreNotReported(t *testing.T) {
 	s := setting{engine: "builtin", daemon: &stranger}
 	d := startDaemon(t, s)
-	d.expect("echo ok", "ok")
+	d.prints("echo ok", "ok")
 	backend := d.status().Backend
-	equal(t, "enforced", backend.Enforced["memory_mb"] || backend.Enforced["pids_limit"] || backend.Enforced["cpus"], false)
-	mentions(t, backend.Cgroups, "may not make cgroups", "as root")
-	mentions(t, d.log(), "some limits are not enforced")
-	equal(t, "the status after a timeout", d.exec("sleep 300", fields{"timeout_sec": 1}).Status, "timed_out")
+	expect.Equal(t, "enforced", backend.Enforced["memory_mb"] || backend.Enforced["pids_limit"] || backend.Enforced["cpus"], false)
+	expect.Mentions(t, backend.Cgroups, "may not make cgroups", "as root")
+	expect.Mentions(t, d.log(), "some limits are not enforced")
+	expect.Equal(t, "the status after a timeout", d.exec("sleep 300", fields{"timeout_sec": 1}).Status, "timed_out")
 	_, findings := s.examine(t)
-	equal(t, "doctor on limits", findings["limits"].Severity, doctor.Warning)
+	expect.Equal(t, "doctor on limits", findings["limits"].Severity, doctor.Warning)
 
 	s.operator = "require_limits: true"
-	mentions(t, startDaemon(t, s).status().Error, "require_limits")
+	expect.Mentions(t, startDaemon(t, s).status().Error, "require_limits")
 }
 
 func TestOperatorsFolders(t *testing.T) {
 	tools := scratch(t)
 	writeFile(t, tools+"/bin/greet", "#!/bin/sh\necho hello")
-	check(t, os.Chmod(tools+"/bin/greet", 0o755))
+	expect.NoError(t, os.Chmod(tools+"/bin/greet", 0o755))
 	forEach(t, engines[:2], func(t *testing.T, s setting) {
 		s.operator = "jail:\n  read_only_paths: [" + tools + "]"
 		d := startDaemon(t, s)
-		d.expect("greet", "hello")
-		mentions(t, d.exec("touch "+tools+"/x").Stderr, "Read-only")
-		mentions(t, d.exec("cat /etc/shadow").Stderr, "No such file")
-		d.expect(`python -c "import ssl; print(ssl.create_default_context().cert_store_stats()['x509_ca'] > 10)"`, "True")
-		d.expect(`node -p '1 + 1'`, "2")
+		d.prints("greet", "hello")
+		expect.Mentions(t, d.exec("touch "+tools+"/x").Stderr, "Read-only")
+		expect.Mentions(t, d.exec("cat /etc/shadow").Stderr, "No such file")
+		d.prints(`python -c "import ssl; print(ssl.create_default_context().cert_store_stats()['x509_ca'] > 10)"`, "True")
+		d.prints(`node -p '1 + 1'`, "2")
 	})
 }
 
 func TestHostPathsAreOpenedWithTheOwnersRights(t *testing.T) {
 	private := scratch(t)
-	check(t, os.MkdirAll(private+"/roots-own/open", 0o777))
-	check(t, os.Chmod(private+"/roots-own", 0o700))
+	expect.NoError(t, os.MkdirAll(private+"/roots-own/open", 0o777))
+	expect.NoError(t, os.Chmod(private+"/roots-own", 0o700))
 	d := startDaemon(t, setting{engine: "builtin", owner: &stranger})
-	mentions(t, d.call("box_create_session", d.spec(fields{"host_path": private + "/roots-own/open"}), nil), "BoxValidationError:", "permission denied")
-	mentions(t, d.call("box_create_session", d.spec(fields{"host_path": d.dir + "/state/runs"}), nil), "BoxValidationError:")
+	expect.Mentions(t, d.call("box_create_session", d.spec(fields{"host_path": private + "/roots-own/open"}), nil), "BoxValidationError:", "permission denied")
+	expect.Mentions(t, d.call("box_create_session", d.spec(fields{"host_path": d.dir + "/state/runs"}), nil), "BoxValidationError:")
 	d.create()
-	equal(t, "the owner of a workspace that was made", shell(t, `stat -c %u "$1"`, d.workspace), "54321")
+	expect.Equal(t, "the owner of a workspace that was made", shell(t, `stat -c %u "$1"`, d.workspace), "54321")
 }
 
 func TestSeveralBackendsAtOnce(t *testing.T) {
 	d := startDaemon(t, setting{socket: sharedContainerd(t).socket, env: []string{"LANGBOX_JAIL_ENGINE=builtin"}})
-	equal(t, "what local takes", d.exec("true").Engine, "containerd")
-	equal(t, "the engine asked for", d.exec("true", fields{"session_id": "j", "backend": "nsjail"}).Engine, "builtin")
-	mentions(t, d.call("box_create_session", d.spec(fields{"backend": "nsjail"}), nil), "already exists with backend=docker")
+	expect.Equal(t, "what local takes", d.exec("true").Engine, "containerd")
+	expect.Equal(t, "the engine asked for", d.exec("true", fields{"session_id": "j", "backend": "nsjail"}).Engine, "builtin")
+	expect.Mentions(t, d.call("box_create_session", d.spec(fields{"backend": "nsjail"}), nil), "already exists with backend=docker")
 }

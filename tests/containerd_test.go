@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"langbox/box"
+	"langbox/internal/expect"
 )
 
 var containers = []setting{{engine: "containerd"}, {engine: "containerd", owner: &stranger}}
@@ -34,16 +35,16 @@ func TestProfilesAreInForceInAContainer(t *testing.T) {
 		}
 		access := `awk -v at=%s '$5 == at { mode = substr($6, 1, 2) } END { print mode }' /proc/self/mountinfo`
 		for at, want := range map[string]string{"/": root, "/workspace": string(profile.WorkspaceMode), "/tmp": "rw", "/proc": "ro", box.ArtifactsPath: "ro"} {
-			d.expect(fmt.Sprintf(access, at), want, spec)
+			d.prints(fmt.Sprintf(access, at), want, spec)
 		}
-		d.expect(`awk '/^CapEff/ { print $2 }' /proc/self/status`, capabilities, spec)
-		d.expect(`df -m /dev/shm | awk 'END { print $2 }'`, fmt.Sprint(limits.MemoryMB/4), spec)
-		mentions(t, d.exec("cat /proc/self/cgroup", spec).Stdout, "/work/cmd-")
+		d.prints(`awk '/^CapEff/ { print $2 }' /proc/self/status`, capabilities, spec)
+		d.prints(`df -m /dev/shm | awk 'END { print $2 }'`, fmt.Sprint(limits.MemoryMB/4), spec)
+		expect.Mentions(t, d.exec("cat /proc/self/cgroup", spec).Stdout, "/work/cmd-")
 
 		sandbox := d.create(spec)
-		mentions(t, readLimit(t, sandbox, "memory.limit_in_bytes")+readLimit(t, sandbox, "memory.max"), fmt.Sprint(limits.MemoryMB<<20))
-		mentions(t, readLimit(t, sandbox, "cpu.cfs_quota_us")+readLimit(t, sandbox, "cpu.max"), fmt.Sprint(limits.CPUs*100_000))
-		equal(t, "pids.max", readLimit(t, sandbox, "pids.max"), fmt.Sprint(limits.PIDs))
+		expect.Mentions(t, readLimit(t, sandbox, "memory.limit_in_bytes")+readLimit(t, sandbox, "memory.max"), fmt.Sprint(limits.MemoryMB<<20))
+		expect.Mentions(t, readLimit(t, sandbox, "cpu.cfs_quota_us")+readLimit(t, sandbox, "cpu.max"), fmt.Sprint(limits.CPUs*100_000))
+		expect.Equal(t, "pids.max", readLimit(t, sandbox, "pids.max"), fmt.Sprint(limits.PIDs))
 	}
 }
 
@@ -63,23 +64,23 @@ func TestContainersCanDoWithoutACPULimit(t *testing.T) {
 			d := startDaemon(t, s)
 			d.must("box_init", fields{"docker": fields{"cpu_limit_enabled": fmt.Sprint(s.wrapper != nil)}}, nil)
 			d.must("box_create_session", d.spec(fields{"cpus": 0.1}), &session)
-			equal(t, "what is enforced", fmt.Sprint(session.Enforced), "map[cpus:false memory_mb:true pids_limit:true]")
-			equal(t, "the limit that a busy loop hit", d.exec("timeout 0.3 sh -c 'while :; do :; done'", fields{"cpus": 0.1}).LimitHit, "")
+			expect.Equal(t, "what is enforced", fmt.Sprint(session.Enforced), "map[cpus:false memory_mb:true pids_limit:true]")
+			expect.Equal(t, "the limit that a busy loop hit", d.exec("timeout 0.3 sh -c 'while :; do :; done'", fields{"cpus": 0.1}).LimitHit, "")
 		})
 	}
 }
 
 func TestTheImagesEnvironment(t *testing.T) {
 	d := startDaemon(t, setting{engine: "containerd"})
-	d.expect(`echo $FROM_IMAGE $GOMAXPROCS ${PATH%%:*}`, "yes 77 /opt/tool/bin") // despite Debian's /etc/profile
-	d.expect(`echo $FROM_IMAGE`, "mine", fields{"env": fields{"FROM_IMAGE": "mine"}})
-	d.expect(`test -e ~/.bashrc && echo x > ~/f && echo HOME is the image\'s`, "HOME is the image's")
+	d.prints(`echo $FROM_IMAGE $GOMAXPROCS ${PATH%%:*}`, "yes 77 /opt/tool/bin") // despite Debian's /etc/profile
+	d.prints(`echo $FROM_IMAGE`, "mine", fields{"env": fields{"FROM_IMAGE": "mine"}})
+	d.prints(`test -e ~/.bashrc && echo x > ~/f && echo HOME is the image\'s`, "HOME is the image's")
 }
 
 func TestInstallingAPackage(t *testing.T) {
 	forEach(t, containers, func(t *testing.T, s setting) {
 		d := startDaemon(t, s)
-		d.expect(`set -e; mkdir -p /tmp/p/DEBIAN /tmp/p/usr/bin; cd /tmp/p
+		d.prints(`set -e; mkdir -p /tmp/p/DEBIAN /tmp/p/usr/bin; cd /tmp/p
 printf 'Package: greet\nVersion: 1\nArchitecture: all\nMaintainer: langbox\nDescription: test\n' > DEBIAN/control
 printf '#!/bin/sh\nuseradd greeter && mkdir /var/lib/greet && chown greeter /var/lib/greet\n' > DEBIAN/postinst
 printf '#!/bin/sh\necho hello\n' > usr/bin/greet
@@ -87,7 +88,7 @@ chmod 755 DEBIAN/postinst usr/bin/greet
 dpkg-deb --build . ../greet.deb >&2
 apt-get install -y /tmp/greet.deb >&2
 greet; stat -c %U /var/lib/greet /usr/bin/env`, "hello\ngreeter\nroot", fields{"read_only_rootfs": false})
-		d.expect("command -v greet || echo none", "none", fields{"session_id": "next"})
+		d.prints("command -v greet || echo none", "none", fields{"session_id": "next"})
 
 		var bases int
 		for _, line := range shared.list(t, "snapshots") {
@@ -96,7 +97,7 @@ greet; stat -c %U /var/lib/greet /usr/bin/env`, "hello\ngreeter\nroot", fields{"
 			}
 		}
 		if s.owner != nil {
-			equal(t, "the remapped snapshots after two sessions", bases, 1)
+			expect.Equal(t, "the remapped snapshots after two sessions", bases, 1)
 		}
 	})
 }
@@ -106,7 +107,7 @@ func TestAnImageNeedsOnlyAShell(t *testing.T) {
 	bare := shellOnly(t, tarEntry{"workspace", nil}, tarEntry{"tmp", nil}, tarEntry{"root", nil})
 	sharedContainerd(t).load(t, bare.dockerArchive(t, "bare:1"))
 	forEach(t, containers, func(t *testing.T, s setting) {
-		startDaemon(t, s).expect(`: > /workspace/a && : > /tmp/b && : > ~/c && echo fine`, "fine", fields{"image": "bare:1"})
+		startDaemon(t, s).prints(`: > /workspace/a && : > /tmp/b && : > ~/c && echo fine`, "fine", fields{"image": "bare:1"})
 	})
 }
 
@@ -118,20 +119,20 @@ func TestImportAndList(t *testing.T) {
 	var zipped bytes.Buffer
 	zipper := gzip.NewWriter(&zipped)
 	_, _ = zipper.Write(version("1").dockerArchive(t, box.DefaultImage))
-	check(t, zipper.Close())
+	expect.NoError(t, zipper.Close())
 
-	equal(t, "the name", s.invoke(t, zipped.String(), "image", "import", "-").stdout, "docker.io/rockchin/langbot-sandbox:latest\n")
-	mentions(t, s.invoke(t, "not an archive", "image", "import", "-").stderr, "read the archive")
-	check(t, os.WriteFile(s.dir+"/oci.tar", version("2").ociArchive(t), 0o644))
-	mentions(t, s.invoke(t, "", "image", "import", "oci.tar").stderr, "--name")
+	expect.Equal(t, "the name", s.invoke(t, zipped.String(), "image", "import", "-").stdout, "docker.io/rockchin/langbot-sandbox:latest\n")
+	expect.Mentions(t, s.invoke(t, "not an archive", "image", "import", "-").stderr, "read the archive")
+	expect.NoError(t, os.WriteFile(s.dir+"/oci.tar", version("2").ociArchive(t), 0o644))
+	expect.Mentions(t, s.invoke(t, "", "image", "import", "oci.tar").stderr, "--name")
 
 	d := startDaemon(t, s)
-	d.expect("read v < /version; echo $v", "1")
+	d.prints("read v < /version; echo $v", "1")
 	// A running daemon takes up a replaced image with its next session.
-	equal(t, "the status", s.invoke(t, "", "image", "import", "--name", box.DefaultImage, "oci.tar").code, 0)
-	d.expect("read v < /version; echo $v", "2", fields{"session_id": "next"})
-	d.expect("read v < /version; echo $v", "1")
-	equal(t, "the lines listed", strings.Count(s.invoke(t, "", "image", "list").stdout, "\n"), 2)
+	expect.Equal(t, "the status", s.invoke(t, "", "image", "import", "--name", box.DefaultImage, "oci.tar").code, 0)
+	d.prints("read v < /version; echo $v", "2", fields{"session_id": "next"})
+	d.prints("read v < /version; echo $v", "1")
+	expect.Equal(t, "the lines listed", strings.Count(s.invoke(t, "", "image", "list").stdout, "\n"), 2)
 	d.stop()
 }
 
@@ -145,18 +146,18 @@ func TestWorkResumesWhenContainerdIsBack(t *testing.T) {
 
 	c.stop()
 	_, err := d.try("true", fields{"session_id": "new"})
-	mentions(t, err, "BoxBackendUnavailableError:", "containerd does not answer")
-	await(t, "status says so", func() bool { return !d.status().Backend.Available })
-	equal(t, "the backend", d.status().Backend.Name, "docker")
-	d.expect("echo running sessions go on", "running sessions go on")
+	expect.Mentions(t, err, "BoxBackendUnavailableError:", "containerd does not answer")
+	expect.Eventually(t, "status says so", func() bool { return !d.status().Backend.Available })
+	expect.Equal(t, "the backend", d.status().Backend.Name, "docker")
+	d.prints("echo running sessions go on", "running sessions go on")
 	d.must("box_delete_session", fields{"session_id": "doomed"}, nil)
 
 	c.start(t)
-	await(t, "status says so", func() bool { return d.status().Backend.Available })
-	equal(t, "the engine", d.exec("true", fields{"session_id": "new"}).Engine, "containerd")
-	equal(t, "the deleted container is still there", strings.Contains(fmt.Sprint(c.list(t, "containers")), doomed), false)
+	expect.Eventually(t, "status says so", func() bool { return d.status().Backend.Available })
+	expect.Equal(t, "the engine", d.exec("true", fields{"session_id": "new"}).Engine, "containerd")
+	expect.Equal(t, "the deleted container is still there", strings.Contains(fmt.Sprint(c.list(t, "containers")), doomed), false)
 	d.stop()
-	equal(t, "the containers left", len(c.list(t, "containers")), 0)
+	expect.Equal(t, "the containers left", len(c.list(t, "containers")), 0)
 }
 
 func TestContainersComeAndGoSideBySide(t *testing.T) {
@@ -180,5 +181,5 @@ func TestContainersComeAndGoSideBySide(t *testing.T) {
 			t.Error(err)
 		}
 	}
-	equal(t, "anything was left for later", strings.Contains(d.log(), "left for later"), false)
+	expect.Equal(t, "anything was left for later", strings.Contains(d.log(), "left for later"), false)
 }

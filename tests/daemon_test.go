@@ -20,6 +20,7 @@ import (
 	"github.com/coder/websocket"
 
 	"langbox/box"
+	"langbox/internal/expect"
 	"langbox/rpc/wire"
 	"langbox/runtime"
 )
@@ -86,12 +87,12 @@ func (s *setting) prepare(tb testing.TB) {
 	}
 	if s.dir == "" {
 		s.dir = scratch(tb)
-		check(tb, os.Mkdir(s.dir+"/box", 0o755))
+		expect.NoError(tb, os.Mkdir(s.dir+"/box", 0o755))
 		if user := cmp.Or(s.daemon, s.owner); user != nil {
-			check(tb, os.Chown(s.dir+"/box", user.UID, user.GID))
+			expect.NoError(tb, os.Chown(s.dir+"/box", user.UID, user.GID))
 		}
 		if s.daemon != nil {
-			check(tb, os.Chown(s.dir, s.daemon.UID, s.daemon.GID))
+			expect.NoError(tb, os.Chown(s.dir, s.daemon.UID, s.daemon.GID))
 		}
 	}
 	operator := s.operator
@@ -148,12 +149,12 @@ func launchDaemon(tb testing.TB, s setting, args ...string) *daemon {
 	d := &daemon{TB: tb, setting: s, process: s.command(append([]string{"serve", "--ws-control-port", "0"}, args...)...)}
 	d.workspace = filepath.Join(s.dir, "box/default/tenants", scope.Namespace())
 	log, err := os.Create(s.dir + "/log")
-	check(tb, err)
+	expect.NoError(tb, err)
 	defer log.Close()
 	d.process.Stderr = log
-	check(tb, d.process.Start())
+	expect.NoError(tb, d.process.Start())
 	tb.Cleanup(d.stop)
-	await(tb, "the daemon listens", func() bool { return listening.MatchString(d.log()) || strings.Contains(d.log(), "langbox: ") })
+	expect.Eventually(tb, "the daemon listens", func() bool { return listening.MatchString(d.log()) || strings.Contains(d.log(), "langbox: ") })
 	found := listening.FindStringSubmatch(d.log())
 	if found == nil {
 		tb.Fatal("the daemon did not start")
@@ -184,7 +185,7 @@ func (d *daemon) stop() {
 }
 
 func (d *daemon) kill() {
-	check(d, d.process.Process.Kill())
+	expect.NoError(d, d.process.Process.Kill())
 	_ = d.process.Wait()
 }
 
@@ -193,7 +194,7 @@ func (d *daemon) dial(path string, header http.Header) *websocket.Conn {
 	header.Set("X-LangBot-Instance-Id", instance)
 	header.Set("X-LangBot-Box-Control-Token", token)
 	conn, _, err := websocket.Dial(d.Context(), "ws://"+d.address+path, &websocket.DialOptions{HTTPHeader: header}) //nolint:bodyclose // the library does
-	check(d, err)
+	expect.NoError(d, err)
 	d.Cleanup(func() { _ = conn.CloseNow() })
 	return conn
 }
@@ -215,18 +216,18 @@ func (d *daemon) attach(session, process string) *websocket.Conn {
 }
 
 func (d *daemon) call(action string, data fields, result any) error {
-	ctx, cancel := context.WithTimeout(d.Context(), patience)
+	ctx, cancel := context.WithTimeout(d.Context(), expect.Patience)
 	defer cancel()
 	return d.peer.Call(ctx, action, &wire.Context{Instance: instance, Workspace: "w", Generation: 1}, data, result)
 }
 
 func (d *daemon) must(action string, data fields, result any) {
 	d.Helper()
-	check(d, d.call(action, data, result))
+	expect.NoError(d, d.call(action, data, result))
 }
 
 func (d *daemon) spec(more ...fields) fields {
-	spec := fields{"session_id": "s", "host_path": d.workspace, "timeout_sec": int(patience.Seconds())}
+	spec := fields{"session_id": "s", "host_path": d.workspace, "timeout_sec": int(expect.Patience.Seconds())}
 	for _, m := range more {
 		maps.Copy(spec, m)
 	}
@@ -253,11 +254,11 @@ func (d *daemon) try(cmd string, more ...fields) (result execResult, err error) 
 func (d *daemon) exec(cmd string, more ...fields) execResult {
 	d.Helper()
 	result, err := d.try(cmd, more...)
-	check(d, err)
+	expect.NoError(d, err)
 	return result
 }
 
-func (d *daemon) expect(cmd, want string, more ...fields) {
+func (d *daemon) prints(cmd, want string, more ...fields) {
 	d.Helper()
 	if got := d.exec(cmd, more...); got.Status != "completed" || got.ExitCode != 0 || got.Stdout != want {
 		d.Errorf("%.200q gave %+v, want %q", cmd, got, want)
@@ -297,7 +298,7 @@ func (d *daemon) processState(id string) (state processState) {
 
 func (d *daemon) awaitExit(id string) processState {
 	d.Helper()
-	await(d, "the process has exited", func() bool { return d.processState(id).Status == "exited" })
+	expect.Eventually(d, "the process has exited", func() bool { return d.processState(id).Status == "exited" })
 	return d.processState(id)
 }
 

@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"langbox/box"
+	"langbox/internal/expect"
 	"langbox/internal/link"
 )
 
@@ -25,7 +26,7 @@ func agentOf(tb testing.TB, sandbox string) int {
 		for member := range strings.FieldsSeq(string(members)) {
 			if line, _ := os.ReadFile("/proc/" + member + "/cmdline"); strings.Contains(string(line), "agent\x00") {
 				pid, err := strconv.Atoi(member)
-				check(tb, err)
+				expect.NoError(tb, err)
 				return pid
 			}
 		}
@@ -37,35 +38,35 @@ func agentOf(tb testing.TB, sandbox string) int {
 func TestAKilledDaemonsSandboxesEndAndAreSweptUp(t *testing.T) {
 	forEach(t, engines, func(t *testing.T, s setting) {
 		other := startDaemon(t, s)
-		other.expect(`echo kept > "${TMPDIR:-/tmp}/f"`, "")
+		other.prints(`echo kept > "${TMPDIR:-/tmp}/f"`, "")
 
 		d := startDaemon(t, s)
 		sandbox := d.create()
-		d.expect("mkdir -p ~/d/e && chmod 0 ~/d/e ~/d; setsid sleep 27182818 >/dev/null 2>&1 &", "")
-		await(t, "the child runs", func() bool { return len(processesWith("sleep\x0027182818")) > 0 })
+		d.prints("mkdir -p ~/d/e && chmod 0 ~/d/e ~/d; setsid sleep 27182818 >/dev/null 2>&1 &", "")
+		expect.Eventually(t, "the child runs", func() bool { return len(processesWith("sleep\x0027182818")) > 0 })
 		d.kill()
-		await(t, "the child has ended", func() bool { return len(processesWith("sleep\x0027182818")) == 0 })
+		expect.Eventually(t, "the child has ended", func() bool { return len(processesWith("sleep\x0027182818")) == 0 })
 
 		next := startDaemon(t, d.setting)
 		next.status()
-		await(t, "its cgroups and folders are gone", func() bool {
+		expect.Eventually(t, "its cgroups and folders are gone", func() bool {
 			folders, _ := filepath.Glob(d.dir + "/state/runs/*/" + sandbox)
 			return len(cgroupsOf(t, sandbox))+len(folders) == 0
 		})
 		if s.engine == "containerd" {
 			for _, kind := range []string{"containers", "snapshots", "tasks"} {
-				equal(t, "it is among the "+kind, strings.Contains(fmt.Sprint(shared.list(t, kind)), sandbox), false)
+				expect.Equal(t, "it is among the "+kind, strings.Contains(fmt.Sprint(shared.list(t, kind)), sandbox), false)
 			}
 		}
-		other.expect(`cat "${TMPDIR:-/tmp}/f"`, "kept")
+		other.prints(`cat "${TMPDIR:-/tmp}/f"`, "kept")
 	})
 }
 
 func TestTwoDaemonsCanShareAStateFolder(t *testing.T) {
 	d := startDaemon(t, setting{engine: "containerd"})
-	d.expect("echo kept > /tmp/f", "")
-	equal(t, "the status of a run beside it", d.invoke(t, "", "run", "true").code, 0)
-	d.expect("cat /tmp/f", "kept")
+	d.prints("echo kept > /tmp/f", "")
+	expect.Equal(t, "the status of a run beside it", d.invoke(t, "", "run", "true").code, 0)
+	d.prints("cat /tmp/f", "kept")
 }
 
 func TestADeadSandboxIsMadeAnew(t *testing.T) {
@@ -73,11 +74,11 @@ func TestADeadSandboxIsMadeAnew(t *testing.T) {
 		d := startDaemon(t, s)
 		first := d.create()
 		d.startProcess("p", "sleep 300")
-		check(t, syscall.Kill(agentOf(t, first), syscall.SIGKILL))
-		mentions(t, d.awaitExit("p").Stderr, "ended with its sandbox")
-		d.expect("echo alive", "alive")
-		equal(t, "it is the same sandbox", d.create() == first, false)
-		equal(t, "the old one's cgroups", len(cgroupsOf(t, first)), 0)
+		expect.NoError(t, syscall.Kill(agentOf(t, first), syscall.SIGKILL))
+		expect.Mentions(t, d.awaitExit("p").Stderr, "ended with its sandbox")
+		d.prints("echo alive", "alive")
+		expect.Equal(t, "it is the same sandbox", d.create() == first, false)
+		expect.Equal(t, "the old one's cgroups", len(cgroupsOf(t, first)), 0)
 	})
 }
 
@@ -85,7 +86,7 @@ func TestTheAgentHoldsNothingOfTheHost(t *testing.T) {
 	forEach(t, engines[:3], func(t *testing.T, s setting) {
 		d := startDaemon(t, s)
 		agent := agentOf(t, d.create())
-		d.expect("true", "")
+		d.prints("true", "")
 		held, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", agent))
 		for _, fd := range held {
 			target, _ := os.Readlink(fd)
@@ -93,7 +94,7 @@ func TestTheAgentHoldsNothingOfTheHost(t *testing.T) {
 				t.Errorf("the agent holds %s", target)
 			}
 		}
-		mentions(t, os.Chmod(fmt.Sprintf("/proc/%d/exe", agent), 0o555), "read-only")
+		expect.Mentions(t, os.Chmod(fmt.Sprintf("/proc/%d/exe", agent), 0o555), "read-only")
 	})
 }
 
@@ -118,15 +119,15 @@ func TestNoEndLeavesAProcess(t *testing.T) {
 			d.create()
 			d.startProcess("p", "cat") // keeps a timeout from deleting the session
 			c.begin()
-			await(t, "it runs, before "+c.name, running)
+			expect.Eventually(t, "it runs, before "+c.name, running)
 			c.end()
-			await(t, "it has ended, after "+c.name, func() bool { return !running() })
+			expect.Eventually(t, "it has ended, after "+c.name, func() bool { return !running() })
 		}
 		conn := d.connect()
 		inBackground()
-		await(t, "it runs", running)
-		check(t, conn.CloseNow())
-		await(t, "it has ended with its connection", func() bool { return !running() })
+		expect.Eventually(t, "it runs", running)
+		expect.NoError(t, conn.CloseNow())
+		expect.Eventually(t, "it has ended with its connection", func() bool { return !running() })
 	})
 }
 
@@ -135,32 +136,32 @@ func TestANewDaemonCanTakeOverAnAgent(t *testing.T) {
 	plan := &box.Plan{Owner: box.CurrentUser(), Network: box.NetworkOn, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
 	var err error
 	plan.ID, plan.Dir, err = state.NewSandbox()
-	check(t, err)
+	expect.NoError(t, err)
 	sandbox, err := backend.Create(t.Context(), plan)
-	check(t, err)
-	defer func() { check(t, sandbox.Close(context.Background())) }()
+	expect.NoError(t, err)
+	defer func() { expect.NoError(t, sandbox.Close(context.Background())) }()
 	process, err := sandbox.Start(t.Context(), &box.Command{Script: "cat; exit 5", Dir: "/", Stdin: true, Budget: &plan.Limits})
-	check(t, err)
-	check(t, sandbox.(box.Detacher).Detach(patience))
+	expect.NoError(t, err)
+	expect.NoError(t, sandbox.(box.Detacher).Detach(expect.Patience))
 	<-process.Done()
-	check(t, process.Stdin().Close()) // as the first daemon's exit would
+	expect.NoError(t, process.Stdin().Close()) // as the first daemon's exit would
 
 	agent, err := link.Dial(t.Context(), plan.Dir+"/agent.sock")
-	check(t, err)
+	expect.NoError(t, err)
 	defer agent.Close()
 	defer agent.Egress.Close()
-	equal(t, "the network's sockets", len(agent.Egress), 2)
-	equal(t, "the processes handed back", len(agent.Inherited), 1)
+	expect.Equal(t, "the network's sockets", len(agent.Egress), 2)
+	expect.Equal(t, "the processes handed back", len(agent.Inherited), 1)
 	cat := agent.Inherited[0]
 	stdout, stdin := os.NewFile(uintptr(cat.Files[0]), "stdout"), os.NewFile(uintptr(cat.Files[2]), "stdin")
 	defer stdout.Close()
 	cat.Files[1:2].Close()
 	_, err = io.WriteString(stdin, "still here\n")
-	check(t, err)
+	expect.NoError(t, err)
 	line, _ := bufio.NewReader(stdout).ReadString('\n')
-	equal(t, "the echo", line, "still here\n")
-	check(t, stdin.Close())
+	expect.Equal(t, "the echo", line, "still here\n")
+	expect.NoError(t, stdin.Close())
 	cat.Drop(link.Drop{StdinOnly: true})
 	code, _ := cat.Wait()
-	equal(t, "its status", code, 5)
+	expect.Equal(t, "its status", code, 5)
 }

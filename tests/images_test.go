@@ -20,6 +20,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"langbox/box"
+	"langbox/internal/expect"
 	"langbox/internal/statedir"
 	"langbox/oci/containerd"
 )
@@ -33,8 +34,8 @@ type containerdServer struct {
 
 func newContainerd(tb testing.TB) *containerdServer {
 	dir, err := os.MkdirTemp("", "lbc")
-	check(tb, err)
-	check(tb, os.Chmod(dir, 0o755))
+	expect.NoError(tb, err)
+	expect.NoError(tb, os.Chmod(dir, 0o755))
 	c := &containerdServer{dir: dir, socket: dir + "/c.sock"}
 	writeFile(tb, dir+"/config.toml", fmt.Sprintf(`version = 2
 root = "%[1]s/root"
@@ -49,8 +50,8 @@ address = "%[2]s"
 
 func (c *containerdServer) start(tb testing.TB) {
 	c.process = exec.Command("containerd", "--config", c.dir+"/config.toml")
-	check(tb, c.process.Start())
-	await(tb, "containerd answers", func() bool {
+	expect.NoError(tb, c.process.Start())
+	expect.Eventually(tb, "containerd answers", func() bool {
 		store := c.store()
 		defer store.Close()
 		_, err := store.List(context.Background())
@@ -78,7 +79,7 @@ func (c *containerdServer) load(tb testing.TB, archive []byte) {
 	store := c.store()
 	defer store.Close()
 	_, err := store.Import(context.Background(), bytes.NewReader(archive), "")
-	check(tb, err)
+	expect.NoError(tb, err)
 }
 
 // list asks containerd's own tool, for a second opinion.
@@ -94,7 +95,7 @@ var shared *containerdServer
 func sharedContainerd(tb testing.TB) *containerdServer {
 	if shared == nil {
 		layer, err := os.ReadFile(kit("rootfs.tar"))
-		check(tb, err)
+		expect.NoError(tb, err)
 		shared = newContainerd(tb)
 		shared.load(tb, image{layer, []string{"PATH=/opt/tool/bin:/usr/sbin:/usr/bin:/sbin:/bin", "FROM_IMAGE=yes", "GOMAXPROCS=77"}}.dockerArchive(tb, box.DefaultImage))
 	}
@@ -122,11 +123,11 @@ func tarOf(tb testing.TB, entries ...tarEntry) []byte {
 	var buffer bytes.Buffer
 	archive := tar.NewWriter(&buffer)
 	for _, entry := range entries {
-		check(tb, archive.WriteHeader(&tar.Header{Name: entry.name, Mode: 0o755, Size: int64(len(entry.content))}))
+		expect.NoError(tb, archive.WriteHeader(&tar.Header{Name: entry.name, Mode: 0o755, Size: int64(len(entry.content))}))
 		_, err := io.Copy(archive, bytes.NewReader(entry.content))
-		check(tb, err)
+		expect.NoError(tb, err)
 	}
-	check(tb, archive.Close())
+	expect.NoError(tb, archive.Close())
 	return buffer.Bytes()
 }
 
@@ -134,7 +135,7 @@ func tarOf(tb testing.TB, entries ...tarEntry) []byte {
 func shellOnly(tb testing.TB, entries ...tarEntry) image {
 	for path := range strings.FieldsSeq("/bin/sh " + shell(tb, `ldd /bin/sh | grep -o '/[^ ]*'`)) {
 		content, err := os.ReadFile(path)
-		check(tb, err)
+		expect.NoError(tb, err)
 		entries = append(entries, tarEntry{path[1:], content})
 	}
 	return image{layer: tarOf(tb, entries...)}
@@ -142,7 +143,7 @@ func shellOnly(tb testing.TB, entries ...tarEntry) image {
 
 func jsonOf(tb testing.TB, v any) []byte {
 	data, err := json.Marshal(v)
-	check(tb, err)
+	expect.NoError(tb, err)
 	return data
 }
 

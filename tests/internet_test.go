@@ -27,6 +27,7 @@ import (
 	dns "golang.org/x/net/dns/dnsmessage"
 	"golang.org/x/sys/unix"
 
+	"langbox/internal/expect"
 	"langbox/internal/thread"
 )
 
@@ -72,7 +73,7 @@ func newInternet(tb testing.TB) *internet {
 	tb.Cleanup(func() { shell(tb, "umount /etc/resolv.conf; ip link del near; ip netns del outside") })
 
 	stub, err := net.ListenPacket("udp", "127.0.0.53:53")
-	check(tb, err)
+	expect.NoError(tb, err)
 	tb.Cleanup(func() { _ = stub.Close() })
 	go n.resolve(stub)
 	n.serve(n.listenOutside(":80"))
@@ -81,7 +82,7 @@ func newInternet(tb testing.TB) *internet {
 }
 
 func (n *internet) listenOutside(address string) (listener net.Listener) {
-	check(n, thread.Disposable(func() error {
+	expect.NoError(n, thread.Disposable(func() error {
 		namespace, err := os.Open("/run/netns/outside")
 		if err != nil {
 			return err
@@ -98,14 +99,14 @@ func (n *internet) listenOutside(address string) (listener net.Listener) {
 
 func (n *internet) certificate() tls.Certificate {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	check(n, err)
+	expect.NoError(n, err)
 	template := &x509.Certificate{
 		DNSNames: []string{"*.example.test", "other.test"}, NotAfter: time.Now().Add(time.Hour),
 		IsCA: true, BasicConstraintsValid: true,
 	}
 	template.Subject.CommonName = "langbox test"
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	check(n, err)
+	expect.NoError(n, err)
 	n.authority = string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}))
 	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}
 }
@@ -206,7 +207,7 @@ func (n *internet) tunnel(client net.Conn, target, success string) {
 // proxy starts one on the host's loopback, and returns its URL. The HTTP one wants a password.
 func (n *internet) proxy(scheme string) string {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	check(n, err)
+	expect.NoError(n, err)
 	n.Cleanup(func() { _ = listener.Close() })
 	if scheme == "http" {
 		go http.Serve(listener, http.HandlerFunc(n.serveCONNECT)) //nolint:errcheck // it ends with the listener

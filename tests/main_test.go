@@ -16,18 +16,14 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/internal/expect"
 	"langbox/internal/netns"
-	"langbox/internal/proc"
 	"langbox/internal/statedir"
 )
-
-// patience bounds every wait. It is no measure of speed.
-const patience = 2 * time.Minute
 
 // Variables by which the suite talks to copies of itself.
 const (
@@ -80,9 +76,13 @@ func runSealed() error {
 	if err := cmp.Or(os.Chmod(dir, 0o755), buildKit(dir)); err != nil {
 		return err
 	}
+	goTool, err := exec.LookPath("go")
+	if err != nil {
+		return err
+	}
 	sealed := exec.Command(filepath.Join(dir, "tests"), os.Args[1:]...)
 	sealed.Stdout, sealed.Stderr = os.Stdout, os.Stderr
-	sealed.Env = append(os.Environ(), kitVariable+"="+dir, sealedVariable+"=1", "PATH="+dir+":/usr/sbin:/usr/bin:/sbin:/bin")
+	sealed.Env = append(os.Environ(), kitVariable+"="+dir, sealedVariable+"=1", "LANGBOX_TEST_GO="+goTool, "PATH="+dir+":/usr/sbin:/usr/bin:/sbin:/bin")
 	sealed.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET}
 	return sealed.Run()
 }
@@ -104,37 +104,6 @@ func buildKit(dir string) error {
 	return nil
 }
 
-func check(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
-func equal[T comparable](tb testing.TB, what string, got, want T) {
-	tb.Helper()
-	if got != want {
-		tb.Errorf("%s is %.600s, want %.600s", what, fmt.Sprintf("%#v", got), fmt.Sprintf("%#v", want))
-	}
-}
-
-// mentions expects text, or an error's, to hold every one of the parts.
-func mentions(tb testing.TB, text any, parts ...string) {
-	tb.Helper()
-	for _, part := range parts {
-		if !strings.Contains(fmt.Sprint(text), part) {
-			tb.Errorf("%q is missing from: %.2000v", part, text)
-		}
-	}
-}
-
-func await(tb testing.TB, what string, done func() bool) {
-	tb.Helper()
-	if !proc.Await(patience, done) {
-		tb.Fatalf("gave up waiting until %s", what)
-	}
-}
-
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return err == nil
@@ -143,15 +112,15 @@ func exists(path string) bool {
 // scratch is like TempDir, but any user can pass through it, and its name is short enough for a socket.
 func scratch(tb testing.TB) string {
 	dir, err := os.MkdirTemp("", "lb")
-	check(tb, err)
-	tb.Cleanup(func() { check(tb, statedir.Remove(dir)) })
-	check(tb, os.Chmod(dir, 0o755))
+	expect.NoError(tb, err)
+	tb.Cleanup(func() { expect.NoError(tb, statedir.Remove(dir)) })
+	expect.NoError(tb, os.Chmod(dir, 0o755))
 	return dir
 }
 
 func writeFile(tb testing.TB, path, content string) {
 	tb.Helper()
-	check(tb, cmp.Or(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o644)))
+	expect.NoError(tb, cmp.Or(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o644)))
 }
 
 // shell runs a script on the host, and returns its output.

@@ -7,6 +7,8 @@ import (
 	"net"
 	"strings"
 	"testing"
+
+	"langbox/internal/expect"
 )
 
 var online = fields{"network": "on", "env": fields{
@@ -22,21 +24,21 @@ func (n *internet) startDaemon(tb testing.TB, s setting) *daemon {
 
 func (d *daemon) reaches(url string) {
 	d.Helper()
-	d.expect("curl -sS "+url, "hello", online)
+	d.prints("curl -sS "+url, "hello", online)
 }
 
 func (d *daemon) isRefused(url, why string) {
 	d.Helper()
 	got := d.exec("curl -sS "+url, online)
-	equal(d, "what "+url+" gave", got.Stdout, "")
-	mentions(d, got.Stderr, "Network access refused", why)
-	mentions(d, d.log(), "network access refused", why)
+	expect.Equal(d, "what "+url+" gave", got.Stdout, "")
+	expect.Mentions(d, got.Stderr, "Network access refused", why)
+	expect.Mentions(d, d.log(), "network access refused", why)
 }
 
 // serveOnHost stands for LangBot's web UI, and returns its port.
 func (n *internet) serveOnHost() string {
 	listener, err := net.Listen("tcp", ":0") // every address of the tests' own namespace
-	check(n, err)
+	expect.NoError(n, err)
 	n.serve(listener)
 	_, port, _ := net.SplitHostPort(listener.Addr().String())
 	return port
@@ -48,17 +50,17 @@ func TestOrdinaryProgramsReachTheNetwork(t *testing.T) {
 	forEach(t, isolating, func(t *testing.T, s setting) {
 		d := n.startDaemon(t, s)
 		d.reaches("https://www.example.test")
-		d.expect(`python3 -c "import urllib.request as u; print(u.urlopen('https://www.example.test').read().decode())"`, "hello", online)
-		d.expect(`node -e "require('https').get('https://www.example.test', r => r.pipe(process.stdout))"`, "hello", online)
-		d.expect(`python3 -m pip -q install --cert ca.pem --target /tmp/lib --index-url https://www.example.test/simple greet >&2 &&
+		d.prints(`python3 -c "import urllib.request as u; print(u.urlopen('https://www.example.test').read().decode())"`, "hello", online)
+		d.prints(`node -e "require('https').get('https://www.example.test', r => r.pipe(process.stdout))"`, "hello", online)
+		d.prints(`python3 -m pip -q install --cert ca.pem --target /tmp/lib --index-url https://www.example.test/simple greet >&2 &&
 			PYTHONPATH=/tmp/lib python3 -c 'import greet'`, "installed", online)
-		d.expect("curl -sS http://"+publicAddr+"/bytes/20000000 | wc -c", "20000000", online)
+		d.prints("curl -sS http://"+publicAddr+"/bytes/20000000 | wc -c", "20000000", online)
 		d.isRefused("http://"+hostAddr+":"+port, "the host itself")
 		// Its localhost is its own, even on the port that the host has.
-		d.expect("python3 -m http.server "+port+" >/dev/null 2>&1 & until curl -s localhost:"+port+"/ca.pem | grep -o BEGIN; do sleep 0.05; done", "BEGIN", online)
+		d.prints("python3 -m http.server "+port+" >/dev/null 2>&1 & until curl -s localhost:"+port+"/ca.pem | grep -o BEGIN; do sleep 0.05; done", "BEGIN", online)
 
 		offline := d.exec("curl -sS http://"+publicAddr, fields{"session_id": "off"})
-		equal(t, "curl's status with the network off", offline.ExitCode, 7)
+		expect.Equal(t, "curl's status with the network off", offline.ExitCode, 7)
 	})
 }
 
@@ -71,13 +73,13 @@ func TestTheDefaultPolicy(t *testing.T) {
 	for _, host := range []string{"10.99.0.1", "own.example.test", "rebind.example.test", "host.langbox.internal", "[::ffff:" + hostAddr + "]"} {
 		d.isRefused("http://"+host+":"+port, "the host itself")
 	}
-	mentions(t, d.exec("curl -sS http://nowhere.example.test", online).Stderr, "Could not resolve")
-	mentions(t, d.exec(`python3 -c "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('`+publicAddr+`', 123))"`, online).Stderr, "not permitted")
-	d.expect(`node -e "require('dns').resolveSrv('www.example.test', (e, r) => console.log(e || r[0].port))"`, "27017", online)
+	expect.Mentions(t, d.exec("curl -sS http://nowhere.example.test", online).Stderr, "Could not resolve")
+	expect.Mentions(t, d.exec(`python3 -c "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('`+publicAddr+`', 123))"`, online).Stderr, "not permitted")
+	d.prints(`node -e "require('dns').resolveSrv('www.example.test', (e, r) => console.log(e || r[0].port))"`, "27017", online)
 	// A program that asks a server of its own choice is answered all the same.
-	d.expect(`node -e "const dns = require('dns'); dns.setServers(['`+publicAddr+`']); dns.resolve4('other.test', (e, r) => console.log(e || r[0]))"`, publicAddr, online)
-	d.expect(`RES_OPTIONS=use-vc getent ahostsv4 other.test | head -c 11`, publicAddr, online)
-	equal(t, "what a later command is told", d.exec("true", online).Stderr, "")
+	d.prints(`node -e "const dns = require('dns'); dns.setServers(['`+publicAddr+`']); dns.resolve4('other.test', (e, r) => console.log(e || r[0]))"`, publicAddr, online)
+	d.prints(`RES_OPTIONS=use-vc getent ahostsv4 other.test | head -c 11`, publicAddr, online)
+	expect.Equal(t, "what a later command is told", d.exec("true", online).Stderr, "")
 }
 
 func TestAllowAndDeny(t *testing.T) {
@@ -91,7 +93,7 @@ func TestAllowAndDeny(t *testing.T) {
 		d.isRefused("http://www.example.test", "allow list")
 		d.isRefused("https://smuggled.other.test", "allow list")
 		d.isRefused("https://v6.example.test", "deny list")
-		equal(t, "a refused name reached the resolver", strings.Contains(n.seen(&n.queries), "smuggled") || strings.Contains(n.seen(&n.queries), "v6."), false)
+		expect.Equal(t, "a refused name reached the resolver", strings.Contains(n.seen(&n.queries), "smuggled") || strings.Contains(n.seen(&n.queries), "v6."), false)
 		d.reaches("http://" + privateAddr)
 		d.reaches("http://host.langbox.internal:" + port)
 		d.isRefused("http://host.langbox.internal:1", "the host itself")
@@ -117,8 +119,8 @@ try:
         held.append(s)
 except ConnectionError:
     print(len(held))"`, online)
-	equal(t, "the connections made", got.Stdout, "4")
-	mentions(t, got.Stderr, "too many connections")
+	expect.Equal(t, "the connections made", got.Stdout, "4")
+	expect.Mentions(t, got.Stderr, "too many connections")
 }
 
 func TestAnUpstreamProxy(t *testing.T) {
@@ -130,8 +132,8 @@ func TestAnUpstreamProxy(t *testing.T) {
 			d.reaches("https://known-to-the-proxy.example.test")
 			d.reaches("http://intranet.test") // directly
 			d.isRefused("http://rebind.example.test:"+n.serveOnHost(), "the host itself")
-			equal(t, "what the proxy was asked for", n.seen(&n.tunnels), "www.example.test:443 known-to-the-proxy.example.test:443")
-			equal(t, "the password is in the log", strings.Contains(d.log(), "sesame"), false)
+			expect.Equal(t, "what the proxy was asked for", n.seen(&n.tunnels), "www.example.test:443 known-to-the-proxy.example.test:443")
+			expect.Equal(t, "the password is in the log", strings.Contains(d.log(), "sesame"), false)
 		})
 	}
 }
@@ -144,8 +146,8 @@ func TestNetworkModes(t *testing.T) {
 		d := n.startDaemon(t, s)
 		d.reaches("http://localhost:" + port)
 		d.reaches("https://www.example.test")
-		equal(t, "curl's status with the network off", d.exec("curl localhost:"+port, fields{"session_id": "off"}).ExitCode, 7)
+		expect.Equal(t, "curl's status with the network off", d.exec("curl localhost:"+port, fields{"session_id": "off"}).ExitCode, 7)
 	})
 	d := startDaemon(t, setting{engine: "builtin", operator: "network: {mode: off}"})
-	mentions(t, d.call("box_create_session", d.spec(online), nil), "BoxValidationError:", "network.mode")
+	expect.Mentions(t, d.call("box_create_session", d.spec(online), nil), "BoxValidationError:", "network.mode")
 }

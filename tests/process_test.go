@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/coder/websocket"
+
+	"langbox/internal/expect"
 )
 
 // rpcServer answers each request with as many bytes as it asks for, and puts the id last, as the TypeScript SDK does.
@@ -20,9 +22,9 @@ for line in sys.stdin:
 
 func exchange(tb testing.TB, conn *websocket.Conn, message string) string {
 	tb.Helper()
-	check(tb, conn.Write(tb.Context(), websocket.MessageText, []byte(message)))
+	expect.NoError(tb, conn.Write(tb.Context(), websocket.MessageText, []byte(message)))
 	_, reply, err := conn.Read(tb.Context())
-	check(tb, err)
+	expect.NoError(tb, err)
 	return string(reply)
 }
 
@@ -38,17 +40,17 @@ func TestRelay(t *testing.T) {
 				Result string
 				Error  struct{ Message string }
 			}
-			check(t, json.Unmarshal([]byte(exchange(t, conn, fmt.Sprintf(`{"id":%d,"method":"m","params":%d}`, id, size))), &reply))
-			equal(t, "the id", reply.ID, id)
+			expect.NoError(t, json.Unmarshal([]byte(exchange(t, conn, fmt.Sprintf(`{"id":%d,"method":"m","params":%d}`, id, size))), &reply))
+			expect.Equal(t, "the id", reply.ID, id)
 			if size > 1<<20 {
-				mentions(t, reply.Error.Message, "exceeds the limit of 1048576 bytes")
+				expect.Mentions(t, reply.Error.Message, "exceeds the limit of 1048576 bytes")
 			} else {
-				equal(t, "the size", len(reply.Result), size)
+				expect.Equal(t, "the size", len(reply.Result), size)
 			}
 		}
 		d.must("box_stop_managed_process", fields{"session_id": "s", "process_id": "p"}, nil)
 		_, _, err := conn.Read(t.Context())
-		equal(t, "how the relay closed", websocket.CloseStatus(err), websocket.StatusNormalClosure)
+		expect.Equal(t, "how the relay closed", websocket.CloseStatus(err), websocket.StatusNormalClosure)
 	})
 }
 
@@ -60,14 +62,14 @@ func TestEachProcessHasItsOwnBudget(t *testing.T) {
 		// Together they hold more than the session's size, and more than its first top allowed.
 		for _, id := range []string{"a", "b", "c"} {
 			d.startProcess(id, fmt.Sprintf(hold, 90))
-			equal(t, "the echo", exchange(t, d.attach("s", id), "{}"), "{}")
+			expect.Equal(t, "the echo", exchange(t, d.attach("s", id), "{}"), "{}")
 		}
 		d.startProcess("hog", fmt.Sprintf(hold, 200))
 		hog := d.awaitExit("hog")
-		equal(t, "the hog's status", hog.ExitCode, 137)
-		mentions(t, hog.Stderr, "128 MB", "default_memory_mb")
+		expect.Equal(t, "the hog's status", hog.ExitCode, 137)
+		expect.Mentions(t, hog.Stderr, "128 MB", "default_memory_mb")
 		for _, id := range []string{"a", "b", "c"} {
-			equal(t, "the status of "+id, d.processState(id).Status, "running")
+			expect.Equal(t, "the status of "+id, d.processState(id).Status, "running")
 		}
 	})
 }
@@ -77,9 +79,9 @@ func TestAFloodOnStandardErrorIsBounded(t *testing.T) {
 	d.create()
 	d.startProcess("p", "yes noise | head -c 100000000 >&2; echo the end >&2")
 	preview := d.awaitExit("p").Stderr
-	equal(t, "the preview's length", len(preview), 4000)
-	equal(t, "it has the end", strings.HasSuffix(preview, "the end"), true)
-	equal(t, "the log has any of it", strings.Contains(d.log(), "noise"), false)
+	expect.Equal(t, "the preview's length", len(preview), 4000)
+	expect.Equal(t, "it has the end", strings.HasSuffix(preview, "the end"), true)
+	expect.Equal(t, "the log has any of it", strings.Contains(d.log(), "noise"), false)
 }
 
 func TestAPreloadedLibraryIsInsideTheLimits(t *testing.T) {
@@ -104,6 +106,6 @@ END`, d.workspace)
 		if got.ExitCode != 137 || got.Stdout != "" || got.LimitHit != "memory" || got.Peak == 0 || got.CPUTime == 0 {
 			t.Errorf("got %+v", got)
 		}
-		mentions(t, got.Stderr, "64 MB")
+		expect.Mentions(t, got.Stderr, "64 MB")
 	})
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"langbox/internal/expect"
 	"langbox/oci/containerd"
 	"langbox/rpc/wire"
 )
@@ -38,9 +39,9 @@ func newRegistry(t *testing.T) *registry {
 	r := &registry{backend: "127.0.0.1:5000"} // the tests have a network of their own
 	writeFile(t, dir+"/config.yml", fmt.Sprintf("version: 0.1\nstorage:\n  filesystem:\n    rootdirectory: %s\nhttp:\n  addr: %s\n  relativeurls: true\n", dir, r.backend))
 	server := exec.Command("docker-registry", "serve", dir+"/config.yml")
-	check(t, server.Start())
+	expect.NoError(t, server.Start())
 	t.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
-	await(t, "the registry answers", func() bool { return r.send(t, http.MethodGet, "/v2/", "", nil) != nil })
+	expect.Eventually(t, "the registry answers", func() bool { return r.send(t, http.MethodGet, "/v2/", "", nil) != nil })
 
 	forward := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: r.backend})
 	r.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
@@ -61,7 +62,7 @@ func (r *registry) host() string { return r.Listener.Addr().String() }
 // send returns nil unless the registry accepts the request.
 func (r *registry) send(t *testing.T, method, path, mediaType string, body []byte) http.Header {
 	request, err := http.NewRequest(method, "http://"+r.backend+path, bytes.NewReader(body))
-	check(t, err)
+	expect.NoError(t, err)
 	request.Header.Set("Content-Type", mediaType)
 	reply, err := http.DefaultClient.Do(request)
 	if err != nil || reply.Body.Close() != nil || reply.StatusCode >= 300 {
@@ -100,20 +101,20 @@ func TestAPullStartsAtInitAndOutlivesItsCallers(t *testing.T) {
 	d, image := launchDaemon(t, s), fields{"image": r.host() + "/app"}
 	conn := d.connect()
 	d.must("box_init", fields{"backend": "docker", "local": fields{"host_root": d.dir + "/box", "image": image["image"]}}, nil)
-	await(t, "the pull has begun", func() bool { return r.layerPulls.Load() == 1 })
+	expect.Eventually(t, "the pull has begun", func() bool { return r.layerPulls.Load() == 1 })
 
 	for i := range 3 {
 		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 		err := d.peer.Call(ctx, "box_create_session", &wire.Context{Instance: instance, Workspace: "w", Generation: 1}, d.spec(image, fields{"session_id": fmt.Sprint(i)}), nil)
 		cancel()
-		mentions(t, err, "deadline")
+		expect.Mentions(t, err, "deadline")
 	}
-	check(t, conn.CloseNow())
+	expect.NoError(t, conn.CloseNow())
 	d.connect()
 	d.must("box_delete_session", fields{"session_id": "0"}, nil)
 	close(gate)
-	d.expect("echo pulled", "pulled", image, fields{"session_id": "1"})
-	equal(t, "the downloads of the layer", r.layerPulls.Load(), 1)
+	d.prints("echo pulled", "pulled", image, fields{"session_id": "1"})
+	expect.Equal(t, "the downloads of the layer", r.layerPulls.Load(), 1)
 }
 
 func TestAFailedPullNamesItsStepAndLeavesNothing(t *testing.T) {
@@ -124,11 +125,11 @@ func TestAFailedPullNamesItsStepAndLeavesNothing(t *testing.T) {
 	fail := func(image string, says ...string) {
 		t.Helper()
 		_, err := store.Pull(t.Context(), r.host()+"/"+image, func(containerd.Progress) {})
-		mentions(t, err, append(says, r.host()+"/"+image)...)
+		expect.Mentions(t, err, append(says, r.host()+"/"+image)...)
 		for _, kind := range []string{"images", "snapshots", "content", "leases"} {
-			equal(t, "the "+kind+" left", fmt.Sprint(c.list(t, kind)), "[]")
+			expect.Equal(t, "the "+kind+" left", fmt.Sprint(c.list(t, kind)), "[]")
 		}
-		equal(t, "the downloads left", shell(t, `ctr --address "$1" --namespace langbox content active | tail -n +2`, c.socket), "")
+		expect.Equal(t, "the downloads left", shell(t, `ctr --address "$1" --namespace langbox content active | tail -n +2`, c.socket), "")
 	}
 	fail("missing", ": resolve: ", "not found")
 
@@ -167,8 +168,8 @@ func TestPullsFollowDockersAndContainerdsSettings(t *testing.T) {
 			s.prepare(t)
 			configure(&s, r)
 			got := s.invoke(t, "", "image", "pull", "short")
-			equal(t, "the name", got.stdout, "docker.io/library/short:latest\n")
-			mentions(t, got.stderr, "downloaded ")
+			expect.Equal(t, "the name", got.stdout, "docker.io/library/short:latest\n")
+			expect.Mentions(t, got.stderr, "downloaded ")
 		})
 	}
 }
@@ -183,7 +184,7 @@ func TestPullsUseDockersCredentials(t *testing.T) {
 		w.WriteHeader(http.StatusUnauthorized)
 		return true
 	}))
-	mentions(t, s.invoke(t, "", "image", "pull", r.host()+"/private").stderr, "resolve", "credentials")
+	expect.Mentions(t, s.invoke(t, "", "image", "pull", r.host()+"/private").stderr, "resolve", "credentials")
 	writeFile(t, s.dir+"/.docker/config.json", fmt.Sprintf(`{"auths": {%q: {"auth": %q}}}`, r.host(), base64.StdEncoding.EncodeToString([]byte("me:sesame"))))
-	equal(t, "the result", s.invoke(t, "", "run", "--image", r.host()+"/private", "sh", "-c", "echo in"), invocation{stdout: "in\n"})
+	expect.Equal(t, "the result", s.invoke(t, "", "run", "--image", r.host()+"/private", "sh", "-c", "echo in"), invocation{stdout: "in\n"})
 }

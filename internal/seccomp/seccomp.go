@@ -56,12 +56,20 @@ func Parse(spec *specs.LinuxSeccomp) (*Policy, error) {
 			r.tests = append(r.tests, test{uint32(arg.Index), uint32(arg.Value), uint32(arg.ValueTwo)})
 		}
 		for _, name := range entry.Names {
-			if number, ok := info.SyscallNames[name]; ok {
+			if number, ok := numberOf(info, name); ok {
 				p.rules[uint32(number)] = append(p.rules[uint32(number)], r)
 			}
 		}
 	}
 	return p, nil
+}
+
+func numberOf(info *arch.Info, name string) (int, bool) {
+	if name == "newfstatat" && info == arch.AARCH64 {
+		name = "fstatat" // the table's name for it there
+	}
+	number, ok := info.SyscallNames[name]
+	return number, ok
 }
 
 func parseVerdict(action specs.LinuxSeccompAction, errno *uint) (verdict, error) {

@@ -31,6 +31,9 @@ const (
 	// groupAnnotation makes containers share one shim, which saves each some 4 MB.
 	groupAnnotation = "io.containerd.runc.v2.group"
 
+	// Left to itself, crun makes the container a child of its systemd scope.
+	subgroupAnnotation = "run.oci.systemd.subgroup"
+
 	startTimeout = 2 * time.Minute
 )
 
@@ -83,7 +86,7 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	if err := finish(pid, k.plan, k.machine.Facts().HasEgress(k.plan)); err != nil {
 		return nil, err
 	}
-	if k.tree, err = k.machine.Cgroups.Adopt(ctx, k.plan, pid); err != nil {
+	if k.tree, err = k.machine.Cgroups.Adopt(ctx, k.plan, pid, placement); err != nil {
 		return nil, err
 	}
 	if err := k.task.Start(ctx); err != nil {
@@ -130,7 +133,7 @@ func (k *container) spec(base *base, placement cgroups.Placement) (*specs.Spec, 
 	}
 	// A runtime would mount these by name, and follow a link that another sandbox has swapped in.
 	spec.Mounts = spec.Mounts[:len(spec.Mounts)-len(k.plan.Binds)]
-	spec.Annotations = map[string]string{groupAnnotation: "langbox-" + k.machine.State.ID}
+	spec.Annotations = map[string]string{groupAnnotation: "langbox-" + k.machine.State.ID, subgroupAnnotation: ""}
 	spec.Linux.CgroupsPath = placement.Path
 	// A runtime fails on a limit that the machine cannot enforce. The sandbox reports what it got.
 	resources := spec.Linux.Resources

@@ -166,8 +166,11 @@ func readLine(reader *bufio.Reader, scanner *jsonscan.Scanner) (line []byte, siz
 			line = append(line, piece...)
 		}
 		if !more {
-			trimmed := bytes.TrimRight(line, "\r\n")
-			return trimmed, size - (len(line) - len(trimmed)), err
+			ending := piece
+			if line != nil {
+				ending = line // its two bytes can be in different pieces
+			}
+			return bytes.TrimRight(line, "\r\n"), size - len(ending) + len(bytes.TrimRight(ending, "\r\n")), err
 		}
 	}
 }

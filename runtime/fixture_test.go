@@ -1,0 +1,143 @@
+package runtime
+
+import (
+	"context"
+	"encoding/json"
+	"log/slog"
+	"os"
+	"sync/atomic"
+	"testing"
+
+	"langbox/box"
+	"langbox/hostexec"
+	"langbox/internal/config"
+	"langbox/internal/expect"
+	"langbox/internal/hostfs"
+	"langbox/internal/statedir"
+)
+
+// A testBackend runs real commands on the host, under any family's name.
+type testBackend struct {
+	box.Backend
+	family   box.Family
+	broken   atomic.Pointer[error]
+	gate     chan struct{} // if not nil, Create waits for it
+	creates  atomic.Int32
+	lastPlan atomic.Pointer[box.Plan]
+}
+
+func newBackend(family box.Family) *testBackend {
+	return &testBackend{Backend: hostexec.NewUnlimited(), family: family}
+}
+
+func (b *testBackend) Family() box.Family { return b.family }
+
+func (b *testBackend) Probe(ctx context.Context) (box.Abilities, error) {
+	if err := b.broken.Load(); err != nil {
+		return box.Abilities{}, *err
+	}
+	return b.Backend.Probe(ctx)
+}
+
+func (b *testBackend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	b.creates.Add(1)
+	b.lastPlan.Store(plan)
+	if b.gate != nil {
+		if err := await(ctx, b.gate); err != nil {
+			return nil, err
+		}
+	}
+	if err := b.broken.Load(); err != nil {
+		return nil, *err
+	}
+	return b.Backend.Create(ctx, plan)
+}
+
+type fixture struct {
+	*testing.T
+	*Workspace
+	backend *testBackend
+	dir     string
+}
+
+var firstScope = Scope{Instance: "i", Workspace: "w", Generation: 1}
+
+func newFixture(t *testing.T, adjust ...func(*Runtime)) *fixture {
+	state, err := statedir.Open(t.TempDir() + "/state")
+	expect.NoError(t, err)
+	f := &fixture{T: t, backend: newBackend(box.Nsjail), dir: hostfs.ResolveSetting(t.TempDir())}
+	r := &Runtime{Backends: []box.Backend{f.backend}, State: state, Operator: config.DefaultOperator(), IdleTTL: DefaultIdleTTL, Log: slog.New(slog.DiscardHandler)}
+	for _, change := range adjust {
+		change(r)
+	}
+	p := r.NewPrincipal(Identity{User: box.CurrentUser(), Workdir: f.dir}, nil)
+	t.Cleanup(func() {
+		p.Close()
+		left, _ := os.ReadDir(state.Dir)
+		expect.Equal(t, "the sandboxes' folders left", len(left), 0)
+		expect.Equal(t, "the counts in the end", p.Counts(), Counts{})
+		expect.NoError(t, r.Close(context.Background()))
+	})
+	f.Workspace, err = p.Enter(t.Context(), firstScope)
+	expect.NoError(t, err)
+	return f
+}
+
+func (f *fixture) configure(text string) error {
+	var sections config.Sections
+	expect.NoError(f, json.Unmarshal([]byte(text), &sections))
+	return f.principal.Configure(sections)
+}
+
+func (f *fixture) spec(mounts ...box.Mount) *box.Spec {
+	spec := box.DefaultSpec()
+	spec.Workspace.HostPath, spec.ExtraMounts = f.dir+"/workspace", mounts
+	return &spec
+}
+
+func (f *fixture) create(id string, spec *box.Spec) string {
+	f.Helper()
+	info, err := f.Create(f.Context(), id, spec)
+	expect.NoError(f, err)
+	return info.SandboxID
+}
+
+func (f *fixture) exec(id string, spec *box.Spec, script string, timeoutSec int) (*Result, error) {
+	return f.Exec(f.Context(), id, spec, &box.Command{Script: script, Dir: box.WorkspacePath}, timeoutSec)
+}
+
+// occupy runs a command until the function that it returns is called, which gives the command's error.
+func (f *fixture) occupy(id string, spec *box.Spec) (finish func() error) {
+	began, done := f.dir+"/workspace/began-"+id, make(chan error, 1)
+	go func() {
+		_, err := f.exec(id, spec, "touch "+began+"; while [ -e "+began+" ]; do sleep 0.01; done", 300)
+		done <- err
+	}()
+	expect.Eventually(f, "the command runs", func() bool {
+		_, err := os.Stat(began)
+		return err == nil
+	})
+	return func() error {
+		expect.NoError(f, os.Remove(began))
+		return <-done
+	}
+}
+
+func (f *fixture) startProcess(session, id, script string) error {
+	_, err := f.StartProcess(f.Context(), session, &ProcessSpec{ID: id, Command: "sh", Args: []string{"-c", script}, Dir: box.WorkspacePath})
+	return err
+}
+
+func (f *fixture) ids() (ids []string) {
+	for _, info := range f.Sessions() {
+		ids = append(ids, info.ID)
+	}
+	return ids
+}
+
+func (f *fixture) expectClass(what string, err error, want box.Class) {
+	f.Helper()
+	if box.ClassOf(err) != want {
+		f.Errorf("%s gave %v, want the class %q", what, err, want)
+	}
+}

@@ -1,0 +1,30 @@
+//go:build linux
+
+package tests
+
+import (
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"langbox/internal/expect"
+)
+
+// TestBoxcheck gives an outside black-box suite each engine, and a containerd of the tests' own.
+func TestBoxcheck(t *testing.T) {
+	boxcheck := os.Getenv("LANGBOX_TEST_BOXCHECK")
+	if boxcheck == "" {
+		t.Skip("LANGBOX_TEST_BOXCHECK does not name a boxcheck")
+	}
+	forEach(t, engines, func(t *testing.T, s setting) {
+		s.prepare(t)
+		for _, transport := range []string{"ws", "stdio"} {
+			suite := exec.Command("python3", boxcheck, "--backend", s.backend(), "--transport", transport, "--only", "^(?!skills/)", "--", kit("langbox"), "serve")
+			suite.Env = s.command().Env
+			output, err := suite.CombinedOutput()
+			t.Logf("over %s: %s", transport, strings.TrimSpace(string(output)))
+			expect.NoError(t, err)
+		}
+	})
+}
