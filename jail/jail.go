@@ -94,10 +94,10 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	// A root daemon hands over finished mounts: in its namespace, the stage could not reach every folder that root can.
 	detached := os.Geteuid() == 0 && canMount()
 	sources, err := openSources(plan, detached)
-	defer sources.Close()
 	if err != nil {
 		return nil, err
 	}
+	defer sources.Close()
 	attr := spawn.Attr{
 		Args:       []string{"langbox-agent", link.ModeSetup},
 		Files:      sources,
@@ -176,7 +176,8 @@ func openSources(plan *box.Plan, detached bool) (sources fds.List, err error) {
 			fd, err = unix.FcntlInt(bind.Source.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 		}
 		if err != nil {
-			return sources, &os.PathError{Op: "bind", Path: bind.Source.Name(), Err: err}
+			sources.Close()
+			return nil, &os.PathError{Op: "bind", Path: bind.Source.Name(), Err: err}
 		}
 		sources = append(sources, fd)
 	}

@@ -13,6 +13,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
+	"langbox/internal/statedir"
 )
 
 func TestCreationOutlivesItsCallerAndIsShared(t *testing.T) {
@@ -94,7 +95,7 @@ func TestMountsAreComparedAsASetOfFolders(t *testing.T) {
 	expect.Equal(t, "the binds without it", len(f.backend.lastPlan.Load().Binds), 2)
 	isNew("nothing", false, a, b)
 	isNew("it is back", true, skill("a"), b)
-	expect.NoError(t, os.RemoveAll(f.dir+"/workspace/.skills"))
+	expect.NoError(t, statedir.Remove(f.dir+"/workspace/.skills"))
 	isNew("the mount points have gone", true, a, b)
 
 	finish := f.occupy("s", f.spec(a, b))

@@ -127,7 +127,7 @@ func BenchmarkRelay(b *testing.B) {
 	d := startDaemon(b, setting{engine: "builtin"})
 	d.create()
 	d.startProcess("p", "exec cat")
-	relay, echo := d.attach("s", "p"), dialEcho(b)
+	relay, echo := d.attach("p"), dialEcho(b)
 	const message = `{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"read_file","arguments":{"path":"/workspace/notes.txt"}}}`
 	beside(b, func() { exchange(b, relay, message) }, func() { exchange(b, echo, message) })
 }

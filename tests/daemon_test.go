@@ -207,9 +207,9 @@ func (d *daemon) connect() *websocket.Conn {
 	return conn
 }
 
-func (d *daemon) attach(session, process string) *websocket.Conn {
+func (d *daemon) attach(process string) *websocket.Conn {
 	d.Helper()
-	conn := d.dial(fmt.Sprintf("/v1/sessions/%s-g1-%s/managed-process/%s/ws", scope.Namespace(), session, process),
+	conn := d.dial(fmt.Sprintf("/v1/sessions/%s-g1-s/managed-process/%s/ws", scope.Namespace(), process),
 		http.Header{"X-Langbot-Workspace-Id": {scope.Workspace}, "X-Langbot-Placement-Generation": {"1"}})
 	conn.SetReadLimit(1 << 20) // as LangBot has it
 	return conn

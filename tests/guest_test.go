@@ -82,7 +82,7 @@ func TestGuestScopes(t *testing.T) {
 		d.startProcess("p", "(trap '' TERM; setsid sleep 14142135 &); cat", fields{"memory_mb": 100})
 		s.systemctl(t, "daemon-reload")
 		expect.Mentions(t, show(), fmt.Sprintf("MemoryMax=%d\n", 228<<20), "TasksMax=104\n")
-		expect.Equal(t, "the echo", exchange(t, d.attach("s", "p"), "{}"), "{}")
+		expect.Equal(t, "the echo", exchange(t, d.attach("p"), "{}"), "{}")
 
 		expectLimitsToHold(t, d)
 		d.must("box_delete_session", fields{"session_id": "s"}, nil)

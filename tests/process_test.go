@@ -33,7 +33,7 @@ func TestRelay(t *testing.T) {
 		d := startDaemon(t, s)
 		d.create()
 		d.startProcess("p", rpcServer)
-		conn := d.attach("s", "p")
+		conn := d.attach("p")
 		for id, size := range []int{1, 500_000, 30 << 20, 2} {
 			var reply struct {
 				ID     int
@@ -62,7 +62,7 @@ func TestEachProcessHasItsOwnBudget(t *testing.T) {
 		// Together they hold more than the session's size, and more than its first top allowed.
 		for _, id := range []string{"a", "b", "c"} {
 			d.startProcess(id, fmt.Sprintf(hold, 90))
-			expect.Equal(t, "the echo", exchange(t, d.attach("s", id), "{}"), "{}")
+			expect.Equal(t, "the echo", exchange(t, d.attach(id), "{}"), "{}")
 		}
 		d.startProcess("hog", fmt.Sprintf(hold, 200))
 		hog := d.awaitExit("hog")

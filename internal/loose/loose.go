@@ -15,13 +15,17 @@ import (
 	"langbox/box"
 )
 
-// The loose types.
 type (
-	Int    int      // 5, 5.0 or "5"
-	Float  float64  // 0.5 or "0.5"
-	Bool   bool     // true, 1, "yes", "On" and their opposites
-	String string   // text or a number, trimmed
-	List   []string // ["a", "b"] or "a,b"
+	// Int reads 5, 5.0 or "5".
+	Int int
+	// Float reads 0.5 or "0.5".
+	Float float64
+	// Bool reads true, 1, "yes", "On" and their opposites.
+	Bool bool
+	// String reads text or a number, and trims it.
+	String string
+	// List reads ["a", "b"] or "a,b".
+	List []string
 )
 
 // Decode fills v from a JSON object. Its error is a [box.ErrInvalid] that names the field.

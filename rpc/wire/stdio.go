@@ -47,7 +47,10 @@ func (s *stdio) Read(context.Context) ([]byte, error) {
 		return nil, err
 	}
 	var start chunk
-	if !bytes.Contains(line, []byte(chunkStart)) || json.Unmarshal(line, &start) != nil || start.Type != chunkStart {
+	if bytes.Contains(line, []byte(chunkStart)) {
+		_ = json.Unmarshal(line, &start) // if it is not JSON, that is for the peer to say
+	}
+	if start.Type != chunkStart {
 		return line, nil
 	}
 	var message collector
