@@ -40,6 +40,7 @@ func TestABadSpecNamesItsField(t *testing.T) {
 		"host_path must be at most":  func(s *box.Spec) { s.Workspace.HostPath = "/a\x00b" },
 		`mount_path "/" overlaps`:    func(s *box.Spec) { s.Workspace.MountPath = "/" },
 		"extra_mounts[1].mount_path": mounts("/a", "/a/../proc/self"),
+		"own programs":               mounts("/usr/"),
 		"used twice":                 mounts("/a", "/a/"),
 		"cover the workspace":        mounts("/workspace"),
 		"more than 256":              mounts(make([]string, 257)...),

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 )
 
@@ -117,7 +118,8 @@ func checkTarget(field, target string) error {
 			return ErrInvalid.Errorf("%s %q overlaps %s, which the sandbox itself needs", field, target, reserved)
 		}
 	}
-	return nil
+	system := []string{"/usr", "/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64", "/etc"}
+	return require(!slices.Contains(system, target), "%s %q would cover the sandbox's own programs", field, target)
 }
 
 func require(ok bool, format string, args ...any) error {

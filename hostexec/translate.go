@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -71,11 +72,11 @@ func (t *translator) rewrite(text string) string {
 	var out strings.Builder
 	copied := 0
 	for i := 0; i < len(text); i++ {
-		if text[i] != '/' || !startsPath(text[:i]) {
+		if text[i] != '/' {
 			continue
 		}
 		for _, m := range t.mounts {
-			if rest, ok := strings.CutPrefix(text[i:], m.target); ok && (rest == "" || !isNameByte(rest[0])) {
+			if rest, ok := strings.CutPrefix(text[i:], m.target); ok && (rest == "" || !isNameByte(rest[0])) && startsPath(text[:i]) {
 				out.WriteString(text[copied:i])
 				out.WriteString(m.plain)
 				copied = i + len(m.target)
@@ -87,17 +88,25 @@ func (t *translator) rewrite(text string) string {
 	return out.String() + text[copied:]
 }
 
+const maxLookBack = 1024
+
+// opener matches text after which a slash begins a path, though the character before it could be part of one:
+// an option with its value attached, a file URL, a shell's default value, or curl's @file.
+var opener = regexp.MustCompile(`(^|[\s"'])-[A-Za-z]$|file://$|:///$|:[-+]$|[\s"'=]@$`)
+
 // startsPath reports whether a slash after this text begins a path, and does not continue one.
 func startsPath(before string) bool {
-	if before == "" || strings.HasSuffix(before, "file://") || strings.HasSuffix(before, ":-") || strings.HasSuffix(before, ":///") {
-		return true
-	}
-	// An option with its value attached, as in -I/workspace/include.
-	if n := len(before); n >= 2 && before[n-2] == '-' && isNameByte(before[n-1]) && (n == 2 || before[n-3] == ' ') {
+	if before == "" || opener.MatchString(before[max(0, len(before)-8):]) {
 		return true
 	}
 	last := before[len(before)-1]
-	return !isNameByte(last) && last < utf8.RuneSelf && !strings.ContainsRune("/~})*", rune(last))
+	if last == '"' || last == '\'' {
+		// As in "$HOME"/workspace, but not f'/workspace' or -C"/workspace": only a closing quote continues a path.
+		line := before[max(0, len(before)-maxLookBack):]
+		line = line[strings.LastIndexByte(line, '\n')+1:]
+		return strings.Count(line, string(last))%2 == 1 || startsPath(strings.TrimRight(before, `"'`))
+	}
+	return !isNameByte(last) && last < utf8.RuneSelf && !strings.ContainsRune("/~})*+@%", rune(last))
 }
 
 // directory translates a working directory, which must not leave its mount.

@@ -12,16 +12,18 @@ import (
 func TestRewrite(t *testing.T) {
 	paths := &translator{mounts: []mapping{{target: "/workspace/.skills/a", plain: "/S"}, {target: "/workspace", plain: "/W/workspace"}}}
 	for text, want := range map[string]string{
-		"/workspace":                                   "/W/workspace",
-		`cat "/workspace/x" </workspace/y`:             `cat "/W/workspace/x" </W/workspace/y`,
-		"/workspace/.skills/a/f /workspace/.skills/ab": "/S/f /W/workspace/.skills/ab",
-		"P=/workspace:/workspace/workspace":            "P=/W/workspace:/W/workspace/workspace",
-		"cc -I/workspace ${D:-/workspace}":             "cc -I/W/workspace ${D:-/W/workspace}",
-		"file:///workspace sqlite:////workspace":       "file:///W/workspace sqlite:////W/workspace",
+		"/workspace":                                       "/W/workspace",
+		`cat "/workspace/x" </workspace/y`:                 `cat "/W/workspace/x" </W/workspace/y`,
+		"/workspace/.skills/a/f /workspace/.skills/ab":     "/S/f /W/workspace/.skills/ab",
+		"P=/workspace:/workspace/workspace":                "P=/W/workspace:/W/workspace/workspace",
+		"cc\t-I/workspace \"-L/workspace\" -d @/workspace": "cc\t-I/W/workspace \"-L/W/workspace\" -d @/W/workspace",
+		`print("it's", open('/workspace'), f"/workspace")`: `print("it's", open('/W/workspace'), f"/W/workspace")`,
+		"cc -I/workspace ${D:-/workspace}":                 "cc -I/W/workspace ${D:-/W/workspace}",
+		"file:///workspace sqlite:////workspace":           "file:///W/workspace sqlite:////W/workspace",
 	} {
 		expect.Equal(t, text, paths.rewrite(text), want)
 	}
-	for _, text := range []string{"/opt/workspace/x", "/workspaces /workspace.bak /workspace-1", "./workspace ~/workspace ${HOME}/workspace $(pwd)/workspace", "/目录/workspace", "http://workspace/"} {
+	for _, text := range []string{"/opt/workspace/x", "/workspaces /workspace.bak /workspace-1", "./workspace ~/workspace ${HOME}/workspace $(pwd)/workspace", "/目录/workspace", `"$HOME"/workspace '/opt'/workspace /a+/workspace`, "http://workspace/"} {
 		expect.Equal(t, text, paths.rewrite(text), text)
 	}
 }

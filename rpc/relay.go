@@ -18,8 +18,9 @@ import (
 )
 
 const (
-	pingInterval = 30 * time.Second
-	pongPatience = time.Minute
+	pingInterval  = 30 * time.Second
+	pongPatience  = time.Minute
+	closePatience = 500 * time.Millisecond
 )
 
 func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
@@ -55,9 +56,10 @@ func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
 
 // relay joins a WebSocket to a process until either ends.
 func relay(ctx context.Context, conn *websocket.Conn, process *managed.Process) {
-	// Reads and writes take no context: ending one would cut the connection without a close frame.
-	forever := context.WithoutCancel(ctx)
-	attachment, err := process.Attach(ctx, func(line []byte) error { return conn.Write(forever, websocket.MessageText, line) })
+	// Ending the context of a read or write cuts the connection, so it ends only once a close frame has had its chance.
+	uncut, cut := context.WithCancel(context.WithoutCancel(ctx))
+	defer cut()
+	attachment, err := process.Attach(ctx, func(line []byte) error { return conn.Write(uncut, websocket.MessageText, line) })
 	if err != nil {
 		_ = conn.Close(websocket.StatusTryAgainLater, err.Error())
 		return
@@ -65,7 +67,7 @@ func relay(ctx context.Context, conn *websocket.Conn, process *managed.Process) 
 	go func() {
 		defer attachment.Close()
 		for {
-			_, message, err := conn.Read(forever)
+			_, message, err := conn.Read(uncut)
 			if err != nil || attachment.Send(message) != nil {
 				return
 			}
@@ -77,7 +79,8 @@ func relay(ctx context.Context, conn *websocket.Conn, process *managed.Process) 
 	if errors.Is(context.Cause(attachment.Context()), managed.ErrExited) {
 		reason = managed.ErrExited.Error()
 	}
-	_ = conn.Close(websocket.StatusNormalClosure, reason) // bounded in time, and frees a blocked write
+	defer time.AfterFunc(closePatience, cut).Stop()
+	_ = conn.Close(websocket.StatusNormalClosure, reason)
 }
 
 // keepAlive returns when ctx ends or the client stops answering, so that a dead one frees the process.

@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"os"
 	"testing"
 
 	"langbox/box"
@@ -40,6 +41,19 @@ func TestRecordsAreKeptWithinBothLimits(t *testing.T) {
 	expect.NoError(t, f.configure(`{"limits": {"completed_process_retention_sec": 0}}`))
 	expect.NoError(t, f.startProcess("s", "brief", "true"))
 	expect.Eventually(t, "the record has expired", func() bool { return !isKept("brief") })
+}
+
+func TestAServerBehindAWrapperGetsItsGrace(t *testing.T) {
+	f := newFixture(t)
+	exists := func(name string) bool {
+		_, err := os.Stat(f.dir + "/workspace/" + name)
+		return err == nil
+	}
+	f.create("s", f.spec())
+	expect.NoError(t, f.startProcess("s", "p", `sh -c 'trap "sleep 0.2; touch tidied; exit" TERM; touch ready; while :; do sleep 0.02; done'; :`))
+	expect.Eventually(t, "it is ready", func() bool { return exists("ready") })
+	expect.NoError(t, f.StopProcess(t.Context(), "s", "p"))
+	expect.Equal(t, "its trap has run", exists("tidied"), true)
 }
 
 func TestARelayURLThatFitsSeveralSessions(t *testing.T) {

@@ -103,6 +103,7 @@ func (r *Runtime) settle(family box.Family, choice *Choice) Choice {
 }
 
 type probe struct {
+	cancel    context.CancelFunc
 	done      chan struct{} // closed once the rest is set
 	abilities box.Abilities
 	err       error
@@ -136,10 +137,10 @@ func (r *Runtime) recentProbe(ctx context.Context, backend box.Backend) *probe {
 	if r.probes == nil {
 		r.probes = map[box.Backend]*probe{}
 	}
-	p := &probe{done: make(chan struct{})}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), probeTimeout)
+	p := &probe{done: make(chan struct{}), cancel: cancel}
 	r.probes[backend] = p
 	r.probing.Go(func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), probeTimeout)
 		defer cancel()
 		p.abilities, p.err = backend.Probe(ctx)
 		p.at = time.Now()
@@ -150,6 +151,11 @@ func (r *Runtime) recentProbe(ctx context.Context, backend box.Backend) *probe {
 
 // Close releases the backends. Close every principal first.
 func (r *Runtime) Close(ctx context.Context) error {
+	r.mu.Lock()
+	for _, p := range r.probes {
+		p.cancel()
+	}
+	r.mu.Unlock()
 	r.probing.Wait()
 	var errs []error
 	for _, backend := range r.Backends {

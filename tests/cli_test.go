@@ -145,7 +145,23 @@ func TestHostNeedsATokenAndTheOperatorsLeave(t *testing.T) {
 	expect.Equal(t, "unsafe_direct_execution", startDaemon(t, setting{engine: "host"}).status().Backend.Unsafe, true)
 }
 
+func TestNohup(t *testing.T) {
+	d := startDaemon(t, setting{engine: "builtin", wrapper: []string{"nohup"}})
+	expect.NoError(t, d.process.Process.Signal(syscall.SIGHUP))
+	d.prints("sleep 0.1; echo still here", "still here")
+}
+
+func TestStdioEndsWithItsInput(t *testing.T) {
+	s := setting{engine: "builtin", env: []string{"LANGBOT_BOX_TRUSTED_INSTANCE_UUID=" + instance}}
+	got := s.invoke(t, `{"seq_id":1,"action":"__ping"}`+"\n", "box", "-s", "--ws-control-port", "0")
+	expect.Equal(t, "the status", got.code, 0)
+	expect.Equal(t, "the output", got.stdout, `{"seq_id":1,"code":0,"message":"success","data":{},"chunk_status":"continue"}`+"\n")
+}
+
 func TestDoctor(t *testing.T) {
+	_, broken := (&setting{operator: "typo: 1"}).examine(t)
+	expect.Mentions(t, broken["start"].Text, "typo")
+
 	report, findings := (&setting{engine: "builtin"}).examine(t)
 	expect.Equal(t, "OK", report.OK, true)
 	for code, want := range map[string]doctor.Severity{"engine.builtin": doctor.OK, "engine.containerd": doctor.Info, "limits": doctor.OK, "network": doctor.OK} {

@@ -23,12 +23,13 @@ func doctorCommand() *cli.Command {
 }
 
 func examine(ctx context.Context, cmd *cli.Command) (err error) {
-	e, err := openEngine(cmd, slog.LevelError)
-	if err != nil {
-		return err
+	var report *doctor.Report
+	if e, openErr := openEngine(cmd, slog.LevelError); openErr != nil {
+		report = doctor.CannotStart(openErr)
+	} else {
+		defer func() { err = errors.Join(err, e.close(ctx)) }()
+		report = doctor.Examine(ctx, e.Runtime, e.owner)
 	}
-	defer func() { err = errors.Join(err, e.close(ctx)) }()
-	report := doctor.Examine(ctx, e.Runtime, e.owner)
 	if cmd.Bool("json") {
 		encoder := json.NewEncoder(cmd.Root().Writer)
 		encoder.SetIndent("", "  ")

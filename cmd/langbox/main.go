@@ -31,7 +31,14 @@ func (e exitStatus) Error() string { return fmt.Sprint("exit status ", e.code) }
 func main() {
 	// A reader that goes away must be an error to handle, or sandboxes would not be cleaned up.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	ending := []os.Signal{syscall.SIGTERM}
+	for _, s := range []os.Signal{os.Interrupt, syscall.SIGHUP} {
+		if !signal.Ignored(s) { // as under nohup
+			ending = append(ending, s)
+		}
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), ending...)
+	context.AfterFunc(ctx, stop) // a second signal does not wait for the clean-up
 	err := run(ctx, os.Args, os.Stdin, os.Stdout, os.Stderr)
 	stop()
 	status, ok := errors.AsType[exitStatus](err)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"path/filepath"
+	"syscall"
 
 	"github.com/urfave/cli/v3"
 
@@ -21,6 +22,7 @@ const (
 	statusTimedOut    = 124
 	statusNotRun      = 125
 	statusInterrupted = 130
+	statusBrokenPipe  = 141
 )
 
 func runCommand() *cli.Command {
@@ -42,6 +44,8 @@ func runCommand() *cli.Command {
 			switch {
 			case ctx.Err() != nil:
 				return exitStatus{code: statusInterrupted}
+			case errors.Is(err, syscall.EPIPE):
+				return exitStatus{code: statusBrokenPipe}
 			case err != nil:
 				return exitStatus{statusNotRun, err}
 			case code != 0:

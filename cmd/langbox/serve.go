@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"os"
@@ -80,7 +81,7 @@ func serve(ctx context.Context, cmd *cli.Command) (err error) {
 		go func() { ended <- server.ServeTCP(ctx, listener) }()
 	}
 	if stdio {
-		go func() { ended <- server.ServeStdio(ctx, cmd.Root().Reader, cmd.Root().Writer) }()
+		go func() { ended <- server.ServeStdio(ctx, untilEOF{cmd.Root().Reader, cancel}, cmd.Root().Writer) }()
 	}
 	select {
 	case err = <-ended:
@@ -88,6 +89,21 @@ func serve(ctx context.Context, cmd *cli.Command) (err error) {
 	}
 	e.Log.Info("stopping")
 	return err
+}
+
+// untilEOF starts the shutdown as soon as input ends. Waiting for running commands
+// first, and then for managed processes, would overrun the 4 s that LangBot allows.
+type untilEOF struct {
+	io.Reader
+	ended func()
+}
+
+func (u untilEOF) Read(p []byte) (int, error) {
+	n, err := u.Reader.Read(p)
+	if n == 0 && errors.Is(err, io.EOF) {
+		u.ended()
+	}
+	return n, err
 }
 
 func listen(ctx context.Context, cmd *cli.Command, credentials rpc.Credentials) (net.Listener, error) {

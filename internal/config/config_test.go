@@ -81,7 +81,7 @@ func TestLangBotsFileAsPeopleSaveIt(t *testing.T) {
 		expect.Equal(t, name, []any{c.Backend, int(c.Limits.MaxSessions), c.LimitContainers, c.HostRoot},
 			[]any{box.Nsjail, 7, false, filepath.Dir(path) + "/box"})
 	}
-	for content, says := range map[string]string{"api: 1": "no `box:` section", "box:\n\tbackend: host": "line 2", clean + "---\nbox: {}": "more than one"} {
+	for content, says := range map[string]string{"api: 1": "no `box:` section", "box:\n\tbackend: host": "has tabs", clean + "---\nbox: {}": "more than one"} {
 		_, _, err := LoadLangBot(file(t, content), nil)
 		expect.Mentions(t, err, "config.yaml", says)
 	}

@@ -41,6 +41,8 @@ func readYAML(path string) (document, error) {
 		switch err := decoder.Decode(&next); {
 		case errors.Is(err, io.EOF):
 			return lowerKeys(merged), nil
+		case err != nil && bytes.Contains(content, []byte("\n\t")):
+			return nil, fmt.Errorf("%s: %w (YAML is indented with spaces, and this file has tabs)", path, err)
 		case err != nil:
 			return nil, fmt.Errorf("%s: %w", path, err)
 		case merged != nil && next != nil:

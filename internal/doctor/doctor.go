@@ -43,6 +43,13 @@ func (r *Report) add(code string, severity Severity, format string, args ...any)
 	r.Findings = append(r.Findings, Finding{code, severity, strings.ReplaceAll(fmt.Sprintf(format, args...), "\n", "; ")})
 }
 
+// CannotStart is the report on a machine where langbox gets no further than err.
+func CannotStart(err error) *Report {
+	report := &Report{}
+	report.add("start", Error, "%v", err)
+	return report
+}
+
 // Examine probes every backend, and looks closer at the one that `local` takes.
 func Examine(ctx context.Context, r *runtime.Runtime, owner box.User) *Report {
 	report := &Report{OK: true}

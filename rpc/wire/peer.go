@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"langbox/box"
+	"langbox/internal/jsonscan"
 	"langbox/internal/loose"
 )
 
@@ -138,8 +139,18 @@ func (p *Peer) Serve(ctx context.Context) error {
 		case err == nil && m.Code != nil:
 			p.route(&m)
 		default:
-			p.Log.Warn("message skipped: not a JSON object with an action", "bytes", len(message))
+			p.refuse(ctx, message, err)
 		}
+	}
+}
+
+// refuse answers a message that cannot be decoded, if it shows itself to be a request. Python, for one, writes NaN.
+func (p *Peer) refuse(ctx context.Context, message []byte, err error) {
+	p.Log.Warn("message skipped: not a JSON object with an action", "bytes", len(message), "error", err)
+	scanner := jsonscan.New("seq_id", "action")
+	_, _ = scanner.Write(message)
+	if seqID := scanner.Value(0).Text; err != nil && seqID != nil && scanner.Value(1).Text != nil {
+		p.answer(ctx, seqID, nil, box.ErrInvalid.Errorf("the request is malformed: %w", err), nil)
 	}
 }
 

@@ -106,6 +106,8 @@ func TestBadMessagesLeaveTheConnectionUp(t *testing.T) {
 	expect.Mentions(t, r.receive(), `"seq_id":2,"code":1`, "exceeds the limit of 16777216 bytes")
 	r.send(`{"seq_id":3,"action":"x","context":{"placement_generation":"one"}}`)
 	expect.Mentions(t, r.receive(), `"seq_id":3,"code":1`, "placement_generation must be a whole number")
+	r.send(`{"seq_id":6,"action":"x","data":{"cpus":NaN}}`)
+	expect.Mentions(t, r.receive(), `"seq_id":6,"code":1`, "malformed: invalid character 'N'")
 	r.send(`{"seq_id":4,"action":"panic"}`)
 	expect.Mentions(t, r.receive(), `"seq_id":4,"code":1`, "internal fault")
 	r.send(`{"seq_id":5,"action":"x"}`)

@@ -25,6 +25,7 @@ type ledger struct {
 type call struct {
 	client *Attachment
 	id     []byte // as the client wrote it
+	sent   []byte // as the process saw it
 	serial int
 }
 
@@ -47,9 +48,21 @@ func (l *ledger) open(client *Attachment, id []byte) []byte {
 		}
 		l.recent[slot] = key(sent)
 	}
-	l.calls[key(sent)] = call{client, id, l.serial}
+	l.calls[key(sent)] = call{client, id, sent, l.serial}
 	l.serial++
 	return sent
+}
+
+// sentAs returns the id under which an open request of client's went to the process.
+func (l *ledger) sentAs(client *Attachment, id []byte) []byte {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, c := range l.calls {
+		if c.client == client && key(c.id) == key(id) {
+			return c.sent
+		}
+	}
+	return id
 }
 
 // settle returns the id by which client knows a message of the process, or

@@ -3,15 +3,15 @@
 package managed
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"strings"
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"langbox/box"
-	"langbox/internal/jsonscan"
 )
 
 const (
@@ -39,12 +39,14 @@ type Process struct {
 
 	seat   chan struct{} // held by the attached client
 	input  chan []byte
+	room   *semaphore.Weighted // bytes of input
 	ledger ledger
 
 	mu       sync.Mutex
 	client   *Attachment   // guarded by mu
 	attached chan struct{} // guarded by mu; closed while there is a client
 	waiting  int           // guarded by mu
+	stopped  chan struct{} // guarded by mu; nil until Stop, and closed once that has ended the tree
 }
 
 // Supervise takes over a process that has a standard input.
@@ -52,7 +54,8 @@ func Supervise(process box.Process, budget box.Limits) *Process {
 	p := &Process{
 		process: process, budget: budget, started: time.Now(),
 		exited: make(chan struct{}), silent: make(chan struct{}), released: make(chan struct{}),
-		seat: make(chan struct{}, 1), input: make(chan []byte), attached: make(chan struct{}),
+		seat: make(chan struct{}, 1), attached: make(chan struct{}),
+		input: make(chan []byte, maxQueuedLines), room: semaphore.NewWeighted(maxQueuedBytes),
 	}
 	go p.feed()
 	go p.pump()
@@ -68,8 +71,8 @@ func (p *Process) supervise() {
 		exit.Code = killedCode
 		p.note("The process ended with its sandbox.")
 	case exit.Usage.LimitHit == box.Memory && exit.Code != 0:
-		exit.Code = killedCode // also where a wrapper such as npx reports its child's death as 1
-		p.note("Killed for exceeding its memory limit of %d MB. Raise memory_mb in this server's box options, or box.default_memory_mb.", p.budget.MemoryMB)
+		p.note("A process of this server was killed for exceeding its memory limit of %d MB. "+
+			"Raise memory_mb in its box options, or box.default_memory_mb.", p.budget.MemoryMB)
 	case exit.Usage.LimitHit == box.PIDs && exit.Code != 0:
 		p.note("It reached its limit of %d processes and threads. Raise pids_limit in this server's box options.", p.budget.PIDs)
 	}
@@ -79,6 +82,9 @@ func (p *Process) supervise() {
 	p.exit, p.ended = exit, time.Now()
 	close(p.exited)
 
+	if stopped := p.stopUnderWay(); stopped != nil {
+		<-stopped // a wrapper such as npx dies of TERM at once, and the server behind it is owed its grace
+	}
 	_ = p.process.Stop(0) // its children serve nobody now; any that is stuck goes with the session
 	select {
 	case <-p.silent:
@@ -101,12 +107,23 @@ func (p *Process) Stop(grace time.Duration) error {
 	select {
 	case <-p.exited:
 	default:
+		stopped := make(chan struct{})
+		p.mu.Lock()
+		p.stopped = stopped
+		p.mu.Unlock()
 		_ = p.process.Stdin().Close()
 		err = p.process.Stop(grace)
+		close(stopped)
 	}
 	p.dismiss()
 	<-p.released
 	return err
+}
+
+func (p *Process) stopUnderWay() <-chan struct{} {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.stopped
 }
 
 // Exited is closed when the process has exited, and Released once nothing of it is left.
@@ -167,34 +184,3 @@ func (t *tail) text() string {
 	runes := []rune(strings.TrimSpace(string(t.bytes)))
 	return string(runes[max(0, len(runes)-PreviewLength):])
 }
-
-// feed writes each message whole, even if its sender has gone meanwhile.
-func (p *Process) feed() {
-	for {
-		select {
-		case line := <-p.input:
-			_, _ = p.process.Stdin().Write(line) // if the process has stopped reading, its status will tell
-		case <-p.exited:
-			return
-		}
-	}
-}
-
-func (p *Process) send(ctx context.Context, line []byte) error {
-	select {
-	case p.input <- line:
-		return nil
-	case <-p.exited:
-		return nil // the attachment ends once the last output is delivered
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}
-
-// The keys of a JSON-RPC message that the relay looks at.
-const (
-	idKey = iota
-	methodKey
-)
-
-func newScanner() *jsonscan.Scanner { return jsonscan.New("id", "method") }

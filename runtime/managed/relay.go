@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 	"unicode/utf8"
 
@@ -31,8 +32,12 @@ type Attachment struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	deliver func([]byte) error
-	seated  chan struct{}
 	scanner *jsonscan.Scanner
+
+	mu        sync.Mutex
+	seated    chan struct{} // closed, with mu held, once it is this client's turn
+	early     [][]byte      // guarded by mu; sent before that
+	earlySize int           // guarded by mu
 }
 
 // Attach queues a client, which gets the process once earlier ones have gone, until ctx ends.
@@ -61,7 +66,7 @@ func (a *Attachment) attend() {
 		p.client = a
 		close(p.attached)
 		p.mu.Unlock()
-		close(a.seated)
+		a.sit()
 	case <-a.ctx.Done():
 		p.mu.Lock()
 		p.waiting--
@@ -106,33 +111,20 @@ func (a *Attachment) Context() context.Context { return a.ctx }
 // Close gives up the process, which keeps running.
 func (a *Attachment) Close() { a.cancel(nil) }
 
-// Send writes a message to the process as one line. It takes over message, and
-// waits for the client's turn and for room. It is not safe for concurrent use.
-func (a *Attachment) Send(message []byte) error {
-	select {
-	case <-a.seated:
-	case <-a.ctx.Done():
-		return context.Cause(a.ctx)
-	}
-	message = bytes.TrimRight(message, "\r\n")
-	if bytes.ContainsRune(message, '\n') {
-		// In JSON, a raw line break can only be white space.
-		message = bytes.ReplaceAll(bytes.ReplaceAll(message, []byte("\n"), []byte(" ")), []byte("\r"), []byte(" "))
-	}
-	a.scanner.Reset()
-	_, _ = a.scanner.Write(message)
-	if id := a.scanner.Value(idKey); id.Text != nil && a.scanner.Value(methodKey).Text != nil {
-		message = withID(message, id, a.process.ledger.open(a, id.Text))
-	}
-	return a.process.send(a.ctx, append(message, '\n'))
-}
-
 func withID(message []byte, old jsonscan.Value, id []byte) []byte {
 	if bytes.Equal(old.Text, id) {
 		return message
 	}
 	return slices.Concat(message[:old.Offset], id, message[old.Offset+len(old.Text):])
 }
+
+// The keys of a JSON-RPC message that the relay looks at.
+const (
+	idKey = iota
+	methodKey
+)
+
+func newScanner() *jsonscan.Scanner { return jsonscan.New("id", "method") }
 
 // pump passes on the process's output, holding one line at a time.
 func (p *Process) pump() {

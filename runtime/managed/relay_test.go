@@ -7,7 +7,6 @@ import (
 	"io"
 	"math/rand/v2"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -138,19 +137,52 @@ func TestEachClientGetsOnlyItsOwnReplies(t *testing.T) {
 	}
 }
 
+func TestACancellationFollowsItsRequest(t *testing.T) {
+	p := newPuppet(t)
+	first := p.attach()
+	p.ask(first, `{"id":1,"method":"slow"}`)
+	first.Close()
+	second := p.attach()
+	expect.Equal(t, "the request", p.ask(second, `{"id":1,"method":"slow"}`), `{"id":"langbox-1","method":"slow"}`)
+	const notice = `{"method":"notifications/cancelled","params":{"reason":"x","requestId":%s}}`
+	expect.Equal(t, "its cancellation", p.ask(second, fmt.Sprintf(notice, "1")), fmt.Sprintf(notice, `"langbox-1"`))
+	for _, other := range []string{fmt.Sprintf(notice, "2"), `{"method":"notifications/cancelled"}`} {
+		expect.Equal(t, "another", p.ask(second, other), other)
+	}
+}
+
+func TestInputForABusyProcessIsQueuedUpToALimit(t *testing.T) {
+	p := newPuppet(t)
+	c := p.attach()
+	line := strings.Repeat("x", maxQueuedBytes/4-1)
+	for range 4 {
+		expect.NoError(t, c.Send([]byte(line)))
+	}
+	time.AfterFunc(20*time.Millisecond, c.Close)
+	expect.Equal(t, "one more, until its sender leaves", c.Send([]byte(line)), context.Canceled)
+	for range 4 {
+		expect.Equal(t, "the length heard", len(p.hear()), len(line))
+	}
+}
+
 func TestLinesWaitForAClientAndClientsForTheirTurn(t *testing.T) {
 	p := newPuppet(t)
 	p.say(`{"method":"early"}`)
 	first := p.attach()
 	expect.Equal(t, "what waited", <-first.lines, `{"method":"early"}`)
 
-	second := p.attach()
-	var sending sync.WaitGroup
-	sending.Go(func() { expect.NoError(t, second.Send([]byte("second"))) })
+	impatient := p.attach()
+	expect.NoError(t, impatient.Send([]byte("never to be heard")))
+	impatient.Close()
+	expect.NoError(t, p.attach().Send([]byte("second")))
 	expect.Equal(t, "what was heard first", p.ask(first, "first"), "first")
 	first.Close()
 	expect.Equal(t, "what was heard next", p.hear(), "second")
-	sending.Wait()
+	expect.Eventually(t, "nobody waits", func() bool {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		return p.waiting == 0
+	})
 
 	for range maxWaiting {
 		p.attach()
