@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
 
 	"langbox/box"
 )
@@ -67,6 +68,16 @@ func (f folder) available() []string {
 	return useful(strings.Fields(string(text)))
 }
 
+// withUsableCPU drops the cpu controller of a kernel that has it without its quotas.
+func (f folder) withUsableCPU() folder {
+	has := func(name string) bool { return unix.Access(f.Path+"/"+name, unix.F_OK) == nil }
+	isV2Root := f.V2 && !has("cgroup.type") // it has no limits to go by
+	if !isV2Root && !has("cpu.max") && !has("cpu.cfs_quota_us") {
+		f.Controllers = slices.DeleteFunc(f.Controllers, func(name string) bool { return name == cpu })
+	}
+	return f
+}
+
 // groupOf returns the cgroup of a process: on v1 if any of our controllers is there, else on v2.
 func groupOf(pid int) (group, error) {
 	all, err := memberships(pid)
@@ -78,9 +89,9 @@ func groupOf(pid int) (group, error) {
 		switch {
 		case m.V2:
 			m.Controllers = m.available()
-			v2 = group{m.folder}
+			v2 = group{m.withUsableCPU()}
 		case len(m.Controllers) > 0:
-			v1 = append(v1, m.folder)
+			v1 = append(v1, m.withUsableCPU())
 		}
 	}
 	if len(v1) > 0 {

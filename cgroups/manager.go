@@ -80,10 +80,6 @@ func claimOwnGroup() (group, error) {
 		return nil, errors.New("this user may not make cgroups below its own")
 	}
 	if !own[0].V2 {
-		// A kernel can have the cpu controller without its quotas.
-		if f, ok := own.with(cpu); ok && f.number("cpu.cfs_period_us", "") == 0 {
-			own = slices.DeleteFunc(own, func(other folder) bool { return other.Path == f.Path })
-		}
 		return own, nil
 	}
 	if own.delegate() == nil {

@@ -70,7 +70,7 @@ func furnish(plan *box.Plan, paths *translator) ([]string, error) {
 			return nil, err
 		}
 	}
-	env := []string{"HOME=" + home, "TMPDIR=" + tmp}
+	env := []string{"HOME=" + home, "TMPDIR=" + tmp, proc.PathVariable + "="}
 	if len(plan.Binds) > 0 {
 		env = append(env, "LANGBOT_BOX_WORKSPACE="+plan.Binds[0].Source.Name())
 	}

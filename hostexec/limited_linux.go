@@ -19,7 +19,7 @@ func New(machine *local.Machine) *Backend {
 		if plan.Owner.UID != os.Geteuid() || plan.Owner.GID != os.Getegid() {
 			attr.User = &plan.Owner
 		}
-		return machine.Launch(ctx, plan, attr, func(int, io.Writer) ([]string, error) { return env, nil })
+		return machine.Launch(ctx, plan, attr, env, func(int, io.Writer) error { return nil })
 	}}
 	var trial local.Trial
 	b.probe = func(ctx context.Context) (box.Abilities, error) {

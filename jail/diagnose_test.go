@@ -16,9 +16,11 @@ func TestAFailedProbeNamesItsFix(t *testing.T) {
 		"proc/sys/kernel/unprivileged_userns_clone":             {"0\n", "sysctl -w kernel.unprivileged_userns_clone=1"},
 		".dockerenv": {"", "--privileged"},
 	} {
-		expect.Mentions(t, diagnose(syscall.EPERM, fstest.MapFS{path: {Data: []byte(c.value)}}), "not permitted", c.fix)
+		machine := fstest.MapFS{path: {Data: []byte(c.value)}}
+		expect.Mentions(t, diagnose(syscall.EPERM, machine, false), "not permitted", c.fix)
+		expect.Mentions(t, diagnose(syscall.ENOSYS, machine, false), "Linux 5.12")
+		expect.Equal(t, "another kind of failure", diagnose(syscall.EIO, machine, false), error(syscall.EIO))
 	}
-	expect.Equal(t, "with no known cause", diagnose(syscall.EIO, fstest.MapFS{}), error(syscall.EIO))
 }
 
 func TestAPathCannotBreakOutOfNsjailsConfig(t *testing.T) {

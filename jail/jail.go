@@ -71,7 +71,7 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	}
 	abilities, err := b.trial.Run(ctx, b.machine, b.Create, &box.Command{Script: ":", Dir: "/"})
 	if err != nil {
-		return abilities, diagnose(err, os.DirFS("/"))
+		return abilities, diagnose(err, os.DirFS("/"), os.Geteuid() == 0)
 	}
 	abilities.Isolated = true
 	return abilities, nil
@@ -91,39 +91,38 @@ func (b *Backend) nsjail() (string, error) {
 
 // Create implements [box.Backend].
 func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	host, err := survey(b.extra, b.machine.State.Root)
+	if err != nil {
+		return nil, err
+	}
+	spec := oci.Jail(plan, b.machine.Facts(), host.Userland)
+	order, err := b.order(plan, spec, host.links)
+	if err != nil {
+		return nil, err
+	}
 	// A root daemon hands over finished mounts: in its namespace, the stage could not reach every folder that root can.
-	detached := os.Geteuid() == 0 && canMount()
-	sources, err := openSources(plan, detached)
+	order.Detached = os.Geteuid() == 0 && canMount()
+	sources, err := openSources(host.operators, plan.Binds, order.Detached)
 	if err != nil {
 		return nil, err
 	}
 	defer sources.Close()
+	order.Sources = len(sources)
 	attr := spawn.Attr{
 		Args:       []string{"langbox-agent", link.ModeSetup},
 		Files:      sources,
-		Namespaces: b.cloneFlags(oci.Namespaces(plan, b.machine.Facts())),
+		Namespaces: b.cloneFlags(spec.Linux.Namespaces),
 		Ambient:    setup.Capabilities(),
 	}
-	// All else is done while the stage is starting up.
-	return b.machine.Launch(ctx, plan, attr, func(pid int, stdin io.Writer) (env []string, err error) {
-		host, err := survey(b.extra, b.machine.State.Root)
-		if err != nil {
-			return nil, err
-		}
-		spec := oci.Jail(plan, b.machine.Facts(), host.Userland)
-		order, err := b.order(plan, spec, host.links)
-		if err != nil {
-			return nil, err
-		}
-		order.Detached = detached
+	return b.machine.Launch(ctx, plan, attr, spec.Process.Env, func(pid int, stdin io.Writer) error {
 		scratch := []string{oci.HomeDir}
 		if !plan.ReadOnlyRoot {
 			scratch = append(scratch, oci.RootDir)
 		}
 		if err := cmp.Or(local.MakeScratch(plan, scratch...), admit(pid, spec)); err != nil {
-			return nil, err
+			return err
 		}
-		return spec.Process.Env, json.NewEncoder(stdin).Encode(order)
+		return json.NewEncoder(stdin).Encode(order)
 	})
 }
 
@@ -132,11 +131,10 @@ func (b *Backend) order(plan *box.Plan, spec *specs.Spec, links map[string]strin
 		return nil, b.invalid
 	}
 	order = &setup.Order{
-		Spec:    setup.Extract(spec),
-		Filter:  b.filter,
-		Files:   etcFiles(b.machine.Resolver(plan)),
-		Links:   links,
-		Sources: len(plan.Binds),
+		Spec:   setup.Extract(spec),
+		Filter: b.filter,
+		Files:  etcFiles(b.machine.Resolver(plan)),
+		Links:  links,
 	}
 	if order.Nsjail, err = b.nsjail(); order.Nsjail != "" {
 		order.NsjailConfig = nsjailConfig(spec, b.kafel)
@@ -167,17 +165,30 @@ func (b *Backend) compileFilter(spec *specs.LinuxSeccomp) error {
 	return err
 }
 
-func openSources(plan *box.Plan, detached bool) (sources fds.List, err error) {
-	for _, bind := range plan.Binds {
+// openSources returns those of the spec's last mounts: the operator's paths, and then the binds.
+func openSources(paths []string, binds []box.Bind, detached bool) (sources fds.List, err error) {
+	var files []*os.File
+	for _, path := range paths {
+		file, err := os.OpenFile(path, unix.O_PATH, 0)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		files = append(files, file)
+	}
+	for _, bind := range binds {
+		files = append(files, bind.Source)
+	}
+	for _, file := range files {
 		var fd int
 		if detached {
-			fd, err = mounts.Clone(int(bind.Source.Fd()))
+			fd, err = mounts.Clone(int(file.Fd()))
 		} else {
-			fd, err = unix.FcntlInt(bind.Source.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+			fd, err = unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 		}
 		if err != nil {
 			sources.Close()
-			return nil, &os.PathError{Op: "bind", Path: bind.Source.Name(), Err: err}
+			return nil, &os.PathError{Op: "bind", Path: file.Name(), Err: err}
 		}
 		sources = append(sources, fd)
 	}

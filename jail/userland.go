@@ -34,7 +34,8 @@ var trustStores = []string{
 // A userland is what the host has to offer a jail at this moment.
 type userland struct {
 	oci.Userland
-	links map[string]string
+	operators []string // the last of Shared
+	links     map[string]string
 }
 
 func survey(extra []string, stateDir string) (*userland, error) {
@@ -108,7 +109,7 @@ func (u *userland) shareExtra(path string) error {
 	}
 	visible := slices.ContainsFunc(slices.Concat(systemDirs, u.Shared), func(shared string) bool { return box.Within(path, shared) })
 	if !visible {
-		u.Shared = append(u.Shared, path)
+		u.Shared, u.operators = append(u.Shared, path), append(u.operators, path)
 	}
 	if bin := filepath.Join(path, "bin"); exists(bin) {
 		u.Path = append(u.Path, bin)

@@ -11,6 +11,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/link"
+	"langbox/internal/proc"
 )
 
 // ContainerHome is the home of a container's user, which is root, as images expect.
@@ -56,7 +57,7 @@ func ContainerIDs(owner box.User) (uids, gids []specs.LinuxIDMapping) {
 
 func containerEnv(imageEnv []string) []string {
 	// As root, tar would give files in the workspace to users that LangBot is not.
-	env := []string{"USER=root", "LANG=C.UTF-8", "TAR_OPTIONS=--no-same-owner"}
+	env := []string{"USER=root", "LANG=C.UTF-8", "TAR_OPTIONS=--no-same-owner", proc.PathVariable + "="}
 	for _, entry := range imageEnv {
 		switch name, value, _ := strings.Cut(entry, "="); name {
 		case "PATH", "HOME", "":

@@ -13,7 +13,7 @@ import (
 const allowed = `
 	read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close close_range
 	dup dup2 dup3 pipe pipe2 fcntl flock ioctl sendfile splice tee copy_file_range
-	fsync fdatasync sync_file_range fallocate fadvise64 readahead truncate ftruncate
+	sync syncfs fsync fdatasync sync_file_range fallocate fadvise64 readahead truncate ftruncate
 	stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 getdents getdents64
 	getcwd chdir fchdir mkdir mkdirat rmdir rename renameat renameat2 link linkat unlink unlinkat
 	symlink symlinkat readlink readlinkat chown lchown fchown fchownat umask
@@ -45,7 +45,7 @@ const allowed = `
 	time gettimeofday clock_gettime clock_getres clock_nanosleep nanosleep alarm getitimer setitimer
 	timer_create timer_delete timer_settime timer_gettime timer_getoverrun
 
-	socketpair bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
+	bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
 	sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg`
 
 // forbidden fail with EPERM, which says more than the ENOSYS of all that is
@@ -76,6 +76,7 @@ func filter() *specs.LinuxSeccomp {
 	for _, family := range []uint64{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK} {
 		rules = append(rules, allow("socket", masked(0, 1<<32-1, family)))
 	}
+	rules = append(rules, allow("socketpair", masked(0, 1<<32-1, unix.AF_UNIX)))
 	return &specs.LinuxSeccomp{DefaultAction: specs.ActErrno, DefaultErrnoRet: new(uint(unix.ENOSYS)), Syscalls: rules}
 }
 

@@ -21,9 +21,10 @@ import (
 
 // Machine holds the facts about the host that a spec depends on.
 type Machine struct {
-	Agent       string // the agent's binary
-	OpenFiles   uint64 // the limit on descriptors
-	HostNetwork bool   // `network: on` means the host's own network
+	Agent       string   // the agent's binary
+	OpenFiles   uint64   // the limit on descriptors
+	ProcAtime   []string // the atime options of the host's /proc, which a user namespace must repeat
+	HostNetwork bool     // `network: on` means the host's own network
 }
 
 // SharesNetwork reports whether the sandbox is in the host's network namespace.
@@ -86,7 +87,7 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 		},
 		Mounts: slices.Concat(systemMounts(plan, machine), own, planMounts(plan)),
 		Linux: &specs.Linux{
-			Namespaces: Namespaces(plan, machine),
+			Namespaces: namespaces(plan, machine),
 			Resources:  resources(cgroups.Envelope(plan.Limits)),
 			Seccomp:    filter(),
 			// The sandbox may be the host's root, which needs no capability to chmod its own devices.
@@ -100,16 +101,16 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 	}
 }
 
-// Namespaces are those that a sandbox has of its own.
-func Namespaces(plan *box.Plan, machine Machine) []specs.LinuxNamespace {
-	namespaces := []specs.LinuxNamespace{
+// namespaces are those that a sandbox has of its own.
+func namespaces(plan *box.Plan, machine Machine) []specs.LinuxNamespace {
+	own := []specs.LinuxNamespace{
 		{Type: specs.UserNamespace}, {Type: specs.MountNamespace}, {Type: specs.PIDNamespace},
 		{Type: specs.IPCNamespace}, {Type: specs.UTSNamespace},
 	}
 	if machine.SharesNetwork(plan) {
-		return namespaces
+		return own
 	}
-	return append(namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace})
+	return append(own, specs.LinuxNamespace{Type: specs.NetworkNamespace})
 }
 
 func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
@@ -119,7 +120,7 @@ func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
 	}
 	return []specs.Mount{
 		// Read-only throughout: much of /proc trusts the host's root by its id alone.
-		fresh("proc", "/proc", "ro", "nosuid", "nodev", "noexec"),
+		fresh("proc", "/proc", append([]string{"ro", "nosuid", "nodev", "noexec"}, machine.ProcAtime...)...),
 		fresh("tmpfs", "/dev", "ro", "nosuid", "noexec", "mode=755", "size=64k"),
 		fresh("devpts", "/dev/pts", "nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "max=64"),
 		fresh("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777", fmt.Sprintf("size=%dm", plan.Limits.MemoryMB/shmShare), "nr_inodes=4096"),

@@ -60,7 +60,7 @@ func TestGoldenSpecs(t *testing.T) {
 
 func TestOnlyANetworkThatIsOnCanBeTheHosts(t *testing.T) {
 	for _, profile := range box.Profiles() {
-		namespaces := Namespaces(planFor(t, profile, box.User{}), Machine{HostNetwork: true})
-		expect.Equal(t, profile.Name+" has its own", namespaces[len(namespaces)-1].Type == specs.NetworkNamespace, profile.Network == box.NetworkOff)
+		own := namespaces(planFor(t, profile, box.User{}), Machine{HostNetwork: true})
+		expect.Equal(t, profile.Name+" has its own", own[len(own)-1].Type == specs.NetworkNamespace, profile.Network == box.NetworkOff)
 	}
 }

@@ -13,6 +13,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/internal/proc"
 )
 
 // maxOutput is how much of each stream a result keeps.
@@ -60,7 +61,7 @@ func (c *capture) ReadFrom(r io.Reader) (int64, error) {
 	if err != nil || c.kept.Len() < maxOutput {
 		return kept, err
 	}
-	rest, err := io.Copy(io.Discard, r)
+	rest, err := proc.Drain(io.Discard, r)
 	c.discarded += rest
 	return kept + rest, err
 }

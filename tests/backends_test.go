@@ -35,7 +35,7 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 	state, err := statedir.Open(scratch(tb))
 	expect.NoError(tb, err)
 	machine := &local.Machine{
-		Agent: kit("langbox-agent"), State: state, Cgroups: &cgroups.Manager{},
+		Agent: kit("langbox-agent"), Owner: box.CurrentUser(), State: state, Cgroups: &cgroups.Manager{},
 		Egress: &egress.Policy{MaxConnections: 8}, Log: slog.New(slog.DiscardHandler),
 	}
 	var backend box.Backend

@@ -5,6 +5,7 @@ package tests
 import (
 	"bufio"
 	"encoding/json"
+	"errors"
 	"io"
 	"os"
 	"strings"
@@ -202,7 +203,9 @@ func TestLimitsThatCannotHoldAreNotReported(t *testing.T) {
 }
 
 func TestOperatorsFolders(t *testing.T) {
-	tools := scratch(t)
+	home := scratch(t) // of another user, as with nvm
+	expect.NoError(t, errors.Join(os.Chown(home, stranger.UID, stranger.GID), os.Chmod(home, 0o750)))
+	tools := home + "/tools"
 	writeFile(t, tools+"/bin/greet", "#!/bin/sh\necho hello")
 	expect.NoError(t, os.Chmod(tools+"/bin/greet", 0o755))
 	forEach(t, engines[:2], func(t *testing.T, s setting) {
@@ -214,6 +217,12 @@ func TestOperatorsFolders(t *testing.T) {
 		d.prints(`python -c "import ssl; print(ssl.create_default_context().cert_store_stats()['x509_ca'] > 10)"`, "True")
 		d.prints(`node -p '1 + 1'`, "2")
 	})
+}
+
+// As on WSL. A user namespace can mount /proc only with the same flag.
+func TestAHostWhoseProcIsNoatime(t *testing.T) {
+	s := setting{engine: "builtin", wrapper: []string{"unshare", "-m", "sh", "-ec", `mount -o remount,bind,noatime /proc; exec "$@"`, "sh"}}
+	startDaemon(t, s).prints("grep -c ' /proc proc .*noatime' /proc/mounts", "1")
 }
 
 func TestHostPathsAreOpenedWithTheOwnersRights(t *testing.T) {

@@ -16,6 +16,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/containerd/log"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -33,6 +34,7 @@ type containerdServer struct {
 }
 
 func newContainerd(tb testing.TB) *containerdServer {
+	log.L.Logger.SetOutput(io.Discard)
 	dir, err := os.MkdirTemp("", "lbc")
 	expect.NoError(tb, err)
 	expect.NoError(tb, os.Chmod(dir, 0o755))

@@ -43,7 +43,7 @@ var commandCases = []testCase{
 	}},
 	{"nothing of the daemon leaks in", always, func(f *fixture) {
 		f.Setenv("BOXTEST_SECRET", "hunter2")
-		f.expect(`echo "${BOXTEST_SECRET-none}"`, "none")
+		f.expect(`echo "${BOXTEST_SECRET-none}" $LANGBOX_PATH`, "none")
 		f.expect(`exec python3 -c "
 import os
 def is_open(fd):

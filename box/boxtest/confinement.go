@@ -106,6 +106,7 @@ for signal in range(1, 65):
 		f.expect(python(fmt.Sprintf(`import socket
 server = socket.create_server(('127.0.0.1', %s))
 socket.create_connection(server.getsockname())
+socket.create_server(('127.0.0.1', 80))
 print(len(open('/proc/net/route').readlines()[1:]), socket.if_nameindex()[0][1])`, port)), "0 lo")
 	}},
 }

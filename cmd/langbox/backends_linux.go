@@ -21,7 +21,7 @@ var reclaim = cgroups.Reclaim
 
 func (e *engine) addBackends() error {
 	operator := e.Operator
-	machine := &local.Machine{State: e.State, Cgroups: &cgroups.Manager{}, HostNetwork: operator.Network.Mode == config.NetworkHost, Log: e.Log}
+	machine := &local.Machine{Owner: e.owner, State: e.State, Cgroups: &cgroups.Manager{}, HostNetwork: operator.Network.Mode == config.NetworkHost, Log: e.Log}
 	var err error
 	if machine.Egress, err = operator.Network.Policy(); err != nil {
 		return err

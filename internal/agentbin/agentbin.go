@@ -16,6 +16,10 @@ import (
 //go:embed all:built
 var built embed.FS
 
+// Other users can run it but not read it, which makes the kernel keep a Host
+// session's owner from tracing it even before it has shielded itself.
+const mode = 0o511
+
 // Install writes the agent into dir, and returns its path.
 func Install(dir string) (string, error) {
 	source, err := built.Open("built/" + runtime.GOARCH + "/langbox-agent")
@@ -24,10 +28,10 @@ func Install(dir string) (string, error) {
 	}
 	defer source.Close()
 	path := filepath.Join(dir, "langbox-agent")
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o555)
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
 		return "", err
 	}
 	_, err = io.Copy(file, source)
-	return path, cmp.Or(err, file.Chmod(0o555), file.Close())
+	return path, cmp.Or(err, file.Chmod(mode), file.Close())
 }

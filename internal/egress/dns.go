@@ -32,7 +32,7 @@ var errNoSuchName = &net.DNSError{IsNotFound: true}
 func (g *Gateway) answerDatagrams(ctx context.Context, socket net.PacketConn) {
 	slots := make(chan struct{}, maxOpenQueries)
 	buffer := make([]byte, maxQuerySize)
-	for {
+	for g.pace.Wait(ctx) == nil {
 		n, from, err := socket.ReadFrom(buffer)
 		if err != nil {
 			return
@@ -49,7 +49,7 @@ func (g *Gateway) answerDatagrams(ctx context.Context, socket net.PacketConn) {
 }
 
 func (g *Gateway) answerStream(ctx context.Context, conn net.Conn) {
-	for {
+	for g.pace.Wait(ctx) == nil {
 		var size uint16
 		if binary.Read(conn, binary.BigEndian, &size) != nil || size > maxQuerySize {
 			return

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -30,6 +29,10 @@ const (
 	keptRefusals  = 8
 	logsPerSecond = 1
 	logBurst      = 20
+
+	// The daemon's work is outside the sandbox's CPU limit. Past this rate,
+	// new connections and queries wait.
+	requestsPerSecond = 500
 )
 
 // A Gateway serves the two sockets to which one sandbox's traffic is redirected.
@@ -37,6 +40,7 @@ type Gateway struct {
 	policy   *Policy
 	log      *slog.Logger
 	logLimit *rate.Limiter
+	pace     *rate.Limiter
 	book     book
 	stop     context.CancelFunc
 	work     sync.WaitGroup
@@ -65,6 +69,7 @@ func Serve(policy *Policy, sockets fds.List, log *slog.Logger) (*Gateway, error)
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	g := &Gateway{policy: policy, log: log, logLimit: rate.NewLimiter(logsPerSecond, logBurst), stop: stop}
+	g.pace = rate.NewLimiter(requestsPerSecond, requestsPerSecond)
 	g.work.Go(func() { g.acceptAll(ctx, listener) })
 	g.work.Go(func() { g.answerDatagrams(ctx, queries) })
 	g.work.Go(func() {
@@ -116,7 +121,7 @@ func (g *Gateway) report(what string, err error) {
 
 func (g *Gateway) acceptAll(ctx context.Context, listener net.Listener) {
 	slots := make(chan struct{}, g.policy.MaxConnections)
-	for ctx.Err() == nil {
+	for g.pace.Wait(ctx) == nil {
 		accepted, err := listener.Accept()
 		conn, ok := accepted.(*net.TCPConn)
 		if err != nil || !ok {
@@ -158,28 +163,7 @@ func (g *Gateway) carry(ctx context.Context, conn *net.TCPConn) {
 	}
 	defer outside.Close()
 	defer context.AfterFunc(ctx, func() { reset(outside) })()
-	var upload sync.WaitGroup
-	upload.Go(func() { pour(outside, conn) })
-	pour(conn, outside)
-	upload.Wait()
-}
-
-// pour copies one direction, by splice where both ends are plain TCP.
-func pour(to, from net.Conn) {
-	_, err := io.Copy(to, from)
-	if half, ok := to.(interface{ CloseWrite() error }); err == nil && ok && half.CloseWrite() == nil {
-		return
-	}
-	reset(to)
-	reset(from)
-}
-
-// reset closes with RST, so that a cut connection does not look like a finished one.
-func reset(conn net.Conn) {
-	if tcp, ok := conn.(*net.TCPConn); ok {
-		_ = tcp.SetLinger(0)
-	}
-	_ = conn.Close()
+	join(conn, outside, halfOpenPatience)
 }
 
 // connect dials what a program meant by an address, or another address of the same name:
@@ -191,8 +175,13 @@ func (g *Gateway) connect(ctx context.Context, original netip.AddrPort) (conn ne
 			break
 		}
 	}
-	for _, choice := range choices[:min(len(choices), maxDialTries)] {
-		if conn, err = g.dial(ctx, choice); err == nil || ctx.Err() != nil {
+	tries := 0
+	for _, choice := range choices {
+		conn, err = g.dial(ctx, choice)
+		if !errors.Is(err, unix.ENETUNREACH) { // the host lacks that family, which costs no time to find
+			tries++
+		}
+		if err == nil || tries == maxDialTries || ctx.Err() != nil {
 			break
 		}
 	}
@@ -222,7 +211,9 @@ func isOwn(addr netip.Addr) (bool, error) {
 		return false, nil // judged without it
 	}
 	routes, err := netlink.RouteGet(addr.AsSlice())
-	if errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EHOSTUNREACH) {
+	// No route, a blackhole or prohibit route, or IPv6 turned off.
+	noWay := []unix.Errno{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EINVAL, unix.EACCES, unix.EOPNOTSUPP, unix.EAFNOSUPPORT}
+	if errno, _ := errors.AsType[unix.Errno](err); slices.Contains(noWay, errno) {
 		return false, nil
 	}
 	if err != nil {

@@ -42,7 +42,7 @@ func dialThrough(ctx context.Context, upstream *url.URL, target string) (net.Con
 	return conn, nil
 }
 
-// dialled lets the SOCKS client use a connection that stays ours, for splice and half-close.
+// dialled lets the SOCKS client use a connection that stays ours, for half-close.
 type dialled struct{ net.Conn }
 
 func (d dialled) Dial(string, string) (net.Conn, error) { return d.Conn, nil }

@@ -53,13 +53,13 @@ func Explain(plan *box.Plan, err error) error {
 	return err
 }
 
-// A Release is called once a new process is in its cgroup. It may write to the
-// process's standard input, and returns the environment of the sandbox's commands.
-type Release func(pid int, stdin io.Writer) (env []string, err error)
+// A Release is called once a new process is in its cgroup, and may write to its standard input.
+type Release func(pid int, stdin io.Writer) error
 
 // Launch starts a sandbox whose first process is the small binary, as our own child.
 // It fills in attr's Path, Env, Dir and Cgroups, and puts its Files after the listener.
-func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, release Release) (box.Sandbox, error) {
+// Commands get env.
+func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, env []string, release Release) (box.Sandbox, error) {
 	stdin, order, err := os.Pipe()
 	if err != nil {
 		return nil, err
@@ -83,7 +83,7 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, r
 		reap(child, patience)
 		return tree.Destroy(ctx)
 	}
-	env, err := release(child.Pid, order)
+	err = release(child.Pid, order)
 	var sandbox box.Sandbox
 	if err == nil {
 		sandbox, err = m.Connect(ctx, plan, tree, env, func(ctx context.Context) error { return teardown(ctx, exitPatience) })

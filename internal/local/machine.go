@@ -28,7 +28,8 @@ const maxOpenFiles = 65536
 
 // A Machine is what the local backends share.
 type Machine struct {
-	Agent       string // the agent's binary
+	Agent       string   // the agent's binary
+	Owner       box.User // of the sandboxes that probe a backend
 	State       *statedir.Run
 	Cgroups     *cgroups.Manager
 	Egress      *egress.Policy
@@ -40,7 +41,19 @@ type Machine struct {
 func (m *Machine) Facts() oci.Machine {
 	limit := unix.Rlimit{Max: maxOpenFiles}
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only on a bad argument
-	return oci.Machine{Agent: m.Agent, OpenFiles: min(limit.Max, maxOpenFiles), HostNetwork: m.HostNetwork}
+	return oci.Machine{Agent: m.Agent, ProcAtime: procAtime(), OpenFiles: min(limit.Max, maxOpenFiles), HostNetwork: m.HostNetwork}
+}
+
+func procAtime() (options []string) {
+	var stat unix.Statfs_t
+	_ = unix.Statfs("/proc", &stat) // without /proc, much else fails with a better message
+	if stat.Flags&unix.ST_NOATIME != 0 {
+		options = append(options, "noatime")
+	}
+	if stat.Flags&unix.ST_NODIRATIME != 0 {
+		options = append(options, "nodiratime")
+	}
+	return options
 }
 
 // Resolver returns the content of a sandbox's /etc/resolv.conf.
@@ -86,7 +99,7 @@ func (t *Trial) Run(ctx context.Context, m *Machine, create func(context.Context
 
 func (m *Machine) try(ctx context.Context, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (enforced box.Enforced, err error) {
 	spec := box.DefaultSpec()
-	plan := &box.Plan{Label: "probe", Owner: box.CurrentUser(), Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true}
+	plan := &box.Plan{Label: "probe", Owner: m.Owner, Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true}
 	if plan.ID, plan.Dir, err = m.State.NewSandbox(); err != nil {
 		return enforced, err
 	}

@@ -19,7 +19,7 @@ func Clone(fd int) (int, error) {
 }
 
 // New returns a detached new file system. Options are "key" or "key=value".
-func New(kind string, options []string) (int, error) {
+func New(kind string, attrs uint64, options []string) (int, error) {
 	context, err := unix.Fsopen(kind, unix.FSOPEN_CLOEXEC)
 	if err != nil {
 		return 0, err
@@ -38,17 +38,19 @@ func New(kind string, options []string) (int, error) {
 	if err := unix.FsconfigCreate(context); err != nil {
 		return 0, err
 	}
-	return unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, 0)
+	return unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, int(attrs))
 }
 
 var attributes = map[string]uint64{
-	"ro":       unix.MOUNT_ATTR_RDONLY,
-	"nosuid":   unix.MOUNT_ATTR_NOSUID,
-	"nodev":    unix.MOUNT_ATTR_NODEV,
-	"noexec":   unix.MOUNT_ATTR_NOEXEC,
-	"rw":       0,
-	"rbind":    0,
-	"rprivate": 0,
+	"ro":         unix.MOUNT_ATTR_RDONLY,
+	"nosuid":     unix.MOUNT_ATTR_NOSUID,
+	"nodev":      unix.MOUNT_ATTR_NODEV,
+	"noexec":     unix.MOUNT_ATTR_NOEXEC,
+	"noatime":    unix.MOUNT_ATTR_NOATIME,
+	"nodiratime": unix.MOUNT_ATTR_NODIRATIME,
+	"rw":         0,
+	"rbind":      0,
+	"rprivate":   0,
 }
 
 // ParseOptions splits OCI mount options into mount attributes and those for the file system.

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -29,6 +30,8 @@ func Configure(egress bool) error {
 	if err := raiseLoopback(); err != nil {
 		return fmt.Errorf("bring up loopback: %w", err)
 	}
+	// Servers inside may use any port, as under Docker. Where langbox itself is in a container, this is read-only.
+	_ = os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0)
 	if !egress {
 		return nil
 	}

@@ -58,6 +58,21 @@ func (o *Output) Release() {
 	go func() {
 		defer o.pipe.Close()
 		_ = o.pipe.SetReadDeadline(time.Time{})
-		_, _ = io.Copy(io.Discard, o.pipe)
+		_, _ = Drain(io.Discard, o.pipe)
 	}()
+}
+
+// Drain is [io.Copy] for output that is mostly thrown away. It pauses between
+// reads, or a flood would burn the daemon's CPU, which is outside the sandbox's limit.
+func Drain(to io.Writer, from io.Reader) (total int64, err error) {
+	for buffer := make([]byte, 64<<10); ; time.Sleep(time.Millisecond) {
+		n, err := from.Read(buffer)
+		total += int64(n)
+		if _, writeErr := to.Write(buffer[:n]); writeErr != nil || errors.Is(err, io.EOF) {
+			return total, writeErr
+		}
+		if err != nil {
+			return total, err
+		}
+	}
 }

@@ -34,7 +34,7 @@ func Await(timeout time.Duration, done func() bool) bool {
 	return true
 }
 
-// PathVariable holds the PATH that a command is meant to have. Most systems'
+// PathVariable, if a sandbox has it, is set to the PATH that a command is meant to have. Most systems'
 // /etc/profile overwrites PATH itself, so [RestorePath] is run after it.
 const (
 	PathVariable = "LANGBOX_PATH"
@@ -49,7 +49,9 @@ func Environ(base []string, over map[string]string) []string {
 		values[name] = value
 	}
 	maps.Copy(values, over)
-	values[PathVariable] = values["PATH"]
+	if _, wanted := values[PathVariable]; wanted {
+		values[PathVariable] = values["PATH"]
+	}
 	env := make([]string, 0, len(values))
 	for name, value := range values {
 		env = append(env, name+"="+value)

@@ -93,6 +93,7 @@ func TestWaysAroundTheFilterAreShut(t *testing.T) {
 	for _, name := range []string{"clone3", "openat2", "io_uring_setup", "ptrace", "pidfd_getfd", "process_vm_writev", "open_tree", "open_by_handle_at", "setns"} {
 		expect.Equal(t, name+" is allowed", slices.Equal(verdicts(t, ourFilter(), name, [6]uint32{}), allow), false)
 	}
+	expect.Equal(t, "a pair of AF_TIPC", verdicts(t, ourFilter(), "socketpair", [6]uint32{unix.AF_TIPC}), nil)
 	expect.Equal(t, "AF_VSOCK", verdicts(t, ourFilter(), "socket", [6]uint32{unix.AF_VSOCK}), nil)
 }
 

@@ -77,6 +77,9 @@ func Run() (flags []string, err error) {
 		return nil, fmt.Errorf("read the order: %w", err)
 	}
 	spec := &order.Spec
+	if err := configureNetwork(spec); err != nil {
+		return nil, err
+	}
 	// Sources are opened while we are still the daemon's user, who can reach the state folder.
 	tree, err := openTree(&order)
 	if err != nil {
@@ -85,7 +88,6 @@ func Run() (flags []string, err error) {
 	defer tree.close()
 	steps := []func() error{
 		func() error { return become(spec.User) },
-		func() error { return configureNetwork(spec) },
 		func() error { return tree.build(&order) },
 	}
 	if order.Nsjail != "" {

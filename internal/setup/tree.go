@@ -150,7 +150,7 @@ func (t *tree) build(order *Order) error {
 
 func (t *tree) stage(forNsjail bool) (err error) {
 	if t.root < 0 {
-		if t.root, err = mounts.New("tmpfs", []string{"mode=755", "size=1m"}); err != nil {
+		if t.root, err = mounts.New("tmpfs", 0, []string{"mode=755", "size=1m"}); err != nil {
 			return err
 		}
 	}
@@ -207,11 +207,12 @@ func (t *tree) symlink(name, target string) error {
 func (t *tree) mount(index int, m specs.Mount, postponed uint64) (err error) {
 	attrs, options := mounts.ParseOptions(m.Options)
 	if m.Type != "bind" {
-		if t.sources[index], err = mounts.New(m.Type, options); err != nil {
+		if t.sources[index], err = mounts.New(m.Type, attrs&^postponed, options); err != nil {
 			return err
 		}
+		attrs = 0
 	}
-	return mounts.Attach(t.root, t.sources[index], m.Destination, attrs&^postponed)
+	return mounts.Attach(t.root, t.sources[index], m.Destination, attrs)
 }
 
 // mountDev also adds the devices and links that OCI leaves to the runtime.
@@ -242,7 +243,7 @@ func (t *tree) mask(name string) error {
 	}
 	var cover int
 	if stat.Mode&unix.S_IFMT == unix.S_IFDIR {
-		cover, err = mounts.New("tmpfs", []string{"mode=555"})
+		cover, err = mounts.New("tmpfs", 0, []string{"mode=555"})
 	} else {
 		cover, err = mounts.Clone(t.devices["/dev/null"])
 	}

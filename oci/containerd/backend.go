@@ -85,7 +85,7 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	}
 	b.tidy(ctx, c)
 	abilities, err := b.trial.Run(ctx, b.machine, func(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-		return b.start(ctx, c, plan, nil)
+		return b.start(ctx, c, plan, &base{})
 	}, nil)
 	abilities.Isolated = true
 	return abilities, err
@@ -163,7 +163,7 @@ func (b *Backend) tidy(ctx context.Context, c *client.Client) {
 // remove removes a container's task, snapshot and record, whichever of them exist.
 func (b *Backend) remove(ctx context.Context, c *client.Client, container *containers.Container) error {
 	err := b.removeTask(ctx, c, container.ID)
-	if err == nil && container.SnapshotKey != "" {
+	if err == nil {
 		err = ignoreNotFound(c.SnapshotService(container.Snapshotter).Remove(ctx, container.SnapshotKey))
 	}
 	if err == nil {

@@ -15,6 +15,7 @@ import (
 	"github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/plugins"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -47,12 +48,14 @@ type container struct {
 	tree   *cgroups.Tree
 }
 
-// start makes a container from base, or with an empty root if that is nil.
+// start makes a container from base, whose zero value is an empty root.
 func (b *Backend) start(ctx context.Context, c *client.Client, plan *box.Plan, base *base) (box.Sandbox, error) {
 	// A call that is abandoned halfway would go on in containerd, behind the back of our clean-up.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), startTimeout)
 	defer cancel()
-	k := &container{Backend: b, client: c, plan: plan, record: containers.Container{ID: plan.ID}}
+	k := &container{Backend: b, client: c, plan: plan, record: containers.Container{
+		ID: plan.ID, Image: base.image, Snapshotter: b.store.Snapshotter, SnapshotKey: plan.ID,
+	}}
 	sandbox, err := k.start(ctx, base)
 	if err != nil {
 		ctx, cancel := undoing(ctx)
@@ -72,10 +75,7 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	if err != nil {
 		return nil, err
 	}
-	spec, err := k.spec(base, placement)
-	if err != nil {
-		return nil, err
-	}
+	spec := k.spec(base, placement)
 	env := spec.Process.Env
 	spec.Process.Env = link.AgentEnv() // an image's GODEBUG is not meant for it
 	if err := k.create(ctx, spec, base, placement); err != nil {
@@ -83,7 +83,7 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	}
 	// The runtime has set the container up and now waits: this is our privileged stage.
 	pid := int(k.task.Pid())
-	if err := finish(pid, k.plan, k.machine.Facts().HasEgress(k.plan)); err != nil {
+	if err := finish(pid, k.plan, k.machine.Facts()); err != nil {
 		return nil, err
 	}
 	if k.tree, err = k.machine.Cgroups.Adopt(ctx, k.plan, pid, placement); err != nil {
@@ -119,18 +119,8 @@ func (k *container) furnish() (*net.UnixListener, error) {
 	return handoff, nil
 }
 
-func (k *container) spec(base *base, placement cgroups.Placement) (*specs.Spec, error) {
-	var env []string
-	if base != nil {
-		env = base.env
-	}
-	spec := oci.Container(k.plan, k.machine.Facts(), env)
-	if base == nil {
-		spec.Root.Path = filepath.Join(k.plan.Dir, oci.RootDir)
-		if err := os.Mkdir(spec.Root.Path, 0o755); err != nil {
-			return nil, err
-		}
-	}
+func (k *container) spec(base *base, placement cgroups.Placement) *specs.Spec {
+	spec := oci.Container(k.plan, k.machine.Facts(), base.env)
 	// A runtime would mount these by name, and follow a link that another sandbox has swapped in.
 	spec.Mounts = spec.Mounts[:len(spec.Mounts)-len(k.plan.Binds)]
 	spec.Annotations = map[string]string{groupAnnotation: "langbox-" + k.machine.State.ID, subgroupAnnotation: ""}
@@ -148,13 +138,10 @@ func (k *container) spec(base *base, placement cgroups.Placement) (*specs.Spec, 
 	} else if !placement.Swap {
 		resources.Memory.Swap = nil
 	}
-	return spec, nil
+	return spec
 }
 
 func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, placement cgroups.Placement) error {
-	if base != nil {
-		k.record.Image, k.record.Snapshotter, k.record.SnapshotKey = base.image, k.store.Snapshotter, k.plan.ID
-	}
 	// The record comes first: it keeps the snapshot from the garbage collector, and leads a sweep to it.
 	created, err := k.client.NewContainer(ctx, k.plan.ID,
 		client.WithRuntime(plugins.RuntimeRuncV2, &options.Options{
@@ -175,10 +162,12 @@ func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, pl
 	if err != nil {
 		return fmt.Errorf("create the container: %w", err)
 	}
-	if base != nil {
-		if _, err := k.client.SnapshotService(k.record.Snapshotter).Prepare(ctx, k.record.SnapshotKey, base.snapshot); err != nil {
-			return fmt.Errorf("prepare the container's snapshot: %w", err)
-		}
+	root, err := k.client.SnapshotService(k.record.Snapshotter).Prepare(ctx, k.record.SnapshotKey, base.snapshot)
+	if err == nil && base.snapshot == "" {
+		err = mount.WithTempMount(ctx, root, func(dir string) error { return os.Chown(dir, k.plan.Owner.UID, k.plan.Owner.GID) })
+	}
+	if err != nil {
+		return fmt.Errorf("prepare the container's snapshot: %w", err)
 	}
 	defer k.lockShim()()
 	if k.task, err = created.NewTask(ctx, cio.LogFile(filepath.Join(k.plan.Dir, local.LogName))); err != nil {

@@ -21,7 +21,7 @@ import (
 
 // finish does in a created container what its runtime cannot: it attaches the
 // plan's binds by descriptor, opens HOME for writing, and redirects the network.
-func finish(pid int, plan *box.Plan, egress bool) error {
+func finish(pid int, plan *box.Plan, machine oci.Machine) error {
 	process, err := unix.PidfdOpen(pid, 0)
 	if err == nil {
 		defer unix.Close(process)
@@ -40,15 +40,25 @@ func finish(pid int, plan *box.Plan, egress bool) error {
 		trees = append(trees, tree)
 	}
 	return thread.Disposable(func() error {
-		if err := cmp.Or(unix.Unshare(unix.CLONE_FS), unix.Setns(process, unix.CLONE_NEWNS|unix.CLONE_NEWNET)); err != nil {
+		if err := configureNetwork(process, plan, machine); err != nil {
+			return err
+		}
+		if err := cmp.Or(unix.Unshare(unix.CLONE_FS), unix.Setns(process, unix.CLONE_NEWNS)); err != nil {
 			return os.NewSyscallError("enter the container", err)
 		}
 		unix.Umask(0o022)
-		if err := attach(plan, trees); err != nil || !egress {
-			return err
-		}
-		return netns.Configure(true)
+		return attach(plan, trees)
 	})
+}
+
+func configureNetwork(process int, plan *box.Plan, machine oci.Machine) error {
+	if machine.SharesNetwork(plan) {
+		return nil
+	}
+	if err := unix.Setns(process, unix.CLONE_NEWNET); err != nil {
+		return os.NewSyscallError("enter the container's network", err)
+	}
+	return netns.Configure(machine.HasEgress(plan))
 }
 
 func attach(plan *box.Plan, trees fds.List) error {

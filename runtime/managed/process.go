@@ -4,7 +4,6 @@ package managed
 
 import (
 	"fmt"
-	"io"
 	"strings"
 	"sync"
 	"time"
@@ -12,6 +11,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"langbox/box"
+	"langbox/internal/proc"
 )
 
 const (
@@ -64,7 +64,7 @@ func Supervise(process box.Process, budget box.Limits) *Process {
 }
 
 func (p *Process) supervise() {
-	_, _ = io.Copy(&p.stderr, p.process.Stderr())
+	_, _ = proc.Drain(&p.stderr, p.process.Stderr())
 	exit, err := p.process.Wait()
 	switch {
 	case err != nil:
