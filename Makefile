@@ -14,7 +14,7 @@ SHELL       := bash
 .SHELLFLAGS := -o pipefail -c
 .NOTPARALLEL:
 
-.PHONY: build agent cross deps test test-local test-vm lint bench clean
+.PHONY: build agent cross deps prepare test test-local test-vm lint bench clean
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -29,7 +29,6 @@ endif
 cross:
 	$(MAKE) build GOOS=linux GOARCH=arm64 OUT=bin/langbox-linux-arm64
 	$(MAKE) build GOOS=darwin GOARCH=arm64 OUT=bin/langbox-darwin-arm64
-	$(MAKE) build GOOS=darwin GOARCH=amd64 OUT=bin/langbox-darwin-amd64
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
@@ -52,6 +51,10 @@ endif
 
 deps:
 	tests/deps.sh
+
+# Everything slow that does not depend on our code, side by side.
+prepare: deps
+	tests/fixtures.sh rootfs & rootfs=$$!; tests/fixtures.sh guest & guest=$$!; $(MAKE) $(LINT) && wait $$rootfs && wait $$guest
 
 $(LINT):
 	GOBIN=$(abspath .tools) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)

@@ -28,6 +28,7 @@ import (
 	"langbox/jail"
 	"langbox/oci/containerd"
 	"langbox/runtime"
+	"langbox/systemd"
 )
 
 // newBackend returns a backend in this process, where the race detector sees it.
@@ -37,6 +38,11 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 	machine := &local.Machine{
 		Agent: kit("langbox-agent"), Owner: box.CurrentUser(), State: state, Cgroups: &cgroups.Manager{},
 		Egress: &egress.Policy{MaxConnections: 8}, Log: slog.New(slog.DiscardHandler),
+	}
+	if systemd.Running() {
+		scopes := &systemd.Manager{}
+		machine.Cgroups.Scopes = scopes
+		tb.Cleanup(scopes.Close)
 	}
 	var backend box.Backend
 	switch engine {
@@ -188,7 +194,7 @@ func TestThousandSessionsLeaveNothing(t *testing.T) {
 	after := measure(t, state)
 	after.goroutines = before.goroutines
 	for _, dir := range cgroupsOf(t, "") {
-		if _, ours := sandboxes.Load(strings.TrimPrefix(filepath.Base(dir), "langbox-")); ours {
+		if _, ours := sandboxes.Load(strings.TrimSuffix(strings.TrimPrefix(filepath.Base(dir), "langbox-"), ".scope")); ours {
 			after.cgroups++
 		}
 	}

@@ -19,7 +19,11 @@ func TestBoxcheck(t *testing.T) {
 	}
 	forEach(t, engines, func(t *testing.T, s setting) {
 		s.prepare(t)
-		for _, transport := range []string{"ws", "stdio"} {
+		transports := []string{"ws"}
+		if s.engine == "builtin" { // a transport does not depend on the engine
+			transports = append(transports, "stdio")
+		}
+		for _, transport := range transports {
 			suite := exec.Command("python3", boxcheck, "--backend", s.backend(), "--transport", transport, "--only", "^(?!skills/)", "--", kit("langbox"), "serve")
 			suite.Env = s.command().Env
 			output, err := suite.CombinedOutput()

@@ -19,7 +19,7 @@ var tester = box.User{UID: 1000, GID: 1000}
 
 // All three are bounded, and need no Python.
 const (
-	shellHog      = "head -c 200000000 /dev/zero | tr '\\0' x | tail -n 1 >/dev/null"
+	shellHog      = "dd if=/dev/zero of=/dev/null bs=200M count=1"
 	shellForkLoop = "trap 'kill 0' EXIT; i=0; while [ $i -lt 60 ]; do sleep 300 & i=$((i+1)); echo $i; done"
 	shellSpin     = "timeout 3 sh -c 'while :; do :; done'"
 )
@@ -125,7 +125,7 @@ func TestGuestDelegatedSubtree(t *testing.T) {
 func TestGuestNetwork(t *testing.T) {
 	expect.NoError(t, os.MkdirAll("/tmp/www", 0o755))
 	writeFile(t, "/tmp/www/index.html", "hello")
-	shell(t, "ip link set lo up; busybox httpd -p 127.0.0.1:8080 -h /tmp/www >/dev/null 2>&1")
+	shell(t, "busybox httpd -p 127.0.0.1:8080 -h /tmp/www >/dev/null 2>&1")
 	forEach(t, []setting{{engine: "builtin", daemon: &tester}, {engine: "containerd"}}, func(t *testing.T, s setting) {
 		s.operator = "network: {host_ports: [8080]}"
 		d := startDaemon(t, s)

@@ -23,6 +23,7 @@ import (
 	"langbox/internal/expect"
 	"langbox/internal/netns"
 	"langbox/internal/statedir"
+	"langbox/systemd"
 )
 
 // Variables by which the suite talks to copies of itself.
@@ -46,7 +47,7 @@ func TestMain(m *testing.M) {
 	case os.Getenv(kitVariable) == "":
 		err = runSealed()
 	case os.Getenv(sealedVariable) != "":
-		err = cmp.Or(os.Unsetenv(sealedVariable), netns.Configure(false), unix.Mount("tmpfs", "/run", "tmpfs", 0, "mode=755"))
+		err = cmp.Or(os.Unsetenv(sealedVariable), netns.Configure(false), coverRun())
 		fallthrough
 	default:
 		if err == nil {
@@ -85,6 +86,21 @@ func runSealed() error {
 	sealed.Env = append(os.Environ(), kitVariable+"="+dir, sealedVariable+"=1", "LANGBOX_TEST_GO="+goTool, "PATH="+dir+":/usr/sbin:/usr/bin:/sbin:/bin")
 	sealed.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET}
 	return sealed.Run()
+}
+
+// coverRun gives the tests an empty /run, in which systemd, where there is one, stays in reach.
+func coverRun() error {
+	script := `mount -t tmpfs -o mode=755 tmpfs /run`
+	if systemd.Running() {
+		script = `exec 3</run; ` + script + `
+			for name in systemd dbus user; do
+				[ ! -d /proc/self/fd/3/$name ] || mount --mkdir --no-canonicalize --rbind /proc/self/fd/3/$name /run/$name
+			done`
+	}
+	if output, err := exec.Command("sh", "-ec", script).CombinedOutput(); err != nil {
+		return fmt.Errorf("cover /run: %s", output)
+	}
+	return nil
 }
 
 func buildKit(dir string) error {

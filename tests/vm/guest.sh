@@ -10,4 +10,4 @@ chroot /tmp/image /usr/bin/busybox --install -s /usr/bin
 tar -C /tmp/image -cf rootfs.tar .
 
 systemctl start user@1000.service
-LANGBOX_TEST_KIT=$PWD PATH=$PWD:$PATH ./tests -test.v -test.run "$(cat pattern)"
+LANGBOX_TEST_KIT=$PWD LANGBOX_TEST_SEALED=1 PATH=$PWD:$PATH unshare --mount --net ./tests -test.v -test.run "$(cat pattern)"

@@ -11,6 +11,9 @@ import (
 	"testing"
 )
 
+// guestTests are those made for the VM, and the others that need no Python and have a path of their own on v2.
+const guestTests = "^Test(Guest|AKilledDaemon|LimitsThatCannotHold|LocalNever)"
+
 const buildKit = `
 	chmod 755 "$1"
 	cp guest.sh "$1"
@@ -25,7 +28,7 @@ const buildKit = `
 
 func TestInVM(t *testing.T) {
 	kit := t.TempDir()
-	pattern := cmp.Or(os.Getenv("LANGBOX_TEST_GUEST"), "^TestGuest")
+	pattern := cmp.Or(os.Getenv("LANGBOX_TEST_GUEST"), guestTests)
 	if output, err := exec.Command("sh", "-ec", buildKit, "sh", kit, pattern).CombinedOutput(); err != nil {
 		t.Fatalf("build the kit: %v\n%s", err, output)
 	}
