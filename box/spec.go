@@ -26,8 +26,8 @@ const (
 	MinMemoryMB = 32
 	MaxMemoryMB = 1 << 24
 	MaxPIDs     = 1 << 20
-	MaxMounts   = 256
-	MaxPathLen  = 4095
+	maxMounts   = 256
+	maxPathLen  = 4095
 )
 
 // A Family is a backend as LangBot knows it. Later LangBots reject any other name.

@@ -11,8 +11,8 @@ import (
 // Bounds on a command. The kernel takes no argument or variable of 128 KiB or more.
 const (
 	MaxArgLen   = 128<<10 - 1
-	MaxArgBytes = 1 << 20 // arguments and environment together
-	MaxArgCount = 8192    // likewise
+	maxArgBytes = 1 << 20 // arguments and environment together
+	maxArgCount = 8192    // likewise
 	maxImageLen = 512
 )
 
@@ -33,8 +33,8 @@ func (s *Spec) Validate() error {
 }
 
 func (s *Spec) checkExtraMounts() error {
-	if len(s.ExtraMounts) > MaxMounts {
-		return ErrInvalid.Errorf("extra_mounts has more than %d entries", MaxMounts)
+	if len(s.ExtraMounts) > maxMounts {
+		return ErrInvalid.Errorf("extra_mounts has more than %d entries", maxMounts)
 	}
 	for i, m := range s.ExtraMounts {
 		field := fmt.Sprintf("extra_mounts[%d].", i)
@@ -87,8 +87,8 @@ func (c *Command) Validate() error {
 		}
 		total += size
 	}
-	return require(total <= MaxArgBytes && len(c.Args)+len(c.Env) <= MaxArgCount,
-		"args and env together must stay within %d bytes and %d entries", MaxArgBytes, MaxArgCount)
+	return require(total <= maxArgBytes && len(c.Args)+len(c.Env) <= maxArgCount,
+		"args and env together must stay within %d bytes and %d entries", maxArgBytes, maxArgCount)
 }
 
 // CheckRange returns an [ErrInvalid] that names field unless low <= value <= high.
@@ -100,7 +100,7 @@ func CheckRange(field string, value, low, high int) error {
 func CheckPath(field, p string) error {
 	return cmp.Or(
 		require(path.IsAbs(p), "%s must be an absolute path, not %.80q", field, p),
-		require(len(p) <= MaxPathLen && !strings.ContainsRune(p, 0), "%s must be at most %d bytes and free of NUL", field, MaxPathLen),
+		require(len(p) <= maxPathLen && !strings.ContainsRune(p, 0), "%s must be at most %d bytes and free of NUL", field, maxPathLen),
 	)
 }
 

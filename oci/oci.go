@@ -48,8 +48,8 @@ const (
 	HandoffFile  = "handoff"     // a container's
 )
 
-// Devices are the nodes that OCI has every runtime provide.
-func Devices() []string {
+// devices are the nodes that OCI has every runtime provide.
+func devices() []string {
 	return []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
 }
 
@@ -91,7 +91,7 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 			Resources:  resources(cgroups.Envelope(plan.Limits)),
 			Seccomp:    filter(),
 			// The sandbox may be the host's root, which needs no capability to chmod its own devices.
-			ReadonlyPaths: Devices(),
+			ReadonlyPaths: devices(),
 			MaskedPaths: []string{
 				"/proc/acpi", "/proc/asound", "/proc/scsi", "/proc/cmdline", "/proc/interrupts", "/proc/kallsyms",
 				"/proc/kcore", "/proc/keys", "/proc/kpagecgroup", "/proc/kpagecount", "/proc/kpageflags",

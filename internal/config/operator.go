@@ -63,7 +63,7 @@ type Containerd struct {
 
 // What `network: on` can mean.
 const (
-	NetworkFiltered = "filtered"
+	networkFiltered = "filtered"
 	NetworkHost     = "host"
 	NetworkOff      = "off"
 )
@@ -89,7 +89,7 @@ func DefaultOperator() *Operator {
 			HostsDirs:   loose.List{"/etc/containerd/certs.d", "/etc/docker/certs.d"},
 			DockerFile:  "/etc/docker/daemon.json",
 		},
-		Network: Network{Mode: NetworkFiltered, AllowPrivate: true, MaxConnections: 256},
+		Network: Network{Mode: networkFiltered, AllowPrivate: true, MaxConnections: 256},
 	}
 }
 
@@ -125,7 +125,7 @@ func (o *Operator) check() error {
 	}
 	return cmp.Or(err,
 		oneOf("jail.engine (or LANGBOX_JAIL_ENGINE)", cmp.Or(o.Jail.Engine, "builtin"), "builtin", "nsjail"),
-		oneOf("network.mode", o.Network.Mode, NetworkFiltered, NetworkHost, NetworkOff),
+		oneOf("network.mode", o.Network.Mode, networkFiltered, NetworkHost, NetworkOff),
 		cleanPaths("mount_roots", o.MountRoots),
 		cleanPaths("jail.read_only_paths", o.Jail.ReadOnlyPaths),
 		checkShared(o.Jail.ReadOnlyPaths),

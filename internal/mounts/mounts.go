@@ -84,17 +84,17 @@ func Attach(root, tree int, target string, attrs uint64) error {
 	return unix.MoveMount(tree, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
 }
 
-// Open opens a path below root, with no link followed.
-func Open(root int, name string) (int, error) {
+// open opens a path below root, with no link followed.
+func open(root int, name string) (int, error) {
 	return unix.Openat2(root, name, &unix.OpenHow{
 		Flags:   unix.O_PATH | unix.O_CLOEXEC,
 		Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_SYMLINKS,
 	})
 }
 
-// Ensure is [Open], but makes a missing folder or empty file, and its parents.
+// Ensure is open, but makes a missing folder or empty file, and its parents.
 func Ensure(root int, name string, isDir bool) (int, error) {
-	fd, err := Open(root, name)
+	fd, err := open(root, name)
 	if !errors.Is(err, unix.ENOENT) || name == "/" {
 		return fd, err
 	}
@@ -113,7 +113,7 @@ func Ensure(root int, name string, isDir bool) (int, error) {
 	if err != nil && !errors.Is(err, unix.EEXIST) {
 		return 0, err
 	}
-	return Open(root, name)
+	return open(root, name)
 }
 
 // SetReadOnly changes the one mount at fd.

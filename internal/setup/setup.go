@@ -20,8 +20,8 @@ import (
 	"langbox/internal/netns"
 )
 
-// FirstSourceFD is the descriptor of the first of [Order.Sources].
-const FirstSourceFD = link.ListenerFD + 1
+// firstSourceFD is the descriptor of the first of [Order.Sources].
+const firstSourceFD = link.ListenerFD + 1
 
 // Capabilities are what the stage needs in its user namespace.
 func Capabilities() []uintptr {

@@ -56,7 +56,7 @@ func openTree(order *Order) (*tree, error) {
 	for i, m := range spec.Mounts {
 		switch given := i - (len(spec.Mounts) - order.Sources); {
 		case given >= 0:
-			t.sources[i], err = cloneGiven(FirstSourceFD+given, m.Source, order.Detached)
+			t.sources[i], err = cloneGiven(firstSourceFD+given, m.Source, order.Detached)
 		case m.Type == "bind":
 			t.sources[i], err = clonePath(m.Source)
 		}
@@ -235,8 +235,8 @@ func (t *tree) mountDev(index int, m specs.Mount) error {
 func (t *tree) mask(name string) error {
 	var stat unix.Stat_t
 	err := unix.Fstatat(t.root, strings.TrimPrefix(name, "/"), &stat, 0)
-	if errors.Is(err, unix.ENOENT) {
-		return nil
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EACCES) {
+		return nil // we are the sandbox's user by now, so it cannot get there either
 	}
 	if err != nil {
 		return err

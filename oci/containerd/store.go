@@ -23,8 +23,8 @@ import (
 	"langbox/box"
 )
 
-// Namespace is ours in containerd.
-const Namespace = "langbox"
+// namespace is ours in containerd.
+const namespace = "langbox"
 
 // leaseLife is how long the pieces of an import or pull outlive a killed `langbox image`.
 const leaseLife = 24 * time.Hour
@@ -94,7 +94,7 @@ func (s *Store) dial() (*client.Client, string, error) {
 	dialer := grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", address)
 	})
-	c, err := client.New(address, client.WithDefaultNamespace(Namespace), client.WithExtraDialOpts([]grpc.DialOption{dialer}))
+	c, err := client.New(address, client.WithDefaultNamespace(namespace), client.WithExtraDialOpts([]grpc.DialOption{dialer}))
 	s.client, s.address = c, address
 	return c, address, err
 }

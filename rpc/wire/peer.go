@@ -20,13 +20,13 @@ import (
 // Bounds on a connection.
 const (
 	MaxMessage  = 16 << 20
-	MaxInFlight = 128
+	maxInFlight = 128
 )
 
-// Actions that are answered even when [MaxInFlight] others are running.
+// Actions that are answered even when [maxInFlight] others are running.
 const (
 	ActionPing   = "__ping"
-	ActionCancel = "__cancel_action"
+	actionCancel = "__cancel_action"
 )
 
 // A Transport carries whole messages. Write is not called concurrently.
@@ -164,7 +164,7 @@ func (p *Peer) dispatch(ctx context.Context, m *incoming, handlers *sync.WaitGro
 		}
 		r.Context = &scope
 	}
-	if r.Action == ActionPing || r.Action == ActionCancel {
+	if r.Action == ActionPing || r.Action == actionCancel {
 		data, err := p.handleNow(ctx, r, scope)
 		p.answer(ctx, m.SeqID, data, err, nil)
 		return
@@ -173,7 +173,7 @@ func (p *Peer) dispatch(ctx context.Context, m *incoming, handlers *sync.WaitGro
 	s := &served{string(m.SeqID), scope, cancel}
 	if !p.admit(s) {
 		cancel(nil)
-		p.answer(ctx, m.SeqID, nil, box.ErrCapacity.Errorf("%d requests are in flight on this connection already", MaxInFlight), nil)
+		p.answer(ctx, m.SeqID, nil, box.ErrCapacity.Errorf("%d requests are in flight on this connection already", maxInFlight), nil)
 		return
 	}
 	handlers.Go(func() {
@@ -225,7 +225,7 @@ func (p *Peer) handle(ctx context.Context, r *Request) (data any, err error) {
 func (p *Peer) admit(s *served) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(p.serving) == MaxInFlight {
+	if len(p.serving) == maxInFlight {
 		return false
 	}
 	if p.serving == nil {

@@ -117,7 +117,7 @@ func TestBadMessagesLeaveTheConnectionUp(t *testing.T) {
 func TestPingAndCancelAreAnsweredWhenFull(t *testing.T) {
 	r := newRemote(t)
 	const scope = `"context":{"instance_uuid":"i","workspace_uuid":"w"}`
-	for seq := range MaxInFlight + 1 {
+	for seq := range maxInFlight + 1 {
 		r.send(`{"seq_id":%d,"action":"wait",%s}`, seq, scope)
 	}
 	expect.Mentions(t, r.receive(), `"seq_id":128,"code":1`, "in flight")

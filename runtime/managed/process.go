@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// PreviewLength is how many characters of standard error are kept.
-	PreviewLength = 4000
+	// previewLength is how many characters of standard error are kept.
+	previewLength = 4000
 
 	// lastWords is how long an attached client has to take what an exited process left.
 	lastWords = 5 * time.Second
@@ -164,7 +164,7 @@ type tail struct {
 	bytes []byte // guarded by mu
 }
 
-const tailSize = 4 * PreviewLength
+const tailSize = 4 * previewLength
 
 func (t *tail) Write(p []byte) (int, error) {
 	t.mu.Lock()
@@ -182,5 +182,5 @@ func (t *tail) text() string {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	runes := []rune(strings.TrimSpace(string(t.bytes)))
-	return string(runes[max(0, len(runes)-PreviewLength):])
+	return string(runes[max(0, len(runes)-previewLength):])
 }

@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// MaxReply is the largest message that LangBot's relay client takes. It closes the link on a larger one.
-	MaxReply = 1 << 20
+	// maxReply is the largest message that LangBot's relay client takes. It closes the link on a larger one.
+	maxReply = 1 << 20
 
 	maxWaiting = 16
 	readSize   = 64 << 10
@@ -150,7 +150,7 @@ func readLine(reader *bufio.Reader, scanner *jsonscan.Scanner) (line []byte, siz
 		_, _ = scanner.Write(piece)
 		more := errors.Is(err, bufio.ErrBufferFull)
 		switch size += len(piece); {
-		case size > MaxReply+len("\r\n"):
+		case size > maxReply+len("\r\n"):
 			line = nil
 		case line == nil && !more:
 			line = piece // the usual case needs no copy
@@ -183,8 +183,8 @@ func (p *Process) forward(line []byte, size int, scanner *jsonscan.Scanner) {
 		}
 		size = len(line)
 	}
-	if size > MaxReply {
-		problem := fmt.Sprintf("the server's message of %d bytes exceeds the limit of %d bytes", size, MaxReply)
+	if size > maxReply {
+		problem := fmt.Sprintf("the server's message of %d bytes exceeds the limit of %d bytes", size, maxReply)
 		failure := func(id []byte) []byte {
 			return fmt.Appendf(nil, `{"jsonrpc":"2.0","id":%s,"error":{"code":-32603,"message":"langbox: %s"}}`, id, problem)
 		}

@@ -197,8 +197,8 @@ func TestWhatIsTooLargeIsAnsweredWithAnError(t *testing.T) {
 	sized := func(size int, tail string) string {
 		return `{"x":"` + strings.Repeat("x", size-len(`{"x":"",}`)-len(tail)) + `",` + tail + "}"
 	}
-	p.say(sized(MaxReply, `"id":1`), sized(MaxReply+1, `"id":"two"`), sized(5*MaxReply, `"method":"log"`), sized(2*MaxReply, `"id":3,"method":"ask"`), "{}")
-	expect.Equal(t, "the size of the largest that fits", len(<-c.lines), MaxReply)
+	p.say(sized(maxReply, `"id":1`), sized(maxReply+1, `"id":"two"`), sized(5*maxReply, `"method":"log"`), sized(2*maxReply, `"id":3,"method":"ask"`), "{}")
+	expect.Equal(t, "the size of the largest that fits", len(<-c.lines), maxReply)
 	expect.Mentions(t, <-c.lines, `"id":"two"`, `"error"`, "1048577 bytes exceeds")
 	expect.Mentions(t, p.hear(), `"id":3`, `"error"`)
 	expect.Equal(t, "the next line", <-c.lines, "{}")
