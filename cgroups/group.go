@@ -236,7 +236,7 @@ func (g group) destroy() error {
 
 func (f folder) open(name string, flags int) (int, error) {
 	path := f.Path + "/" + name
-	fd, err := unix.Open(path, flags|unix.O_CLOEXEC, 0)
+	fd, err := fds.Retry(func() (int, error) { return unix.Open(path, flags|unix.O_CLOEXEC, 0) })
 	if err != nil {
 		return 0, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
@@ -249,7 +249,7 @@ func (f folder) write(name, value string) error {
 		return err
 	}
 	defer unix.Close(fd)
-	if _, err := unix.Write(fd, []byte(value)); err != nil {
+	if _, err := fds.Retry(func() (int, error) { return unix.Write(fd, []byte(value)) }); err != nil {
 		return fmt.Errorf("write %q to %s/%s: %w", value, f.Path, name, err)
 	}
 	return nil

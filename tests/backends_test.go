@@ -14,7 +14,10 @@ import (
 	"runtime/debug"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"langbox/box"
 	"langbox/box/boxtest"
@@ -25,6 +28,7 @@ import (
 	"langbox/internal/expect"
 	"langbox/internal/local"
 	"langbox/internal/statedir"
+	"langbox/internal/thread"
 	"langbox/jail"
 	"langbox/oci/containerd"
 	"langbox/runtime"
@@ -119,6 +123,37 @@ func TestConformanceAsOrdinaryUser(t *testing.T) {
 			}
 		})
 	}
+}
+
+// The kernel gives up on writing a v1 memory limit if any signal is pending, and Go sends itself many.
+func TestLimitsAreSetUnderAHailOfSignals(t *testing.T) {
+	backend, state := newBackend(t, "host")
+	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits}
+	var err error
+	plan.ID, plan.Dir, err = state.NewSandbox()
+	expect.NoError(t, err)
+	sandbox, err := backend.Create(t.Context(), plan)
+	expect.NoError(t, err)
+	defer func() { expect.NoError(t, sandbox.Close(context.Background())) }()
+	expect.NoError(t, thread.Disposable(func() error {
+		var over atomic.Bool
+		defer over.Store(true)
+		go func(tid int) {
+			for !over.Load() {
+				_ = unix.Tgkill(os.Getpid(), tid, unix.SIGURG)
+				goruntime.Gosched()
+			}
+		}(unix.Gettid())
+		for range 50 {
+			process, err := sandbox.Start(t.Context(), &box.Command{Script: ":", Dir: "/", Budget: &plan.Limits})
+			if err != nil {
+				return err
+			}
+			<-process.Done()
+			process.Release()
+		}
+		return nil
+	}))
 }
 
 // footprint is all that a session could leave behind.

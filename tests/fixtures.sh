@@ -34,7 +34,7 @@ guest() {
 	echo '127.0.0.1 localhost guest' >"$root/etc/hosts"
 	: >"$root/etc/resolv.conf"
 	chroot "$root" useradd -m -u 1000 tester
-	systemctl --quiet --root="$root" disable containerd e2scrub_reap
+	systemctl --quiet --root="$root" disable containerd
 	systemctl --quiet --root="$root" mask getty.target timers.target
 	# There is no udev, so name the drivers.
 	printf '%s\n' virtio_pci virtio_blk virtio_console overlay >"$root/etc/modules-load.d/guest.conf"

@@ -76,7 +76,7 @@ print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
 	{"the host is out of sight", isolated, func(f *fixture) {
 		f.refuse("ls " + f.Dir)
 		f.expect("cat /proc/cmdline /proc/kallsyms; ls /sys", "devices")
-		f.expect("exec sh -c 'echo /proc/[0-9]*' | wc -w", "4") // the agent, two shells and wc
+		f.expect("set -- /proc/[0-9]*; echo $#", "2") // the agent and this shell
 	}},
 	{"no set-id files", isolated, func(f *fixture) {
 		f.expect("touch f && chmod 755 f", "")

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/internal/fds"
 )
 
 // systemPaths are never mounted, and nor is a folder that holds one.
@@ -108,7 +109,8 @@ func walk(start int, name string, open func(dir int, element string, last bool) 
 	elements := strings.FieldsFunc(name, func(r rune) bool { return r == '/' })
 	for i := 0; i < len(elements) && err == nil; i++ {
 		parent := dir
-		dir, err = open(parent, elements[i], i == len(elements)-1)
+		// Network and FUSE file systems can be interrupted.
+		dir, err = fds.Retry(func() (int, error) { return open(parent, elements[i], i == len(elements)-1) })
 		_ = unix.Close(parent)
 	}
 	return dir, err
@@ -199,7 +201,7 @@ const readFlags = unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLO
 // ReadFile returns up to limit bytes of the regular file name, directly in a pinned folder.
 func (h *Host) ReadFile(dir *os.File, name string, limit int64) (content []byte, err error) {
 	err = as(h.User, func() error {
-		fd, err := unix.Openat(int(dir.Fd()), name, readFlags, 0)
+		fd, err := fds.Retry(func() (int, error) { return unix.Openat(int(dir.Fd()), name, readFlags, 0) })
 		if err != nil {
 			return err
 		}
