@@ -80,7 +80,7 @@ func TestRunStatuses(t *testing.T) {
 
 func TestRunIsLiveAndEndsWithItsCaller(t *testing.T) {
 	for name, end := range map[string]func(*os.Process, io.Closer) error{
-		"interrupted": func(p *os.Process, _ io.Closer) error { return p.Signal(syscall.SIGINT) },
+		"terminated":  func(p *os.Process, _ io.Closer) error { return p.Signal(syscall.SIGTERM) },
 		"reader gone": func(_ *os.Process, stdout io.Closer) error { return stdout.Close() },
 	} {
 		t.Run(name, func(t *testing.T) {

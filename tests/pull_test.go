@@ -109,6 +109,9 @@ func TestAPullStartsAtInitAndOutlivesItsCallers(t *testing.T) {
 		cancel()
 		expect.Mentions(t, err, "deadline")
 	}
+	expect.Eventually(t, "all three sessions are being made", func() bool {
+		return strings.Contains(shell(t, `curl -s "$1"/healthz`, d.address), `"creating_session_tasks":3`)
+	})
 	expect.NoError(t, conn.CloseNow())
 	d.connect()
 	d.must("box_delete_session", fields{"session_id": "0"}, nil)
