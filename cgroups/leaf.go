@@ -4,6 +4,7 @@ package cgroups
 
 import (
 	"context"
+	"slices"
 	"syscall"
 	"time"
 
@@ -14,6 +15,7 @@ import (
 // A Leaf is the cgroup of one command and all that descends from it.
 type Leaf struct {
 	group
+	shared  group    // the hierarchies in which the command joins work/ itself
 	limiter group    // where its limits are set: work/, or the leaf itself
 	before  pressure // of limiter, when the command began
 	tree    *Tree
@@ -32,12 +34,25 @@ func (g group) pressure() (p pressure) {
 	return p
 }
 
+// split sets apart a v1 hierarchy that has only the cpu controller. It tells
+// nothing about one command, so making a cgroup there for each would be waste.
+func (g group) split() (measured, shared group) {
+	for _, f := range g {
+		if len(g) > 1 && slices.Equal(f.Controllers, []string{cpu}) {
+			shared = append(shared, f)
+		} else {
+			measured = append(measured, f)
+		}
+	}
+	return measured, shared
+}
+
 // Exists reports whether there is a cgroup behind the leaf.
 func (l *Leaf) Exists() bool { return len(l.group) > 0 }
 
 // Entrances opens the files through which a new process moves itself in.
 // They are a privilege: no code of the user's may run while it holds them.
-func (l *Leaf) Entrances() (fds.List, error) { return l.entrances() }
+func (l *Leaf) Entrances() (fds.List, error) { return slices.Concat(l.group, l.shared).entrances() }
 
 // Signal signals every process in the leaf.
 func (l *Leaf) Signal(signal syscall.Signal) { l.signal(signal) }

@@ -76,7 +76,8 @@ func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {
 		if f, ok := t.work.with(pids); ok && f.number("pids.current", "") >= int64(t.budget.PIDs) {
 			return nil, box.ErrCapacity.Errorf("the session already runs the %d processes that pids_limit allows", t.budget.PIDs)
 		}
-		leaf := &Leaf{group: t.work.child(fmt.Sprint("cmd-", t.serial)), limiter: t.work, tree: t}
+		measured, shared := t.work.split()
+		leaf := &Leaf{group: measured.child(fmt.Sprint("cmd-", t.serial)), shared: shared, limiter: t.work, tree: t}
 		leaf.before = t.work.pressure()
 		return leaf, leaf.create()
 	}
