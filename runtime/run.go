@@ -41,7 +41,7 @@ type Outcome struct {
 // A timeout also deletes the session, unless something else is running in it.
 func (w *Workspace) Run(ctx context.Context, job *Job) (*Outcome, error) {
 	job.Command.Stdin = job.Stdin != nil
-	if err := cmp.Or(job.Spec.Validate(), job.Spec.CheckWorkdir(job.Command.Dir), job.Command.Validate()); err != nil {
+	if err := cmp.Or(job.Spec.CheckWorkdir(job.Command.Dir), job.Command.Validate()); err != nil {
 		return nil, err
 	}
 	s, process, began, err := w.start(ctx, job)

@@ -67,6 +67,18 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 	return backend, state
 }
 
+// newSandbox gives plan its id and folder, and creates it.
+func newSandbox(t *testing.T, engine string, plan *box.Plan) box.Sandbox {
+	backend, state := newBackend(t, engine)
+	var err error
+	plan.ID, plan.Dir, err = state.NewSandbox()
+	expect.NoError(t, err)
+	sandbox, err := backend.Create(t.Context(), plan)
+	expect.NoError(t, err)
+	t.Cleanup(func() { expect.NoError(t, sandbox.Close(context.Background())) })
+	return sandbox
+}
+
 func conform(t *testing.T, engine string, owner box.User) {
 	backend, _ := newBackend(t, engine)
 	abilities, err := backend.Probe(t.Context())
@@ -127,14 +139,8 @@ func TestConformanceAsOrdinaryUser(t *testing.T) {
 
 // The kernel gives up on writing a v1 memory limit if any signal is pending, and Go sends itself many.
 func TestLimitsAreSetUnderAHailOfSignals(t *testing.T) {
-	backend, state := newBackend(t, "host")
 	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits}
-	var err error
-	plan.ID, plan.Dir, err = state.NewSandbox()
-	expect.NoError(t, err)
-	sandbox, err := backend.Create(t.Context(), plan)
-	expect.NoError(t, err)
-	defer func() { expect.NoError(t, sandbox.Close(context.Background())) }()
+	sandbox := newSandbox(t, "host", plan)
 	expect.NoError(t, thread.Disposable(func() error {
 		var over atomic.Bool
 		defer over.Store(true)

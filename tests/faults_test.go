@@ -4,7 +4,6 @@ package tests
 
 import (
 	"bufio"
-	"context"
 	"fmt"
 	"io"
 	"os"
@@ -132,14 +131,8 @@ func TestNoEndLeavesAProcess(t *testing.T) {
 }
 
 func TestANewDaemonCanTakeOverAnAgent(t *testing.T) {
-	backend, state := newBackend(t, "builtin")
 	plan := &box.Plan{Owner: box.CurrentUser(), Network: box.NetworkOn, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
-	var err error
-	plan.ID, plan.Dir, err = state.NewSandbox()
-	expect.NoError(t, err)
-	sandbox, err := backend.Create(t.Context(), plan)
-	expect.NoError(t, err)
-	defer func() { expect.NoError(t, sandbox.Close(context.Background())) }()
+	sandbox := newSandbox(t, "builtin", plan)
 	process, err := sandbox.Start(t.Context(), &box.Command{Script: "cat; exit 5", Dir: "/", Stdin: true, Budget: &plan.Limits})
 	expect.NoError(t, err)
 	expect.NoError(t, sandbox.(box.Detacher).Detach(expect.Patience))
