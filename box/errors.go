@@ -20,6 +20,7 @@ const (
 	ErrCapacity        Class = "capacity exceeded"     // free something, then retry
 	ErrUnavailable     Class = "backend unavailable"   // repair the machine, then retry
 	ErrNotReady        Class = "not ready"             // repair the deployment
+	ErrNotAdmitted     Class = "not admitted"          // get a grant, or ask for less
 	ErrShuttingDown    Class = "runtime shutting down" // reconnect
 	ErrUnsupported     Class = "not supported"         // do without
 )

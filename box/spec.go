@@ -87,9 +87,18 @@ type Limits struct {
 	PIDs     int // processes and threads
 }
 
+// An Account says where and as whom a remote backend makes sandboxes. It holds a secret.
+type Account struct {
+	APIKey     string
+	APIURL     string
+	SandboxURL string
+	Template   string
+}
+
 // A Spec holds the settings that are fixed for the life of a session.
 type Spec struct {
-	Backend          Family // "" leaves the choice to the configuration
+	Backend          Family  // "" leaves the choice to the configuration
+	Account          Account // for E2B; the zero value leaves it to the configuration
 	Image            string
 	Network          Network
 	Workspace        Mount // with no HostPath, or Unmounted, it is private scratch space

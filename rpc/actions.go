@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
-	"math"
 	"strings"
 
 	"langbox/box"
@@ -15,38 +14,7 @@ import (
 	"langbox/runtime"
 )
 
-const maxWorkspaceID = 256
-
-// A call is a request that has passed the checks on its context.
-type call struct {
-	*Server
-	workspace *runtime.Workspace // nil for a host action
-}
-
-type action struct {
-	needsWorkspace bool
-	run            func(context.Context, call, []byte) (any, error)
-}
-
-// tenant and host make an action of a method, whose argument is decoded from the request's data.
-func tenant[In, Out any](method func(call, context.Context, *In) (Out, error)) action {
-	return action{true, func(ctx context.Context, c call, data []byte) (any, error) {
-		in := new(In)
-		if defaulted, ok := any(in).(interface{ setDefaults() }); ok {
-			defaulted.setDefaults()
-		}
-		if err := loose.Decode(data, in); err != nil {
-			return nil, err
-		}
-		return method(c, ctx, in)
-	}}
-}
-
-func host[In, Out any](method func(call, context.Context, *In) (Out, error)) action {
-	return action{false, tenant(method).run}
-}
-
-var actions = map[string]action{
+var sessionActions = map[string]action{
 	wire.ActionPing:               host(call.ping),
 	"box_init":                    host(call.initialize),
 	"box_health":                  host(call.backendInfo),
@@ -63,37 +31,6 @@ var actions = map[string]action{
 	"box_start_managed_process": tenant(call.startProcess),
 	"box_get_managed_process":   tenant(call.getProcess),
 	"box_stop_managed_process":  tenant(call.stopProcess),
-}
-
-func (s *Server) handle(ctx context.Context, r *wire.Request) (any, error) {
-	a, known := actions[r.Action]
-	switch {
-	case !known:
-		return nil, box.ErrUnsupported.Errorf("the action %.80q is not supported by langbox", r.Action)
-	case r.Context == nil && a.needsWorkspace:
-		return nil, box.ErrForbidden.Errorf("%s needs a workspace context", r.Action)
-	case r.Context != nil && string(r.Context.Instance) != s.trustedInstance():
-		return nil, box.ErrForbidden.Errorf("context: instance_uuid is not the trusted instance")
-	}
-	c := call{Server: s}
-	if a.needsWorkspace {
-		scope, err := scopeOf(r.Context)
-		if err != nil {
-			return nil, err
-		}
-		if c.workspace, err = s.principal.Enter(ctx, scope); err != nil {
-			return nil, err
-		}
-	}
-	return a.run(ctx, c, r.Data)
-}
-
-func scopeOf(c *wire.Context) (runtime.Scope, error) {
-	scope := runtime.Scope{Instance: string(c.Instance), Workspace: string(c.Workspace), Generation: int(c.Generation)}
-	if scope.Workspace == "" || len(scope.Workspace) > maxWorkspaceID {
-		return scope, box.ErrForbidden.Errorf("context: workspace_uuid must have 1 to %d bytes", maxWorkspaceID)
-	}
-	return scope, box.CheckRange("context: placement_generation", scope.Generation, 1, math.MaxInt)
 }
 
 type none struct{}

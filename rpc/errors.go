@@ -22,6 +22,7 @@ var exceptions = map[box.Class]string{
 	box.ErrCapacity:        "BoxCapacityExceededError",
 	box.ErrUnavailable:     "BoxBackendUnavailableError",
 	box.ErrNotReady:        "BoxReadinessError",
+	box.ErrNotAdmitted:     "BoxAdmissionError",
 	box.ErrShuttingDown:    "BoxRuntimeUnavailableError",
 }
 

@@ -83,11 +83,6 @@ func (s *Server) ServeStdio(ctx context.Context, in io.Reader, out io.Writer) er
 	return err
 }
 
-func (s *Server) control(ctx context.Context, transport wire.Transport) error {
-	peer := &wire.Peer{Transport: transport, Handle: s.handle, Describe: describe, Log: s.log}
-	return peer.Serve(ctx)
-}
-
 // ServeTCP serves control, relays and probes until ctx ends.
 func (s *Server) ServeTCP(ctx context.Context, listener net.Listener) error {
 	mux := http.NewServeMux()

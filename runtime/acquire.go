@@ -57,7 +57,7 @@ func atMost[T int | float64](field string, value, ceiling T) error {
 
 // create returns nothing if another caller has come first.
 func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*session, error) {
-	choice := w.principal.choose(ctx, spec.Backend)
+	choice := w.principal.choose(ctx, spec.Backend, spec.Account)
 	if choice.Err != nil {
 		return nil, choice.Err
 	}

@@ -132,9 +132,9 @@ func (p *Principal) Config() *config.Box {
 }
 
 // Backend returns the backend of a session that does not name one.
-func (p *Principal) Backend(ctx context.Context) Choice { return p.choose(ctx, "") }
+func (p *Principal) Backend(ctx context.Context) Choice { return p.choose(ctx, "", box.Account{}) }
 
-func (p *Principal) choose(ctx context.Context, asked box.Family) Choice {
+func (p *Principal) choose(ctx context.Context, asked box.Family, account box.Account) Choice {
 	p.mu.Lock()
 	if len(p.sessions) == 0 {
 		p.family = p.config.Backend
@@ -148,6 +148,8 @@ func (p *Principal) choose(ctx context.Context, asked box.Family) Choice {
 		return Choice{Err: box.ErrUnavailable.Errorf("Box is turned off: box.enabled is false")}
 	case err != nil:
 		return Choice{Err: err}
+	case family == box.E2B:
+		return p.chooseRemote(ctx, account)
 	}
 	return p.runtime.Choose(ctx, family)
 }

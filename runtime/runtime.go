@@ -34,6 +34,8 @@ type Runtime struct {
 	Protected []string // paths that no mount may overlap, besides the state folder
 	IdleTTL   time.Duration
 	Log       *slog.Logger
+	Remotes   Remotes
+	Storage   Storage
 
 	mu      sync.Mutex
 	probes  map[box.Backend]*probe // guarded by mu

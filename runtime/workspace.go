@@ -46,6 +46,9 @@ type Workspace struct {
 	sessions  map[string]*session // guarded by principal.mu
 }
 
+// Scope returns the generation's name.
+func (w *Workspace) Scope() Scope { return w.scope }
+
 // Enter passes the generation fence. A newer generation first retires the older.
 func (p *Principal) Enter(ctx context.Context, scope Scope) (*Workspace, error) {
 	w, err := p.advance(scope)

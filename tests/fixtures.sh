@@ -29,7 +29,7 @@ rootfs() {
 
 guest() {
 	local root=$tmp/root
-	bootstrap "$root" linux-image-cloud-amd64,tiny-initramfs,kmod,systemd-sysv,dbus,dbus-user-session,containerd,runc,crun,busybox-static,iproute2,procps
+	bootstrap "$root" linux-image-cloud-amd64,tiny-initramfs,kmod,systemd-sysv,dbus,dbus-user-session,containerd,runc,crun,busybox-static,iproute2,procps,e2fsprogs,xfsprogs
 	echo guest >"$root/etc/hostname"
 	echo '127.0.0.1 localhost guest' >"$root/etc/hosts"
 	: >"$root/etc/resolv.conf"
@@ -37,7 +37,7 @@ guest() {
 	systemctl --quiet --root="$root" disable containerd
 	systemctl --quiet --root="$root" mask getty.target timers.target
 	# There is no udev, so name the drivers.
-	printf '%s\n' virtio_pci virtio_blk virtio_console overlay >"$root/etc/modules-load.d/guest.conf"
+	printf '%s\n' virtio_pci virtio_blk virtio_console overlay loop >"$root/etc/modules-load.d/guest.conf"
 	cat >"$root/etc/systemd/system/guest.service" <<-'UNIT'
 		[Unit]
 		Requires=multi-user.target

@@ -6,7 +6,6 @@ import (
 
 	containerdlog "github.com/containerd/log"
 
-	"langbox/box"
 	"langbox/cgroups"
 	"langbox/hostexec"
 	"langbox/internal/agentbin"
@@ -33,7 +32,7 @@ func (e *engine) addBackends() error {
 		scopes := &systemd.Manager{}
 		machine.Cgroups.Scopes, e.release = scopes, scopes.Close
 	}
-	e.Backends = []box.Backend{containerd.New(machine, newStore(operator), string(operator.Containerd.Runtime))}
+	e.Backends = append(e.Backends, containerd.New(machine, newStore(operator), string(operator.Containerd.Runtime)))
 	for _, name := range []string{jail.Nsjail, jail.Builtin} {
 		if forced := string(operator.Jail.Engine); forced == "" || forced == name {
 			e.Backends = append(e.Backends, jail.New(machine, name, operator.Jail.ReadOnlyPaths))

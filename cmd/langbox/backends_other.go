@@ -5,7 +5,6 @@ package main
 import (
 	"github.com/urfave/cli/v3"
 
-	"langbox/box"
 	"langbox/hostexec"
 )
 
@@ -13,7 +12,7 @@ import (
 func reclaim(string) error { return nil }
 
 func (e *engine) addBackends() error {
-	e.Backends = []box.Backend{hostexec.NewUnlimited()}
+	e.Backends = append(e.Backends, hostexec.NewUnlimited())
 	return nil
 }
 

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/signal"
 	goruntime "runtime"
+	"slices"
 	"syscall"
 
 	"github.com/urfave/cli/v3"
@@ -63,7 +64,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 			&cli.StringFlag{Name: "operator-config", Usage: "the operator's `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: config.OperatorPath},
 			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve, else warn"},
 		},
-		Commands:       append([]*cli.Command{serveCommand(), runCommand(), doctorCommand(), versionCommand()}, platformCommands()...),
+		Commands:       slices.Concat([]*cli.Command{serveCommand(), runCommand(), doctorCommand(), versionCommand()}, platformCommands(), storageCommands()),
 		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main exits, and nothing else
 	}
 	return root.Run(ctx, args)

@@ -50,7 +50,8 @@ func openEngine(cmd *cli.Command, level slog.Level) (*engine, error) {
 			log.Warn("could not remove all that a crashed run left", "error", err)
 		}
 	})
-	if err := e.addBackends(); err != nil {
+	e.addRemote()
+	if err := errors.Join(e.addStorage(), e.addBackends()); err != nil {
 		return nil, errors.Join(err, e.close(context.Background()))
 	}
 	return e, nil

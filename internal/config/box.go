@@ -37,9 +37,11 @@ type Box struct {
 	Image            string
 	HostRoot         string
 	DefaultWorkspace string
+	SkillsRoot       string
 	MountRoots       []string
 	LimitContainers  bool // in CPU
 	Limits           Limits
+	E2B              E2B
 }
 
 // Limits bounds what a client may hold.
@@ -68,6 +70,7 @@ type boxSection struct {
 		Image            loose.String `json:"image"`
 		HostRoot         loose.String `json:"host_root"`
 		DefaultWorkspace loose.String `json:"default_workspace"`
+		SkillsRoot       loose.String `json:"skills_root"`
 		MountRoots       loose.List   `json:"allowed_mount_roots"`
 		QuotaMB          loose.String `json:"workspace_quota_mb"` // may be ""
 	} `json:"local"`
@@ -75,6 +78,7 @@ type boxSection struct {
 	Docker          struct {
 		CPULimitEnabled loose.Bool `json:"cpu_limit_enabled"`
 	} `json:"docker"`
+	E2B       E2B    `json:"e2b"`
 	Limits    Limits `json:"limits"`
 	Admission struct {
 		Required loose.Bool `json:"required"`
@@ -102,8 +106,10 @@ func (s Sections) Parse(workdir string) (*Box, error) {
 		HostRoot:        absolute(string(cmp.Or(raw.Local.HostRoot, "data/box")), workdir),
 		LimitContainers: bool(raw.Docker.CPULimitEnabled),
 		Limits:          raw.Limits,
+		E2B:             raw.E2B,
 	}
 	c.DefaultWorkspace = absolute(string(cmp.Or(raw.Local.DefaultWorkspace, "default")), c.HostRoot)
+	c.SkillsRoot = absolute(string(cmp.Or(raw.Local.SkillsRoot, "skills")), c.HostRoot)
 	for _, root := range raw.Local.MountRoots {
 		c.MountRoots = append(c.MountRoots, absolute(root, workdir))
 	}
@@ -125,6 +131,7 @@ func (s *boxSection) check() error {
 	}
 	l := s.Limits
 	return cmp.Or(
+		s.E2B.check(),
 		box.CheckRange("default_memory_mb", int(s.DefaultMemoryMB), 0, math.MaxInt32),
 		box.CheckRange("limits.max_sessions", int(l.MaxSessions), 0, maxSessions),
 		box.CheckRange("limits.max_managed_processes", int(l.MaxManagedProcesses), 0, 1024),

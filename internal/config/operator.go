@@ -35,6 +35,8 @@ type Operator struct {
 	Jail          Jail         `json:"jail"`
 	Containerd    Containerd   `json:"containerd"`
 	Network       Network      `json:"network"`
+	Storage       Storage      `json:"storage"`
+	E2B           E2BCeiling   `json:"e2b"`
 }
 
 // Ceiling holds the largest values that a client may ask for.
@@ -123,7 +125,7 @@ func (o *Operator) check() error {
 	if o.Max.CPUs <= 0 {
 		err = errors.New("max.cpus must be above 0")
 	}
-	return cmp.Or(err,
+	return cmp.Or(err, o.Storage.check(), o.E2B.check(),
 		oneOf("jail.engine (or LANGBOX_JAIL_ENGINE)", cmp.Or(o.Jail.Engine, "builtin"), "builtin", "nsjail"),
 		oneOf("network.mode", o.Network.Mode, networkFiltered, NetworkHost, NetworkOff),
 		cleanPaths("mount_roots", o.MountRoots),

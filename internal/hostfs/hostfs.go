@@ -36,7 +36,7 @@ type Host struct {
 // Open vets a mount source and pins it. The file's name is its resolved path.
 // With create, a missing folder is made. Errors are [box.ErrInvalid].
 func (h *Host) Open(name string, create bool) (file *os.File, err error) {
-	err = as(h.User, func() error {
+	err = As(h.User, func() error {
 		resolved, err := Resolve(name)
 		if err != nil {
 			return err
@@ -171,7 +171,7 @@ func (h *Host) stepInto(dir int, element string) (int, error) {
 // What sandboxed code has put in its way is renamed: it must neither redirect
 // the mount nor be able to keep every later session from starting.
 func (h *Host) MakeMountPoint(parent *os.File, name string, isDir bool) error {
-	return as(h.User, func() error {
+	return As(h.User, func() error {
 		fd, err := walk(int(parent.Fd()), name, func(dir int, element string, last bool) (int, error) {
 			var kind uint32 = unix.S_IFDIR
 			if last && !isDir {
@@ -200,7 +200,7 @@ const readFlags = unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLO
 
 // ReadFile returns up to limit bytes of the regular file name, directly in a pinned folder.
 func (h *Host) ReadFile(dir *os.File, name string, limit int64) (content []byte, err error) {
-	err = as(h.User, func() error {
+	err = As(h.User, func() error {
 		fd, err := fds.Retry(func() (int, error) { return unix.Openat(int(dir.Fd()), name, readFlags, 0) })
 		if err != nil {
 			return err

@@ -16,8 +16,8 @@ const pinFlags = unix.O_PATH
 // chmod goes by /proc, as fchmod refuses an O_PATH descriptor.
 func chmod(fd int, mode uint32) error { return unix.Chmod(fmt.Sprint("/proc/self/fd/", fd), mode) }
 
-// as runs do with user's rights over files.
-func as(user box.User, do func() error) error {
+// As runs do with user's rights over files. Goroutines that do starts have the daemon's.
+func As(user box.User, do func() error) error {
 	if user.UID == os.Geteuid() && user.GID == os.Getegid() {
 		return do()
 	}

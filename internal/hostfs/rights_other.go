@@ -15,7 +15,8 @@ const pinFlags = unix.O_RDONLY | unix.O_NONBLOCK
 
 var chmod = unix.Fchmod
 
-func as(user box.User, do func() error) error {
+// As runs do, if user is the daemon's own.
+func As(user box.User, do func() error) error {
 	if user.UID != os.Geteuid() {
 		return errors.New("only on Linux can langbox act as another user")
 	}

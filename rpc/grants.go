@@ -1,0 +1,3 @@
+package rpc
+
+var grantActions = map[string]action{}

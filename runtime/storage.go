@@ -1,0 +1,4 @@
+package runtime
+
+// Storage bounds what sandboxes write to disk.
+type Storage struct{}
