@@ -1,6 +1,7 @@
 package box
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"os"
@@ -64,11 +65,15 @@ type Plan struct {
 	Network      Network
 	Limits       Limits
 	ReadOnlyRoot bool
+	Scratch      Scratch
 
 	// Binds has the workspace first, and parents before children. A mount
 	// point that lies inside another bind exists already.
 	Binds []Bind
 }
+
+// ScratchDir is the folder in which a backend keeps what the sandbox may write, unless that is in memory.
+func (p *Plan) ScratchDir() string { return cmp.Or(p.Scratch.Dir, p.Dir) }
 
 // A Bind is a mount whose source has been checked and pinned.
 type Bind struct {

@@ -26,6 +26,7 @@ const (
 	MinMemoryMB = 32
 	MaxMemoryMB = 1 << 24
 	MaxPIDs     = 1 << 20
+	MaxQuotaMB  = 1<<31 - 1
 	maxMounts   = 256
 	maxPathLen  = 4095
 )

@@ -24,7 +24,7 @@ func (s *Spec) Validate() error {
 		require(s.Limits.CPUs > 0 && s.Limits.CPUs <= MaxCPUs, "cpus must be above 0 and at most %d", MaxCPUs),
 		CheckRange("memory_mb", s.Limits.MemoryMB, MinMemoryMB, MaxMemoryMB),
 		CheckRange("pids_limit", s.Limits.PIDs, 1, MaxPIDs),
-		require(s.WorkspaceQuotaMB >= 0, "workspace_quota_mb must not be negative"),
+		CheckRange("workspace_quota_mb", s.WorkspaceQuotaMB, 0, MaxQuotaMB),
 		checkMode("host_path_mode", s.Workspace.Mode),
 		CheckPath("host_path", cmp.Or(s.Workspace.HostPath, "/")),
 		checkTarget("mount_path", s.Workspace.MountPath),

@@ -10,6 +10,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"langbox/box"
+	"langbox/internal/inside"
 	"langbox/internal/link"
 	"langbox/internal/proc"
 )
@@ -26,12 +27,20 @@ const (
 
 // Container describes a sandbox over an image that has the given environment.
 func Container(plan *box.Plan, machine Machine, imageEnv []string) *specs.Spec {
-	spec := base(plan, machine, []specs.Mount{
+	scratch := scratchMounts(plan.ScratchDir())
+	if plan.Scratch.Bound == box.ByMemory {
+		tmp, varTmp, _ := ContainerShares(plan.Scratch.MB)
+		for i, size := range []int{tmp, varTmp} {
+			scratch[i].Type, scratch[i].Source = "tmpfs", "tmpfs"
+			scratch[i].Options = append([]string{"nosuid", "nodev", "mode=1777"}, TmpfsSize(size)...)
+		}
+	}
+	spec := base(plan, machine, append(scratch,
 		bind(filepath.Join(plan.Dir, HandoffFile), link.HandoffPath, true),
 		bind(filepath.Join(plan.Dir, HostsFile), "/etc/hosts", true),
 		bind(filepath.Join(plan.Dir, ResolverFile), "/etc/resolv.conf", true),
-	})
-	spec.Root.Path = "rootfs"
+	))
+	spec.Root.Path = inside.BundleRoot
 	spec.Process.Args = append(spec.Process.Args, link.FlagHandoff)
 	spec.Process.Env = containerEnv(imageEnv)
 	spec.Linux.UIDMappings, spec.Linux.GIDMappings = ContainerIDs(plan.Owner)
@@ -41,6 +50,11 @@ func Container(plan *box.Plan, machine Machine, imageEnv []string) *specs.Spec {
 		spec.Process.Capabilities = &specs.LinuxCapabilities{Bounding: capabilities, Permitted: capabilities, Effective: capabilities}
 	}
 	return spec
+}
+
+// ContainerShares divides scratch space in memory among a container's /tmp, /var/tmp and HOME.
+func ContainerShares(megabytes int) (tmp, varTmp, home int) {
+	return megabytes / 2, megabytes / 8, megabytes * 3 / 8
 }
 
 // ContainerIDs maps a container's root to its owner. For the host's root

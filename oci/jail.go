@@ -4,10 +4,12 @@ package oci
 
 import (
 	"path/filepath"
+	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"langbox/box"
+	"langbox/internal/inside"
 )
 
 // The user inside a jail. It is not root, so that tools such as tar do not try to change owners.
@@ -25,15 +27,23 @@ type Userland struct {
 }
 
 // Jail describes a sandbox over the host's own programs.
-// With a read-only root, Root.Path is empty, which stands for an empty tree.
+// An empty Root.Path stands for a new tmpfs.
 func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
-	own := []specs.Mount{bind(filepath.Join(plan.Dir, HomeDir), JailHome, false)}
+	inMemory := plan.Scratch.Bound == box.ByMemory
+	own := append(scratchMounts(plan.ScratchDir()), bind(filepath.Join(plan.ScratchDir(), HomeDir), JailHome, false))
+	if inMemory {
+		// All are parts of the root's tmpfs, so that any one of them can use the room.
+		own = append(scratchMounts(inside.BundleRoot), bind(inside.BundleRoot+JailHome, JailHome, false))
+	}
 	for _, path := range userland.Shared {
 		own = append(own, bind(path, path, true))
 	}
 	spec := base(plan, machine, own)
-	if !plan.ReadOnlyRoot {
-		spec.Root.Path = filepath.Join(plan.Dir, RootDir)
+	switch {
+	case inMemory:
+		spec.Annotations = map[string]string{inside.RootOptions: strings.Join(TmpfsSize(plan.Scratch.MB), ",")}
+	case !plan.ReadOnlyRoot:
+		spec.Root.Path = filepath.Join(plan.ScratchDir(), RootDir)
 	}
 	spec.Process.User = specs.User{UID: JailID, GID: JailID}
 	spec.Process.Env = []string{

@@ -37,12 +37,16 @@ func (m Machine) HasEgress(plan *box.Plan) bool {
 	return plan.Network == box.NetworkOn && !m.HostNetwork
 }
 
-// What a spec expects to find in the plan's folder.
+// What a spec expects to find in the plan's scratch folder, unless its scratch space is in memory.
 const (
-	TmpDir       = "tmp"
+	TmpDir  = "tmp"
+	HomeDir = "home"
+	RootDir = "root" // a jail's, if its root is writable
+)
+
+// What a spec expects to find in the plan's own folder.
+const (
 	ArtifactsDir = "artifacts"
-	HomeDir      = "home"        // a jail's
-	RootDir      = "root"        // a jail's, if its root is writable
 	HostsFile    = "hosts"       // a container's
 	ResolverFile = "resolv.conf" // a container's
 	HandoffFile  = "handoff"     // a container's
@@ -128,10 +132,20 @@ func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
 		// The host has it noexec, which runc may not leave out when it remounts in a user namespace.
 		{Type: "bind", Source: processors, Destination: processors, Options: append(BindOptions(true), "noexec")},
 		bind(machine.Agent, inside.Agent, true),
-		bind(filepath.Join(plan.Dir, TmpDir), "/tmp", false),
-		bind(filepath.Join(plan.Dir, TmpDir), "/var/tmp", false),
 		bind(filepath.Join(plan.Dir, ArtifactsDir), box.ArtifactsPath, true),
 	}
+}
+
+// scratchMounts binds /tmp and /var/tmp from one folder in dir.
+func scratchMounts(dir string) []specs.Mount {
+	return []specs.Mount{bind(filepath.Join(dir, TmpDir), "/tmp", false), bind(filepath.Join(dir, TmpDir), "/var/tmp", false)}
+}
+
+// TmpfsSize returns the options that bound a tmpfs. Each file costs memory that its size does not count.
+func TmpfsSize(megabytes int) []string {
+	const filesPerMB = 128
+	megabytes = max(megabytes, 1) // 0 would be no bound at all
+	return []string{fmt.Sprintf("size=%dm", megabytes), fmt.Sprint("nr_inodes=", (megabytes+1)*filesPerMB)}
 }
 
 func planMounts(plan *box.Plan) []specs.Mount {

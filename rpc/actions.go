@@ -17,20 +17,20 @@ import (
 var sessionActions = map[string]action{
 	wire.ActionPing:               host(call.ping),
 	"box_init":                    host(call.initialize),
-	"box_health":                  host(call.backendInfo),
+	"box_health":                  host(call.health),
 	"box_get_backend_info":        host(call.backendInfo),
 	"box_verify_shared_workspace": host(call.verifySharedWorkspace),
 	"box_shutdown":                host(call.shutdown),
 
 	"box_status":                tenant(call.status),
-	"box_exec":                  tenant(call.exec),
-	"box_create_session":        tenant(call.createSession),
-	"box_get_session":           tenant(call.getSession),
-	"box_get_sessions":          tenant(call.getSessions),
-	"box_delete_session":        tenant(call.deleteSession),
-	"box_start_managed_process": tenant(call.startProcess),
-	"box_get_managed_process":   tenant(call.getProcess),
-	"box_stop_managed_process":  tenant(call.stopProcess),
+	"box_exec":                  admitted(tenant(call.exec)),
+	"box_create_session":        admitted(tenant(call.createSession)),
+	"box_get_session":           admitted(tenant(call.getSession)),
+	"box_get_sessions":          admitted(tenant(call.getSessions)),
+	"box_delete_session":        admitted(tenant(call.deleteSession)),
+	"box_start_managed_process": admitted(tenant(call.startProcess)),
+	"box_get_managed_process":   admitted(tenant(call.getProcess)),
+	"box_stop_managed_process":  admitted(tenant(call.stopProcess)),
 }
 
 type none struct{}
@@ -65,25 +65,38 @@ func (c call) verifySharedWorkspace(_ context.Context, in *marker) (marker, erro
 	return marker{in.Name, hex.EncodeToString(sum[:]), len(content)}, err
 }
 
-func (c call) exec(ctx context.Context, in *specRequest) (*execReply, error) {
+// order returns what the request asks for, or what managed mode makes of that.
+func (c call) order(ctx context.Context, in *specRequest) (*runtime.Order, error) {
 	spec, err := in.spec()
 	if err != nil {
 		return nil, err
 	}
-	cmd := &box.Command{Script: strings.TrimSpace(in.Cmd), Dir: in.workdir(), Env: in.Env}
-	result, err := c.workspace.Exec(ctx, string(in.SessionID), spec, cmd, int(in.TimeoutSec))
+	o := &runtime.Order{Session: string(in.SessionID), Spec: spec, Workdir: in.workdir(), Skill: string(in.SkillName), TimeoutSec: int(in.TimeoutSec)}
+	if err := c.workspace.Impose(ctx, o); err != nil {
+		return nil, err
+	}
+	return o, o.Spec.CheckWorkdir(o.Workdir)
+}
+
+func (c call) exec(ctx context.Context, in *specRequest) (*execReply, error) {
+	o, err := c.order(ctx, in)
 	if err != nil {
 		return nil, err
 	}
-	return newExecReply(string(in.SessionID), result), nil
+	cmd := &box.Command{Script: strings.TrimSpace(in.Cmd), Dir: o.Workdir, Env: in.Env}
+	result, err := c.workspace.Exec(ctx, o.Session, o.Spec, cmd, o.TimeoutSec)
+	if err != nil {
+		return nil, err
+	}
+	return newExecReply(o.Session, result), nil
 }
 
 func (c call) createSession(ctx context.Context, in *specRequest) (*sessionReply, error) {
-	spec, err := in.spec()
+	o, err := c.order(ctx, in)
 	if err != nil {
 		return nil, err
 	}
-	info, err := c.workspace.Create(ctx, string(in.SessionID), spec)
+	info, err := c.workspace.Create(ctx, o.Session, o.Spec)
 	return newSessionReply(info), err
 }
 

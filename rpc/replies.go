@@ -52,6 +52,18 @@ func newExecReply(session string, r *runtime.Result) *execReply {
 	return out
 }
 
+type boundsReply struct {
+	Workspace      *box.Bound `json:"workspace"`
+	WorkspaceError string     `json:"workspace_error,omitempty"`
+	Scratch        *box.Bound `json:"scratch"`
+	ScratchMB      *int       `json:"scratch_mb"`
+	RootBounded    bool       `json:"root_bounded"`
+}
+
+func newBoundsReply(b runtime.Bounds) boundsReply {
+	return boundsReply{orNull(b.Workspace), b.Missing, orNull(b.Scratch.Bound), orNull(b.Scratch.MB), b.Root}
+}
+
 type sessionReply struct {
 	SessionID        string        `json:"session_id"`
 	BackendName      box.Family    `json:"backend_name"`
@@ -69,6 +81,7 @@ type sessionReply struct {
 	ReadOnlyRootfs   bool          `json:"read_only_rootfs"`
 	WorkspaceQuotaMB int           `json:"workspace_quota_mb"`
 	LimitsEnforced   enforcedReply `json:"limits_enforced"`
+	Storage          boundsReply   `json:"storage"`
 	CreatedAt        string        `json:"created_at"`
 	LastUsedAt       string        `json:"last_used_at"`
 
@@ -84,7 +97,7 @@ func newSessionReply(info runtime.SessionInfo) *sessionReply {
 		HostPath: orNull(spec.Workspace.HostPath), HostPathMode: spec.Workspace.Mode, MountPath: spec.Workspace.MountPath,
 		Persistent: spec.Persistent, CPUs: spec.Limits.CPUs, MemoryMB: spec.Limits.MemoryMB, PIDsLimit: spec.Limits.PIDs,
 		ReadOnlyRootfs: spec.ReadOnlyRoot, WorkspaceQuotaMB: spec.WorkspaceQuotaMB, LimitsEnforced: enforcedReply(info.Enforced),
-		CreatedAt: timestamp(info.CreatedAt), LastUsedAt: timestamp(info.LastUsedAt),
+		Storage: newBoundsReply(info.Bounds), CreatedAt: timestamp(info.CreatedAt), LastUsedAt: timestamp(info.LastUsedAt),
 		ManagedProcesses: map[string]*processReply{},
 	}
 	for _, process := range info.Processes {

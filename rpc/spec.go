@@ -85,5 +85,5 @@ func (r *specRequest) spec() (spec *box.Spec, err error) {
 	if !isSkillName(string(r.SkillName)) {
 		return nil, box.ErrInvalid.Errorf("skill_name must be at most 64 letters, digits, - or _")
 	}
-	return spec, cmp.Or(spec.Validate(), spec.CheckWorkdir(r.workdir()), box.CheckRange("timeout_sec", int(r.TimeoutSec), 1, config.MaxTimeoutSec))
+	return spec, cmp.Or(spec.Validate(), box.CheckRange("timeout_sec", int(r.TimeoutSec), 1, config.MaxTimeoutSec))
 }

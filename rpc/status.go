@@ -10,14 +10,16 @@ import (
 )
 
 type backendReply struct {
-	Name           *box.Family    `json:"name"`
-	Available      bool           `json:"available"`
-	Engine         string         `json:"engine,omitempty"`
-	Unsafe         bool           `json:"unsafe_direct_execution,omitempty"`
-	LimitsEnforced *enforcedReply `json:"limits_enforced,omitempty"`
-	Cgroups        string         `json:"cgroups,omitempty"`
-	PassedOver     string         `json:"passed_over,omitempty"`
-	Error          string         `json:"error,omitempty"`
+	Name           *box.Family     `json:"name"`
+	Available      bool            `json:"available"`
+	Engine         string          `json:"engine,omitempty"`
+	Unsafe         bool            `json:"unsafe_direct_execution,omitempty"`
+	LimitsEnforced *enforcedReply  `json:"limits_enforced,omitempty"`
+	Cgroups        string          `json:"cgroups,omitempty"`
+	PassedOver     string          `json:"passed_over,omitempty"`
+	Error          string          `json:"error,omitempty"`
+	Readiness      *readinessReply `json:"readiness,omitempty"`
+	Details        *detailsReply   `json:"details,omitempty"`
 }
 
 func newBackendReply(choice runtime.Choice) backendReply {
@@ -33,7 +35,28 @@ func newBackendReply(choice runtime.Choice) backendReply {
 }
 
 func (c call) backendInfo(ctx context.Context, _ *none) (backendReply, error) {
-	return newBackendReply(c.principal.Backend(ctx)), nil
+	if !c.principal.Config().Admission.Required {
+		return newBackendReply(c.principal.Backend(ctx)), nil
+	}
+	readiness := c.principal.Readiness(ctx)
+	out := newBackendReply(readiness.Choice)
+	out.Readiness = newManagedReply(readiness)
+	out.Available, out.Error = out.Readiness.Ready, out.Readiness.Error
+	return out, nil
+}
+
+// quotaReply says whether the kernel can enforce workspace_quota_mb in the default workspace.
+type quotaReply struct {
+	Available bool       `json:"available"`
+	Method    *box.Bound `json:"method"`
+	Error     string     `json:"error,omitempty"`
+}
+
+func newQuotaReply(method box.Bound, err error) quotaReply {
+	if err != nil {
+		return quotaReply{Error: err.Error()}
+	}
+	return quotaReply{Available: true, Method: &method}
 }
 
 type statusReply struct {
@@ -43,16 +66,20 @@ type statusReply struct {
 	ManagedProcesses int          `json:"managed_processes"`
 	SessionTTLSec    int          `json:"session_ttl_sec"`
 	Limits           config.Caps  `json:"limits"`
+	HardQuota        quotaReply   `json:"hard_quota"`
 }
 
 func (c call) status(ctx context.Context, _ *none) (statusReply, error) {
-	out := statusReply{Backend: newBackendReply(c.principal.Backend(ctx)), SessionTTLSec: int(c.idleTTL.Seconds()), Limits: c.principal.Config().Limits.Caps}
-	out.ConnectorError = out.Backend.Error
+	backend, err := c.backendInfo(ctx, nil)
+	out := statusReply{
+		Backend: backend, ConnectorError: backend.Error, SessionTTLSec: int(c.idleTTL.Seconds()),
+		Limits: c.principal.Config().Limits.Caps, HardQuota: newQuotaReply(c.principal.QuotaMethod()),
+	}
 	for _, session := range c.workspace.Sessions() {
 		out.ActiveSessions++
 		out.ManagedProcesses += session.Running
 	}
-	return out, nil
+	return out, err
 }
 
 type resourcesReply struct {
@@ -79,25 +106,4 @@ func (s *Server) serveHealth(w http.ResponseWriter, _ *http.Request) {
 		Live      bool           `json:"live"`
 		Resources resourcesReply `json:"resources"`
 	}{true, s.resources()})
-}
-
-// serveReadiness needs no token, so it gives no reasons: they name paths of the host.
-func (s *Server) serveReadiness(w http.ResponseWriter, r *http.Request) {
-	full := newBackendReply(s.principal.Backend(r.Context()))
-	var out struct {
-		Ready   bool         `json:"ready"`
-		Mode    string       `json:"mode"`
-		Backend backendReply `json:"backend"`
-		Checks  struct {
-			BackendAvailable bool `json:"backend_available"`
-		} `json:"checks"`
-		Resources resourcesReply `json:"resources"`
-	}
-	out.Ready, out.Mode, out.Checks.BackendAvailable, out.Resources = full.Available, "standard", full.Available, s.resources()
-	out.Backend = backendReply{Name: full.Name, Available: full.Available, Engine: full.Engine, Unsafe: full.Unsafe}
-	status := http.StatusOK
-	if !out.Ready {
-		status = http.StatusServiceUnavailable
-	}
-	writeJSON(w, status, out)
 }

@@ -36,6 +36,21 @@ func (w *Workspace) acquire(ctx context.Context, id string, spec *box.Spec) (*se
 	}
 }
 
+// admits is the last check before a command takes its session, and is called with the lock held.
+func (w *Workspace) admits(id string, spec *box.Spec) error {
+	if err := cmp.Or(context.Cause(w.ctx), w.admitted()); err != nil {
+		return err
+	}
+	if a := w.principal.config.Admission; a.Required {
+		imposed := a.Spec()
+		imposed.Workspace.HostPath = spec.Workspace.HostPath
+		if id != config.ManagedSession || imposed.Conflict(spec) != "" {
+			return box.ErrNotAdmitted.Errorf("the policy of managed mode changed while the request waited")
+		}
+	}
+	return nil
+}
+
 // checkCeiling refuses instead of lowering, so that a session has the limits that it reports.
 func checkCeiling(operator *config.Operator, spec *box.Spec) error {
 	if spec.Network == box.NetworkOn && operator.Network.Mode == config.NetworkOff {
@@ -65,7 +80,12 @@ func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*ses
 	if s == nil {
 		return nil, err
 	}
-	if err := s.awaitReady(ctx); err != nil {
+	if err = s.awaitReady(ctx); err == nil {
+		w.principal.mu.Lock()
+		err = w.admits(id, spec) // the grant may have ended meanwhile
+		w.principal.mu.Unlock()
+	}
+	if err != nil {
 		s.release(false)
 		return nil, err
 	}
@@ -76,9 +96,10 @@ func (w *Workspace) insert(id string, spec *box.Spec, backend box.Backend) (*ses
 	p := w.principal
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if err := w.admits(id, spec); err != nil {
+		return nil, err
+	}
 	switch limit := int(p.config.Limits.MaxSessions); {
-	case w.ctx.Err() != nil:
-		return nil, context.Cause(w.ctx)
 	case w.sessions[id] != nil:
 		return nil, nil
 	case len(p.sessions) >= limit:
@@ -122,6 +143,9 @@ func (s *session) join(ctx context.Context, spec *box.Spec) (held *session, retr
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if err := s.workspace.admits(s.id, spec); err != nil {
+		return nil, nil, err
+	}
 	switch {
 	case s.ctx.Err() != nil:
 	case dead:

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -17,27 +16,29 @@ import (
 )
 
 // openBinds fills in plan.Binds, which the caller must close even on failure.
-func openBinds(plan *box.Plan, spec *box.Spec, host *hostfs.Host, log *slog.Logger) error {
-	workspace, err := openWorkspace(plan, spec, host)
-	if err != nil {
-		return err
-	}
+// If the workspace is too full for a mount point, it leaves that mount out, so that a command can still make room.
+func openBinds(plan *box.Plan, workspace *os.File, spec *box.Spec, host *hostfs.Host, log *slog.Logger) (complete bool, err error) {
+	complete = true
 	plan.Binds = []box.Bind{{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: spec.HasHostWorkspace() && spec.Workspace.Mode == box.ReadOnly}}
 	for _, m := range spec.Mounted() {
 		source, err := openSource(m, host)
 		if err != nil {
-			return err
+			return false, err
 		}
 		if source == nil {
 			log.Warn("mount skipped: its source is missing", "session", plan.Label, "host_path", m.HostPath)
 			continue
 		}
 		plan.Binds = append(plan.Binds, box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly})
-		if err := makeMountPoint(plan.Binds, host); err != nil {
-			return box.ErrInvalid.Errorf("extra_mounts: make the mount point %q: %w", m.MountPath, err)
+		switch err := makeMountPoint(plan.Binds, host); {
+		case errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT):
+			log.Warn("mount skipped: the workspace is full", "session", plan.Label, "mount_path", m.MountPath)
+			plan.Binds, complete, _ = plan.Binds[:len(plan.Binds)-1], false, source.Close()
+		case err != nil:
+			return false, box.ErrInvalid.Errorf("extra_mounts: make the mount point %q: %w", m.MountPath, err)
 		}
 	}
-	return nil
+	return complete, nil
 }
 
 // openSource returns nil for a missing source: LangBot lists every skill on
@@ -61,19 +62,17 @@ func vetSources(spec *box.Spec, host *hostfs.Host) error {
 	return nil
 }
 
-func openWorkspace(plan *box.Plan, spec *box.Spec, host *hostfs.Host) (*os.File, error) {
-	if spec.HasHostWorkspace() {
-		workspace, err := host.Open(spec.Workspace.HostPath, true)
-		if err != nil {
-			return nil, box.ErrInvalid.Errorf("host_path %w", err)
-		}
-		return workspace, nil
+// openWorkspace returns the workspace and its quota, which the caller must release.
+func (s *session) openWorkspace(plan *box.Plan, host *hostfs.Host) (*os.File, *box.Quota, error) {
+	storage := &s.workspace.principal.runtime.Storage
+	if !s.spec.HasHostWorkspace() {
+		return storage.makeWorkspace(plan, s.spec.WorkspaceQuotaMB)
 	}
-	scratch := filepath.Join(plan.Dir, "workspace")
-	if err := errors.Join(os.Mkdir(scratch, 0o755), os.Chown(scratch, plan.Owner.UID, plan.Owner.GID)); err != nil {
-		return nil, err
+	workspace, quota, err := storage.hold(host, s.spec.Workspace.HostPath, s.spec.WorkspaceQuotaMB)
+	if err != nil {
+		return nil, nil, fmt.Errorf("host_path %w", err)
 	}
-	return os.Open(scratch)
+	return workspace, quota, nil
 }
 
 // makeMountPoint makes that of the last bind, if it lies in an earlier one.

@@ -30,6 +30,7 @@ type Principal struct {
 	work     sync.WaitGroup
 
 	configuring sync.Mutex // makes each Configure one step
+	examiner    examiner
 
 	// mu guards the rest, and the marked fields of workspaces and sessions.
 	mu         sync.Mutex
@@ -73,7 +74,7 @@ func (p *Principal) mayUse(family box.Family) error {
 }
 
 // Configure replaces top-level keys of the config. On failure nothing changes.
-// It succeeds without a usable backend, and disturbs no session.
+// It succeeds without a usable backend, and disturbs no session unless the policy of managed mode changes.
 func (p *Principal) Configure(update config.Sections) error {
 	p.configuring.Lock()
 	defer p.configuring.Unlock()
@@ -89,6 +90,10 @@ func (p *Principal) Configure(update config.Sections) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	parsed.Admission = parsed.Admission.After(p.config.Admission)
+	if parsed.Admission.Required && parsed.Admission.Policy != p.config.Admission.Policy {
+		p.evictAll(box.ErrNotAdmitted.Errorf("the policy of managed mode changed"))
+	}
 	p.sections, p.config, p.configErr = sections, parsed, nil
 	p.trimCompleted()
 	if p.ctx.Err() == nil {
@@ -101,6 +106,9 @@ func (p *Principal) warmUp(image string) {
 	choice := p.Backend(p.ctx)
 	if choice.Err != nil && p.ctx.Err() == nil {
 		p.runtime.Log.Warn("no backend", "error", choice.Err)
+	}
+	if p.Config().Admission.Required {
+		p.Readiness(p.ctx) // so that the first probe of a deployment need not wait for the proof
 	}
 	if fetcher, ok := choice.Backend.(box.ImageFetcher); ok && choice.Err == nil {
 		fetcher.Prefetch(image, p.identity.User)
@@ -203,18 +211,18 @@ func (p *Principal) Counts() Counts {
 // DeleteAll deletes every session. The principal stays usable.
 func (p *Principal) DeleteAll(ctx context.Context) error {
 	p.mu.Lock()
-	var gone []<-chan struct{}
+	gone := p.evictAll(box.ErrShuttingDown.Errorf("the runtime was shut down"))
+	p.mu.Unlock()
+	return awaitAll(ctx, gone)
+}
+
+// evictAll is called with the lock held.
+func (p *Principal) evictAll(why error) (gone []<-chan struct{}) {
 	for s := range p.sessions {
-		s.cancel(box.ErrShuttingDown.Errorf("the runtime was shut down"))
+		s.cancel(why)
 		gone = append(gone, s.gone)
 	}
-	p.mu.Unlock()
-	for _, c := range gone {
-		if err := await(ctx, c); err != nil {
-			return err
-		}
-	}
-	return nil
+	return gone
 }
 
 // Close deletes every session, and refuses new ones.

@@ -69,6 +69,9 @@ func (spec *ProcessSpec) command(ceilingMB int) (*box.Command, error) {
 // StartProcess starts a managed process in an existing session, in place of any with its id.
 func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *ProcessSpec) (ProcessInfo, error) {
 	p := w.principal
+	if p.Config().Admission.Required {
+		return ProcessInfo{}, errNoProcesses
+	}
 	cmd, err := spec.command(int(p.runtime.Operator.Max.MemoryMB))
 	if err != nil {
 		return ProcessInfo{}, err
@@ -248,6 +251,9 @@ func (p *Principal) FindProcess(scope Scope, physicalID, id string) (*managed.Pr
 	safe, owned := strings.CutPrefix(physicalID, scope.physicalPrefix())
 	if w == nil || w.scope != scope || !owned {
 		return nil, box.ErrForbidden.Errorf("the session is not of this workspace's current generation")
+	}
+	if p.config.Admission.Required {
+		return nil, errNoProcesses
 	}
 	err := box.ErrNoSession.Errorf("session %.200s not found", safe)
 	var found []*record

@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,7 +10,6 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
-	"langbox/internal/statedir"
 )
 
 // A session is being made until ready is closed, and is closing from when its
@@ -29,7 +29,9 @@ type session struct {
 	sandbox   box.Sandbox
 	sandboxID string
 	dir       string
-	mounts    string // their fingerprint
+	mounts    string // their fingerprint, or "" if one is missing
+	quota     *box.Quota
+	bounds    Bounds
 
 	gone     chan struct{} // closed once closeErr is set
 	closeErr error
@@ -51,6 +53,7 @@ type SessionInfo struct {
 	Engine     string
 	Spec       box.Spec
 	Enforced   box.Enforced
+	Bounds     Bounds
 	CreatedAt  time.Time
 	LastUsedAt time.Time
 	Running    int // managed processes
@@ -59,7 +62,7 @@ type SessionInfo struct {
 
 func (s *session) info() SessionInfo {
 	return SessionInfo{
-		ID: s.id, SandboxID: s.sandboxID, Engine: s.backend.Engine(), Spec: s.spec, Enforced: s.sandbox.Enforced(),
+		ID: s.id, SandboxID: s.sandboxID, Engine: s.backend.Engine(), Spec: s.spec, Enforced: s.sandbox.Enforced(), Bounds: s.bounds,
 		CreatedAt: s.created, LastUsedAt: s.lastUsed, Running: s.running,
 	}
 }
@@ -128,10 +131,9 @@ func (s *session) make(c *config.Box) (err error) {
 			_ = bind.Source.Close()
 		}
 	}()
-	if err := openBinds(plan, &s.spec, p.host(c), p.runtime.Log); err != nil {
+	if err := s.furnish(plan, c); err != nil {
 		return err
 	}
-	s.mounts = fingerprint(&s.spec)
 	s.sandbox, err = s.backend.Create(s.ctx, plan)
 	switch {
 	case err == nil:
@@ -143,6 +145,31 @@ func (s *session) make(c *config.Box) (err error) {
 	default:
 		return err
 	}
+}
+
+// furnish gives the plan its folders.
+func (s *session) furnish(plan *box.Plan, c *config.Box) error {
+	p := s.workspace.principal
+	storage, host := &p.runtime.Storage, p.host(c)
+	workspace, quota, err := s.openWorkspace(plan, host)
+	if err != nil {
+		return err
+	}
+	s.quota = quota
+	complete, err := openBinds(plan, workspace, &s.spec, host, p.runtime.Log)
+	if err := cmp.Or(err, storage.require(c, "the workspace", quota)); err != nil {
+		return err
+	}
+	if complete {
+		s.mounts = fingerprint(&s.spec)
+	}
+	if hasScratch(s.backend.Family()) {
+		plan.Scratch = storage.scratch(plan, int(p.runtime.Operator.Storage.ScratchMB))
+	}
+	if s.bounds = boundsOf(s.backend.Family(), plan, quota); s.bounds.Missing != "" {
+		p.runtime.Log.Warn("workspace_quota_mb is not enforced by the kernel", "session", s.id, "why", s.bounds.Missing)
+	}
+	return nil
 }
 
 // budget returns the session's limits, with another size of memory if that is above 0.
@@ -158,6 +185,9 @@ func (s *session) budget(c *config.Box, memoryMB int) box.Limits {
 }
 
 func (s *session) unmake() error {
+	if s.quota != nil {
+		defer s.quota.Release()
+	}
 	if s.sandbox != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(s.ctx), closeTimeout)
 		defer cancel()
@@ -165,7 +195,7 @@ func (s *session) unmake() error {
 			return err // its folder stays, with the records that a sweep needs
 		}
 	}
-	return statedir.Remove(s.dir)
+	return s.workspace.principal.runtime.Storage.remove(s.dir)
 }
 
 // hold counts a command. The caller has the lock, and has seen that the session is not closing.

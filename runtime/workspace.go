@@ -9,8 +9,10 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"langbox/box"
+	"langbox/runtime/admission"
 )
 
 const maxIDLength = 1024
@@ -42,8 +44,12 @@ type Workspace struct {
 	scope     Scope
 	ctx       context.Context // ends when a newer generation arrives
 	cancel    context.CancelCauseFunc
-	open      chan struct{}       // closed once the older generations' sessions are gone
-	sessions  map[string]*session // guarded by principal.mu
+	open      chan struct{} // closed once the older generations' sessions are gone
+
+	// Guarded by principal.mu.
+	sessions map[string]*session
+	record   admission.Record // handed on to the next generation
+	expiry   *time.Timer
 }
 
 // Scope returns the generation's name.
@@ -51,17 +57,18 @@ func (w *Workspace) Scope() Scope { return w.scope }
 
 // Enter passes the generation fence. A newer generation first retires the older.
 func (p *Principal) Enter(ctx context.Context, scope Scope) (*Workspace, error) {
+	p.mu.Lock()
 	w, err := p.advance(scope)
+	p.mu.Unlock()
 	if err != nil {
 		return nil, err
 	}
 	return w, await(ctx, w.open)
 }
 
+// advance is called with the lock held.
 func (p *Principal) advance(scope Scope) (*Workspace, error) {
 	namespace := scope.Namespace()
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	old := p.workspaces[namespace]
 	switch limit := int(p.config.Limits.MaxAdmissionRecords); {
 	case p.ctx.Err() != nil:
@@ -80,18 +87,23 @@ func (p *Principal) advance(scope Scope) (*Workspace, error) {
 		close(w.open)
 		return w, nil
 	}
+	w.record = old.record
 	old.cancel(errStale)
-	pending := []<-chan struct{}{old.open}
-	for _, s := range old.sessions {
-		pending = append(pending, s.gone)
-	}
+	pending := append(old.evict(errStale), old.open)
 	p.work.Go(func() {
-		for _, c := range pending {
-			<-c
-		}
+		_ = awaitAll(context.Background(), pending) // which never ends
 		close(w.open)
 	})
 	return w, nil
+}
+
+func awaitAll(ctx context.Context, pending []<-chan struct{}) error {
+	for _, c := range pending {
+		if err := await(ctx, c); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // bind returns a context that also ends when other does, and for the same cause.
@@ -113,7 +125,7 @@ func checkID(field, id string) error {
 
 // live returns a session that is ready and not closing. The caller holds the lock.
 func (w *Workspace) live(id string) (*session, error) {
-	if err := checkID("session_id", id); err != nil {
+	if err := cmp.Or(checkID("session_id", id), w.checkName(id)); err != nil {
 		return nil, err
 	}
 	if s := w.sessions[id]; s != nil && s.isLive() {

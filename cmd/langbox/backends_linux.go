@@ -13,10 +13,16 @@ import (
 	"langbox/internal/local"
 	"langbox/jail"
 	"langbox/oci/containerd"
+	"langbox/quota"
 	"langbox/systemd"
 )
 
-var reclaim = cgroups.Reclaim
+func reclaim(sandboxDir string) error {
+	if err := cgroups.Reclaim(sandboxDir); err != nil {
+		return err
+	}
+	return quota.Reclaim(sandboxDir)
+}
 
 func (e *engine) addBackends() error {
 	operator := e.Operator

@@ -73,6 +73,7 @@ func runOnce(ctx context.Context, cmd *cli.Command) (code int, err error) {
 		return 0, err
 	}
 	defer func() { err = errors.Join(err, e.close(ctx)) }()
+	e.Storage.Guest = true
 	principal := e.NewPrincipal(runtime.Identity{User: e.owner, Workdir: workdir}, sections)
 	defer principal.Close()
 	workspace, err := principal.Enter(ctx, runtime.Scope{Generation: 1})

@@ -51,7 +51,8 @@ func openEngine(cmd *cli.Command, level slog.Level) (*engine, error) {
 		}
 	})
 	e.addRemote()
-	if err := errors.Join(e.addStorage(), e.addBackends()); err != nil {
+	e.addStorage()
+	if err := e.addBackends(); err != nil {
 		return nil, errors.Join(err, e.close(context.Background()))
 	}
 	return e, nil

@@ -42,6 +42,7 @@ type Box struct {
 	LimitContainers  bool // in CPU
 	Limits           Limits
 	E2B              E2B
+	Admission        Admission
 }
 
 // Limits bounds what a client may hold.
@@ -78,11 +79,9 @@ type boxSection struct {
 	Docker          struct {
 		CPULimitEnabled loose.Bool `json:"cpu_limit_enabled"`
 	} `json:"docker"`
-	E2B       E2B    `json:"e2b"`
-	Limits    Limits `json:"limits"`
-	Admission struct {
-		Required loose.Bool `json:"required"`
-	} `json:"admission"`
+	E2B       E2B             `json:"e2b"`
+	Limits    Limits          `json:"limits"`
+	Admission json.RawMessage `json:"admission"`
 }
 
 // Parse checks the sections. Relative paths start from workdir.
@@ -107,6 +106,7 @@ func (s Sections) Parse(workdir string) (*Box, error) {
 		LimitContainers: bool(raw.Docker.CPULimitEnabled),
 		Limits:          raw.Limits,
 		E2B:             raw.E2B,
+		Admission:       parseAdmission(raw.Admission),
 	}
 	c.DefaultWorkspace = absolute(string(cmp.Or(raw.Local.DefaultWorkspace, "default")), c.HostRoot)
 	c.SkillsRoot = absolute(string(cmp.Or(raw.Local.SkillsRoot, "skills")), c.HostRoot)
@@ -123,9 +123,6 @@ func (s Sections) Parse(workdir string) (*Box, error) {
 }
 
 func (s *boxSection) check() error {
-	if s.Admission.Required {
-		return box.ErrUnsupported.Errorf("admission.required: managed mode is not supported")
-	}
 	if quota, err := strconv.ParseFloat(string(cmp.Or(s.Local.QuotaMB, "0")), 64); err != nil || quota < 0 {
 		return box.ErrInvalid.Errorf("local.workspace_quota_mb must be a number, 0 or more")
 	}

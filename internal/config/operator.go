@@ -85,6 +85,7 @@ type Network struct {
 func DefaultOperator() *Operator {
 	return &Operator{
 		AllowHost: true,
+		Storage:   defaultStorage(),
 		Max:       Ceiling{Sessions: maxSessions, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
 		Containerd: Containerd{
 			Snapshotter: "overlayfs",

@@ -74,7 +74,7 @@ func Examine(ctx context.Context, r *runtime.Runtime, owner box.User) *Report {
 	} else {
 		report.add("limits", Warning, "enforced: memory %t, PIDs %t, CPU %t; %s", enforced.Memory, enforced.PIDs, enforced.CPU, choice.Abilities.Cgroups)
 	}
-	examineStorage(ctx, r, report)
+	examineStorage(r, report)
 	// Containers would need an image, and have the same kernel behind them.
 	if r.Choose(ctx, box.Nsjail).Err == nil {
 		examineJail(ctx, r, owner, report)

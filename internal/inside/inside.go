@@ -13,6 +13,12 @@ const (
 	BinDir = box.PrivatePath + "/bin" // last on PATH; has `python` where there is only `python3`
 )
 
+// How an OCI spec speaks of the root.
+const (
+	BundleRoot  = "rootfs"               // a mount's source below this is a folder of the root itself
+	RootOptions = "langbox.root.options" // the annotation with the options of a jail's tmpfs
+)
+
 // Names.
 const (
 	Hostname  = "langbox"

@@ -65,16 +65,18 @@ func (m *Machine) Resolver(plan *box.Plan) string {
 	return string(host)
 }
 
-// MakeScratch makes a sandbox's /tmp and artifact folders, and others that belong to its owner.
-// They are on disk: a full tmpfs would stay charged to the session's memory.
+// MakeScratch makes a sandbox's artifact folder and, unless they are in memory, its /tmp and others that belong to its owner.
 func MakeScratch(plan *box.Plan, others ...string) error {
-	tmp, artifacts := filepath.Join(plan.Dir, oci.TmpDir), filepath.Join(plan.Dir, oci.ArtifactsDir)
+	artifacts := filepath.Join(plan.Dir, oci.ArtifactsDir)
 	errs := []error{os.Mkdir(artifacts, 0o755), os.Chmod(artifacts, 0o755)}
+	if plan.Scratch.Bound == box.ByMemory {
+		return cmp.Or(errs...)
+	}
 	for _, name := range append(others, oci.TmpDir) {
-		dir := filepath.Join(plan.Dir, name)
+		dir := filepath.Join(plan.ScratchDir(), name)
 		errs = append(errs, os.Mkdir(dir, 0o755), os.Chown(dir, plan.Owner.UID, plan.Owner.GID))
 	}
-	return cmp.Or(append(errs, os.Chmod(tmp, 0o777|os.ModeSticky))...)
+	return cmp.Or(append(errs, os.Chmod(filepath.Join(plan.ScratchDir(), oci.TmpDir), 0o777|os.ModeSticky))...)
 }
 
 // A Trial proves once that a backend works, by running a sandbox on it.

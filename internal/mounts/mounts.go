@@ -18,6 +18,16 @@ func Clone(fd int) (int, error) {
 	return unix.OpenTree(fd, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH|unix.AT_RECURSIVE)
 }
 
+// CloneFolder is [Clone] for a folder below root, which it makes if need be.
+func CloneFolder(root int, name string) (int, error) {
+	fd, err := Ensure(root, name, true)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(fd)
+	return Clone(fd)
+}
+
 // New returns a detached new file system. Options are "key" or "key=value".
 func New(kind string, attrs uint64, options []string) (int, error) {
 	context, err := unix.Fsopen(kind, unix.FSOPEN_CLOEXEC)

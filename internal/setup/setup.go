@@ -11,11 +11,13 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"langbox/internal/inside"
 	"langbox/internal/link"
 	"langbox/internal/netns"
 )
@@ -50,6 +52,7 @@ type Order struct {
 type Spec struct {
 	Hostname      string
 	Root          specs.Root
+	RootOptions   []string // of the tmpfs that stands in for an empty Root.Path
 	Mounts        []specs.Mount
 	User          specs.User
 	Args          []string
@@ -63,7 +66,8 @@ type Spec struct {
 func Extract(spec *specs.Spec) Spec {
 	return Spec{
 		Hostname: spec.Hostname, Root: *spec.Root, Mounts: spec.Mounts,
-		User: spec.Process.User, Args: spec.Process.Args, Rlimits: spec.Process.Rlimits,
+		RootOptions: strings.Split(cmp.Or(spec.Annotations[inside.RootOptions], "size=1m"), ","),
+		User:        spec.Process.User, Args: spec.Process.Args, Rlimits: spec.Process.Rlimits,
 		OwnNetwork:    slices.Contains(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace}),
 		ReadonlyPaths: spec.Linux.ReadonlyPaths, MaskedPaths: spec.Linux.MaskedPaths,
 	}

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/internal/fds"
+	"langbox/internal/inside"
 	"langbox/internal/mounts"
 )
 
@@ -57,7 +58,7 @@ func openTree(order *Order) (*tree, error) {
 		switch given := i - (len(spec.Mounts) - order.Sources); {
 		case given >= 0:
 			t.sources[i], err = cloneGiven(firstSourceFD+given, m.Source, order.Detached)
-		case m.Type == "bind":
+		case m.Type == "bind" && path.IsAbs(m.Source):
 			t.sources[i], err = clonePath(m.Source)
 		}
 		if err != nil {
@@ -109,7 +110,7 @@ func cloneGiven(given int, name string, detached bool) (int, error) {
 
 func (t *tree) build(order *Order) error {
 	defer unix.Umask(unix.Umask(0o022))
-	if err := t.stage(order.Nsjail != ""); err != nil {
+	if err := t.stage(order.Spec.RootOptions, order.Nsjail != ""); err != nil {
 		return fmt.Errorf("mount the root: %w", err)
 	}
 	if err := t.populate(order); err != nil {
@@ -148,9 +149,9 @@ func (t *tree) build(order *Order) error {
 	return nil
 }
 
-func (t *tree) stage(forNsjail bool) (err error) {
+func (t *tree) stage(options []string, forNsjail bool) (err error) {
 	if t.root < 0 {
-		if t.root, err = mounts.New("tmpfs", 0, []string{"mode=755", "size=1m"}); err != nil {
+		if t.root, err = mounts.New("tmpfs", 0, append(options, "mode=755")); err != nil {
 			return err
 		}
 	}
@@ -170,6 +171,9 @@ func (t *tree) stage(forNsjail bool) (err error) {
 }
 
 func (t *tree) populate(order *Order) error {
+	if err := cmp.Or(unix.Mkdirat(t.root, "tmp", 0o777), unix.Fchmodat(t.root, "tmp", 0o777|unix.S_ISVTX, 0)); err != nil {
+		return os.NewSyscallError("make /tmp", err)
+	}
 	for name, content := range order.Files {
 		if err := t.write(name, content); err != nil {
 			return &os.PathError{Op: "write", Path: name, Err: err}
@@ -207,10 +211,13 @@ func (t *tree) symlink(name, target string) error {
 func (t *tree) mount(index int, m specs.Mount, postponed uint64) (err error) {
 	attrs, options := mounts.ParseOptions(m.Options)
 	if m.Type != "bind" {
-		if t.sources[index], err = mounts.New(m.Type, attrs&^postponed, options); err != nil {
-			return err
-		}
+		t.sources[index], err = mounts.New(m.Type, attrs&^postponed, options)
 		attrs = 0
+	} else if own, ok := strings.CutPrefix(m.Source, inside.BundleRoot); ok {
+		t.sources[index], err = mounts.CloneFolder(t.root, own)
+	}
+	if err != nil {
+		return err
 	}
 	return mounts.Attach(t.root, t.sources[index], m.Destination, attrs)
 }

@@ -100,7 +100,7 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 
 // furnish makes what the spec expects in the plan's folder.
 func (k *container) furnish() (*net.UnixListener, error) {
-	errs := []error{local.MakeScratch(k.plan)}
+	errs := []error{local.MakeScratch(k.plan, oci.HomeDir)}
 	for name, content := range map[string]string{oci.HostsFile: oci.Hosts(), oci.ResolverFile: k.machine.Resolver(k.plan)} {
 		path := filepath.Join(k.plan.Dir, name)
 		errs = append(errs, os.WriteFile(path, []byte(content), 0o644), os.Chmod(path, 0o644))

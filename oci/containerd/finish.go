@@ -39,6 +39,11 @@ func finish(pid int, plan *box.Plan, machine oci.Machine) error {
 		}
 		trees = append(trees, tree)
 	}
+	home, err := openHome(plan)
+	if err != nil {
+		return fmt.Errorf("make room for %s: %w", oci.ContainerHome, err)
+	}
+	defer home.Close()
 	return thread.Disposable(func() error {
 		if err := configureNetwork(process, plan, machine); err != nil {
 			return err
@@ -47,7 +52,7 @@ func finish(pid int, plan *box.Plan, machine oci.Machine) error {
 			return os.NewSyscallError("enter the container", err)
 		}
 		unix.Umask(0o022)
-		return attach(plan, trees)
+		return attach(plan, trees, home)
 	})
 }
 
@@ -61,14 +66,14 @@ func configureNetwork(process int, plan *box.Plan, machine oci.Machine) error {
 	return netns.Configure(machine.HasEgress(plan))
 }
 
-func attach(plan *box.Plan, trees fds.List) error {
+func attach(plan *box.Plan, trees, home fds.List) error {
 	root, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return os.NewSyscallError("open the container's root", err)
 	}
 	defer unix.Close(root)
 	if plan.ReadOnlyRoot {
-		if err := cmp.Or(mounts.SetReadOnly(root, false), keepWritable(root, oci.ContainerHome)); err != nil {
+		if err := cmp.Or(mounts.SetReadOnly(root, false), mountHome(root, home)); err != nil {
 			return fmt.Errorf("mount %s: %w", oci.ContainerHome, err)
 		}
 	}
@@ -79,20 +84,4 @@ func attach(plan *box.Plan, trees fds.List) error {
 		}
 	}
 	return os.NewSyscallError("make the root read-only", mounts.SetReadOnly(root, plan.ReadOnlyRoot))
-}
-
-// keepWritable binds a folder onto itself. Scratch space in its place would
-// hide what the image keeps there, such as uv and pip's configuration.
-func keepWritable(root int, dir string) error {
-	fd, err := mounts.Ensure(root, dir, true)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	tree, err := mounts.Clone(fd)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(tree)
-	return mounts.Attach(root, tree, dir, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
 }

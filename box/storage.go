@@ -1,0 +1,49 @@
+package box
+
+import "os"
+
+// A Bound is what limits the bytes and files in a writable place.
+type Bound string
+
+// The bounds.
+const (
+	Unbounded Bound = ""
+	ByProject Bound = "project_quota" // the file system's own quota
+	ByImage   Bound = "image"         // a file system of its own, in a file
+	ByMemory  Bound = "memory"        // a tmpfs
+)
+
+// KeepQuota, as a limit, leaves a folder's quota as it is.
+const KeepQuota = -1
+
+// Quotas has the kernel limit what folders hold. Its methods are safe for concurrent use.
+type Quotas interface {
+	// Method returns what would bound a folder in dir, or why nothing can and the fix.
+	Method(dir string) (Bound, error)
+
+	// Hold marks a pinned folder as in use, and limits it to limitMB where it can; 0 lifts
+	// the limit. All its holders share the lowest of their limits. It may become a mount
+	// point meanwhile, so open it anew. After an error it must not be used.
+	Hold(dir *os.File, owner User, limitMB int) (*Quota, error)
+
+	// MakeFolder makes a bounded folder in that of a sandbox, or says why it cannot.
+	// Without patient, it does not take the milliseconds that an image costs.
+	MakeFolder(sandboxDir, name string, limitMB int, patient bool) (path string, bound Bound, err error)
+
+	// Reclaim undoes MakeFolder, so that the sandbox's folder can be removed.
+	Reclaim(sandboxDir string) error
+}
+
+// A Quota is one hold on a folder.
+type Quota struct {
+	Bound   Bound
+	Missing error // why the limit that was asked for is not in force
+	Release func()
+}
+
+// Scratch is the room behind a sandbox's /tmp, HOME and, in a jail, writable root.
+type Scratch struct {
+	Bound Bound
+	Dir   string // if a quota or an image bounds it; else that is the plan's own folder
+	MB    int    // unless Unbounded
+}

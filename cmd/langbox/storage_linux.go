@@ -1,0 +1,103 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"text/tabwriter"
+
+	"github.com/urfave/cli/v3"
+
+	"langbox/internal/hostfs"
+	"langbox/internal/loose"
+	"langbox/internal/statedir"
+	"langbox/quota"
+)
+
+// addStorage sets up disk quotas.
+func (e *engine) addStorage() {
+	settings := e.Operator.Storage
+	e.Storage.Quotas = &quota.Manager{State: e.State.Root, Images: bool(settings.Images), MaxImageMB: int(settings.MaxImageMB)}
+	var soft loose.Bool // as the original has it, any other value is no
+	_ = soft.UnmarshalJSON(strconv.AppendQuote(nil, os.Getenv("LANGBOT_BOX_ALLOW_UNSAFE_SOFT_STORAGE_LIMITS")))
+	e.Storage.AllowSoft = bool(soft)
+}
+
+func storageCommands() []*cli.Command {
+	return []*cli.Command{{
+		Name:  "quota",
+		Usage: "manage the folders that live in images",
+		Commands: []*cli.Command{
+			{Name: "list", Aliases: []string{"ls"}, Usage: "list them", Action: withVolumes(listVolumes)},
+			{Name: "mount", Usage: "mount them all, as at boot", Action: withVolumes(mountVolumes)},
+			{
+				Name: "release", Usage: "turn them back into plain folders", ArgsUsage: "FOLDER...", Action: withVolumes(releaseVolumes),
+				Flags: []cli.Flag{&cli.BoolFlag{Name: "all", Usage: "every one"}},
+			},
+		},
+	}}
+}
+
+// withVolumes reads no operator's file: a mistake there must not keep workspaces from being mounted.
+func withVolumes(action func(*cli.Command, *quota.Manager, []quota.Volume) error) cli.ActionFunc {
+	return func(_ context.Context, cmd *cli.Command) (err error) {
+		if os.Geteuid() != 0 {
+			return errors.New("only root can manage images")
+		}
+		manager := &quota.Manager{State: cmd.String("state-dir")}
+		if manager.State == "" {
+			if manager.State, err = statedir.Default(); err != nil {
+				return err
+			}
+		}
+		if manager.State, err = resolve(manager.State); err != nil {
+			return err
+		}
+		volumes, err := manager.Volumes()
+		return errors.Join(err, action(cmd, manager, volumes))
+	}
+}
+
+func resolve(path string) (string, error) {
+	path, err := filepath.Abs(path)
+	return hostfs.ResolveSetting(path), err
+}
+
+func listVolumes(cmd *cli.Command, _ *quota.Manager, volumes []quota.Volume) error {
+	table := tabwriter.NewWriter(cmd.Root().Writer, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "FOLDER\tQUOTA\tMOUNTED")
+	for _, v := range volumes {
+		fmt.Fprintf(table, "%q\t%d MB\t%t\n", v.Path, v.LimitMB, v.Mounted)
+	}
+	return table.Flush()
+}
+
+func mountVolumes(_ *cli.Command, manager *quota.Manager, volumes []quota.Volume) (err error) {
+	for _, v := range volumes {
+		err = errors.Join(err, manager.Mount(v.Path))
+	}
+	return err
+}
+
+func releaseVolumes(cmd *cli.Command, manager *quota.Manager, volumes []quota.Volume) (err error) {
+	paths := cmd.Args().Slice()
+	if cmd.Bool("all") == (len(paths) > 0) {
+		return errors.New("name the folders, or pass --all")
+	}
+	if cmd.Bool("all") {
+		for _, v := range volumes {
+			paths = append(paths, v.Path)
+		}
+	}
+	for _, path := range paths {
+		path, pathErr := resolve(path)
+		if pathErr == nil {
+			pathErr = manager.Release(path)
+		}
+		err = errors.Join(err, pathErr)
+	}
+	return err
+}

@@ -1,0 +1,93 @@
+package config
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+
+	"langbox/box"
+	"langbox/internal/loose"
+)
+
+// ManagedSession is the id of a tenant's one session in managed mode.
+const ManagedSession = "global"
+
+// Admission is the `admission` part of the `box` section.
+type Admission struct {
+	Policy
+	Err error // if set, managed mode is on and cannot be ready
+}
+
+// A Policy is what every tenant is held to in managed mode.
+type Policy struct {
+	Required          loose.Bool   `json:"required"`
+	Session           loose.String `json:"logical_session_id"`
+	Backend           loose.String `json:"required_backend"`
+	MaxSessions       loose.Int    `json:"max_sessions"`
+	MaxProcesses      loose.Int    `json:"max_managed_processes"`
+	MaxGrantTTLSec    loose.Int    `json:"max_grant_ttl_sec"`
+	MaxTimeoutSec     loose.Int    `json:"max_timeout_sec"`
+	CPUs              loose.Float  `json:"cpus"`
+	MemoryMB          loose.Int    `json:"memory_mb"`
+	PIDs              loose.Int    `json:"pids_limit"`
+	ReadOnlyRoot      loose.Bool   `json:"read_only_rootfs"`
+	WorkspaceQuotaMB  loose.Int    `json:"workspace_quota_mb"`
+	ReadinessCacheSec loose.Int    `json:"readiness_cache_sec"`
+}
+
+func defaultPolicy() Policy {
+	return Policy{
+		Session: ManagedSession, Backend: loose.String(box.Nsjail), MaxSessions: 1, MaxGrantTTLSec: 300, MaxTimeoutSec: 120,
+		CPUs: 1, MemoryMB: 512, PIDs: 128, ReadOnlyRoot: true, ReadinessCacheSec: 15,
+	}
+}
+
+// parseAdmission fails closed: a mistake in the section must never pass for its absence.
+func parseAdmission(section json.RawMessage) Admission {
+	policy := defaultPolicy()
+	if len(section) > 0 {
+		if err := cmp.Or(loose.DecodeStrict(section, &policy), policy.check()); err != nil {
+			return closedAdmission(fmt.Errorf("admission: %w", err))
+		}
+	}
+	return Admission{Policy: policy}
+}
+
+func closedAdmission(why error) Admission {
+	policy := defaultPolicy()
+	policy.Required = true
+	return Admission{policy, why}
+}
+
+// After returns the section as it applies to a client that had previous before.
+func (a Admission) After(previous Admission) Admission {
+	if previous.Required && !a.Required {
+		return closedAdmission(errors.New("admission: once managed mode is on, only a restart turns it off"))
+	}
+	return a
+}
+
+func (p *Policy) check() error {
+	spec := p.Spec()
+	return cmp.Or(
+		oneOf("logical_session_id", p.Session, ManagedSession),
+		oneOf("required_backend", p.Backend, string(box.Nsjail)),
+		box.CheckRange("max_sessions", int(p.MaxSessions), 0, 1),
+		box.CheckRange("max_managed_processes", int(p.MaxProcesses), 0, 0),
+		box.CheckRange("max_grant_ttl_sec", int(p.MaxGrantTTLSec), 1, math.MaxInt32),
+		box.CheckRange("max_timeout_sec", int(p.MaxTimeoutSec), 1, MaxTimeoutSec),
+		box.CheckRange("readiness_cache_sec", int(p.ReadinessCacheSec), 0, math.MaxInt32),
+		spec.Validate(),
+	)
+}
+
+// Spec returns a tenant's session, but for its folders.
+func (p *Policy) Spec() box.Spec {
+	spec := box.DefaultSpec()
+	spec.Backend, spec.Persistent, spec.ReadOnlyRoot = box.Nsjail, true, bool(p.ReadOnlyRoot)
+	spec.Limits = box.Limits{CPUs: float64(p.CPUs), MemoryMB: int(p.MemoryMB), PIDs: int(p.PIDs)}
+	spec.WorkspaceQuotaMB = int(p.WorkspaceQuotaMB)
+	return spec
+}

@@ -1,0 +1,42 @@
+package statedir
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"os"
+	"path/filepath"
+)
+
+// WriteJSON replaces a file that only we can read and only one of us writes, whole or not at all.
+// With durable, that holds across a crash of the machine too, and not only of this process.
+func WriteJSON(path string, value any, durable bool) error {
+	content, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	draft, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	if _, err = draft.Write(content); err == nil && durable {
+		err = draft.Sync()
+	}
+	if err := cmp.Or(err, draft.Close()); err != nil {
+		return errors.Join(err, os.Remove(draft.Name()))
+	}
+	if err := os.Rename(draft.Name(), path); err != nil || !durable {
+		return err
+	}
+	dir := filepath.Dir(path)
+	return cmp.Or(SyncDir(dir), SyncDir(filepath.Dir(dir))) // its folder may be new as well
+}
+
+// SyncDir makes the names in a folder durable.
+func SyncDir(path string) error {
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(dir.Sync(), dir.Close())
+}

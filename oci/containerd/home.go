@@ -1,0 +1,64 @@
+//go:build linux
+
+package containerd
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/fds"
+	"langbox/internal/mounts"
+	"langbox/oci"
+)
+
+// openHome returns the detached tree that takes the writes to HOME under a
+// read-only root, or none if they go to the container's own layer.
+func openHome(plan *box.Plan) (fds.List, error) {
+	var tree int
+	var err error
+	switch {
+	case !plan.ReadOnlyRoot || plan.Scratch.Bound == box.Unbounded:
+		return nil, nil
+	case plan.Scratch.Bound == box.ByMemory:
+		_, _, size := oci.ContainerShares(plan.Scratch.MB)
+		tree, err = mounts.New("tmpfs", 0, oci.TmpfsSize(size))
+	default:
+		tree, err = unix.OpenTree(unix.AT_FDCWD, filepath.Join(plan.ScratchDir(), oci.HomeDir), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return fds.List{tree}, nil
+}
+
+// mountHome keeps HOME writable. Empty scratch space in its place would hide
+// what the image keeps there, such as uv and pip's configuration, so it is laid over that.
+func mountHome(root int, room fds.List) error {
+	const restrictions = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
+	own, err := mounts.CloneFolder(root, oci.ContainerHome)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(own)
+	if len(room) == 0 {
+		return mounts.Attach(root, own, oci.ContainerHome, restrictions)
+	}
+	// An overlay takes only folders that are mounted here.
+	const stage = box.PrivatePath + "/home"
+	const upper, work = stage + "/upper", stage + "/work"
+	var stat unix.Stat_t
+	if err := cmp.Or(unix.Fstat(own, &stat), mounts.Attach(root, room[0], stage, restrictions)); err != nil {
+		return err
+	}
+	return cmp.Or(
+		os.Mkdir(work, 0o700), os.Mkdir(upper, os.FileMode(stat.Mode).Perm()), os.Chown(upper, int(stat.Uid), int(stat.Gid)),
+		os.NewSyscallError("overlay", unix.Mount("overlay", oci.ContainerHome, "overlay", unix.MS_NOSUID|unix.MS_NODEV,
+			fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,volatile", oci.ContainerHome, upper, work))),
+		unix.Unmount(stage, unix.MNT_DETACH),
+	)
+}

@@ -1,0 +1,162 @@
+//go:build linux
+
+package quota
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/mounts"
+	"langbox/internal/proc"
+)
+
+// An image is a sparse file with an ext4 file system that is larger than its limit. At its top:
+const (
+	dataName    = "data"    // the folder that is handed out
+	ballastName = "ballast" // allocated and never written, to take up exactly the surplus
+)
+
+const (
+	loopControl  = "/dev/loop-control"
+	mountOptions = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
+
+	// detachPatience is how long a loop device may take to let go of an unmounted image.
+	detachPatience = 10 * time.Second
+)
+
+func findMkfs() (string, error) {
+	for _, name := range []string{"mkfs.ext4", "/sbin/mkfs.ext4"} { // a user's PATH may lack sbin
+		if path, err := exec.LookPath(name); err == nil {
+			return path, nil
+		}
+	}
+	return "", errors.New("an image needs mkfs.ext4: install e2fsprogs")
+}
+
+func checkImageTools() error {
+	control, err := os.OpenFile(loopControl, os.O_RDWR, 0)
+	if err != nil {
+		return fmt.Errorf("an image needs loop devices (modprobe loop; in a container, --privileged and the host's /dev): %w", err)
+	}
+	_, err = findMkfs()
+	return errors.Join(err, control.Close())
+}
+
+// makeImage formats file with room for limitMB, or for content if that is more, and mounts it.
+// One that is not durable has no journal, and is worthless after a crash of the machine.
+func makeImage(file *os.File, mountPoint string, limitMB int, content size, durable bool) error {
+	const overhead, reservedFiles = 32 << 20, 16
+	bytes, files := max(int64(limitMB)<<20, content.bytes), max(int64(limitMB)*filesPerMB, content.files)
+	mkfs, err := findMkfs()
+	if err := cmp.Or(err, file.Truncate(bytes+bytes/4+overhead)); err != nil {
+		return err
+	}
+	format := exec.Command(mkfs, "-qF", "-m0", "-b", fmt.Sprint(blockSize), "-I256", "-N", fmt.Sprint(files+reservedFiles),
+		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard")
+	if durable {
+		format.Args = append(format.Args, "-O", "^resize_inode", "-J", "size=8", "/proc/self/fd/3")
+	} else {
+		format.Args = append(format.Args, "-O", "^resize_inode,^has_journal", "/proc/self/fd/3")
+	}
+	format.ExtraFiles, format.Env = []*os.File{file}, []string{}
+	if output, err := format.CombinedOutput(); err != nil {
+		return fmt.Errorf("mkfs.ext4: %w: %s", err, output)
+	}
+	if err := mountImage(file, mountPoint); err != nil {
+		return err
+	}
+	return cmp.Or(os.Chmod(mountPoint, 0o711), os.Mkdir(filepath.Join(mountPoint, dataName), 0o700))
+}
+
+func mountImage(file *os.File, mountPoint string) error {
+	// The loop device inherits this lock. Two devices over one image would destroy it.
+	if !proc.Await(detachPatience, func() bool { return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil }) {
+		return fmt.Errorf("%s is still mounted in another mount namespace", file.Name())
+	}
+	device, err := attachLoop(file)
+	if err != nil {
+		return fmt.Errorf("attach a loop device: %w", err)
+	}
+	defer device.Close()
+	tree, err := mounts.New("ext4", mountOptions, []string{"source=" + device.Name(), "discard", "noinit_itable"})
+	if err != nil {
+		return fmt.Errorf("mount %s: %w", file.Name(), err)
+	}
+	defer unix.Close(tree)
+	if err := os.MkdirAll(mountPoint, 0o700); err != nil {
+		return err
+	}
+	return os.NewSyscallError("mount on "+mountPoint, unix.MoveMount(tree, "", unix.AT_FDCWD, mountPoint, unix.MOVE_MOUNT_F_EMPTY_PATH))
+}
+
+// attachLoop returns a device that goes by itself once nothing uses it.
+func attachLoop(file *os.File) (*os.File, error) {
+	control, err := os.OpenFile(loopControl, os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer control.Close()
+	for {
+		number, err := unix.IoctlRetInt(int(control.Fd()), unix.LOOP_CTL_GET_FREE)
+		if err != nil {
+			return nil, err
+		}
+		device, err := os.OpenFile(fmt.Sprint("/dev/loop", number), os.O_RDWR, 0)
+		if err != nil {
+			return nil, err
+		}
+		config := unix.LoopConfig{Fd: uint32(file.Fd()), Size: blockSize, Info: unix.LoopInfo64{Flags: unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO}}
+		if err = unix.IoctlLoopConfigure(int(device.Fd()), &config); err == nil {
+			return device, nil
+		}
+		if _ = device.Close(); !errors.Is(err, unix.EBUSY) { // somebody was quicker
+			return nil, err
+		}
+	}
+}
+
+// trim grows the ballast until only what is left of limitMB is free. A folder that
+// held more than that when it was moved in thus comes down to its limit as it is emptied.
+func trim(mountPoint string, limitMB int) error {
+	ballast, err := os.OpenFile(filepath.Join(mountPoint, ballastName), os.O_WRONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	defer ballast.Close()
+	var own unix.Stat_t
+	var disk unix.Statfs_t
+	if err := cmp.Or(unix.Fstat(int(ballast.Fd()), &own), unix.Fstatfs(int(ballast.Fd()), &disk)); err != nil {
+		return err
+	}
+	used := int64(disk.Blocks-disk.Bfree)*blockSize - own.Blocks*512
+	surplus := int64(disk.Bavail)*blockSize - max(0, int64(limitMB)<<20-used)
+	if surplus <= 0 {
+		return nil
+	}
+	if err := unix.Fallocate(int(ballast.Fd()), 0, own.Size, surplus); err != nil && !errors.Is(err, unix.ENOSPC) {
+		return os.NewSyscallError("fallocate", err)
+	}
+	return nil
+}
+
+// unmount detaches what is mounted on a folder of ours, if anything is, and removes
+// the folder. The removal also ends the copies of the mount in other namespaces.
+func unmount(mountPoint string) error {
+	_ = unix.Unmount(mountPoint, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) // if that was needed and failed, so does the next
+	if err := unix.Rmdir(mountPoint); err != nil && !errors.Is(err, unix.ENOENT) {
+		return &os.PathError{Op: "unmount", Path: mountPoint, Err: err}
+	}
+	return nil
+}
+
+func isMountPoint(dir int, name string) bool {
+	var stat unix.Statx_t
+	return unix.Statx(dir, name, unix.AT_SYMLINK_NOFOLLOW, 0, &stat) == nil && stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
+}

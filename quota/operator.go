@@ -1,0 +1,81 @@
+//go:build linux
+
+package quota
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Volume is a folder that lives in an image.
+type Volume struct {
+	Path    string
+	LimitMB int
+	Mounted bool
+}
+
+// Volumes lists the folders that live in images. It returns the others along with an error about one.
+func (m *Manager) Volumes() (volumes []Volume, err error) {
+	entries, err := os.ReadDir(m.volumes())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		switch r, readErr := readRecord(filepath.Join(m.volumes(), entry.Name())); {
+		case readErr == nil:
+			volumes = append(volumes, Volume{r.Path, r.LimitMB, m.volume(r.Path).checkMount() == nil})
+		case !errors.Is(readErr, fs.ErrNotExist):
+			err = errors.Join(err, readErr)
+		}
+	}
+	return volumes, err
+}
+
+// Mount puts a volume's files in their place, as after a boot.
+func (m *Manager) Mount(path string) error {
+	err := m.whileUnused(path, (*volume).settle)
+	if errors.Is(err, errInUse) {
+		return nil // whoever uses it has done that
+	}
+	return err
+}
+
+// Release turns a volume back into a plain folder.
+func (m *Manager) Release(path string) error {
+	return m.whileUnused(path, func(v *volume) error {
+		if err := v.settle(); err != nil {
+			return err
+		}
+		if v.limitMB == 0 {
+			return errors.New("it is a plain folder")
+		}
+		if err := v.release(); err != nil {
+			return errors.Join(err, v.settle())
+		}
+		return nil
+	})
+}
+
+var errInUse = errors.New("a session uses it: stop LangBot, or end the session with `langbox kill`")
+
+func (m *Manager) whileUnused(path string, do func(*volume) error) error {
+	file, err := m.openLock()
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if err = lock(file, path, unix.F_OFD_SETLK, unix.F_WRLCK); errors.Is(err, unix.EAGAIN) {
+		err = errInUse
+	} else if err == nil {
+		err = do(m.volume(path))
+	}
+	if err != nil {
+		return fmt.Errorf("%q: %w", path, err)
+	}
+	return nil
+}

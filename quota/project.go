@@ -1,0 +1,170 @@
+//go:build linux
+
+package quota
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Our projects have ids from here to twice this, far above those that people type.
+const firstProject = 1 << 30
+
+// From linux/quota.h, linux/dqblk_xfs.h and linux/fs.h.
+const (
+	projectQuota = 2 // PRJQUOTA
+
+	getQuota = 0x800007   // Q_GETQUOTA
+	setQuota = 0x800008   // Q_SETQUOTA
+	getState = 'X'<<8 + 8 // Q_XGETQSTATV
+
+	limitsValid      = 1 | 4  // QIF_LIMITS
+	projectsEnforced = 1 << 5 // FS_QUOTA_PDQ_ENFD
+
+	getAttributes  = 0x801c581f // FS_IOC_FSGETXATTR
+	setAttributes  = 0x401c5820 // FS_IOC_FSSETXATTR
+	projectInherit = 0x200      // FS_XFLAG_PROJINHERIT
+	immutable      = 0x8        // FS_XFLAG_IMMUTABLE
+)
+
+// usage is struct if_dqblk.
+type usage struct {
+	maxKiB, _, _       uint64
+	maxFiles, _, files uint64
+	_, _               uint64
+	valid              uint32
+}
+
+// attributes is struct fsxattr.
+type attributes struct {
+	flags, _, _, project uint32
+	_                    [12]byte
+}
+
+func quotactl(file *os.File, command, project uint32, argument unsafe.Pointer) error {
+	if _, _, errno := unix.Syscall6(unix.SYS_QUOTACTL_FD, file.Fd(), uintptr(command<<8|projectQuota), uintptr(project), uintptr(argument), 0, 0); errno != 0 {
+		return os.NewSyscallError("quotactl", errno)
+	}
+	return nil
+}
+
+func (a *attributes) ioctl(file *os.File, request uintptr) error {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, file.Fd(), request, uintptr(unsafe.Pointer(a))); errno != 0 {
+		return &os.PathError{Op: "attributes of", Path: file.Name(), Err: errno}
+	}
+	return nil
+}
+
+func changeAttributes(file *os.File, change func(*attributes)) error {
+	var a attributes
+	if err := a.ioctl(file, getAttributes); err != nil {
+		return err
+	}
+	change(&a)
+	return a.ioctl(file, setAttributes)
+}
+
+func projectOf(file *os.File) (uint32, error) {
+	var a attributes
+	err := a.ioctl(file, getAttributes)
+	return a.project, err
+}
+
+// hasProjects reports whether the file system enforces project quotas, and does not only count.
+func hasProjects(file *os.File) bool {
+	state := struct { // fs_quota_statv
+		version, _ uint8
+		flags      uint16
+		_          [156]byte
+	}{version: 1}
+	return quotactl(file, getState, 0, unsafe.Pointer(&state)) == nil && state.flags&projectsEnforced != 0
+}
+
+func usageOf(file *os.File, project uint32) (u usage, err error) {
+	if err = quotactl(file, getQuota, project, unsafe.Pointer(&u)); errors.Is(err, unix.ENOENT) {
+		return usage{}, nil // XFS knows nothing of an unused project
+	}
+	return u, err
+}
+
+func setLimit(file *os.File, project uint32, limitMB int) error {
+	u := usage{maxKiB: uint64(limitMB) << 10, maxFiles: uint64(limitMB) * filesPerMB, valid: limitsValid}
+	return quotactl(file, setQuota, project, unsafe.Pointer(&u))
+}
+
+// ownProject returns the project that we made for dir itself, or 0.
+func ownProject(dir *os.File) (uint32, error) {
+	project, err := projectOf(dir)
+	if err != nil || project == 0 {
+		return 0, err
+	}
+	if project/firstProject != 1 {
+		return 0, fmt.Errorf("the folder is in project %d, whose quota is not langbox's to change", project)
+	}
+	parent, err := openIn(dir, "..", unix.O_DIRECTORY)
+	if err != nil {
+		return project, nil //nolint:nilerr // the top of a mount inherits nothing
+	}
+	defer parent.Close()
+	if inherited, err := projectOf(parent); err != nil || inherited == project {
+		return 0, err
+	}
+	return project, nil
+}
+
+// limitProject gives dir a project of its own with that limit, or with none for 0.
+// The limit is set last, so a folder that has one has every file counted, also after a crash.
+func limitProject(dir *os.File, limitMB int, mayRaise bool) error {
+	project, err := ownProject(dir)
+	if err != nil || project == 0 && limitMB == 0 {
+		return err
+	}
+	var now usage
+	if project == 0 {
+		project, err = unusedProject(dir)
+	} else {
+		now, err = usageOf(dir, project)
+	}
+	switch nowMB := int(now.maxKiB >> 10); {
+	case err != nil || nowMB == limitMB:
+		return err
+	case nowMB == 0:
+		if err := join(dir, project, 0); err != nil {
+			return err
+		}
+	case !mayRaise && (limitMB == 0 || limitMB > nowMB):
+		return nil
+	}
+	return setLimit(dir, project, limitMB)
+}
+
+func unusedProject(file *os.File) (uint32, error) {
+	for {
+		project := firstProject + rand.Uint32N(firstProject)
+		if u, err := usageOf(file, project); err != nil || u == (usage{valid: u.valid}) {
+			return project, err
+		}
+	}
+}
+
+// join puts a tree in a project. Each folder comes before its entries, so that what is made meanwhile is in it too.
+func join(dir *os.File, project uint32, depth int) error {
+	err := changeAttributes(dir, func(a *attributes) { a.project, a.flags = project, a.flags|projectInherit })
+	if err != nil {
+		return err
+	}
+	return eachEntry(dir, depth, func(e *entry) error {
+		switch {
+		case e.is(unix.S_IFDIR):
+			return join(e.file, project, depth+1)
+		case e.file == nil || e.isForeignLink:
+			return nil
+		}
+		return changeAttributes(e.file, func(a *attributes) { a.project = project })
+	})
+}

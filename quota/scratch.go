@@ -1,0 +1,103 @@
+//go:build linux
+
+package quota
+
+import (
+	"cmp"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+)
+
+// boundedSuffix marks, in a sandbox's folder, the top of a project or an image.
+const boundedSuffix = ".bounded"
+
+// MakeFolder implements [box.Quotas]. Its image has no name, and goes when it is unmounted.
+func (m *Manager) MakeFolder(sandboxDir, name string, limitMB int, patient bool) (string, box.Bound, error) {
+	if os.Geteuid() != 0 {
+		return "", box.Unbounded, errNotRoot
+	}
+	parent, err := openFolder(sandboxDir)
+	if err != nil {
+		return "", box.Unbounded, err
+	}
+	defer parent.Close()
+	top, bound := filepath.Join(sandboxDir, name+boundedSuffix), box.ByImage
+	switch {
+	case hasProjects(parent):
+		bound, err = box.ByProject, makeProject(top, limitMB)
+	case !patient:
+		err = errors.New("the state folder's file system has no project quotas: " + projectFix)
+	default:
+		err = m.makeNamelessImage(top, limitMB)
+	}
+	if err != nil {
+		return "", box.Unbounded, err
+	}
+	return filepath.Join(top, dataName), bound, nil
+}
+
+func makeProject(top string, limitMB int) error {
+	if err := cmp.Or(os.Mkdir(top, 0o711), os.Chmod(top, 0o711), os.Mkdir(filepath.Join(top, dataName), 0o700)); err != nil {
+		return err
+	}
+	dir, err := openFolder(top)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return limitProject(dir, limitMB, true)
+}
+
+func (m *Manager) makeNamelessImage(top string, limitMB int) error {
+	if err := m.canMakeImage(limitMB); err != nil {
+		return err
+	}
+	image, err := os.OpenFile(filepath.Dir(top), os.O_RDWR|unix.O_TMPFILE, 0o600)
+	if err != nil {
+		return err
+	}
+	defer image.Close()
+	if err := makeImage(image, top, limitMB, size{}, false); err != nil {
+		return err
+	}
+	return trim(top, limitMB)
+}
+
+// Reclaim implements [box.Quotas].
+func (m *Manager) Reclaim(sandboxDir string) error { return Reclaim(sandboxDir) }
+
+// Reclaim undoes [Manager.MakeFolder], also that of a daemon that crashed.
+func Reclaim(sandboxDir string) error {
+	entries, err := os.ReadDir(sandboxDir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	for _, entry := range entries {
+		if top := filepath.Join(sandboxDir, entry.Name()); strings.HasSuffix(top, boundedSuffix) {
+			err = errors.Join(err, unbound(top))
+		}
+	}
+	return err
+}
+
+func unbound(top string) error {
+	if isMountPoint(unix.AT_FDCWD, top) {
+		return unmount(top)
+	}
+	dir, err := openFolder(top)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	if hasProjects(dir) {
+		_ = limitProject(dir, 0, true) // a limit that stays on an empty project costs only its record
+	}
+	return nil
+}

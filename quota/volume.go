@@ -1,0 +1,327 @@
+//go:build linux
+
+package quota
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/mounts"
+	"langbox/internal/statedir"
+)
+
+// A volume is a client's folder that lives in an image. The state folder has, in volumes/<hash of its path>/:
+const (
+	recordName = "volume.json"
+	imageName  = "disk.img" // while this exists the files are in it, and otherwise they are outside
+	draftName  = "draft.img"
+	mountName  = "mnt"
+)
+
+const (
+	recordVersion = 1
+
+	// placeholderMode is that of the empty folder that the image is mounted over.
+	// It is immutable too, so that not even root writes there while the image is away.
+	placeholderMode = 0o500
+)
+
+type record struct {
+	Version int    `json:"version"`
+	Path    string `json:"path"`
+	LimitMB int    `json:"limit_mb"`
+}
+
+// Each step of a move is atomic, and settle goes on or back from any of them.
+type volume struct {
+	path    string // of the folder
+	dir     string // in the state folder
+	limitMB int    // after settle; 0 for a plain folder
+
+	crashAt func(step string) error // for tests
+}
+
+func (m *Manager) volumes() string { return filepath.Join(m.State, "volumes") }
+
+func (m *Manager) volume(path string) *volume {
+	sum := sha256.Sum256([]byte(path))
+	return &volume{path: path, dir: filepath.Join(m.volumes(), hex.EncodeToString(sum[:16]))}
+}
+
+func (v *volume) mountPoint() string { return filepath.Join(v.dir, mountName) }
+func (v *volume) name() string       { return filepath.Base(v.path) }
+
+// aside is the name, beside the folder, of its files while they are being copied.
+func (v *volume) aside() string { return ".langbox-move-" + filepath.Base(v.dir) }
+
+func readRecord(dir string) (r record, err error) {
+	path := filepath.Join(dir, recordName)
+	content, err := os.ReadFile(path)
+	if err != nil {
+		return r, err
+	}
+	if err := json.Unmarshal(content, &r); err != nil || r.Version != recordVersion {
+		return r, fmt.Errorf("%s is damaged, or of a later langbox", path)
+	}
+	return r, nil
+}
+
+// settle leaves the folder with all its files in place: mounted, or plain.
+func (v *volume) settle() error {
+	v.limitMB = 0
+	r, err := readRecord(v.dir)
+	_, imageErr := os.Lstat(filepath.Join(v.dir, imageName))
+	switch {
+	case errors.Is(err, fs.ErrNotExist) && errors.Is(imageErr, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return err
+	}
+	parent, err := openFolder(filepath.Dir(v.path))
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+	if errors.Is(imageErr, fs.ErrNotExist) {
+		return v.settleOutside(parent)
+	}
+	if err := v.settleInside(parent); err != nil {
+		return err
+	}
+	v.limitMB = r.LimitMB
+	return nil
+}
+
+func (v *volume) settleOutside(parent *os.File) error {
+	fd := int(parent.Fd())
+	setImmutable(parent, v.name(), false)
+	// What is aside is the folder's files, unless it is the placeholder, not yet swapped in.
+	if isPlaceholder(parent, v.aside()) {
+		if err := unix.Unlinkat(fd, v.aside(), unix.AT_REMOVEDIR); err != nil {
+			return os.NewSyscallError("remove the placeholder", err)
+		}
+	} else if unix.Faccessat(fd, v.aside(), unix.F_OK, 0) == nil {
+		if err := cmp.Or(unix.Renameat(fd, v.aside(), fd, v.name()), parent.Sync()); err != nil {
+			return fmt.Errorf("put back its files, which are in %s beside it: %w", v.aside(), err)
+		}
+	}
+	if err := unmount(v.mountPoint()); err != nil {
+		return err
+	}
+	return os.RemoveAll(v.dir)
+}
+
+func (v *volume) settleInside(parent *os.File) error {
+	if !isMountPoint(unix.AT_FDCWD, v.mountPoint()) {
+		image, err := os.OpenFile(filepath.Join(v.dir, imageName), os.O_RDWR, 0)
+		if err != nil {
+			return err
+		}
+		defer image.Close()
+		if err := cmp.Or(unmount(v.mountPoint()), mountImage(image, v.mountPoint())); err != nil {
+			return err
+		}
+	}
+	if isMountPoint(int(parent.Fd()), v.name()) {
+		return v.checkMount()
+	}
+	if err := statedir.Remove(inParent(parent, v.aside())); err != nil {
+		return err
+	}
+	return v.cover(parent)
+}
+
+// cover mounts the image's data over the placeholder.
+func (v *volume) cover(parent *os.File) error {
+	if !isPlaceholder(parent, v.name()) {
+		// It was removed, and perhaps made anew. Files in it must not be hidden.
+		_ = unix.Unlinkat(int(parent.Fd()), v.name(), unix.AT_REMOVEDIR)
+		if err := unix.Mkdirat(int(parent.Fd()), v.name(), placeholderMode); err != nil {
+			return fmt.Errorf("its files are in an image, and others are in the way: move them off: %w", err)
+		}
+	}
+	setImmutable(parent, v.name(), true)
+	point, err := openIn(parent, v.name(), unix.O_DIRECTORY)
+	if err != nil {
+		return err
+	}
+	defer point.Close()
+	data, err := openFolder(filepath.Join(v.mountPoint(), dataName))
+	if err != nil {
+		return err
+	}
+	defer data.Close()
+	tree, err := mounts.Clone(int(data.Fd()))
+	if err == nil {
+		defer unix.Close(tree)
+		err = unix.MoveMount(tree, "", int(point.Fd()), "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+	}
+	return os.NewSyscallError("mount the image", err)
+}
+
+func (v *volume) checkMount() error {
+	there, err := os.Lstat(v.path)
+	if err != nil {
+		return err
+	}
+	ours, err := os.Lstat(filepath.Join(v.mountPoint(), dataName))
+	if err == nil && !os.SameFile(there, ours) {
+		return errors.New("its files are in an image, and something else is mounted in their place")
+	}
+	return err
+}
+
+// fill moves a plain folder into a new image. The folder is swapped for the
+// placeholder first, so that a write meanwhile fails instead of being lost.
+func (v *volume) fill(limitMB int) error {
+	parent, err := openFolder(filepath.Dir(v.path))
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+	files, err := openIn(parent, v.name(), unix.O_DIRECTORY)
+	if err != nil {
+		return fmt.Errorf("a folder that is a mount point cannot be moved into an image: %w", err)
+	}
+	defer files.Close()
+	var content size
+	if err := content.add(files, 0); err != nil {
+		return err
+	}
+	fd := int(parent.Fd())
+	return v.steps(
+		step{"record", func() error {
+			return cmp.Or(os.MkdirAll(v.dir, 0o700), statedir.WriteJSON(filepath.Join(v.dir, recordName), record{recordVersion, v.path, limitMB}, true))
+		}},
+		step{"make the placeholder", func() error { return unix.Mkdirat(fd, v.aside(), placeholderMode) }},
+		step{"swap", func() error {
+			defer setImmutable(parent, v.name(), true)
+			return unix.Renameat2(fd, v.aside(), fd, v.name(), unix.RENAME_EXCHANGE)
+		}},
+		step{"copy in", func() error { return v.draft(files, limitMB, content) }},
+		step{"commit", func() error {
+			return cmp.Or(parent.Sync(), os.Rename(filepath.Join(v.dir, draftName), filepath.Join(v.dir, imageName)), statedir.SyncDir(v.dir))
+		}},
+		step{"mount", v.settle},
+	)
+}
+
+func (v *volume) draft(files *os.File, limitMB int, content size) error {
+	image, err := os.OpenFile(filepath.Join(v.dir, draftName), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	defer image.Close()
+	if err := makeImage(image, v.mountPoint(), limitMB, content, true); err != nil {
+		return err
+	}
+	data, err := openFolder(filepath.Join(v.mountPoint(), dataName))
+	if err != nil {
+		return err
+	}
+	defer data.Close()
+	if err := copyTree(files, data); err != nil {
+		return err
+	}
+	return cmp.Or(trim(v.mountPoint(), limitMB), unix.Syncfs(int(data.Fd())))
+}
+
+// release turns a settled volume back into a plain folder.
+func (v *volume) release() error {
+	parent, err := openFolder(filepath.Dir(v.path))
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+	return v.steps(
+		step{"unmount", func() error { return unix.Unmount(inParent(parent, v.name()), unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) }},
+		step{"copy out", func() error { return v.export(parent) }},
+		step{"commit", func() error { return cmp.Or(os.Remove(filepath.Join(v.dir, imageName)), statedir.SyncDir(v.dir)) }},
+		step{"swap back", v.settle},
+	)
+}
+
+func (v *volume) export(parent *os.File) error {
+	data, err := openFolder(filepath.Join(v.mountPoint(), dataName))
+	if err != nil {
+		return err
+	}
+	defer data.Close()
+	if err := unix.Mkdirat(int(parent.Fd()), v.aside(), 0o700); err != nil {
+		return err
+	}
+	files, err := openIn(parent, v.aside(), unix.O_DIRECTORY)
+	if err != nil {
+		return err
+	}
+	defer files.Close()
+	if !isBare(files, 0o700) {
+		return errors.New("the new folder was replaced") // by the parent's owner, who could then redirect the copy
+	}
+	return copyTree(data, files)
+}
+
+type step struct {
+	name string
+	do   func() error
+}
+
+func (v *volume) steps(steps ...step) error {
+	for _, s := range steps {
+		if v.crashAt != nil {
+			if err := v.crashAt(s.name); err != nil {
+				return err
+			}
+		}
+		if err := s.do(); err != nil {
+			return fmt.Errorf("move its files: %s: %w", s.name, err)
+		}
+	}
+	return nil
+}
+
+// inParent names an entry of an open folder, for a call that takes no descriptor.
+func inParent(parent *os.File, name string) string {
+	return fmt.Sprintf("/proc/self/fd/%d/%s", parent.Fd(), name)
+}
+
+func isPlaceholder(parent *os.File, name string) bool {
+	dir, err := openIn(parent, name, unix.O_DIRECTORY)
+	if err != nil {
+		return false
+	}
+	defer dir.Close()
+	return isBare(dir, placeholderMode)
+}
+
+// isBare reports whether a folder is root's, empty and of that mode.
+func isBare(dir *os.File, mode uint32) bool {
+	var stat unix.Stat_t
+	names, _ := dir.Readdirnames(1)
+	return unix.Fstat(int(dir.Fd()), &stat) == nil && stat.Uid == 0 && stat.Mode&0o777 == mode && len(names) == 0
+}
+
+// setImmutable marks the placeholder. Where the file system has no such mark, its mode stops all but root.
+func setImmutable(parent *os.File, name string, on bool) {
+	dir, err := openIn(parent, name, unix.O_DIRECTORY)
+	if err != nil {
+		return
+	}
+	defer dir.Close()
+	if isBare(dir, placeholderMode) {
+		_ = changeAttributes(dir, func(a *attributes) {
+			if a.flags &^= immutable; on {
+				a.flags |= immutable
+			}
+		})
+	}
+}

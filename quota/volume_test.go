@@ -1,0 +1,208 @@
+//go:build linux
+
+package quota
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/expect"
+)
+
+// TestMain runs the tests in a mount namespace of their own.
+func TestMain(m *testing.M) {
+	const sealed = "LANGBOX_TEST_SEALED"
+	if os.Getenv(sealed) != "" {
+		os.Exit(m.Run())
+	}
+	again := exec.Command(os.Args[0], os.Args[1:]...)
+	again.Env, again.Stdout, again.Stderr = append(os.Environ(), sealed+"=1"), os.Stdout, os.Stderr
+	again.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS}
+	if err := again.Run(); err != nil {
+		fmt.Println("FAIL (these tests need root):", err)
+		os.Exit(1)
+	}
+}
+
+var tenant = box.User{UID: 54321, GID: 54321}
+
+type fixture struct {
+	*testing.T
+	*Manager
+	path string
+}
+
+// newFixture makes a tenant's folder with one of everything in it.
+func newFixture(t *testing.T) *fixture {
+	f := &fixture{t, &Manager{State: t.TempDir(), Images: true, MaxImageMB: 1024}, filepath.Join(t.TempDir(), "a 工作区")}
+	expect.NoError(t, os.Mkdir(f.path, 0o750))
+	f.shell(`mkdir -p a/b locked; echo text >a/b/file; head -c 300000 /dev/urandom >'a/ran dom'; truncate -s 1G sparse; echo end >>sparse
+		ln a/b/file twin; ln -s /etc/passwd link; ln -s nowhere dangling; mkfifo fifo; echo x >locked/file; chmod 755 twin
+		chown -Rh 54321:54321 . ..; chown 7:7 locked/file; chmod 0 locked; touch -hd @1000000000.5 a link twin`)
+	expect.NoError(t, unix.Setxattr(f.path+"/twin", "user.note", []byte("kept"), 0))
+	t.Cleanup(func() { expect.NoError(t, f.hold(0, true).Missing) })
+	return f
+}
+
+func (f *fixture) try(script string) (string, error) {
+	cmd := exec.Command("sh", "-ec", `cd "$1"; `+script, "sh", f.path)
+	output, err := cmd.CombinedOutput()
+	return strings.TrimSpace(string(output)), err
+}
+
+func (f *fixture) shell(script string) string {
+	f.Helper()
+	output, err := f.try(script)
+	if err != nil {
+		f.Fatalf("%s: %v\n%s", script, err, output)
+	}
+	return output
+}
+
+func (f *fixture) describe() string {
+	note := make([]byte, 16)
+	n, err := unix.Getxattr(f.path+"/a/b/file", "user.note", note)
+	expect.NoError(f, err)
+	return string(note[:n]) + f.shell(`find . \( -type d -printf '%p %m %U %G %T@\n' \) -o -printf '%p %y %m %U %G %T@ %s %n %l\n' | sort
+		cat twin a/ran* | cksum; tail -c 4 sparse; [ $(du -sk . | cut -f1) -lt 1000 ]`)
+}
+
+func (f *fixture) holdAs(owner box.User, limitMB int) (*box.Quota, error) {
+	dir, err := os.Open(f.path)
+	expect.NoError(f, err)
+	defer dir.Close()
+	return f.Hold(dir, owner, limitMB)
+}
+
+func (f *fixture) hold(limitMB int, release bool) *box.Quota {
+	f.Helper()
+	quota, err := f.holdAs(tenant, limitMB)
+	expect.NoError(f, err)
+	if release {
+		quota.Release()
+	}
+	return quota
+}
+
+// reboot takes away what a reboot does: the mounts.
+func (f *fixture) reboot() {
+	_, _ = unix.Unmount(f.path, 0), unix.Unmount(f.volume(f.path).mountPoint(), 0)
+}
+
+// room returns how many MB more the folder takes, up to 40.
+func (f *fixture) room() string {
+	return f.shell(`dd if=/dev/zero of=big bs=64k count=640 2>/dev/null || true; echo $((($(stat -c %s big) + 524288) / 1048576)); rm big`)
+}
+
+func (f *fixture) expectNoLeftovers() {
+	expect.Equal(f, "what is beside the folder", f.shell("ls -A .."), filepath.Base(f.path))
+}
+
+func TestACrashAtAnyStepOfAMoveLosesNothing(t *testing.T) {
+	crash := errors.New("crash")
+	moves := map[string][]string{
+		"in":  {"record", "make the placeholder", "swap", "copy in", "commit", "mount"},
+		"out": {"unmount", "copy out", "commit", "swap back"},
+	}
+	for direction, steps := range moves {
+		for _, step := range steps {
+			t.Run(direction+" "+step, func(t *testing.T) {
+				f := newFixture(t)
+				before := f.describe()
+				v := f.volume(f.path)
+				v.crashAt = func(next string) error {
+					if next == step {
+						return crash
+					}
+					return nil
+				}
+				if direction == "in" {
+					expect.Equal(t, "the move's end", v.fill(16), crash)
+				} else {
+					expect.Equal(t, "the bound", f.hold(16, true).Bound, box.ByImage)
+					expect.Equal(t, "the move's end", v.release(), crash)
+				}
+				f.reboot()
+				expect.NoError(t, f.Mount(f.path))
+				expect.Equal(t, "the files", f.describe(), before)
+				f.expectNoLeftovers()
+				f.shell("touch new")
+			})
+		}
+	}
+}
+
+func TestAQuotaFollowsItsHolders(t *testing.T) {
+	f := newFixture(t)
+	before := f.describe()
+	first := f.hold(16, false)
+	expect.Equal(t, "the files", f.describe(), before)
+	expect.Equal(t, "the room", f.room(), "16")
+	expect.Mentions(t, f.shell(`findmnt -no OPTIONS .`), "nosuid,nodev")
+	expect.Equal(t, "the image's mode", f.shell(`stat -c '%a %u' `+f.volume(f.path).dir+"/"+imageName), "600 0")
+
+	expect.Equal(t, "a looser holder's bound", f.hold(32, true).Bound, box.ByImage)
+	expect.Mentions(t, f.hold(8, true).Missing, "only while no session")
+	f.hold(0, true)
+	expect.Mentions(t, f.Release(f.path), "a session uses it")
+	expect.Equal(t, "the room while it is held", f.room(), "16")
+
+	first.Release()
+	other, err := f.holdAs(box.User{UID: 7, GID: 7}, 32)
+	expect.NoError(t, err)
+	other.Release()
+	expect.Equal(t, "another user's hold", other.Missing, errNotOwner)
+	f.hold(box.KeepQuota, true)
+	expect.Equal(t, "the room after those", f.room(), "16")
+	f.hold(32, true)
+	expect.Equal(t, "the room after a change", f.room(), "32")
+	f.hold(0, true)
+	expect.Equal(t, "the room with no quota", f.room(), "40")
+	f.expectNoLeftovers()
+}
+
+func TestAFolderInUseIsNotMoved(t *testing.T) {
+	f := newFixture(t)
+	elsewhere := &fixture{t, &Manager{State: f.State}, f.path} // as another process
+	defer elsewhere.hold(box.KeepQuota, false).Release()
+	expect.Mentions(t, f.hold(16, true).Missing, "only while no session")
+}
+
+func TestAFolderAboveItsQuotaIsKeptAndCannotGrow(t *testing.T) {
+	f := newFixture(t)
+	f.shell("head -c 20M /dev/zero >old; seq 2000 | xargs touch")
+	expect.Equal(t, "the bound", f.hold(4, true).Bound, box.ByImage)
+	expect.Equal(t, "what is kept", f.shell("stat -c %s old; ls [0-9]* | wc -l"), "20971520\n2000")
+	f.shell("rm [0-9]*")
+	expect.Equal(t, "the room", f.room(), "0")
+	f.shell("rm old; sync -f .")
+	f.hold(4, true)
+	expect.Equal(t, "the room once it is emptied", f.room(), "4")
+}
+
+func TestNothingIsWrittenWhileTheImageIsAway(t *testing.T) {
+	f := newFixture(t)
+	before := f.describe()
+	f.hold(16, true)
+	f.reboot()
+	if output, err := f.try("touch lost"); err == nil {
+		t.Error("root wrote to the mount point:", output)
+	}
+	volumes, err := f.Volumes()
+	expect.NoError(t, err)
+	expect.Equal(t, "the volumes", volumes, []Volume{{f.path, 16, false}})
+	f.hold(16, true)
+	expect.Equal(t, "the files", f.describe(), before)
+	expect.NoError(t, f.Release(f.path))
+	expect.Equal(t, "the plain folder's files", f.describe(), before)
+	expect.Mentions(t, f.Release(f.path), "plain folder")
+}

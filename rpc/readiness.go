@@ -1,0 +1,67 @@
+package rpc
+
+import (
+	"context"
+	"net/http"
+
+	"langbox/runtime"
+)
+
+type readinessReply struct {
+	Ready     bool                   `json:"ready"`
+	Mode      string                 `json:"mode"`
+	Backend   backendReply           `json:"backend"`
+	Checks    map[runtime.Check]bool `json:"checks"`
+	Soft      *bool                  `json:"unsafe_soft_storage_limits,omitempty"`
+	Error     string                 `json:"error,omitempty"`
+	Resources *resourcesReply        `json:"resources,omitempty"`
+}
+
+// detailsReply has what each check found, whether or not it counts as passed.
+type detailsReply map[runtime.Check]bool
+
+// brief leaves out the reasons, which name paths of the host.
+func brief(choice runtime.Choice) backendReply {
+	full := newBackendReply(choice)
+	return backendReply{Name: full.Name, Available: full.Available, Engine: full.Engine, Unsafe: full.Unsafe}
+}
+
+func newManagedReply(r *runtime.Readiness) *readinessReply {
+	out := &readinessReply{Ready: true, Mode: "grant_enforced", Backend: brief(r.Choice), Checks: map[runtime.Check]bool{}, Soft: &r.AllowSoft}
+	details := detailsReply{}
+	for check, failure := range r.Findings {
+		out.Checks[check], details[check] = r.Passed(check), failure == nil
+	}
+	out.Backend.Details = &details
+	if err := r.Err(); err != nil {
+		out.Ready, out.Error = false, err.Error()
+	}
+	return out
+}
+
+func (c call) health(ctx context.Context, _ *none) (any, error) {
+	if !c.principal.Config().Admission.Required {
+		return c.backendInfo(ctx, nil)
+	}
+	readiness := c.principal.Readiness(ctx)
+	return newManagedReply(readiness), readiness.Err()
+}
+
+// serveReadiness needs no token, so it gives no reasons.
+func (s *Server) serveReadiness(w http.ResponseWriter, r *http.Request) {
+	var out *readinessReply
+	if s.principal.Config().Admission.Required {
+		if out = newManagedReply(s.principal.Readiness(r.Context())); !out.Ready {
+			out.Error = "managed mode is not ready: box_health and the log say why"
+		}
+	} else {
+		backend := brief(s.principal.Backend(r.Context()))
+		out = &readinessReply{Ready: backend.Available, Mode: "standard", Backend: backend, Checks: map[runtime.Check]bool{"backend_available": backend.Available}}
+	}
+	out.Resources = new(s.resources())
+	status := http.StatusOK
+	if !out.Ready {
+		status = http.StatusServiceUnavailable
+	}
+	writeJSON(w, status, out)
+}
