@@ -63,8 +63,8 @@ func expectQuotaToHold(t *testing.T, d *daemon, method string) {
 	expect.Equal(t, "what bounds the workspace", d.storage(quota).Workspace, method)
 	sandbox := d.create(quota)
 	d.prints(fills("old/deep/big"), "12", quota)
-	d.prints(fills("second"), "0", other)
-	d.prints("rm old/deep/big second", "", other)
+	d.prints("! dd if=/dev/zero of=second bs=65536 count=8 2>/dev/null", "", other)
+	d.prints("rm -f old/deep/big second", "", other)
 	d.prints(`mkdir many; n=0; while [ $n -lt 9000 ] && true 2>/dev/null >many/$n; do n=$((n+1)); done; echo $(((n + 128) / 256))`, "16", quota)
 	// A skill that no longer fits must not keep out the command that makes room.
 	skill := fields{"extra_mounts": []fields{{"host_path": d.dir + "/box/skill", "mount_path": "/workspace/.skills/new"}}}
