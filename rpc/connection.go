@@ -16,13 +16,15 @@ const maxWorkspaceID = 256
 // A connection is one control connection.
 type connection struct {
 	*Server
-	peer *wire.Peer
+	peer    *wire.Peer
+	uploads uploads
 }
 
 // control serves a connection until it ends.
 func (s *Server) control(ctx context.Context, transport wire.Transport) error {
 	c := &connection{Server: s}
 	c.peer = &wire.Peer{Transport: transport, Handle: c.handle, Describe: describe, Log: s.log}
+	defer c.uploads.dropAll()
 	return c.peer.Serve(ctx)
 }
 
@@ -55,7 +57,7 @@ func host[In, Out any](method func(call, context.Context, *In) (Out, error)) act
 	return action{false, tenant(method).run}
 }
 
-var actions = merge(sessionActions, grantActions)
+var actions = merge(sessionActions, grantActions, skillActions)
 
 func merge(tables ...map[string]action) map[string]action {
 	merged := map[string]action{}

@@ -165,7 +165,7 @@ func TestErrorsNameTheirClassAndField(t *testing.T) {
 		{"box_start_managed_process", `{"session_id": "s", "spec": {"command": "cat", "cwd": "x"}}`, "BoxValidationError: cwd"},
 		{"box_get_session", `{"session_id": "BoxAdmissionError: x"}`, "BoxSessionNotFoundError: session BoxAdmissionError : x"},
 		{"box_init", `{"limits": {"max_sessions": -1}}`, "BoxValidationError: limits.max_sessions"},
-		{"box_list_skills", `{}`, `BoxError: the action "box_list_skills" is not supported`},
+		{"box_no_such_action", `{}`, `BoxError: the action "box_no_such_action" is not supported`},
 	} {
 		if _, err := f.call(c[0], c[1]); err == nil || !strings.HasPrefix(err.Error(), c[2]) {
 			t.Errorf("%s %s gave %v, want %s", c[0], c[1], err, c[2])

@@ -24,7 +24,7 @@ func TestBoxcheck(t *testing.T) {
 			transports = append(transports, "stdio")
 		}
 		for _, transport := range transports {
-			suite := exec.Command("python3", boxcheck, "--backend", s.backend(), "--transport", transport, "--only", "^(?!skills/)", "--", kit("langbox"), "serve")
+			suite := exec.Command("python3", boxcheck, "--backend", s.backend(), "--transport", transport, "--", kit("langbox"), "serve")
 			suite.Env = s.command().Env
 			output, err := suite.CombinedOutput()
 			t.Logf("over %s: %s", transport, strings.TrimSpace(string(output)))

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"runtime/debug"
 
 	"golang.org/x/sys/unix"
 
@@ -16,12 +17,33 @@ const pinFlags = unix.O_PATH
 // chmod goes by /proc, as fchmod refuses an O_PATH descriptor.
 func chmod(fd int, mode uint32) error { return unix.Chmod(fmt.Sprint("/proc/self/fd/", fd), mode) }
 
+// chmodDir changes the mode of a folder in parent, and never that of a link's target.
+func chmodDir(parent int, name string, mode uint32) error {
+	fd, err := unix.Openat(parent, name, pinFlags|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(chmod(fd, mode), unix.Close(fd))
+}
+
 // As runs do with user's rights over files. Goroutines that do starts have the daemon's.
 func As(user box.User, do func() error) error {
 	if user.UID == os.Geteuid() && user.GID == os.Getegid() {
 		return do()
 	}
+	// A panic belongs to the caller's goroutine, where it costs one request and not the daemon.
+	var fault string
+	defer func() {
+		if fault != "" {
+			panic(fault)
+		}
+	}()
 	return thread.Disposable(func() error {
+		defer func() {
+			if value := recover(); value != nil {
+				fault = fmt.Sprintf("%v\n%s", value, debug.Stack())
+			}
+		}()
 		// These act on this thread alone. Only the first reports a lack of privilege.
 		if err := cmp.Or(unix.Setgroups(user.Groups), unix.Setfsgid(user.GID), unix.Setfsuid(user.UID)); err != nil {
 			return fmt.Errorf("act as user %d: %w", user.UID, err)

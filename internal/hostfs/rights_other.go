@@ -15,6 +15,10 @@ const pinFlags = unix.O_RDONLY | unix.O_NONBLOCK
 
 var chmod = unix.Fchmod
 
+func chmodDir(parent int, name string, mode uint32) error {
+	return unix.Fchmodat(parent, name, mode, unix.AT_SYMLINK_NOFOLLOW)
+}
+
 // As runs do, if user is the daemon's own.
 func As(user box.User, do func() error) error {
 	if user.UID != os.Geteuid() {

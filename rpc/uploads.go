@@ -1,0 +1,180 @@
+package rpc
+
+import (
+	"context"
+	"encoding/base64"
+	"io"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"langbox/box"
+	"langbox/internal/loose"
+)
+
+// Bounds on uploads. That on one file is limits.max_rpc_file_bytes.
+const (
+	maxChunk           = 16 << 10
+	maxFileKey         = 255
+	maxUploads         = 128       // of a connection
+	maxConnectionBytes = 256 << 20 // in the uploads of a connection
+	maxDaemonBytes     = 1 << 30   // in those of all
+	uploadCost         = 512 << 10 // counted for each besides its bytes, which bounds descriptors too
+	uploadTTL          = 10 * time.Minute
+)
+
+// uploadSpace is the daemon's, as the disk of its state folder is.
+var uploadSpace = semaphore.NewWeighted(maxDaemonBytes)
+
+// An upload is a file that arrives in chunks, and then waits for the action that names it.
+type upload struct {
+	file          *os.File
+	size, charged int64
+	have, want    int // chunks
+	touched       time.Time
+}
+
+func (u *upload) reader() *io.SectionReader { return io.NewSectionReader(u.file, 0, u.size) }
+
+func (u *upload) close() {
+	_ = u.file.Close() // nobody will read it
+	uploadSpace.Release(u.charged)
+}
+
+// uploads are those of one connection.
+type uploads struct {
+	mu    sync.Mutex
+	byKey map[string]*upload // guarded by mu
+}
+
+type chunkRequest struct {
+	Key    string     `json:"file_key"`
+	Base64 *string    `json:"chunk_base64"`
+	Index  *loose.Int `json:"chunk_index"`
+	Amount loose.Int  `json:"chunk_amount"`
+}
+
+// A chunk is a checked part of an upload.
+type chunk struct {
+	key           string
+	index, amount int
+	data          []byte
+}
+
+func isFileKey(key string) bool {
+	const punctuation = "._-"
+	return key != "" && len(key) <= maxFileKey && !strings.Contains(key, "..") && !strings.ContainsAny(key[:1], punctuation) &&
+		strings.Trim(key, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"+punctuation) == ""
+}
+
+func (r *chunkRequest) chunk(maxSize int) (chunk, error) {
+	switch {
+	case !isFileKey(r.Key):
+		return chunk{}, box.ErrInvalid.Errorf("file_key must be 1 to %d ASCII letters, digits, . - or _, start with a letter or digit, and have no ..", maxFileKey)
+	case r.Index == nil || *r.Index < 0 || *r.Index >= r.Amount:
+		return chunk{}, box.ErrInvalid.Errorf("chunk_index must be 0 or more, and below chunk_amount")
+	case r.Base64 != nil && len(*r.Base64) <= base64.StdEncoding.EncodedLen(maxSize):
+		if data, err := base64.StdEncoding.DecodeString(*r.Base64); err == nil && len(data) <= maxSize {
+			return chunk{r.Key, int(*r.Index), int(r.Amount), data}, nil
+		}
+	}
+	return chunk{}, box.ErrInvalid.Errorf("chunk_base64 must be padded base64 of at most %d bytes", maxSize)
+}
+
+func (c call) fileChunk(_ context.Context, in *chunkRequest) (none, error) {
+	part, err := in.chunk(maxChunk)
+	if err != nil {
+		return none{}, err
+	}
+	return none{}, c.uploads.add(part, int64(c.principal.Config().Limits.MaxRPCFileBytes), c.principal.TempFile)
+}
+
+// add appends a chunk. One that fails costs its whole upload.
+func (u *uploads) add(c chunk, maxSize int64, create func() (*os.File, error)) (err error) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	defer func() {
+		if err != nil {
+			u.drop(c.key)
+		}
+	}()
+	cost := int64(len(c.data))
+	if c.index == 0 {
+		if err := u.begin(c, create); err != nil {
+			return err
+		}
+		cost += uploadCost
+	}
+	held := cost
+	for _, other := range u.byKey {
+		held += other.charged
+	}
+	to := u.byKey[c.key]
+	switch {
+	case to == nil || c.index != to.have || c.amount != to.want:
+		return box.ErrInvalid.Errorf("chunk %d of %d is out of order; send the file again from chunk 0", c.index, c.amount)
+	case to.size+int64(len(c.data)) > maxSize:
+		return box.ErrInvalid.Errorf("the file exceeds %d bytes (limits.max_rpc_file_bytes)", maxSize)
+	case held > maxConnectionBytes || !uploadSpace.TryAcquire(cost):
+		return box.ErrCapacity.Errorf("uploads may take %d bytes on a connection, and %d in all", maxConnectionBytes, maxDaemonBytes)
+	}
+	to.size, to.charged, to.have, to.touched = to.size+int64(len(c.data)), to.charged+cost, to.have+1, time.Now()
+	_, err = to.file.Write(c.data)
+	return err
+}
+
+func (u *uploads) begin(c chunk, create func() (*os.File, error)) error {
+	// LangBot keeps one connection for months, and does not say when it gives up on a file.
+	for key, other := range u.byKey {
+		if key == c.key || time.Since(other.touched) > uploadTTL {
+			u.drop(key)
+		}
+	}
+	if len(u.byKey) == maxUploads {
+		return box.ErrCapacity.Errorf("%d uploads are waiting on this connection already", maxUploads)
+	}
+	file, err := create()
+	if err != nil {
+		return err
+	}
+	if u.byKey == nil {
+		u.byKey = map[string]*upload{}
+	}
+	u.byKey[c.key] = &upload{file: file, want: c.amount}
+	return nil
+}
+
+// take hands over a complete upload, which the caller must close. An incomplete one is dropped.
+func (u *uploads) take(key string) (*upload, error) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	taken := u.byKey[key]
+	if taken == nil {
+		return nil, box.ErrInvalid.Errorf("file_key %.80q names no upload on this connection", key)
+	}
+	if taken.have < taken.want {
+		u.drop(key)
+		return nil, box.ErrInvalid.Errorf("only %d of the upload's %d chunks have arrived", taken.have, taken.want)
+	}
+	delete(u.byKey, key)
+	return taken, nil
+}
+
+// drop needs the lock.
+func (u *uploads) drop(key string) {
+	if dropped := u.byKey[key]; dropped != nil {
+		dropped.close()
+		delete(u.byKey, key)
+	}
+}
+
+func (u *uploads) dropAll() {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for key := range u.byKey {
+		u.drop(key)
+	}
+}

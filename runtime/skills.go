@@ -1,0 +1,70 @@
+package runtime
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+
+	"langbox/box"
+	"langbox/runtime/skills"
+)
+
+// skillsDir is the tenant root: the folder of the workspace's skills, in every generation.
+func (w *Workspace) skillsDir() string {
+	return filepath.Join(w.principal.Config().SkillsRoot, "tenants", w.scope.Namespace())
+}
+
+// openSkills is the one way to the tenant root.
+func (w *Workspace) openSkills(ctx context.Context) (store *skills.Store, release func(), err error) {
+	if err := context.Cause(ctx); err != nil {
+		return nil, nil, err
+	}
+	p, namespace := w.principal, w.scope.Namespace()
+	c := p.Config()
+	places := skills.Places{Root: w.skillsDir(), Workspace: filepath.Join(c.DefaultWorkspace, "tenants", namespace), Workdir: p.identity.Workdir}
+	if store, err = skills.Open(p.host(c), places, p.runtime.Log.With("workspace", namespace)); err != nil {
+		return nil, nil, err
+	}
+	return store, func() { _ = store.Close() }, nil
+}
+
+// WithSkills lends use the workspace's skills. Its context also ends with the generation.
+func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *skills.Store) error) error {
+	ctx, cancel := bind(ctx, w.ctx)
+	defer cancel()
+	store, release, err := w.openSkills(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return use(ctx, store)
+}
+
+// skillRoot returns the folder of a skill's package.
+func (w *Workspace) skillRoot(ctx context.Context, name string) (packageRoot string, err error) {
+	err = w.WithSkills(ctx, func(ctx context.Context, store *skills.Store) error {
+		skill, err := store.Get(ctx, name)
+		if err != nil {
+			return err
+		}
+		if skill == nil {
+			return box.ErrInvalid.Errorf("skill %.80q not found", name)
+		}
+		packageRoot = skill.PackageRoot
+		return nil
+	})
+	return packageRoot, err
+}
+
+// TempFile returns a file in the state folder that has no name, and so cannot outlive the daemon.
+func (p *Principal) TempFile() (*os.File, error) {
+	file, err := os.CreateTemp(p.runtime.State.Dir, "upload")
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Remove(file.Name()); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}

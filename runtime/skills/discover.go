@@ -1,0 +1,239 @@
+package skills
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/hostfs"
+)
+
+// Bounds on one discovery.
+const (
+	storeDepth  = 6
+	scanDepth   = 2
+	maxPackages = 1000
+	maxEntries  = 10_000
+)
+
+const defaultEntry = "SKILL.md"
+
+var (
+	entryFiles      = []string{defaultEntry, "skill.md"}
+	pythonManifests = []string{"requirements.txt", "pyproject.toml", "setup.py", "setup.cfg"}
+)
+
+const pythonEnv = ".venv"
+
+// A folder is a place in the tenant root or the workspace.
+type folder struct {
+	tree     *os.Root
+	treePath string
+	dir      string // clean, and "." for the top
+}
+
+func (s *Store) folder(dir string) folder { return folder{s.root, s.places.Root, dir} }
+
+func (f folder) path() string { return path.Join(f.treePath, f.dir) }
+
+func (f folder) child(name string) folder { return folder{f.tree, f.treePath, path.Join(f.dir, name)} }
+
+// open returns a root that no link can leave, not even for another package.
+func (f folder) open() (*os.Root, error) { return hostfs.Descend(f.tree, f.dir) }
+
+// A pkg is a folder with an entry file, which may or may not load.
+type pkg struct {
+	folder
+	entry   string
+	updated time.Time
+}
+
+// discover searches breadth first. Past a limit it keeps what it has found, and logs that.
+func (s *Store) discover(ctx context.Context, start folder, depth int) (found []pkg, err error) {
+	room, cut := maxEntries, false
+	for level := []folder{start}; len(level) > 0; depth-- {
+		var next []folder
+		for _, f := range level {
+			if ctx.Err() != nil {
+				return nil, context.Cause(ctx)
+			}
+			p, entries, err := s.examine(f, depth > 0, room+1)
+			switch {
+			case err != nil && f == start:
+				return nil, err
+			case p != nil && len(found) == maxPackages:
+				cut = true
+			case p != nil:
+				found = append(found, *p)
+			case len(entries) > room:
+				entries, cut = entries[:room], true
+			}
+			room -= len(entries)
+			for _, entry := range entries {
+				if entry.IsDir() && !isStaged(f.child(entry.Name()).dir) {
+					next = append(next, f.child(entry.Name()))
+				}
+			}
+		}
+		level = next
+	}
+	if cut {
+		s.log.Warn("skills may be left out: the search reached a limit", "folder", start.path(), "max_packages", maxPackages, "max_entries", maxEntries)
+	}
+	return found, nil
+}
+
+// examine returns the package that f is, or else, with list, up to limit of its entries.
+func (s *Store) examine(f folder, list bool, limit int) (*pkg, []fs.DirEntry, error) {
+	root, err := f.open()
+	if err != nil {
+		return nil, nil, err
+	}
+	defer root.Close()
+	for _, entry := range entryFiles {
+		info, err := root.Lstat(entry)
+		if err != nil || info.IsDir() {
+			continue
+		}
+		if f == s.folder(".") {
+			s.log.Warn("entry file ignored: a skill needs a folder of its own", "file", f.child(entry).path())
+			continue
+		}
+		if target, err := root.Stat(entry); err == nil {
+			info = target
+		}
+		return &pkg{f, entry, info.ModTime()}, nil, nil
+	}
+	if !list {
+		return nil, nil, nil
+	}
+	entries, err := readDir(root, ".", limit)
+	return nil, entries, err
+}
+
+// readDir returns up to limit entries, in the order of their names.
+func readDir(root *os.Root, name string, limit int) ([]fs.DirEntry, error) {
+	dir, err := hostfs.OpenDir(root, name)
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	entries, err := dir.ReadDir(limit)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
+	return entries, nil
+}
+
+// readFile returns a regular file of at most [maxFileSize] bytes.
+func readFile(root *os.Root, name string) (content []byte, stat unix.Stat_t, err error) {
+	file, err := hostfs.OpenRegular(root, name)
+	if err != nil {
+		return nil, stat, err
+	}
+	defer file.Close()
+	if err = unix.Fstat(int(file.Fd()), &stat); err == nil && stat.Size <= maxFileSize {
+		content, err = io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	}
+	if stat.Size > maxFileSize || len(content) > maxFileSize {
+		return nil, stat, fmt.Errorf("%s exceeds %d bytes", name, maxFileSize)
+	}
+	return content, stat, err
+}
+
+func (p pkg) load() (*Skill, error) { return p.loadIf(func([]byte) bool { return true }) }
+
+// loadIf returns nil, unparsed, for an entry file that is not wanted.
+func (p pkg) loadIf(wanted func(content []byte) bool) (_ *Skill, err error) {
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("%s: %w", p.child(p.entry).path(), err)
+		}
+	}()
+	if !utf8.ValidString(p.dir) {
+		return nil, errors.New("the name of its folder is not UTF-8")
+	}
+	root, err := p.open()
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	content, stat, err := readFile(root, p.entry)
+	if err != nil || !wanted(content) {
+		return nil, err
+	}
+	document, err := parse(content, path.Base(p.path()))
+	if err != nil {
+		return nil, err
+	}
+	python := isPythonProject(func(name string, isDir bool) bool {
+		info, err := root.Stat(name)
+		return err == nil && info.IsDir() == isDir
+	})
+	return &Skill{document, p.path(), p.entry, python, time.Unix(stat.Ctim.Unix()), time.Unix(stat.Mtim.Unix())}, nil
+}
+
+func isPythonProject(has func(name string, isDir bool) bool) bool {
+	return has(pythonEnv, true) || slices.ContainsFunc(pythonManifests, func(name string) bool { return has(name, false) })
+}
+
+// A catalog is the packages of a store, latest change first.
+type catalog []pkg
+
+func (s *Store) catalog(ctx context.Context) (catalog, error) {
+	packages, err := s.discover(ctx, s.folder("."), storeDepth)
+	slices.SortStableFunc(packages, func(a, b pkg) int { return b.updated.Compare(a.updated) })
+	return packages, err
+}
+
+// find returns a nil skill if none has that name. It parses only the entry files that could.
+func (c catalog) find(name string) (pkg, *Skill) {
+	for _, p := range c {
+		skill, _ := p.loadIf(func(content []byte) bool { // a listing logs the failures
+			front, _, _ := split(content)
+			return strings.TrimSpace(path.Base(p.dir)) == name || mayDeclare(front, name)
+		})
+		if skill != nil && skill.Name == name {
+			return p, skill
+		}
+	}
+	return pkg{}, nil
+}
+
+// need is find for a skill that must exist.
+func (c catalog) need(name string) (pkg, *Skill, error) {
+	p, skill := c.find(name)
+	if skill == nil {
+		return p, nil, fmt.Errorf("skill %.80q not found", name)
+	}
+	return p, skill, nil
+}
+
+// checkFree refuses a name that is not valid, or is taken.
+func (c catalog) checkFree(name string) error {
+	var taken error
+	if p, skill := c.find(name); skill != nil {
+		taken = fmt.Errorf("skill %q already exists, in %s", name, p.path())
+	}
+	return cmp.Or(checkName(name), taken)
+}
+
+// checkRoom refuses packages that a discovery would not reach.
+func (c catalog) checkRoom(more int) error {
+	if len(c)+more > maxPackages {
+		return fmt.Errorf("a workspace can have at most %d skills", maxPackages)
+	}
+	return nil
+}

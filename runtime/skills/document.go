@@ -1,0 +1,193 @@
+package skills
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"go.yaml.in/yaml/v3"
+	textunicode "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+const (
+	fence          = "---"
+	maxNameLength  = 64
+	maxFrontMatter = 256 << 10 // its tree takes up to a hundred times that
+)
+
+// The keys of the front matter that the store knows.
+const (
+	keyName        = "name"
+	keyDisplayName = "display_name"
+	keyDescription = "description"
+)
+
+// A Document is what an entry file says.
+type Document struct {
+	Name, DisplayName, Description, Instructions string
+
+	front []*yaml.Node // keys and values in turn, as read; a rewrite keeps those that are not ours
+}
+
+func isNameRune(r rune) bool {
+	return unicode.IsLetter(r) || unicode.IsNumber(r) || r == '-' || r == '_'
+}
+
+func isWord(text string) bool {
+	return utf8.RuneCountInString(text) <= maxNameLength && !strings.ContainsFunc(text, func(r rune) bool { return !isNameRune(r) })
+}
+
+func checkName(name string) error {
+	if !isWord(name) || strings.Trim(name, "-_") == "" {
+		return fmt.Errorf("the name %.80q must be 1 to %d letters, digits, - or _, with at least one letter or digit", name, maxNameLength)
+	}
+	return nil
+}
+
+// split decodes an entry file. The front matter keeps all that is before it, so that YAML's line numbers are the file's.
+func split(content []byte) (front, body string, err error) {
+	content, _, err = transform.Bytes(textunicode.BOMOverride(transform.Nop), content)
+	if err != nil || !utf8.Valid(content) {
+		return "", "", errors.New("it is not UTF-8 text; save it as UTF-8")
+	}
+	text := strings.ReplaceAll(strings.ReplaceAll(string(content), "\r\n", "\n"), "\r", "\n")
+	offset, opened := 0, false
+	for line := range strings.Lines(text) {
+		switch trimmed := strings.TrimRightFunc(line, unicode.IsSpace); {
+		case trimmed == fence && opened:
+			return text[:offset], strings.TrimLeft(text[offset+len(line):], "\n"), nil
+		case trimmed == fence:
+			opened = true
+		case trimmed != "" && !opened:
+			return "", text, nil
+		}
+		offset += len(line)
+	}
+	return "", text, nil
+}
+
+// mayDeclare reports, at a fraction of a parse's cost, whether front matter could give that name:
+// it has to spell it as a word, or hide it behind an escape in double quotes.
+func mayDeclare(front, name string) bool {
+	for word := range strings.FieldsFuncSeq(front, func(r rune) bool { return !isNameRune(r) }) {
+		if word == name {
+			return true
+		}
+	}
+	return strings.Contains(front, `\`) && strings.Contains(front, `"`)
+}
+
+// parse reads an entry file. Without a name of its own, the skill has that of its folder.
+func parse(content []byte, folder string) (Document, error) {
+	front, body, err := split(content)
+	if err != nil {
+		return Document{}, err
+	}
+	if len(front) > maxFrontMatter {
+		return Document{}, fmt.Errorf("its front matter exceeds %d bytes", maxFrontMatter)
+	}
+	var tree yaml.Node
+	if err := yaml.Unmarshal([]byte(front), &tree); err != nil {
+		return Document{}, fmt.Errorf("%s (in the front matter; put a value that has \": \" or starts with a symbol in quotes)", strings.TrimPrefix(err.Error(), "yaml: "))
+	}
+	d := Document{Instructions: body}
+	if len(tree.Content) > 0 && tree.Content[0].Kind == yaml.MappingNode {
+		d.front = tree.Content[0].Content
+	}
+	d.Name = cmp.Or(d.text(keyName), strings.TrimSpace(folder))
+	d.DisplayName = cmp.Or(d.text(keyDisplayName), d.Name)
+	d.Description = d.text(keyDescription)
+	return d, checkName(d.Name)
+}
+
+// lookUp returns the last key of that name, and its value.
+func (d *Document) lookUp(name string) (key, value *yaml.Node) {
+	for pair := range slices.Chunk(d.front, 2) {
+		if pair[0].Value == name {
+			key, value = pair[0], cmp.Or(pair[1].Alias, pair[1])
+		}
+	}
+	return key, value
+}
+
+// text returns a key's value as written, or "" for one that YAML 1.1 takes for null, false or zero.
+func (d *Document) text(name string) string {
+	switch _, value := d.lookUp(name); {
+	case value == nil, value.Kind != yaml.ScalarNode && len(value.Content) == 0:
+		return ""
+	case value.Kind != yaml.ScalarNode:
+		written, _ := yaml.Marshal(value) // it has just been parsed
+		return strings.TrimSpace(string(written))
+	case value.Style == 0 && isAnyOf(value.Value, "~", "null", "false", "no", "off", "0", "0.0"):
+		return ""
+	default:
+		return strings.TrimSpace(value.Value)
+	}
+}
+
+func isAnyOf(text string, words ...string) bool { return slices.Contains(words, strings.ToLower(text)) }
+
+// render returns the entry file of d, which is certain to load.
+func (d *Document) render() ([]byte, error) {
+	mapping := &yaml.Node{Kind: yaml.MappingNode}
+	for _, field := range [][2]string{{keyName, d.Name}, {keyDisplayName, d.DisplayName}, {keyDescription, d.Description}} {
+		if text := strings.TrimSpace(field[1]); text != "" {
+			key, _ := d.lookUp(field[0]) // for the comment above it
+			mapping.Content = append(mapping.Content, cmp.Or(key, scalar(field[0])), scalar(text))
+		}
+	}
+	for pair := range slices.Chunk(d.front, 2) {
+		if key := pair[0].Value; key != keyName && key != keyDisplayName && key != keyDescription {
+			mapping.Content = append(mapping.Content, pair...)
+		}
+	}
+	mend(mapping, map[*yaml.Node]bool{})
+	content := bytes.NewBufferString(fence + "\n")
+	encoder := yaml.NewEncoder(content)
+	encoder.SetIndent(2)
+	if err := cmp.Or(encoder.Encode(mapping), encoder.Close()); err != nil {
+		return nil, err
+	}
+	content.WriteString(fence + "\n\n" + d.Instructions)
+	if content.Len() > maxFileSize {
+		return nil, fmt.Errorf("the entry file would exceed %d bytes", maxFileSize)
+	}
+	if _, err := parse(content.Bytes(), ""); err != nil {
+		return nil, fmt.Errorf("the entry file would not load: %w", err)
+	}
+	return content.Bytes(), nil
+}
+
+// scalar quotes whatever a YAML 1.1 parser might not read back as the same text.
+func scalar(text string) *yaml.Node {
+	node := &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: text}
+	first, _ := utf8.DecodeRuneInString(text)
+	if !unicode.IsLetter(first) || isAnyOf(text, "y", "n", "yes", "no", "on", "off", "true", "false", "null") ||
+		strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+		node.Style = yaml.DoubleQuotedStyle
+	}
+	return node
+}
+
+// mend fills in aliases whose anchor went with a replaced value, and keeps a value from looking like a fence.
+func mend(node *yaml.Node, seen map[*yaml.Node]bool) {
+	if target := node.Alias; target != nil && !seen[target] {
+		*node, seen[target] = *target, true
+	}
+	if seen[node] {
+		return
+	}
+	seen[node] = true
+	if node.Kind == yaml.ScalarNode && strings.Contains(node.Value, fence) {
+		node.Style = yaml.DoubleQuotedStyle
+	}
+	for _, child := range node.Content {
+		mend(child, seen)
+	}
+}

@@ -1,0 +1,173 @@
+package skills
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+)
+
+// Fields are what a client gives of a skill. Nil is absent.
+type Fields struct {
+	Name                                   string
+	DisplayName, Description, Instructions *string
+	PackageRoot                            string
+}
+
+// over returns d with the fields that are given. Blank ones count only if they may clear.
+func (f Fields) over(d Document, mayClear bool) *Document {
+	for field, given := range map[*string]*string{&d.DisplayName: f.DisplayName, &d.Description: f.Description, &d.Instructions: f.Instructions} {
+		if given != nil && (mayClear || strings.TrimSpace(*given) != "") {
+			*field = *given
+		}
+	}
+	d.Name = cmp.Or(f.Name, d.Name)
+	return &d
+}
+
+// Create makes a skill. With a package root it adopts that package where it
+// lies in the store, or copies it from the workspace.
+func (s *Store) Create(ctx context.Context, fields Fields) (*Skill, error) {
+	return change(ctx, s, func(packages catalog) (*Skill, error) {
+		if err := packages.checkFree(fields.Name); err != nil {
+			return nil, err
+		}
+		if fields.PackageRoot == "" {
+			return s.createAnew(ctx, packages, fields.over(Document{}, true))
+		}
+		source, release, err := s.locate(fields.PackageRoot)
+		if err != nil {
+			return nil, fmt.Errorf("package_root: %w", err)
+		}
+		defer release()
+		if source.tree == s.root {
+			return s.adopt(ctx, packages, source, fields)
+		}
+		p, skill, err := s.solePackage(ctx, source)
+		if err != nil {
+			return nil, err
+		}
+		return s.addOne(ctx, packages, fields.over(skill.Document, false), p.entry, func(d *draft) error { return copyPackage(ctx, p, d) })
+	})
+}
+
+func (s *Store) createAnew(ctx context.Context, packages catalog, document *Document) (*Skill, error) {
+	target := s.folder(document.Name)
+	if _, err := s.root.Lstat(target.dir); errors.Is(err, fs.ErrNotExist) {
+		return s.addOne(ctx, packages, document, defaultEntry, func(*draft) error { return nil })
+	}
+	// The folder is there already. It will do, unless that costs another skill.
+	for _, p := range packages {
+		if strings.HasPrefix(p.dir, target.dir+"/") {
+			return nil, fmt.Errorf("%s already holds the package %s", target.path(), p.dir)
+		}
+		if p.folder != target {
+			continue
+		}
+		if other, err := p.load(); err == nil {
+			return nil, fmt.Errorf("%s already holds the skill %q", target.path(), other.Name)
+		}
+		// No action can reach a package that does not load, so this is the way to repair one.
+		entry := p.child(p.entry).dir
+		if _, err := document.render(); err != nil {
+			return nil, err
+		}
+		if err := s.root.Rename(entry, entry+".broken"); err != nil {
+			return nil, err
+		}
+		return s.rewrite(ctx, p, document)
+	}
+	if err := packages.checkRoom(1); err != nil {
+		return nil, err
+	}
+	return s.rewrite(ctx, pkg{folder: target, entry: defaultEntry}, document)
+}
+
+// addOne makes the package named after document, of its entry file and what fill adds.
+func (s *Store) addOne(ctx context.Context, packages catalog, document *Document, entry string, fill func(*draft) error) (*Skill, error) {
+	content, err := document.render()
+	if err := cmp.Or(err, packages.checkRoom(1)); err != nil {
+		return nil, err
+	}
+	added, err := s.add(ctx, addition{document.Name, entry, func(d *draft) error {
+		if err := d.addFile(entry, bytes.NewReader(content), false); err != nil {
+			return err
+		}
+		return fill(d)
+	}})
+	if err != nil {
+		return nil, err
+	}
+	return added[0], nil
+}
+
+func (s *Store) adopt(ctx context.Context, packages catalog, source folder, fields Fields) (*Skill, error) {
+	i := slices.IndexFunc(packages, func(p pkg) bool { return p.folder == source })
+	if i < 0 {
+		return nil, fmt.Errorf("package_root: %s is not a package of the store: a folder of its own with a %s", source.path(), defaultEntry)
+	}
+	skill, err := packages[i].load()
+	if err != nil {
+		return nil, err
+	}
+	return s.rewrite(ctx, packages[i], fields.over(skill.Document, false))
+}
+
+func (s *Store) rewrite(ctx context.Context, p pkg, document *Document) (*Skill, error) {
+	content, err := document.render()
+	if err == nil {
+		err = s.replaceFile(ctx, p.folder, p.entry, string(content))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return p.load()
+}
+
+// Update rewrites a skill's entry file. It can change neither the name nor the place.
+func (s *Store) Update(ctx context.Context, name string, fields Fields) (*Skill, error) {
+	return change(ctx, s, func(packages catalog) (*Skill, error) {
+		p, skill, err := packages.need(name)
+		if err != nil {
+			return nil, err
+		}
+		if fields.Name != "" && fields.Name != name {
+			return nil, errors.New("a skill cannot be renamed")
+		}
+		if fields.PackageRoot != "" && s.resolve(fields.PackageRoot) != p.path() {
+			return nil, errors.New("a skill's package_root cannot be changed")
+		}
+		return s.rewrite(ctx, p, fields.over(skill.Document, true))
+	})
+}
+
+// Delete removes a skill's package, and the folders above it that are then empty.
+func (s *Store) Delete(ctx context.Context, name string) error {
+	_, err := change(ctx, s, func(packages catalog) (*Skill, error) {
+		p, skill, err := packages.need(name)
+		if err != nil {
+			return nil, err
+		}
+		// It goes in one step, or a crash would leave a skill that lacks files. This needs no free space.
+		staged := stagedName()
+		if root, err := p.open(); err == nil {
+			_, _ = root.Chmod(".", 0o755), root.Close() // moving a folder takes leave to write it
+		}
+		if err := s.root.Rename(p.dir, staged); err != nil {
+			return nil, err
+		}
+		for dir := path.Dir(p.dir); dir != "." && s.root.Remove(dir) == nil; {
+			dir = path.Dir(dir)
+		}
+		if err := cmp.Or(s.top.Sync(), s.remove(ctx, staged)); err != nil {
+			return nil, fmt.Errorf("skill %q is no longer listed, but files of it remain in %s: %w", name, s.places.Root, err)
+		}
+		return skill, nil
+	})
+	return err
+}

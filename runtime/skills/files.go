@@ -1,0 +1,122 @@
+package skills
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"unicode/utf8"
+)
+
+const (
+	maxListed = 1000
+	maxPath   = 4096
+)
+
+// A File is an entry of a package's folder. A link is shown as an empty file, whatever it leads to.
+type File struct {
+	Path  string // from the package's top
+	IsDir bool
+	Size  int64
+}
+
+// A Folder is one level of a package.
+type Folder struct {
+	Path      string
+	Files     []File
+	Truncated bool
+}
+
+// A Text is a file of a package.
+type Text struct{ Path, Content string }
+
+func cleanPath(name string) (string, error) {
+	clean := path.Clean(strings.TrimSpace(name))
+	if len(clean) > maxPath || strings.Count(clean, "/") >= maxPackageDepth {
+		return "", fmt.Errorf("a path may have %d bytes and %d elements", maxPath, maxPackageDepth)
+	}
+	if !filepath.IsLocal(clean) {
+		return "", fmt.Errorf("the path %q must be relative, and stay in the package", name)
+	}
+	return clean, nil
+}
+
+// inPackage runs action on a clean path in a skill's package.
+func inPackage[T any](ctx context.Context, s *Store, skill, name string, action func(root *os.Root, name string) (*T, error)) (*T, error) {
+	return read(s, func() (*T, error) {
+		name, err := cleanPath(name)
+		if err != nil {
+			return nil, err
+		}
+		packages, err := s.catalog(ctx)
+		if err != nil {
+			return nil, err
+		}
+		p, _, err := packages.need(skill)
+		if err != nil {
+			return nil, err
+		}
+		root, err := p.open()
+		if err != nil {
+			return nil, err
+		}
+		defer root.Close()
+		return action(root, name)
+	})
+}
+
+// ListFiles returns up to limit entries of a folder of a skill. Those that start with a dot need hidden.
+func (s *Store) ListFiles(ctx context.Context, skill, dir string, hidden bool, limit int) (*Folder, error) {
+	return inPackage(ctx, s, skill, dir, func(root *os.Root, dir string) (*Folder, error) {
+		entries, err := readDir(root, dir, maxEntries+1)
+		if len(entries) > maxEntries {
+			return nil, fmt.Errorf("%s has more than %d entries", dir, maxEntries)
+		}
+		listed := &Folder{Path: dir}
+		for _, entry := range entries {
+			if !hidden && strings.HasPrefix(entry.Name(), ".") {
+				continue
+			}
+			if listed.Truncated = len(listed.Files) >= min(limit, maxListed); listed.Truncated {
+				break
+			}
+			file := File{Path: path.Join(dir, entry.Name()), IsDir: entry.IsDir()}
+			if info, err := root.Lstat(file.Path); err == nil && info.Mode().IsRegular() {
+				file.Size = info.Size()
+			}
+			listed.Files = append(listed.Files, file)
+		}
+		return listed, err
+	})
+}
+
+// ReadFile returns a regular file of UTF-8 text, unchanged.
+func (s *Store) ReadFile(ctx context.Context, skill, name string) (*Text, error) {
+	return inPackage(ctx, s, skill, name, func(root *os.Root, name string) (*Text, error) {
+		content, _, err := readFile(root, name)
+		if !utf8.Valid(content) {
+			return nil, fmt.Errorf("%s is not UTF-8 text", name)
+		}
+		return &Text{name, string(content)}, err
+	})
+}
+
+// WriteFile makes or replaces a file of a skill, and returns its clean path.
+func (s *Store) WriteFile(ctx context.Context, skill, name, content string) (string, error) {
+	return change(ctx, s, func(packages catalog) (string, error) {
+		name, err := cleanPath(name)
+		if err != nil {
+			return "", err
+		}
+		if len(content) > maxFileSize {
+			return "", fmt.Errorf("the content exceeds %d bytes", maxFileSize)
+		}
+		p, _, err := packages.need(skill)
+		if err != nil {
+			return "", err
+		}
+		return name, s.replaceFile(ctx, p.folder, name, content)
+	})
+}
