@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -17,7 +18,7 @@ func (w *Workspace) skillsDir() string {
 
 // openSkills is the one way to the tenant root.
 func (w *Workspace) openSkills(ctx context.Context) (store *skills.Store, release func(), err error) {
-	if err := context.Cause(ctx); err != nil {
+	if err := cmp.Or(context.Cause(w.ctx), context.Cause(ctx)); err != nil {
 		return nil, nil, err
 	}
 	p, namespace := w.principal, w.scope.Namespace()

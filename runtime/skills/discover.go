@@ -185,6 +185,14 @@ func (p pkg) loadIf(wanted func(content []byte) bool) (_ *Skill, err error) {
 	return &Skill{document, p.path(), p.entry, python, time.Unix(stat.Ctim.Unix()), time.Unix(stat.Mtim.Unix())}, nil
 }
 
+// mayBe wants an entry file that could give p that name.
+func (p pkg) mayBe(name string) func(content []byte) bool {
+	return func(content []byte) bool {
+		front, _, _ := split(content)
+		return strings.TrimSpace(path.Base(p.dir)) == name || mayDeclare(front, name)
+	}
+}
+
 func isPythonProject(has func(name string, isDir bool) bool) bool {
 	return has(pythonEnv, true) || slices.ContainsFunc(pythonManifests, func(name string) bool { return has(name, false) })
 }
@@ -201,10 +209,7 @@ func (s *Store) catalog(ctx context.Context) (catalog, error) {
 // find returns a nil skill if none has that name. It parses only the entry files that could.
 func (c catalog) find(name string) (pkg, *Skill) {
 	for _, p := range c {
-		skill, _ := p.loadIf(func(content []byte) bool { // a listing logs the failures
-			front, _, _ := split(content)
-			return strings.TrimSpace(path.Base(p.dir)) == name || mayDeclare(front, name)
-		})
+		skill, _ := p.loadIf(p.mayBe(name)) // a listing logs the failures
 		if skill != nil && skill.Name == name {
 			return p, skill
 		}

@@ -54,8 +54,7 @@ func (s *Store) locate(name string) (f folder, release func(), err error) {
 			return s.folder(dir), func() {}, nil
 		}
 	}
-	// The workspace itself may not be a link: that could lead to another tenant's.
-	workspace := filepath.Join(hostfs.ResolveSetting(filepath.Dir(s.places.Workspace)), filepath.Base(s.places.Workspace))
+	workspace := s.resolve(s.places.Workspace)
 	if !box.Within(resolved, workspace) {
 		return f, nil, fmt.Errorf("%.300q is outside this workspace (%s) and its skills (%s)", name, workspace, s.places.Root)
 	}
