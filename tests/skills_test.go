@@ -128,7 +128,7 @@ func TestACrashLeavesNoHalfMadeSkill(t *testing.T) {
 		}
 	}
 	d.kill()
-	<-done
+	t.Log("the install ended with:", <-done)
 
 	d = startDaemon(t, d.setting)
 	d.must("box_list_skills", fields{}, nil)
