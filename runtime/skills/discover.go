@@ -110,8 +110,10 @@ func (s *Store) examine(f folder, list bool, limit int) (*pkg, []fs.DirEntry, er
 			s.log.Warn("entry file ignored: a skill needs a folder of its own", "file", f.child(entry).path())
 			continue
 		}
-		if target, err := root.Stat(entry); err == nil {
-			info = target
+		if !info.Mode().IsRegular() {
+			if target, err := root.Stat(entry); err == nil {
+				info = target
+			}
 		}
 		return &pkg{f, entry, info.ModTime()}, nil, nil
 	}

@@ -1,5 +1,0 @@
-package runtime
-
-import "context"
-
-func (w *Workspace) skillRoot(context.Context, string) (string, error) { return "", errNotManaged }
