@@ -18,6 +18,10 @@ from types import SimpleNamespace
 
 import langbot
 import yaml
+
+# The skill service imports this for a type's name alone, and it would load every platform's and model's SDK.
+sys.modules["langbot.pkg.core.app"] = SimpleNamespace(Application=SimpleNamespace)
+
 from langbot.pkg.api.http.context import ExecutionContext
 from langbot.pkg.api.http.service.skill import SkillService
 from langbot.pkg.box.service import BoxService
