@@ -77,6 +77,7 @@ func FuzzEntryFile(f *testing.F) {
 		if front, _, _ := split(content); d.Name != "folder" && !mayDeclare(front, d.Name) {
 			t.Errorf("a look-up would miss %q", d.Name)
 		}
+		d.Instructions = strings.TrimLeft(d.Instructions, "\n") // as below any front matter
 		want := said(d)
 		if content, err = d.render(); err != nil {
 			return // a refusal loses nothing
