@@ -55,11 +55,11 @@ func TestConfigureReplacesTopLevelKeysOrNothing(t *testing.T) {
 
 func TestABadFirstConfigFailsClosed(t *testing.T) {
 	f := newFixture(t)
-	p := f.principal.runtime.NewPrincipal(f.principal.identity, config.Sections{"admission": []byte(`{"required": true}`)})
+	p := f.principal.runtime.NewPrincipal(f.principal.identity, config.Sections{"limits": []byte(`{"max_sessions": -1}`)})
 	defer p.Close()
-	expect.Mentions(t, p.Backend(t.Context()).Err, "managed mode is not supported")
-	expect.Mentions(t, p.Configure(nil), "managed mode is not supported")
-	expect.NoError(t, p.Configure(config.Sections{"admission": []byte(`{}`)}))
+	expect.Mentions(t, p.Backend(t.Context()).Err, "limits.max_sessions")
+	expect.Mentions(t, p.Configure(nil), "limits.max_sessions")
+	expect.NoError(t, p.Configure(config.Sections{"limits": []byte(`{}`)}))
 	expect.NoError(t, p.Backend(t.Context()).Err)
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 
@@ -23,11 +24,26 @@ func (w *Workspace) openSkills(ctx context.Context) (store *skills.Store, releas
 	}
 	p, namespace := w.principal, w.scope.Namespace()
 	c := p.Config()
-	places := skills.Places{Root: w.skillsDir(), Workspace: filepath.Join(c.DefaultWorkspace, "tenants", namespace), Workdir: p.identity.Workdir}
-	if store, err = skills.Open(p.host(c), places, p.runtime.Log.With("workspace", namespace)); err != nil {
+	places, limitMB := skills.Places{Root: w.skillsDir(), Workspace: w.tenantDir(c), Workdir: p.identity.Workdir}, 0
+	if c.Admission.Required {
+		limitMB = int(p.runtime.Operator.Storage.SkillsMB)
+	}
+	root, quota, err := p.runtime.Storage.hold(p.host(c), places.Root, limitMB)
+	if err != nil {
+		return nil, nil, fmt.Errorf("local.skills_root %w", err)
+	}
+	defer root.Close()
+	if err = p.runtime.Storage.require(c, "the workspace's skills", quota); err == nil {
+		store, err = skills.Open(p.host(c), places, p.runtime.Log.With("workspace", namespace))
+	}
+	if err != nil {
+		quota.Release()
 		return nil, nil, err
 	}
-	return store, func() { _ = store.Close() }, nil
+	return store, func() {
+		_ = store.Close()
+		quota.Release()
+	}, nil
 }
 
 // WithSkills lends use the workspace's skills. Its context also ends with the generation.

@@ -32,7 +32,8 @@ func TestDefaultsAndPaths(t *testing.T) {
 	expect.NoError(t, err)
 	expect.Equal(t, "the config", c, &Box{
 		Enabled: true, Backend: box.Local, Profile: "default", Image: box.DefaultImage, LimitContainers: true,
-		HostRoot: "/bot/data/box", DefaultWorkspace: "/bot/data/box/default", MountRoots: []string{"/bot/data/box"},
+		HostRoot: "/bot/data/box", DefaultWorkspace: "/bot/data/box/default", SkillsRoot: "/bot/data/box/skills", MountRoots: []string{"/bot/data/box"},
+		Admission: Admission{Policy: defaultPolicy()},
 		Limits: Limits{Caps{64, 64, 256, 100_000, 20 << 20}, 300},
 	})
 	c, err = parse(t, `{"backend": " Containerd", "docker": {"cpu_limit_enabled": "False"}, "limits": {"max_sessions": "0"},
@@ -53,7 +54,6 @@ func TestABadValueNamesItsKey(t *testing.T) {
 		`{"local": {"host_root": ["a"]}}`:            "local.host_root must be text",
 		`{"local": {"allowed_mount_roots": [{}]}}`:   "local.allowed_mount_roots must be a list",
 		`{"local": {"workspace_quota_mb": -1}}`:      "local.workspace_quota_mb",
-		`{"admission": {"required": "true"}}`:        "managed mode is not supported",
 	} {
 		_, err := parse(t, text)
 		expect.Mentions(t, err, says)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"runtime"
 	"runtime/debug"
 
 	"golang.org/x/sys/unix"
@@ -29,7 +30,7 @@ func chmodDir(parent int, name string, mode uint32) error {
 // As runs do with user's rights over files. Goroutines that do starts have the daemon's.
 func As(user box.User, do func() error) error {
 	if user.UID == os.Geteuid() && user.GID == os.Getegid() {
-		return do()
+		return withinQuota(do)
 	}
 	// A panic belongs to the caller's goroutine, where it costs one request and not the daemon.
 	var fault string
@@ -51,6 +52,25 @@ func As(user box.User, do func() error) error {
 		if now, _ := unix.SetfsuidRetUid(-1); now != user.UID {
 			return fmt.Errorf("act as user %d: %w", user.UID, unix.EPERM)
 		}
-		return do()
+		return withinQuota(do)
 	})
+}
+
+// withinQuota runs do without the capability by which root writes past a disk quota.
+func withinQuota(do func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var before [2]unix.CapUserData
+	if err := unix.Capget(header, &before[0]); err != nil {
+		return os.NewSyscallError("capget", err)
+	}
+	if less := before; less[0].Effective&(1<<unix.CAP_SYS_RESOURCE) != 0 {
+		less[0].Effective &^= 1 << unix.CAP_SYS_RESOURCE
+		if err := unix.Capset(header, &less[0]); err != nil {
+			return os.NewSyscallError("capset", err)
+		}
+		defer unix.Capset(header, &before[0]) //nolint:errcheck // it is still permitted
+	}
+	return do()
 }
