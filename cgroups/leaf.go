@@ -6,7 +6,6 @@ import (
 	"context"
 	"slices"
 	"syscall"
-	"time"
 
 	"langbox/box"
 	"langbox/internal/fds"
@@ -74,11 +73,7 @@ func (l *Leaf) Usage() (usage box.Usage) {
 	} else if ok {
 		usage.PeakMemory, oomKills = f.number("memory.max_usage_in_bytes", ""), f.number("memory.oom_control", "oom_kill")
 	}
-	if f, ok := l.with(cpuacct); ok {
-		usage.CPUTime = time.Duration(f.number("cpuacct.usage", ""))
-	} else if l.Exists() && l.group[0].V2 {
-		usage.CPUTime = time.Duration(l.group[0].number("cpu.stat", "usage_usec")) * time.Microsecond
-	}
+	usage.CPUTime = l.cpuTime()
 	// Kernels differ on whether a refused fork counts where it was tried or where the limit is.
 	if f, ok := l.with(pids); ok {
 		refusedForks = f.number("pids.events", "max")

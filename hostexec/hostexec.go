@@ -11,16 +11,18 @@ import (
 	"path/filepath"
 
 	"langbox/box"
+	"langbox/internal/hostfs"
 	"langbox/internal/proc"
 )
 
-// inherited are the only variables of the daemon's that a command gets.
+// inherited are the only variables of the client's that a command gets.
 var inherited = []string{"PATH", "LANG", "LC_ALL", "LC_CTYPE", "TERM"}
 
 // A Backend runs commands on the host.
 type Backend struct {
-	start func(ctx context.Context, plan *box.Plan, env []string) (box.Sandbox, error)
-	probe func(context.Context) (box.Abilities, error)
+	start  func(ctx context.Context, plan *box.Plan, env []string) (box.Sandbox, error)
+	probe  func(context.Context) (box.Abilities, error)
+	client []string // its environment
 }
 
 // Family implements [box.Backend].
@@ -35,13 +37,18 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) { return b.p
 // Close implements [box.Backend].
 func (b *Backend) Close(context.Context) error { return nil }
 
+// Inherit implements [box.Inheritor].
+func (b *Backend) Inherit(env []string) box.Backend {
+	return &Backend{start: b.start, probe: b.probe, client: env}
+}
+
 // Create implements [box.Backend].
 func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
 	paths, err := newTranslator(plan)
 	if err != nil {
 		return nil, err
 	}
-	env, err := furnish(plan, paths)
+	env, err := furnish(plan, paths, b.client)
 	if err != nil {
 		return nil, errors.Join(err, paths.close())
 	}
@@ -49,35 +56,39 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	if err != nil {
 		return nil, errors.Join(err, paths.close())
 	}
-	return &sandbox{inner, paths}, nil
+	return &sandbox{inner, plan.Owner, paths}, nil
 }
 
 // furnish makes the session's own folders, and returns its environment.
-func furnish(plan *box.Plan, paths *translator) ([]string, error) {
+func furnish(plan *box.Plan, paths *translator, client []string) ([]string, error) {
 	home, tmp, bin := filepath.Join(paths.dir, "home"), filepath.Join(paths.dir, "tmp"), filepath.Join(paths.dir, "bin")
 	for _, dir := range []string{home, tmp, bin} {
 		if err := cmp.Or(os.Mkdir(dir, 0o700), os.Chown(dir, plan.Owner.UID, plan.Owner.GID)); err != nil {
 			return nil, err
 		}
 	}
-	profile := filepath.Join(home, ".profile")
-	if err := cmp.Or(os.WriteFile(profile, []byte(proc.RestorePath), 0o600), os.Chown(profile, plan.Owner.UID, plan.Owner.GID)); err != nil {
-		return nil, err
-	}
-	// LangBot's file tools call it `python`.
-	if python, err := exec.LookPath("python3"); err == nil {
-		if err := os.Symlink(python, filepath.Join(bin, "python")); err != nil {
-			return nil, err
+	search := cmp.Or(box.Getenv(client, "PATH"), "/usr/local/bin:/usr/bin:/bin")
+	// The folders are the owner's by now, and so is the PATH.
+	err := hostfs.As(plan.Owner, func() error {
+		// LangBot's file tools call it `python`.
+		if python := lookPath(search, "python3"); python != "" {
+			if err := os.Symlink(python, filepath.Join(bin, "python")); err != nil {
+				return err
+			}
 		}
+		return os.WriteFile(filepath.Join(home, ".profile"), []byte(proc.RestorePath), 0o600)
+	})
+	if err != nil {
+		return nil, err
 	}
 	env := []string{"HOME=" + home, "TMPDIR=" + tmp, proc.PathVariable + "="}
 	if len(plan.Binds) > 0 {
 		env = append(env, "LANGBOT_BOX_WORKSPACE="+plan.Binds[0].Source.Name())
 	}
 	for _, name := range inherited {
-		value := os.Getenv(name)
+		value := box.Getenv(client, name)
 		if name == "PATH" {
-			value = cmp.Or(value, "/usr/local/bin:/usr/bin:/bin") + ":" + bin
+			value = search + ":" + bin
 		}
 		if value != "" {
 			env = append(env, name+"="+value)
@@ -86,8 +97,18 @@ func furnish(plan *box.Plan, paths *translator) ([]string, error) {
 	return env, nil
 }
 
+func lookPath(search, name string) string {
+	for _, dir := range filepath.SplitList(search) {
+		if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil && filepath.IsAbs(dir) {
+			return path
+		}
+	}
+	return ""
+}
+
 type sandbox struct {
 	box.Sandbox
+	owner box.User
 	paths *translator
 }
 
@@ -97,12 +118,18 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	for _, arg := range cmd.Args {
 		translated.Args = append(translated.Args, s.paths.rewrite(arg))
 	}
-	var err error
-	if translated.Dir, err = s.paths.directory(cmd.Dir); err != nil {
+	// Links in it are followed, and what is found shows in the error.
+	err := hostfs.As(s.owner, func() (err error) {
+		translated.Dir, err = s.paths.directory(cmd.Dir)
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
 	return s.Sandbox.Start(ctx, &translated)
 }
+
+func (s *sandbox) Load() box.Load { return box.LoadOf(s.Sandbox) }
 
 func (s *sandbox) Close(ctx context.Context) error {
 	return errors.Join(s.Sandbox.Close(ctx), s.paths.close())

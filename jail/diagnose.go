@@ -32,8 +32,8 @@ func diagnose(err error, root fs.FS, privileged bool) error {
 	case !privileged && is("proc/sys/kernel/unprivileged_userns_clone", "0"):
 		fix = "user namespaces are for root only: run `sysctl -w kernel.unprivileged_userns_clone=1`, or run langbox as root"
 	case !privileged && is("proc/sys/kernel/apparmor_restrict_unprivileged_userns", "1"):
-		fix = "AppArmor forbids user namespaces: run `sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`, " +
-			"give langbox an AppArmor profile with the `userns` rule, or run it as root"
+		fix = "AppArmor forbids user namespaces: install the langbox package, which has a profile for /usr/bin/langbox, " +
+			"run `sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`, or run langbox as root"
 	case says(syscall.EPERM) && (exists(".dockerenv") || exists("run/.containerenv")):
 		fix = "in a container, langbox needs --privileged, or else --security-opt seccomp=unconfined, apparmor=unconfined and systempaths=unconfined"
 	default:

@@ -26,13 +26,13 @@ const (
 func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
 	generation, err := strconv.Atoi(strings.TrimSpace(r.Header.Get(headerGeneration)))
 	if err != nil || !s.authenticate(r, false) {
-		unauthorized(w)
+		Refuse(s.runtime, w)
 		return
 	}
 	scope := runtime.Scope{Instance: s.trustedInstance(), Workspace: strings.TrimSpace(r.Header.Get(headerWorkspace)), Generation: generation}
 	process, err := s.principal.FindProcess(scope, r.PathValue("session"), cmp.Or(r.PathValue("process"), defaultProcess))
 	if errors.Is(err, box.ErrForbidden) {
-		unauthorized(w)
+		Refuse(s.runtime, w)
 		return
 	}
 	if err != nil {

@@ -22,6 +22,7 @@ import (
 	"github.com/coder/websocket"
 	"golang.org/x/net/netutil"
 
+	"langbox/box"
 	"langbox/rpc/wire"
 	"langbox/runtime"
 )
@@ -50,7 +51,7 @@ type Credentials struct {
 // Validate reports whether the credentials have a usable form.
 func (c Credentials) Validate() error {
 	if c.Token != "" && (len(c.Token) < minTokenLength || strings.ContainsFunc(c.Token, unicode.IsSpace)) {
-		return errors.New("LANGBOT_BOX_CONTROL_TOKEN must have at least 32 characters and no white space")
+		return errors.New("the token (LANGBOT_BOX_CONTROL_TOKEN) must have at least 32 characters and no white space")
 	}
 	if c.Instance != "" && !instanceForm.MatchString(c.Instance) {
 		return errors.New("LANGBOT_BOX_TRUSTED_INSTANCE_UUID must match " + instanceForm.String())
@@ -60,6 +61,7 @@ func (c Credentials) Validate() error {
 
 // A Server serves one principal, over any number of connections.
 type Server struct {
+	runtime   *runtime.Runtime
 	principal *runtime.Principal
 	idleTTL   time.Duration
 	log       *slog.Logger
@@ -71,7 +73,7 @@ type Server struct {
 
 // NewServer returns the server of a principal of r.
 func NewServer(r *runtime.Runtime, principal *runtime.Principal, credentials Credentials) *Server {
-	return &Server{principal: principal, idleTTL: r.IdleTTL, log: r.Log, token: credentials.Token, instance: credentials.Instance}
+	return &Server{runtime: r, principal: principal, idleTTL: r.IdleTTL, log: r.Log, token: credentials.Token, instance: credentials.Instance}
 }
 
 // ServeStdio takes control from a pair of pipes, and returns when in ends.
@@ -85,18 +87,41 @@ func (s *Server) ServeStdio(ctx context.Context, in io.Reader, out io.Writer) er
 
 // ServeTCP serves control, relays and probes until ctx ends.
 func (s *Server) ServeTCP(ctx context.Context, listener net.Listener) error {
-	mux := http.NewServeMux()
+	return Serve(ctx, listener, s.Handler(), s.log)
+}
+
+// Handler serves control, relays and probes.
+func (s *Server) Handler() http.Handler {
+	mux := s.relayRoutes()
 	mux.HandleFunc("GET /rpc/ws", s.serveControl)
-	mux.HandleFunc("GET /v1/sessions/{session}/managed-process/ws", s.serveRelay)
-	mux.HandleFunc("GET /v1/sessions/{session}/managed-process/{process}/ws", s.serveRelay)
 	mux.HandleFunc("GET /healthz", s.serveHealth)
 	mux.HandleFunc("GET /readyz", s.serveReadiness)
+	mux.HandleFunc("GET /metrics", s.serveMetrics)
+	return mux
+}
+
+// Relays serves relays, and leaves all else to rest.
+func (s *Server) Relays(rest http.Handler) http.Handler {
+	mux := s.relayRoutes()
+	mux.Handle("/", rest)
+	return mux
+}
+
+func (s *Server) relayRoutes() *http.ServeMux {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /v1/sessions/{session}/managed-process/ws", s.serveRelay)
+	mux.HandleFunc("GET /v1/sessions/{session}/managed-process/{process}/ws", s.serveRelay)
+	return mux
+}
+
+// Serve serves HTTP, with bounds on what clients can hold, until ctx ends.
+func Serve(ctx context.Context, listener net.Listener, handler http.Handler, log *slog.Logger) error {
 	server := &http.Server{
-		Handler:           mux,
+		Handler:           handler,
 		ReadHeaderTimeout: 10 * time.Second,
 		IdleTimeout:       time.Minute,
 		MaxHeaderBytes:    64 << 10,
-		ErrorLog:          slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
+		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 		BaseContext:       func(net.Listener) context.Context { return ctx },
 	}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
@@ -108,7 +133,7 @@ func (s *Server) ServeTCP(ctx context.Context, listener net.Listener) error {
 
 func (s *Server) serveControl(w http.ResponseWriter, r *http.Request) {
 	if !s.authenticate(r, strings.EqualFold(r.Header.Get("Upgrade"), "websocket")) {
-		unauthorized(w)
+		Refuse(s.runtime, w)
 		return
 	}
 	conn, err := websocket.Accept(w, r, nil)
@@ -121,6 +146,9 @@ func (s *Server) serveControl(w http.ResponseWriter, r *http.Request) {
 	s.log.Info("control connection closed", "from", r.RemoteAddr, "reason", err)
 }
 
+// Admits reports whether a request has this server's token and instance.
+func (s *Server) Admits(r *http.Request) bool { return s.authenticate(r, false) }
+
 // authenticate checks a handshake. With pin, an instance that passes becomes the trusted one if there is none yet.
 func (s *Server) authenticate(r *http.Request, pin bool) bool {
 	if origin := r.Header.Get("Origin"); origin != "" {
@@ -128,9 +156,7 @@ func (s *Server) authenticate(r *http.Request, pin bool) bool {
 			return false
 		}
 	}
-	// Hashing first hides the token's length too.
-	want, got := sha256.Sum256([]byte(s.token)), sha256.Sum256([]byte(strings.TrimSpace(r.Header.Get(headerToken))))
-	if s.token != "" && subtle.ConstantTimeCompare(want[:], got[:]) != 1 {
+	if !s.isToken(r.Header.Get(headerToken)) {
 		return false
 	}
 	instance := strings.TrimSpace(r.Header.Get(headerInstance))
@@ -142,13 +168,21 @@ func (s *Server) authenticate(r *http.Request, pin bool) bool {
 	return instance != "" && instance == s.instance
 }
 
+func (s *Server) isToken(given string) bool {
+	// Hashing first hides the token's length too.
+	want, got := sha256.Sum256([]byte(s.token)), sha256.Sum256([]byte(strings.TrimSpace(given)))
+	return s.token == "" || subtle.ConstantTimeCompare(want[:], got[:]) == 1
+}
+
 func (s *Server) trustedInstance() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.instance
 }
 
-func unauthorized(w http.ResponseWriter) {
+// Refuse answers a request that lacks the right credentials, and counts it.
+func Refuse(r *runtime.Runtime, w http.ResponseWriter) {
+	r.CountRefusal(box.ErrForbidden)
 	w.WriteHeader(http.StatusUnauthorized)
 	_, _ = io.WriteString(w, "Unauthorized")
 }

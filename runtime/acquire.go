@@ -104,6 +104,8 @@ func (w *Workspace) insert(id string, spec *box.Spec, backend box.Backend) (*ses
 		return nil, nil
 	case len(p.sessions) >= limit:
 		return nil, box.ErrCapacity.Errorf("the limit of %d sessions is reached (limits.max_sessions)", limit)
+	case !p.runtime.sessions.take(p.identity.User, p.runtime.Operator.Max.Sessions):
+		return nil, errAllowance("sessions", p.runtime.Operator.Max.Sessions)
 	}
 	now := time.Now()
 	s := &session{

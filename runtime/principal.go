@@ -3,6 +3,7 @@ package runtime
 import (
 	"cmp"
 	"context"
+	"os"
 	"regexp"
 	"slices"
 	"sync"
@@ -16,6 +17,10 @@ import (
 type Identity struct {
 	User    box.User
 	Workdir string // relative paths of its config start here
+
+	// Env is what [ClientEnv] keeps of its variables, and nil stands for the daemon's own.
+	// Their values are the client's to choose, and may be secrets.
+	Env []string
 
 	// Anonymous says that it connects over TCP with no token. It may then not use Host.
 	Anonymous bool
@@ -46,6 +51,9 @@ type Principal struct {
 
 // NewPrincipal adds a client. If its first config is bad, it has no backend until Configure succeeds.
 func (r *Runtime) NewPrincipal(identity Identity, sections config.Sections) *Principal {
+	if identity.Env == nil {
+		identity.Env = ClientEnv(os.Environ())
+	}
 	p := &Principal{runtime: r, identity: identity, workspaces: map[string]*Workspace{}, sessions: map[*session]struct{}{}}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	p.sections = p.sections.With(sections)
@@ -58,7 +66,7 @@ func (r *Runtime) NewPrincipal(identity Identity, sections config.Sections) *Pri
 }
 
 func (p *Principal) parse(sections config.Sections) (*config.Box, error) {
-	parsed, err := sections.Parse(p.identity.Workdir)
+	parsed, err := sections.ParseAt(p.identity.Workdir, box.Getenv(p.identity.Env, "HOME"))
 	if err != nil {
 		return nil, err
 	}

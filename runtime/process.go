@@ -40,7 +40,9 @@ type ProcessInfo struct {
 type record struct {
 	session *session
 	fixed   ProcessInfo
+	command *box.Command
 	process *managed.Process
+	witness *witness
 	counted chan struct{} // closed once its exit is accounted for
 	expiry  *time.Timer   // guarded by principal.mu
 }
@@ -51,29 +53,40 @@ func (r *record) info() ProcessInfo {
 	return info
 }
 
-func (spec *ProcessSpec) command(ceilingMB int) (*box.Command, error) {
-	if spec.Command == "" {
-		return nil, box.ErrInvalid.Errorf("command must not be empty")
-	}
+func (spec *ProcessSpec) command() *box.Command {
 	cmd := box.Program(append([]string{spec.Command}, spec.Args...)...)
 	cmd.Dir, cmd.Env, cmd.Stdin = spec.Dir, spec.Env, true
-	return cmd, cmp.Or(
+	return cmd
+}
+
+func (spec *ProcessSpec) check(ceilingMB int) error {
+	if spec.Command == "" {
+		return box.ErrInvalid.Errorf("command must not be empty")
+	}
+	return cmp.Or(
 		checkID("process_id", spec.ID),
 		box.CheckPath("cwd", spec.Dir),
 		box.CheckRange("memory_mb", spec.MemoryMB, 0, box.MaxMemoryMB),
 		atMost("memory_mb", spec.MemoryMB, ceilingMB),
-		cmd.Validate(),
 	)
 }
 
 // StartProcess starts a managed process in an existing session, in place of any with its id.
 func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *ProcessSpec) (ProcessInfo, error) {
+	cmd := spec.command()
+	info, err := w.startProcess(ctx, sessionID, spec, cmd)
+	if err != nil {
+		(&ending{workspace: w, sessionID: sessionID, processID: spec.ID, command: cmd, err: err}).account()
+	}
+	return info, err
+}
+
+func (w *Workspace) startProcess(ctx context.Context, sessionID string, spec *ProcessSpec, cmd *box.Command) (ProcessInfo, error) {
 	p := w.principal
 	if p.Config().Admission.Required {
 		return ProcessInfo{}, errNoProcesses
 	}
-	cmd, err := spec.command(int(p.runtime.Operator.Max.MemoryMB))
-	if err != nil {
+	if err := cmp.Or(spec.check(int(p.runtime.Operator.Max.MemoryMB)), cmd.Validate()); err != nil {
 		return ProcessInfo{}, err
 	}
 	s, unclaim, err := w.claim(ctx, sessionID, spec.ID)
@@ -96,7 +109,8 @@ func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *Pr
 		s.unreserve()
 		return ProcessInfo{}, err
 	}
-	r := &record{session: s, process: managed.Supervise(process, *cmd.Budget), counted: make(chan struct{}), fixed: ProcessInfo{
+	seen := &witness{Process: process}
+	r := &record{session: s, command: cmd, process: managed.Supervise(seen, *cmd.Budget), witness: seen, counted: make(chan struct{}), fixed: ProcessInfo{
 		Session: s.id, ID: spec.ID, Command: spec.Command, Args: spec.Args, Dir: spec.Dir, EnvKeys: slices.Sorted(maps.Keys(spec.Env)),
 	}}
 	s.processes[spec.ID] = r
@@ -143,6 +157,9 @@ func (s *session) reserve() error {
 	if limit := int(p.config.Limits.MaxManagedProcesses); p.running >= limit {
 		return box.ErrCapacity.Errorf("the limit of %d managed processes is reached (limits.max_managed_processes)", limit)
 	}
+	if limit := p.runtime.Operator.Max.Processes; !p.runtime.processes.take(p.identity.User, limit) {
+		return errAllowance("processes", limit)
+	}
 	p.running++
 	s.running++
 	return nil
@@ -150,7 +167,9 @@ func (s *session) reserve() error {
 
 // unreserve is called with the lock held.
 func (s *session) unreserve() {
-	s.workspace.principal.running--
+	p := s.workspace.principal
+	p.runtime.processes.give(p.identity.User)
+	p.running--
 	s.running--
 	s.touch()
 }
@@ -163,7 +182,12 @@ func (r *record) watch() {
 	case <-s.ctx.Done():
 		_ = r.process.Stop(stopGrace) // what is left goes with the sandbox
 	}
-	p.runtime.Log.Info("managed process exited", "session", s.id, "process", r.fixed.ID, "code", r.process.State().ExitCode)
+	state := r.process.State()
+	p.runtime.Log.Info("managed process exited", "session", s.id, "process", r.fixed.ID, "code", state.ExitCode)
+	end := ending{workspace: s.workspace, sessionID: s.id, processID: r.fixed.ID, session: s, command: r.command, duration: state.ExitedAt.Sub(state.StartedAt)}
+	end.exit, end.err = r.witness.Wait()
+	end.exit.Code = state.ExitCode
+	end.account()
 	p.mu.Lock()
 	s.unreserve()
 	p.completed = append(p.completed, r)

@@ -41,20 +41,24 @@ type Outcome struct {
 // A timeout also deletes the session, unless something else is running in it.
 func (w *Workspace) Run(ctx context.Context, job *Job) (*Outcome, error) {
 	job.Command.Stdin = job.Stdin != nil
-	if err := cmp.Or(job.Spec.CheckWorkdir(job.Command.Dir), job.Command.Validate()); err != nil {
-		return nil, err
+	end, asked := ending{workspace: w, sessionID: job.Session, command: job.Command}, time.Now()
+	defer end.account()
+	if end.err = cmp.Or(job.Spec.CheckWorkdir(job.Command.Dir), job.Command.Validate()); end.err != nil {
+		return nil, end.err
 	}
 	s, process, began, err := w.start(ctx, job)
-	if err != nil {
+	if end.err = err; err != nil {
 		return nil, err
 	}
+	p := w.principal
+	p.runtime.countWait(s.backend, time.Since(asked).Seconds())
 	ctx, cancel := bind(ctx, s.ctx)
 	defer cancel()
 	exit, err := follow(ctx, process, job)
 	outcome := &Outcome{Exit: exit, TimedOut: errors.Is(err, errTimedOut), Duration: time.Since(began), Backend: s.backend}
 	process.Release()
+	end.session, end.duration, end.exit, end.err = s, outcome.Duration, exit, err
 
-	p := w.principal
 	p.mu.Lock()
 	retire := errors.Is(err, box.ErrSandboxDead) || outcome.TimedOut && s.commands == 1 && s.running == 0
 	if retire {

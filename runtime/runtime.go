@@ -12,6 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/VictoriaMetrics/metrics"
+
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/statedir"
@@ -34,8 +36,13 @@ type Runtime struct {
 	Protected []string // paths that no mount may overlap, besides the state folder
 	IdleTTL   time.Duration
 	Log       *slog.Logger
+	Audit     slog.Handler // gets a record of each command; may be nil
 	Remotes   Remotes
 	Storage   Storage
+
+	sessions, processes allowance
+	measuring           sync.Once
+	metrics             *metrics.Set // by way of metricSet
 
 	mu      sync.Mutex
 	probes  map[box.Backend]*probe // guarded by mu

@@ -114,6 +114,7 @@ func (s *session) live(c *config.Box) {
 	}
 	delete(s.workspace.sessions, s.id)
 	delete(p.sessions, s)
+	p.runtime.sessions.give(p.identity.User)
 	close(s.gone)
 }
 
@@ -134,7 +135,7 @@ func (s *session) make(c *config.Box) (err error) {
 	if err := s.furnish(plan, c); err != nil {
 		return err
 	}
-	s.sandbox, err = s.backend.Create(s.ctx, plan)
+	s.sandbox, err = p.personal(s.backend).Create(s.ctx, plan)
 	switch {
 	case err == nil:
 		return nil

@@ -168,6 +168,7 @@ func (w *Workspace) Sessions() []SessionInfo {
 func (w *Workspace) Create(ctx context.Context, id string, spec *box.Spec) (SessionInfo, error) {
 	s, err := w.acquire(ctx, id, spec)
 	if err != nil {
+		w.principal.runtime.CountRefusal(err)
 		return SessionInfo{}, err
 	}
 	s.release(true)

@@ -1,6 +1,5 @@
 //go:build linux
 
-// Package systemd puts sandboxes in transient scopes, over D-Bus.
 package systemd
 
 import (

@@ -4,6 +4,7 @@
 # packages, as root, if the cache does not have it yet.
 #   rootfs  a tar of a small Debian, the layer of the test image
 #   guest   a folder with the kernel and disk of the test VM
+#   linters a small Debian to chroot into, with what checks the packages
 set -euo pipefail
 cache=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}
 mkdir -p "$cache"
@@ -67,7 +68,12 @@ guest() {
 	mv "$tmp/guest" "$1"
 }
 
-[[ $# == 1 && $1 =~ ^(rootfs|guest)$ ]] || { echo "usage: fixtures.sh rootfs|guest" >&2; exit 2; }
+linters() {
+	bootstrap "$tmp/root" lintian,rpmlint,zsh,fish
+	mv "$tmp/root" "$1"
+}
+
+[[ $# == 1 && $1 =~ ^(rootfs|guest|linters)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linters" >&2; exit 2; }
 # A change to the recipe changes the name, so a stale fixture is never used.
 path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
 { flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"

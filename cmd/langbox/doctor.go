@@ -2,10 +2,10 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"text/tabwriter"
 
 	"github.com/urfave/cli/v3"
@@ -17,7 +17,7 @@ func doctorCommand() *cli.Command {
 	return &cli.Command{
 		Name:   "doctor",
 		Usage:  "say what works on this machine, what does not, and the fix",
-		Flags:  []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print JSON"}},
+		Flags:  []cli.Flag{jsonFlag(), &cli.StringFlag{Name: "langbot", Usage: "also check the hook of the LangBot at `PATH`"}},
 		Action: examine,
 	}
 }
@@ -29,11 +29,18 @@ func examine(ctx context.Context, cmd *cli.Command) (err error) {
 	} else {
 		defer func() { err = errors.Join(err, e.close(ctx)) }()
 		report = doctor.Examine(ctx, e.Runtime, e.owner)
+		report.ExamineOperator(ctx, e.Operator)
+	}
+	report.ExamineService(ctx, socketOf(cmd), version)
+	if path := cmd.String("langbot"); path != "" {
+		binary, err := os.Executable()
+		if err != nil {
+			return err
+		}
+		report.ExamineLangBot(ctx, path, binary)
 	}
 	if cmd.Bool("json") {
-		encoder := json.NewEncoder(cmd.Root().Writer)
-		encoder.SetIndent("", "  ")
-		err = encoder.Encode(report)
+		err = printJSON(cmd.Root().Writer, report)
 	} else {
 		table := tabwriter.NewWriter(cmd.Root().Writer, 0, 0, 2, ' ', 0)
 		for _, finding := range report.Findings {

@@ -16,6 +16,9 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"langbox/internal/config"
+	"langbox/internal/manual"
+	"langbox/service"
+	"langbox/systemd"
 )
 
 // version is set by the linker.
@@ -62,9 +65,12 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "state-dir", Usage: "`FOLDER` for langbox's own files", Sources: cli.EnvVars("LANGBOX_STATE_DIR"), DefaultText: "/var/lib/langbox, or ~/.local/state/langbox"},
 			&cli.StringFlag{Name: "operator-config", Usage: "the operator's `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: config.OperatorPath},
+			&cli.StringFlag{Name: "socket", Usage: "`PATH` of the service's socket; serve makes one only if it is named", Sources: cli.EnvVars("LANGBOX_SOCKET"), DefaultText: "the user's, or " + service.SystemSocket},
 			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve, else warn"},
 		},
-		Commands:       slices.Concat([]*cli.Command{serveCommand(), runCommand(), doctorCommand(), versionCommand()}, platformCommands(), storageCommands()),
+		Commands: slices.Concat([]*cli.Command{
+			serveCommand(), stdioCommand(), runCommand(), psCommand(), killCommand(), langbotCommand(), doctorCommand(), versionCommand(), manualCommand(),
+		}, platformCommands(), storageCommands()),
 		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main exits, and nothing else
 	}
 	return root.Run(ctx, args)
@@ -77,9 +83,23 @@ func versionCommand() *cli.Command {
 	}}
 }
 
+// manualCommand is for whoever builds a package.
+func manualCommand() *cli.Command {
+	return &cli.Command{Name: "manual", Hidden: true, ArgsUsage: "man|bash|zsh|fish", Action: func(_ context.Context, cmd *cli.Command) error {
+		return manual.Write(cmd.Root().Writer, cmd.Args().First(), cmd.Root())
+	}}
+}
+
 func newLogger(cmd *cli.Command, level slog.Level) (*slog.Logger, error) {
 	if name := cmd.String("log-level"); name != "" && level.UnmarshalText([]byte(name)) != nil {
 		return nil, fmt.Errorf("--log-level must be debug, info, warn or error, not %q", name)
 	}
-	return slog.New(slog.NewTextHandler(cmd.Root().ErrWriter, &slog.HandlerOptions{Level: level})), nil
+	return slog.New(newHandler(cmd, level)), nil
+}
+
+func newHandler(cmd *cli.Command, level slog.Level) slog.Handler {
+	if journal := systemd.Journal(level); journal != nil {
+		return journal
+	}
+	return slog.NewTextHandler(cmd.Root().ErrWriter, &slog.HandlerOptions{Level: level})
 }

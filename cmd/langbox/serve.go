@@ -6,9 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"net"
 	"os"
-	"strconv"
 	"strings"
 
 	"github.com/urfave/cli/v3"
@@ -17,6 +15,8 @@ import (
 	"langbox/internal/loose"
 	"langbox/rpc"
 	"langbox/runtime"
+	"langbox/service"
+	"langbox/systemd"
 )
 
 func serveCommand() *cli.Command {
@@ -24,72 +24,99 @@ func serveCommand() *cli.Command {
 		Name:    "serve",
 		Aliases: []string{"box"},
 		Usage:   "serve LangBot",
-		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "host", Value: "127.0.0.1", Usage: "`ADDRESS` to bind"},
-			&cli.Uint16Flag{Name: "ws-control-port", Value: 5410, Usage: "`PORT` for control, relays and probes"},
-			&cli.BoolFlag{Name: "stdio-control", Aliases: []string{"s"}, Usage: "take control from standard input, and end with it"},
+		Flags: append(originalFlags(),
 			&cli.BoolFlag{Name: "allow-no-token", Usage: "bind without a token even as root, or beyond loopback"},
 			configFlag(),
-		},
-		Action: serve,
+		),
+		Action: func(ctx context.Context, cmd *cli.Command) error { return serve(ctx, cmd, cmd.Bool("stdio-control")) },
 	}
 }
 
-func serve(ctx context.Context, cmd *cli.Command) (err error) {
-	stdio := cmd.Bool("stdio-control")
-	credentials := rpc.Credentials{
+// originalFlags are those of the Box Runtime that LangBot ships.
+func originalFlags() []cli.Flag {
+	return []cli.Flag{
+		&cli.StringFlag{Name: "host", Value: "127.0.0.1", Usage: "`ADDRESS` to bind"},
+		&cli.Uint16Flag{Name: "ws-control-port", Value: 5410, Usage: "`PORT` for control, relays and probes"},
+		&cli.BoolFlag{Name: "stdio-control", Aliases: []string{"s"}, Usage: "take control from standard input, and end with it"},
+	}
+}
+
+// launchVariables returns what LangBot tells the runtime that it starts.
+func launchVariables(stdio bool) (credentials rpc.Credentials, sections config.Sections, err error) {
+	credentials = rpc.Credentials{
 		Token:    strings.TrimSpace(os.Getenv("LANGBOT_BOX_CONTROL_TOKEN")),
 		Instance: strings.TrimSpace(os.Getenv("LANGBOT_BOX_TRUSTED_INSTANCE_UUID")),
 	}
-	if err := credentials.Validate(); err != nil {
-		return err
-	}
 	if stdio && credentials.Instance == "" {
-		return errors.New("--stdio-control needs LANGBOT_BOX_TRUSTED_INSTANCE_UUID")
+		return credentials, nil, errors.New("control by standard input needs LANGBOT_BOX_TRUSTED_INSTANCE_UUID")
+	}
+	if err := loose.Decode([]byte(strings.TrimSpace(os.Getenv("LANGBOT_BOX_CONFIG"))), &sections); err != nil {
+		return credentials, nil, fmt.Errorf("LANGBOT_BOX_CONFIG: %w", err)
+	}
+	return credentials, sections, credentials.Validate()
+}
+
+func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
+	credentials, inherited, err := launchVariables(stdio)
+	if err != nil {
+		return err
 	}
 	sections, workdir, err := loadBoxConfig(cmd)
 	if err != nil {
 		return err
-	}
-	var inherited config.Sections
-	if err := loose.Decode([]byte(strings.TrimSpace(os.Getenv("LANGBOT_BOX_CONFIG"))), &inherited); err != nil {
-		return fmt.Errorf("LANGBOT_BOX_CONFIG: %w", err)
 	}
 	e, err := openEngine(cmd, slog.LevelInfo)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, e.close(ctx)) }()
+	e.Audit = newHandler(cmd, slog.LevelInfo)
 
-	listener, err := listen(ctx, cmd, credentials)
-	switch {
-	case err == nil:
-		e.Log.Info("listening", "address", listener.Addr(), "version", version)
-	case stdio:
-		e.Log.Warn("no port, so stdio MCP servers cannot be relayed", "error", err)
-	default:
+	doors, err := e.openDoors(cmd, &credentials, stdio)
+	if err != nil {
 		return err
 	}
-	identity := runtime.Identity{User: e.owner, Workdir: workdir, Anonymous: credentials.Token == "" && listener != nil}
+	defer doors.close()
+	identity := runtime.Identity{
+		User: e.owner, Workdir: workdir, Env: runtime.ClientEnv(os.Environ()),
+		Anonymous: credentials.Token == "" && len(doors.tcp) > 0,
+	}
 	principal := e.NewPrincipal(identity, sections.With(inherited))
 	defer principal.Close()
+	registry := service.NewRegistry(e.Runtime)
+	defer registry.Close()
+	registry.Include(principal)
 
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	server, ended := rpc.NewServer(e.Runtime, principal, credentials), make(chan error, 2)
-	if listener != nil {
-		go func() { ended <- server.ServeTCP(ctx, listener) }()
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	start := func(task func() error) { go func() { stop(taskEnded{task()}) }() }
+	server := rpc.NewServer(e.Runtime, principal, credentials)
+	for _, listener := range doors.tcp {
+		listener, handler := doors.dress(listener, server, registry)
+		e.Log.Info("listening", "address", listener.Addr(), "version", version)
+		start(func() error { return rpc.Serve(ctx, listener, handler, e.Log) })
+	}
+	for _, listener := range doors.unix {
+		e.Log.Info("listening", "socket", listener.Addr(), "version", version)
+		start(func() error { return registry.ServeSocket(ctx, listener, version) })
 	}
 	if stdio {
-		go func() { ended <- server.ServeStdio(ctx, untilEOF{cmd.Root().Reader, cancel}, cmd.Root().Writer) }()
-	}
-	select {
-	case err = <-ended:
-	case <-ctx.Done():
+		start(func() error {
+			return server.ServeStdio(ctx, untilEOF{cmd.Root().Reader, func() { stop(nil) }}, cmd.Root().Writer)
+		})
+		<-ctx.Done() // a service manager that we may have inherited is LangBot's
+	} else {
+		systemd.Supervise(ctx, registry.Pulse)
 	}
 	e.Log.Info("stopping")
-	return err
+	ended, _ := errors.AsType[taskEnded](context.Cause(ctx))
+	return ended.err
 }
+
+// taskEnded stops the daemon once any of its servers has returned.
+type taskEnded struct{ err error }
+
+func (taskEnded) Error() string { return "the runtime is shutting down" }
 
 // untilEOF starts the shutdown as soon as input ends. Waiting for running commands
 // first, and then for managed processes, would overrun the 4 s that LangBot allows.
@@ -104,16 +131,4 @@ func (u untilEOF) Read(p []byte) (int, error) {
 		u.ended()
 	}
 	return n, err
-}
-
-func listen(ctx context.Context, cmd *cli.Command, credentials rpc.Credentials) (net.Listener, error) {
-	address, err := net.ResolveTCPAddr("tcp", net.JoinHostPort(cmd.String("host"), strconv.Itoa(int(cmd.Uint16("ws-control-port")))))
-	if err != nil {
-		return nil, fmt.Errorf("--host: %w", err)
-	}
-	if credentials.Token == "" && !cmd.Bool("allow-no-token") && (!address.IP.IsLoopback() || os.Geteuid() == 0) {
-		return nil, fmt.Errorf("anyone who can reach %s could run commands as this user: "+
-			"set LANGBOT_BOX_CONTROL_TOKEN here and in LangBot, or pass --allow-no-token", address)
-	}
-	return new(net.ListenConfig).Listen(ctx, "tcp", address.String())
 }

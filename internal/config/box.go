@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"maps"
 	"math"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -84,8 +83,9 @@ type boxSection struct {
 	Admission json.RawMessage `json:"admission"`
 }
 
-// Parse checks the sections. Relative paths start from workdir.
-func (s Sections) Parse(workdir string) (*Box, error) {
+// ParseAt checks the sections. Relative paths start from workdir, and `~` is home.
+func (s Sections) ParseAt(workdir, home string) (*Box, error) {
+	absolute := expanding(home)
 	raw := boxSection{Enabled: true, DefaultMemoryMB: 1536, Limits: Limits{RetentionSec: 300, Caps: Caps{
 		MaxSessions: 64, MaxManagedProcesses: 64, MaxCompletedProcesses: 256,
 		MaxAdmissionRecords: 100_000, MaxRPCFileBytes: 20 << 20,
@@ -140,9 +140,6 @@ func (s *boxSection) check() error {
 }
 
 func absolute(path, base string) string {
-	if home, err := os.UserHomeDir(); err == nil && (path == "~" || strings.HasPrefix(path, "~/")) {
-		path = home + path[1:]
-	}
 	if filepath.IsAbs(path) {
 		return filepath.Clean(path)
 	}

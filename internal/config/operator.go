@@ -1,6 +1,7 @@
 package config
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -11,6 +12,7 @@ import (
 	"os/user"
 	"path/filepath"
 	"slices"
+	"sort"
 	"strconv"
 	"strings"
 
@@ -25,12 +27,26 @@ const OperatorPath = "/etc/langbox/config.yaml"
 // MaxTimeoutSec is the longest that a client's command may be given.
 const MaxTimeoutSec = 86_400
 
+const (
+	maxProcesses  = 65_536
+	maxValueLines = 64 // that blame looks ahead
+)
+
+// How much of a command its audit record holds.
+const (
+	auditDigest = "digest"
+	AuditFull   = "full"
+	AuditOff    = "off"
+)
+
 // Operator is the operator's file: a ceiling that no client can raise.
 type Operator struct {
 	User          loose.String `json:"user"`
 	MountRoots    loose.List   `json:"mount_roots"`
 	AllowHost     loose.Bool   `json:"allow_host"`
 	RequireLimits loose.Bool   `json:"require_limits"`
+	Audit         loose.String `json:"audit"`
+	TCP           TCP          `json:"tcp"`
 	Max           Ceiling      `json:"max"`
 	Jail          Jail         `json:"jail"`
 	Containerd    Containerd   `json:"containerd"`
@@ -41,7 +57,8 @@ type Operator struct {
 
 // Ceiling holds the largest values that a client may ask for.
 type Ceiling struct {
-	Sessions   loose.Int   `json:"sessions"`
+	Sessions   loose.Int   `json:"sessions"`  // of one user
+	Processes  loose.Int   `json:"processes"` // managed ones, of one user
 	CPUs       loose.Float `json:"cpus"`
 	MemoryMB   loose.Int   `json:"memory_mb"`
 	PIDs       loose.Int   `json:"pids_limit"`
@@ -85,8 +102,9 @@ type Network struct {
 func DefaultOperator() *Operator {
 	return &Operator{
 		AllowHost: true,
+		Audit:     auditDigest,
 		Storage:   defaultStorage(),
-		Max:       Ceiling{Sessions: maxSessions, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
+		Max:       Ceiling{Sessions: maxSessions, Processes: 1024, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
 		Containerd: Containerd{
 			Snapshotter: "overlayfs",
 			HostsDirs:   loose.List{"/etc/containerd/certs.d", "/etc/docker/certs.d"},
@@ -100,25 +118,58 @@ func DefaultOperator() *Operator {
 // Unknown keys are errors: a misspelt ceiling must not pass for none.
 func LoadOperator(path string) (*Operator, error) {
 	file := cmp.Or(path, OperatorPath)
-	written, err := readYAML(file)
+	content, err := readText(file)
 	if err != nil && (path != "" || !errors.Is(err, fs.ErrNotExist)) {
 		return nil, err
 	}
+	written, err := parseYAML(file, content)
+	if err != nil {
+		return nil, err
+	}
+	o, err := decodeOperator(written)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %s%w", file, blame(content, err), err)
+	}
+	return o, nil
+}
+
+func decodeOperator(written document) (*Operator, error) {
 	o := DefaultOperator()
 	data, err := json.Marshal(written)
 	if err == nil {
 		err = loose.DecodeStrict(data, o)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", file, err)
+		return nil, err
 	}
 	o.Jail.Engine = loose.String(strings.ToLower(cmp.Or(os.Getenv("LANGBOX_JAIL_ENGINE"), string(o.Jail.Engine))))
 	o.Containerd.Address = cmp.Or(loose.String(os.Getenv("CONTAINERD_ADDRESS")), o.Containerd.Address)
 	o.Network.Mode = loose.String(strings.ToLower(string(o.Network.Mode)))
-	if err := o.check(); err != nil {
-		return nil, fmt.Errorf("%s: %w", file, err)
+	o.Audit = loose.String(strings.ToLower(string(o.Audit)))
+	return o, o.check()
+}
+
+// blame names the line of a mistake: the one from which on the file, cut there, has that mistake.
+// That holds for every check, also one of two keys together, with no check having to know about lines.
+func blame(content []byte, mistake error) string {
+	ends := []int{0}
+	for line := range bytes.Lines(content) {
+		ends = append(ends, ends[len(ends)-1]+len(line))
 	}
-	return o, nil
+	line := sort.Search(len(ends), func(n int) bool {
+		// A cut inside brackets or quotes moves on to their end.
+		for _, end := range ends[n:min(n+maxValueLines, len(ends))] {
+			if written, err := parseYAML("", content[:end]); err == nil {
+				_, err = decodeOperator(written)
+				return err != nil && err.Error() == mistake.Error()
+			}
+		}
+		return false
+	})
+	if line == 0 || line == len(ends) {
+		return "" // it comes from a variable
+	}
+	return fmt.Sprintf("line %d: ", line)
 }
 
 func (o *Operator) check() error {
@@ -129,14 +180,28 @@ func (o *Operator) check() error {
 	return cmp.Or(err, o.Storage.check(), o.E2B.check(),
 		oneOf("jail.engine (or LANGBOX_JAIL_ENGINE)", cmp.Or(o.Jail.Engine, "builtin"), "builtin", "nsjail"),
 		oneOf("network.mode", o.Network.Mode, networkFiltered, NetworkHost, NetworkOff),
+		oneOf("audit", o.Audit, auditDigest, AuditFull, AuditOff),
+		o.TCP.check(),
+		o.checkUser(),
 		cleanPaths("mount_roots", o.MountRoots),
 		cleanPaths("jail.read_only_paths", o.Jail.ReadOnlyPaths),
 		checkShared(o.Jail.ReadOnlyPaths),
 		box.CheckRange("max.sessions", int(o.Max.Sessions), 0, maxSessions),
+		box.CheckRange("max.processes", int(o.Max.Processes), 0, maxProcesses),
 		box.CheckRange("max.memory_mb", int(o.Max.MemoryMB), box.MinMemoryMB, box.MaxMemoryMB),
 		box.CheckRange("max.pids_limit", int(o.Max.PIDs), 1, box.MaxPIDs),
 		box.CheckRange("max.timeout_sec", int(o.Max.TimeoutSec), 1, MaxTimeoutSec),
 	)
+}
+
+func (o *Operator) checkUser() error {
+	if o.User == "" {
+		return nil
+	}
+	if _, err := lookUpUser(string(o.User)); err != nil {
+		return fmt.Errorf("user: %w", err)
+	}
+	return nil
 }
 
 func oneOf(field string, value loose.String, choices ...string) error {

@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 const (
@@ -21,7 +23,8 @@ const (
 // A document is a YAML mapping whose keys, at every depth, are in lower case.
 type document = map[string]any
 
-func readYAML(path string) (document, error) {
+// readText returns a file as UTF-8.
+func readText(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -34,6 +37,19 @@ func readYAML(path string) (document, error) {
 	if len(content) > maxFileSize {
 		return nil, fmt.Errorf("%s is larger than %d bytes", path, maxFileSize)
 	}
+	content, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), content)
+	return content, err
+}
+
+func readYAML(path string) (document, error) {
+	content, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	return parseYAML(path, content)
+}
+
+func parseYAML(path string, content []byte) (document, error) {
 	var merged document
 	// Every document is read, so that a stray `---` cannot hide the settings after it.
 	for decoder := yaml.NewDecoder(bytes.NewReader(content)); ; {

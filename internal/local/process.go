@@ -64,6 +64,8 @@ func (p *process) Stdout() io.Reader     { return p.stdout }
 func (p *process) Stderr() io.Reader     { return p.stderr }
 func (p *process) Done() <-chan struct{} { return p.done }
 
+func (p *process) Load() box.Load { return p.leaf.Load() }
+
 func (p *process) Wait() (box.Exit, error) {
 	<-p.done
 	code, reported := p.child.Wait()

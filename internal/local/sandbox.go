@@ -56,6 +56,8 @@ func (m *Machine) Connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 
 func (s *sandbox) Enforced() box.Enforced { return s.tree.Enforced() }
 
+func (s *sandbox) Load() box.Load { return s.tree.Load() }
+
 func (s *sandbox) Dead() bool { return s.agent.Lost() }
 
 func (s *sandbox) Detach(patience time.Duration) error { return s.agent.Detach(patience) }

@@ -1,0 +1,91 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os/user"
+	"strconv"
+	"text/tabwriter"
+	"time"
+
+	"github.com/urfave/cli/v3"
+
+	"langbox/service"
+)
+
+func psCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "ps",
+		Usage: "list the service's sessions and managed processes, with what they use",
+		Flags: []cli.Flag{jsonFlag()},
+		Action: func(ctx context.Context, cmd *cli.Command) error {
+			sessions, err := socketOf(cmd).Sessions(ctx)
+			switch {
+			case err != nil:
+				return err
+			case cmd.Bool("json"):
+				return printJSON(cmd.Root().Writer, sessions)
+			}
+			return printSessions(cmd.Root().Writer, sessions)
+		},
+	}
+}
+
+func killCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "kill",
+		Usage:     "end a session of the service, or one of its managed processes",
+		ArgsUsage: "SANDBOX|SESSION [PROCESS]",
+		Action: func(ctx context.Context, cmd *cli.Command) error {
+			if args := cmd.Args(); args.Len() == 1 || args.Len() == 2 && args.Get(1) != "" {
+				return socketOf(cmd).Kill(ctx, args.Get(0), args.Get(1))
+			}
+			return errors.New("name a sandbox or session from `langbox ps`, and perhaps one of its processes")
+		},
+	}
+}
+
+func jsonFlag() cli.Flag { return &cli.BoolFlag{Name: "json", Usage: "print JSON"} }
+
+func printJSON(w io.Writer, value any) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(value)
+}
+
+func printSessions(w io.Writer, sessions []service.Session) error {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "SANDBOX\tUSER\tENGINE\tAGE\tMEMORY\tCPU\tPIDS\tSESSION")
+	figures := func(since time.Time, load service.Load) string {
+		age := time.Since(since).Round(time.Second)
+		if load == (service.Load{}) {
+			return fmt.Sprintf("%v\t-\t-\t-", age)
+		}
+		return fmt.Sprintf("%v\t%.1fM\t%.0f%%\t%d", age, float64(load.MemoryBytes)/(1<<20), load.CPUPercent, load.PIDs)
+	}
+	for _, s := range sessions {
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", s.Sandbox, userName(s.UID), s.Engine, figures(s.CreatedAt, s.Load), printable(s.ID))
+		for _, p := range s.Processes {
+			fmt.Fprintf(table, "\t\t\t%s\t  %s (%s)\n", figures(p.StartedAt, p.Load), printable(p.ID), p.Program)
+		}
+	}
+	return table.Flush()
+}
+
+func userName(uid int) string {
+	if account, err := user.LookupId(strconv.Itoa(uid)); err == nil {
+		return account.Username
+	}
+	return strconv.Itoa(uid)
+}
+
+// printable quotes a stranger's text if a terminal could take it for more than text.
+func printable(text string) string {
+	if quoted := strconv.QuoteToGraphic(text); len(quoted) != len(text)+2 {
+		return quoted
+	}
+	return text
+}

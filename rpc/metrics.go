@@ -1,0 +1,27 @@
+package rpc
+
+import (
+	"net/http"
+	"net/netip"
+	"strings"
+
+	"langbox/runtime"
+)
+
+// Metrics serves the runtime's metrics to whoever asks.
+func Metrics(r *runtime.Runtime) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "text/plain; version=0.0.4")
+		r.WriteMetrics(w)
+	})
+}
+
+// serveMetrics wants the token from beyond this machine, the way that Prometheus sends one.
+func (s *Server) serveMetrics(w http.ResponseWriter, r *http.Request) {
+	from, _ := netip.ParseAddrPort(r.RemoteAddr) // what is no address is no loopback
+	if !from.Addr().IsLoopback() && !s.isToken(strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")) {
+		Refuse(s.runtime, w)
+		return
+	}
+	Metrics(s.runtime).ServeHTTP(w, r)
+}

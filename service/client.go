@@ -1,0 +1,69 @@
+// Package service lets the users of a machine share one daemon. Each LangBot reaches
+// it through a bridge to a unix socket, and acts as the user that the kernel says it is.
+package service
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"langbox/box"
+	"langbox/rpc"
+	"langbox/runtime"
+)
+
+const (
+	maxWorkdir = 4096
+	maxToken   = 1024
+	maxEnv     = 64 << 10
+
+	// firstOpenPort is the lowest that any user could bind for itself.
+	firstOpenPort = 1024
+)
+
+// A Client is all that a [Registry] needs to make a principal. It is plain data, and holds secrets.
+type Client struct {
+	Identity  runtime.Identity `json:"identity"`
+	Instance  string           `json:"instance"`
+	Token     string           `json:"token"`      // opens its relays; with none it has no port
+	RelayPort uint16           `json:"relay_port"` // on 127.0.0.1; 0 takes a free one
+}
+
+// A key is what stays the same from one launch of a LangBot to the next.
+type key struct {
+	uid               int
+	instance, workdir string
+}
+
+func (c *Client) key() key { return key{c.Identity.User.UID, c.Instance, c.Identity.Workdir} }
+
+func (c *Client) credentials() rpc.Credentials {
+	return rpc.Credentials{Token: c.Token, Instance: c.Instance}
+}
+
+func (c *Client) check() error {
+	var err error
+	switch workdir := c.Identity.Workdir; {
+	case c.Instance == "":
+		err = errors.New("LANGBOT_BOX_TRUSTED_INSTANCE_UUID is not set")
+	case !filepath.IsAbs(workdir) || len(workdir) > maxWorkdir || strings.ContainsRune(workdir, 0):
+		err = fmt.Errorf("the working directory must be an absolute path of at most %d bytes", maxWorkdir)
+	case len(c.Token) > maxToken:
+		err = fmt.Errorf("LANGBOT_BOX_CONTROL_TOKEN must have at most %d bytes", maxToken)
+	case len(strings.Join(c.Identity.Env, "")) > maxEnv:
+		err = fmt.Errorf("HOME, PATH, the locale, E2B_* and LANGBOT_BOX_* must have at most %d bytes together", maxEnv)
+	default:
+		err = c.credentials().Validate()
+	}
+	if err != nil {
+		return box.ErrInvalid.Errorf("%w", err)
+	}
+	return nil
+}
+
+// sameRights reports whether what was made for one identity may serve the other.
+func sameRights(a, b runtime.Identity) bool {
+	return a.User.GID == b.User.GID && slices.Equal(a.User.Groups, b.User.Groups) && slices.Equal(a.Env, b.Env)
+}

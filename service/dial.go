@@ -1,0 +1,155 @@
+package service
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// Where the packaged units put the socket, and who may use the system's.
+const (
+	SystemSocket = "/run/langbox.sock"
+	Group        = "langbox"
+)
+
+// answerPatience covers the daemon's start, and is less than the 30 s that LangBot waits.
+const answerPatience = 25 * time.Second
+
+// ErrAbsent reports that nothing listens on the socket.
+var ErrAbsent = errors.New("no langbox service is listening")
+
+// A Socket is the path at which to reach a daemon.
+type Socket string
+
+// FindSocket returns the socket of this user's own service if there is one, and else the system's.
+func FindSocket() Socket {
+	own := fmt.Sprintf("/run/user/%d/langbox.sock", os.Geteuid())
+	if _, err := os.Stat(own); err == nil {
+		return Socket(own)
+	}
+	return SystemSocket
+}
+
+// exchange sends one request on a connection of its own, and returns an answer that is no refusal.
+func (s Socket) exchange(ctx context.Context, method, target string, body []byte) (*Bridge, *http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, method, "http://langbox"+target, bytes.NewReader(body))
+	if err != nil {
+		return nil, nil, err
+	}
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: string(s)})
+	switch {
+	case errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED):
+		return nil, nil, fmt.Errorf("%w on %s", ErrAbsent, s)
+	case errors.Is(err, fs.ErrPermission):
+		return nil, nil, fmt.Errorf("%w: add this user to the group with `sudo usermod -aG %s USER`, and log in again", err, Group)
+	case err != nil:
+		return nil, nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, answerPatience)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	b := &Bridge{conn: conn, in: bufio.NewReader(conn)}
+	_ = request.Write(conn) // a refusal can come before the request is read, and says more
+	response, err := http.ReadResponse(b.in, request)
+	if err != nil {
+		err = fmt.Errorf("the service on %s did not answer: %w; see `journalctl -u langbox`", s, errors.Join(ctx.Err(), err))
+	} else if response.StatusCode >= http.StatusMultipleChoices {
+		reason, _ := io.ReadAll(response.Body)
+		err = errors.New(strings.TrimSpace(string(reason)))
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, nil, err
+	}
+	return b, response, nil
+}
+
+func (s Socket) call(ctx context.Context, method, target string, result any) error {
+	b, response, err := s.exchange(ctx, method, target, nil)
+	if err != nil {
+		return err
+	}
+	defer b.conn.Close()
+	defer response.Body.Close()
+	if result == nil {
+		return nil
+	}
+	return json.NewDecoder(response.Body).Decode(result)
+}
+
+// Sessions lists those that this user may see.
+func (s Socket) Sessions(ctx context.Context) (sessions []Session, err error) {
+	err = s.call(ctx, http.MethodGet, pathSessions, &sessions)
+	return sessions, err
+}
+
+// Kill ends a session, named by its sandbox or its id, or only one of its managed processes.
+func (s Socket) Kill(ctx context.Context, name, process string) error {
+	return s.call(ctx, http.MethodDelete, pathSessions+"?"+url.Values{"name": {name}, "process": {process}}.Encode(), nil)
+}
+
+// Health asks the daemon how it is, which starts it if need be.
+func (s Socket) Health(ctx context.Context) (health Health, err error) {
+	err = s.call(ctx, http.MethodGet, pathHealth, &health)
+	return health, err
+}
+
+// A Bridge is an open control connection.
+type Bridge struct {
+	Port    int   // of the relays
+	PortErr error // why there is none
+
+	conn *net.UnixConn
+	in   *bufio.Reader
+}
+
+// Bridge opens a control connection.
+func (s Socket) Bridge(ctx context.Context, hello *Hello) (*Bridge, error) {
+	body, err := json.Marshal(hello)
+	if err != nil {
+		return nil, err
+	}
+	b, response, err := s.exchange(ctx, http.MethodPost, pathBridge, body) //nolint:bodyclose // 101 has none
+	if err != nil {
+		return nil, err
+	}
+	if b.Port, err = strconv.Atoi(response.Header.Get(headerPort)); err != nil {
+		b.PortErr = errors.New(response.Header.Get(headerPortErr))
+	}
+	return b, nil
+}
+
+// Carry joins the connection to a pair of pipes until in ends, or ctx. It is an error if the daemon hangs up first.
+func (b *Bridge) Carry(ctx context.Context, in io.Reader, out io.Writer) error {
+	defer b.conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = b.conn.Close() })()
+	inputEnded := make(chan struct{})
+	go func() { // not waited for: a pipe's read cannot be cancelled
+		if _, err := io.Copy(b.conn, in); err == nil {
+			close(inputEnded)
+		}
+		_ = b.conn.CloseWrite()
+	}()
+	_, err := io.Copy(out, b.in)
+	select {
+	case <-inputEnded:
+		return nil
+	case <-ctx.Done():
+		return nil
+	default:
+		return errors.Join(errors.New("the service closed the connection"), err)
+	}
+}

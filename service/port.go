@@ -1,0 +1,116 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"slices"
+
+	"langbox/rpc"
+)
+
+// A port serves the relays of all clients that have asked for it: every LangBot dials 5410.
+type port struct {
+	number  uint16
+	members []*entry // guarded by the registry's mu
+	close   func()   // nil if the port is not the registry's own
+}
+
+// joinPort and leavePort are called with the lock held.
+func (r *Registry) joinPort(e *entry) error {
+	client := &e.client
+	if e.port != nil && (e.port.number != client.RelayPort || client.Token == "") {
+		r.leavePort(e)
+	}
+	switch {
+	case client.Token == "":
+		return errors.New("LANGBOT_BOX_CONTROL_TOKEN is not set")
+	case client.RelayPort != 0 && client.RelayPort < firstOpenPort && client.Identity.User.UID != 0:
+		return fmt.Errorf("ports below %d are for root", firstOpenPort)
+	}
+	p := r.ports[client.RelayPort]
+	if p == nil {
+		var err error
+		if p, err = r.openPort(client.RelayPort); err != nil {
+			return err
+		}
+	}
+	for _, other := range p.members {
+		if other.client.credentials() == client.credentials() && other.client.key().uid != client.key().uid {
+			r.leavePort(e)
+			return fmt.Errorf("another user's LangBot has this instance and token on port %d", p.number)
+		}
+	}
+	// The latest comes first, so that a LangBot which has moved to another folder gets its relays.
+	p.members = slices.Insert(slices.DeleteFunc(p.members, e.is), 0, e)
+	e.port = p
+	return nil
+}
+
+func (r *Registry) leavePort(e *entry) {
+	p := e.port
+	if p == nil {
+		return
+	}
+	e.port, p.members = nil, slices.DeleteFunc(p.members, e.is)
+	if len(p.members) == 0 && p.close != nil {
+		p.close()
+		delete(r.ports, p.number)
+	}
+}
+
+func (e *entry) is(other *entry) bool { return e == other }
+
+func (r *Registry) openPort(number uint16) (*port, error) {
+	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: int(number)})
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	p := &port{number: portOf(listener), close: func() {
+		cancel()
+		_ = listener.Close() // now, and not when the server gets to it
+	}}
+	r.ports[p.number] = p
+	mux := http.NewServeMux()
+	mux.HandleFunc("/v1/", func(w http.ResponseWriter, _ *http.Request) { rpc.Refuse(r.runtime, w) })
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, `{"live":true}`) })
+	mux.Handle("GET /metrics", rpc.Metrics(r.runtime))
+	r.closing.Go(func() {
+		if err := rpc.Serve(ctx, listener, r.route(p, mux), r.runtime.Log); err != nil {
+			r.runtime.Log.Error("relay port failed", "port", p.number, "error", err)
+		}
+	})
+	return p, nil
+}
+
+func portOf(listener net.Listener) uint16 {
+	address, _ := listener.Addr().(*net.TCPAddr)
+	return address.AddrPort().Port()
+}
+
+// Share lets clients ask for a port that the daemon listens on for another purpose.
+// The handler that it returns serves their relays, and passes on the rest.
+func (r *Registry) Share(listener net.Listener, rest http.Handler) http.Handler {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	p := &port{number: portOf(listener)}
+	r.ports[p.number] = p
+	return r.route(p, rest)
+}
+
+func (r *Registry) route(p *port, rest http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		handler := rest
+		r.mu.Lock()
+		if i := slices.IndexFunc(p.members, func(e *entry) bool { return e.server.Admits(request) }); i >= 0 {
+			// An open relay lasts as long as its principal, also beyond the port and the token.
+			handler, request = p.members[i].server.Relays(rest), request.WithContext(p.members[i].ctx)
+		}
+		r.mu.Unlock()
+		handler.ServeHTTP(w, request)
+	})
+}

@@ -1,0 +1,130 @@
+package service
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"strings"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/config"
+	"langbox/rpc"
+	"langbox/runtime"
+)
+
+// The socket speaks HTTP. A bridge's request is answered with 101, and LangBot's stdio protocol follows.
+const (
+	pathBridge   = "/v1/bridge"
+	pathSessions = "/v1/sessions"
+	pathHealth   = "/v1/health"
+
+	headerPort    = "Langbox-Relay-Port"
+	headerPortErr = "Langbox-Relay-Error"
+
+	maxHello      = 2 << 20
+	helloPatience = 10 * time.Second
+)
+
+// A Hello is what a bridge says of its LangBot. Who that is, it is not asked.
+type Hello struct {
+	Workdir   string          `json:"workdir"`
+	Env       []string        `json:"env"`
+	Instance  string          `json:"instance"`
+	Token     string          `json:"token"`
+	RelayPort uint16          `json:"relay_port"`
+	Config    config.Sections `json:"config"`
+}
+
+// Health is the daemon's view of itself.
+type Health struct {
+	Version string `json:"version"`
+	Engine  string `json:"engine"` // that `local` takes; "" if none works
+	Limits  bool   `json:"limits"` // all are enforced
+	Problem string `json:"problem"`
+}
+
+// ServeSocket serves bridges and operators on a unix socket until ctx ends.
+func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, version string) error {
+	mux := http.NewServeMux()
+	mux.Handle("POST "+pathBridge, r.handle(r.serveBridge))
+	mux.Handle("GET "+pathSessions, r.handle(r.serveSessions))
+	mux.Handle("DELETE "+pathSessions, r.handle(r.serveKill))
+	mux.Handle("GET /metrics", rpc.Metrics(r.runtime))
+	mux.Handle("GET "+pathHealth, r.handle(func(w http.ResponseWriter, request *http.Request, _ box.User) error {
+		return json.NewEncoder(w).Encode(r.health(request.Context(), version))
+	}))
+	return rpc.Serve(ctx, &gate{Listener: listener, refused: r.runtime.CountRefusal, open: map[int]int{}}, mux, r.runtime.Log)
+}
+
+func (r *Registry) handle(serve func(http.ResponseWriter, *http.Request, box.User) error) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		from := request.Context().Value(http.LocalAddrContextKey).(caller)
+		if err := serve(w, request, from.user); err != nil {
+			r.runtime.CountRefusal(err)
+			http.Error(w, err.Error(), http.StatusBadRequest)
+		}
+	})
+}
+
+func (r *Registry) health(ctx context.Context, version string) Health {
+	choice := r.runtime.Choose(ctx, box.Local)
+	if choice.Err != nil {
+		return Health{Version: version, Problem: choice.Err.Error()}
+	}
+	health := Health{Version: version, Engine: choice.Backend.Engine(), Limits: choice.Abilities.Enforced.All()}
+	if !health.Limits {
+		health.Problem = choice.Abilities.Cgroups
+	}
+	return health
+}
+
+func (r *Registry) serveBridge(w http.ResponseWriter, request *http.Request, user box.User) error {
+	if self := box.CurrentUser(); os.Geteuid() != 0 {
+		if user.UID != self.UID {
+			return box.ErrForbidden.Errorf("this daemon is user %d's, and cannot act as root", self.UID)
+		}
+		user = self // it cannot take on other groups either
+	}
+	control := http.NewResponseController(w)
+	if err := control.SetReadDeadline(time.Now().Add(helloPatience)); err != nil {
+		return err
+	}
+	var hello Hello
+	body, err := io.ReadAll(http.MaxBytesReader(w, request.Body, maxHello))
+	if err != nil || json.Unmarshal(body, &hello) != nil {
+		return box.ErrInvalid.Errorf("a bridge must begin with a JSON object of at most %d bytes", maxHello)
+	}
+	seat, err := r.Attach(Client{
+		Identity: runtime.Identity{User: user, Workdir: hello.Workdir, Env: hello.Env},
+		Instance: hello.Instance, Token: hello.Token, RelayPort: hello.RelayPort,
+	}, hello.Config)
+	if err != nil {
+		return err
+	}
+	conn, buffered, err := control.Hijack()
+	if err != nil {
+		seat.Leave()
+		return err
+	}
+	defer conn.Close()
+	defer seat.Leave() // first, so that the port is free by the time the bridge exits
+
+	log := r.runtime.Log.With("uid", user.UID, "instance", hello.Instance)
+	relay := fmt.Sprintf("%s: %d", headerPort, seat.Port)
+	if seat.PortErr != nil {
+		relay = headerPortErr + ": " + strings.ReplaceAll(seat.PortErr.Error(), "\n", " ")
+		log.Warn("no port, so stdio MCP servers cannot be relayed", "error", seat.PortErr)
+	}
+	log.Info("bridge opened", "workdir", hello.Workdir, "port", seat.Port)
+	if _, err = fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: langbot-stdio\r\n%s\r\n\r\n", relay); err == nil {
+		early, _ := buffered.Peek(buffered.Reader.Buffered()) // it is there
+		err = seat.Serve(io.MultiReader(strings.NewReader(string(early)), conn), conn)
+	}
+	log.Info("bridge closed", "error", err)
+	return nil
+}

@@ -1,0 +1,77 @@
+package systemd
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/coreos/go-systemd/v22/journal"
+)
+
+// Journal returns a handler that gives the journal each attribute as a field, LANGBOX_ and its key.
+// It is nil unless standard error leads there too.
+func Journal(level slog.Level) slog.Handler {
+	if connected, _ := journal.StderrIsJournalStream(); !connected || !journal.Enabled() {
+		return nil
+	}
+	return &journalHandler{level: level, send: journal.Send}
+}
+
+type journalHandler struct {
+	level  slog.Level
+	attrs  []slog.Attr
+	prefix string
+	send   func(message string, priority journal.Priority, fields map[string]string) error
+}
+
+func (h *journalHandler) Enabled(_ context.Context, level slog.Level) bool { return level >= h.level }
+
+func (h *journalHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	next := *h
+	next.attrs = slices.Clip(h.attrs)
+	for _, attr := range attrs {
+		next.attrs = append(next.attrs, slog.Attr{Key: h.prefix + attr.Key, Value: attr.Value})
+	}
+	return &next
+}
+
+func (h *journalHandler) WithGroup(name string) slog.Handler {
+	next := *h
+	next.prefix += name + "_"
+	return &next
+}
+
+func (h *journalHandler) Handle(_ context.Context, record slog.Record) error {
+	message := []byte(record.Message)
+	fields := map[string]string{"SYSLOG_IDENTIFIER": "langbox", "LANGBOX_EVENT": record.Message}
+	add := func(key string, value slog.Value) {
+		text := value.Resolve().String()
+		fields["LANGBOX_"+strings.ToUpper(key)] = text
+		// The message is what a terminal shows, so there a stranger's text is quoted.
+		if quoted := strconv.QuoteToGraphic(text); len(quoted) != len(text)+2 || strings.ContainsAny(text, " =") {
+			text = quoted
+		}
+		message = append(message, " "+key+"="+text...)
+	}
+	for _, attr := range h.attrs {
+		add(attr.Key, attr.Value)
+	}
+	for attr := range record.Attrs {
+		add(h.prefix+attr.Key, attr.Value)
+	}
+	return h.send(string(message), priority(record.Level), fields)
+}
+
+func priority(level slog.Level) journal.Priority {
+	switch {
+	case level >= slog.LevelError:
+		return journal.PriErr
+	case level >= slog.LevelWarn:
+		return journal.PriWarning
+	case level >= slog.LevelInfo:
+		return journal.PriInfo
+	}
+	return journal.PriDebug
+}
