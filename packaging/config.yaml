@@ -70,3 +70,12 @@
   # An HTTP or SOCKS5 proxy. All users can read this file, and so a password in it.
   #proxy: ''
   #max_connections: 256
+
+#storage:
+  # Where the file system has no project quotas, keep a workspace with a quota in an image.
+  #images: false
+  #max_image_mb: 65536
+  # The bound on a session's /tmp and HOME. 0 lifts it.
+  #scratch_mb: 4096
+  # Of each tenant's skills, in managed mode.
+  #skills_mb: 256

@@ -69,7 +69,7 @@ guest() {
 }
 
 linters() {
-	bootstrap "$tmp/root" lintian,rpmlint,zsh,fish
+	bootstrap "$tmp/root" lintian,rpmlint,rpm,rpm2cpio,cpio,zstd,zsh,fish
 	mv "$tmp/root" "$1"
 }
 

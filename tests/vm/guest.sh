@@ -10,4 +10,12 @@ chroot /tmp/image /usr/bin/busybox --install -s /usr/bin
 tar -C /tmp/image -cf rootfs.tar .
 
 systemctl start user@1000.service
-LANGBOX_TEST_KIT=$PWD LANGBOX_TEST_SEALED=1 PATH=$PWD:$PATH unshare --mount --net ./tests -test.v -test.run "$(cat pattern)"
+export LANGBOX_TEST_KIT=$PWD PATH=$PWD:$PATH
+pattern=$(cat pattern) status=0
+LANGBOX_TEST_SEALED=1 unshare --mount --net ./tests -test.v -test.run "$pattern" -test.skip '^TestPackaged$' || status=1
+
+# The packaged service is in the machine's own namespaces, and its test changes the machine, so it comes last.
+if [[ $(./tests -test.list "${pattern%%/*}") == *TestPackaged* ]]; then
+	./tests -test.v -test.run "^TestPackaged$/$(cut -s -d/ -f2- pattern)" || status=1
+fi
+exit $status

@@ -1,0 +1,77 @@
+package config
+
+import (
+	"encoding/json"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"golang.org/x/text/encoding/unicode"
+
+	"langbox/internal/expect"
+	"langbox/internal/loose"
+)
+
+func TestAMistakeIsReportedWithItsLine(t *testing.T) {
+	t.Setenv("LANGBOX_JAIL_ENGINE", "")
+	const before, after = "# a comment\nmax:\n  cpus: 2\n\n", "\nmount_roots: [\n  /srv,\n  /opt]\n# the end\n"
+	for mistake, says := range map[string]string{
+		"jail:\n  cpus: 2":                                  `line 6: unknown field "cpus"`,
+		"  memory_mb: lots":                                 "line 5: max.memory_mb must be a whole number",
+		"  sessions: 5\n  Processes: -1":                    "line 6: max.processes must be between",
+		"network:\n  allow:\n  - a.test\n  - http://b.test": "line 8: network.allow",
+		"network:\n  deny: [a.test]\n  mode: host":          "line 7: network.mode is host",
+		"tcp: {\n  tls_key_file: /k }":                      "line 5: tcp.tls_cert_file and",
+		"user: nobody-of-this-name":                         "line 5: user:",
+		"audit: all":                                        "line 5: audit must be",
+		"jail: a: b":                                        "line 5: mapping values",
+	} {
+		clean := before + mistake + after
+		utf16, err := unicode.UTF16(unicode.BigEndian, unicode.UseBOM).NewEncoder().String(clean)
+		expect.NoError(t, err)
+		for _, content := range []string{clean, "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"), utf16} {
+			_, err := LoadOperator(file(t, content))
+			expect.Mentions(t, err, says)
+		}
+	}
+	t.Setenv("LANGBOX_JAIL_ENGINE", "bwrap")
+	_, err := LoadOperator(file(t, before))
+	expect.Mentions(t, err, "config.yaml: jail.engine")
+}
+
+func TestThePackagedFileShowsEveryKeyWithItsDefault(t *testing.T) {
+	packaged, err := os.ReadFile("../../packaging/config.yaml")
+	expect.NoError(t, err)
+	shown, err := parseYAML("", regexp.MustCompile(`(?m)^( *)#([a-z])`).ReplaceAll(packaged, []byte("$1$2")))
+	expect.NoError(t, err)
+	defaults, err := json.Marshal(DefaultOperator())
+	expect.NoError(t, err)
+	want, err := parseYAML("", []byte(strings.ReplaceAll(string(defaults), "null", "[]")))
+	expect.NoError(t, err)
+	for key, value := range want {
+		if section, ok := value.(document); !ok || len(section) > 0 {
+			expect.Equal(t, key, shown[key], value)
+		}
+	}
+	_, err = decodeOperator(shown)
+	expect.NoError(t, err)
+}
+
+func TestTokenFiles(t *testing.T) {
+	credentials := t.TempDir()
+	t.Setenv("CREDENTIALS_DIRECTORY", credentials)
+	token := func(tcp TCP) string {
+		token, err := tcp.Token()
+		if err != nil {
+			return err.Error()
+		}
+		return token
+	}
+	expect.Equal(t, "with no credential", token(TCP{}), "")
+	expect.NoError(t, os.WriteFile(credentials+"/token", []byte("given\n"), 0o600))
+	expect.Equal(t, "the credential", token(TCP{}), "given")
+	expect.Equal(t, "a file from Windows", token(TCP{TokenFile: loose.String(file(t, "\ufeffnamed\r\n"))}), "named")
+	expect.Mentions(t, token(TCP{TokenFile: loose.String(file(t, "\n"))}), "is empty")
+	expect.Mentions(t, token(TCP{TokenFile: loose.String(credentials + "/absent")}), "no such file")
+}

@@ -1,0 +1,153 @@
+package service
+
+import (
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"net"
+	"strings"
+	"testing"
+	"time"
+
+	"langbox/box"
+	"langbox/hostexec"
+	"langbox/internal/config"
+	"langbox/internal/expect"
+	"langbox/internal/statedir"
+	"langbox/runtime"
+)
+
+func newRegistry(t *testing.T) *Registry {
+	state, err := statedir.Open(t.TempDir() + "/state")
+	expect.NoError(t, err)
+	r := NewRegistry(&runtime.Runtime{
+		Backends: []box.Backend{hostexec.NewUnlimited()}, State: state, Operator: config.DefaultOperator(),
+		IdleTTL: runtime.DefaultIdleTTL, Log: slog.New(slog.DiscardHandler),
+	})
+	t.Cleanup(r.Close)
+	return r
+}
+
+func newClient(instance string) Client {
+	return Client{Identity: runtime.Identity{User: box.CurrentUser(), Workdir: "/bot"}, Instance: instance, Token: strings.Repeat("t", 32)}
+}
+
+func attach(t *testing.T, r *Registry, client Client) *Seat {
+	t.Helper()
+	seat, err := r.Attach(client, config.Sections{"backend": []byte(`"host"`)})
+	expect.NoError(t, err)
+	return seat
+}
+
+func startProcess(t *testing.T, seat *Seat) {
+	w, err := seat.entry.principal.Enter(t.Context(), runtime.Scope{Generation: 1})
+	expect.NoError(t, err)
+	_, err = w.Create(t.Context(), "s", new(box.DefaultSpec()))
+	expect.NoError(t, err)
+	_, err = w.StartProcess(t.Context(), "s", &runtime.ProcessSpec{ID: "p", Command: "cat", Dir: box.WorkspacePath})
+	expect.NoError(t, err)
+}
+
+func isFree(port uint16) bool {
+	listener, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port))
+	return err == nil && listener.Close() == nil
+}
+
+func TestWhatMakesAPrincipalTheSame(t *testing.T) {
+	for name, c := range map[string]struct {
+		change func(*Client)
+		same   bool
+	}{
+		"token":             {func(c *Client) { c.Token += "2" }, true},
+		"spelling":          {func(c *Client) { c.Identity.Workdir = "/bot/" }, true},
+		"another variable":  {func(c *Client) { c.Identity.Env = []string{"SHLVL=2", "LANGBOT_BOX_CONTROL_TOKEN=x"} }, true},
+		"a variable we use": {func(c *Client) { c.Identity.Env = []string{"E2B_API_KEY=new"} }, false},
+		"groups":            {func(c *Client) { c.Identity.User.Groups = []int{7} }, false},
+		"user":              {func(c *Client) { c.Identity.User.UID++ }, false},
+		"instance":          {func(c *Client) { c.Instance = "j" }, false},
+		"folder":            {func(c *Client) { c.Identity.Workdir = "/other" }, false},
+	} {
+		r, client := newRegistry(t), newClient("i")
+		first := attach(t, r, client)
+		first.Leave()
+		c.change(&client)
+		expect.Equal(t, "the same after a change of "+name, attach(t, r, client).entry == first.entry, c.same)
+	}
+}
+
+func TestAClientSurvivesJSONWithoutTheDaemonsVariables(t *testing.T) {
+	t.Setenv("E2B_API_KEY", "the daemon's")
+	e := attach(t, newRegistry(t), newClient("i")).entry
+	stored, err := json.Marshal(e.client)
+	expect.NoError(t, err)
+	var restored Client
+	expect.NoError(t, json.Unmarshal(stored, &restored))
+	expect.Equal(t, "the client", restored, e.client)
+	expect.Equal(t, "its variables", e.principal.Identity().Env, []string{})
+}
+
+func TestPrincipalsAreBounded(t *testing.T) {
+	r := newRegistry(t)
+	var seats []*Seat
+	for i := range maxPrincipals {
+		client := newClient(fmt.Sprint(i))
+		client.Token, client.Identity.User.UID = "", client.Identity.User.UID+i/maxPrincipalsPerUser
+		seats = append(seats, attach(t, r, client))
+	}
+	extra, stranger := newClient("extra"), newClient("extra")
+	stranger.Identity.User.UID += maxPrincipals
+	_, err := r.Attach(stranger, nil)
+	expect.Mentions(t, err, "the service has 256")
+
+	startProcess(t, seats[0])
+	seats[0].Leave()
+	_, err = r.Attach(extra, nil)
+	expect.Mentions(t, err, "this user has 16")
+	seats[1].Leave()
+	attach(t, r, extra)
+	expect.Equal(t, "the sessions of the one that was kept", seats[0].entry.principal.Counts().Sessions, 1)
+}
+
+func TestWhatALangBotThatIsGoneKeeps(t *testing.T) {
+	r := newRegistry(t)
+	seat := attach(t, r, newClient("i"))
+	seat.Leave()
+	expect.Equal(t, "the port of one that runs nothing is free", isFree(seat.Port), true)
+
+	r.portPatience = time.Hour
+	seat = attach(t, r, newClient("i"))
+	startProcess(t, seat)
+	seat.Leave()
+	expect.Equal(t, "the port of one with a process is free", isFree(seat.Port), false)
+
+	r.portPatience = 0
+	moved := attach(t, r, newClient("i"))
+	expect.Equal(t, "the earlier port is free", isFree(seat.Port) || moved.Port == seat.Port, true)
+	moved.Leave()
+	expect.Eventually(t, "the port is free", func() bool { return isFree(moved.Port) })
+	expect.Equal(t, "its processes", seat.entry.principal.Counts().Running, 1)
+
+	r.sessionPatience = 0
+	attach(t, r, newClient("i")).Leave()
+	expect.Eventually(t, "its sessions are gone", func() bool { return seat.entry.principal.Counts().Running == 0 })
+}
+
+func TestWhatABridgeCannotAskFor(t *testing.T) {
+	r := newRegistry(t)
+	for says, change := range map[string]func(*Client){
+		"absolute path": func(c *Client) { c.Identity.Workdir = "bot" },
+		"is not set":    func(c *Client) { c.Instance = "" },
+		"must match":    func(c *Client) { c.Instance = "a\nb" },
+		"32 characters": func(c *Client) { c.Token = "short" },
+		"together":      func(c *Client) { c.Identity.Env = []string{"PATH=" + strings.Repeat("x", maxEnv)} },
+	} {
+		client := newClient("i")
+		change(&client)
+		_, err := r.Attach(client, nil)
+		expect.Mentions(t, err, says)
+	}
+	other := newClient("i")
+	other.RelayPort = attach(t, r, other).Port
+	other.Identity.User.UID++
+	expect.Mentions(t, attach(t, r, other).PortErr, "another user's")
+}

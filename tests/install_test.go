@@ -1,0 +1,103 @@
+//go:build linux
+
+package tests
+
+import (
+	"cmp"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"langbox/internal/expect"
+)
+
+func TestHook(t *testing.T) {
+	_, site := startService(t, setting{})
+	home := scratch(t)
+	bot := home + "/Lang Bot"
+	site.binary = home + `/it's a "名"\/langbox`
+	packages := shell(t, `python3 -m venv --without-pip "$1/.venv"; install -D "$2" "$3"; echo "$1"/.venv/lib/*/site-packages`, bot, kit("langbox"), site.binary)
+	expect.Mentions(t, site.says(superuser, "langbot", "install", bot), "langbot_plugin is not installed")
+	expect.Mentions(t, site.says(superuser, "langbot", "install", home), "has no .venv")
+
+	// It stands for the SDK, and notes who has run it.
+	writeFile(t, packages+"/langbot_plugin/cli/__init__.py", "if __name__ == '__main__': print('the original')")
+	writeFile(t, packages+"/a.pth", "import os, sys; open(sys.prefix + '/ran-as-%d' % os.getuid(), 'w').close()\n")
+	shell(t, `chown -hR 54301:54300 "$1"`, bot)
+	child := func(args ...string) string {
+		python := site
+		python.binary = bot + "/.venv/bin/python"
+		return python.says(alice, append([]string{"-m", "langbot_plugin.cli.__init__"}, args...)...)
+	}
+	examine := func() string {
+		return site.says(alice, "--state-dir", bot+"/state", "doctor", "--langbot", bot+"/.venv")
+	}
+
+	for range 2 {
+		expect.Mentions(t, site.says(superuser, "langbot", "install", bot), "Restart LangBot")
+	}
+	expect.Equal(t, "the hook's lines and owner", shell(t, `wc -l <"$1"; stat -c %u "$1"`, packages+"/langbox.pth"), "1\n54301")
+	expect.Equal(t, "root has run the user's code", exists(bot+"/.venv/ran-as-0"), false)
+	expect.Mentions(t, child("box", "-s", "--help"), "langbox stdio")
+	expect.Equal(t, "the plugin runtime", child("rt", "-s"), "the original\n")
+	expect.Mentions(t, examine(), "LangBot starts /")
+
+	expect.NoError(t, os.Rename(site.binary, site.binary+".away"))
+	expect.Equal(t, "the child with langbox gone", child("box", "-s"), "the original\n")
+	expect.NoError(t, os.Rename(site.binary+".away", site.binary))
+	expect.Mentions(t, site.says(alice, "langbot", "uninstall", bot+"/.venv/bin/python"), "Removed")
+	expect.Equal(t, "the child", child("box", "-s"), "the original\n")
+	expect.Mentions(t, examine(), "langbox langbot install")
+
+	outsider := alice
+	outsider.Groups = nil
+	expect.Mentions(t, site.says(outsider, "langbot", "install", bot), "was not kept", "usermod")
+	expect.Equal(t, "a hook that failed is there", exists(packages+"/langbox.pth"), false)
+}
+
+func TestLangBotThroughTheHook(t *testing.T) {
+	checkout := os.Getenv("LANGBOX_TEST_LANGBOT")
+	if checkout == "" {
+		t.Skip("LANGBOX_TEST_LANGBOT does not name a LangBot checkout")
+	}
+	s, server := setting{}, []string(nil)
+	if modules := os.Getenv("LANGBOX_TEST_NODE_MODULES"); modules != "" {
+		s.operator = "jail: {read_only_paths: [" + modules + "]}"
+		server = []string{modules + "/@modelcontextprotocol/server-filesystem/dist/index.js"}
+	}
+	d, site := startService(t, s)
+	// The hook goes into an environment of the test's own, which sees LangBot's packages.
+	bot := scratch(t)
+	shell(t, `"$1" -m venv --without-pip "$2/.venv"
+		"$1" -c 'import sysconfig; print("import site; site.addsitedir(%r)" % sysconfig.get_path("purelib"))' >"$(echo "$2"/.venv/lib/*/site-packages)/a.pth"`,
+		cmp.Or(os.Getenv("LANGBOX_TEST_PYTHON"), checkout+"/.venv/bin/python"), bot)
+	expect.Mentions(t, site.says(superuser, "langbot", "install", bot), "Restart LangBot")
+
+	checks, _, _ := strings.Cut(shell(t, "cat testdata/drive_langbot.py"), "async def main")
+	langbot := exec.Command(bot+"/.venv/bin/python", append([]string{"-B", "-c", checks + shell(t, "cat testdata/drive_langbot_stdio.py")}, server...)...)
+	langbot.Dir, langbot.Env = bot, append(site.env, "PYTHONPATH="+checkout+"/src")
+	output, err := langbot.CombinedOutput()
+	t.Logf("%s", output)
+	expect.NoError(t, err)
+	expect.Mentions(t, string(output), "bridged to the service", "all done")
+	expect.Mentions(t, d.log(), "session=group_张三 program=whoami")
+	expect.Equal(t, "the port is free", relayPortIsFree(), true)
+}
+
+func TestMakeInstallFromAClone(t *testing.T) {
+	dir := scratch(t)
+	shell(t, `PATH=${LANGBOX_TEST_GO%/*}:$PATH
+		git -c safe.directory='*' clone -q "file://$(cd .. && pwd)" "$1/clone"
+		make -s -C "$1/clone" install PREFIX="$1/my prefix"
+		rm -rf "$1/clone"`, dir)
+	prefix := dir + "/my prefix"
+	installed := site{prefix + "/bin/langbox", []string{"LANGBOX_STATE_DIR=" + dir + "/state", "CONTAINERD_ADDRESS=" + dir + "/absent"}}
+	expect.Mentions(t, installed.says(superuser, "run", "--", "whoami"), "sandbox\n")
+	expect.Mentions(t, shell(t, `cat "$1/lib/systemd/system/langbox.service"`, prefix), `ExecStart="`+installed.binary+`" serve`)
+	expect.Mentions(t, shell(t, `cat "$1/share/man/man1/langbox.1"`, prefix), "langbox langbot install PATH", `\-\-ws\-control\-port`)
+	for typed, want := range map[string]string{"langbot un": "uninstall", "ps --j": "--json", "--log-level debug st": "stdio"} {
+		expect.Equal(t, "the completion of "+typed, shell(t, `bash -c '. "$0"; COMP_WORDS=(langbox "$@"); COMP_CWORD=$#; _langbox langbox "${!#}"; echo "${COMPREPLY[*]}"' "$1" $2`,
+			prefix+"/share/bash-completion/completions/langbox", typed), want)
+	}
+}

@@ -1,0 +1,154 @@
+//go:build linux && guest
+
+package tests
+
+// This runs inside the VM too, but in the machine's own namespaces, where the packaged service is.
+
+import (
+	"net/http"
+	"os"
+	"strconv"
+	"strings"
+	"testing"
+
+	"langbox/box"
+	"langbox/internal/expect"
+)
+
+const operatorFile = "/etc/langbox/config.yaml"
+
+// A packaged is the machine with the deb installed.
+type packaged struct {
+	site
+	member box.User // tester, in the group
+}
+
+// configure replaces the operator's file, which the next connection starts the service with.
+func (p *packaged) configure(t *testing.T, operator string) {
+	writeFile(t, operatorFile, operator)
+	shell(t, "systemctl stop langbox.service; systemctl reset-failed")
+}
+
+func unitState(t *testing.T, units ...string) string {
+	return strings.Join(strings.Fields(shell(t, `systemctl show --value -p ActiveState "$@"`, units...)), " ")
+}
+
+// TestPackaged follows one package from its installation to its purge. To test more, add a step.
+func TestPackaged(t *testing.T) {
+	shell(t, `dpkg -i "$1"/deb/langbox_1-1_*.deb`, kit(""))
+	gid, err := strconv.Atoi(shell(t, "getent group langbox | cut -d: -f3"))
+	expect.NoError(t, err)
+	p := &packaged{site{binary: "/usr/bin/langbox"}, box.User{UID: tester.UID, GID: tester.GID, Groups: []int{gid}}}
+	for _, step := range []struct {
+		name string
+		run  func(*testing.T)
+	}{
+		{"units", p.testUnits},
+		{"a member", p.testAMember},
+		{"containerd", p.testContainerd},
+		{"TCP", p.testTCP},
+		{"user units", p.testUserUnits},
+		{"upgrade, remove and purge", p.testTheEnd},
+	} {
+		if !t.Run(step.name, step.run) {
+			t.Log(shell(t, "journalctl --no-pager -n 40 -u 'langbox*'"))
+		}
+	}
+}
+
+func (p *packaged) testUnits(t *testing.T) {
+	expect.Equal(t, "systemd-analyze", shell(t, `systemd-analyze verify --man=no /usr/lib/systemd/system/langbox*`), "")
+	expect.Equal(t, "what is enabled", shell(t, "systemctl is-enabled langbox.socket langbox-quota.service langbox-tcp.socket"), "enabled\nenabled\ndisabled")
+	expect.Equal(t, "the socket and the service", unitState(t, "langbox.socket", "langbox.service"), "active inactive")
+	shell(t, "systemctl start langbox-quota.service")
+}
+
+func (p *packaged) testAMember(t *testing.T) {
+	// A short watchdog, so that the test outlasts it.
+	writeFile(t, "/run/systemd/system/langbox.service.d/watchdog.conf", "[Service]\nWatchdogSec=20")
+	shell(t, "systemctl daemon-reload")
+	expect.Mentions(t, p.says(tester, "ps"), "usermod -aG langbox")
+	b := p.startBot(t, p.member, "local")
+	b.expectToActAsItsUser()
+	expect.Equal(t, "what enforces limits", b.status().Backend.Cgroups, "systemd scopes")
+	expect.Equal(t, "the limit that a hog hit", b.exec(shellHog, small, fields{"session_id": "hog", "network": "on"}).LimitHit, "memory")
+
+	session := p.ps(t, p.member)[0]
+	if session.MemoryBytes == 0 || session.CPUTimeMS == 0 || session.Processes[0].PIDs == 0 {
+		t.Errorf("ps gave %+v", session)
+	}
+	expect.Equal(t, "what ties the scope to other units", shell(t, `systemctl show --value -p Slice -p BindsTo -p PartOf "langbox-$1.scope"`, session.Sandbox), "langbox.slice")
+	expect.Mentions(t, shell(t, "journalctl --sync; journalctl -o cat -u langbox LANGBOX_EVENT=command LANGBOX_UID=1000 LANGBOX_LIMIT_HIT=memory"), "program=dd")
+	expect.Equal(t, "the service's filter, and whether it has the host's mounts", shell(t, `pid=$(systemctl show --value -p MainPID langbox)
+		awk '/^Seccomp:/ { print $2 }' /proc/$pid/status; readlink /proc/$pid/ns/mnt /proc/1/ns/mnt | uniq | wc -l`), "0\n1")
+	fed := func() string { return shell(t, "systemctl show --value -p WatchdogTimestampMonotonic langbox") }
+	before := fed()
+	expect.Eventually(t, "the watchdog is fed", func() bool { return fed() != before })
+	expect.Equal(t, "the restarts", shell(t, "systemctl show --value -p NRestarts langbox"), "0")
+
+	b.kill()
+	b.launch()
+	expect.Equal(t, "the process after the bridge was killed", b.processState("p").Status, "running")
+	b.quit()
+	shell(t, "rm -r /run/systemd/system/langbox.service.d; systemctl restart langbox.socket langbox.service")
+	expect.Equal(t, "the sessions after both were restarted", len(p.ps(t, p.member)), 0)
+}
+
+func (p *packaged) testContainerd(t *testing.T) {
+	p.configure(t, "containerd: {address: "+sharedContainerd(t).socket+"}")
+	b := p.startBot(t, p.member, "docker")
+	expect.Equal(t, "the engine", b.exec("touch file").Engine, "containerd")
+	expect.Equal(t, "the file's owner", shell(t, `stat -c %u "$1/file"`, b.workspace), "1000")
+}
+
+func (p *packaged) testTCP(t *testing.T) {
+	p.configure(t, "")
+	shell(t, "systemctl start langbox-tcp.socket")
+	defer shell(t, "systemctl stop langbox-tcp.socket langbox.service")
+	expect.Mentions(t, get(t, http.DefaultClient, "http://"+relayAddress+"/rpc/ws", nil), "503")
+	expect.Mentions(t, shell(t, "journalctl --sync; journalctl -o cat -u langbox -p err"), "needs a token", "needs a user")
+
+	d := &daemon{TB: t, address: relayAddress, workspace: scratch(t)}
+	expect.NoError(t, os.Chown(d.workspace, tester.UID, tester.GID))
+	writeFile(t, "/run/token", token)
+	writeFile(t, "/run/systemd/system/langbox.service.d/token.conf", "[Service]\nLoadCredential=token:/run/token")
+	shell(t, "systemctl daemon-reload")
+	p.configure(t, "user: tester")
+	expect.Mentions(t, get(t, http.DefaultClient, "http://"+relayAddress+"/rpc/ws", http.Header{"X-Langbot-Instance-Id": {instance}}), "401")
+	d.connect()
+	d.prints("touch file", "")
+	expect.Equal(t, "the file's owner", shell(t, `stat -c %u "$1/file"`, d.workspace), "1000")
+	expect.Equal(t, "the mount namespaces of the service and the host", shell(t, "readlink /proc/$(systemctl show --value -p MainPID langbox)/ns/mnt /proc/1/ns/mnt | uniq | wc -l"), "1")
+}
+
+func (p *packaged) testUserUnits(t *testing.T) {
+	p.configure(t, "")
+	own := setting{daemon: &tester}
+	own.systemctl(t, "start", "langbox.socket")
+	b := p.startBot(t, tester, "local")
+	b.prints("echo mine", "mine")
+	expect.Equal(t, "what enforces limits", b.status().Backend.Cgroups, "systemd scopes")
+	expect.Equal(t, "the system's service", unitState(t, "langbox.service"), "inactive")
+	b.quit()
+	own.systemctl(t, "stop", "langbox.socket")
+}
+
+func (p *packaged) testTheEnd(t *testing.T) {
+	p.configure(t, "max: {sessions: 7}")
+	b := p.startBot(t, p.member, "local")
+	b.prints("echo kept > file", "")
+	shell(t, `dpkg -i "$1"/deb/langbox_2-1_*.deb`, kit(""))
+	expect.Equal(t, "the operator's file after an upgrade", shell(t, "cat "+operatorFile), "max: {sessions: 7}")
+	b.kill()
+	b.launch()
+	b.prints("cat file", "kept")
+
+	shell(t, "dpkg --remove langbox")
+	b.kill()
+	expect.Equal(t, "the units left running", shell(t, "systemctl list-units --no-legend --state=running,listening 'langbox*'"), "")
+	expect.Equal(t, "the socket and the operator's file are there", []bool{exists("/run/langbox.sock"), exists(operatorFile)}, []bool{false, true})
+	writeFile(t, "/var/lib/langbox/kept", "")
+	shell(t, "dpkg --purge langbox")
+	expect.Equal(t, "what is left", shell(t, "ls /var/lib/langbox; find /etc -name 'langbox*'"), "kept")
+	expect.Equal(t, "the workspace", shell(t, `cat "$1/file"`, b.workspace), "kept")
+}
