@@ -24,7 +24,7 @@ func TestHook(t *testing.T) {
 	// It stands for the SDK, and notes who has run it.
 	writeFile(t, packages+"/langbot_plugin/cli/__init__.py", "if __name__ == '__main__': print('the original')")
 	writeFile(t, packages+"/a.pth", "import os, sys; open(sys.prefix + '/ran-as-%d' % os.getuid(), 'w').close()\n")
-	shell(t, `chown -hR 54301:54300 "$1"`, bot)
+	shell(t, `chown -hR 54321:54300 "$1"`, bot)
 	child := func(args ...string) string {
 		python := site
 		python.binary = bot + "/.venv/bin/python"
@@ -37,7 +37,7 @@ func TestHook(t *testing.T) {
 	for range 2 {
 		expect.Mentions(t, site.says(superuser, "langbot", "install", bot), "Restart LangBot")
 	}
-	expect.Equal(t, "the hook's lines and owner", shell(t, `wc -l <"$1"; stat -c %u "$1"`, packages+"/langbox.pth"), "1\n54301")
+	expect.Equal(t, "the hook's lines and owner", shell(t, `wc -l <"$1"; stat -c %u "$1"`, packages+"/langbox.pth"), "1\n54321")
 	expect.Equal(t, "root has run the user's code", exists(bot+"/.venv/ran-as-0"), false)
 	expect.Mentions(t, child("box", "-s", "--help"), "langbox stdio")
 	expect.Equal(t, "the plugin runtime", child("rt", "-s"), "the original\n")

@@ -23,7 +23,7 @@ const memberGroup = 54300
 
 var (
 	superuser = box.User{}
-	alice     = box.User{UID: 54301, GID: 54301, Groups: []int{memberGroup}}
+	alice     = box.User{UID: stranger.UID, GID: stranger.GID, Groups: []int{memberGroup}} // for whom the test image is ready
 	bob       = box.User{UID: 54302, GID: 54302, Groups: []int{memberGroup}}
 )
 
@@ -50,7 +50,7 @@ func TestAMembersGroupsAndVariables(t *testing.T) {
 	expect.NoError(t, cmp.Or(os.Chmod(tools+"/team/greet", 0o755), os.Chown(tools+"/team", 0, memberGroup), os.Chmod(tools+"/team", 0o750)))
 	site.env = append(site.env, "PATH="+tools+"/team:/usr/bin:/bin", "LC_ALL=C", "OPENAI_API_KEY=s3cret", "E2B_API_KEY=s3cret")
 	b := site.startBot(t, alice, "host")
-	b.prints(`echo $(greet) $LC_ALL $LANG $OPENAI_API_KEY $E2B_API_KEY $(id -G)`, "hello C 54301 54300")
+	b.prints(`echo $(greet) $LC_ALL $LANG $OPENAI_API_KEY $E2B_API_KEY $(id -G)`, "hello C 54321 54300")
 	b.must("box_init", fields{"local": fields{"host_root": "~/elsewhere"}}, nil)
 	expect.Equal(t, "~ is the client's", exists(b.dir+"/elsewhere/default"), true)
 	for _, secret := range []string{"s3cret", b.token} {
@@ -135,7 +135,7 @@ while True: pass' s3cret`)
 		}
 		b.create(fields{"session_id": "a\x1b[2J\nb"})
 		table := site.says(superuser, "ps")
-		expect.Mentions(t, table, sandbox, "54301", "p (sh)", `"a\x1b[2J\nb"`)
+		expect.Mentions(t, table, sandbox, "54321", "p (sh)", `"a\x1b[2J\nb"`)
 		expect.Equal(t, "an argument is shown", strings.Contains(table, "s3cret"), false)
 
 		expect.Mentions(t, site.says(alice, "kill", "s", "q"), "no managed process q")
@@ -169,7 +169,7 @@ func TestAuditAndMetrics(t *testing.T) {
 	if len(records) != 5 {
 		t.Fatalf("%d records for 5 commands", len(records))
 	}
-	expect.Mentions(t, records[0], "uid=54301 instance=test-instance workspace=w session=tenants-text program=echo",
+	expect.Mentions(t, records[0], "uid=54321 instance=test-instance workspace=w session=tenants-text program=echo",
 		fmt.Sprintf("command_sha256=%x", sha256.Sum256([]byte(command))), "ended=exited", "exit_code=3")
 	expect.Mentions(t, records[1], "limit_hit=memory", "peak_memory_bytes=6")
 	expect.Mentions(t, records[2], "ended=timed_out")
