@@ -22,8 +22,13 @@ cp "$binary" "$stage/langbox"
 cp -r --no-preserve=mode packaging docs systemd/units bin/manual "$stage"
 cd "$stage"
 gzip -9n manual/man
-printf 'langbox (%s-1) unstable; urgency=medium\n\n  * Built from the repository, whose log lists the changes.\n\n -- %s  %s\n' \
-	"$PACKAGE_VERSION" "$MAINTAINER" "$(date -Rud "@$SOURCE_DATE_EPOCH")" | gzip -9n >changelog.gz
+cat >changelog.yaml <<-LOG
+	- semver: $PACKAGE_VERSION-1
+	  date: $(date -ud "@$SOURCE_DATE_EPOCH" +%FT%TZ)
+	  packager: $MAINTAINER
+	  deb: {urgency: medium, distributions: [unstable]}
+	  changes: [{note: Built from the repository; its log lists the changes.}]
+LOG
 for format; do
 	"$nfpm" package --config packaging/nfpm.yaml --packager "$format" --target "$out"
 done

@@ -7,6 +7,7 @@ release: "1"
 section: admin
 priority: optional
 maintainer: ${MAINTAINER}
+changelog: changelog.yaml
 license: NOASSERTION
 description: |
   Sandboxes for LangBot's commands, skills and MCP servers
@@ -27,14 +28,15 @@ contents:
   - {src: units/user/*, dst: /usr/lib/systemd/user/}
   - {src: manual/bash, dst: /usr/share/bash-completion/completions/langbox}
   - {src: manual/fish, dst: /usr/share/fish/vendor_completions.d/langbox.fish}
-  - {src: docs/*.md, dst: /usr/share/doc/langbox/}
-  - {src: manual/man.gz, dst: /usr/share/man/man1/langbox.1.gz}
 
+  - {packager: deb, src: docs/*.md, dst: /usr/share/doc/langbox/}
+  - {packager: deb, src: manual/man.gz, dst: /usr/share/man/man1/langbox.1.gz}
   - {packager: deb, src: manual/zsh, dst: /usr/share/zsh/vendor-completions/_langbox}
   - {packager: deb, src: packaging/deb/copyright, dst: /usr/share/doc/langbox/copyright}
-  - {packager: deb, src: changelog.gz, dst: /usr/share/doc/langbox/changelog.Debian.gz}
   - {packager: deb, src: packaging/deb/lintian-overrides, dst: /usr/share/lintian/overrides/langbox}
 
+  - {packager: rpm, src: docs/*.md, dst: /usr/share/doc/langbox/, type: doc}
+  - {packager: rpm, src: manual/man.gz, dst: /usr/share/man/man1/langbox.1.gz, type: doc}
   - {packager: rpm, src: manual/zsh, dst: /usr/share/zsh/site-functions/_langbox}
   - {packager: rpm, src: packaging/rpm/langbox.preset, dst: /usr/lib/systemd/system-preset/80-langbox.preset}
   - {packager: rpm, dst: /etc/langbox, type: dir}

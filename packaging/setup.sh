@@ -12,14 +12,14 @@ configure)
 	fi
 	# An AppArmor before 4.0 has no need of the profile, and would fail on it.
 	if [ -e /etc/apparmor.d/abi/4.0 ]; then
-		[ -e $profile ] || ln -sf /usr/share/langbox/apparmor $profile
+		install -m 644 /usr/share/langbox/apparmor $profile
 		if aa-enabled --quiet 2>/dev/null; then
 			apparmor_parser --replace --skip-cache $profile || true
 		fi
 	fi
 	;;
 remove)
-	if [ -L $profile ]; then
+	if [ -e $profile ]; then
 		apparmor_parser --remove $profile 2>/dev/null || true
 		rm $profile
 	fi

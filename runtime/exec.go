@@ -32,6 +32,7 @@ func (w *Workspace) Exec(ctx context.Context, session string, spec *box.Spec, cm
 	}
 	ceiling := int(w.principal.runtime.Operator.Max.TimeoutSec)
 	if err := cmp.Or(box.CheckRange("timeout_sec", timeoutSec, 1, config.MaxTimeoutSec), atMost("timeout_sec", timeoutSec, ceiling)); err != nil {
+		(&ending{workspace: w, sessionID: session, command: cmd, err: err}).account()
 		return nil, err
 	}
 	var stdout, stderr capture

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"langbox/internal/expect"
+	"langbox/service"
 )
 
 func TestHook(t *testing.T) {
@@ -54,6 +55,19 @@ func TestHook(t *testing.T) {
 	outsider.Groups = nil
 	expect.Mentions(t, site.says(outsider, "langbot", "install", bot), "was not kept", "usermod")
 	expect.Equal(t, "a hook that failed is there", exists(packages+"/langbox.pth"), false)
+}
+
+func TestRootEnrolsLangBotsUser(t *testing.T) {
+	d, bot := launchDaemon(t, setting{engine: "builtin"}, "--socket", service.SystemSocket), scratch(t) // /run is the tests' own
+	expect.NoError(t, os.Chown(service.SystemSocket, -1, memberGroup))
+	shell(t, `python3 -m venv --without-pip "$1"; cd "$1"/lib/*/site-packages; mkdir langbot_plugin; chown -hR 54321 "$1"`, bot)
+	// The accounts are in an /etc that only this script sees.
+	const script = `mount -t tmpfs none "$1"; mkdir "$1/upper" "$1/work"
+		mount -t overlay -o "lowerdir=/etc,upperdir=$1/upper,workdir=$1/work" none /etc
+		echo bot:x:54321:54321::/:/bin/sh >>/etc/passwd; sed -i /^langbox:/d /etc/group; echo langbox:x:54300: >>/etc/group
+		langbox langbot install "$2"; grep ^langbox: /etc/group`
+	expect.Mentions(t, shell(t, `unshare --mount sh -ec "$1" sh "$2" "$3"`, script, scratch(t), bot), "Added bot", "Restart LangBot", "langbox:x:54300:bot")
+	expect.Mentions(t, d.log(), `msg="bridge opened" uid=54321`)
 }
 
 func TestLangBotThroughTheHook(t *testing.T) {

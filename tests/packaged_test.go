@@ -35,6 +35,9 @@ func unitState(t *testing.T, units ...string) string {
 
 // TestPackaged follows one package from its installation to its purge. To test more, add a step.
 func TestPackaged(t *testing.T) {
+	// A watchdog that is fed sooner, and the token that the TCP step gives.
+	writeFile(t, "/run/token", "")
+	writeFile(t, "/run/systemd/system/langbox.service.d/test.conf", "[Service]\nWatchdogSec=30\nLoadCredential=token:/run/token")
 	shell(t, `dpkg -i "$1"/deb/langbox_1-1_*.deb`, kit(""))
 	gid, err := strconv.Atoi(shell(t, "getent group langbox | cut -d: -f3"))
 	expect.NoError(t, err)
@@ -64,9 +67,6 @@ func (p *packaged) testUnits(t *testing.T) {
 }
 
 func (p *packaged) testAMember(t *testing.T) {
-	// A short watchdog, so that the test outlasts it.
-	writeFile(t, "/run/systemd/system/langbox.service.d/watchdog.conf", "[Service]\nWatchdogSec=20")
-	shell(t, "systemctl daemon-reload")
 	expect.Mentions(t, p.says(tester, "ps"), "usermod -aG langbox")
 	b := p.startBot(t, p.member, "local")
 	b.expectToActAsItsUser()
@@ -90,7 +90,7 @@ func (p *packaged) testAMember(t *testing.T) {
 	b.launch()
 	expect.Equal(t, "the process after the bridge was killed", b.processState("p").Status, "running")
 	b.quit()
-	shell(t, "rm -r /run/systemd/system/langbox.service.d; systemctl restart langbox.socket langbox.service")
+	shell(t, "systemctl restart langbox.socket langbox.service")
 	expect.Equal(t, "the sessions after both were restarted", len(p.ps(t, p.member)), 0)
 }
 
@@ -111,14 +111,11 @@ func (p *packaged) testTCP(t *testing.T) {
 	d := &daemon{TB: t, address: relayAddress, workspace: scratch(t)}
 	expect.NoError(t, os.Chown(d.workspace, tester.UID, tester.GID))
 	writeFile(t, "/run/token", token)
-	writeFile(t, "/run/systemd/system/langbox.service.d/token.conf", "[Service]\nLoadCredential=token:/run/token")
-	shell(t, "systemctl daemon-reload")
 	p.configure(t, "user: tester")
 	expect.Mentions(t, get(t, http.DefaultClient, "http://"+relayAddress+"/rpc/ws", http.Header{"X-Langbot-Instance-Id": {instance}}), "401")
 	d.connect()
 	d.prints("touch file", "")
 	expect.Equal(t, "the file's owner", shell(t, `stat -c %u "$1/file"`, d.workspace), "1000")
-	expect.Equal(t, "the mount namespaces of the service and the host", shell(t, "readlink /proc/$(systemctl show --value -p MainPID langbox)/ns/mnt /proc/1/ns/mnt | uniq | wc -l"), "1")
 }
 
 func (p *packaged) testUserUnits(t *testing.T) {

@@ -1,4 +1,5 @@
-# Replaces the langbot_box service of LangBot's docker-compose.yaml. In LangBot's docker folder:
+# Replaces the langbot_box service of LangBot's docker-compose.yaml.
+# Build the image with the Containerfile beside this one, and then, in LangBot's docker folder:
 #
 #   export LANGBOT_BOX_CONTROL_TOKEN=$(openssl rand -hex 32)
 #   docker compose -f docker-compose.yaml -f /path/to/this/compose.yaml --profile box up -d
