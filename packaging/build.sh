@@ -22,6 +22,9 @@ cp "$binary" "$stage/langbox"
 cp -r --no-preserve=mode packaging docs systemd/units bin/manual "$stage"
 cd "$stage"
 gzip -9n manual/man
+for page in docs/*.md; do
+	echo "  - {packager: rpm, src: $page, dst: /usr/share/doc/langbox/${page#*/}, type: doc}"
+done >>packaging/nfpm.yaml
 cat >changelog.yaml <<-LOG
 	- semver: $PACKAGE_VERSION-1
 	  date: $(date -ud "@$SOURCE_DATE_EPOCH" +%FT%TZ)

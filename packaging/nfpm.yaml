@@ -18,6 +18,17 @@ umask: 0o022
 recommends: [e2fsprogs, python3]
 suggests: [containerd, nsjail]
 
+overrides:
+  deb:
+    depends: [passwd]
+    scripts: {postinstall: packaging/deb/postinst, preremove: packaging/deb/prerm, postremove: packaging/deb/postrm}
+  rpm:
+    scripts: {postinstall: packaging/rpm/post, preremove: packaging/rpm/preun, postremove: packaging/rpm/postun}
+
+rpm:
+  group: System/Daemons
+  buildhost: localhost
+
 contents:
   - {src: langbox, dst: /usr/bin/langbox, file_info: {mode: 0755}}
   - {src: packaging/config.yaml, dst: /etc/langbox/config.yaml, type: config|noreplace}
@@ -35,21 +46,10 @@ contents:
   - {packager: deb, src: packaging/deb/copyright, dst: /usr/share/doc/langbox/copyright}
   - {packager: deb, src: packaging/deb/lintian-overrides, dst: /usr/share/lintian/overrides/langbox}
 
-  - {packager: rpm, src: docs/*.md, dst: /usr/share/doc/langbox/, type: doc}
   - {packager: rpm, src: manual/man.gz, dst: /usr/share/man/man1/langbox.1.gz, type: doc}
   - {packager: rpm, src: manual/zsh, dst: /usr/share/zsh/site-functions/_langbox}
   - {packager: rpm, src: packaging/rpm/langbox.preset, dst: /usr/lib/systemd/system-preset/80-langbox.preset}
   - {packager: rpm, dst: /etc/langbox, type: dir}
   - {packager: rpm, dst: /usr/share/langbox, type: dir}
   - {packager: rpm, dst: /usr/share/doc/langbox, type: dir}
-
-overrides:
-  deb:
-    depends: [passwd]
-    scripts: {postinstall: packaging/deb/postinst, preremove: packaging/deb/prerm, postremove: packaging/deb/postrm}
-  rpm:
-    scripts: {postinstall: packaging/rpm/post, preremove: packaging/rpm/preun, postremove: packaging/rpm/postun}
-
-rpm:
-  group: System/Daemons
-  buildhost: localhost
+  # build.sh adds the manual's pages here, as the type doc takes no pattern.

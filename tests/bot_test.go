@@ -117,8 +117,8 @@ func (b *bot) quit() {
 	}
 }
 
-func (b *bot) dialRelay(token, process string) (*websocket.Conn, error) {
-	url := fmt.Sprintf("ws://%s/v1/sessions/%s-g1-s/managed-process/%s/ws", b.address, scope.Namespace(), process)
+func (b *bot) dialRelay(token string) (*websocket.Conn, error) {
+	url := fmt.Sprintf("ws://%s/v1/sessions/%s-g1-s/managed-process/p/ws", b.address, scope.Namespace())
 	conn, _, err := websocket.Dial(b.Context(), url, &websocket.DialOptions{HTTPHeader: http.Header{ //nolint:bodyclose // the library does
 		"X-Langbot-Instance-Id": {instance}, "X-Langbot-Box-Control-Token": {token},
 		"X-Langbot-Workspace-Id": {scope.Workspace}, "X-Langbot-Placement-Generation": {"1"},
@@ -129,9 +129,10 @@ func (b *bot) dialRelay(token, process string) (*websocket.Conn, error) {
 	return conn, err
 }
 
-func (b *bot) relay(process string) *websocket.Conn {
+// relay attaches to the process p.
+func (b *bot) relay() *websocket.Conn {
 	b.Helper()
-	conn, err := b.dialRelay(b.token, process)
+	conn, err := b.dialRelay(b.token)
 	expect.NoError(b, err)
 	return conn
 }
@@ -142,7 +143,7 @@ func (b *bot) expectToActAsItsUser() {
 	b.prints("echo made > file; cat file", "made")
 	expect.Equal(b, "the owners", shell(b, `stat -c %u:%g "$1/data" "$2/file" | uniq`, b.dir, b.workspace), fmt.Sprintf("%d:%d", b.user.UID, b.user.GID))
 	b.startProcess("p", "cat")
-	expect.Equal(b, "the echo", exchange(b, b.relay("p"), `{"id":1}`), `{"id":1}`)
+	expect.Equal(b, "the echo", exchange(b, b.relay(), `{"id":1}`), `{"id":1}`)
 
 	roots := scratch(b)
 	writeFile(b, roots+"/closed/open/secret", "root's")
@@ -155,6 +156,11 @@ func (b *bot) expectToActAsItsUser() {
 		expect.Mentions(b, err, "BoxValidationError:", "permission denied")
 	}
 	expect.Mentions(b, b.call("box_init", fields{"local": fields{"host_root": roots + "/new"}}, nil), "permission denied")
+	skill := fields{"skill": fields{"name": "greet", "description": "d", "instructions": "i"}}
+	b.must("box_create_skill", skill, nil)
+	expect.Equal(b, "the owners of a skill", shell(b, `find "$1/data/box/skills" -printf '%U\n' | uniq`, b.dir), fmt.Sprint(b.user.UID))
+	b.must("box_init", fields{"local": fields{"skills_root": roots + "/new"}}, nil)
+	expect.Mentions(b, b.call("box_create_skill", skill, nil), "permission denied")
 	visit := fields{"session_id": "visit", "host_path": roots}
 	b.prints("! touch new 2>/dev/null && ! cat closed/open/secret 2>/dev/null", "", visit)
 	b.must("box_delete_session", visit, nil)

@@ -90,7 +90,7 @@ func TestLangBotThroughTheHook(t *testing.T) {
 
 	checks, _, _ := strings.Cut(shell(t, "cat testdata/drive_langbot.py"), "async def main")
 	langbot := exec.Command(bot+"/.venv/bin/python", append([]string{"-B", "-c", checks + shell(t, "cat testdata/drive_langbot_stdio.py")}, server...)...)
-	langbot.Dir, langbot.Env = bot, append(site.env, "PYTHONPATH="+checkout+"/src")
+	langbot.Dir, langbot.Env = bot, append([]string{"PYTHONPATH=" + checkout + "/src"}, site.env...)
 	output, err := langbot.CombinedOutput()
 	t.Logf("%s", output)
 	expect.NoError(t, err)

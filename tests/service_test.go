@@ -67,16 +67,16 @@ func TestSessionsOutliveTheirBridge(t *testing.T) {
 	b := site.startBot(t, alice, "nsjail")
 	sandbox := b.create()
 	b.startProcess("p", "cat")
-	conn, oldToken := b.relay("p"), b.token
+	conn, oldToken := b.relay(), b.token
 	b.kill()
 	expect.Equal(t, "the echo with no bridge", exchange(t, conn, "{}"), "{}")
 	b.launch()
 	expect.Equal(t, "the sandbox", b.create(), sandbox)
 	expect.Equal(t, "the echo on the old relay", exchange(t, conn, "{}"), "{}")
 	_ = conn.CloseNow()
-	_, err := b.dialRelay(oldToken, "p")
+	_, err := b.dialRelay(oldToken)
 	expect.Mentions(t, err, "401")
-	expect.Equal(t, "the echo on a new relay", exchange(t, b.relay("p"), "{}"), "{}")
+	expect.Equal(t, "the echo on a new relay", exchange(t, b.relay(), "{}"), "{}")
 	expect.Mentions(t, get(t, http.DefaultClient, "http://"+relayAddress+"/rpc/ws",
 		http.Header{"X-Langbot-Instance-Id": {instance}, "X-Langbot-Box-Control-Token": {b.token}}), "404")
 	b.quit()
@@ -93,7 +93,7 @@ func TestTwoUsersAreApart(t *testing.T) {
 		b.startProcess("p", fmt.Sprintf("while read line; do echo %d; done", b.user.UID))
 	}
 	for b, sandbox := range sandboxes {
-		expect.Equal(t, "who answers on the shared port", exchange(t, b.relay("p"), "{}"), fmt.Sprint(b.user.UID))
+		expect.Equal(t, "who answers on the shared port", exchange(t, b.relay(), "{}"), fmt.Sprint(b.user.UID))
 		listed := site.ps(t, b.user)
 		expect.Equal(t, "what ps shows", []any{len(listed), listed[0].Sandbox}, []any{1, sandbox})
 	}
@@ -127,7 +127,7 @@ func TestPsAndKill(t *testing.T) {
 		sandbox := b.create()
 		b.startProcess("p", `exec python3 -c 'held = b"x" * (40 << 20); print(1, flush=True)
 while True: pass' s3cret`)
-		_, _, err := b.relay("p").Read(t.Context())
+		_, _, err := b.relay().Read(t.Context())
 		expect.NoError(t, err)
 		session := site.ps(t, alice)[0]
 		if p := session.Processes[0]; p.MemoryBytes < 40<<20 || p.PIDs != 1 || p.CPUPercent == 0 || session.MemoryBytes < 40<<20 || session.PIDs < 2 || session.CPUTimeMS == 0 {
@@ -213,7 +213,7 @@ func TestABridgeSharesTheControlPort(t *testing.T) {
 	b := site{kit("langbox"), []string{"LANGBOX_SOCKET=" + socket}}.startBot(t, superuser, "nsjail")
 	b.create()
 	b.startProcess("p", "cat")
-	expect.Equal(t, "the echo", exchange(t, b.relay("p"), "{}"), "{}")
+	expect.Equal(t, "the echo", exchange(t, b.relay(), "{}"), "{}")
 	b.quit()
 	d.connect()
 	expect.Equal(t, "the sessions of the port's own client", d.status().Sessions, 0)

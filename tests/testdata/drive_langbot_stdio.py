@@ -12,6 +12,7 @@ async def main(mcp_script=None):
     same("Box is available", box.available, True)
     try:
         await check_tools(app, "by stdio")
+        await check_skills(app)
         before = await box.get_sessions(CONTEXT)
         await box._runtime_connector.reconnect()
         same("the sessions after a reconnection", await box.get_sessions(CONTEXT), before)
