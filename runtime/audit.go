@@ -123,15 +123,15 @@ func programName(text string) string {
 	return ""
 }
 
-// A witness keeps how a process ended, which cannot be read once its supervisor has released it.
-type witness struct {
+// An observed process keeps how it ended, which cannot be read once its supervisor has released it.
+type observed struct {
 	box.Process
 	once sync.Once
 	exit box.Exit
 	err  error
 }
 
-func (w *witness) Wait() (box.Exit, error) {
-	w.once.Do(func() { w.exit, w.err = w.Process.Wait() })
-	return w.exit, w.err
+func (o *observed) Wait() (box.Exit, error) {
+	o.once.Do(func() { o.exit, o.err = o.Process.Wait() })
+	return o.exit, o.err
 }

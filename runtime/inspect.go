@@ -57,7 +57,7 @@ func (p *Principal) Activities() []Activity {
 	for _, s := range sessions {
 		s.Load = box.LoadOf(s.sandbox)
 		for _, r := range s.records {
-			s.Managed = append(s.Managed, ProcessActivity{r.fixed.ID, programName(r.fixed.Command), r.info().StartedAt, box.LoadOf(r.witness.Process)})
+			s.Managed = append(s.Managed, ProcessActivity{r.fixed.ID, programName(r.fixed.Command), r.info().StartedAt, box.LoadOf(r.observed.Process)})
 		}
 		slices.SortFunc(s.Managed, func(a, b ProcessActivity) int { return cmp.Compare(a.ID, b.ID) })
 		activities = append(activities, s.Activity)

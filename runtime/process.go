@@ -38,13 +38,13 @@ type ProcessInfo struct {
 
 // A record is a managed process, from its start until it is stopped or forgotten.
 type record struct {
-	session *session
-	fixed   ProcessInfo
-	command *box.Command
-	process *managed.Process
-	witness *witness
-	counted chan struct{} // closed once its exit is accounted for
-	expiry  *time.Timer   // guarded by principal.mu
+	session  *session
+	fixed    ProcessInfo
+	command  *box.Command
+	process  *managed.Process
+	observed *observed
+	counted  chan struct{} // closed once its exit is accounted for
+	expiry   *time.Timer   // guarded by principal.mu
 }
 
 func (r *record) info() ProcessInfo {
@@ -109,8 +109,8 @@ func (w *Workspace) startProcess(ctx context.Context, sessionID string, spec *Pr
 		s.unreserve()
 		return ProcessInfo{}, err
 	}
-	seen := &witness{Process: process}
-	r := &record{session: s, command: cmd, process: managed.Supervise(seen, *cmd.Budget), witness: seen, counted: make(chan struct{}), fixed: ProcessInfo{
+	seen := &observed{Process: process}
+	r := &record{session: s, command: cmd, process: managed.Supervise(seen, *cmd.Budget), observed: seen, counted: make(chan struct{}), fixed: ProcessInfo{
 		Session: s.id, ID: spec.ID, Command: spec.Command, Args: spec.Args, Dir: spec.Dir, EnvKeys: slices.Sorted(maps.Keys(spec.Env)),
 	}}
 	s.processes[spec.ID] = r
@@ -185,7 +185,7 @@ func (r *record) watch() {
 	state := r.process.State()
 	p.runtime.Log.Info("managed process exited", "session", s.id, "process", r.fixed.ID, "code", state.ExitCode)
 	end := ending{workspace: s.workspace, sessionID: s.id, processID: r.fixed.ID, session: s, command: r.command, duration: state.ExitedAt.Sub(state.StartedAt)}
-	end.exit, end.err = r.witness.Wait()
+	end.exit, end.err = r.observed.Wait()
 	end.exit.Code = state.ExitCode
 	end.account()
 	p.mu.Lock()
