@@ -37,7 +37,7 @@ type fields = map[string]any
 
 // A setting is one way to run langbox.
 type setting struct {
-	engine   string    // builtin, nsjail, host or containerd
+	engine   string    // builtin, nsjail, host, containerd, or e2b from onE2B
 	daemon   *box.User // nil is the tests' own user
 	owner    *box.User // the operator's `user`
 	operator string    // more of the operator's file

@@ -1,11 +1,12 @@
 #!/bin/bash
-# Installs the Debian packages that the tests need, if any is missing.
+# Installs the Debian packages that the tests need, if any is missing, and E2B's own client.
 set -euo pipefail
 packages=(
 	containerd runc docker-registry mmdebstrap qemu-system-x86 e2fsprogs systemd
 	iproute2 gcc libc6-dev curl ca-certificates python3 python3-pip
 )
 [[ -x /usr/bin/node ]] || packages+=(nodejs)
+command -v npm >/dev/null || packages+=(npm)
 missing=()
 for package in "${packages[@]}"; do
 	[[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
@@ -16,4 +17,13 @@ if ((${#missing[@]})) || [[ -z $(apt-get indextargets 'Created-By: Packages') ]]
 fi
 if ((${#missing[@]})); then
 	DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
+fi
+
+pinned=$(dirname "$0")/testdata/e2b
+client=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}/e2b-client
+if ! cmp -s "$pinned/package-lock.json" "$client/installed.json"; then
+	mkdir -p "$client"
+	cp "$pinned"/package{,-lock}.json "$client"
+	npm ci --prefix "$client" --ignore-scripts --no-audit --no-fund
+	cp "$client"/{package-lock,installed}.json
 fi

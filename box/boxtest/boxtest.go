@@ -1,6 +1,6 @@
 // Package boxtest is the suite that every backend passes. Cases branch on what
-// a backend declares in its [box.Abilities], never on its name. The sandbox
-// needs sh, coreutils and python3.
+// a backend declares in its [box.Abilities] and by being a [box.Remote], never on
+// its name. The sandbox needs sh, coreutils and python3.
 package boxtest
 
 import (
@@ -30,13 +30,24 @@ type Subject struct {
 
 type testCase struct {
 	name  string
-	needs func(box.Abilities) bool
+	needs func(declared) bool
 	run   func(*fixture)
 }
 
-func always(box.Abilities) bool     { return true }
-func isolated(a box.Abilities) bool { return a.Isolated }
-func limited(a box.Abilities) bool  { return a.Enforced.All() }
+type declared struct {
+	box.Abilities
+	remote bool
+}
+
+func always(declared) bool     { return true }
+func isolated(d declared) bool { return d.Isolated }
+func limited(d declared) bool  { return d.Enforced.All() }
+
+// A confined sandbox shares the host's kernel and files, and so must be denied what a remote one may have.
+func confined(d declared) bool { return d.Isolated && !d.remote }
+
+// A tracked sandbox can find a process that has left its parent and its session.
+func tracked(d declared) bool { return limited(d) || d.remote }
 
 // Run runs every case that the backend's abilities call for.
 func Run(t *testing.T, subject Subject) {
@@ -44,9 +55,10 @@ func Run(t *testing.T, subject Subject) {
 	if err != nil {
 		t.Fatalf("Probe: %v", err)
 	}
+	_, remote := subject.Backend.(box.Remote)
 	for _, group := range [][]testCase{commandCases, limitCases, confinementCases} {
 		for _, c := range group {
-			if c.needs(abilities) {
+			if c.needs(declared{abilities, remote}) {
 				t.Run(c.name, func(t *testing.T) { c.run(newFixture(t, subject, abilities)) })
 			}
 		}
@@ -197,6 +209,9 @@ func (f *fixture) await(what string, done func() bool) {
 func (f *fixture) awaitFile(name string) {
 	f.Helper()
 	f.await(name+" exists", func() bool {
+		if copies, ok := f.sandbox.(box.Syncer); ok {
+			f.check(copies.Sync(f.Context()))
+		}
 		_, err := os.Stat(filepath.Join(f.workspace, name))
 		return err == nil
 	})

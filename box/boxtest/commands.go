@@ -13,10 +13,14 @@ import (
 	"langbox/box"
 )
 
-// holdLock is a process whose life shows from outside, as a lock on a file.
+// holdLock is a process whose life shows as a lock on a file.
 const holdLock = `python3 -c "import fcntl, time; f = open('lock', 'w'); fcntl.flock(f, fcntl.LOCK_EX); open('locked', 'w'); time.sleep(300)"`
 
+// lockIsHeld can ask a remote sandbox only while it is open.
 func (f *fixture) lockIsHeld() bool {
+	if _, remote := f.sandbox.(box.Syncer); remote {
+		return f.run(`python3 -c "import fcntl; fcntl.flock(open('lock'), fcntl.LOCK_EX | fcntl.LOCK_NB)"`).Code != 0
+	}
 	file, err := os.Open(filepath.Join(f.workspace, "lock"))
 	f.check(err)
 	defer file.Close()
@@ -109,8 +113,16 @@ print(socket.gethostbyname('localhost'))`), "[1, 2]\n127.0.0.1")
 		f.expect("(until [ -e go ]; do sleep 0.02; done; head -c 300000 /dev/zero && "+holdLock+") & echo started", "started")
 		f.expect("touch go", "")
 		f.awaitFile("locked") // so its output was neither refused nor left to block it
+		if !f.lockIsHeld() {
+			f.Error("the child has ended early")
+		}
+		sandbox := f.sandbox
 		f.close()
-		f.await("the child has ended", func() bool { return !f.lockIsHeld() })
+		if _, remote := sandbox.(box.Syncer); !remote {
+			f.await("the child has ended", func() bool { return !f.lockIsHeld() })
+		} else if _, err := sandbox.Start(f.Context(), &box.Command{Script: ":", Dir: "/"}); err == nil {
+			f.Error("a closed sandbox ran a command")
+		}
 	}},
 	{"stopping sends TERM, then KILL", always, func(f *fixture) {
 		polite := f.start(&box.Command{Script: "trap 'echo tidied; exit 9' TERM; touch ready; while :; do sleep 0.02; done"})
@@ -126,7 +138,7 @@ print(socket.gethostbyname('localhost'))`), "[1, 2]\n127.0.0.1")
 			f.Errorf("got %+v", got)
 		}
 	}},
-	{"stopping ends the whole tree, and only that", limited, func(f *fixture) {
+	{"stopping ends the whole tree, and only that", tracked, func(f *fixture) {
 		bystander := f.start(&box.Command{Script: "cat; echo spared", Stdin: true})
 		victim := f.start(&box.Command{Script: "(trap '' TERM; setsid " + holdLock + " &); sleep 300"})
 		f.awaitFile("locked")

@@ -10,7 +10,7 @@ import (
 )
 
 var confinementCases = []testCase{
-	{"no privilege, in commands or in any thread of the agent", isolated, func(f *fixture) {
+	{"no privilege, in commands or in any thread of the agent", confined, func(f *fixture) {
 		f.expect(`cat /proc/self/status /proc/1/task/*/status | grep -E '^(Cap|NoNewPrivs|Seccomp:)' | tr -d '\t' | sort -u`,
 			"CapAmb:0000000000000000\nCapBnd:0000000000000000\nCapEff:0000000000000000\n"+
 				"CapInh:0000000000000000\nCapPrm:0000000000000000\nNoNewPrivs:1\nSeccomp:2")
@@ -18,12 +18,12 @@ var confinementCases = []testCase{
 		f.refuse(python("import socket; socket.socket(socket.AF_PACKET, socket.SOCK_RAW)"))
 	}},
 	{"a user with a name, and a place for artifacts", isolated, func(f *fixture) {
-		f.expect(`test "$(whoami)" = "$USER" && hostname`, "langbox")
+		f.expect(`test "$(whoami)" = "$USER"`, "")
 		f.write(filepath.Join(f.plan.Dir, "artifacts", "added"), "later")
 		f.expect("cat "+box.ArtifactsPath+"/added", "later")
 		f.refuse("touch " + box.ArtifactsPath + "/x")
 	}},
-	{"the root is read-only", isolated, func(f *fixture) {
+	{"the root is read-only", confined, func(f *fixture) {
 		for _, path := range []string{"/x", "/usr/x", "/etc/x", "/dev/x"} {
 			f.refuse("touch " + path)
 		}
@@ -33,7 +33,7 @@ var confinementCases = []testCase{
 		f.refuse("chmod 444 /proc/cpuinfo")
 		f.expect("test -w /proc/sys/kernel/core_pattern || echo no", "no")
 	}},
-	{"a writable root is private", isolated, func(f *fixture) {
+	{"a writable root is private", confined, func(f *fixture) {
 		f.plan.ReadOnlyRoot = false
 		name := "/etc/boxtest-" + f.plan.ID
 		f.expect("echo x > "+name+" && mkdir /data && cat "+name, "x")
@@ -75,10 +75,13 @@ print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
 	}},
 	{"the host is out of sight", isolated, func(f *fixture) {
 		f.refuse("ls " + f.Dir)
+	}},
+	{"the host's name, kernel and processes are out of sight", confined, func(f *fixture) {
+		f.expect("hostname", "langbox")
 		f.expect("cat /proc/cmdline /proc/kallsyms; ls /sys", "devices")
 		f.expect("set -- /proc/[0-9]*; echo $#", "2") // the agent and this shell
 	}},
-	{"no set-id files", isolated, func(f *fixture) {
+	{"no set-id files", confined, func(f *fixture) {
 		f.expect("touch f && chmod 755 f", "")
 		f.refuse("chmod u+s f")
 		f.refuse("chmod g+s f")
@@ -86,7 +89,7 @@ print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
 		f.refuse(python("import os; os.open('.', os.O_TMPFILE | os.O_WRONLY, 0o4755)"))
 		f.refuse(python("import os; os.mknod('h', 0o104755)"))
 	}},
-	{"the agent cannot be killed or read", isolated, func(f *fixture) {
+	{"the agent cannot be killed or read", confined, func(f *fixture) {
 		f.expect(python(`import ctypes, os
 libc = ctypes.CDLL(None)
 for signal in range(1, 65):
@@ -97,7 +100,7 @@ for signal in range(1, 65):
 		}
 		f.expect("echo alive", "alive")
 	}},
-	{"with the network off there is only its own loopback", isolated, func(f *fixture) {
+	{"with the network off there is only its own loopback", confined, func(f *fixture) {
 		host, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 		f.check(err)
 		defer host.Close()

@@ -1,0 +1,27 @@
+package box
+
+import "context"
+
+// A Remote is a [Backend] whose sandboxes are whole machines elsewhere. They share no
+// kernel with the host, so their mounts are copies, and each sandbox is a [Syncer].
+// As a sandbox costs money, its Probe asks the service and starts none.
+type Remote interface {
+	Backend
+
+	// CheckTemplate starts and kills a sandbox of the account's template.
+	// Its error is an [ErrInvalid] if there is no such template.
+	CheckTemplate(ctx context.Context) error
+}
+
+// A Syncer is a [Sandbox] that holds copies of its mounts. The host's changes
+// arrive before a command starts, and the sandbox's before Wait returns.
+type Syncer interface {
+	// Sync brings both sides in step now, with what is still running.
+	Sync(ctx context.Context) error
+}
+
+// A Site is an [Account] made concrete: it has a key, a template and a whole APIURL.
+type Site struct {
+	Account
+	Domain string // of sandboxes, if neither SandboxURL nor the service names one
+}

@@ -1,0 +1,162 @@
+// Package remote is the E2B backend: each sandbox is a virtual machine of E2B's
+// cloud or of a self-hosted cluster, driven over plain HTTP.
+//
+// Nothing of ours is installed there. Commands and the copying of mounts are shell
+// scripts that envd, E2B's daemon in the sandbox, runs. All that comes back is hostile.
+package remote
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"os"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/statedir"
+)
+
+// The metadata by which our sandboxes are known among a team's.
+const (
+	ownerMark   = "langbox.owner"
+	runMark     = "langbox.run"
+	sandboxMark = "langbox.sandbox"
+)
+
+const (
+	probeTimeout = 6 * time.Second // LangBot allows eight
+	probeTTL     = time.Minute
+)
+
+// A Backend makes the sandboxes of one account.
+type Backend struct {
+	site    box.Site
+	control control
+	state   *statedir.Run
+	owner   string
+	log     *slog.Logger
+
+	lifetime  time.Duration // what a sandbox has left after each renewal
+	syncEvery time.Duration // while a managed process runs
+
+	probed atomic.Pointer[time.Time] // when the service last accepted the key
+}
+
+// New returns the backend for a site. It makes no request.
+func New(site box.Site, state *statedir.Run, log *slog.Logger) *Backend {
+	// A state folder that was cloned to another machine must not take that one's runs for crashed.
+	hostname, _ := os.Hostname()
+	owner := sha256.Sum256([]byte(state.StateID + hostname))
+	return &Backend{
+		site: site, state: state, owner: fmt.Sprintf("%x", owner[:12]), log: log.With("engine", box.E2B),
+		control:  control{endpoint{newClient(), site.APIURL, http.Header{"X-Api-Key": {site.APIKey}}, site.APIKey}},
+		lifetime: 5 * time.Minute, syncEvery: 10 * time.Second,
+	}
+}
+
+// Family implements [box.Backend].
+func (b *Backend) Family() box.Family { return box.E2B }
+
+// Engine implements [box.Backend].
+func (b *Backend) Engine() string { return string(box.E2B) }
+
+// Probe checks the key by listing our sandboxes, and kills those of crashed runs.
+func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
+	abilities := box.Abilities{Isolated: true, Cgroups: "E2B takes CPU and memory from the template, and has no limit on PIDs"}
+	last := b.probed.Load()
+	if last != nil && time.Since(*last) < probeTTL {
+		return abilities, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	ours, err := b.control.list(ctx, ownerMark, b.owner)
+	// A blip does not withdraw a backend that has worked: LangBot would hide its tools.
+	if err != nil && (last == nil || !passing(err)) {
+		return abilities, explain(err)
+	}
+	for _, m := range ours {
+		if run := m.Metadata[runMark]; isName(run) && b.state.Abandoned(run) {
+			b.log.Info("killing a sandbox of a crashed run", "e2b_sandbox", printable(m.ID), "error", b.control.kill(ctx, m.ID))
+		}
+	}
+	b.probed.Store(new(time.Now()))
+	return abilities, nil
+}
+
+// isName reports whether id can stand in a host name, a header or a path.
+func isName(id string) bool {
+	return id != "" && len(id) <= 64 && strings.Trim(id, "abcdefghijklmnopqrstuvwxyz0123456789-") == ""
+}
+
+// CheckTemplate implements [box.Remote].
+func (b *Backend) CheckTemplate(ctx context.Context) error {
+	m, err := b.launch(ctx, &box.Plan{ID: rand.Text()})
+	if err != nil {
+		return err
+	}
+	return explain(b.control.kill(context.WithoutCancel(ctx), m.ID))
+}
+
+func (b *Backend) launch(ctx context.Context, plan *box.Plan) (machine, error) {
+	request := &createRequest{
+		Template: b.site.Template, Timeout: int(b.lifetime.Seconds()), Secure: true, Internet: plan.Network == box.NetworkOn,
+		Metadata: map[string]string{ownerMark: b.owner, runMark: b.state.ID, sandboxMark: b.state.ID + "-" + plan.ID},
+	}
+	if plan.Image != box.DefaultImage {
+		request.Template = cmp.Or(plan.Image, request.Template)
+	}
+	return b.control.create(ctx, request)
+}
+
+// Create implements [box.Backend].
+func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	mounts, err := openMounts(plan)
+	if err != nil {
+		return nil, err
+	}
+	m, err := b.launch(ctx, plan)
+	if err != nil {
+		mounts.close()
+		return nil, err
+	}
+	s := newSandbox(b, m.ID, plan)
+	s.mirror = newMirror(&s.envd, mounts, plan.Dir)
+	if s.envd, err = b.envdOf(m); err == nil {
+		err = s.furnish(ctx)
+	}
+	if err != nil {
+		undo, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+		defer cancel()
+		return nil, errors.Join(err, s.Close(undo))
+	}
+	s.log.Info("sandbox started")
+	return s, nil
+}
+
+func (b *Backend) envdOf(m machine) (envd, error) {
+	domain := cmp.Or(m.Domain, b.site.Domain)
+	switch {
+	case !isName(m.ID) || strings.ContainsAny(domain, "/@?#"):
+		return envd{}, errors.New("the control plane named the sandbox in a way that E2B does not")
+	case m.Token == "":
+		return envd{}, box.ErrUnavailable.Errorf("the sandbox came without an access token, so anyone who learnt its id could use it: the cluster must support `secure`")
+	case b.site.SandboxURL == "" && domain == "":
+		return envd{}, box.ErrUnavailable.Errorf("the control plane names no domain for its sandboxes: set box.e2b.sandbox_url or E2B_DOMAIN")
+	}
+	base := cmp.Or(b.site.SandboxURL, "https://"+envdPort+"-"+m.ID+"."+domain)
+	header := http.Header{"E2b-Sandbox-Id": {m.ID}, "E2b-Sandbox-Port": {envdPort}, "X-Access-Token": {m.Token}, "Connect-Protocol-Version": {"1"}}
+	return envd{endpoint{b.control.client, base, header, m.Token}}, nil
+}
+
+// Close drops the idle connections, which would also go by themselves.
+func (b *Backend) Close(context.Context) error {
+	b.control.client.CloseIdleConnections()
+	return nil
+}

@@ -1,0 +1,195 @@
+package remote
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"io"
+	"mime/multipart"
+	"net/http"
+	"time"
+)
+
+const (
+	envdPort = "49983"
+
+	// Every template has these two users.
+	commandUser = "user"
+	rootUser    = "root"
+
+	keepaliveSec = "15"
+	maxSilence   = 50 * time.Second // three keepalives
+)
+
+// envd is E2B's daemon in one sandbox.
+type envd struct{ endpoint }
+
+type startRequest struct {
+	Process struct {
+		Cmd  string            `json:"cmd"`
+		Args []string          `json:"args"`
+		Envs map[string]string `json:"envs,omitempty"`
+		Cwd  string            `json:"cwd"`
+	} `json:"process"`
+	Stdin bool `json:"stdin"` // true if left out
+}
+
+func shellRequest(script string, args ...string) *startRequest {
+	var request startRequest
+	request.Process.Cmd, request.Process.Cwd = "/bin/sh", "/"
+	request.Process.Args = append([]string{"-c", script, "langbox"}, args...)
+	return &request
+}
+
+// A processRequest is about a running process.
+type processRequest struct {
+	Process struct {
+		PID int `json:"pid"`
+	} `json:"process"`
+	Input map[string][]byte `json:"input,omitempty"`
+}
+
+func about(pid int) *processRequest {
+	var request processRequest
+	request.Process.PID = pid
+	return &request
+}
+
+// A stream is the events of one process. Closing it leaves the process running.
+type stream struct {
+	body     io.ReadCloser
+	cancel   context.CancelFunc
+	watchdog *time.Timer // runs only while we wait, as a slow reader of ours is no fault of the connection
+}
+
+// open sends no Connect-Timeout-Ms, which envd would take for the time to kill the process.
+func (e *envd) open(ctx context.Context, method, user string, request any) (*stream, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	watchdog := time.AfterFunc(maxSilence, cancel)
+	defer watchdog.Stop()
+	reply, err := e.send(ctx, http.MethodPost, "/process.Process/"+method, bytes.NewReader(envelope(request)), //nolint:bodyclose // the stream's
+		"Content-Type", "application/connect+json", "Keepalive-Ping-Interval", keepaliveSec,
+		"Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(user+":")))
+	if err != nil {
+		cancel()
+		return nil, err
+	}
+	return &stream{reply.Body, cancel, watchdog}, nil
+}
+
+func (s *stream) next() (event, error) {
+	s.watchdog.Reset(maxSilence)
+	defer s.watchdog.Stop()
+	return readEvent(s.body)
+}
+
+func (s *stream) close() {
+	s.cancel()
+	_ = s.body.Close()
+}
+
+// finish gives a stream a moment to end by itself, which keeps its connection for the next request.
+func (s *stream) finish() {
+	s.watchdog.Reset(time.Second)
+	defer s.watchdog.Stop()
+	_, _ = io.CopyN(io.Discard, s.body, 64<<10)
+	s.close()
+}
+
+// script runs one of our own scripts as root. If there is a read, it gets the standard output.
+func (e *envd) script(ctx context.Context, read func(io.Reader) error, script string, args ...string) error {
+	events, err := e.open(ctx, "Start", rootUser, shellRequest("set -e; export LC_ALL=C PATH=/usr/sbin:/usr/bin:/sbin:/bin\n"+script, args...))
+	if err != nil {
+		return err
+	}
+	output := &scriptOutput{events: events}
+	if read != nil {
+		err = read(output)
+	}
+	if err == nil {
+		_, err = io.Copy(io.Discard, io.LimitReader(output, maxReply))
+	}
+	if err != nil || !output.ended {
+		events.close()
+		return cmp.Or(err, errGarbled)
+	}
+	events.finish()
+	return nil
+}
+
+// A scriptOutput reaches [io.EOF] only if its script has succeeded.
+type scriptOutput struct {
+	events         *stream
+	unread, stderr []byte
+	ended          bool
+	err            error
+}
+
+func (o *scriptOutput) Read(p []byte) (int, error) {
+	for len(o.unread) == 0 {
+		if o.err != nil {
+			return 0, o.err
+		}
+		news, err := o.events.next()
+		o.unread, o.stderr = news.Data.Stdout, append(o.stderr, news.Data.Stderr...)
+		o.stderr = o.stderr[:min(len(o.stderr), 1000)]
+		switch {
+		case errors.Is(err, io.EOF):
+			o.err = cutShort(err)
+		case news.End == nil:
+			o.err = err
+		case news.End.ExitCode == 0:
+			o.ended, o.err = true, io.EOF
+		default:
+			o.err = fmt.Errorf("status %d in the sandbox: %s", news.End.ExitCode, printable(string(o.stderr)))
+		}
+	}
+	n := copy(p, o.unread)
+	o.unread = o.unread[n:]
+	return n, nil
+}
+
+// An upload is a file to make in the sandbox.
+type upload struct {
+	path  string
+	write func(io.Writer) error
+}
+
+func text(path, content string) upload {
+	return upload{path, func(w io.Writer) error {
+		_, err := io.WriteString(w, content)
+		return err
+	}}
+}
+
+// upload streams the files, in order and in one request.
+func (e *envd) upload(ctx context.Context, user string, files ...upload) error {
+	body, pipe := io.Pipe()
+	form := multipart.NewWriter(pipe)
+	contentType, written := form.FormDataContentType(), make(chan struct{})
+	go func() {
+		defer close(written)
+		for _, file := range files {
+			part, err := form.CreateFormFile("file", file.path)
+			if err == nil {
+				err = file.write(part)
+			}
+			if err != nil {
+				pipe.CloseWithError(err)
+				return
+			}
+		}
+		pipe.CloseWithError(form.Close())
+	}()
+	reply, err := e.send(ctx, http.MethodPost, "/files?username="+user, body, "Content-Type", contentType)
+	_ = body.Close()
+	<-written
+	if err != nil {
+		return err
+	}
+	_, _ = io.CopyN(io.Discard, reply.Body, maxReply)
+	return reply.Body.Close()
+}

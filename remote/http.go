@@ -1,0 +1,182 @@
+package remote
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	maxReply    = 4 << 20
+	maxAttempts = 8
+	firstPause  = 50 * time.Millisecond
+	maxPause    = 5 * time.Second
+)
+
+func newClient() *http.Client {
+	return &http.Client{
+		// A redirect would take the key or the token along.
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+		Transport: &http.Transport{
+			Proxy:                  http.ProxyFromEnvironment,
+			DialContext:            (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
+			TLSHandshakeTimeout:    10 * time.Second,
+			IdleConnTimeout:        time.Minute,
+			MaxIdleConnsPerHost:    8,
+			MaxResponseHeaderBytes: 64 << 10,
+		},
+	}
+}
+
+// An endpoint is the control plane or one envd.
+type endpoint struct {
+	client *http.Client
+	base   string
+	header http.Header
+	secret string // kept out of errors, should a server repeat it
+}
+
+// A refusal is a reply whose status is not 2xx.
+type refusal struct {
+	status     int
+	message    string
+	retryAfter time.Duration // 0 if the server named none
+}
+
+func (r *refusal) Error() string {
+	return strings.TrimSuffix(fmt.Sprintf("HTTP %d: %s", r.status, r.message), ": ")
+}
+
+// statusOf returns 0 unless err is a refusal.
+func statusOf(err error) int {
+	if r, ok := errors.AsType[*refusal](err); ok {
+		return r.status
+	}
+	return 0
+}
+
+// errBroken marks an exchange that was cut short. The server may have acted on it.
+var errBroken = errors.New("the connection to E2B failed")
+
+func broken(err error) error {
+	if failed, ok := errors.AsType[*url.Error](err); ok {
+		err = failed.Err
+	}
+	return fmt.Errorf("%w: %w", errBroken, err)
+}
+
+// send returns a reply of status 2xx. The header is given as names and values.
+func (e *endpoint) send(ctx context.Context, method, path string, body io.Reader, header ...string) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, method, e.base+path, body)
+	if err != nil {
+		return nil, err
+	}
+	request.Header = e.header.Clone()
+	for i := 0; i < len(header); i += 2 {
+		request.Header.Set(header[i], header[i+1])
+	}
+	reply, err := e.client.Do(request)
+	if err != nil {
+		return nil, broken(err)
+	}
+	if reply.StatusCode/100 == 2 {
+		return reply, nil
+	}
+	defer reply.Body.Close()
+	var said struct{ Message string }
+	_ = json.NewDecoder(io.LimitReader(reply.Body, maxReply)).Decode(&said) // a load balancer answers in HTML
+	refused := &refusal{status: reply.StatusCode, message: printable(strings.ReplaceAll(said.Message, e.secret, "***"))}
+	if after := reply.Header.Get("Retry-After"); after != "" {
+		seconds, _ := strconv.ParseUint(after, 10, 16)
+		refused.retryAfter = time.Duration(max(seconds, 1)) * time.Second
+	}
+	return nil, refused
+}
+
+// call exchanges JSON once. Either of in and out may be nil.
+func (e *endpoint) call(ctx context.Context, method, path string, in, out any) (http.Header, error) {
+	var body []byte
+	if in != nil {
+		body, _ = json.Marshal(in) // our own types
+	}
+	reply, err := e.send(ctx, method, path, bytes.NewReader(body), "Content-Type", "application/json")
+	if err != nil {
+		return nil, err
+	}
+	defer reply.Body.Close()
+	if body, err = io.ReadAll(io.LimitReader(reply.Body, maxReply)); err != nil {
+		return nil, broken(err)
+	}
+	if out != nil && json.Unmarshal(body, out) != nil {
+		return nil, errors.New("the server does not answer as E2B does: check api_url and sandbox_url")
+	}
+	return reply.Header, nil
+}
+
+// printable makes a short line of what a server or a sandbox said.
+func printable(text string) string {
+	quoted := fmt.Sprintf("%.300q", strings.Join(strings.Fields(text), " "))
+	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)
+}
+
+// passing reports whether the same request may well succeed a little later.
+func passing(err error) bool {
+	r, refused := errors.AsType[*refusal](err)
+	if !refused {
+		return errors.Is(err, errBroken)
+	}
+	switch r.status {
+	case http.StatusTooManyRequests:
+		return r.retryAfter > 0 // without it, the team is full
+	case http.StatusNotImplemented, http.StatusInsufficientStorage:
+		return false
+	}
+	return r.status == http.StatusConflict || r.status >= http.StatusInternalServerError
+}
+
+// unheard reports whether a request is known to have been turned away before anything acted on it.
+func unheard(err error) bool {
+	if r, ok := errors.AsType[*refusal](err); ok {
+		return r.status < 500 || r.status == http.StatusBadGateway && strings.Contains(r.message, "not found")
+	}
+	failed, ok := errors.AsType[*net.OpError](err)
+	return ok && failed.Op == "dial"
+}
+
+// retry repeats try while its error is worth it, and the wait fits within ctx's deadline.
+func retry(ctx context.Context, worthIt func(error) bool, try func() error) error {
+	for attempt, pause := 1, firstPause; ; attempt, pause = attempt+1, min(2*pause, maxPause) {
+		err := try()
+		if err == nil || attempt == maxAttempts || !worthIt(err) {
+			return err
+		}
+		wait := pause/2 + rand.N(pause)
+		if r, ok := errors.AsType[*refusal](err); ok {
+			wait = cmp.Or(r.retryAfter, wait)
+		}
+		if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) < wait || !sleep(ctx, wait) {
+			return err
+		}
+	}
+}
+
+// sleep reports false if ctx ends first.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -1,0 +1,162 @@
+package remote
+
+import (
+	"bufio"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+	"strconv"
+	"strings"
+)
+
+// The limits of what is kept in step, over all the mounts of a sandbox.
+const (
+	maxFileSize  = 256 << 20
+	maxTotalSize = 2 << 30
+	maxEntries   = 100_000
+	maxDepth     = 64
+	maxNameBytes = 16 << 20 // of all paths together
+	maxPathLen   = 4000
+	maxLines     = 2 * maxEntries // of a sandbox's listing, with those below a folder that is left out
+	maxLineLen   = 32 << 10       // holds the longest path that find is let reach
+)
+
+// A kind of entry, by the letter that find prints for it.
+type kind byte
+
+const (
+	regular kind = 'f'
+	folder  kind = 'd'
+	link    kind = 'l'
+	unknown kind = '?'
+)
+
+// A stamp changes whenever its entry does. A folder's is its kind alone, and a missing entry's is zero.
+type stamp struct {
+	kind              kind
+	mode              uint32
+	size              int64
+	modified, changed int64 // ns; only the second betrays `mv` or `cp -p`
+}
+
+// A listing is one side's entries. A name is the number of its mount, and then its path there.
+type listing struct {
+	entries map[string]stamp
+	leftOut map[string]string // why
+	horizon int               // entries of this depth and below may be unlisted
+
+	size      int64
+	nameBytes int
+}
+
+func newListing() *listing {
+	return &listing{entries: map[string]stamp{}, leftOut: map[string]string{}, horizon: maxDepth + 1}
+}
+
+func depthOf(name string) int { return strings.Count(name, "/") }
+
+// add takes entries from the shallowest to the deepest, so that a limit falls on
+// node_modules and not on the result beside it. It reports whether there is room for more.
+func (l *listing) add(name string, s stamp) bool {
+	l.nameBytes += len(name)
+	switch {
+	case len(l.entries)+len(l.leftOut) >= maxEntries || l.nameBytes > maxNameBytes:
+		l.leftOut[name] = fmt.Sprintf("it and all deeper files are beyond the limit of %d entries, or of %d MiB of paths", maxEntries, maxNameBytes>>20)
+		l.horizon = depthOf(name)
+		return false
+	case depthOf(name) > maxDepth || len(name) > maxPathLen:
+		l.leftOut[name] = fmt.Sprintf("its path has more than %d levels or %d bytes", maxDepth, maxPathLen)
+	case s.kind == folder:
+		l.entries[name] = stamp{kind: folder}
+	case s.kind != regular && s.kind != link:
+		l.leftOut[name] = "it is not a file, a folder or a link"
+	case s.size > maxFileSize:
+		l.leftOut[name] = fmt.Sprintf("it is larger than %d MiB", maxFileSize>>20)
+	case l.size+s.size > maxTotalSize:
+		l.leftOut[name] = fmt.Sprintf("the mounts would hold more than %d GiB", maxTotalSize>>30)
+	default:
+		l.entries[name] = s
+		l.size += s.size
+	}
+	return true
+}
+
+// lacks reports whether name is known not to exist, rather than merely unlisted.
+func (l *listing) lacks(name string) bool {
+	if _, listed := l.entries[name]; listed || depthOf(name) >= l.horizon {
+		return false
+	}
+	for ; name != "."; name = path.Dir(name) {
+		if l.leftOut[name] != "" {
+			return false
+		}
+	}
+	return true
+}
+
+// findFormat is what parseListing reads: depth, kind, mode, size, both times and the name.
+const findFormat = `%d %y %m %s %T@ %C@ %p\0`
+
+var errBadListing = errors.New("the sandbox's list of files is malformed")
+
+// parseListing reads a sandbox's account of the mounts that roots names. Every entry that
+// it returns has a clean name, and is one of the roots or lies in a listed folder.
+func parseListing(r io.Reader, roots []string) (*listing, error) {
+	l, lines := newListing(), bufio.NewReaderSize(r, maxLineLen)
+	isRoot := map[string]bool{}
+	for _, root := range roots {
+		isRoot[root] = true
+	}
+	for count := 1; ; count++ {
+		line, err := lines.ReadSlice(0)
+		if errors.Is(err, io.EOF) && len(line) == 0 {
+			break
+		}
+		if errors.Is(err, io.EOF) || errors.Is(err, bufio.ErrBufferFull) {
+			return nil, errBadListing
+		}
+		if err != nil {
+			return nil, err
+		}
+		name, s, ok := parseLine(string(line[:len(line)-1]))
+		if !ok || name != path.Clean(name) || path.Base(name) == ".." {
+			return nil, errBadListing
+		}
+		if count == maxLines {
+			l.horizon = depthOf(name)
+			break
+		}
+		// A parent is missing if it was left out, or was made while find was at work.
+		if (isRoot[name] || l.entries[path.Dir(name)].kind == folder) && !isTemporary(name) && !l.add(name, s) {
+			break
+		}
+	}
+	for _, root := range roots {
+		if l.lacks(root) {
+			return nil, errBadListing // or all its files would count as deleted
+		}
+	}
+	return l, nil
+}
+
+func parseLine(line string) (name string, s stamp, ok bool) {
+	fields := strings.SplitN(line, " ", 7)
+	if len(fields) != 7 || len(fields[1]) != 1 {
+		return "", s, false
+	}
+	mode, badMode := strconv.ParseUint(fields[2], 8, 12)
+	size, badSize := strconv.ParseUint(fields[3], 10, 63)
+	modified, badModified := parseTime(fields[4])
+	changed, badChanged := parseTime(fields[5])
+	s = stamp{kind(fields[1][0]), uint32(mode), int64(size), modified, changed}
+	return strings.Clone(fields[6]), s, cmp.Or(badMode, badSize, badModified, badChanged) == nil
+}
+
+func parseTime(text string) (int64, error) {
+	whole, fraction, _ := strings.Cut(text, ".")
+	seconds, badWhole := strconv.ParseInt(whole, 10, 64)
+	nanoseconds, badFraction := strconv.ParseUint((fraction + "000000000")[:9], 10, 32)
+	return seconds*1e9 + int64(nanoseconds), cmp.Or(badWhole, badFraction)
+}

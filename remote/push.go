@@ -1,0 +1,144 @@
+package remote
+
+import (
+	"archive/tar"
+	"bufio"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"time"
+)
+
+// applyScript removes the names in $1.gone, unpacks $1.tar, and lists the other arguments.
+// A mount of one file is bound by its inode, and so is overwritten where the others are removed first.
+const applyScript = `
+batch=$1
+shift
+trap 'rm -f "$batch.gone" "$batch.tar"' EXIT
+xargs -0r rm -rf -- <"$batch.gone" || :
+tar -xpf "$batch.tar" --overwrite --warning=no-timestamp
+list "$@"`
+
+// push sends what has changed on the host, in two requests, or none if nothing has.
+func (m *mirror) push(ctx context.Context) error {
+	return m.inTurn(ctx, func() error {
+		host := m.mounts.scan()
+		changed, gone := m.hostChanges(host)
+		if len(changed)+len(gone) > 0 {
+			if err := m.send(ctx, host, changed, gone); err != nil {
+				return err
+			}
+		}
+		m.unsent = m.report("to", m.unsent, host.leftOut)
+		return nil
+	})
+}
+
+// hostChanges returns what to send, parents first, and what to remove before that.
+func (m *mirror) hostChanges(host *listing) (changed, gone []string) {
+	for name, s := range host.entries {
+		known := m.records[name].host
+		if known == s {
+			continue
+		}
+		changed = append(changed, name)
+		// A new folder merges with one that the sandbox has made meanwhile.
+		if depthOf(name) > 0 && (s.kind != folder || known != stamp{}) {
+			gone = append(gone, name)
+		}
+	}
+	for name := range m.records {
+		if depthOf(name) > 0 && host.lacks(name) {
+			gone = append(gone, name)
+		}
+	}
+	slices.Sort(changed)
+	return changed, gone
+}
+
+func (m *mirror) send(ctx context.Context, host *listing, changed, gone []string) error {
+	m.settled = ""
+	batch, roots := syncDir+"/"+rand.Text(), m.mounts.writable()
+	archive := upload{batch + ".tar", func(w io.Writer) error { return m.pack(w, host, changed) }}
+	if err := m.envd.upload(ctx, rootUser, archive, text(batch+".gone", nulSeparated(gone))); err != nil {
+		return err
+	}
+	var copies *listing
+	if err := m.envd.script(ctx, func(r io.Reader) (err error) {
+		copies, err = parseListing(r, roots)
+		return err
+	}, listScript+applyScript, append([]string{batch}, roots...)...); err != nil {
+		// Some of it may have been unpacked, and must pass neither for in step nor for the sandbox's work.
+		for _, name := range changed {
+			if host.entries[name].kind != folder {
+				m.records[name] = record{host: stamp{kind: unknown}}
+			}
+		}
+		return err
+	}
+	for _, name := range gone {
+		delete(m.records, name)
+	}
+	for _, name := range changed {
+		sent, seen := host.entries[name], copies.entries[name]
+		if seen.size != sent.size || seen.modified != sent.modified {
+			seen = stamp{kind: seen.kind} // something in the sandbox has changed it already
+		}
+		m.records[name] = record{sent, seen}
+	}
+	return nil
+}
+
+func nulSeparated(names []string) string { return strings.Join(append(slices.Clip(names), ""), "\x00") }
+
+// pack writes the archive. An entry that cannot be read is left out.
+func (m *mirror) pack(w io.Writer, host *listing, names []string) error {
+	buffered := bufio.NewWriterSize(w, 64<<10)
+	archive := tar.NewWriter(buffered)
+	for _, name := range names {
+		s := host.entries[name]
+		header := &tar.Header{
+			Name: name, Mode: int64(s.mode), ModTime: time.Unix(0, s.modified), Format: tar.FormatPAX,
+			Uname: commandUser, Gname: commandUser, Uid: 1000, Gid: 1000,
+		}
+		var content *os.File
+		var err error
+		switch s.kind {
+		case folder:
+			header.Typeflag, header.Mode, header.ModTime = tar.TypeDir, 0o755, time.Now()
+		case link:
+			header.Typeflag = tar.TypeSymlink
+			err = m.mounts.at(name, func(p place) (err error) {
+				header.Linkname, err = p.readLink()
+				return err
+			})
+		default:
+			header.Typeflag, header.Size = tar.TypeReg, s.size
+			err = m.mounts.at(name, func(p place) (err error) {
+				content, err = p.open(readFlags)
+				return err
+			})
+		}
+		if err != nil {
+			host.leftOut[name] = err.Error()
+			continue
+		}
+		if err = archive.WriteHeader(header); err == nil && content != nil {
+			// A file that has shrunk since the scan fails the upload, whose repetition scans again.
+			_, err = io.CopyN(archive, content, s.size)
+		}
+		_ = content.Close() // nil is refused harmlessly
+		if errors.Is(err, io.EOF) {
+			return errors.New("a file shrank while it was read")
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return cmp.Or(archive.Close(), buffered.Flush())
+}

@@ -1,0 +1,175 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/proc"
+)
+
+// Our folders in a sandbox.
+const (
+	runDir    = box.PrivatePath + "/run"    // the commands' records
+	mountsDir = box.PrivatePath + "/mounts" // the copy of each mount, by number; for root alone
+	syncDir   = box.PrivatePath + "/sync"   // what a sync uploads
+)
+
+const (
+	syncTimeout     = 10 * time.Minute
+	lastSyncTimeout = 1500 * time.Millisecond // LangBot gives us four seconds to exit
+)
+
+// prepareScript makes our folders. Commands' records are in memory, so that a command can still start on a full disk.
+const prepareScript = `
+for program in tar find xargs grep setsid prlimit flock mount mountpoint sha256sum; do
+	command -v $program >/dev/null || { echo "the template has no $program" >&2; exit 1; }
+done
+mkdir -p ` + runDir + ` /etc/profile.d
+mkdir -p -m 700 ` + mountsDir + ` ` + syncDir + `
+mountpoint -q ` + runDir + ` || mount -t tmpfs -o mode=1777 langbox ` + runDir + `
+printf %s "$1" >/etc/profile.d/zz-langbox.sh`
+
+// mountScript binds each copy to its place. Its arguments come in threes: ro or rw, whether the place is in another mount, and the place.
+const mountScript = `
+for number in $(seq 0 $(($# / 3 - 1))); do
+	copy=` + mountsDir + `/$number
+	if $2 && [ "$(realpath -m "$3")" != "$3" ]; then echo "the mount point $3 is, or passes through, a link" >&2; exit 1; fi
+	if [ -d $copy ]; then mkdir -p "$3"; elif [ ! -e "$3" ]; then mkdir -p "$(dirname "$3")"; touch "$3"; fi
+	[ "$3" -ef $copy ] || mount --bind $copy "$3"
+	mount -o remount,bind,$1 "$3"
+	shift 3
+done`
+
+var errClosed = errors.New("the sandbox was closed")
+
+type sandbox struct {
+	backend *Backend
+	id      string // E2B's
+	envd    envd
+	mirror  *mirror
+	log     *slog.Logger
+
+	ctx      context.Context // ends with [box.ErrSandboxDead] or errClosed
+	end      context.CancelCauseFunc
+	work     sync.WaitGroup
+	commands atomic.Int64 // how many have been started
+	managed  atomic.Int64 // how many managed processes run
+}
+
+func newSandbox(b *Backend, id string, plan *box.Plan) *sandbox {
+	s := &sandbox{backend: b, id: id, log: b.log.With("session", plan.Label, "e2b_sandbox", printable(id))}
+	s.ctx, s.end = context.WithCancelCause(context.Background())
+	s.work.Go(s.keepAlive)
+	s.work.Go(s.keepInStep)
+	return s
+}
+
+// furnish turns a new machine into what the plan describes.
+func (s *sandbox) furnish(ctx context.Context) error {
+	err := s.persist(ctx, createTimeout, func(ctx context.Context) error { return s.envd.script(ctx, nil, prepareScript, proc.RestorePath) })
+	if err != nil {
+		return fmt.Errorf("prepare the sandbox: %w", err)
+	}
+	if err := s.push(ctx); err != nil {
+		return err
+	}
+	err = s.persist(ctx, createTimeout, func(ctx context.Context) error {
+		return s.envd.script(ctx, nil, mountScript, s.mirror.mounts.arguments()...)
+	})
+	if err != nil {
+		return fmt.Errorf("mount the workspace: %w", err)
+	}
+	return nil
+}
+
+// keepAlive renews the lifetime, which neither traffic nor running processes do.
+func (s *sandbox) keepAlive() {
+	for sleep(s.ctx, s.backend.lifetime/5) {
+		if err := s.backend.control.renew(s.ctx, s.id, s.backend.lifetime); err != nil && !s.confirmDead(s.ctx) && s.ctx.Err() == nil {
+			s.log.Warn("lifetime not renewed", "error", explain(err))
+		}
+	}
+}
+
+// keepInStep stands in for the syncs around commands while only a managed process is at work.
+func (s *sandbox) keepInStep() {
+	for sleep(s.ctx, s.backend.syncEvery) {
+		if s.managed.Load() > 0 {
+			if err := s.Sync(s.ctx); err != nil && s.ctx.Err() == nil {
+				s.log.Warn("mounts not synced", "error", err)
+			}
+		}
+	}
+}
+
+// confirmDead asks the control plane, whose word alone counts.
+func (s *sandbox) confirmDead(ctx context.Context) bool {
+	if s.ctx.Err() == nil && s.backend.control.gone(ctx, s.id) {
+		s.end(box.ErrSandboxDead)
+	}
+	return s.Dead()
+}
+
+// persist repeats an exchange with envd through passing faults. It fails with [box.ErrSandboxDead] if that is why.
+func (s *sandbox) persist(ctx context.Context, timeout time.Duration, try func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	defer context.AfterFunc(s.ctx, cancel)()
+	err := retry(ctx, func(err error) bool {
+		// From the proxy, any 429 is about connections, and passes.
+		return statusOf(err) == http.StatusTooManyRequests || !s.confirmDead(ctx) && passing(err)
+	}, func() error { return try(ctx) })
+	if err != nil && s.ctx.Err() != nil {
+		return context.Cause(s.ctx)
+	}
+	return err
+}
+
+func (s *sandbox) push(ctx context.Context) error {
+	if err := s.persist(ctx, syncTimeout, s.mirror.push); err != nil {
+		return fmt.Errorf("copy files to the sandbox: %w", err)
+	}
+	return nil
+}
+
+func (s *sandbox) pull(ctx context.Context) error {
+	if err := s.persist(ctx, syncTimeout, s.mirror.pull); err != nil {
+		return fmt.Errorf("copy files back from the sandbox: %w", err)
+	}
+	return nil
+}
+
+// Sync implements [box.Syncer].
+func (s *sandbox) Sync(ctx context.Context) error {
+	if err := s.pull(ctx); err != nil {
+		return err
+	}
+	return s.push(ctx)
+}
+
+func (s *sandbox) Enforced() box.Enforced { return box.Enforced{} }
+
+func (s *sandbox) Dead() bool { return errors.Is(context.Cause(s.ctx), box.ErrSandboxDead) }
+
+func (s *sandbox) Close(ctx context.Context) error {
+	if s.commands.Load() > 0 && s.ctx.Err() == nil {
+		// For what background processes have written since the last command.
+		if err := s.persist(ctx, lastSyncTimeout, s.mirror.pull); err != nil && !s.Dead() {
+			s.log.Warn("the last changes were not copied back", "error", err)
+		}
+	}
+	s.end(errClosed)
+	s.work.Wait()
+	s.mirror.close()
+	if err := s.backend.control.kill(ctx, s.id); err != nil && !s.Dead() {
+		return fmt.Errorf("kill the sandbox, which will expire within %v: %w", s.backend.lifetime, explain(err))
+	}
+	return nil
+}

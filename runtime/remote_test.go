@@ -1,0 +1,47 @@
+package runtime
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"testing"
+
+	"langbox/box"
+	"langbox/internal/config"
+	"langbox/internal/expect"
+)
+
+type accountBackend struct {
+	box.Backend
+	site box.Site
+}
+
+func (*accountBackend) Probe(context.Context) (box.Abilities, error) {
+	return box.Abilities{Isolated: true}, nil
+}
+
+func (b *accountBackend) CheckTemplate(context.Context) error {
+	return box.ErrInvalid.Errorf("no template %s", b.site.Template)
+}
+
+func TestEachAccountHasOneBackend(t *testing.T) {
+	r := &Runtime{Operator: config.DefaultOperator(), Log: slog.New(slog.DiscardHandler)}
+	r.Remotes.New = func(site box.Site) box.Remote { return &accountBackend{site: site} }
+	p := r.NewPrincipal(Identity{Workdir: t.TempDir()}, nil)
+	defer p.Close()
+	choose := func(key string) Choice {
+		return p.choose(t.Context(), box.E2B, box.Account{APIKey: key, APIURL: "invalid"})
+	}
+	busy, idle := choose("busy").Backend, choose("idle").Backend
+	for i := range 2 * maxRemotes {
+		if choose(fmt.Sprint(i)).Backend == busy || choose("busy").Backend != busy {
+			t.Fatal("accounts are mixed up")
+		}
+	}
+	expect.Equal(t, "backends, probes, and the idle one kept",
+		[]any{len(r.Remotes.recent), len(r.probes), choose("idle").Backend == idle}, []any{maxRemotes, maxRemotes, false})
+	expect.Mentions(t, p.CheckTemplate(t.Context(), box.Account{APIKey: "k", APIURL: "invalid", Template: "t"}), "no template t")
+
+	r.Operator.RequireLimits = true
+	expect.Mentions(t, choose("busy").Err, "require_limits")
+}
