@@ -37,6 +37,9 @@ const (
 
 // A Backend makes the sandboxes of one account.
 type Backend struct {
+	// Filtered says that the operator has rules for `network: on`. E2B would not apply them, so it is refused.
+	Filtered bool
+
 	site    box.Site
 	control control
 	state   *statedir.Run
@@ -117,6 +120,9 @@ func (b *Backend) launch(ctx context.Context, plan *box.Plan) (machine, error) {
 
 // Create implements [box.Backend].
 func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	if b.Filtered && plan.Network == box.NetworkOn {
+		return nil, box.ErrInvalid.Errorf("network must be off: the operator's network.allow and network.deny cannot be enforced on E2B")
+	}
 	mounts, err := openMounts(plan)
 	if err != nil {
 		return nil, err

@@ -16,6 +16,8 @@ type accountBackend struct {
 	site box.Site
 }
 
+func (*accountBackend) Family() box.Family { return box.E2B }
+
 func (*accountBackend) Probe(context.Context) (box.Abilities, error) {
 	return box.Abilities{Isolated: true}, nil
 }

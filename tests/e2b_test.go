@@ -56,7 +56,7 @@ func TestE2BGivesTheResultsOfALocalBackend(t *testing.T) {
 	}
 	backend := remote.status().Backend
 	expect.Equal(t, "status", []any{backend.Name, backend.Available, backend.Unsafe, backend.Enforced},
-		[]any{"e2b", true, false, map[string]bool{"memory": false, "pids": false, "cpu": false}})
+		[]any{"e2b", true, false, map[string]bool{"memory_mb": false, "pids_limit": false, "cpus": false}})
 }
 
 func TestE2BSessionOutlivesItsSandbox(t *testing.T) {
@@ -75,6 +75,16 @@ func TestE2BSessionOutlivesItsSandbox(t *testing.T) {
 	d.prints("wc -l < file", "2")
 	d.stop()
 	expect.Equal(t, "sandboxes after the daemon's end", len(service.Sandboxes()), 0)
+}
+
+func TestE2BDoesNotBypassTheOperatorsNetworkRules(t *testing.T) {
+	s, _ := onE2B(t)
+	s.operator, s.owner = "network: {allow: [example.invalid]}", &stranger
+	d := startDaemon(t, s)
+	_, err := d.try("true", fields{"network": "on"})
+	expect.Mentions(t, err, "cannot be enforced on E2B")
+	d.prints("echo off | tee scratch", "off", fields{"host_path": nil})
+	expect.Equal(t, "the scratch space on the host", shell(t, `cat "$1"/state/runs/*/*/workspace/scratch`, d.dir), "off")
 }
 
 func TestE2BRelay(t *testing.T) {

@@ -7,5 +7,9 @@ import (
 
 // addRemote adds the E2B backend.
 func (e *engine) addRemote() {
-	e.Remotes.New = func(site box.Site) box.Remote { return remote.New(site, e.State, e.Log) }
+	e.Remotes.New = func(site box.Site) box.Remote {
+		backend := remote.New(site, e.State, e.Log)
+		backend.Filtered = len(e.Operator.Network.Allow)+len(e.Operator.Network.Deny) > 0
+		return backend
+	}
 }

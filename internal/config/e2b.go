@@ -47,12 +47,15 @@ func (e *E2B) Site(session box.Account, clientEnv, daemonEnv []string) (box.Site
 		return complete(box.Site{Account: session})
 	}
 	configured := box.Site{Account: e.account()}
-	own := withVariables(configured, clientEnv)
-	if variable(clientEnv, "E2B_API_KEY") != "" {
+	own, daemonKey := withVariables(configured, clientEnv), variable(daemonEnv, "E2B_API_KEY")
+	switch key := variable(clientEnv, "E2B_API_KEY"); {
+	case key == daemonKey: // a client with no variables of its own may have been lent the daemon's
+		own.APIKey = configured.APIKey
+	case key != "":
 		return complete(own)
 	}
 	site, err := complete(withVariables(withVariables(configured, daemonEnv), clientEnv))
-	if err != nil || variable(daemonEnv, "E2B_API_KEY") == "" {
+	if err != nil || daemonKey == "" {
 		return site, err
 	}
 	switch daemons, err := complete(withVariables(box.Site{Account: box.Account{Template: site.Template}}, daemonEnv)); {

@@ -31,6 +31,7 @@ func TestE2BSite(t *testing.T) {
 		{config: E2B{APIKey: "mine", APIURL: "a.invalid"}, daemon: "E2B_API_KEY=secret", want: "{{mine https://api.a.invalid  base} a.invalid}"},
 		{config: E2B{APIURL: "a.invalid"}, daemon: "E2B_API_KEY=secret", want: "that a client chose"},
 		{config: E2B{SandboxURL: "http://a.invalid"}, daemon: "E2B_API_KEY=secret", want: "that a client chose"},
+		{config: E2B{APIURL: "a.invalid"}, client: "E2B_API_KEY=secret", daemon: "E2B_API_KEY=secret", want: "that a client chose"},
 		{client: "E2B_DOMAIN=a.invalid", daemon: "E2B_API_KEY=secret", want: "that a client chose"},
 		{client: "E2B_API_URL=a.invalid", daemon: "E2B_API_KEY=secret E2B_API_URL=d.invalid", want: "that a client chose"},
 		{client: "E2B_API_KEY=c E2B_DOMAIN=c.invalid", daemon: "E2B_API_KEY=secret E2B_API_URL=d.invalid", want: "{{c https://api.c.invalid  base} c.invalid}"},

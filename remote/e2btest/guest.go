@@ -15,7 +15,6 @@ import (
 	"os"
 	"os/exec"
 	"syscall"
-	"testing"
 
 	"golang.org/x/sys/unix"
 
@@ -79,7 +78,7 @@ type guest struct {
 	proxy *httputil.ReverseProxy
 }
 
-func startGuest(tb testing.TB) (*guest, error) {
+func startGuest(root string) (*guest, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -95,7 +94,7 @@ func startGuest(tb testing.TB) (*guest, error) {
 	}
 	defer socket.Close()
 	first := exec.Command("sh", "-ec", bootScript, self)
-	first.Env = []string{rootVariable + "=" + tb.TempDir(), "PATH=/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin"}
+	first.Env = []string{rootVariable + "=" + root, "PATH=/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin"}
 	first.ExtraFiles, first.Stderr = []*os.File{socket}, os.Stderr
 	// Unsharing the mounts also makes them private.
 	first.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC, Unshareflags: syscall.CLONE_NEWNS, Setsid: true}

@@ -32,6 +32,7 @@ type Service struct {
 	URL string
 
 	tb      testing.TB
+	root    string // an empty folder, on which each sandbox mounts its own
 	control *http.ServeMux
 
 	mu        sync.Mutex
@@ -63,7 +64,7 @@ type Sandbox struct {
 
 // Start returns a service that ends with the test.
 func Start(tb testing.TB) *Service {
-	s := &Service{tb: tb, control: http.NewServeMux(), sandboxes: map[string]*Sandbox{}, capacity: 20, streams: map[*exchange]bool{}}
+	s := &Service{tb: tb, root: tb.TempDir(), control: http.NewServeMux(), sandboxes: map[string]*Sandbox{}, capacity: 20, streams: map[*exchange]bool{}}
 	s.control.HandleFunc("POST /sandboxes", s.create)
 	s.control.HandleFunc("GET /v2/sandboxes", s.list)
 	s.control.HandleFunc("GET /sandboxes/{id}", s.with(func(w http.ResponseWriter, _ *http.Request, b *Sandbox) { reply(w, http.StatusOK, b.describe(true)) }))
@@ -192,7 +193,7 @@ func (s *Service) create(w http.ResponseWriter, r *http.Request) {
 	case len(s.sandboxes) >= s.capacity:
 		refuse(w, http.StatusTooManyRequests, "you have reached the maximum number of concurrent E2B sandboxes (%d)", s.capacity)
 	default:
-		if b.guest, err = startGuest(s.tb); err != nil {
+		if b.guest, err = startGuest(s.root); err != nil {
 			s.tb.Errorf("start a sandbox: %v", err)
 			refuse(w, http.StatusBadRequest, "%v", err)
 			return

@@ -1,6 +1,6 @@
 // Uses the stand-in through E2B's own client, which finds it by the E2B_* variables.
 const assert = require('node:assert/strict')
-const { Sandbox, CommandExitError, AuthenticationError, RateLimitError } = require('e2b')
+const { Sandbox, CommandExitError, AuthenticationError, RateLimitError, SandboxNotFoundError } = require('e2b')
 
 async function listed(metadata) {
   const pages = Sandbox.list({ query: { metadata } })
@@ -43,7 +43,7 @@ async function main() {
   assert.equal(await files.read('both'), '12')
 
   assert.deepEqual([await sandbox.kill(), await sandbox.kill(), await sandbox.isRunning()], [true, false, false])
-  await assert.rejects(commands.run('true'), /not found/)
+  await assert.rejects(commands.run('true'), SandboxNotFoundError)
   console.log('passed')
 }
 
