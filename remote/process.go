@@ -241,7 +241,7 @@ func (p *process) endTree(grace time.Duration) error {
 	err := s.persist(s.ctx, grace+stopPatience, func(ctx context.Context) error {
 		return s.envd.script(ctx, nil, stopScript, p.mark, fmt.Sprint(grace.Milliseconds()))
 	})
-	if s.ctx.Err() != nil {
+	if errors.Is(err, box.ErrSandboxDead) || errors.Is(err, errClosed) {
 		return nil // it has gone with the sandbox
 	}
 	return err

@@ -205,9 +205,9 @@ func (s *Service) create(w http.ResponseWriter, r *http.Request) {
 }
 
 func askedEnd(r *http.Request) time.Time {
-	var asked struct{ Timeout time.Duration }
+	var asked struct{ Timeout int }
 	_ = json.NewDecoder(r.Body).Decode(&asked) // none expires it
-	return time.Now().Add(asked.Timeout * time.Second)
+	return time.Now().Add(time.Duration(asked.Timeout) * time.Second)
 }
 
 func (b *Sandbox) expireAt(end time.Time) {
