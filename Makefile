@@ -89,7 +89,7 @@ lint-packages: deps packages
 
 bench: deps
 	go test ./tests -run '^$$' -bench 'Warm|Relay' -benchtime 2000x
-	go test ./tests -run '^$$' -bench 'Cold|Download' -benchtime 32x
+	go test ./tests -run '^$$' -bench 'Cold|Download|E2B' -benchtime 32x
 endif
 
 deps:

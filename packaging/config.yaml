@@ -79,3 +79,8 @@
   #scratch_mb: 4096
   # Of each tenant's skills, in managed mode.
   #skills_mb: 256
+
+#e2b:
+  #allow: true
+  # The only addresses that a config or a session may name. With none, any.
+  #addresses: []

@@ -17,40 +17,40 @@ import (
 	"langbox/runtime/skills"
 )
 
-// A witness is a backend that takes a second to start a sandbox, and notes in whose folder each command ran.
-type witness struct {
+// An observer is a backend that takes a second to start a sandbox, and notes in whose folder each command ran.
+type observer struct {
 	box.Backend
 	ran []string
 }
 
-func (w *witness) Probe(context.Context) (box.Abilities, error) { return box.Abilities{}, nil }
+func (w *observer) Probe(context.Context) (box.Abilities, error) { return box.Abilities{}, nil }
 
-func (w *witness) Create(_ context.Context, plan *box.Plan) (box.Sandbox, error) {
+func (w *observer) Create(_ context.Context, plan *box.Plan) (box.Sandbox, error) {
 	time.Sleep(time.Second)
-	return &witnessed{witness: w, tenant: filepath.Base(plan.Binds[0].Source.Name())}, nil
+	return &observed{observer: w, tenant: filepath.Base(plan.Binds[0].Source.Name())}, nil
 }
 
-// witnessed is a sandbox and, at once, a command in it that has ended.
-type witnessed struct {
+// observed is a sandbox and, at once, a command in it that has ended.
+type observed struct {
 	box.Process
-	witness *witness
+	observer *observer
 	tenant  string
 }
 
-func (s *witnessed) Start(context.Context, *box.Command) (box.Process, error) {
-	s.witness.ran = append(s.witness.ran, s.tenant)
+func (s *observed) Start(context.Context, *box.Command) (box.Process, error) {
+	s.observer.ran = append(s.observer.ran, s.tenant)
 	return s, nil
 }
 
-func (*witnessed) Enforced() box.Enforced      { return box.Enforced{} }
-func (*witnessed) Dead() bool                  { return false }
-func (*witnessed) Close(context.Context) error { return nil }
-func (*witnessed) Stdout() io.Reader           { return strings.NewReader("") }
-func (*witnessed) Stderr() io.Reader           { return strings.NewReader("") }
-func (*witnessed) Wait() (box.Exit, error)     { return box.Exit{}, nil }
-func (*witnessed) Release()                    {}
+func (*observed) Enforced() box.Enforced      { return box.Enforced{} }
+func (*observed) Dead() bool                  { return false }
+func (*observed) Close(context.Context) error { return nil }
+func (*observed) Stdout() io.Reader           { return strings.NewReader("") }
+func (*observed) Stderr() io.Reader           { return strings.NewReader("") }
+func (*observed) Wait() (box.Exit, error)     { return box.Exit{}, nil }
+func (*observed) Release()                    {}
 
-func (*witnessed) Done() <-chan struct{} {
+func (*observed) Done() <-chan struct{} {
 	done := make(chan struct{})
 	close(done)
 	return done
@@ -115,7 +115,7 @@ func TestNoStaleOrRevokedGrantRunsACommand(t *testing.T) {
 }
 
 func playGrants(t *testing.T, random *rand.Rand) (ran int) {
-	backend := &witness{Backend: newBackend(box.Nsjail)}
+	backend := &observer{Backend: newBackend(box.Nsjail)}
 	f := newFixture(t, func(r *Runtime) { r.Backends, r.Storage.AllowSoft = []box.Backend{backend}, true })
 	p, ctx := f.principal, t.Context()
 	expect.NoError(t, f.configure(`{"admission": {"required": true, "max_grant_ttl_sec": 10}}`))

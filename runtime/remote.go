@@ -30,8 +30,7 @@ type knownRemote struct {
 // chooseRemote returns the E2B backend for an account, or for the configured one if that is the zero value.
 func (p *Principal) chooseRemote(ctx context.Context, account box.Account) (choice Choice) {
 	r := p.runtime
-	var clientEnv []string
-	site, err := p.Config().E2B.Site(account, clientEnv, os.Environ())
+	site, err := p.Config().E2B.Site(account, p.identity.Env, os.Environ())
 	switch {
 	case r.Remotes.New == nil:
 		err = errors.New("it is not supported on this system")

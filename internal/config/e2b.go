@@ -70,12 +70,7 @@ func (e *E2B) Site(session box.Account, clientEnv, daemonEnv []string) (box.Site
 }
 
 func variable(environ []string, name string) string {
-	for _, entry := range environ {
-		if value, ok := strings.CutPrefix(entry, name+"="); ok {
-			return strings.TrimSpace(value)
-		}
-	}
-	return ""
+	return strings.TrimSpace(box.Getenv(environ, name))
 }
 
 func withVariables(s box.Site, environ []string) box.Site {
