@@ -48,8 +48,9 @@ func (e Enforced) All() bool { return e.Memory && e.PIDs && e.CPU }
 
 // A User is an identity on the host.
 type User struct {
-	UID, GID int
-	Groups   []int // used to open host paths; not passed on to isolated sandboxes
+	UID    int   `json:"uid"`
+	GID    int   `json:"gid"`
+	Groups []int `json:"groups"` // used to open host paths; not passed on to isolated sandboxes
 }
 
 // CurrentUser returns the identity of this process.
@@ -66,6 +67,9 @@ type Plan struct {
 	Limits       Limits
 	ReadOnlyRoot bool
 	Scratch      Scratch
+
+	// Patience is how long the sandbox waits for another daemon once this one has gone.
+	Patience time.Duration
 
 	// Binds has the workspace first, and parents before children. A mount
 	// point that lies inside another bind exists already.

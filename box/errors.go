@@ -21,6 +21,7 @@ const (
 	ErrUnavailable     Class = "backend unavailable"   // repair the machine, then retry
 	ErrNotReady        Class = "not ready"             // repair the deployment
 	ErrNotAdmitted     Class = "not admitted"          // get a grant, or ask for less
+	ErrNotPrepared     Class = "artifact not prepared" // prepare it, then retry: nothing has run
 	ErrShuttingDown    Class = "runtime shutting down" // reconnect
 	ErrUnsupported     Class = "not supported"         // do without
 )

@@ -16,13 +16,15 @@ type Profile struct {
 	MaxTimeout    time.Duration
 }
 
-// Profiles returns the four profiles. The first holds the defaults of a spec.
+// Profiles returns the profiles. The first holds the defaults of a spec. It stays
+// offline here, though later LangBots give their own default the network.
 func Profiles() []Profile {
 	return []Profile{
 		{"default", NetworkOff, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true, 120 * time.Second},
 		{"offline_readonly", NetworkOff, ReadOnly, Limits{CPUs: 0.5, MemoryMB: 256, PIDs: 64}, true, 60 * time.Second},
 		{"network_basic", NetworkOn, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true, 120 * time.Second},
 		{"network_extended", NetworkOn, ReadWrite, Limits{CPUs: 2, MemoryMB: 1024, PIDs: 256}, false, 300 * time.Second},
+		{"offline", NetworkOff, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true, 120 * time.Second},
 	}
 }
 

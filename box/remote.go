@@ -1,6 +1,12 @@
 package box
 
-import "context"
+import (
+	"context"
+	"errors"
+)
+
+// ErrBadKey reports that a remote service refuses an account's key.
+var ErrBadKey = errors.New("E2B does not accept the API key")
 
 // A Remote is a [Backend] whose sandboxes are whole machines elsewhere. They share no
 // kernel with the host, so their mounts are copies, and each sandbox is a [Syncer].

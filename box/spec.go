@@ -27,7 +27,7 @@ const (
 	MaxMemoryMB = 1 << 24
 	MaxPIDs     = 1 << 20
 	MaxQuotaMB  = 1<<31 - 1
-	maxMounts   = 256
+	MaxMounts   = 256
 	maxPathLen  = 4095
 )
 
@@ -108,6 +108,13 @@ type Spec struct {
 	ReadOnlyRoot     bool
 	Persistent       bool
 	WorkspaceQuotaMB int
+	IdleTTLSec       int // if above 0, how long it lives unused, even if persistent
+
+	// These belong to one request, and may differ from the next.
+	Artifacts   []Artifact
+	MaxSessions int    // if above 0, the most that the workspace may have with this one
+	Generation  string // if set, the session must exist, and be that one
+	FixedMounts bool   // other extra mounts are a conflict, and no reason to make it anew
 }
 
 // HasHostWorkspace reports whether the workspace is a folder of the host.
@@ -130,8 +137,14 @@ func (s *Spec) Mounted() []Mount {
 }
 
 // Conflict names, as "field=value", the first setting of s that other
-// contradicts. It returns "" if there is none. Extra mounts never conflict.
+// contradicts. It returns "" if there is none.
 func (s *Spec) Conflict(other *Spec) string {
+	if other.Account != (Account{}) && other.Account != s.Account {
+		return "another e2b_config"
+	}
+	if other.FixedMounts && !slices.Equal(s.Mounted(), other.Mounted()) {
+		return "other extra_mounts"
+	}
 	for _, field := range []struct {
 		name         string
 		mine, theirs any

@@ -30,6 +30,9 @@ type Quotas interface {
 	// Without patient, it does not take the milliseconds that an image costs.
 	MakeFolder(sandboxDir, name string, limitMB int, patient bool) (path string, bound Bound, err error)
 
+	// FolderMethod is Method for the folders of a patient MakeFolder.
+	FolderMethod() (Bound, error)
+
 	// Reclaim undoes MakeFolder, so that the sandbox's folder can be removed.
 	Reclaim(sandboxDir string) error
 }

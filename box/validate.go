@@ -33,8 +33,13 @@ func (s *Spec) Validate() error {
 }
 
 func (s *Spec) checkExtraMounts() error {
-	if len(s.ExtraMounts) > maxMounts {
-		return ErrInvalid.Errorf("extra_mounts has more than %d entries", maxMounts)
+	if len(s.ExtraMounts)+len(s.Artifacts) > MaxMounts {
+		return ErrInvalid.Errorf("extra_mounts has more than %d entries, with artifact_mounts", MaxMounts)
+	}
+	for _, a := range s.Artifacts {
+		if err := a.validate(); err != nil {
+			return err
+		}
 	}
 	for i, m := range s.ExtraMounts {
 		field := fmt.Sprintf("extra_mounts[%d].", i)

@@ -18,6 +18,7 @@ type Leaf struct {
 	limiter group    // where its limits are set: work/, or the leaf itself
 	before  pressure // of limiter, when the command began
 	tree    *Tree
+	name    string
 }
 
 // pressure counts the times that a cgroup's limits have held it back.
@@ -45,6 +46,9 @@ func (g group) split() (measured, shared group) {
 	}
 	return measured, shared
 }
+
+// Name is unique in the tree, whether or not there is a cgroup behind the leaf.
+func (l *Leaf) Name() string { return l.name }
 
 // Exists reports whether there is a cgroup behind the leaf.
 func (l *Leaf) Exists() bool { return len(l.group) > 0 }

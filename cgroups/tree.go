@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"path"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -20,8 +19,10 @@ import (
 )
 
 const (
-	namePrefix = "langbox-"
-	recordName = "cgroup.json"
+	namePrefix    = "langbox-"
+	commandPrefix = "cmd-"
+	processPrefix = "proc-"
+	recordName    = "cgroup.json"
 )
 
 // A Tree is the cgroups of one sandbox. Where nothing can enforce limits it is
@@ -38,8 +39,12 @@ type Tree struct {
 	destroyed bool                 // guarded by mu
 }
 
+func treeAt(top group, plan *box.Plan, scope *scope) *Tree {
+	return &Tree{top: top, work: top.child("work"), budget: plan.Limits, scope: scope, budgets: map[*Leaf]box.Limits{}}
+}
+
 func newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
-	t := &Tree{top: top, work: top.child("work"), budget: plan.Limits, scope: scope, budgets: map[*Leaf]box.Limits{}}
+	t := treeAt(top, plan, scope)
 	record, err := json.Marshal(top)
 	if err != nil {
 		return t, err
@@ -70,25 +75,37 @@ func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {
 	if t.destroyed {
 		return nil, box.ErrSandboxDead
 	}
-	t.serial++
 	if budget == nil {
 		// A process that moves itself in is not held to pids.max.
 		if f, ok := t.work.with(pids); ok && f.number("pids.current", "") >= int64(t.budget.PIDs) {
 			return nil, box.ErrCapacity.Errorf("the session already runs the %d processes that pids_limit allows", t.budget.PIDs)
 		}
-		measured, shared := t.work.split()
-		leaf := &Leaf{group: measured.child(fmt.Sprint("cmd-", t.serial)), shared: shared, limiter: t.work, tree: t}
+		leaf := t.leaf(t.nextName(commandPrefix))
 		leaf.before = t.work.pressure()
 		return leaf, leaf.create()
 	}
-	own := t.top.child(fmt.Sprint("proc-", t.serial))
-	leaf := &Leaf{group: own, limiter: own, tree: t}
+	leaf := t.leaf(t.nextName(processPrefix))
+	own := leaf.group
 	t.budgets[leaf] = *budget
 	if err := cmp.Or(t.resize(ctx), own.create(), own.limit(*budget)); err != nil {
 		delete(t.budgets, leaf)
 		return nil, errors.Join(err, own.remove())
 	}
 	return leaf, nil
+}
+
+func (t *Tree) nextName(prefix string) string {
+	t.serial++
+	return fmt.Sprint(prefix, t.serial)
+}
+
+func (t *Tree) leaf(name string) *Leaf {
+	if strings.HasPrefix(name, processPrefix) {
+		own := t.top.child(name)
+		return &Leaf{group: own, limiter: own, tree: t, name: name}
+	}
+	measured, shared := t.work.split()
+	return &Leaf{group: measured.child(name), shared: shared, limiter: t.work, tree: t, name: name}
 }
 
 func (t *Tree) resize(ctx context.Context) error {
@@ -130,22 +147,4 @@ func (t *Tree) Destroy(ctx context.Context) error {
 		return errors.Join(err, t.scope.stop(ctx))
 	}
 	return errors.Join(err, t.top.destroy())
-}
-
-// Reclaim kills and removes the cgroups of a sandbox whose daemon crashed, given its folder.
-func Reclaim(dir string) error {
-	record, err := os.ReadFile(filepath.Join(dir, recordName))
-	if len(record) == 0 {
-		return ignoreMissing(err) // it is written before the cgroups are made
-	}
-	var top group
-	if err := json.Unmarshal(record, &top); err != nil {
-		return fmt.Errorf("read %s: %w", recordName, err)
-	}
-	for _, f := range top {
-		if !strings.HasPrefix(path.Base(f.Path), namePrefix+filepath.Base(dir)) {
-			return fmt.Errorf("%s names %q, which is not this sandbox's", recordName, f.Path)
-		}
-	}
-	return top.destroy()
 }

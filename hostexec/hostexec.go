@@ -9,10 +9,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"time"
 
 	"langbox/box"
 	"langbox/internal/hostfs"
 	"langbox/internal/proc"
+	"langbox/internal/statedir"
 )
 
 // inherited are the only variables of the client's that a command gets.
@@ -22,7 +24,8 @@ var inherited = []string{"PATH", "LANG", "LC_ALL", "LC_CTYPE", "TERM"}
 type Backend struct {
 	start  func(ctx context.Context, plan *box.Plan, env []string) (box.Sandbox, error)
 	probe  func(context.Context) (box.Abilities, error)
-	client []string // its environment
+	resume func(context.Context, *box.Plan, map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) // may be nil
+	client []string                                                                                             // its environment
 }
 
 // Family implements [box.Backend].
@@ -39,7 +42,9 @@ func (b *Backend) Close(context.Context) error { return nil }
 
 // Inherit implements [box.Inheritor].
 func (b *Backend) Inherit(env []string) box.Backend {
-	return &Backend{start: b.start, probe: b.probe, client: env}
+	personal := *b
+	personal.client = env
+	return &personal
 }
 
 // Create implements [box.Backend].
@@ -49,6 +54,9 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 		return nil, err
 	}
 	env, err := furnish(plan, paths, b.client)
+	if err == nil && plan.Patience > 0 {
+		err = statedir.WriteJSON(filepath.Join(plan.Dir, pathsName), paths, false)
+	}
 	if err != nil {
 		return nil, errors.Join(err, paths.close())
 	}
@@ -59,9 +67,28 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	return &sandbox{inner, plan.Owner, paths}, nil
 }
 
+// pathsName is the file, in the plan's folder, from which the next daemon gets the translator.
+const pathsName = "paths.json"
+
+// Resume implements [box.Resumer].
+func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+	if b.resume == nil {
+		return nil, nil, errors.ErrUnsupported
+	}
+	paths := &translator{}
+	if err := statedir.ReadJSON(filepath.Join(plan.Dir, pathsName), paths); err != nil {
+		return nil, nil, err
+	}
+	inner, processes, err := b.resume(ctx, plan, managed)
+	if err != nil {
+		return nil, nil, errors.Join(err, paths.close())
+	}
+	return &sandbox{inner, plan.Owner, paths}, processes, nil
+}
+
 // furnish makes the session's own folders, and returns its environment.
 func furnish(plan *box.Plan, paths *translator, client []string) ([]string, error) {
-	home, tmp, bin := filepath.Join(paths.dir, "home"), filepath.Join(paths.dir, "tmp"), filepath.Join(paths.dir, "bin")
+	home, tmp, bin := filepath.Join(paths.Dir, "home"), filepath.Join(paths.Dir, "tmp"), filepath.Join(paths.Dir, "bin")
 	for _, dir := range []string{home, tmp, bin} {
 		if err := cmp.Or(os.Mkdir(dir, 0o700), os.Chown(dir, plan.Owner.UID, plan.Owner.GID)); err != nil {
 			return nil, err
@@ -130,6 +157,13 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 }
 
 func (s *sandbox) Load() box.Load { return box.LoadOf(s.Sandbox) }
+
+func (s *sandbox) Detach(patience time.Duration) error {
+	if inner, ok := s.Sandbox.(box.Detacher); ok {
+		return inner.Detach(patience)
+	}
+	return errors.ErrUnsupported
+}
 
 func (s *sandbox) Close(ctx context.Context) error {
 	return errors.Join(s.Sandbox.Close(ctx), s.paths.close())

@@ -21,6 +21,9 @@ func New(machine *local.Machine) *Backend {
 		}
 		return machine.Launch(ctx, plan, attr, env, func(int, io.Writer) error { return nil })
 	}}
+	b.resume = func(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+		return machine.Resume(ctx, plan, managed, func(context.Context) {})
+	}
 	var trial local.Trial
 	b.probe = func(ctx context.Context) (box.Abilities, error) {
 		return trial.Run(ctx, machine, b.Create, &box.Command{Script: ":", Dir: "/"})

@@ -18,15 +18,15 @@ import (
 
 // A translator turns the paths of a sandbox into the host's.
 type translator struct {
-	dir      string    // the session's folder, by a plain name
-	borrowed bool      // dir is a temporary one, as the plan's has no plain name
-	mounts   []mapping // longest target first
+	Dir      string    `json:"dir"`      // the session's folder, by a plain name
+	Borrowed bool      `json:"borrowed"` // Dir is a temporary one, as the plan's has no plain name
+	Mounts   []mapping `json:"mounts"`   // longest target first
 }
 
 type mapping struct {
-	target string
-	real   string
-	plain  string // real, or a link to it that means the same in and out of a shell's quotes
+	Target string `json:"target"`
+	Real   string `json:"real"`
+	Plain  string `json:"plain"` // Real, or a link to it that means the same in and out of a shell's quotes
 }
 
 func isNameByte(c byte) bool {
@@ -38,31 +38,35 @@ func isPlain(path string) bool {
 }
 
 func newTranslator(plan *box.Plan) (t *translator, err error) {
-	t = &translator{dir: plan.Dir, borrowed: !isPlain(plan.Dir)}
-	if t.borrowed {
-		if t.dir, err = os.MkdirTemp("/tmp", "langbox-"); err != nil {
+	t = &translator{Dir: plan.Dir, Borrowed: !isPlain(plan.Dir)}
+	if t.Borrowed {
+		if t.Dir, err = os.MkdirTemp("/tmp", "langbox-"); err != nil {
 			return nil, err
 		}
 	}
-	errs := []error{os.Chmod(plan.Dir, 0o711), os.Chmod(t.dir, 0o711)} // the owner may be another user
-	for i, bind := range plan.Binds {
-		m := mapping{bind.Target, bind.Source.Name(), bind.Source.Name()}
-		if !isPlain(m.real) {
-			m.plain = filepath.Join(t.dir, fmt.Sprint("mount-", i))
-			errs = append(errs, os.Symlink(m.real, m.plain))
+	errs := []error{os.Chmod(plan.Dir, 0o711), os.Chmod(t.Dir, 0o711)} // the owner may be another user
+	t.Mounts = []mapping{{Target: box.ArtifactsPath, Real: filepath.Join(plan.Dir, box.ArtifactsDir)}}
+	for _, bind := range plan.Binds {
+		t.Mounts = append(t.Mounts, mapping{Target: bind.Target, Real: bind.Source.Name()})
+	}
+	for i := range t.Mounts {
+		m := &t.Mounts[i]
+		m.Plain = m.Real
+		if !isPlain(m.Real) {
+			m.Plain = filepath.Join(t.Dir, fmt.Sprint("mount-", i))
+			errs = append(errs, os.Symlink(m.Real, m.Plain))
 		}
-		t.mounts = append(t.mounts, m)
 	}
 	if err := errors.Join(errs...); err != nil {
 		return nil, errors.Join(err, t.close())
 	}
-	slices.SortFunc(t.mounts, func(a, b mapping) int { return cmp.Compare(len(b.target), len(a.target)) })
+	slices.SortFunc(t.Mounts, func(a, b mapping) int { return cmp.Compare(len(b.Target), len(a.Target)) })
 	return t, nil
 }
 
 func (t *translator) close() error {
-	if t.borrowed {
-		return statedir.Remove(t.dir)
+	if t.Borrowed {
+		return statedir.Remove(t.Dir)
 	}
 	return nil
 }
@@ -75,11 +79,11 @@ func (t *translator) rewrite(text string) string {
 		if text[i] != '/' {
 			continue
 		}
-		for _, m := range t.mounts {
-			if rest, ok := strings.CutPrefix(text[i:], m.target); ok && (rest == "" || !isNameByte(rest[0])) && startsPath(text[:i]) {
+		for _, m := range t.Mounts {
+			if rest, ok := strings.CutPrefix(text[i:], m.Target); ok && (rest == "" || !isNameByte(rest[0])) && startsPath(text[:i]) {
 				out.WriteString(text[copied:i])
-				out.WriteString(m.plain)
-				copied = i + len(m.target)
+				out.WriteString(m.Plain)
+				copied = i + len(m.Target)
 				i = copied - 1
 				break
 			}
@@ -111,16 +115,16 @@ func startsPath(before string) bool {
 
 // directory translates a working directory, which must not leave its mount.
 func (t *translator) directory(dir string) (string, error) {
-	for _, m := range t.mounts {
-		if !box.Within(dir, m.target) {
+	for _, m := range t.Mounts {
+		if !box.Within(dir, m.Target) {
 			continue
 		}
-		resolved, err := hostfs.Resolve(m.real + strings.TrimPrefix(dir, m.target))
+		resolved, err := hostfs.Resolve(m.Real + strings.TrimPrefix(dir, m.Target))
 		if err != nil {
 			return "", box.ErrInvalid.Errorf("working directory %q: %w", dir, err)
 		}
-		if !box.Within(resolved, m.real) {
-			return "", box.ErrInvalid.Errorf("working directory %q leaves %s", dir, m.target)
+		if !box.Within(resolved, m.Real) {
+			return "", box.ErrInvalid.Errorf("working directory %q leaves %s", dir, m.Target)
 		}
 		return resolved, nil
 	}

@@ -10,7 +10,7 @@ import (
 )
 
 func TestRewrite(t *testing.T) {
-	paths := &translator{mounts: []mapping{{target: "/workspace/.skills/a", plain: "/S"}, {target: "/workspace", plain: "/W/workspace"}}}
+	paths := &translator{Mounts: []mapping{{Target: "/workspace/.skills/a", Plain: "/S"}, {Target: "/workspace", Plain: "/W/workspace"}}}
 	for text, want := range map[string]string{
 		"/workspace":                                       "/W/workspace",
 		`cat "/workspace/x" </workspace/y`:                 `cat "/W/workspace/x" </W/workspace/y`,
@@ -31,7 +31,7 @@ func TestRewrite(t *testing.T) {
 func TestAWorkingDirectoryStaysInItsMount(t *testing.T) {
 	dir := hostfs.ResolveSetting(t.TempDir())
 	expect.NoError(t, os.Symlink("/usr", dir+"/out"))
-	paths := &translator{mounts: []mapping{{target: "/workspace", real: dir}}}
+	paths := &translator{Mounts: []mapping{{Target: "/workspace", Real: dir}}}
 	for _, escape := range []string{"/workspace/..", "/workspace/out", "/workspace/out/new", "//workspace/out"} {
 		_, err := paths.directory(escape)
 		expect.Equal(t, escape, box.ClassOf(err), box.ErrInvalid)

@@ -126,6 +126,11 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	})
 }
 
+// Resume implements [box.Resumer].
+func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+	return b.machine.Resume(ctx, plan, managed, func(context.Context) {})
+}
+
 func (b *Backend) order(plan *box.Plan, spec *specs.Spec, links map[string]string) (order *setup.Order, err error) {
 	if b.compile.Do(func() { b.invalid = b.compileFilter(spec.Linux.Seccomp) }); b.invalid != nil {
 		return nil, b.invalid

@@ -46,7 +46,7 @@ const (
 
 // What a spec expects to find in the plan's own folder.
 const (
-	ArtifactsDir = "artifacts"
+	ArtifactsDir = box.ArtifactsDir
 	HostsFile    = "hosts"       // a container's
 	ResolverFile = "resolv.conf" // a container's
 	HandoffFile  = "handoff"     // a container's

@@ -19,6 +19,8 @@ configure)
 	fi
 	;;
 remove)
+	# No daemon will come for the sessions that the last one has left.
+	[ ! -d /var/lib/langbox/runs ] || langbox --state-dir /var/lib/langbox sweep || true
 	if [ -e $profile ]; then
 		apparmor_parser --remove $profile 2>/dev/null || true
 		rm $profile

@@ -43,6 +43,11 @@ func (m *Manager) MakeFolder(sandboxDir, name string, limitMB int, patient bool)
 	return filepath.Join(top, dataName), bound, nil
 }
 
+// FolderMethod implements [box.Quotas]. These images are ours alone, and so need no leave.
+func (m *Manager) FolderMethod() (box.Bound, error) {
+	return (&Manager{Images: true}).Method(m.State)
+}
+
 func makeProject(top string, limitMB int) error {
 	if err := cmp.Or(os.Mkdir(top, 0o711), os.Chmod(top, 0o711), os.Mkdir(filepath.Join(top, dataName), 0o700)); err != nil {
 		return err

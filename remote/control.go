@@ -102,7 +102,7 @@ func explain(err error) error {
 		return nil
 	case status == http.StatusUnauthorized:
 		// The server's own message may show a part of the key.
-		return box.ErrUnavailable.Errorf("E2B does not accept the API key (HTTP 401): check box.e2b.api_key and E2B_API_KEY")
+		return box.ErrUnavailable.Errorf("%w (HTTP 401): check box.e2b.api_key and E2B_API_KEY", box.ErrBadKey)
 	case status == http.StatusForbidden:
 		return box.ErrUnavailable.Errorf("E2B denies this team access (%w)", err)
 	case status == http.StatusTooManyRequests:

@@ -39,14 +39,20 @@ func (c call) ping(context.Context, *none) (none, error) { return none{}, nil }
 
 type initReply struct {
 	Initialized bool `json:"initialized"`
+	NetworkMode bool `json:"network_workspace"`
+	Archives    bool `json:"directory_archive"`
+	Preflight   bool `json:"artifact_cache_preflight"`
+	LargeChunks bool `json:"file_chunk_256k,omitempty"`
 }
 
 func (c call) initialize(_ context.Context, sections *config.Sections) (initReply, error) {
-	err := c.principal.Configure(*sections)
-	if err != nil {
+	offered := string((*sections)["file_chunk_256k"]) == "true"
+	if err := c.principal.Configure(*sections); err != nil {
 		c.log.Error("box_init refused", "error", err)
+		return initReply{}, err
 	}
-	return initReply{err == nil}, err
+	c.largeChunks.Store(offered)
+	return initReply{Initialized: true, NetworkMode: c.principal.Config().NetworkMode, Archives: true, Preflight: true, LargeChunks: offered}, nil
 }
 
 func (c call) shutdown(ctx context.Context, _ *none) (none, error) {
@@ -97,7 +103,7 @@ func (c call) createSession(ctx context.Context, in *specRequest) (*sessionReply
 		return nil, err
 	}
 	info, err := c.workspace.Create(ctx, o.Session, o.Spec)
-	return newSessionReply(info), err
+	return c.newSessionReply(info), err
 }
 
 type sessionRequest struct {
@@ -106,7 +112,7 @@ type sessionRequest struct {
 
 func (c call) getSession(_ context.Context, in *sessionRequest) (*sessionReply, error) {
 	info, err := c.workspace.Session(string(in.SessionID))
-	return newSessionReply(info), err
+	return c.newSessionReply(info), err
 }
 
 type sessionsReply struct {
@@ -116,7 +122,7 @@ type sessionsReply struct {
 func (c call) getSessions(context.Context, *none) (sessionsReply, error) {
 	out := sessionsReply{[]*sessionReply{}}
 	for _, info := range c.workspace.Sessions() {
-		out.Sessions = append(out.Sessions, newSessionReply(info))
+		out.Sessions = append(out.Sessions, c.newSessionReply(info))
 	}
 	return out, nil
 }

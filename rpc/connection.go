@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"math"
+	"sync/atomic"
 
 	"langbox/box"
 	"langbox/internal/loose"
@@ -18,6 +19,8 @@ type connection struct {
 	*Server
 	peer    *wire.Peer
 	uploads uploads
+
+	largeChunks atomic.Bool // the client has offered them
 }
 
 // control serves a connection until it ends.
@@ -31,8 +34,11 @@ func (s *Server) control(ctx context.Context, transport wire.Transport) error {
 // A call is a request that has passed the checks on its context.
 type call struct {
 	*connection
+	context   wire.Context       // zero if it has none
 	workspace *runtime.Workspace // nil for a host action
 }
+
+func (c call) hasContext() bool { return c.context != wire.Context{} }
 
 type action struct {
 	needsWorkspace bool
@@ -57,7 +63,7 @@ func host[In, Out any](method func(call, context.Context, *In) (Out, error)) act
 	return action{false, tenant(method).run}
 }
 
-var actions = merge(sessionActions, grantActions, skillActions)
+var actions = merge(sessionActions, grantActions, skillActions, fileActions, surveyActions)
 
 func merge(tables ...map[string]action) map[string]action {
 	merged := map[string]action{}
@@ -78,16 +84,24 @@ func (s *connection) handle(ctx context.Context, r *wire.Request) (any, error) {
 		return nil, box.ErrForbidden.Errorf("context: instance_uuid is not the trusted instance")
 	}
 	c := call{connection: s}
+	if r.Context != nil {
+		c.context = *r.Context
+	}
 	if a.needsWorkspace {
-		scope, err := scopeOf(r.Context)
-		if err != nil {
-			return nil, err
-		}
-		if c.workspace, err = s.principal.Enter(ctx, scope); err != nil {
+		if err := c.enter(ctx); err != nil {
 			return nil, err
 		}
 	}
 	return a.run(ctx, c, r.Data)
+}
+
+// enter passes the generation fence.
+func (c *call) enter(ctx context.Context) error {
+	scope, err := scopeOf(&c.context)
+	if err == nil {
+		c.workspace, err = c.principal.Enter(ctx, scope)
+	}
+	return err
 }
 
 func scopeOf(c *wire.Context) (runtime.Scope, error) {

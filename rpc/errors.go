@@ -23,6 +23,7 @@ var exceptions = map[box.Class]string{
 	box.ErrUnavailable:     "BoxBackendUnavailableError",
 	box.ErrNotReady:        "BoxReadinessError",
 	box.ErrNotAdmitted:     "BoxAdmissionError",
+	box.ErrNotPrepared:     "BoxArtifactNotPreparedError",
 	box.ErrShuttingDown:    "BoxRuntimeUnavailableError",
 }
 

@@ -32,6 +32,8 @@ func newManagedReply(r *runtime.Readiness) *readinessReply {
 	for check, failure := range r.Findings {
 		out.Checks[check], details[check] = r.Passed(check), failure == nil
 	}
+	const older, newer = "hard_skill_storage_quota", "hard_read_only_mount_quota"
+	out.Checks[newer], details[newer] = out.Checks[older], details[older]
 	out.Backend.Details = &details
 	if err := r.Err(); err != nil {
 		out.Ready, out.Error = false, err.Error()

@@ -50,24 +50,52 @@ func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		return // Accept has answered
 	}
-	conn.SetReadLimit(wire.MaxMessage)
-	relay(r.Context(), conn, process)
+	var release func()
+	if socket, ok := r.Context().Value(http.LocalAddrContextKey).(tcpAddr); ok && neverAttachesAgain(r) {
+		release = keep(s.runtime, process, socket.conn)
+	}
+	relay(conn, process.Attach, release)()
 }
 
-// relay joins a WebSocket to a process until either ends.
-func relay(ctx context.Context, conn *websocket.Conn, process *managed.Process) {
+// relay attaches a WebSocket to a process, and returns what joins them until either ends.
+// Release is nil or lets go of the copy of its socket that is kept for the next daemon.
+func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error) (*managed.Attachment, error), release func()) (run func()) {
 	// Ending the context of a read or write cuts the connection, so it ends only once a close frame has had its chance.
-	uncut, cut := context.WithCancel(context.WithoutCancel(ctx))
-	defer cut()
-	attachment, err := process.Attach(ctx, func(line []byte) error { return conn.Write(uncut, websocket.MessageText, line) })
-	if err != nil {
-		_ = conn.Close(websocket.StatusTryAgainLater, err.Error())
-		return
+	uncut, cut := context.WithCancel(context.Background())
+	conn.SetReadLimit(wire.MaxMessage)
+	attachment, err := attach(context.Background(), func(line []byte) error { return conn.Write(uncut, websocket.MessageText, line) })
+	return func() {
+		status := websocket.StatusTryAgainLater
+		if err == nil {
+			status, err = websocket.StatusNormalClosure, carry(uncut, conn, attachment)
+		}
+		timer := time.AfterFunc(closePatience, cut)
+		if errors.Is(err, managed.ErrSuspended) {
+			if status = websocket.StatusServiceRestart; release != nil {
+				return // with no word, and with time for a message on its way out
+			}
+		}
+		_ = conn.Close(status, reasonFor(err))
+		timer.Reset(0)
+		if release != nil {
+			release()
+		}
 	}
+}
+
+func reasonFor(err error) string {
+	if errors.Is(err, managed.ErrExited) || errors.Is(err, managed.ErrSuspended) || box.ClassOf(err) != "" {
+		return err.Error()
+	}
+	return ""
+}
+
+// carry returns why the attachment has ended.
+func carry(ctx context.Context, conn *websocket.Conn, attachment *managed.Attachment) error {
 	go func() {
 		defer attachment.Close()
 		for {
-			_, message, err := conn.Read(uncut)
+			_, message, err := conn.Read(ctx)
 			if err != nil || attachment.Send(message) != nil {
 				return
 			}
@@ -75,12 +103,7 @@ func relay(ctx context.Context, conn *websocket.Conn, process *managed.Process) 
 	}()
 	keepAlive(attachment.Context(), conn)
 	attachment.Close()
-	reason := ""
-	if errors.Is(context.Cause(attachment.Context()), managed.ErrExited) {
-		reason = managed.ErrExited.Error()
-	}
-	defer time.AfterFunc(closePatience, cut).Stop()
-	_ = conn.Close(websocket.StatusNormalClosure, reason)
+	return context.Cause(attachment.Context())
 }
 
 // keepAlive returns when ctx ends or the client stops answering, so that a dead one frees the process.

@@ -61,7 +61,7 @@ type boundsReply struct {
 }
 
 func newBoundsReply(b runtime.Bounds) boundsReply {
-	return boundsReply{orNull(b.Workspace), b.Missing, orNull(b.Scratch.Bound), orNull(b.Scratch.MB), b.Root}
+	return boundsReply{orNull(b.Workspace), b.Missing, orNull(b.Scratch), orNull(b.ScratchMB), b.Root}
 }
 
 type sessionReply struct {
@@ -69,6 +69,9 @@ type sessionReply struct {
 	BackendName      box.Family    `json:"backend_name"`
 	Engine           string        `json:"engine"`
 	BackendSessionID string        `json:"backend_session_id"`
+	Generation       string        `json:"session_generation"`
+	Status           string        `json:"status"`
+	IdleTTLSec       *int          `json:"idle_ttl_sec"`
 	Network          box.Network   `json:"network"`
 	Image            string        `json:"image"`
 	HostPath         *string       `json:"host_path"`
@@ -89,16 +92,26 @@ type sessionReply struct {
 	ManagedProcess   *processReply            `json:"managed_process,omitempty"`
 }
 
-func newSessionReply(info runtime.SessionInfo) *sessionReply {
+func (c call) newSessionReply(info runtime.SessionInfo) *sessionReply {
 	spec := info.Spec
 	out := &sessionReply{
 		SessionID: info.ID, BackendName: spec.Backend, Engine: info.Engine, BackendSessionID: info.SandboxID,
+		Generation: info.SandboxID, Status: "idle", IdleTTLSec: orNull(spec.IdleTTLSec),
 		Network: spec.Network, Image: spec.Image,
 		HostPath: orNull(spec.Workspace.HostPath), HostPathMode: spec.Workspace.Mode, MountPath: spec.Workspace.MountPath,
 		Persistent: spec.Persistent, CPUs: spec.Limits.CPUs, MemoryMB: spec.Limits.MemoryMB, PIDsLimit: spec.Limits.PIDs,
 		ReadOnlyRootfs: spec.ReadOnlyRoot, WorkspaceQuotaMB: spec.WorkspaceQuotaMB, LimitsEnforced: enforcedReply(info.Enforced),
 		Storage: newBoundsReply(info.Bounds), CreatedAt: timestamp(info.CreatedAt), LastUsedAt: timestamp(info.LastUsedAt),
 		ManagedProcesses: map[string]*processReply{},
+	}
+	switch {
+	case info.Closing:
+		out.Status = "closing"
+	case info.Busy:
+		out.Status = "running"
+	}
+	if c.principal.Config().NetworkMode && spec.Workspace.Mode != box.Unmounted {
+		out.HostPath = &info.Folder
 	}
 	for _, process := range info.Processes {
 		out.ManagedProcesses[process.ID] = newProcessReply(process)

@@ -116,6 +116,9 @@ func (s *Server) relayRoutes() *http.ServeMux {
 
 // Serve serves HTTP, with bounds on what clients can hold, until ctx ends.
 func Serve(ctx context.Context, listener net.Listener, handler http.Handler, log *slog.Logger) error {
+	if plain, ok := listener.(*net.TCPListener); ok {
+		listener = revealing{plain}
+	}
 	server := &http.Server{
 		Handler:           handler,
 		ReadHeaderTimeout: 10 * time.Second,

@@ -139,11 +139,11 @@ func TestTheFieldsOfReplies(t *testing.T) {
 	expect.Equal(t, "a process", keys(process), "args attached command cwd env_keys exit_code exited_at process_id session_id started_at status stderr_preview")
 	expect.Equal(t, "its defaults", []any{process["process_id"], process["args"], process["env_keys"], process["cwd"]}, []any{"default", []any{}, []any{}, "/workspace"})
 	expect.Equal(t, "a session", keys(f.must("box_get_session", `{"session_id": "组"}`)), "backend_name backend_session_id cpus created_at engine host_path "+
-		"host_path_mode image last_used_at limits_enforced managed_process managed_processes memory_mb mount_path network persistent pids_limit "+
-		"read_only_rootfs session_id storage workspace_quota_mb")
+		"host_path_mode idle_ttl_sec image last_used_at limits_enforced managed_process managed_processes memory_mb mount_path network persistent pids_limit "+
+		"read_only_rootfs session_generation session_id status storage workspace_quota_mb")
 
 	status := f.must("box_status", `{}`)
-	expect.Equal(t, "status", keys(status), "active_sessions backend hard_quota limits managed_processes session_ttl_sec")
+	expect.Equal(t, "status", keys(status), "active_sessions backend capacity hard_quota limits managed_processes session_ttl_sec")
 	expect.Equal(t, "its limits", keys(status["limits"]), "max_admission_records max_completed_processes max_managed_processes max_rpc_file_bytes max_sessions")
 	expect.Equal(t, "its backend", keys(status["backend"]), "available cgroups engine limits_enforced name unsafe_direct_execution")
 	expect.Equal(t, "shutdown", f.must("box_shutdown", `{}`), object{})

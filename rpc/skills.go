@@ -14,7 +14,7 @@ import (
 )
 
 var skillActions = map[string]action{
-	"__file_chunk": host(call.fileChunk),
+	actionChunk: host(call.fileChunk),
 
 	"box_list_skills":          onSkills(skillCall.list),
 	"box_get_skill":            onSkills(skillCall.get),
@@ -45,7 +45,7 @@ func onSkills[In, Out any](method func(skillCall, context.Context, *In) (Out, er
 // onZip is [onSkills] for an action that uses up an upload, whatever comes of it.
 func onZip[Out any](method func(skillCall, context.Context, *zipRequest, skills.Upload) (Out, error)) action {
 	return tenant(func(c call, ctx context.Context, in *zipRequest) (out Out, err error) {
-		file, err := c.uploads.take(string(in.FileKey))
+		file, err := c.takeUpload(string(in.FileKey))
 		if err != nil {
 			return out, err
 		}

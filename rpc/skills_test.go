@@ -50,8 +50,8 @@ func TestAnUploadIsWholeAndInOrder(t *testing.T) {
 		expect.Mentions(t, send(key, 0, 1, 1), "file_key")
 	}
 	expect.Mentions(t, send("k", true, 2, 1), "chunk_index")
-	expect.Mentions(t, send("k", 0, 1, maxChunk+1), "chunk_base64")
-	expect.NoError(t, send("k", 0, 3, maxChunk))
+	expect.Mentions(t, send("k", 0, 1, smallChunk+1), "chunk_base64")
+	expect.NoError(t, send("k", 0, 3, smallChunk))
 	expect.Mentions(t, send("k", 2, 3, 1), "out of order")
 	expect.NoError(t, send("k", 0, 2, 1))
 	expect.Mentions(t, use(), "1 of the upload's 2")
@@ -66,13 +66,18 @@ func TestUploadsAreBoundedAndGiveTheirSpaceBack(t *testing.T) {
 	dir := t.TempDir()
 	var u uploads
 	add := func(key any) error {
-		return u.add(chunk{key: fmt.Sprint(key), amount: 1}, 1, func() (*os.File, error) { return os.CreateTemp(dir, "") })
+		return u.add(chunk{key: uploadKey{name: fmt.Sprint(key)}, amount: 1}, 1, func() (*os.File, error) { return os.CreateTemp(dir, "") })
 	}
 	for i := range maxUploads {
 		expect.NoError(t, add(i))
 	}
 	expect.Mentions(t, add("more"), "128 uploads")
-	u.byKey["0"].touched = time.Now().Add(-2 * uploadTTL)
+	u.byKey[uploadKey{name: "0"}].expiry.Reset(0)
+	expect.Eventually(t, "the abandoned upload has gone", func() bool {
+		u.mu.Lock()
+		defer u.mu.Unlock()
+		return len(u.byKey) < maxUploads
+	})
 	expect.NoError(t, add("more"))
 	u.dropAll()
 	expect.Eventually(t, "all the space is free", func() bool { return uploadSpace.TryAcquire(maxDaemonBytes) })

@@ -2,6 +2,9 @@ package rpc
 
 import (
 	"cmp"
+	"encoding/json"
+	"net/url"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -28,23 +31,106 @@ type specRequest struct {
 	Env        map[string]string `json:"env"`
 	SkillName  loose.String      `json:"skill_name"`
 
-	Backend      loose.String `json:"backend"`
-	Network      loose.String `json:"network"`
-	Image        loose.String `json:"image"`
+	Backend          loose.String   `json:"backend"`
+	Network          loose.String   `json:"network"`
+	Image            loose.String   `json:"image"`
+	HostPath         loose.String   `json:"host_path"`
+	HostPathMode     loose.String   `json:"host_path_mode"`
+	MountPath        loose.String   `json:"mount_path"`
+	ExtraMounts      []mountRequest `json:"extra_mounts"`
+	Persistent       loose.Bool     `json:"persistent"`
+	CPUs             loose.Float    `json:"cpus"`
+	MemoryMB         loose.Int      `json:"memory_mb"`
+	PIDsLimit        loose.Int      `json:"pids_limit"`
+	ReadOnlyRootfs   loose.Bool     `json:"read_only_rootfs"`
+	WorkspaceQuotaMB loose.Int      `json:"workspace_quota_mb"`
+
+	// Of later LangBots, which send the first of these even as null.
+	IdleTTLSec  json.RawMessage `json:"idle_ttl_sec"`
+	MaxSessions *loose.Int      `json:"workspace_max_sessions"`
+	Generation  loose.String    `json:"expected_session_generation"`
+	Account     *accountRequest `json:"e2b_config"`
+	Artifacts   []struct {
+		Digest box.Digest `json:"content_digest"`
+	} `json:"artifact_mounts"`
+}
+
+type mountRequest struct {
 	HostPath     loose.String `json:"host_path"`
-	HostPathMode loose.String `json:"host_path_mode"`
 	MountPath    loose.String `json:"mount_path"`
-	ExtraMounts  []struct {
-		HostPath  loose.String `json:"host_path"`
-		MountPath loose.String `json:"mount_path"`
-		Mode      loose.String `json:"mode"`
-	} `json:"extra_mounts"`
-	Persistent       loose.Bool  `json:"persistent"`
-	CPUs             loose.Float `json:"cpus"`
-	MemoryMB         loose.Int   `json:"memory_mb"`
-	PIDsLimit        loose.Int   `json:"pids_limit"`
-	ReadOnlyRootfs   loose.Bool  `json:"read_only_rootfs"`
-	WorkspaceQuotaMB loose.Int   `json:"workspace_quota_mb"`
+	Mode         loose.String `json:"mode"`
+	Digest       box.Digest   `json:"content_digest"`
+	ManifestPath loose.String `json:"manifest_path"`
+}
+
+func (m *mountRequest) addTo(spec *box.Spec) error {
+	mount := box.Mount{HostPath: string(m.HostPath), MountPath: string(m.MountPath), Mode: cmp.Or(box.Mode(m.Mode), box.ReadWrite)}
+	switch {
+	case m.Digest == "":
+		spec.ExtraMounts = append(spec.ExtraMounts, mount)
+	case mount.Mode != box.ReadOnly || mount.MountPath != m.Digest.MountPath() || mount.HostPath == "":
+		return box.ErrInvalid.Errorf("extra_mounts: one with a content_digest needs a host_path, the mode ro, and the mount_path %s/<its hex digits>", box.ArtifactsPath)
+	default:
+		spec.Artifacts = append(spec.Artifacts, box.Artifact{Digest: m.Digest, HostPath: mount.HostPath, ManifestPath: string(m.ManifestPath)})
+	}
+	return nil
+}
+
+type accountRequest struct {
+	APIKey     loose.String `json:"api_key"`
+	APIURL     loose.String `json:"api_url"`
+	SandboxURL loose.String `json:"sandbox_url"`
+	Template   loose.String `json:"template"`
+}
+
+// account never repeats a value in its error.
+func (r *accountRequest) account() (box.Account, error) {
+	if r == nil {
+		return box.Account{}, nil
+	}
+	for _, address := range []loose.String{r.APIURL, r.SandboxURL} {
+		u, err := url.Parse(string(address))
+		if address != "" && (err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Host == "" || u.User != nil || strings.ContainsAny(string(address), "?#")) {
+			return box.Account{}, box.ErrInvalid.Errorf("e2b_config: api_url and sandbox_url must be HTTP(S) URLs with no credentials, query or fragment")
+		}
+	}
+	return box.Account{APIKey: string(r.APIKey), APIURL: string(r.APIURL), SandboxURL: string(r.SandboxURL), Template: string(cmp.Or(r.Template, "base"))}, nil
+}
+
+// optional returns a field that is null, or from 1 to high. Null is 0.
+func optional(field string, value *loose.Int, high int) (int, error) {
+	if value == nil {
+		return 0, nil
+	}
+	return int(*value), box.CheckRange(field, int(*value), 1, high)
+}
+
+// addLaterFields adds what LangBot 4.10 does not send.
+func (r *specRequest) addLaterFields(spec *box.Spec) (err error) {
+	spec.Generation, spec.FixedMounts = string(r.Generation), r.IdleTTLSec != nil
+	for _, a := range r.Artifacts {
+		if slices.Contains(spec.Artifacts, box.Artifact{Digest: a.Digest}) {
+			return box.ErrInvalid.Errorf("artifact_mounts names %.80q twice", a.Digest)
+		}
+		if spec.Artifacts = append(spec.Artifacts, box.Artifact{Digest: a.Digest}); len(spec.Artifacts) > box.MaxMounts {
+			break // Validate says so
+		}
+	}
+	var ttl *loose.Int
+	if loose.Decode(r.IdleTTLSec, &ttl) != nil {
+		return box.ErrInvalid.Errorf("idle_ttl_sec must be a whole number")
+	}
+	if spec.IdleTTLSec, err = optional("idle_ttl_sec", ttl, 86_400); err != nil {
+		return err
+	}
+	if spec.MaxSessions, err = optional("workspace_max_sessions", r.MaxSessions, 1024); err != nil {
+		return err
+	}
+	if r.Account != nil && spec.Backend != box.E2B {
+		return box.ErrInvalid.Errorf("e2b_config needs backend: e2b")
+	}
+	spec.Account, err = r.Account.account()
+	return err
 }
 
 func (r *specRequest) setDefaults() {
@@ -75,7 +161,9 @@ func (r *specRequest) spec() (spec *box.Spec, err error) {
 		WorkspaceQuotaMB: int(r.WorkspaceQuotaMB),
 	}
 	for _, m := range r.ExtraMounts {
-		spec.ExtraMounts = append(spec.ExtraMounts, box.Mount{HostPath: string(m.HostPath), MountPath: string(m.MountPath), Mode: cmp.Or(box.Mode(m.Mode), box.ReadWrite)})
+		if err := m.addTo(spec); err != nil {
+			return nil, err
+		}
 	}
 	if r.Backend != "" {
 		if spec.Backend, err = box.ParseFamily(string(r.Backend)); err != nil || spec.Backend == box.Local {
@@ -85,5 +173,5 @@ func (r *specRequest) spec() (spec *box.Spec, err error) {
 	if !isSkillName(string(r.SkillName)) {
 		return nil, box.ErrInvalid.Errorf("skill_name must be at most 64 letters, digits, - or _")
 	}
-	return spec, cmp.Or(spec.Validate(), box.CheckRange("timeout_sec", int(r.TimeoutSec), 1, config.MaxTimeoutSec))
+	return spec, cmp.Or(r.addLaterFields(spec), spec.Validate(), box.CheckRange("timeout_sec", int(r.TimeoutSec), 1, config.MaxTimeoutSec))
 }

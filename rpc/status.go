@@ -59,27 +59,42 @@ func newQuotaReply(method box.Bound, err error) quotaReply {
 	return quotaReply{Available: true, Method: &method}
 }
 
+type capacityReply struct {
+	Limit     int `json:"limit"`
+	Used      int `json:"used"`
+	Remaining int `json:"remaining"`
+}
+
 type statusReply struct {
-	Backend          backendReply `json:"backend"`
-	ConnectorError   string       `json:"connector_error,omitempty"` // LangBot's web UI shows it
-	ActiveSessions   int          `json:"active_sessions"`
-	ManagedProcesses int          `json:"managed_processes"`
-	SessionTTLSec    int          `json:"session_ttl_sec"`
-	Limits           config.Caps  `json:"limits"`
-	HardQuota        quotaReply   `json:"hard_quota"`
+	Backend        backendReply `json:"backend"`
+	ConnectorError string       `json:"connector_error,omitempty"` // LangBot's web UI shows it
+	activityReply
+	SessionTTLSec int           `json:"session_ttl_sec"`
+	Limits        config.Caps   `json:"limits"`
+	Capacity      capacityReply `json:"capacity"`
+	HardQuota     quotaReply    `json:"hard_quota"`
 }
 
 func (c call) status(ctx context.Context, _ *none) (statusReply, error) {
 	backend, err := c.backendInfo(ctx, nil)
 	out := statusReply{
-		Backend: backend, ConnectorError: backend.Error, SessionTTLSec: int(c.idleTTL.Seconds()),
-		Limits: c.principal.Config().Limits.Caps, HardQuota: newQuotaReply(c.principal.QuotaMethod()),
+		Backend: backend, activityReply: c.activity(), ConnectorError: backend.Error, SessionTTLSec: int(c.idleTTL.Seconds()),
+		Limits: c.principal.Config().Limits.Caps, Capacity: capacityReply(c.workspace.Capacity()), HardQuota: newQuotaReply(c.principal.QuotaMethod()),
 	}
+	return out, err
+}
+
+type activityReply struct {
+	ActiveSessions   int `json:"active_sessions"`
+	ManagedProcesses int `json:"managed_processes"`
+}
+
+func (c call) activity() (out activityReply) {
 	for _, session := range c.workspace.Sessions() {
 		out.ActiveSessions++
 		out.ManagedProcesses += session.Running
 	}
-	return out, err
+	return out
 }
 
 type resourcesReply struct {

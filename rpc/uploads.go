@@ -13,11 +13,16 @@ import (
 
 	"langbox/box"
 	"langbox/internal/loose"
+	"langbox/rpc/wire"
+	"langbox/runtime/artifacts"
 )
 
-// Bounds on uploads. That on one file is limits.max_rpc_file_bytes.
+const actionChunk = "__file_chunk"
+
+// Bounds on uploads. That on one file is limits.max_rpc_file_bytes, or that on an artifact's archive.
 const (
-	maxChunk           = 16 << 10
+	smallChunk         = 16 << 10
+	largeChunk         = 256 << 10
 	maxFileKey         = 255
 	maxUploads         = 128       // of a connection
 	maxConnectionBytes = 256 << 20 // in the uploads of a connection
@@ -34,20 +39,27 @@ type upload struct {
 	file          *os.File
 	size, charged int64
 	have, want    int // chunks
-	touched       time.Time
+	expiry        *time.Timer
 }
 
 func (u *upload) reader() *io.SectionReader { return io.NewSectionReader(u.file, 0, u.size) }
 
 func (u *upload) close() {
+	u.expiry.Stop()
 	_ = u.file.Close() // nobody will read it
 	uploadSpace.Release(u.charged)
+}
+
+// An uploadKey names an upload. One that came with a context belongs to that context.
+type uploadKey struct {
+	owner wire.Context
+	name  string
 }
 
 // uploads are those of one connection.
 type uploads struct {
 	mu    sync.Mutex
-	byKey map[string]*upload // guarded by mu
+	byKey map[uploadKey]*upload // guarded by mu
 }
 
 type chunkRequest struct {
@@ -59,7 +71,7 @@ type chunkRequest struct {
 
 // A chunk is a checked part of an upload.
 type chunk struct {
-	key           string
+	key           uploadKey
 	index, amount int
 	data          []byte
 }
@@ -70,7 +82,7 @@ func isFileKey(key string) bool {
 		strings.Trim(key, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"+punctuation) == ""
 }
 
-func (r *chunkRequest) chunk(maxSize int) (chunk, error) {
+func (r *chunkRequest) chunk(owner wire.Context, maxSize int) (chunk, error) {
 	switch {
 	case !isFileKey(r.Key):
 		return chunk{}, box.ErrInvalid.Errorf("file_key must be 1 to %d ASCII letters, digits, . - or _, start with a letter or digit, and have no ..", maxFileKey)
@@ -78,18 +90,41 @@ func (r *chunkRequest) chunk(maxSize int) (chunk, error) {
 		return chunk{}, box.ErrInvalid.Errorf("chunk_index must be 0 or more, and below chunk_amount")
 	case r.Base64 != nil && len(*r.Base64) <= base64.StdEncoding.EncodedLen(maxSize):
 		if data, err := base64.StdEncoding.DecodeString(*r.Base64); err == nil && len(data) <= maxSize {
-			return chunk{r.Key, int(*r.Index), int(r.Amount), data}, nil
+			return chunk{uploadKey{owner, r.Key}, int(*r.Index), int(r.Amount), data}, nil
 		}
 	}
 	return chunk{}, box.ErrInvalid.Errorf("chunk_base64 must be padded base64 of at most %d bytes", maxSize)
 }
 
-func (c call) fileChunk(_ context.Context, in *chunkRequest) (none, error) {
-	part, err := in.chunk(maxChunk)
+func (c *connection) chunkSize() int {
+	if c.largeChunks.Load() {
+		return largeChunk
+	}
+	return smallChunk
+}
+
+func (c call) fileChunk(ctx context.Context, in *chunkRequest) (none, error) {
+	part, err := in.chunk(c.context, c.chunkSize())
+	limit := int64(c.principal.Config().Limits.MaxRPCFileBytes)
+	if err == nil && c.hasContext() && checkTransferKey(in.Key) == nil {
+		// Only the action that names it will tell an attachment from an artifact.
+		limit = max(limit, artifacts.MaxArchiveBytes)
+		if err = c.enter(ctx); err == nil {
+			err = c.workspace.Admit(ctx)
+		}
+	}
 	if err != nil {
 		return none{}, err
 	}
-	return none{}, c.uploads.add(part, int64(c.principal.Config().Limits.MaxRPCFileBytes), c.principal.TempFile)
+	return none{}, c.uploads.add(part, limit, c.principal.TempFile)
+}
+
+// takeUpload is for the zip of a skill, which LangBot 4.10 sends with no context.
+func (c call) takeUpload(name string) (*upload, error) {
+	if u, err := c.uploads.take(uploadKey{c.context, name}); err == nil {
+		return u, nil
+	}
+	return c.uploads.take(uploadKey{name: name})
 }
 
 // add appends a chunk. One that fails costs its whole upload.
@@ -121,18 +156,14 @@ func (u *uploads) add(c chunk, maxSize int64, create func() (*os.File, error)) (
 	case held > maxConnectionBytes || !uploadSpace.TryAcquire(cost):
 		return box.ErrCapacity.Errorf("uploads may take %d bytes on a connection, and %d in all", maxConnectionBytes, maxDaemonBytes)
 	}
-	to.size, to.charged, to.have, to.touched = to.size+int64(len(c.data)), to.charged+cost, to.have+1, time.Now()
+	to.size, to.charged, to.have = to.size+int64(len(c.data)), to.charged+cost, to.have+1
+	to.expiry.Reset(uploadTTL)
 	_, err = to.file.Write(c.data)
 	return err
 }
 
 func (u *uploads) begin(c chunk, create func() (*os.File, error)) error {
-	// LangBot keeps one connection for months, and does not say when it gives up on a file.
-	for key, other := range u.byKey {
-		if key == c.key || time.Since(other.touched) > uploadTTL {
-			u.drop(key)
-		}
-	}
+	u.drop(c.key)
 	if len(u.byKey) == maxUploads {
 		return box.ErrCapacity.Errorf("%d uploads are waiting on this connection already", maxUploads)
 	}
@@ -141,19 +172,20 @@ func (u *uploads) begin(c chunk, create func() (*os.File, error)) error {
 		return err
 	}
 	if u.byKey == nil {
-		u.byKey = map[string]*upload{}
+		u.byKey = map[uploadKey]*upload{}
 	}
-	u.byKey[c.key] = &upload{file: file, want: c.amount}
+	// LangBot keeps one connection for months, and may not say when it gives up on a file.
+	u.byKey[c.key] = &upload{file: file, want: c.amount, expiry: time.AfterFunc(uploadTTL, func() { u.discard(c.key) })}
 	return nil
 }
 
 // take hands over a complete upload, which the caller must close. An incomplete one is dropped.
-func (u *uploads) take(key string) (*upload, error) {
+func (u *uploads) take(key uploadKey) (*upload, error) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	taken := u.byKey[key]
 	if taken == nil {
-		return nil, box.ErrInvalid.Errorf("file_key %.80q names no upload on this connection", key)
+		return nil, box.ErrInvalid.Errorf("file_key %.80q names no upload on this connection", key.name)
 	}
 	if taken.have < taken.want {
 		u.drop(key)
@@ -163,8 +195,14 @@ func (u *uploads) take(key string) (*upload, error) {
 	return taken, nil
 }
 
+func (u *uploads) discard(key uploadKey) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.drop(key)
+}
+
 // drop needs the lock.
-func (u *uploads) drop(key string) {
+func (u *uploads) drop(key uploadKey) {
 	if dropped := u.byKey[key]; dropped != nil {
 		dropped.close()
 		delete(u.byKey, key)

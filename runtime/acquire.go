@@ -3,6 +3,7 @@ package runtime
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"langbox/box"
@@ -12,9 +13,30 @@ import (
 // acquire returns a ready session that fits spec, held for the caller, who must release it.
 func (w *Workspace) acquire(ctx context.Context, id string, spec *box.Spec) (*session, error) {
 	p := w.principal
-	if err := cmp.Or(checkID("session_id", id), spec.Validate(), checkCeiling(p.runtime.Operator, spec)); err != nil {
+	if err := cmp.Or(checkID("session_id", id), spec.Validate(), checkCeiling(p.runtime.Operator, spec), checkMode(p.Config(), spec)); err != nil {
 		return nil, err
 	}
+	s, err := w.joinOrCreate(ctx, id, spec)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.addArtifacts(ctx, spec.Artifacts); err != nil {
+		s.release(false)
+		return nil, err
+	}
+	return s, nil
+}
+
+func checkMode(c *config.Box, spec *box.Spec) error {
+	named := slices.ContainsFunc(spec.Artifacts, func(a box.Artifact) bool { return a.HostPath != "" })
+	if c.NetworkMode && (spec.Workspace.HostPath != "" || len(spec.ExtraMounts) > 0 || named || spec.Workspace.MountPath != box.WorkspacePath) {
+		return box.ErrInvalid.Errorf("with file_transfer_mode: network, host_path must be null, extra_mounts empty, and mount_path %s", box.WorkspacePath)
+	}
+	return nil
+}
+
+func (w *Workspace) joinOrCreate(ctx context.Context, id string, spec *box.Spec) (*session, error) {
+	p := w.principal
 	for {
 		p.mu.Lock()
 		existing := w.sessions[id]
@@ -22,10 +44,13 @@ func (w *Workspace) acquire(ctx context.Context, id string, spec *box.Spec) (*se
 		var held *session
 		var retry <-chan struct{}
 		var err error
-		if existing == nil {
-			held, err = w.create(ctx, id, spec)
-		} else {
+		switch {
+		case existing != nil:
 			held, retry, err = existing.join(ctx, spec)
+		case spec.Generation != "":
+			err = errGenerationGone(id)
+		default:
+			held, err = w.create(ctx, id, spec)
 		}
 		if retry != nil {
 			err = await(ctx, retry)
@@ -43,7 +68,7 @@ func (w *Workspace) admits(id string, spec *box.Spec) error {
 	}
 	if a := w.principal.config.Admission; a.Required {
 		imposed := a.Spec()
-		imposed.Workspace.HostPath = spec.Workspace.HostPath
+		imposed.Workspace.HostPath, imposed.ExtraMounts = spec.Workspace.HostPath, spec.ExtraMounts
 		if id != config.ManagedSession || imposed.Conflict(spec) != "" {
 			return box.ErrNotAdmitted.Errorf("the policy of managed mode changed while the request waited")
 		}
@@ -96,12 +121,24 @@ func (w *Workspace) insert(id string, spec *box.Spec, backend box.Backend) (*ses
 	p := w.principal
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	s, err := w.add(id, spec, backend)
+	if c := p.config; s != nil {
+		p.work.Go(func() { s.live(func() error { return s.make(c) }) })
+	}
+	return s, err
+}
+
+// add is called with the lock held. The session that it returns is held, and has yet to be given life.
+func (w *Workspace) add(id string, spec *box.Spec, backend box.Backend) (*session, error) {
+	p := w.principal
 	if err := w.admits(id, spec); err != nil {
 		return nil, err
 	}
 	switch limit := int(p.config.Limits.MaxSessions); {
 	case w.sessions[id] != nil:
 		return nil, nil
+	case spec.MaxSessions > 0 && len(w.sessions) >= spec.MaxSessions:
+		return nil, box.ErrCapacity.Errorf("the workspace's limit of %d sessions is reached (workspace_max_sessions)", spec.MaxSessions)
 	case len(p.sessions) >= limit:
 		return nil, box.ErrCapacity.Errorf("the limit of %d sessions is reached (limits.max_sessions)", limit)
 	case !p.runtime.sessions.take(p.identity.User, p.runtime.Operator.Max.Sessions):
@@ -114,11 +151,12 @@ func (w *Workspace) insert(id string, spec *box.Spec, backend box.Backend) (*ses
 		processes: map[string]*record{}, busy: map[string]chan struct{}{},
 	}
 	s.spec.Backend = backend.Family()
+	if _, ok := backend.(box.Resumer); ok {
+		s.estate = p.estate
+	}
 	s.ctx, s.cancel = context.WithCancelCause(w.ctx)
 	s.hold() // for its maker, so that a caller with other mounts cannot replace it unused
 	w.sessions[id], p.sessions[s] = s, struct{}{}
-	c := p.config
-	p.work.Go(func() { s.live(c) })
 	return s, nil
 }
 
@@ -126,6 +164,9 @@ func (w *Workspace) insert(id string, spec *box.Spec, backend box.Backend) (*ses
 func (s *session) join(ctx context.Context, spec *box.Spec) (held *session, retry <-chan struct{}, err error) {
 	if s.ctx.Err() != nil {
 		return nil, s.gone, nil
+	}
+	if spec.Generation != "" && (!isClosed(s.ready) || s.checkGeneration(spec.Generation) != nil) {
+		return nil, nil, errGenerationGone(s.id)
 	}
 	dead := isClosed(s.ready) && s.err == nil && s.sandbox.Dead()
 	if field := s.spec.Conflict(spec); field != "" && !dead {
@@ -135,7 +176,7 @@ func (s *session) join(ctx context.Context, spec *box.Spec) (held *session, retr
 		return nil, nil, err
 	}
 	p := s.workspace.principal
-	remount := s.mounts != fingerprint(spec)
+	remount := s.room.Mounts != fingerprint(spec)
 	if remount {
 		// A request that is going to be refused must not cost the session its life.
 		if err := vetSources(spec, p.host(p.Config())); err != nil {

@@ -17,9 +17,9 @@ import (
 
 // openBinds fills in plan.Binds, which the caller must close even on failure.
 // If the workspace is too full for a mount point, it leaves that mount out, so that a command can still make room.
-func openBinds(plan *box.Plan, workspace *os.File, spec *box.Spec, host *hostfs.Host, log *slog.Logger) (complete bool, err error) {
+func openBinds(plan *box.Plan, workspace *os.File, readOnly bool, spec *box.Spec, host *hostfs.Host, log *slog.Logger) (complete bool, err error) {
 	complete = true
-	plan.Binds = []box.Bind{{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: spec.HasHostWorkspace() && spec.Workspace.Mode == box.ReadOnly}}
+	plan.Binds = []box.Bind{{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: readOnly}}
 	for _, m := range spec.Mounted() {
 		source, err := openSource(m, host)
 		if err != nil {

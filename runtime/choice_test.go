@@ -9,13 +9,6 @@ import (
 	"langbox/internal/expect"
 )
 
-func (r *Runtime) forgetProbes() {
-	r.probing.Wait()
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	clear(r.probes)
-}
-
 func TestLocalTakesTheFirstThatWorksAndKeepsIt(t *testing.T) {
 	host, docker, jail := newBackend(box.Host), newBackend(box.Docker), newBackend(box.Nsjail)
 	f := newFixture(t, func(r *Runtime) { r.Backends = []box.Backend{host, docker, jail} })

@@ -5,6 +5,7 @@ import (
 	"context"
 	"path"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"langbox/box"
@@ -85,6 +86,7 @@ func (p *Principal) amend(ctx context.Context, scope Scope, change amendment) er
 		return err
 	}
 	w.record = record
+	w.save()
 	w.armExpiry()
 	pending := []<-chan struct{}{w.open}
 	if evict != nil {
@@ -169,8 +171,10 @@ func (w *Workspace) Impose(ctx context.Context, o *Order) error {
 		return refuse("backend must be nsjail")
 	case asked.Network != box.NetworkOff:
 		return refuse("network must be off")
-	case len(asked.ExtraMounts) > 0:
+	case len(asked.ExtraMounts) > 0 && !asked.FixedMounts:
 		return refuse("extra_mounts must be empty")
+	case !mayLend(c, asked):
+		return refuse("an extra mount must be read-only, from under local.allowed_mount_roots, and below " + box.WorkspacePath)
 	case asked.Workspace.MountPath != box.WorkspacePath:
 		return refuse("mount_path must be " + box.WorkspacePath)
 	case !box.Within(path.Clean(o.Workdir), box.WorkspacePath):
@@ -179,16 +183,29 @@ func (w *Workspace) Impose(ctx context.Context, o *Order) error {
 		return refuse("host_path must be the workspace's own folder")
 	}
 	spec := c.Admission.Spec()
-	spec.Workspace.HostPath = dir
+	spec.ExtraMounts, spec.Artifacts, spec.FixedMounts = asked.ExtraMounts, asked.Artifacts, asked.FixedMounts
+	spec.Generation, spec.IdleTTLSec = asked.Generation, asked.IdleTTLSec
+	if spec.Workspace.HostPath = dir; c.NetworkMode {
+		spec.Workspace.HostPath = asked.Workspace.HostPath
+	}
 	if o.Skill != "" {
 		root, err := w.skillRoot(ctx, o.Skill)
 		if err != nil {
 			return box.ErrNotAdmitted.Errorf("skill_name: %s", err.Error())
 		}
-		spec.ExtraMounts = []box.Mount{{HostPath: root, MountPath: path.Join(box.WorkspacePath, ".skills", o.Skill), Mode: box.ReadOnly}}
+		spec.ExtraMounts = append(spec.ExtraMounts, box.Mount{HostPath: root, MountPath: path.Join(box.WorkspacePath, ".skills", o.Skill), Mode: box.ReadOnly})
 	}
 	o.Session, o.Spec, o.TimeoutSec = config.ManagedSession, &spec, min(o.TimeoutSec, int(c.Admission.MaxTimeoutSec))
 	return nil
+}
+
+// mayLend reports whether a tenant may have the spec's extra mounts.
+func mayLend(c *config.Box, spec *box.Spec) bool {
+	return !slices.ContainsFunc(spec.ExtraMounts, func(m box.Mount) bool {
+		return m.Mode != box.ReadOnly || !underMountRoots(c, m.HostPath) || !box.Within(path.Clean(m.MountPath), box.WorkspacePath)
+	}) && !slices.ContainsFunc(spec.Artifacts, func(a box.Artifact) bool {
+		return a.HostPath != "" && (!underMountRoots(c, a.HostPath) || !underMountRoots(c, a.ManifestPath))
+	})
 }
 
 // checkName refuses, in managed mode, any session's id but the one. It is called with the lock held.

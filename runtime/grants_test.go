@@ -27,30 +27,30 @@ func (w *observer) Probe(context.Context) (box.Abilities, error) { return box.Ab
 
 func (w *observer) Create(_ context.Context, plan *box.Plan) (box.Sandbox, error) {
 	time.Sleep(time.Second)
-	return &observed{observer: w, tenant: filepath.Base(plan.Binds[0].Source.Name())}, nil
+	return &watched{observer: w, tenant: filepath.Base(plan.Binds[0].Source.Name())}, nil
 }
 
-// observed is a sandbox and, at once, a command in it that has ended.
-type observed struct {
+// watched is a sandbox and, at once, a command in it that has ended.
+type watched struct {
 	box.Process
 	observer *observer
-	tenant  string
+	tenant   string
 }
 
-func (s *observed) Start(context.Context, *box.Command) (box.Process, error) {
+func (s *watched) Start(context.Context, *box.Command) (box.Process, error) {
 	s.observer.ran = append(s.observer.ran, s.tenant)
 	return s, nil
 }
 
-func (*observed) Enforced() box.Enforced      { return box.Enforced{} }
-func (*observed) Dead() bool                  { return false }
-func (*observed) Close(context.Context) error { return nil }
-func (*observed) Stdout() io.Reader           { return strings.NewReader("") }
-func (*observed) Stderr() io.Reader           { return strings.NewReader("") }
-func (*observed) Wait() (box.Exit, error)     { return box.Exit{}, nil }
-func (*observed) Release()                    {}
+func (*watched) Enforced() box.Enforced      { return box.Enforced{} }
+func (*watched) Dead() bool                  { return false }
+func (*watched) Close(context.Context) error { return nil }
+func (*watched) Stdout() io.Reader           { return strings.NewReader("") }
+func (*watched) Stderr() io.Reader           { return strings.NewReader("") }
+func (*watched) Wait() (box.Exit, error)     { return box.Exit{}, nil }
+func (*watched) Release()                    {}
 
-func (*observed) Done() <-chan struct{} {
+func (*watched) Done() <-chan struct{} {
 	done := make(chan struct{})
 	close(done)
 	return done

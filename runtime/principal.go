@@ -3,7 +3,11 @@ package runtime
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"sync"
@@ -11,19 +15,20 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/hostfs"
+	"langbox/runtime/artifacts"
 )
 
 // An Identity is who a client is.
 type Identity struct {
-	User    box.User
-	Workdir string // relative paths of its config start here
+	User    box.User `json:"user"`
+	Workdir string   `json:"workdir"` // relative paths of its config start here
 
 	// Env is what [ClientEnv] keeps of its variables, and nil stands for the daemon's own.
 	// Their values are the client's to choose, and may be secrets.
-	Env []string
+	Env []string `json:"env"`
 
 	// Anonymous says that it connects over TCP with no token. It may then not use Host.
-	Anonymous bool
+	Anonymous bool `json:"-"`
 }
 
 // A Principal is one client's part of the runtime: its config, workspaces and sessions.
@@ -36,6 +41,7 @@ type Principal struct {
 
 	configuring sync.Mutex // makes each Configure one step
 	examiner    examiner
+	artifacts   artifacts.Cache
 
 	// mu guards the rest, and the marked fields of workspaces and sessions.
 	mu         sync.Mutex
@@ -43,6 +49,9 @@ type Principal struct {
 	config     *config.Box
 	configErr  error      // set while the config from start-up is bad
 	family     box.Family // in effect: it follows the config once no session is left
+	inherited  bool       // the config is an earlier daemon's, and binds no later one
+	estate     string     // the folder of its records, if it outlives the daemon
+	note       json.RawMessage
 	workspaces map[string]*Workspace
 	sessions   map[*session]struct{} // of every workspace and generation
 	running    int                   // managed processes
@@ -56,11 +65,13 @@ func (r *Runtime) NewPrincipal(identity Identity, sections config.Sections) *Pri
 	}
 	p := &Principal{runtime: r, identity: identity, workspaces: map[string]*Workspace{}, sessions: map[*session]struct{}{}}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
+	p.artifacts.Dir = filepath.Join(r.State.Dir, "cache-"+rand.Text())
 	p.sections = p.sections.With(sections)
 	if p.config, p.configErr = p.parse(p.sections); p.configErr != nil {
 		r.Log.Error("bad box config", "error", p.configErr)
 		p.config, _ = config.Sections{}.Parse(identity.Workdir) // the defaults are good
 	}
+	p.config.InstanceID = cmp.Or(box.Getenv(identity.Env, "LANGBOT_BOX_INSTANCE_ID"), p.config.InstanceID)
 	p.family = p.config.Backend
 	return p
 }
@@ -98,11 +109,21 @@ func (p *Principal) Configure(update config.Sections) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	parsed.Admission = parsed.Admission.After(p.config.Admission)
-	if parsed.Admission.Required && parsed.Admission.Policy != p.config.Admission.Policy {
+	old := p.config
+	switch {
+	case parsed.NetworkMode != old.NetworkMode && len(p.sessions) > 0:
+		return box.ErrInvalid.Errorf("file_transfer_mode cannot change while there are sessions")
+	case p.inherited:
+	case old.InstanceID != "" && cmp.Or(parsed.InstanceID, old.InstanceID) != old.InstanceID:
+		return box.ErrInvalid.Errorf("instance_id is fixed, and differs from the one that the runtime has")
+	default:
+		parsed.InstanceID, parsed.Admission = cmp.Or(old.InstanceID, parsed.InstanceID), parsed.Admission.After(old.Admission)
+	}
+	if (parsed.Admission.Required || old.Admission.Required) && parsed.Admission.Policy != old.Admission.Policy {
 		p.evictAll(box.ErrNotAdmitted.Errorf("the policy of managed mode changed"))
 	}
-	p.sections, p.config, p.configErr = sections, parsed, nil
+	p.sections, p.config, p.configErr, p.inherited = sections, parsed, nil, false
+	p.save()
 	p.trimCompleted()
 	if p.ctx.Err() == nil {
 		p.work.Go(func() { p.warmUp(parsed.Image) })
@@ -124,8 +145,10 @@ func (p *Principal) warmUp(image string) {
 }
 
 func (p *Principal) makeDefaultWorkspace(c *config.Box) error {
-	workspace := hostfs.ResolveSetting(c.DefaultWorkspace)
-	if !slices.ContainsFunc(c.MountRoots, func(root string) bool { return box.Within(workspace, hostfs.ResolveSetting(root)) }) {
+	if c.NetworkMode {
+		return nil
+	}
+	if !underMountRoots(c, c.DefaultWorkspace) {
 		return box.ErrInvalid.Errorf("local.default_workspace %q is outside local.allowed_mount_roots", c.DefaultWorkspace)
 	}
 	dir, err := p.host(c).Open(c.DefaultWorkspace, true)
@@ -133,6 +156,11 @@ func (p *Principal) makeDefaultWorkspace(c *config.Box) error {
 		return box.ErrInvalid.Errorf("local.default_workspace %w", err)
 	}
 	return dir.Close()
+}
+
+func underMountRoots(c *config.Box, path string) bool {
+	path = hostfs.ResolveSetting(path)
+	return slices.ContainsFunc(c.MountRoots, func(root string) bool { return box.Within(path, hostfs.ResolveSetting(root)) })
 }
 
 func (p *Principal) host(c *config.Box) *hostfs.Host {
@@ -235,8 +263,19 @@ func (p *Principal) evictAll(why error) (gone []<-chan struct{}) {
 
 // Close deletes every session, and refuses new ones.
 func (p *Principal) Close() {
+	p.end(box.ErrShuttingDown.Errorf("the runtime is shutting down"))
 	p.mu.Lock()
-	p.cancel(box.ErrShuttingDown.Errorf("the runtime is shutting down"))
+	defer p.mu.Unlock()
+	if p.estate != "" && !errors.Is(context.Cause(p.ctx), errSuspended) {
+		_ = os.RemoveAll(p.estate) // what stays goes with the run's folder
+		p.estate = ""
+	}
+}
+
+func (p *Principal) end(why error) {
+	p.mu.Lock()
+	p.cancel(why)
 	p.mu.Unlock()
 	p.work.Wait()
+	p.artifacts.Clear()
 }

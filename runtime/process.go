@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -41,6 +42,8 @@ type record struct {
 	session  *session
 	fixed    ProcessInfo
 	command  *box.Command
+	budget   box.Limits
+	handle   string // by which the next daemon finds it
 	process  *managed.Process
 	observed *observed
 	counted  chan struct{} // closed once its exit is accounted for
@@ -103,20 +106,32 @@ func (w *Workspace) startProcess(ctx context.Context, sessionID string, spec *Pr
 	cmd.Budget = new(s.budget(p.Config(), spec.MemoryMB))
 	process, err := s.sandbox.Start(ctx, cmd)
 
+	defer s.save()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err != nil {
 		s.unreserve()
 		return ProcessInfo{}, err
 	}
-	seen := &observed{Process: process}
-	r := &record{session: s, command: cmd, process: managed.Supervise(seen, *cmd.Budget), observed: seen, counted: make(chan struct{}), fixed: ProcessInfo{
+	r := &record{session: s, command: cmd, budget: *cmd.Budget, counted: make(chan struct{}), fixed: ProcessInfo{
 		Session: s.id, ID: spec.ID, Command: spec.Command, Args: spec.Args, Dir: spec.Dir, EnvKeys: slices.Sorted(maps.Keys(spec.Env)),
 	}}
-	s.processes[spec.ID] = r
-	s.users.Go(r.watch)
+	r.supervise(process, managed.State{})
 	p.runtime.Log.Info("managed process started", "session", s.id, "process", spec.ID)
 	return r.info(), nil
+}
+
+// supervise is called with the lock held. The state is that in which an earlier daemon last saw the process, if one did.
+func (r *record) supervise(process box.Process, state managed.State) {
+	s, past := r.session, managed.Past{State: state}
+	if handle, ok := process.(box.Handle); ok && s.estate != "" {
+		r.handle = handle.Handle()
+		past.Spool = filepath.Join(s.dir, r.handle+".unread")
+	}
+	r.observed = &observed{Process: process}
+	r.process = past.Supervise(r.observed, r.budget)
+	s.processes[r.fixed.ID] = r
+	s.users.Go(r.watch)
 }
 
 // claim holds a session, and one of its process ids against other starts and stops.
@@ -180,6 +195,14 @@ func (r *record) watch() {
 	select {
 	case <-r.process.Exited():
 	case <-s.ctx.Done():
+		if handle, ok := r.observed.Process.(box.Handle); ok && s.isSuspended() {
+			r.process.Suspend(handle)
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			s.unreserve()
+			close(r.counted)
+			return
+		}
 		_ = r.process.Stop(stopGrace) // what is left goes with the sandbox
 	}
 	state := r.process.State()
@@ -190,6 +213,16 @@ func (r *record) watch() {
 	end.account()
 	p.mu.Lock()
 	s.unreserve()
+	r.complete()
+	p.mu.Unlock()
+	s.save()
+	close(r.counted)
+	<-r.process.Released()
+}
+
+// complete is called with the lock held.
+func (r *record) complete() {
+	p := r.session.workspace.principal
 	p.completed = append(p.completed, r)
 	r.expiry = time.AfterFunc(time.Duration(p.config.Limits.RetentionSec)*time.Second, func() {
 		p.mu.Lock()
@@ -197,9 +230,6 @@ func (r *record) watch() {
 		p.forget(r)
 	})
 	p.trimCompleted()
-	p.mu.Unlock()
-	close(r.counted)
-	<-r.process.Released()
 }
 
 // trimCompleted and forget are called with the lock held.
@@ -210,7 +240,9 @@ func (p *Principal) trimCompleted() {
 }
 
 func (p *Principal) forget(r *record) {
-	r.expiry.Stop()
+	if r.expiry != nil { // none was set for one that goes on under the next daemon
+		r.expiry.Stop()
+	}
 	p.completed = slices.DeleteFunc(p.completed, func(other *record) bool { return other == r })
 	if r.session.processes[r.fixed.ID] == r {
 		delete(r.session.processes, r.fixed.ID)
@@ -228,6 +260,7 @@ func (s *session) stopProcess(id string) (found bool, err error) {
 	}
 	err = r.process.Stop(processGrace)
 	<-r.counted
+	defer s.save()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.forget(r)

@@ -24,13 +24,14 @@ const proofLife = 10 * time.Minute
 // The probe's folders get this much, and its script tries for more.
 const probeQuotaMB = 1
 
-// probeScript prints "name value" lines. Its argument is a folder of the host.
+// probeScript prints "name value" lines. Its arguments are the state folder and that of all tenants.
 const probeScript = `
 for kind in user mnt pid ipc uts net; do echo "$kind $(readlink /proc/self/ns/$kind)"; done
 echo "cgroup $(cat /proc/self/cgroup)"
 echo "routes $(cat /proc/net/route /proc/net/ipv6_route 2>/dev/null | grep -cvE '^Iface| lo$')"
-[ -e "$1" ] || echo "host hidden"
+[ -e "$1/runs" ] || [ -e "$2" ] || echo "host hidden"
 (: >/usr/.probe) 2>/dev/null || echo "programs read-only"
+(: >/opt/langbot-artifacts/.probe) 2>/dev/null || echo "artifacts read-only"
 bounded() {
 	dd if=/dev/zero of="$1/big" bs=1048576 count="$2" conv=fsync 2>/dev/null; full=$?
 	rm -f "$1/big"
@@ -41,6 +42,7 @@ crowded() (
 	[ $n -gt 100 ] && [ $n -lt 1000 ]
 )
 for dir in /workspace /skills; do
+	[ -d $dir ] || continue
 	bounded $dir 2 && echo "$dir bounded"
 	crowded $dir && echo "$dir/* bounded"
 done
@@ -57,9 +59,9 @@ type proof struct {
 // of returns the last proof if it was complete and still applies, and else makes another.
 func (pr *proof) of(ctx context.Context, p *Principal, c *config.Box, backend box.Backend) Findings {
 	storage := &p.runtime.Storage
-	workspace, _ := storage.Method(c.DefaultWorkspace)
+	workspace, _ := p.quotaMethod(c)
 	skills, _ := storage.Method(c.SkillsRoot)
-	subject := fmt.Sprint(c.Admission.Policy, c.DefaultWorkspace, workspace, c.SkillsRoot, skills, backend.Engine())
+	subject := fmt.Sprint(c.Admission.Policy, c.NetworkMode, c.DefaultWorkspace, workspace, c.SkillsRoot, skills, backend.Engine())
 	standing := Readiness{Findings: pr.findings, AllowSoft: storage.AllowSoft}
 	if subject != pr.subject || standing.Err() != nil || time.Since(pr.at) > proofLife {
 		*pr = proof{p.prove(ctx, c, backend), subject, time.Now()}
@@ -91,6 +93,9 @@ func (p *Principal) prove(ctx context.Context, c *config.Box, backend box.Backen
 		return nil
 	}
 	bounded := func(dir, what string) error {
+		if c.NetworkMode && dir == "/skills" { // they are artifacts, whose cache has its own limit
+			return expect("artifacts", "read-only", "the jail can write "+box.ArtifactsPath)
+		}
 		return cmp.Or(t.missing[dir], expect(dir+what, "bounded", "the jail wrote past its quota in "+dir))
 	}
 	unified := strings.HasPrefix(t.seen["cgroup"], "0::") && strings.Contains(t.seen["cgroup"], t.plan.ID) && t.enforced.All()
@@ -115,6 +120,9 @@ func (t *trial) run(ctx context.Context, p *Principal, c *config.Box, backend bo
 	}
 	defer func() { err = errors.Join(err, r.Storage.remove(t.plan.Dir)) }()
 	for target, root := range map[string]string{"/workspace": c.DefaultWorkspace, "/skills": c.SkillsRoot} {
+		if c.NetworkMode {
+			break
+		}
 		// The name is fixed, so that what a crash leaves is cleared by the next probe.
 		name := filepath.Join(root, "tenants", ".langbox-probe-"+r.State.StateID+"-"+target[1:])
 		if err := r.Storage.discard(p.host(c), name); err != nil {
@@ -129,18 +137,26 @@ func (t *trial) run(ctx context.Context, p *Principal, c *config.Box, backend bo
 		defer dir.Close()
 		t.plan.Binds, t.missing[target] = append(t.plan.Binds, box.Bind{Source: dir, Target: target}), quota.Missing
 	}
+	if c.NetworkMode {
+		dir, quota, err := r.Storage.makeWorkspace(t.plan, probeQuotaMB)
+		if err != nil {
+			return err
+		}
+		defer dir.Close()
+		t.plan.Binds, t.missing[box.WorkspacePath] = []box.Bind{{Source: dir, Target: box.WorkspacePath}}, quota.Missing
+	}
 	t.plan.Scratch = r.Storage.scratch(t.plan, min(int(r.Operator.Storage.ScratchMB), probeQuotaMB))
-	return t.runScript(ctx, backend, hostfs.ResolveSetting(c.DefaultWorkspace))
+	return t.runScript(ctx, backend, r.State.Root, hostfs.ResolveSetting(c.DefaultWorkspace)+"/tenants")
 }
 
-func (t *trial) runScript(ctx context.Context, backend box.Backend, hostDir string) (err error) {
+func (t *trial) runScript(ctx context.Context, backend box.Backend, hidden ...string) (err error) {
 	sandbox, err := backend.Create(ctx, t.plan)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, sandbox.Close(context.WithoutCancel(ctx))) }()
 	t.enforced = sandbox.Enforced()
-	cmd := &box.Command{Script: probeScript, Args: []string{"sh", hostDir + "/tenants"}, Dir: "/"}
+	cmd := &box.Command{Script: probeScript, Args: append([]string{"sh"}, hidden...), Dir: "/"}
 	process, err := sandbox.Start(ctx, cmd)
 	if err != nil {
 		return err

@@ -58,6 +58,9 @@ func (w *Workspace) Run(ctx context.Context, job *Job) (*Outcome, error) {
 	outcome := &Outcome{Exit: exit, TimedOut: errors.Is(err, errTimedOut), Duration: time.Since(began), Backend: s.backend}
 	process.Release()
 	end.session, end.duration, end.exit, end.err = s, outcome.Duration, exit, err
+	if err == nil {
+		err = s.meter(ctx)
+	}
 
 	p.mu.Lock()
 	retire := errors.Is(err, box.ErrSandboxDead) || outcome.TimedOut && s.commands == 1 && s.running == 0
@@ -82,7 +85,10 @@ func (w *Workspace) start(ctx context.Context, job *Job) (s *session, process bo
 			break
 		}
 		began = time.Now()
-		if process, err = s.sandbox.Start(ctx, job.Command); err != nil {
+		if err = s.meter(ctx); err == nil {
+			process, err = s.sandbox.Start(ctx, job.Command)
+		}
+		if err != nil {
 			s.release(false)
 		}
 		if !errors.Is(err, box.ErrSandboxDead) {

@@ -39,7 +39,9 @@ type Runtime struct {
 	Audit     slog.Handler // gets a record of each command; may be nil
 	Remotes   Remotes
 	Storage   Storage
+	Keeper    box.Keeper // may be nil
 
+	inherited           sync.Map // of *managed.Process by name, until the daemon serves
 	sessions, processes allowance
 	measuring           sync.Once
 	metrics             *metrics.Set // by way of metricSet
@@ -122,8 +124,8 @@ type probe struct {
 // Probe returns a recent answer of the backend, held to the operator's rules.
 // LangBot asks on every tool look-up, so callers share one probe, which outlives any of them.
 func (r *Runtime) Probe(ctx context.Context, backend box.Backend) (box.Abilities, error) {
-	if backend.Family() == box.Host && !r.Operator.AllowHost {
-		return box.Abilities{}, errors.New("the operator's file has allow_host: false")
+	if err := r.checkHost(backend); err != nil {
+		return box.Abilities{}, err
 	}
 	p := r.recentProbe(ctx, backend)
 	select {
@@ -135,6 +137,13 @@ func (r *Runtime) Probe(ctx context.Context, backend box.Backend) (box.Abilities
 		return p.abilities, fmt.Errorf("require_limits is set, and not all limits can be enforced (%s)", p.abilities.Cgroups)
 	}
 	return p.abilities, p.err
+}
+
+func (r *Runtime) checkHost(backend box.Backend) error {
+	if backend.Family() == box.Host && !r.Operator.AllowHost {
+		return errors.New("the operator's file has allow_host: false")
+	}
+	return nil
 }
 
 func (r *Runtime) recentProbe(ctx context.Context, backend box.Backend) *probe {

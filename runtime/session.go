@@ -10,6 +10,8 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/internal/statedir"
+	"langbox/runtime/artifacts"
 )
 
 // A session is being made until ready is closed, and is closing from when its
@@ -20,6 +22,7 @@ type session struct {
 	spec      box.Spec
 	backend   box.Backend
 	created   time.Time
+	estate    string // its principal's, if it can outlive the daemon
 	ctx       context.Context
 	cancel    context.CancelCauseFunc // call with principal.mu held
 	users     sync.WaitGroup          // commands and managed processes
@@ -29,9 +32,12 @@ type session struct {
 	sandbox   box.Sandbox
 	sandboxID string
 	dir       string
-	mounts    string // their fingerprint, or "" if one is missing
+	room      room
 	quota     *box.Quota
-	bounds    Bounds
+
+	saving sync.Mutex        // keeps an older record from replacing a newer
+	adding sync.Mutex        // makes each addition of artifacts one step
+	pinned []*artifacts.Tree // guarded by adding
 
 	gone     chan struct{} // closed once closeErr is set
 	closeErr error
@@ -46,6 +52,16 @@ type session struct {
 	busy      map[string]chan struct{} // process ids being started or stopped
 }
 
+// A room is how a session's sandbox was furnished.
+type room struct {
+	Limits   limitsRecord `json:"limits"`
+	Folder   string       `json:"folder"` // the workspace, on the host
+	ReadOnly bool         `json:"read_only"`
+	Metered  bool         `json:"metered"` // we check the workspace's size around each command
+	Mounts   string       `json:"mounts"`  // their fingerprint, or "" if one is missing
+	Bounds   Bounds       `json:"bounds"`
+}
+
 // SessionInfo describes a session.
 type SessionInfo struct {
 	ID         string
@@ -54,6 +70,9 @@ type SessionInfo struct {
 	Spec       box.Spec
 	Enforced   box.Enforced
 	Bounds     Bounds
+	Folder     string // the workspace, on the host
+	Busy       bool   // with a command
+	Closing    bool
 	CreatedAt  time.Time
 	LastUsedAt time.Time
 	Running    int // managed processes
@@ -62,7 +81,8 @@ type SessionInfo struct {
 
 func (s *session) info() SessionInfo {
 	return SessionInfo{
-		ID: s.id, SandboxID: s.sandboxID, Engine: s.backend.Engine(), Spec: s.spec, Enforced: s.sandbox.Enforced(), Bounds: s.bounds,
+		ID: s.id, SandboxID: s.sandboxID, Engine: s.backend.Engine(), Spec: s.spec, Enforced: s.sandbox.Enforced(), Bounds: s.room.Bounds,
+		Folder: s.room.Folder, Busy: s.commands > 0, Closing: s.ctx.Err() != nil,
 		CreatedAt: s.created, LastUsedAt: s.lastUsed, Running: s.running,
 	}
 }
@@ -79,10 +99,12 @@ func (s *session) awaitReady(ctx context.Context) error {
 	return s.err
 }
 
-func (s *session) live(c *config.Box) {
+func (s *session) live(begin func() error) {
 	p := s.workspace.principal
 	log := p.runtime.Log.With("session", s.id, "engine", s.backend.Engine())
-	s.err = s.make(c)
+	if s.err = begin(); s.err == nil {
+		s.save()
+	}
 	p.mu.Lock()
 	close(s.ready)
 	if s.err != nil {
@@ -100,6 +122,7 @@ func (s *session) live(c *config.Box) {
 		p.mu.Lock()
 		s.stopIdleTimer()
 		p.mu.Unlock()
+		s.save()
 		s.users.Wait()
 		log.Info("session ending", "reason", context.Cause(s.ctx))
 	}
@@ -123,10 +146,8 @@ func (s *session) make(c *config.Box) (err error) {
 	if s.sandboxID, s.dir, err = p.runtime.State.NewSandbox(); err != nil {
 		return err
 	}
-	plan := &box.Plan{
-		ID: s.sandboxID, Label: s.id, Dir: s.dir, Owner: p.identity.User,
-		Image: s.spec.Image, Network: s.spec.Network, Limits: s.budget(c, 0), ReadOnlyRoot: s.spec.ReadOnlyRoot,
-	}
+	plan := s.plan(s.budget(c, 0))
+	s.room.Limits = limitsRecord(plan.Limits)
 	defer func() {
 		for _, bind := range plan.Binds {
 			_ = bind.Source.Close()
@@ -148,6 +169,17 @@ func (s *session) make(c *config.Box) (err error) {
 	}
 }
 
+func (s *session) plan(limits box.Limits) *box.Plan {
+	plan := &box.Plan{
+		ID: s.sandboxID, Label: s.id, Dir: s.dir, Owner: s.workspace.principal.identity.User,
+		Image: s.spec.Image, Network: s.spec.Network, Limits: limits, ReadOnlyRoot: s.spec.ReadOnlyRoot,
+	}
+	if s.estate != "" {
+		plan.Patience = statedir.Patience
+	}
+	return plan
+}
+
 // furnish gives the plan its folders.
 func (s *session) furnish(plan *box.Plan, c *config.Box) error {
 	p := s.workspace.principal
@@ -156,19 +188,21 @@ func (s *session) furnish(plan *box.Plan, c *config.Box) error {
 	if err != nil {
 		return err
 	}
-	s.quota = quota
-	complete, err := openBinds(plan, workspace, &s.spec, host, p.runtime.Log)
+	s.quota, s.room.Folder, s.room.Metered = quota, workspace.Name(), c.NetworkMode && s.spec.WorkspaceQuotaMB > 0
+	// Scratch space is writable whatever the mode. In network mode it is the one real workspace.
+	s.room.ReadOnly = s.spec.Workspace.Mode == box.ReadOnly && (s.spec.HasHostWorkspace() || c.NetworkMode)
+	complete, err := openBinds(plan, workspace, s.room.ReadOnly, &s.spec, host, p.runtime.Log)
 	if err := cmp.Or(err, storage.require(c, "the workspace", quota)); err != nil {
 		return err
 	}
 	if complete {
-		s.mounts = fingerprint(&s.spec)
+		s.room.Mounts = fingerprint(&s.spec)
 	}
 	if hasScratch(s.backend.Family()) {
 		plan.Scratch = storage.scratch(plan, int(p.runtime.Operator.Storage.ScratchMB))
 	}
-	if s.bounds = boundsOf(s.backend.Family(), plan, quota); s.bounds.Missing != "" {
-		p.runtime.Log.Warn("workspace_quota_mb is not enforced by the kernel", "session", s.id, "why", s.bounds.Missing)
+	if s.room.Bounds = boundsOf(s.backend.Family(), plan, quota); s.room.Bounds.Missing != "" {
+		p.runtime.Log.Warn("workspace_quota_mb is not enforced by the kernel", "session", s.id, "why", s.room.Bounds.Missing)
 	}
 	return nil
 }
@@ -188,6 +222,13 @@ func (s *session) budget(c *config.Box, memoryMB int) box.Limits {
 func (s *session) unmake() error {
 	if s.quota != nil {
 		defer s.quota.Release()
+	}
+	for _, tree := range s.pinned { // it has no user left
+		defer tree.Unpin()
+	}
+	if s.detach() {
+		s.save()
+		return nil
 	}
 	if s.sandbox != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(s.ctx), closeTimeout)
@@ -232,15 +273,16 @@ func (s *session) inUse() bool { return s.commands > 0 || s.running > 0 }
 var errIdle = errors.New("it was idle")
 
 func (s *session) armIdleTimer() {
-	if s.spec.Persistent || s.inUse() || !s.isLive() {
+	p, ttl := s.workspace.principal, time.Duration(s.spec.IdleTTLSec)*time.Second
+	if s.spec.Persistent && ttl == 0 || s.inUse() || !s.isLive() {
 		return
 	}
 	s.stopIdleTimer()
-	p := s.workspace.principal
-	s.idle = time.AfterFunc(time.Until(s.lastUsed.Add(p.runtime.IdleTTL)), func() {
+	ttl = cmp.Or(ttl, p.runtime.IdleTTL)
+	s.idle = time.AfterFunc(time.Until(s.lastUsed.Add(ttl)), func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		if !s.inUse() && time.Since(s.lastUsed) >= p.runtime.IdleTTL {
+		if !s.inUse() && time.Since(s.lastUsed) >= ttl {
 			s.cancel(errIdle)
 		}
 	})

@@ -60,6 +60,18 @@ func (s *Storage) hold(host *hostfs.Host, name string, limitMB int) (*os.File, *
 	return held, quota, nil
 }
 
+// holdAgain is hold for a folder that a sandbox has mounted already, whose files must therefore not move.
+func (s *Storage) holdAgain(host *hostfs.Host, name string, limitMB int) (*box.Quota, error) {
+	dir, inUse, err := s.hold(host, name, box.KeepQuota)
+	if err != nil {
+		return nil, err
+	}
+	defer inUse.Release()
+	again, quota, err := s.hold(host, name, limitMB)
+	_, _ = dir.Close(), again.Close() // nil is refused harmlessly
+	return quota, err
+}
+
 func onlyIf(condition bool, err error) error {
 	if condition {
 		return err
@@ -114,6 +126,9 @@ func (s *Storage) scratch(plan *box.Plan, limitMB int) box.Scratch {
 
 // remove removes the folder of a sandbox that has ended.
 func (s *Storage) remove(sandboxDir string) error {
+	if sandboxDir == "" {
+		return nil
+	}
 	if s.Quotas != nil {
 		if err := s.Quotas.Reclaim(sandboxDir); err != nil {
 			return err
@@ -124,15 +139,16 @@ func (s *Storage) remove(sandboxDir string) error {
 
 // Bounds says what limits the room in each writable place of a session.
 type Bounds struct {
-	Workspace box.Bound
-	Missing   string // why the workspace has no quota, though it asked for one
-	Scratch   box.Scratch
-	Root      bool // it is read-only, or in the scratch space
+	Workspace box.Bound `json:"workspace"`
+	Missing   string    `json:"missing"` // why the workspace has no quota, though it asked for one
+	Scratch   box.Bound `json:"scratch"`
+	ScratchMB int       `json:"scratch_mb"`
+	Root      bool      `json:"root"` // it is read-only, or in the scratch space
 }
 
 // boundsOf tells what is really in force. Code that is not isolated can leave a project, and write anywhere.
 func boundsOf(family box.Family, plan *box.Plan, quota *box.Quota) Bounds {
-	b := Bounds{Workspace: quota.Bound, Scratch: plan.Scratch}
+	b := Bounds{Workspace: quota.Bound, Scratch: plan.Scratch.Bound, ScratchMB: plan.Scratch.MB}
 	switch {
 	case quota.Missing != nil:
 		b.Missing = quota.Missing.Error()
@@ -148,5 +164,12 @@ func hasScratch(family box.Family) bool { return family == box.Nsjail || family 
 
 // QuotaMethod returns what would bound a workspace, or why nothing can and the fix.
 func (p *Principal) QuotaMethod() (box.Bound, error) {
-	return p.runtime.Storage.Method(p.Config().DefaultWorkspace)
+	return p.quotaMethod(p.Config())
+}
+
+func (p *Principal) quotaMethod(c *config.Box) (box.Bound, error) {
+	if s := &p.runtime.Storage; c.NetworkMode && s.Quotas != nil {
+		return s.Quotas.FolderMethod()
+	}
+	return p.runtime.Storage.Method(c.DefaultWorkspace)
 }

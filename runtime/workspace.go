@@ -80,9 +80,8 @@ func (p *Principal) advance(scope Scope) (*Workspace, error) {
 	case old != nil && old.scope.Generation == scope.Generation:
 		return old, nil
 	}
-	w := &Workspace{principal: p, scope: scope, open: make(chan struct{}), sessions: map[string]*session{}}
-	w.ctx, w.cancel = context.WithCancelCause(p.ctx)
-	p.workspaces[namespace] = w
+	w := p.newWorkspace(scope)
+	defer w.save()
 	if old == nil {
 		close(w.open)
 		return w, nil
@@ -95,6 +94,13 @@ func (p *Principal) advance(scope Scope) (*Workspace, error) {
 		close(w.open)
 	})
 	return w, nil
+}
+
+func (p *Principal) newWorkspace(scope Scope) *Workspace {
+	w := &Workspace{principal: p, scope: scope, open: make(chan struct{}), sessions: map[string]*session{}}
+	w.ctx, w.cancel = context.WithCancelCause(p.ctx)
+	p.workspaces[scope.Namespace()] = w
+	return w
 }
 
 func awaitAll(ctx context.Context, pending []<-chan struct{}) error {
@@ -192,4 +198,23 @@ func (w *Workspace) Delete(ctx context.Context, id string) error {
 		return err
 	}
 	return s.closeErr
+}
+
+// Capacity is how many sessions a workspace may have, has, and can still make.
+type Capacity struct{ Limit, Used, Remaining int }
+
+// Capacity returns the workspace's.
+func (w *Workspace) Capacity() Capacity {
+	p := w.principal
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	shared := int(p.config.Limits.MaxSessions)
+	c := Capacity{Limit: shared, Used: len(w.sessions)}
+	if w.admitted() != nil {
+		c.Limit = 0
+	} else if p.config.Admission.Required {
+		c.Limit = min(shared, w.record.Grant.MaxSessions)
+	}
+	c.Remaining = max(0, min(c.Limit-c.Used, shared-len(p.sessions)))
+	return c
 }

@@ -1,6 +1,7 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -92,14 +93,20 @@ func portOf(listener net.Listener) uint16 {
 	return address.AddrPort().Port()
 }
 
-// Share lets clients ask for a port that the daemon listens on for another purpose.
-// The handler that it returns serves their relays, and passes on the rest.
-func (r *Registry) Share(listener net.Listener, rest http.Handler) http.Handler {
+// Reserve lets clients ask for a port that the daemon listens on for another purpose.
+func (r *Registry) Reserve(listener net.Listener) { r.reserve(listener) }
+
+func (r *Registry) reserve(listener net.Listener) *port {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	p := &port{number: portOf(listener)}
-	r.ports[p.number] = p
-	return r.route(p, rest)
+	number := portOf(listener)
+	r.ports[number] = cmp.Or(r.ports[number], &port{number: number})
+	return r.ports[number]
+}
+
+// Share reserves a port. The handler that it returns serves its clients' relays, and passes on the rest.
+func (r *Registry) Share(listener net.Listener, rest http.Handler) http.Handler {
+	return r.route(r.reserve(listener), rest)
 }
 
 func (r *Registry) route(p *port, rest http.Handler) http.Handler {

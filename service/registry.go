@@ -2,6 +2,7 @@ package service
 
 import (
 	"context"
+	"encoding/json"
 	"io"
 	"path/filepath"
 	"slices"
@@ -65,6 +66,26 @@ type Seat struct {
 // Attach finds or makes the client's principal, which takes over the client's token and port.
 // A new one starts with sections. One whose user has other groups or variables by now is made anew.
 func (r *Registry) Attach(client Client, sections config.Sections) (*Seat, error) {
+	return r.attach(client, func(identity runtime.Identity) *runtime.Principal { return r.runtime.NewPrincipal(identity, sections) })
+}
+
+// Inherit takes over a principal that a bridge had brought to an earlier daemon, as if that bridge had just left.
+// It reports false for a bequest that is not a registry's.
+func (r *Registry) Inherit(ctx context.Context, bequest *runtime.Bequest) bool {
+	var client *Client
+	if json.Unmarshal(bequest.Note, &client) != nil || client == nil {
+		return false
+	}
+	seat, err := r.attach(*client, func(identity runtime.Identity) *runtime.Principal { return bequest.Claim(ctx, identity, nil) })
+	if err != nil {
+		r.runtime.Log.Warn("client not taken over", "uid", client.Identity.User.UID, "error", err)
+		return true
+	}
+	seat.Leave()
+	return true
+}
+
+func (r *Registry) attach(client Client, newPrincipal func(runtime.Identity) *runtime.Principal) (*Seat, error) {
 	client.Identity.Env = runtime.ClientEnv(client.Identity.Env)
 	client.Identity.Workdir = filepath.Clean(client.Identity.Workdir)
 	if err := client.check(); err != nil {
@@ -81,7 +102,7 @@ func (r *Registry) Attach(client Client, sections config.Sections) (*Seat, error
 		if err := r.makeRoom(client.Identity.User); err != nil {
 			return nil, err
 		}
-		e = &entry{principal: r.runtime.NewPrincipal(client.Identity, sections)}
+		e = &entry{principal: newPrincipal(client.Identity)}
 		e.ctx, e.cancel = context.WithCancel(context.Background())
 		r.entries[client.key()] = e
 	}
@@ -92,6 +113,7 @@ func (r *Registry) Attach(client Client, sections config.Sections) (*Seat, error
 	if seat.PortErr = r.joinPort(e); seat.PortErr == nil {
 		seat.Port, e.client.RelayPort = e.port.number, e.port.number
 	}
+	e.principal.Bequeath(e.client)
 	return seat, nil
 }
 
@@ -162,11 +184,15 @@ func (e *entry) stopTimers() {
 // drop is called with the lock held.
 func (r *Registry) drop(e *entry, reason string) {
 	r.runtime.Log.Info("client dropped", "uid", e.client.Identity.User.UID, "instance", e.client.Instance, "reason", reason)
+	r.remove(e, (*runtime.Principal).Close)
+}
+
+func (r *Registry) remove(e *entry, end func(*runtime.Principal)) {
 	delete(r.entries, e.client.key())
 	e.stopTimers()
 	r.leavePort(e)
 	e.cancel()
-	r.closing.Go(e.principal.Close)
+	r.closing.Go(func() { end(e.principal) })
 }
 
 // Include shows operators a principal that no bridge has brought. It stays its maker's to close.
@@ -195,10 +221,15 @@ func (r *Registry) Pulse() {
 }
 
 // Close ends every principal that a bridge has brought, with its sessions.
-func (r *Registry) Close() {
+func (r *Registry) Close() { r.stop((*runtime.Principal).Close) }
+
+// Suspend is Close, but leaves their sessions to the next daemon.
+func (r *Registry) Suspend() { r.stop((*runtime.Principal).Suspend) }
+
+func (r *Registry) stop(end func(*runtime.Principal)) {
 	r.mu.Lock()
 	for _, e := range r.entries {
-		r.drop(e, "the service is stopping")
+		r.remove(e, end)
 	}
 	r.entries = nil
 	r.mu.Unlock()

@@ -120,7 +120,7 @@ func (b *bot) quit() {
 func (b *bot) dialRelay(token string) (*websocket.Conn, error) {
 	url := fmt.Sprintf("ws://%s/v1/sessions/%s-g1-s/managed-process/p/ws", b.address, scope.Namespace())
 	conn, _, err := websocket.Dial(b.Context(), url, &websocket.DialOptions{HTTPHeader: http.Header{ //nolint:bodyclose // the library does
-		"X-Langbot-Instance-Id": {instance}, "X-Langbot-Box-Control-Token": {token},
+		"User-Agent": {langBotsAgent}, "X-Langbot-Instance-Id": {instance}, "X-Langbot-Box-Control-Token": {token},
 		"X-Langbot-Workspace-Id": {scope.Workspace}, "X-Langbot-Placement-Generation": {"1"},
 	}})
 	if err == nil {

@@ -168,10 +168,10 @@ func (d *daemon) log() string {
 	return string(text)
 }
 
-// stop expects an orderly exit.
+// stop expects an orderly exit, which leaves no session behind.
 func (d *daemon) stop() {
 	if d.process.ProcessState == nil {
-		_ = d.process.Process.Signal(syscall.SIGTERM)
+		_ = d.process.Process.Signal(syscall.SIGINT)
 		if err := d.process.Wait(); err != nil {
 			d.Errorf("the daemon ended with %v", err)
 		}
@@ -209,8 +209,16 @@ func (d *daemon) connect() *websocket.Conn {
 
 func (d *daemon) attach(process string) *websocket.Conn {
 	d.Helper()
+	return d.attachAs("test", process)
+}
+
+// langBotsAgent is the User-Agent of LangBot's relay client.
+const langBotsAgent = "Python/3.12 websockets/15.0.1"
+
+func (d *daemon) attachAs(agent, process string) *websocket.Conn {
+	d.Helper()
 	conn := d.dial(fmt.Sprintf("/v1/sessions/%s-g1-s/managed-process/%s/ws", scope.Namespace(), process),
-		http.Header{"X-Langbot-Workspace-Id": {scope.Workspace}, "X-Langbot-Placement-Generation": {"1"}})
+		http.Header{"User-Agent": {agent}, "X-Langbot-Workspace-Id": {scope.Workspace}, "X-Langbot-Placement-Generation": {"1"}})
 	conn.SetReadLimit(1 << 20) // as LangBot has it
 	return conn
 }

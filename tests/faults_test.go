@@ -3,9 +3,7 @@
 package tests
 
 import (
-	"bufio"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -13,9 +11,7 @@ import (
 	"syscall"
 	"testing"
 
-	"langbox/box"
 	"langbox/internal/expect"
-	"langbox/internal/link"
 )
 
 // agentOf returns the pid of a sandbox's agent, on cgroup v1 or v2.
@@ -39,7 +35,8 @@ func TestAKilledDaemonsSandboxesEndAndAreSweptUp(t *testing.T) {
 		other := startDaemon(t, s)
 		other.prints(`echo kept > "${TMPDIR:-/tmp}/f"`, "")
 
-		d := startDaemon(t, s)
+		d := startNewest(t, s, true) // as LangBot's own child, it has no heir
+		d.init("legacy")
 		sandbox := d.create()
 		d.prints("mkdir -p ~/d/e && chmod 0 ~/d/e ~/d; setsid sleep 27182818 >/dev/null 2>&1 &", "")
 		expect.Eventually(t, "the child runs", func() bool { return len(processesWith("sleep\x0027182818")) > 0 })
@@ -128,33 +125,4 @@ func TestNoEndLeavesAProcess(t *testing.T) {
 		expect.NoError(t, conn.CloseNow())
 		expect.Eventually(t, "it has ended with its connection", func() bool { return !running() })
 	})
-}
-
-func TestANewDaemonCanTakeOverAnAgent(t *testing.T) {
-	plan := &box.Plan{Owner: box.CurrentUser(), Network: box.NetworkOn, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
-	sandbox := newSandbox(t, "builtin", plan)
-	process, err := sandbox.Start(t.Context(), &box.Command{Script: "cat; exit 5", Dir: "/", Stdin: true, Budget: &plan.Limits})
-	expect.NoError(t, err)
-	expect.NoError(t, sandbox.(box.Detacher).Detach(expect.Patience))
-	<-process.Done()
-	expect.NoError(t, process.Stdin().Close()) // as the first daemon's exit would
-
-	agent, err := link.Dial(t.Context(), plan.Dir+"/agent.sock")
-	expect.NoError(t, err)
-	defer agent.Close()
-	defer agent.Egress.Close()
-	expect.Equal(t, "the network's sockets", len(agent.Egress), 2)
-	expect.Equal(t, "the processes handed back", len(agent.Inherited), 1)
-	cat := agent.Inherited[0]
-	stdout, stdin := os.NewFile(uintptr(cat.Files[0]), "stdout"), os.NewFile(uintptr(cat.Files[2]), "stdin")
-	defer stdout.Close()
-	cat.Files[1:2].Close()
-	_, err = io.WriteString(stdin, "still here\n")
-	expect.NoError(t, err)
-	line, _ := bufio.NewReader(stdout).ReadString('\n')
-	expect.Equal(t, "the echo", line, "still here\n")
-	expect.NoError(t, stdin.Close())
-	cat.Drop(link.Drop{StdinOnly: true})
-	code, _ := cat.Wait()
-	expect.Equal(t, "its status", code, 5)
 }

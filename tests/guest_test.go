@@ -94,7 +94,8 @@ func TestGuestScopes(t *testing.T) {
 
 func TestGuestScopeEndsWithAKilledDaemon(t *testing.T) {
 	s := setting{engine: "host"}
-	d := startDaemon(t, s)
+	d := startNewest(t, s, true)
+	d.init("legacy")
 	const label = "50% \x1b[2J\n%H 组"
 	unit := "langbox-" + d.create(fields{"session_id": label}) + ".scope"
 	s.systemctl(t, "daemon-reload")

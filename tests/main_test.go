@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"runtime/debug"
 	"slices"
@@ -51,6 +52,9 @@ func TestMain(m *testing.M) {
 		fallthrough
 	default:
 		if err == nil {
+			if signal.Ignored(os.Interrupt) { // which the daemons would inherit
+				signal.Notify(make(chan os.Signal, 1), os.Interrupt)
+			}
 			code := m.Run()
 			stopSharedContainerd()
 			os.Exit(code)

@@ -51,10 +51,12 @@ func (d *daemon) readyz() (r readiness) {
 	return r
 }
 
-// failed leaves out cgroup_v2, which depends on the machine.
+const renamedCheck = "hard_read_only_mount_quota"
+
+// failed leaves out cgroup_v2, which depends on the machine, and the second name of a check.
 func (r readiness) failed() (names []string) {
 	for _, name := range slices.Sorted(maps.Keys(r.Checks)) {
-		if !r.Checks[name] && name != "cgroup_v2" {
+		if !r.Checks[name] && name != "cgroup_v2" && name != renamedCheck {
 			names = append(names, name)
 		}
 	}
@@ -80,6 +82,7 @@ func TestReadinessClaimsOnlyWhatItsProbeSaw(t *testing.T) {
 			d.initManaged(c.policy)
 			r := d.readyz()
 			expect.Equal(t, "the failed checks", r.failed(), c.failed)
+			expect.Equal(t, "the check under its later name", r.Checks[renamedCheck], r.Checks["hard_skill_storage_quota"])
 			expect.Equal(t, "the mode", r.Mode, "grant_enforced")
 			expect.Equal(t, "whether limits are soft", r.Soft, c.setting.env != nil)
 			expect.Equal(t, "what the probe left", shell(t, `cd "$1"; find box -path '*/tenants/*'; ls state/volumes 2>/dev/null || true`, d.dir), "")

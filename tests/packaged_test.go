@@ -49,6 +49,7 @@ func TestPackaged(t *testing.T) {
 		{"units", p.testUnits},
 		{"a member", p.testAMember},
 		{"containerd", p.testContainerd},
+		{"a quota", p.testAQuota},
 		{"TCP", p.testTCP},
 		{"user units", p.testUserUnits},
 		{"upgrade, remove and purge", p.testTheEnd},
@@ -101,6 +102,15 @@ func (p *packaged) testContainerd(t *testing.T) {
 	expect.Equal(t, "the file's owner", shell(t, `stat -c %u "$1/file"`, b.workspace), "1000")
 }
 
+func (p *packaged) testAQuota(t *testing.T) {
+	p.configure(t, withImages)
+	b := p.startBot(t, p.member, "local")
+	b.prints("echo kept >file; "+fills("big")+"; rm big", "16", fields{"workspace_quota_mb": 16})
+	b.quit()
+	shell(t, `umount "$1" /var/lib/langbox/volumes/*/mnt; systemctl restart langbox-quota.service`, b.workspace) // as a boot does
+	expect.Equal(t, "the file, mounted and then released", shell(t, `cat "$1/file"; langbox quota release --all; rmdir /var/lib/langbox/volumes; cat "$1/file"`, b.workspace), "kept\nkept")
+}
+
 func (p *packaged) testTCP(t *testing.T) {
 	p.configure(t, "")
 	shell(t, "systemctl start langbox-tcp.socket")
@@ -133,15 +143,24 @@ func (p *packaged) testUserUnits(t *testing.T) {
 func (p *packaged) testTheEnd(t *testing.T) {
 	p.configure(t, "max: {sessions: 7}")
 	b := p.startBot(t, p.member, "local")
-	b.prints("echo kept > file", "")
+	b.prints("echo kept | tee file >/tmp/mark", "")
+	b.startProcess("p", "cat", fields{"memory_mb": 100})
+	relay, sandbox, before := b.relay(), b.create(), shell(t, "systemctl show --value -p MainPID langbox")
 	shell(t, `dpkg -i "$1"/deb/langbox_2-1_*.deb`, kit(""))
+	expect.Equal(t, "whether the daemon is the same", shell(t, "systemctl show --value -p MainPID langbox") == before, false)
 	expect.Equal(t, "the operator's file after an upgrade", shell(t, "cat "+operatorFile), "max: {sessions: 7}")
-	b.kill()
-	b.launch()
-	b.prints("cat file", "kept")
+	for _, next := range []string{"systemctl kill -s KILL --kill-who=main langbox", ":"} {
+		_ = b.process.Wait() // the bridge ends with the daemon
+		b.launch()
+		b.prints("cat file /tmp/mark", "kept\nkept")
+		expect.Equal(t, "the sandbox", b.create(), sandbox)
+		expect.Equal(t, "the echo", exchange(t, relay, "1"), "1")
+		expect.Equal(t, "the scope's memory", shell(t, `systemctl show --value -p MemoryMax "langbox-$1.scope"`, sandbox), strconv.Itoa((64+512+100)<<20))
+		shell(t, next)
+	}
 
 	shell(t, "dpkg --remove langbox")
-	b.kill()
+	_ = b.process.Wait()
 	expect.Equal(t, "the units left running", shell(t, "systemctl list-units --no-legend --state=running,listening 'langbox*'"), "")
 	expect.Equal(t, "the socket and the operator's file are there", []bool{exists("/run/langbox.sock"), exists(operatorFile)}, []bool{false, true})
 	writeFile(t, "/var/lib/langbox/kept", "")

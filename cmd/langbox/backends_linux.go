@@ -45,6 +45,7 @@ func (e *engine) addBackends() error {
 		}
 	}
 	e.Backends = append(e.Backends, hostexec.New(machine))
+	e.keeper = &local.Keeper{Machine: machine}
 
 	e.Protected = []string{"/var/lib/containerd", "/var/lib/docker"}
 	if socket := newStore(operator).Socket(); filepath.IsAbs(socket) {

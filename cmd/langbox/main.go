@@ -41,10 +41,7 @@ func main() {
 			ending = append(ending, s)
 		}
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), ending...)
-	context.AfterFunc(ctx, stop) // a second signal does not wait for the clean-up
-	err := run(ctx, os.Args, os.Stdin, os.Stdout, os.Stderr)
-	stop()
+	err := run(untilSignal(ending), os.Args, os.Stdin, os.Stdout, os.Stderr)
 	status, ok := errors.AsType[exitStatus](err)
 	if !ok && err != nil {
 		status = exitStatus{1, err}
@@ -53,6 +50,22 @@ func main() {
 		fmt.Fprintln(os.Stderr, "langbox:", status.err)
 	}
 	os.Exit(status.code)
+}
+
+// signalled is why the program is ending.
+type signalled struct{ os.Signal }
+
+func (s signalled) Error() string { return "langbox got the signal " + s.String() }
+
+func untilSignal(ending []os.Signal) context.Context {
+	ctx, stop := context.WithCancelCause(context.Background())
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, ending...)
+	go func() {
+		stop(signalled{<-signals})
+		signal.Stop(signals) // a second signal does not wait for the clean-up
+	}()
+	return ctx
 }
 
 func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) error {
@@ -69,7 +82,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve, else warn"},
 		},
 		Commands: slices.Concat([]*cli.Command{
-			serveCommand(), stdioCommand(), runCommand(), psCommand(), killCommand(), langbotCommand(), doctorCommand(), versionCommand(), manualCommand(),
+			serveCommand(), stdioCommand(), runCommand(), psCommand(), killCommand(), sweepCommand(), langbotCommand(), doctorCommand(), versionCommand(), manualCommand(),
 		}, platformCommands(), storageCommands()),
 		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main exits, and nothing else
 	}

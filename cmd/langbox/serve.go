@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"os"
 	"strings"
+	"syscall"
 
 	"github.com/urfave/cli/v3"
 
@@ -65,7 +67,11 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 	if err != nil {
 		return err
 	}
-	e, err := openEngine(cmd, slog.LevelInfo)
+	role := "" // LangBot's own child has no heir
+	if !stdio {
+		role = fmt.Sprint(cmd.String("host"), " ", cmd.Uint16("ws-control-port"))
+	}
+	e, err := openEngineAs(cmd, slog.LevelInfo, role)
 	if err != nil {
 		return err
 	}
@@ -81,11 +87,17 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 		User: e.owner, Workdir: workdir, Env: runtime.ClientEnv(os.Environ()),
 		Anonymous: credentials.Token == "" && len(doors.tcp) > 0,
 	}
-	principal := e.NewPrincipal(identity, sections.With(inherited))
-	defer principal.Close()
 	registry := service.NewRegistry(e.Runtime)
-	defer registry.Close()
-	registry.Include(principal)
+	for _, listener := range doors.tcp {
+		if doors.tls == nil {
+			registry.Reserve(listener) // before an inherited client asks for that port
+		}
+	}
+	principal := e.inherit(ctx, registry, identity, sections.With(inherited))
+	if e.handsOver = !stdio; e.handsOver {
+		principal.Bequeath(nil)
+	}
+	defer e.dismiss(ctx, registry, principal)
 
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
@@ -111,6 +123,40 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 	e.Log.Info("stopping")
 	ended, _ := errors.AsType[taskEnded](context.Cause(ctx))
 	return ended.err
+}
+
+// inherit takes over what the last daemon has left, and returns the principal of this one's own connections.
+func (e *engine) inherit(ctx context.Context, registry *service.Registry, identity runtime.Identity, sections config.Sections) (own *runtime.Principal) {
+	ctx = context.WithoutCancel(ctx) // what is not taken over is ended
+	for _, bequest := range e.Bequests() {
+		if !registry.Inherit(ctx, bequest) && own == nil {
+			own = bequest.Claim(ctx, identity, sections)
+		}
+	}
+	if processes := e.InheritedProcesses(); e.keeper != nil {
+		e.Keeper = e.keeper
+		e.keeper.Inherit(ctx, func(name string, conn net.Conn) { rpc.ResumeRelay(e.Runtime, processes[name], conn) })
+	}
+	e.sweep()
+	if own == nil {
+		own = e.NewPrincipal(identity, sections)
+	}
+	registry.Include(own)
+	return own
+}
+
+// dismiss leaves the sessions to the next daemon, unless a person at a terminal has ended this one.
+func (e *engine) dismiss(ctx context.Context, registry *service.Registry, own *runtime.Principal) {
+	if got, ok := errors.AsType[signalled](context.Cause(ctx)); ok && got.Signal != syscall.SIGTERM {
+		e.handsOver = false
+	}
+	if e.handsOver {
+		own.Suspend()
+		registry.Suspend()
+	} else {
+		own.Close()
+		registry.Close()
+	}
 }
 
 // taskEnded stops the daemon once any of its servers has returned.

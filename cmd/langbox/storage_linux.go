@@ -47,11 +47,9 @@ func withVolumes(action func(*cli.Command, *quota.Manager, []quota.Volume) error
 		if os.Geteuid() != 0 {
 			return errors.New("only root can manage images")
 		}
-		manager := &quota.Manager{State: cmd.String("state-dir")}
-		if manager.State == "" {
-			if manager.State, err = statedir.Default(); err != nil {
-				return err
-			}
+		manager := &quota.Manager{}
+		if manager.State, err = stateDir(cmd); err != nil {
+			return err
 		}
 		if manager.State, err = resolve(manager.State); err != nil {
 			return err
@@ -86,6 +84,9 @@ func releaseVolumes(cmd *cli.Command, manager *quota.Manager, volumes []quota.Vo
 	paths := cmd.Args().Slice()
 	if cmd.Bool("all") == (len(paths) > 0) {
 		return errors.New("name the folders, or pass --all")
+	}
+	if statedir.Unclaimed(manager.State) {
+		return errors.New("a stopped daemon's sessions may still be writing: start it again, or end them with `langbox sweep`")
 	}
 	if cmd.Bool("all") {
 		for _, v := range volumes {

@@ -41,12 +41,14 @@ func Run(flags []string) error {
 	}
 	family := newFamily()
 	defer family.killAll()
+	var linger time.Duration
 	for patience := firstPatience; patience > 0; {
 		socket, err := acceptDaemon(listener, patience)
 		if err != nil {
 			return fmt.Errorf("wait for the daemon: %w", err)
 		}
-		patience = serve(link.NewConn(socket, link.MaxFromDaemon), family, egress)
+		patience = serve(link.NewConn(socket, link.MaxFromDaemon), family, egress, &linger)
+		family.endCommands()
 	}
 	return nil
 }
@@ -111,16 +113,20 @@ func acceptDaemon(listener *net.UnixListener, patience time.Duration) (*net.Unix
 }
 
 // serve obeys one daemon, and returns how long to wait for the next.
-func serve(conn *link.Conn, family *family, egress fds.List) (patience time.Duration) {
+func serve(conn *link.Conn, family *family, egress fds.List, linger *time.Duration) (patience time.Duration) {
 	defer conn.Close()
 	if family.introduce(conn, egress) != nil {
-		return 0
+		return *linger
 	}
 	for {
 		m, err := conn.Receive()
 		switch {
 		case err != nil:
-			return 0
+			return *linger
+		case m.Linger != nil:
+			*linger = m.Linger.Patience
+		case m.Keep != nil:
+			family.keep(m.ID, m.Keep.Tag, m.Files)
 		case m.Detach != nil:
 			return m.Detach.Patience
 		case m.Spawn != nil:

@@ -4,6 +4,7 @@ package agent
 
 import (
 	"errors"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -33,9 +34,28 @@ type family struct {
 }
 
 type child struct {
-	pid    int
-	kept   fds.List // stdout, stderr and, while it is open, stdin
-	exited *link.Exited
+	pid     int // 0 if there are only files
+	tag     string
+	kept    fds.List // stdout, stderr and, while it is open, stdin
+	lasting bool
+	exited  *link.Exited
+}
+
+// outputs is how many of a child's files are.
+const outputs = 2
+
+// drain keeps what still runs from dying of a closed pipe, whether or not there is a daemon.
+func (c *child) drain() {
+	for i, fd := range c.kept {
+		pipe := os.NewFile(uintptr(fd), "pipe")
+		go func() {
+			defer pipe.Close()
+			if i < outputs {
+				_, _ = proc.Drain(io.Discard, pipe)
+			}
+		}()
+	}
+	c.kept = nil
 }
 
 func newFamily() *family {
@@ -55,13 +75,28 @@ func (f *family) introduce(daemon *link.Conn, egress fds.List) error {
 	defer f.mu.Unlock()
 	f.daemon = daemon
 	for id, c := range f.children {
-		if len(c.kept) == 0 {
-			delete(f.children, id) // a command whose caller went with the last daemon
-		} else if err := daemon.Send(&link.Message{ID: id, Kept: &link.Kept{Exited: c.exited}, Files: c.kept}); err != nil {
+		if err := daemon.Send(&link.Message{ID: id, Kept: &link.Kept{Tag: c.tag, Exited: c.exited}, Files: c.kept}); err != nil {
 			return err
 		}
 	}
 	return daemon.Send(&link.Message{Hello: &link.Hello{Version: link.Version, LastID: f.lastID}, Files: egress})
+}
+
+// endCommands tells those under way to end, as their callers have gone with the daemon.
+// The next daemon sees to it that they do. The background children of finished ones live on.
+func (f *family) endCommands() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for id, c := range f.children {
+		if c.lasting {
+			continue
+		}
+		if c.drain(); c.exited != nil {
+			delete(f.children, id)
+		} else {
+			_ = unix.Kill(-c.pid, unix.SIGTERM)
+		}
+	}
 }
 
 // tell ignores failure, which the receiving side of the link sees too.
@@ -80,7 +115,7 @@ func (f *family) spawn(id uint64, request *link.Spawn, files fds.List) {
 		kept.Close()
 		return
 	}
-	f.children[id] = &child{pid: pid, kept: kept}
+	f.children[id] = &child{pid: pid, tag: request.Tag, kept: kept, lasting: request.Lasting}
 	select {
 	case f.born <- struct{}{}:
 	default:
@@ -106,10 +141,16 @@ func (f *family) start(request *link.Spawn, files fds.List) (int, *link.Started)
 	return pid, &link.Started{}
 }
 
+func (f *family) keep(id uint64, tag string, files fds.List) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.children[id] = &child{tag: tag, kept: files, lasting: true}
+}
+
 func (f *family) signal(id uint64, signal syscall.Signal) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if c := f.children[id]; c != nil {
+	if c := f.children[id]; c != nil && c.pid > 0 {
 		_ = unix.Kill(-c.pid, signal) // the group may be gone
 	}
 }
@@ -117,10 +158,12 @@ func (f *family) signal(id uint64, signal syscall.Signal) {
 func (f *family) drop(id uint64, request *link.Drop) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	const outputs = 2
 	switch c := f.children[id]; {
 	case c == nil:
 	case !request.StdinOnly:
+		if request.Drain {
+			c.drain()
+		}
 		c.kept.Close()
 		delete(f.children, id)
 	case len(c.kept) > outputs:

@@ -22,6 +22,10 @@ type Sections map[string]json.RawMessage
 func (s Sections) With(update Sections) Sections {
 	merged := Sections{}
 	maps.Copy(merged, s)
+	if update["enabled"] != nil && update["local"] != nil {
+		// A whole section with no mode is that of a LangBot that knows none, as after a downgrade.
+		delete(merged, "file_transfer_mode")
+	}
 	for key, value := range update {
 		merged[strings.ToLower(key)] = value
 	}
@@ -39,6 +43,8 @@ type Box struct {
 	SkillsRoot       string
 	MountRoots       []string
 	LimitContainers  bool // in CPU
+	NetworkMode      bool // LangBot shares no file with us, and each session has a workspace of its own
+	InstanceID       string
 	Limits           Limits
 	E2B              E2B
 	Admission        Admission
@@ -47,7 +53,10 @@ type Box struct {
 // Limits bounds what a client may hold.
 type Limits struct {
 	Caps
-	RetentionSec loose.Int `json:"completed_process_retention_sec"`
+	RetentionSec        loose.Int `json:"completed_process_retention_sec"`
+	MaxWorkspaceEntries loose.Int `json:"max_workspace_entries"`
+	MaxArtifactBytes    loose.Int `json:"max_artifact_cache_bytes"`
+	ArtifactTTLSec      loose.Int `json:"artifact_cache_ttl_sec"`
 }
 
 // Caps are the limits that status reports.
@@ -59,13 +68,21 @@ type Caps struct {
 	MaxRPCFileBytes       loose.Int `json:"max_rpc_file_bytes"`
 }
 
-const maxSessions = 5000
+// Unlimited is a limit that nothing reaches.
+const Unlimited = math.MaxInt
+
+const (
+	maxSessions      = 5000
+	maxArtifactBytes = 256 << 20
+)
 
 // boxSection is the section as written.
 type boxSection struct {
-	Enabled loose.Bool   `json:"enabled"`
-	Backend loose.String `json:"backend"`
-	Local   struct {
+	Enabled      loose.Bool   `json:"enabled"`
+	Backend      loose.String `json:"backend"`
+	TransferMode loose.String `json:"file_transfer_mode"`
+	InstanceID   loose.String `json:"instance_id"`
+	Local        struct {
 		Profile          loose.String `json:"profile"`
 		Image            loose.String `json:"image"`
 		HostRoot         loose.String `json:"host_root"`
@@ -86,7 +103,7 @@ type boxSection struct {
 // ParseAt checks the sections. Relative paths start from workdir, and `~` is home.
 func (s Sections) ParseAt(workdir, home string) (*Box, error) {
 	absolute := expanding(home)
-	raw := boxSection{Enabled: true, DefaultMemoryMB: 1536, Limits: Limits{RetentionSec: 300, Caps: Caps{
+	raw := boxSection{Enabled: true, DefaultMemoryMB: 1536, Limits: Limits{RetentionSec: 300, MaxWorkspaceEntries: 100_000, MaxArtifactBytes: maxArtifactBytes, ArtifactTTLSec: 300, Caps: Caps{
 		MaxSessions: 64, MaxManagedProcesses: 64, MaxCompletedProcesses: 256,
 		MaxAdmissionRecords: 100_000, MaxRPCFileBytes: 20 << 20,
 	}}}
@@ -99,6 +116,8 @@ func (s Sections) ParseAt(workdir, home string) (*Box, error) {
 		return nil, err
 	}
 	c := &Box{
+		NetworkMode:     raw.transferMode() == "network",
+		InstanceID:      string(raw.InstanceID),
 		Enabled:         bool(raw.Enabled),
 		Profile:         string(cmp.Or(raw.Local.Profile, "default")),
 		Image:           string(cmp.Or(raw.Local.Image, box.DefaultImage)),
@@ -108,6 +127,8 @@ func (s Sections) ParseAt(workdir, home string) (*Box, error) {
 		E2B:             raw.E2B,
 		Admission:       parseAdmission(raw.Admission),
 	}
+	// LangBot 4.10 has this key too, and takes any number for it.
+	c.Limits.MaxWorkspaceEntries = min(max(c.Limits.MaxWorkspaceEntries, 1), 1_000_000)
 	c.DefaultWorkspace = absolute(string(cmp.Or(raw.Local.DefaultWorkspace, "default")), c.HostRoot)
 	c.SkillsRoot = absolute(string(cmp.Or(raw.Local.SkillsRoot, "skills")), c.HostRoot)
 	for _, root := range raw.Local.MountRoots {
@@ -122,7 +143,14 @@ func (s Sections) ParseAt(workdir, home string) (*Box, error) {
 	return c, nil
 }
 
+func (s *boxSection) transferMode() loose.String {
+	return loose.String(strings.ToLower(string(cmp.Or(s.TransferMode, "legacy"))))
+}
+
 func (s *boxSection) check() error {
+	if err := oneOf("file_transfer_mode", s.transferMode(), "legacy", "network"); err != nil {
+		return box.ErrInvalid.Errorf("%w", err)
+	}
 	if quota, err := strconv.ParseFloat(string(cmp.Or(s.Local.QuotaMB, "0")), 64); err != nil || quota < 0 {
 		return box.ErrInvalid.Errorf("local.workspace_quota_mb must be a number, 0 or more")
 	}
@@ -136,6 +164,8 @@ func (s *boxSection) check() error {
 		box.CheckRange("limits.completed_process_retention_sec", int(l.RetentionSec), 0, 86_400),
 		box.CheckRange("limits.max_admission_records", int(l.MaxAdmissionRecords), 1, 250_000),
 		box.CheckRange("limits.max_rpc_file_bytes", int(l.MaxRPCFileBytes), 1, 100<<20),
+		box.CheckRange("limits.max_artifact_cache_bytes", int(l.MaxArtifactBytes), 1, maxArtifactBytes),
+		box.CheckRange("limits.artifact_cache_ttl_sec", int(l.ArtifactTTLSec), 0, 86_400),
 	)
 }
 

@@ -34,7 +34,7 @@ func TestDefaultsAndPaths(t *testing.T) {
 		Enabled: true, Backend: box.Local, Profile: "default", Image: box.DefaultImage, LimitContainers: true,
 		HostRoot: "/bot/data/box", DefaultWorkspace: "/bot/data/box/default", SkillsRoot: "/bot/data/box/skills", MountRoots: []string{"/bot/data/box"},
 		Admission: Admission{Policy: defaultPolicy()},
-		Limits:    Limits{Caps{64, 64, 256, 100_000, 20 << 20}, 300},
+		Limits:    Limits{Caps{64, 64, 256, 100_000, 20 << 20}, 300, 100_000, 256 << 20, 300},
 	})
 	c, err = parse(t, `{"backend": " Containerd", "docker": {"cpu_limit_enabled": "False"}, "limits": {"max_sessions": "0"},
 		"local": {"host_root": "~/box", "default_workspace": "w", "allowed_mount_roots": "./a, /tmp,"}}`)

@@ -147,13 +147,13 @@ func (e *E2BCeiling) Permit(site box.Site) error {
 	listed := func(address string) bool { return len(e.Addresses) == 0 || slices.Contains(e.Addresses, address) }
 	switch {
 	case e.Allow != nil && !bool(*e.Allow):
-		return errors.New("the operator's file has e2b.allow: false")
+		return box.ErrForbidden.Errorf("the operator's file has e2b.allow: false")
 	case !listed(site.APIURL):
-		return errors.New("api_url is not among the operator's e2b.addresses")
+		return box.ErrForbidden.Errorf("api_url is not among the operator's e2b.addresses")
 	case site.SandboxURL != "" && !listed(site.SandboxURL):
-		return errors.New("sandbox_url is not among the operator's e2b.addresses")
+		return box.ErrForbidden.Errorf("sandbox_url is not among the operator's e2b.addresses")
 	case site.SandboxURL == "" && site.Domain != "" && !listed("https://api."+site.Domain):
-		return errors.New("E2B_DOMAIN is not among the operator's e2b.addresses")
+		return box.ErrForbidden.Errorf("E2B_DOMAIN is not among the operator's e2b.addresses")
 	}
 	return nil
 }

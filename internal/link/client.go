@@ -3,6 +3,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,8 +14,11 @@ import (
 	"langbox/internal/fds"
 )
 
-// maxKept bounds what an agent may hand back: it is the most managed processes there can be.
-const maxKept = 1024
+// maxKept bounds what an agent may hand back, well above the managed processes and commands there can be.
+const maxKept = 4096
+
+// endPatience is how long an agent has to take the word that ends it.
+const endPatience = time.Second
 
 // Errors of [Client.Spawn].
 var (
@@ -41,8 +45,12 @@ type Client struct {
 // Inherited is a process that an earlier daemon started, with the files that it had the agent keep.
 type Inherited struct {
 	*Child
+	Tag   string
 	Files fds.List
 }
+
+// ByAge orders what was inherited, oldest first.
+func ByAge(a, b Inherited) int { return cmp.Compare(a.id, b.id) }
 
 // A Child is a process that the agent started.
 type Child struct {
@@ -84,7 +92,7 @@ func (c *Client) greet() error {
 			return err
 		}
 		if m.Kept != nil {
-			c.Inherited = append(c.Inherited, Inherited{c.track(m.ID), m.Files})
+			c.Inherited = append(c.Inherited, Inherited{c.track(m.ID), m.Kept.Tag, m.Files})
 			if m.Kept.Exited != nil {
 				c.finish(m.ID, m.Kept.Exited)
 			}
@@ -201,14 +209,30 @@ func (c *Client) Lost() bool {
 
 // Close ends the link, and with it the sandbox.
 func (c *Client) Close() {
-	_ = c.conn.Close()
-	<-c.lost
+	_ = c.Detach(0) // an agent that has not heard this is killed with its cgroup
 }
 
 // Detach ends the link, and leaves the sandbox waiting that long for the next daemon.
 func (c *Client) Detach(patience time.Duration) error {
-	defer c.Close()
-	return c.conn.Send(&Message{Detach: &Detach{Patience: patience}})
+	defer time.AfterFunc(endPatience, func() { _ = c.conn.Close() }).Stop()
+	err := c.conn.Send(&Message{Detach: &Detach{Patience: patience}})
+	_ = c.conn.Close()
+	<-c.lost
+	return err
+}
+
+// Linger has the sandbox wait that long for the next daemon, should this one be killed.
+func (c *Client) Linger(patience time.Duration) error {
+	return c.conn.Send(&Message{Linger: &Detach{Patience: patience}})
+}
+
+// Keep has the agent hold a copy of a descriptor, which the next daemon finds among the Inherited.
+func (c *Client) Keep(tag string, fd int) (drop func(), err error) {
+	c.mu.Lock()
+	c.lastID++
+	kept := &Child{id: c.lastID, client: c}
+	c.mu.Unlock()
+	return func() { kept.Drop(Drop{}) }, c.conn.Send(&Message{ID: kept.id, Keep: &Kept{Tag: tag}, Files: fds.List{fd}})
 }
 
 // Done is closed when the process has exited or the link is lost.

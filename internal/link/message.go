@@ -43,6 +43,8 @@ type Message struct {
 	Signal *Signal `json:"signal,omitempty"`
 	Drop   *Drop   `json:"drop,omitempty"`
 	Detach *Detach `json:"detach,omitempty"`
+	Linger *Detach `json:"linger,omitempty"` // what a lost connection is to count as
+	Keep   *Kept   `json:"keep,omitempty"`   // files to hold like those of a process, until they are dropped
 
 	// From the agent.
 	Kept    *Kept    `json:"kept,omitempty"`
@@ -59,8 +61,10 @@ type Spawn struct {
 	Args    [][]byte `json:"args"` // bytes, as JSON strings cannot hold all that an argument can
 	Env     [][]byte `json:"env"`
 	Dir     string   `json:"dir"`
+	Tag     string   `json:"tag,omitempty"` // comes back in [Kept]
 	Cgroups int      `json:"cgroups,omitempty"`
-	Keep    int      `json:"keep,omitempty"` // the daemon's ends of stdout, stderr and stdin
+	Keep    int      `json:"keep,omitempty"`    // the daemon's ends of stdout, stderr and stdin
+	Lasting bool     `json:"lasting,omitempty"` // it goes on when the daemon has gone
 }
 
 // Signal signals a process's group. It serves where there is no cgroup.
@@ -71,16 +75,19 @@ type Signal struct {
 // Drop closes files that the agent kept for a process.
 type Drop struct {
 	StdinOnly bool `json:"stdin_only,omitempty"`
+	Drain     bool `json:"drain,omitempty"` // first empty its output until the last writer has gone
 }
 
 // Detach makes the agent wait for another daemon once this one has gone.
-// Without it, the sandbox ends with the connection.
+// With no patience, the sandbox ends.
 type Detach struct {
 	Patience time.Duration `json:"patience"`
 }
 
-// Kept comes before [Hello], once for each process whose files the agent keeps.
+// Kept comes before [Hello], once for each process that an earlier daemon had not dropped.
+// One that comes with no files is a command whose caller has gone.
 type Kept struct {
+	Tag    string  `json:"tag,omitempty"`
 	Exited *Exited `json:"exited,omitempty"`
 }
 

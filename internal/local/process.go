@@ -66,6 +66,13 @@ func (p *process) Done() <-chan struct{} { return p.done }
 
 func (p *process) Load() box.Load { return p.leaf.Load() }
 
+func (p *process) Handle() string { return p.leaf.Name() }
+
+func (p *process) Suspend() {
+	p.stdout.Suspend()
+	p.stderr.Suspend()
+}
+
 func (p *process) Wait() (box.Exit, error) {
 	<-p.done
 	code, reported := p.child.Wait()
@@ -106,11 +113,10 @@ func (p *process) Release() {
 	if p.stdin != nil {
 		_ = p.stdin.Close() // perhaps for the second time
 	}
-	p.stdout.Release()
-	p.stderr.Release()
 	// The reply need not wait for this.
 	p.sandbox.tidying.Go(func() {
-		p.child.Drop(link.Drop{})
+		stdout, stderr := p.stdout.Close(), p.stderr.Close()
+		p.child.Drop(link.Drop{Drain: stdout || stderr})
 		p.leaf.Release(context.Background())
 	})
 }

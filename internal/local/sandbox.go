@@ -20,6 +20,7 @@ import (
 	"langbox/internal/fds"
 	"langbox/internal/link"
 	"langbox/internal/proc"
+	"langbox/internal/statedir"
 )
 
 type sandbox struct {
@@ -38,6 +39,19 @@ type sandbox struct {
 // Connect returns the sandbox whose agent listens, or is about to, on the socket from [Listen].
 // Closing it ends the link, and then calls teardown.
 func (m *Machine) Connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tree, env []string, teardown func(context.Context) error) (box.Sandbox, error) {
+	if plan.Patience > 0 {
+		if err := statedir.WriteJSON(filepath.Join(plan.Dir, envName), env, false); err != nil {
+			return nil, err
+		}
+	}
+	s, err := m.connect(ctx, plan, tree, env, teardown)
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tree, env []string, teardown func(context.Context) error) (*sandbox, error) {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
 	agent, err := link.Dial(ctx, filepath.Join(plan.Dir, socketName))
@@ -46,10 +60,17 @@ func (m *Machine) Connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 	}
 	s := &sandbox{dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown}
 	if len(agent.Egress) > 0 {
-		if s.gateway, err = egress.Serve(m.Egress, agent.Egress, m.Log.With("session", plan.Label)); err != nil {
-			agent.Close()
-			return nil, err
+		s.gateway, err = egress.Serve(m.Egress, agent.Egress, m.Log.With("session", plan.Label))
+	}
+	if err == nil && plan.Patience > 0 {
+		err = agent.Linger(plan.Patience)
+	}
+	if err != nil {
+		_ = s.Detach(0)
+		for _, process := range agent.Inherited {
+			process.Files.Close()
 		}
+		return nil, err
 	}
 	return s, nil
 }
@@ -60,15 +81,26 @@ func (s *sandbox) Load() box.Load { return s.tree.Load() }
 
 func (s *sandbox) Dead() bool { return s.agent.Lost() }
 
-func (s *sandbox) Detach(patience time.Duration) error { return s.agent.Detach(patience) }
-
-func (s *sandbox) Close(ctx context.Context) error {
-	s.agent.Close()
+func (s *sandbox) Detach(patience time.Duration) error {
+	err := s.agent.Detach(patience)
 	if s.gateway != nil {
 		s.gateway.Close()
 	}
 	s.tidying.Wait()
+	return err
+}
+
+func (s *sandbox) Close(ctx context.Context) error {
+	_ = s.Detach(0) // teardown kills an agent that has not heard
 	return s.teardown(ctx)
+}
+
+func (s *sandbox) newProcess() *process {
+	p := &process{sandbox: s, done: make(chan struct{}), refused: func() []string { return nil }}
+	if s.gateway != nil {
+		p.refused = s.gateway.Watch()
+	}
+	return p
 }
 
 func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
@@ -88,16 +120,9 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	if script != nil {
 		files = append(files, int(script.Fd()))
 	}
-	request := &link.Spawn{Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](proc.Environ(s.env, cmd.Env)), Dir: cmd.Dir}
-	p := &process{sandbox: s, done: make(chan struct{}), refused: func() []string { return nil }}
-	if s.gateway != nil {
-		p.refused = s.gateway.Watch()
-	}
-	var kept fds.List
-	if cmd.Budget != nil {
-		kept = ours // so that the process can outlive this daemon
-	}
-	if err := s.spawn(ctx, p, request, cmd.Budget, files, kept); err != nil {
+	request := &link.Spawn{Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](proc.Environ(s.env, cmd.Env)), Dir: cmd.Dir, Lasting: cmd.Budget != nil}
+	p := s.newProcess()
+	if err := s.spawn(ctx, p, request, cmd.Budget, files, ours); err != nil {
 		ours.Close()
 		return nil, s.classify(err, cmd)
 	}
@@ -114,7 +139,7 @@ func (s *sandbox) spawn(ctx context.Context, p *process, request *link.Spawn, bu
 	entrances, err := p.leaf.Entrances()
 	if err == nil {
 		defer entrances.Close()
-		request.Cgroups, request.Keep = len(entrances), len(kept)
+		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(entrances), len(kept)
 		p.child, err = s.agent.Spawn(request, slices.Concat(files, entrances, kept))
 	}
 	if err != nil {

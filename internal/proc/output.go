@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -18,6 +19,7 @@ type Output struct {
 	pipe      *os.File
 	sinceCut  int
 	exhausted bool
+	suspended atomic.Bool
 }
 
 // NewOutput takes over a non-blocking pipe.
@@ -26,9 +28,18 @@ func NewOutput(pipe *os.File) *Output { return &Output{pipe: pipe} }
 // Cut makes Read end once the pipe is empty. It is safe to call during a Read.
 func (o *Output) Cut() { _ = o.pipe.SetReadDeadline(time.Unix(1, 0)) }
 
+// Suspend makes Read end at once, and leaves the rest in the pipe. It is safe to call during a Read.
+func (o *Output) Suspend() {
+	o.suspended.Store(true)
+	o.Cut()
+}
+
 func (o *Output) Read(p []byte) (int, error) {
 	n, err := o.pipe.Read(p)
 	if errors.Is(err, os.ErrDeadlineExceeded) {
+		if o.suspended.Load() {
+			return 0, io.EOF
+		}
 		return o.readBuffered(p)
 	}
 	o.exhausted = errors.Is(err, io.EOF)
@@ -47,6 +58,12 @@ func (o *Output) readBuffered(p []byte) (n int, err error) {
 	}
 	o.sinceCut += n
 	return n, nil
+}
+
+// Close closes the pipe, and reports whether it may still have a writer.
+func (o *Output) Close() (written bool) {
+	_ = o.pipe.Close() // it was only read
+	return !o.exhausted
 }
 
 // Release closes the pipe as soon as its last writer has.

@@ -40,3 +40,15 @@ func SyncDir(path string) error {
 	}
 	return cmp.Or(dir.Sync(), dir.Close())
 }
+
+// ReadJSON reads what [WriteJSON] wrote.
+func ReadJSON(path string, value any) error {
+	content, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	if err := json.Unmarshal(content, value); err != nil {
+		return &os.PathError{Op: "decode", Path: path, Err: err}
+	}
+	return nil
+}

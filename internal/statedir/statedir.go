@@ -2,9 +2,10 @@
 //
 //	id                    tells this folder's sandboxes from another's
 //	runs/<run>/           one process of langbox, which holds a lock on it
+//	runs/<run>/role       names the daemon whose next start inherits the run
 //	runs/<run>/<sandbox>/ a sandbox's scratch space and records
 //
-// A run whose lock is free has crashed, and what it left is for anyone to remove.
+// A run whose lock is free has ended, and what it left is for its heir, or else for anyone to remove.
 package statedir
 
 import (
@@ -17,11 +18,24 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"syscall"
+	"time"
 )
 
 // passable lets a Host sandbox of another user reach its own folder, and list nothing.
 const passable = 0o711
+
+const (
+	// Patience is how long a daemon's sandboxes wait for its heir.
+	Patience = time.Minute
+
+	// Sweeper is the role that inherits nothing, and leaves nothing to an heir either.
+	Sweeper = "*"
+
+	roleName      = "role"
+	unclaimedName = "unclaimed"
+)
 
 // Default returns the state folder of a user who names none.
 func Default() (string, error) {
@@ -42,20 +56,28 @@ type Run struct {
 	ID      string
 	Dir     string
 
+	// Inherited are the folders of the runs of the same role that have ended. They stay
+	// where they are, since their sandboxes know those paths, and are locked as ours.
+	Inherited []string
+
 	lock    *os.File
-	crashed []*os.File // the locks of runs that were found abandoned
+	crashed []*os.File // the locks of runs that were found abandoned, the inherited ones included
+	kept    sync.Map   // the folders of sandboxes that were taken over
 }
 
 // Open starts a run in the state folder root, which it makes if need be.
-func Open(root string) (*Run, error) {
-	run, err := open(root)
+func Open(root string) (*Run, error) { return OpenAs(root, "") }
+
+// OpenAs is [Open] for a daemon, which inherits from earlier ones of its role.
+func OpenAs(root, role string) (*Run, error) {
+	run, err := open(root, role)
 	if err != nil {
 		return nil, fmt.Errorf("state folder: %w (name another with --state-dir or LANGBOX_STATE_DIR)", err)
 	}
 	return run, nil
 }
 
-func open(root string) (*Run, error) {
+func open(root, role string) (*Run, error) {
 	root, err := makeRoot(root)
 	if err != nil {
 		return nil, err
@@ -77,13 +99,54 @@ func open(root string) (*Run, error) {
 	if r.lock, err = lock(r.Dir, 0); err != nil {
 		return nil, err
 	}
-	others, err := guard.Readdirnames(0)
-	for _, other := range others {
-		if free, err := lock(filepath.Join(r.runs(), other), syscall.LOCK_NB); err == nil {
-			r.crashed = append(r.crashed, free)
+	if role != "" {
+		if err := os.WriteFile(filepath.Join(r.Dir, roleName), []byte(role), 0o600); err != nil {
+			return nil, err
 		}
 	}
+	others, err := guard.Readdirnames(0)
+	for _, other := range others {
+		r.consider(filepath.Join(r.runs(), other), role)
+	}
 	return r, err
+}
+
+// consider takes on another run if it has ended, and no other daemon is about to.
+func (r *Run) consider(dir, role string) {
+	free, err := lock(dir, syscall.LOCK_NB)
+	if err != nil {
+		return
+	}
+	switch heir, _ := os.ReadFile(filepath.Join(dir, roleName)); {
+	case len(heir) == 0 || role == Sweeper:
+	case string(heir) == role:
+		r.Inherited = append(r.Inherited, dir)
+		_ = os.Remove(filepath.Join(dir, unclaimedName)) // there is none, as a rule
+	case !longUnclaimed(dir):
+		_ = free.Close()
+		return
+	}
+	r.crashed = append(r.crashed, free)
+}
+
+// longUnclaimed counts from when a run was first seen to have ended.
+func longUnclaimed(dir string) bool {
+	mark, err := os.OpenFile(filepath.Join(dir, unclaimedName), os.O_CREATE, 0o600)
+	if err != nil {
+		return false
+	}
+	defer mark.Close()
+	info, err := mark.Stat()
+	return err == nil && time.Since(info.ModTime()) > 2*Patience
+}
+
+// Unclaimed reports whether a run that has ended may have left a sandbox running.
+func Unclaimed(root string) bool {
+	sockets, _ := filepath.Glob(filepath.Join(root, "runs/*/*/agent.sock"))
+	return slices.ContainsFunc(sockets, func(socket string) bool {
+		free, err := lock(filepath.Dir(filepath.Dir(socket)), syscall.LOCK_NB)
+		return err == nil && free.Close() == nil
+	})
 }
 
 func makeRoot(root string) (string, error) {
@@ -152,27 +215,44 @@ func (r *Run) Abandoned(id string) bool {
 	return errors.Is(err, fs.ErrNotExist) || slices.ContainsFunc(r.crashed, func(run *os.File) bool { return run.Name() == dir })
 }
 
-// Sweep removes the runs that had crashed when this one began. It first calls reclaim
-// on the folder of each of their sandboxes, and keeps a run for which that fails.
+// Keep saves the folder of an inherited sandbox from [Run.Sweep].
+func (r *Run) Keep(sandboxDir string) { r.kept.Store(sandboxDir, nil) }
+
+// Sweep removes what is left of the runs that had ended when this one began. It first calls
+// reclaim on the folder of each of their sandboxes, and keeps one for which that fails.
 func (r *Run) Sweep(reclaim func(sandboxDir string) error) error {
 	var errs []error
 	for _, run := range r.crashed {
-		errs = append(errs, sweepRun(run.Name(), reclaim), run.Close())
+		errs = append(errs, r.sweep(run.Name(), reclaim))
+		if !slices.Contains(r.Inherited, run.Name()) {
+			errs = append(errs, run.Close())
+		}
 	}
 	return errors.Join(errs...)
 }
 
-func sweepRun(dir string, reclaim func(string) error) error {
+func (r *Run) sweep(dir string, reclaim func(string) error) error {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil // it was closing, not crashed
 	}
+	inUse := false
 	for _, entry := range entries {
-		if entry.IsDir() {
-			err = errors.Join(err, reclaim(filepath.Join(dir, entry.Name())))
+		path := filepath.Join(dir, entry.Name())
+		switch _, kept := r.kept.Load(path); {
+		case kept:
+			inUse = true
+		case entry.IsDir():
+			if failure := reclaim(path); failure != nil {
+				err = errors.Join(err, failure)
+				continue
+			}
+			fallthrough
+		case entry.Name() != roleName:
+			err = errors.Join(err, Remove(path))
 		}
 	}
-	if err != nil {
+	if err != nil || inUse {
 		return err
 	}
 	return Remove(dir)
@@ -180,5 +260,18 @@ func sweepRun(dir string, reclaim func(string) error) error {
 
 // Close ends the run and removes its folder, with any sandbox that could not be removed before.
 func (r *Run) Close(reclaim func(sandboxDir string) error) error {
-	return errors.Join(sweepRun(r.Dir, reclaim), r.lock.Close())
+	r.kept.Clear()
+	var errs []error
+	for _, dir := range append(slices.Clone(r.Inherited), r.Dir) {
+		errs = append(errs, r.sweep(dir, reclaim))
+	}
+	r.Leave()
+	return errors.Join(errs...)
+}
+
+// Leave ends the run, and leaves all that it has to its heir.
+func (r *Run) Leave() {
+	for _, lock := range append(r.crashed, r.lock) {
+		_ = lock.Close() // perhaps for the second time
+	}
 }

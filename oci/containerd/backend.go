@@ -46,7 +46,9 @@ type Backend struct {
 	// shim is held exclusively to start or end the shim that all our containers share.
 	shim    sync.RWMutex
 	tasks   atomic.Int64
-	orphans sync.Map    // ids of our containers that could not be removed
+	orphans sync.Map // ids of our containers that could not be removed
+	resumed sync.Map // ids of earlier runs' containers that are ours now
+	tidying sync.Mutex
 	untidy  atomic.Bool // containerd may hold something that nobody uses
 
 	ctx    context.Context // of work that outlives its caller
@@ -105,6 +107,21 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	return sandbox, b.store.explain(err)
 }
 
+// Resume implements [box.Resumer]. It must come before the first Probe, and needs no word from containerd.
+func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+	sandbox, processes, err := b.machine.Resume(ctx, plan, managed, func(ctx context.Context) {
+		b.resumed.Delete(plan.ID)
+		b.untidy.Store(true)
+		if c, err := b.store.connect(ctx); err == nil {
+			b.tidy(ctx, c)
+		}
+	})
+	if err == nil {
+		b.resumed.Store(plan.ID, nil)
+	}
+	return sandbox, processes, err
+}
+
 // Prefetch implements [box.ImageFetcher].
 func (b *Backend) Prefetch(image string, owner box.User) {
 	b.work.Go(func() {
@@ -136,6 +153,8 @@ func (b *Backend) log() *slog.Logger { return b.machine.Log.With("engine", b.Eng
 // tidy removes what crashed runs of our state folder left, and what this run
 // could not remove while containerd was down.
 func (b *Backend) tidy(ctx context.Context, c *client.Client) {
+	b.tidying.Lock()
+	defer b.tidying.Unlock()
 	if !b.untidy.Swap(false) {
 		return
 	}
@@ -144,7 +163,8 @@ func (b *Backend) tidy(ctx context.Context, c *client.Client) {
 	found, err := c.ContainerService().List(ctx, ours)
 	errs := []error{err}
 	for _, container := range found {
-		if _, orphaned := b.orphans.Load(container.ID); orphaned || state.Abandoned(container.Labels[runLabel]) {
+		_, orphaned := b.orphans.Load(container.ID)
+		if _, resumed := b.resumed.Load(container.ID); orphaned || !resumed && state.Abandoned(container.Labels[runLabel]) {
 			errs = append(errs, b.remove(ctx, c, &container))
 		}
 	}

@@ -115,6 +115,8 @@ func (p *Process) feed() {
 			p.room.Release(weight(line))
 		case <-p.released:
 			return
+		case <-p.suspended:
+			return
 		}
 	}
 }

@@ -16,6 +16,10 @@ const maxOpenCalls = 4096
 // request is still open, a new one with the same id reaches the process under
 // an alias, and each answer can be told from the other in whatever order they come.
 type ledger struct {
+	// epoch is set if the process may have open requests from an earlier daemon's
+	// clients. Nobody knows their ids, so every new request goes under an alias.
+	epoch string
+
 	mu     sync.Mutex
 	calls  map[string]call // guarded by mu; by the id that the process saw
 	recent []string        // guarded by mu; a ring of those ids, by serial
@@ -37,8 +41,8 @@ func (l *ledger) open(client *Attachment, id []byte) []byte {
 		l.calls = map[string]call{}
 	}
 	sent := id
-	if earlier, ok := l.calls[key(id)]; ok && earlier.client != client {
-		sent = fmt.Appendf(nil, `"langbox-%d"`, l.serial)
+	if earlier, ok := l.calls[key(id)]; ok && earlier.client != client || l.epoch != "" && !client.returning {
+		sent = fmt.Appendf(nil, `"langbox-%s%d"`, l.epoch, l.serial)
 	}
 	if slot := l.serial % maxOpenCalls; slot == len(l.recent) {
 		l.recent = append(l.recent, key(sent))
@@ -77,7 +81,8 @@ func (l *ledger) settle(client *Attachment, id []byte, isReply bool) (clientID [
 	if known && c.client == client {
 		return c.id, true
 	}
-	return id, !known || !isReply
+	// In an epoch, a reply with an id that we did not give is for a request from before it.
+	return id, !isReply || !known && (l.epoch == "" || client.returning || id == nil || string(id) == "null")
 }
 
 // key is the same for two spellings of one string.

@@ -3,6 +3,8 @@
 package managed
 
 import (
+	"cmp"
+	"crypto/rand"
 	"fmt"
 	"strings"
 	"sync"
@@ -37,6 +39,10 @@ type Process struct {
 	silent   chan struct{} // closed when no more lines will come
 	released chan struct{}
 
+	suspended  chan struct{}
+	stderrRead chan struct{}
+	spool      spool // for pump alone
+
 	seat   chan struct{} // held by the attached client
 	input  chan []byte
 	room   *semaphore.Weighted // bytes of input
@@ -51,21 +57,73 @@ type Process struct {
 
 // Supervise takes over a process that has a standard input.
 func Supervise(process box.Process, budget box.Limits) *Process {
-	p := &Process{
-		process: process, budget: budget, started: time.Now(),
-		exited: make(chan struct{}), silent: make(chan struct{}), released: make(chan struct{}),
-		seat: make(chan struct{}, 1), attached: make(chan struct{}),
-		input: make(chan []byte, maxQueuedLines), room: semaphore.NewWeighted(maxQueuedBytes),
-	}
+	return Past{}.Supervise(process, budget)
+}
+
+// A Past is what a process brings along from daemon to daemon. The zero value is that of one that dies with this daemon.
+type Past struct {
+	Spool string // a file for output that has been read and has no client yet
+	State State  // as an earlier daemon last saw it, if one did
+}
+
+// Supervise is the package's function for a process with this past.
+func (past Past) Supervise(process box.Process, budget box.Limits) *Process {
+	p := past.newProcess()
+	p.process, p.budget = process, budget
 	go p.feed()
 	go p.pump()
 	go p.supervise()
 	return p
 }
 
+// Ended returns the record of a process of which nothing is left. If it was last seen running, it was lost.
+func (past Past) Ended() *Process {
+	p := past.newProcess()
+	if p.exit.Code, p.ended = past.State.ExitCode, past.State.ExitedAt; past.State.Running {
+		p.exit.Code, p.ended = killedCode, time.Now()
+		p.note("The process was lost in a restart of langbox.")
+	}
+	close(p.exited)
+	close(p.silent)
+	close(p.released)
+	return p
+}
+
+func (past Past) newProcess() *Process {
+	p := &Process{
+		started: cmp.Or(past.State.StartedAt, time.Now()), spool: spool{path: past.Spool}, suspended: make(chan struct{}), stderrRead: make(chan struct{}),
+		exited: make(chan struct{}), silent: make(chan struct{}), released: make(chan struct{}),
+		seat: make(chan struct{}, 1), attached: make(chan struct{}),
+		input: make(chan []byte, maxQueuedLines), room: semaphore.NewWeighted(maxQueuedBytes),
+	}
+	if !past.State.StartedAt.IsZero() {
+		p.ledger.epoch = rand.Text()[:8]
+		_, _ = p.stderr.Write([]byte(past.State.StderrPreview + "\n"))
+	}
+	return p
+}
+
+// Suspend leaves the process, and all that it has written and no client has had, to the next daemon.
+// It returns once nothing more is read. Detach the sandbox next.
+func (p *Process) Suspend(process box.Handle) {
+	close(p.suspended)
+	process.Suspend()
+	if client, _ := p.currentClient(); client != nil {
+		client.cancel(ErrSuspended)
+	}
+	<-p.silent
+	<-p.stderrRead
+}
+
 func (p *Process) supervise() {
 	_, _ = proc.Drain(&p.stderr, p.process.Stderr())
+	close(p.stderrRead)
 	exit, err := p.process.Wait()
+	select {
+	case <-p.suspended:
+		return // its end, if that has come, is for the next daemon to tell
+	default:
+	}
 	switch {
 	case err != nil:
 		exit.Code = killedCode
@@ -116,7 +174,10 @@ func (p *Process) Stop(grace time.Duration) error {
 		close(stopped)
 	}
 	p.dismiss()
-	<-p.released
+	select {
+	case <-p.released:
+	case <-p.suspended:
+	}
 	return err
 }
 
@@ -134,12 +195,12 @@ func (p *Process) Released() <-chan struct{} { return p.released }
 
 // State is a process at one moment.
 type State struct {
-	Running       bool
-	Attached      bool
-	StartedAt     time.Time
-	ExitedAt      time.Time // unless Running
-	ExitCode      int       // unless Running
-	StderrPreview string
+	Running       bool      `json:"running"`
+	Attached      bool      `json:"-"`
+	StartedAt     time.Time `json:"started_at"`
+	ExitedAt      time.Time `json:"exited_at,omitzero"` // unless Running
+	ExitCode      int       `json:"exit_code"`          // unless Running
+	StderrPreview string    `json:"stderr"`
 }
 
 // State returns the process's state.

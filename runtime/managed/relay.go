@@ -26,6 +26,9 @@ const (
 // ErrExited ends an attachment whose process has exited or been stopped.
 var ErrExited = errors.New("the process has exited")
 
+// ErrSuspended ends an attachment whose process goes on under the next daemon.
+var ErrSuspended = errors.New("the runtime is restarting")
+
 // An Attachment is one client's turn with a process.
 type Attachment struct {
 	process *Process
@@ -33,6 +36,8 @@ type Attachment struct {
 	cancel  context.CancelCauseFunc
 	deliver func([]byte) error
 	scanner *jsonscan.Scanner
+
+	returning bool // it was attached under an earlier daemon
 
 	mu        sync.Mutex
 	seated    chan struct{} // closed, with mu held, once it is this client's turn
@@ -44,13 +49,25 @@ type Attachment struct {
 // Each line of output is then passed to deliver, at most once; the process waits while deliver does,
 // so the caller must make it return once the attachment has ended.
 func (p *Process) Attach(ctx context.Context, deliver func([]byte) error) (*Attachment, error) {
+	return p.attach(ctx, deliver, false)
+}
+
+// Reattach is [Process.Attach] for a client that was attached under an earlier daemon, and still awaits its replies.
+func (p *Process) Reattach(ctx context.Context, deliver func([]byte) error) (*Attachment, error) {
+	return p.attach(ctx, deliver, true)
+}
+
+// Name is the same under every daemon, and "" for a process that ends with this one.
+func (p *Process) Name() string { return p.spool.path }
+
+func (p *Process) attach(ctx context.Context, deliver func([]byte) error, returning bool) (*Attachment, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.waiting == maxWaiting {
 		return nil, box.ErrCapacity.Errorf("%d clients are waiting for this process already", maxWaiting)
 	}
 	p.waiting++
-	a := &Attachment{process: p, deliver: deliver, seated: make(chan struct{}), scanner: newScanner()}
+	a := &Attachment{process: p, deliver: deliver, returning: returning, seated: make(chan struct{}), scanner: newScanner()}
 	a.ctx, a.cancel = context.WithCancelCause(ctx)
 	go a.attend()
 	return a, nil
@@ -79,6 +96,8 @@ func (a *Attachment) attend() {
 		select {
 		case <-p.exited:
 			a.cancel(ErrExited)
+		case <-p.suspended:
+			a.cancel(ErrSuspended)
 		case <-a.ctx.Done():
 		}
 	}
@@ -129,16 +148,43 @@ func newScanner() *jsonscan.Scanner { return jsonscan.New("id", "method") }
 // pump passes on the process's output, holding one line at a time.
 func (p *Process) pump() {
 	defer close(p.silent)
-	reader, scanner := bufio.NewReaderSize(p.process.Stdout(), readSize), newScanner()
+	reader, scanner := bufio.NewReaderSize(p.spool.before(p.process.Stdout()), readSize), newScanner()
 	for {
 		scanner.Reset()
 		line, size, err := readLine(reader, scanner)
-		if len(bytes.TrimSpace(line)) > 0 || size > len(line) {
-			p.forward(line, size, scanner)
+		keep := func() {
+			buffered, _ := reader.Peek(reader.Buffered()) // which are there
+			if err != nil {
+				p.spool.keep(line) // its end is still in the pipe
+			} else {
+				p.spool.keep(line, []byte("\n"), buffered)
+			}
 		}
-		if err != nil {
+		if p.isSuspended() {
+			keep()
 			return
 		}
+		if len(bytes.TrimSpace(line)) > 0 || size > len(line) {
+			if client := p.awaitClient(keep); client != nil {
+				p.spool.clear()
+				p.forward(client, line, size, scanner)
+			} else if p.isSuspended() {
+				return
+			}
+		}
+		if err != nil {
+			p.spool.clear()
+			return
+		}
+	}
+}
+
+func (p *Process) isSuspended() bool {
+	select {
+	case <-p.suspended:
+		return true
+	default:
+		return false
 	}
 }
 
@@ -167,12 +213,8 @@ func readLine(reader *bufio.Reader, scanner *jsonscan.Scanner) (line []byte, siz
 	}
 }
 
-func (p *Process) forward(line []byte, size int, scanner *jsonscan.Scanner) {
+func (p *Process) forward(client *Attachment, line []byte, size int, scanner *jsonscan.Scanner) {
 	id, isReply := scanner.Value(idKey), scanner.Value(methodKey).Text == nil
-	client := p.awaitClient()
-	if client == nil {
-		return
-	}
 	clientID, theirs := p.ledger.settle(client, id.Text, isReply)
 	if !theirs {
 		return
@@ -206,8 +248,8 @@ func (p *Process) forward(line []byte, size int, scanner *jsonscan.Scanner) {
 	}
 }
 
-// awaitClient returns nil if the process exits while nobody is attached.
-func (p *Process) awaitClient() *Attachment {
+// awaitClient returns nil if the process exits or is suspended while nobody is attached. It calls idle before it waits.
+func (p *Process) awaitClient(idle func()) *Attachment {
 	for {
 		client, attached := p.currentClient()
 		if client != nil && client.ctx.Err() == nil {
@@ -218,7 +260,15 @@ func (p *Process) awaitClient() *Attachment {
 			continue
 		}
 		select {
+		case <-p.exited:
+			return nil
+		default:
+			idle()
+		}
+		select {
 		case <-attached:
+		case <-p.suspended:
+			return nil
 		case <-p.exited:
 			return nil
 		}

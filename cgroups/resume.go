@@ -1,0 +1,117 @@
+//go:build linux
+
+package cgroups
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"langbox/box"
+)
+
+// readTop returns the top that a sandbox's folder records. The record is written before the cgroups are made.
+func readTop(dir string) (top group, err error) {
+	record, err := os.ReadFile(filepath.Join(dir, recordName))
+	if len(record) == 0 {
+		return nil, errors.Join(err, os.ErrNotExist)
+	}
+	if err := json.Unmarshal(record, &top); err != nil {
+		return nil, fmt.Errorf("read %s: %w", recordName, err)
+	}
+	for _, f := range top {
+		if !strings.HasPrefix(path.Base(f.Path), namePrefix+filepath.Base(dir)) {
+			return nil, fmt.Errorf("%s names %q, which is not this sandbox's", recordName, f.Path)
+		}
+	}
+	return top, nil
+}
+
+// Reclaim kills and removes the cgroups of a sandbox whose daemon crashed, given its folder.
+func Reclaim(dir string) error {
+	top, err := readTop(dir)
+	if err != nil {
+		return ignoreMissing(err)
+	}
+	return top.destroy()
+}
+
+// Resume returns the cgroups that an earlier daemon gave a sandbox.
+// Claim its leaves with [Tree.Leaf], and then call [Tree.Settle].
+func (m *Manager) Resume(ctx context.Context, plan *box.Plan) (*Tree, error) {
+	top, err := readTop(plan.Dir)
+	if err != nil {
+		return nil, err
+	}
+	var owner *scope
+	if unit := unitName(plan.ID); len(top) > 0 && path.Base(top[0].Path) == unit {
+		if m.choose(ctx); !m.systemd {
+			return nil, fmt.Errorf("its scope is out of reach: %w", m.trouble)
+		}
+		owner = &scope{m.Scopes, unit, plan.Label}
+	}
+	t := treeAt(top, plan, owner)
+	for _, parent := range slices.Concat(t.top, t.work) { // a crash can leave a leaf in some hierarchies only
+		entries, err := os.ReadDir(parent.Path)
+		if err != nil {
+			return nil, err
+		}
+		for _, entry := range entries {
+			if entry.IsDir() && t.noteName(entry.Name()) && t.indexOf(entry.Name()) < 0 {
+				t.lingering = append(t.lingering, t.leaf(entry.Name()))
+			}
+		}
+	}
+	return t, nil
+}
+
+// noteName reports whether a name is a leaf's, and keeps later leaves from having it.
+func (t *Tree) noteName(name string) bool {
+	for _, prefix := range []string{commandPrefix, processPrefix} {
+		digits, fits := strings.CutPrefix(name, prefix)
+		if serial, err := strconv.ParseUint(digits, 10, 48); fits && err == nil {
+			t.serial = max(t.serial, int(serial))
+			return true
+		}
+	}
+	return false
+}
+
+func (t *Tree) indexOf(name string) int {
+	return slices.IndexFunc(t.lingering, func(l *Leaf) bool { return l.name == name })
+}
+
+// Leaf claims a leaf of a resumed tree. The name may be an agent's word: one that is not there has no cgroup behind it.
+func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	i := t.indexOf(name)
+	if t.noteName(name); i < 0 {
+		return &Leaf{tree: t, name: name}
+	}
+	leaf := t.lingering[i]
+	if t.lingering = slices.Delete(t.lingering, i, i+1); budget != nil {
+		t.budgets[leaf] = *budget
+	}
+	return leaf
+}
+
+// Settle removes the leaves that were not claimed. Those of commands stay while a background child does.
+func (t *Tree) Settle(ctx context.Context) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.lingering = slices.DeleteFunc(t.lingering, func(l *Leaf) bool {
+		if strings.HasPrefix(l.name, processPrefix) {
+			_ = l.kill() // what is stuck lingers
+		}
+		return l.remove() == nil
+	})
+	_ = t.resize(ctx) // a top that stays too large loosens no budget below it
+}

@@ -1,0 +1,91 @@
+package rpc
+
+import (
+	"context"
+
+	"langbox/box"
+	"langbox/internal/loose"
+	"langbox/runtime"
+)
+
+var surveyActions = map[string]action{
+	"box_get_backends":         host(call.getBackends),
+	"box_get_storage_analysis": tenant(call.getStorageAnalysis),
+}
+
+type backendsRequest struct {
+	Refresh       loose.Bool      `json:"refresh"`
+	Account       *accountRequest `json:"e2b_config"`
+	CheckTemplate loose.Bool      `json:"validate_e2b_template"`
+}
+
+type offerReply struct {
+	Name      box.Family      `json:"name"`
+	Engine    string          `json:"engine,omitempty"`
+	Available bool            `json:"available"`
+	Reason    *runtime.Reason `json:"reason"`
+	Error     string          `json:"error,omitempty"`
+	Processes bool            `json:"managed_processes"`
+	Limits    struct {
+		enforcedReply
+		Timeout  bool `json:"timeout_sec"`
+		IdleTTL  bool `json:"idle_ttl_sec"`
+		Sessions bool `json:"max_sessions"`
+		Quota    bool `json:"workspace_quota_mb"`
+	} `json:"limit_capabilities"`
+}
+
+type backendsReply struct {
+	Backends []offerReply `json:"backends"`
+}
+
+func (c call) getBackends(ctx context.Context, in *backendsRequest) (out backendsReply, err error) {
+	account, err := in.Account.account()
+	if err != nil {
+		return out, err
+	}
+	for _, offer := range c.principal.Offers(ctx, runtime.Survey{Refresh: bool(in.Refresh), Account: account, CheckTemplate: bool(in.CheckTemplate)}) {
+		reply := offerReply{Name: offer.Family, Engine: offer.Engine, Available: offer.Err == nil, Reason: orNull(offer.Reason), Processes: offer.Processes}
+		if offer.Err != nil {
+			reply.Error = offer.Err.Error()
+		}
+		// The runtime itself keeps these three, on any backend.
+		reply.Limits.Timeout, reply.Limits.IdleTTL, reply.Limits.Sessions = true, true, true
+		reply.Limits.enforcedReply, reply.Limits.Quota = enforcedReply(offer.Enforced), offer.Quota
+		out.Backends = append(out.Backends, reply)
+	}
+	return out, nil
+}
+
+type placeReply struct {
+	Key    string  `json:"key"`
+	Path   string  `json:"path"`
+	Kind   string  `json:"kind"`
+	Parent *string `json:"parent_key"`
+	Exists bool    `json:"exists"`
+	Bytes  int64   `json:"size_bytes"`
+	Files  int     `json:"file_count"`
+	Errors int     `json:"error_count"`
+	Scope  string  `json:"scope"`
+}
+
+type analysisReply struct {
+	Bytes  int64        `json:"size_bytes"`
+	Places []placeReply `json:"directories"`
+	activityReply
+}
+
+func (c call) getStorageAnalysis(ctx context.Context, _ *none) (analysisReply, error) {
+	out := analysisReply{Places: []placeReply{}, activityReply: c.activity()}
+	for _, p := range c.workspace.AnalyseStorage(ctx) {
+		reply := placeReply{p.Key, p.Path, "detail", orNull(p.Parent), p.Exists, p.Bytes, p.Files, p.Errors, "runtime_host"}
+		if p.Parent == "" {
+			reply.Kind, out.Bytes = "root", out.Bytes+p.Bytes
+		}
+		if p.InSandbox {
+			reply.Scope = "sandbox_sessions"
+		}
+		out.Places = append(out.Places, reply)
+	}
+	return out, nil
+}

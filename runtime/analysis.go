@@ -1,0 +1,143 @@
+package runtime
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"langbox/box"
+	"langbox/internal/hostfs"
+	"langbox/runtime/transfer"
+)
+
+// Bounds on an analysis. What is not reached within them counts as an error of its place.
+const (
+	analysisTimeout  = 45 * time.Second
+	analysisEntries  = 1_000_000
+	analysedTogether = 4
+)
+
+// A Place is somewhere that a workspace's data takes room.
+type Place struct {
+	Key, Path string
+	Parent    string // the key of the place that it lies in, if any
+	InSandbox bool   // it is the sum over all sessions
+	transfer.Usage
+}
+
+func (p *Place) add(u transfer.Usage) {
+	p.Exists, p.Bytes, p.Files, p.Errors = p.Exists || u.Exists, p.Bytes+u.Bytes, p.Files+u.Files, p.Errors+u.Errors
+}
+
+// AnalyseStorage measures the workspace's folders on the host, and those inside its sessions.
+func (w *Workspace) AnalyseStorage(ctx context.Context) []*Place {
+	ctx, cancel := context.WithTimeout(ctx, analysisTimeout)
+	defer cancel()
+	var places []*Place
+	if c := w.principal.Config(); !c.NetworkMode {
+		tenant := w.tenantDir(c)
+		places = []*Place{w.measureHost(ctx, "workspace", tenant, ".")}
+		for _, detail := range [][2]string{{"mcp", ".mcp"}, {"inbox", "inbox"}, {"outbox", "outbox"}} {
+			place := w.measureHost(ctx, detail[0], tenant, detail[1])
+			place.Path, place.Parent = tenant+"/"+detail[1], "workspace"
+			places = append(places, place)
+		}
+		if skills := w.measureHost(ctx, "skills", w.skillsDir(), "."); skills.Exists {
+			places = append(places, skills)
+		}
+	}
+	return append(places, w.analyseSessions(ctx)...)
+}
+
+func (w *Workspace) measureHost(ctx context.Context, key, dir, name string) *Place {
+	place, host := &Place{Key: key, Path: dir}, w.principal.host(w.principal.Config())
+	root, _, err := host.OpenRoot(dir, false)
+	if err != nil {
+		return place
+	}
+	defer root.Close()
+	_ = hostfs.As(host.User, func() error { // it has just worked
+		place.Usage = transfer.Measure(ctx, root, name, analysisEntries)
+		return nil
+	})
+	return place
+}
+
+func (w *Workspace) analyseSessions(ctx context.Context) (places []*Place) {
+	sessions := w.Sessions()
+	if len(sessions) == 0 {
+		return nil
+	}
+	workspaces := &Place{Key: "session_workspaces", Path: box.WorkspacePath, InSandbox: true}
+	projects := &Place{Key: "managed_process_workspaces", Path: box.WorkspacePath + "/.mcp", Parent: workspaces.Key, InSandbox: true}
+	caches := &Place{Key: "session_caches", Path: "~/.cache", InSandbox: true}
+	temp := &Place{Key: "session_temp", Path: "/tmp", InSandbox: true}
+
+	var mu sync.Mutex
+	var group errgroup.Group
+	group.SetLimit(analysedTogether)
+	for i, info := range sessions {
+		own := workspaces
+		if w.principal.Config().NetworkMode {
+			own = &Place{Key: fmt.Sprint("workspace-", i+1), Path: info.Folder}
+			places = append(places, own)
+		}
+		group.Go(func() error {
+			s, err := w.borrow(SessionRef{ID: info.ID})
+			if err != nil {
+				return nil //nolint:nilerr // it has ended, and takes no room
+			}
+			defer s.release(false)
+			found := s.analyse(ctx)
+			mu.Lock()
+			defer mu.Unlock()
+			own.add(found.workspace)
+			if own == workspaces {
+				projects.add(found.projects)
+			}
+			caches.add(found.cache)
+			temp.add(found.temp)
+			return nil
+		})
+	}
+	_ = group.Wait()
+	return append(places, workspaces, projects, caches, temp)
+}
+
+type sessionUsage struct{ workspace, projects, cache, temp transfer.Usage }
+
+// measureScript prints "exists kilobytes files" for two folders that only the sandbox may be able to see.
+const measureScript = `for d in "$HOME/.cache" "${TMPDIR:-/tmp}"; do
+	if [ -d "$d" ] && [ ! -h "$d" ]; then set -- $(du -skx "$d"); echo true "$1" $(find "$d" -xdev ! -type d | wc -l); else echo false 0 0; fi
+done`
+
+func (s *session) analyse(ctx context.Context) (found sessionUsage) {
+	ctx, cancel := bind(ctx, s.ctx)
+	defer cancel()
+	if !s.spec.HasHostWorkspace() {
+		if s.inWorkspace(func(root *os.Root) error {
+			found.workspace, found.projects = transfer.Measure(ctx, root, ".", analysisEntries), transfer.Measure(ctx, root, ".mcp", analysisEntries)
+			return nil
+		}) != nil {
+			found.workspace.Errors++
+		}
+	}
+	var output capture
+	if process, err := s.sandbox.Start(ctx, &box.Command{Script: measureScript, Dir: "/"}); err == nil {
+		_, _ = follow(ctx, process, &Job{Timeout: analysisTimeout / 4, Stdout: &output, Stderr: io.Discard}) // its output tells
+		process.Release()
+	}
+	for _, u := range []*transfer.Usage{&found.cache, &found.temp} {
+		var kilobytes, files uint32
+		if _, err := fmt.Fscanln(&output.kept, &u.Exists, &kilobytes, &files); err != nil {
+			u.Errors++
+		}
+		u.Bytes, u.Files = int64(kilobytes)<<10, int(files)
+	}
+	return found
+}
