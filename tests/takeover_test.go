@@ -139,12 +139,13 @@ func TestATakenOverSessionHasItsNetworkAndQuota(t *testing.T) {
 		s.operator = withImages
 		quota := fields{"workspace_quota_mb": 16}
 		d := n.startDaemon(t, s)
+		d.must("box_shutdown", fields{}, nil)
 		d.prints("echo kept >/tmp/mark", "", online, quota)
 		d.kill()
 		output, _ := d.quotaCommand("release", "--all")
 		expect.Mentions(t, output, "langbox sweep")
 
-		d = n.startDaemon(t, d.setting)
+		d = startDaemon(t, d.setting)
 		d.prints("cat /tmp/mark; curl -sS http://www.example.test; echo; "+fills("big"), "kept\nhello\n16", online, quota)
 		output, _ = d.quotaCommand("release", "--all")
 		expect.Mentions(t, output, "a session uses it")
