@@ -5,7 +5,9 @@ package cgroups
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	"langbox/box"
 	"langbox/internal/fds"
@@ -14,24 +16,57 @@ import (
 // A Leaf is the cgroup of one command and all that descends from it.
 type Leaf struct {
 	group
-	shared  group    // the hierarchies in which the command joins work/ itself
-	limiter group    // where its limits are set: work/, or the leaf itself
-	before  pressure // of limiter, when the command began
+	shared  group // the hierarchies in which the command joins work/ itself
+	limiter group // where its limits are set: work/, or the leaf itself
 	tree    *Tree
 	name    string
+
+	before counters    // when the command began
+	killed atomic.Bool // which leaves it unable to fork
+}
+
+// counters only ever rise.
+type counters struct {
+	cpuTime                           time.Duration
+	oomKills, refusedForks, throttles int64
+}
+
+func (l *Leaf) count() counters {
+	c := l.limiter.pressure()
+	c.cpuTime = l.cpuTime()
+	if f, ok := l.with(memory); ok && f.V2 {
+		c.oomKills = f.number("memory.events", "oom_kill")
+	} else if ok {
+		c.oomKills = f.number("memory.oom_control", "oom_kill")
+	}
+	// Kernels differ on whether a refused fork counts where it was tried or where the limit is.
+	if f, ok := l.with(pids); ok {
+		c.refusedForks += f.number("pids.events", "max")
+	}
+	return c
 }
 
 // pressure counts the times that a cgroup's limits have held it back.
-type pressure struct{ refusedForks, throttles int64 }
-
-func (g group) pressure() (p pressure) {
+func (g group) pressure() (c counters) {
 	if f, ok := g.with(pids); ok {
-		p.refusedForks = f.number("pids.events", "max")
+		c.refusedForks = f.number("pids.events", "max")
 	}
 	if f, ok := g.with(cpu); ok {
-		p.throttles = f.number("cpu.stat", "nr_throttled")
+		c.throttles = f.number("cpu.stat", "nr_throttled")
 	}
-	return p
+	return c
+}
+
+func (g group) peakMemory() int64 {
+	f, ok := g.with(memory)
+	switch {
+	case !ok:
+		return 0
+	case f.V2:
+		return f.number("memory.peak", "")
+	default:
+		return f.number("memory.max_usage_in_bytes", "")
+	}
 }
 
 // split sets apart a v1 hierarchy that has only the cpu controller. It tells
@@ -64,28 +99,22 @@ func (l *Leaf) Signal(signal syscall.Signal) { l.signal(signal) }
 func (l *Leaf) Empty() bool { return len(l.members()) == 0 }
 
 // Kill ends every process in the leaf, and waits for them.
-func (l *Leaf) Kill() error { return l.kill() }
+func (l *Leaf) Kill() error {
+	l.killed.Store(true)
+	return l.kill()
+}
 
-// Release removes the leaf, now or once its last process has gone.
+// Release gives up the leaf, which is removed or used again once its last process has gone.
 func (l *Leaf) Release(ctx context.Context) { l.tree.release(ctx, l) }
 
 // Usage reads what the leaf has used so far.
-func (l *Leaf) Usage() (usage box.Usage) {
-	var oomKills, refusedForks int64
-	if f, ok := l.with(memory); ok && f.V2 {
-		usage.PeakMemory, oomKills = f.number("memory.peak", ""), f.number("memory.events", "oom_kill")
-	} else if ok {
-		usage.PeakMemory, oomKills = f.number("memory.max_usage_in_bytes", ""), f.number("memory.oom_control", "oom_kill")
-	}
-	usage.CPUTime = l.cpuTime()
-	// Kernels differ on whether a refused fork counts where it was tried or where the limit is.
-	if f, ok := l.with(pids); ok {
-		refusedForks = f.number("pids.events", "max")
-	}
-	switch now := l.limiter.pressure(); {
-	case oomKills > 0:
+func (l *Leaf) Usage() box.Usage {
+	now := l.count()
+	usage := box.Usage{PeakMemory: l.peakMemory(), CPUTime: now.cpuTime - l.before.cpuTime}
+	switch {
+	case now.oomKills > l.before.oomKills:
 		usage.LimitHit = box.Memory
-	case refusedForks > 0 || now.refusedForks > l.before.refusedForks:
+	case now.refusedForks > l.before.refusedForks:
 		usage.LimitHit = box.PIDs
 	case now.throttles > l.before.throttles:
 		usage.LimitHit = box.CPU

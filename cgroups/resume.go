@@ -99,6 +99,8 @@ func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	leaf := t.lingering[i]
 	if t.lingering = slices.Delete(t.lingering, i, i+1); budget != nil {
 		t.budgets[leaf] = *budget
+	} else {
+		t.commands[leaf] = true
 	}
 	return leaf
 }

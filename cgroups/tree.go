@@ -36,11 +36,13 @@ type Tree struct {
 	serial    int                  // guarded by mu
 	budgets   map[*Leaf]box.Limits // guarded by mu; of the managed processes
 	lingering []*Leaf              // guarded by mu; released, but not yet empty
+	commands  map[*Leaf]bool       // guarded by mu; below work/, and not yet released
+	spare     *Leaf                // guarded by mu; ready for the next command, and set only while work/ is idle
 	destroyed bool                 // guarded by mu
 }
 
 func treeAt(top group, plan *box.Plan, scope *scope) *Tree {
-	return &Tree{top: top, work: top.child("work"), budget: plan.Limits, scope: scope, budgets: map[*Leaf]box.Limits{}}
+	return &Tree{top: top, work: top.child("work"), budget: plan.Limits, scope: scope, budgets: map[*Leaf]box.Limits{}, commands: map[*Leaf]bool{}}
 }
 
 func newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
@@ -76,13 +78,11 @@ func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {
 		return nil, box.ErrSandboxDead
 	}
 	if budget == nil {
-		// A process that moves itself in is not held to pids.max.
-		if f, ok := t.work.with(pids); ok && f.number("pids.current", "") >= int64(t.budget.PIDs) {
-			return nil, box.ErrCapacity.Errorf("the session already runs the %d processes that pids_limit allows", t.budget.PIDs)
+		leaf, err := t.commandLeaf()
+		if err == nil {
+			t.commands[leaf] = true
 		}
-		leaf := t.leaf(t.nextName(commandPrefix))
-		leaf.before = t.work.pressure()
-		return leaf, leaf.create()
+		return leaf, err
 	}
 	leaf := t.leaf(t.nextName(processPrefix))
 	own := leaf.group
@@ -124,8 +124,12 @@ func (t *Tree) release(ctx context.Context, leaf *Leaf) {
 	if t.destroyed {
 		return
 	}
+	delete(t.commands, leaf)
+	if idle := strings.HasPrefix(leaf.name, commandPrefix) && t.spare == nil && t.idle(); !idle || !t.prepare(leaf) {
+		t.lingering = append(t.lingering, leaf)
+	}
 	held := len(t.budgets)
-	t.lingering = slices.DeleteFunc(append(t.lingering, leaf), func(l *Leaf) bool {
+	t.lingering = slices.DeleteFunc(t.lingering, func(l *Leaf) bool {
 		if l.remove() != nil {
 			return false
 		}

@@ -1,0 +1,57 @@
+//go:build linux
+
+package cgroups
+
+import "langbox/box"
+
+// Making and removing a cgroup is a fifth of all the work of a short command. So
+// an idle session has the next one ready, and where it can, that is the last one.
+
+// maxCarried is how much of a command's peak memory may be an earlier command's.
+const maxCarried = 2 << 20
+
+// commandLeaf is called with the lock held, as is all in this file.
+func (t *Tree) commandLeaf() (*Leaf, error) {
+	if spare := t.spare; spare != nil {
+		t.spare = nil
+		return spare, nil
+	}
+	// A process that moves itself in is not held to pids.max.
+	if f, ok := t.work.with(pids); ok && f.number("pids.current", "") >= int64(t.budget.PIDs) {
+		return nil, box.ErrCapacity.Errorf("the session already runs the %d processes that pids_limit allows", t.budget.PIDs)
+	}
+	leaf := t.leaf(t.nextName(commandPrefix))
+	leaf.before = t.work.pressure()
+	return leaf, leaf.create()
+}
+
+// idle reports that nothing runs in work/ or is about to, so that its counters stand still.
+func (t *Tree) idle() bool {
+	f, ok := t.work.with(pids)
+	return ok && len(t.commands) == 0 && f.number("pids.current", "") == 0
+}
+
+// prepare makes the spare of an idle tree, and reports whether it took the last leaf for that.
+func (t *Tree) prepare(last *Leaf) (reused bool) {
+	if !last.reset() {
+		if leaf, err := t.commandLeaf(); err == nil { // else the next command meets the error itself
+			t.spare = leaf
+		}
+		return false
+	}
+	t.spare = t.leaf(last.name)
+	t.spare.before = t.spare.count()
+	return true
+}
+
+// reset reports whether an empty leaf is as good as new.
+func (l *Leaf) reset() bool {
+	if !l.Exists() || l.killed.Load() {
+		return false
+	}
+	// The peak falls to what is still charged, such as cached files. On v2 it stays.
+	if f, ok := l.with(memory); ok && !f.V2 && f.write("memory.max_usage_in_bytes", "0") != nil {
+		return false
+	}
+	return l.peakMemory() <= maxCarried
+}
