@@ -75,7 +75,7 @@ func (m *Manager) Adopt(ctx context.Context, plan *box.Plan, pid int, placement 
 // limitsSwap is always true on v2, where runtimes know to skip the missing file.
 func (g group) limitsSwap() bool {
 	f, ok := g.with(memory)
-	return ok && (f.V2 || f.number("memory.memsw.limit_in_bytes", "") > 0)
+	return ok && (f.V2 || unix.Access(f.Path+"/memory.memsw.limit_in_bytes", unix.F_OK) == nil)
 }
 
 // root returns the top of the v2 hierarchy in which PID 1's init.scope is f.

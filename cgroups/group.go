@@ -255,27 +255,6 @@ func (f folder) write(name, value string) error {
 	return nil
 }
 
-// number reads the number after key in a short file, or the file's only number
-// if key is "". It is 0 where the kernel does not tell.
-func (f folder) number(name, key string) int64 {
-	fd, err := f.open(name, unix.O_RDONLY)
-	if err != nil {
-		return 0
-	}
-	defer unix.Close(fd)
-	var buffer [1024]byte
-	n, _ := unix.Read(fd, buffer[:])
-	previous := ""
-	for field := range strings.FieldsSeq(string(buffer[:max(n, 0)])) {
-		if previous == key {
-			value, _ := strconv.ParseInt(field, 10, 64)
-			return value
-		}
-		previous = field
-	}
-	return 0
-}
-
 func ignoreMissing(err error) error {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil

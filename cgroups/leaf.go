@@ -5,11 +5,10 @@ package cgroups
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"syscall"
-	"time"
 
-	"langbox/box"
 	"langbox/internal/fds"
 )
 
@@ -21,52 +20,10 @@ type Leaf struct {
 	tree    *Tree
 	name    string
 
-	before counters    // when the command began
-	killed atomic.Bool // which leaves it unable to fork
-}
-
-// counters only ever rise.
-type counters struct {
-	cpuTime                           time.Duration
-	oomKills, refusedForks, throttles int64
-}
-
-func (l *Leaf) count() counters {
-	c := l.limiter.pressure()
-	c.cpuTime = l.cpuTime()
-	if f, ok := l.with(memory); ok && f.V2 {
-		c.oomKills = f.number("memory.events", "oom_kill")
-	} else if ok {
-		c.oomKills = f.number("memory.oom_control", "oom_kill")
-	}
-	// Kernels differ on whether a refused fork counts where it was tried or where the limit is.
-	if f, ok := l.with(pids); ok {
-		c.refusedForks += f.number("pids.events", "max")
-	}
-	return c
-}
-
-// pressure counts the times that a cgroup's limits have held it back.
-func (g group) pressure() (c counters) {
-	if f, ok := g.with(pids); ok {
-		c.refusedForks = f.number("pids.events", "max")
-	}
-	if f, ok := g.with(cpu); ok {
-		c.throttles = f.number("cpu.stat", "nr_throttled")
-	}
-	return c
-}
-
-func (g group) peakMemory() int64 {
-	f, ok := g.with(memory)
-	switch {
-	case !ok:
-		return 0
-	case f.V2:
-		return f.number("memory.peak", "")
-	default:
-		return f.number("memory.max_usage_in_bytes", "")
-	}
+	before    counters    // when the command began
+	entrances fds.List    // open until it has
+	meter     *meter      // of a command, open from then until its release
+	killed    atomic.Bool // which leaves it unable to fork
 }
 
 // split sets apart a v1 hierarchy that has only the cpu controller. It tells
@@ -88,9 +45,35 @@ func (l *Leaf) Name() string { return l.name }
 // Exists reports whether there is a cgroup behind the leaf.
 func (l *Leaf) Exists() bool { return len(l.group) > 0 }
 
-// Entrances opens the files through which a new process moves itself in.
+// Enter calls start with the files through which a new process moves itself in.
 // They are a privilege: no code of the user's may run while it holds them.
-func (l *Leaf) Entrances() (fds.List, error) { return slices.Concat(l.group, l.shared).entrances() }
+func (l *Leaf) Enter(start func(entrances fds.List) error) error {
+	if err := l.openEntrances(); err != nil {
+		return err
+	}
+	defer l.closeEntrances()
+	if err := start(l.entrances); err != nil {
+		return err
+	}
+	if l.isCommand() {
+		l.meter = l.openMeter() // now, while the shell is loading, and not once it has ended
+	}
+	return nil
+}
+
+func (l *Leaf) isCommand() bool { return strings.HasPrefix(l.name, commandPrefix) }
+
+func (l *Leaf) openEntrances() (err error) {
+	if l.entrances == nil {
+		l.entrances, err = slices.Concat(l.group, l.shared).entrances()
+	}
+	return err
+}
+
+func (l *Leaf) closeEntrances() {
+	l.entrances.Close()
+	l.entrances = nil
+}
 
 // Signal signals every process in the leaf.
 func (l *Leaf) Signal(signal syscall.Signal) { l.signal(signal) }
@@ -105,19 +88,9 @@ func (l *Leaf) Kill() error {
 }
 
 // Release gives up the leaf, which is removed or used again once its last process has gone.
-func (l *Leaf) Release(ctx context.Context) { l.tree.release(ctx, l) }
-
-// Usage reads what the leaf has used so far.
-func (l *Leaf) Usage() box.Usage {
-	now := l.count()
-	usage := box.Usage{PeakMemory: l.peakMemory(), CPUTime: now.cpuTime - l.before.cpuTime}
-	switch {
-	case now.oomKills > l.before.oomKills:
-		usage.LimitHit = box.Memory
-	case now.refusedForks > l.before.refusedForks:
-		usage.LimitHit = box.PIDs
-	case now.throttles > l.before.throttles:
-		usage.LimitHit = box.CPU
+func (l *Leaf) Release(ctx context.Context) {
+	l.tree.release(ctx, l)
+	if l.meter != nil {
+		l.meter.close()
 	}
-	return usage
 }

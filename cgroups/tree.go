@@ -125,7 +125,7 @@ func (t *Tree) release(ctx context.Context, leaf *Leaf) {
 		return
 	}
 	delete(t.commands, leaf)
-	if idle := strings.HasPrefix(leaf.name, commandPrefix) && t.spare == nil && t.idle(); !idle || !t.prepare(leaf) {
+	if idle := leaf.isCommand() && t.spare == nil && t.idle(); !idle || !t.prepare(leaf) {
 		t.lingering = append(t.lingering, leaf)
 	}
 	held := len(t.budgets)
@@ -146,6 +146,9 @@ func (t *Tree) Destroy(ctx context.Context) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.destroyed = true
+	if t.spare != nil {
+		t.spare.closeEntrances()
+	}
 	err := errors.Join(t.top.child("agent").destroy(), t.work.destroy())
 	if t.scope != nil {
 		return errors.Join(err, t.scope.stop(ctx))

@@ -136,12 +136,11 @@ func (s *sandbox) spawn(ctx context.Context, p *process, request *link.Spawn, bu
 	if p.leaf, err = s.tree.NewLeaf(ctx, budget); err != nil {
 		return err
 	}
-	entrances, err := p.leaf.Entrances()
-	if err == nil {
-		defer entrances.Close()
+	err = p.leaf.Enter(func(entrances fds.List) (err error) {
 		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(entrances), len(kept)
 		p.child, err = s.agent.Spawn(request, slices.Concat(files, entrances, kept))
-	}
+		return err
+	})
 	if err != nil {
 		p.leaf.Release(ctx)
 	}

@@ -1,0 +1,137 @@
+//go:build linux
+
+package cgroups
+
+import (
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+)
+
+// A source is where the kernel tells a number: after a key in a file, or alone in it.
+type source struct {
+	file, key string
+	unit      int64
+}
+
+// A quantity is told in one place on v1, and in another on v2.
+type quantity struct {
+	controller string
+	v1, v2     source
+}
+
+var (
+	memoryInUse  = quantity{memory, source{"memory.usage_in_bytes", "", 1}, source{"memory.current", "", 1}}
+	peakMemory   = quantity{memory, source{"memory.max_usage_in_bytes", "", 1}, source{"memory.peak", "", 1}}
+	oomKills     = quantity{memory, source{"memory.oom_control", "oom_kill", 1}, source{"memory.events", "oom_kill", 1}}
+	pidsInUse    = quantity{pids, source{"pids.current", "", 1}, source{"pids.current", "", 1}}
+	refusedForks = quantity{pids, source{"pids.events", "max", 1}, source{"pids.events", "max", 1}}
+	throttles    = quantity{cpu, source{"cpu.stat", "nr_throttled", 1}, source{"cpu.stat", "nr_throttled", 1}}
+	cpuTime      = quantity{cpuacct, source{"cpuacct.usage", "", 1}, source{"cpu.stat", "usage_usec", int64(time.Microsecond)}}
+)
+
+// A gauge is a source held open. It reads 0 where the kernel does not tell, and once closed.
+type gauge struct {
+	source
+	open *os.File
+}
+
+func (g group) gauge(q quantity) gauge {
+	f, ok := g.with(q.controller)
+	s := q.v1
+	if len(g) > 0 && g[0].V2 {
+		f, ok, s = g[0], true, q.v2 // a missing controller has no file
+	}
+	if !ok {
+		return gauge{}
+	}
+	fd, err := f.open(s.file, unix.O_RDONLY)
+	if err != nil {
+		return gauge{}
+	}
+	return gauge{s, os.NewFile(uintptr(fd), s.file)}
+}
+
+func (g gauge) read() int64 {
+	var buffer [1024]byte
+	n, _ := g.open.ReadAt(buffer[:], 0)
+	previous := ""
+	for field := range strings.FieldsSeq(string(buffer[:n])) {
+		if previous == g.key {
+			value, _ := strconv.ParseInt(field, 10, 64)
+			return value * g.unit
+		}
+		previous = field
+	}
+	return 0
+}
+
+func (g gauge) close() { _ = g.open.Close() } // it was only read
+
+func (g group) read(q quantity) int64 {
+	gauge := g.gauge(q)
+	defer gauge.close()
+	return gauge.read()
+}
+
+// Load reads what the whole sandbox is using, its agent included.
+func (t *Tree) Load() box.Load { return t.top.load() }
+
+// Load reads what the leaf is using.
+func (l *Leaf) Load() box.Load { return l.load() }
+
+func (g group) load() box.Load {
+	return box.Load{CPUTime: time.Duration(g.read(cpuTime)), Memory: g.read(memoryInUse), PIDs: int(g.read(pidsInUse))}
+}
+
+// A meter has the gauges of a leaf, and two of the cgroup that limits it.
+type meter struct {
+	peakMemory, cpuTime, oomKills, refusedForks gauge
+	limiterRefusedForks, limiterThrottles       gauge
+}
+
+// counters only ever rise.
+type counters struct{ cpuTime, oomKills, refusedForks, throttles int64 }
+
+func (l *Leaf) openMeter() *meter {
+	return &meter{
+		l.gauge(peakMemory), l.gauge(cpuTime), l.gauge(oomKills), l.gauge(refusedForks),
+		l.limiter.gauge(refusedForks), l.limiter.gauge(throttles),
+	}
+}
+
+func (m *meter) count() counters {
+	// Kernels differ on whether a refused fork counts where it was tried or where the limit is.
+	return counters{m.cpuTime.read(), m.oomKills.read(), m.refusedForks.read() + m.limiterRefusedForks.read(), m.limiterThrottles.read()}
+}
+
+func (m *meter) close() {
+	for _, gauge := range []gauge{m.peakMemory, m.cpuTime, m.oomKills, m.refusedForks, m.limiterRefusedForks, m.limiterThrottles} {
+		gauge.close()
+	}
+}
+
+// Usage reads what the leaf has used so far.
+func (l *Leaf) Usage() box.Usage {
+	m := l.meter
+	if m == nil {
+		m = l.openMeter()
+		defer m.close()
+	}
+	now := m.count()
+	usage := box.Usage{PeakMemory: m.peakMemory.read(), CPUTime: time.Duration(now.cpuTime - l.before.cpuTime)}
+	switch {
+	case now.oomKills > l.before.oomKills:
+		usage.LimitHit = box.Memory
+	case now.refusedForks > l.before.refusedForks:
+		usage.LimitHit = box.PIDs
+	case now.throttles > l.before.throttles:
+		usage.LimitHit = box.CPU
+	}
+	return usage
+}
