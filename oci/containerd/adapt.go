@@ -41,7 +41,8 @@ func adapt(ctx context.Context, dir string, env []string, owner box.User) error 
 		root.supply("/etc/passwd", "root:x:0:0:root:"+oci.ContainerHome+":/bin/sh\n"),
 		root.supply("/etc/group", "root:x:0:\n"),
 		root.linkPython(env),
-		root.foldProfile(),
+		root.foldProfile("/etc/profile"),
+		root.foldProfile(oci.ContainerHome+"/.profile"),
 	)
 	if err := cmp.Or(errs...); err != nil {
 		return err
@@ -95,18 +96,22 @@ func (r imageRoot) linkPython(env []string) error {
 	return nil
 }
 
-// foldProfile writes the answer to `id -u` into /etc/profile. Debian's asks on every
-// login, only to choose a PATH that is then replaced, and that is half the cost of a command.
-func (r imageRoot) foldProfile() error {
-	const name = "./etc/profile"
-	if info, err := r.Lstat(name); err != nil || !info.Mode().IsRegular() || info.Size() > 1<<20 {
+// foldProfile takes out of a login script the programs that Debian's and Ubuntu's run on every
+// login to no effect, as each costs as much as the shell itself. What the script does stays the same.
+func (r imageRoot) foldProfile(name string) error {
+	if info, err := r.Lstat("." + name); err != nil || !info.Mode().IsRegular() || info.Size() > 1<<20 {
 		return nil //nolint:nilerr // then there is none to fold
 	}
-	profile, err := r.ReadFile(name)
+	profile, err := r.ReadFile("." + name)
 	if err != nil {
 		return err
 	}
-	return r.WriteFile(name, []byte(strings.NewReplacer(`"$(id -u)"`, `"0"`, "\"`id -u`\"", `"0"`).Replace(string(profile))), 0o644)
+	folded := strings.NewReplacer(
+		`"$(id -u)"`, `"0"`,
+		"\"`id -u`\"", `"0"`,
+		"\nmesg n 2> /dev/null || true\n", "\nif [ -t 0 ] || [ -t 1 ]; then mesg n 2> /dev/null || true; fi\n",
+	).Replace(string(profile))
+	return r.WriteFile("."+name, []byte(folded), 0o644)
 }
 
 // remap gives every file to the host id that its owner is mapped to.

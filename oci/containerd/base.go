@@ -18,7 +18,7 @@ import (
 )
 
 // baseVersion is in the name of a base's snapshot. Raise it when [adapt] changes.
-const baseVersion = 1
+const baseVersion = 2
 
 // A base is an image made ready for one owner: the snapshot from which its containers start.
 type base struct {
