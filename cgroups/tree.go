@@ -5,17 +5,16 @@ package cgroups
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
 
 	"langbox/box"
+	"langbox/internal/statedir"
 )
 
 const (
@@ -47,11 +46,7 @@ func treeAt(top group, plan *box.Plan, scope *scope) *Tree {
 
 func newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
 	t := treeAt(top, plan, scope)
-	record, err := json.Marshal(top)
-	if err != nil {
-		return t, err
-	}
-	return t, os.WriteFile(filepath.Join(plan.Dir, recordName), record, 0o600)
+	return t, statedir.WriteJSON(filepath.Join(plan.Dir, recordName), top, false)
 }
 
 // furnish builds the rest, once the agent is in its leaf.

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -160,13 +161,16 @@ var zeroes [4]uint64
 
 func (s *script) resetSignals() {
 	zero := pin(s, &zeroes)
-	for signal := syscall.Signal(1); signal <= lastSignal; signal++ {
+	for signal := syscall.Signal(1); signal <= lastSignal && !defaulted.Load(); signal++ {
 		if signal != unix.SIGKILL && signal != unix.SIGSTOP {
 			s.add("reset signals", unix.SYS_RT_SIGACTION, uintptr(signal), zero, 0, sigsetSize)
 		}
 	}
 	s.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, zero, 0, sigsetSize)
 }
+
+// defaulted spares each child the resetting of what it inherits that way.
+var defaulted atomic.Bool
 
 // DefaultSignals gives every signal of this process its default action,
 // behind the Go runtime's back.
@@ -175,6 +179,7 @@ func DefaultSignals() {
 		// KILL and STOP refuse, and have no other action anyway.
 		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, signal, uintptr(unsafe.Pointer(&zeroes)), 0, sigsetSize, 0, 0)
 	}
+	defaulted.Store(true)
 }
 
 func (s *script) run(namespaces uintptr) (int, error) {
