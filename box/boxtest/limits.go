@@ -54,6 +54,24 @@ var limitCases = []testCase{
 			f.Errorf("a hog used %+v, and an empty command %+v", big, small)
 		}
 	}},
+	{"what one command ran into is not held against the next", limited, func(f *fixture) {
+		f.plan.Limits.MemoryMB, f.plan.Limits.PIDs = 64, 16
+		stopped := func() result {
+			process := f.start(&box.Command{Script: ": > started; sleep 300"})
+			f.awaitFile("started")
+			f.check(process.Stop(0))
+			return f.finish(process)
+		}
+		forks := func() result { return f.run("(for i in $(seq 20); do sleep 0.1 & done) 2>/dev/null; sleep 0.3") }
+		for _, first := range []func() result{func() result { return f.run(hog) }, forks, stopped} {
+			before := first()
+			time.Sleep(50 * time.Millisecond) // lets the sandbox get ready for the next
+			got := f.run("echo $(echo forked)")
+			if hit := got.Usage.LimitHit; got.stdout != "forked" || hit == box.Memory || hit == box.PIDs || got.Usage.PeakMemory > 32<<20 {
+				f.Errorf("after %+v came %+v", before, got)
+			}
+		}
+	}},
 	{"a login profile is inside the limits", limited, func(f *fixture) {
 		f.plan.Limits.MemoryMB = 64
 		f.expect(`cat > ~/.profile <<'END'
