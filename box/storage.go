@@ -13,7 +13,7 @@ const (
 	ByMemory  Bound = "memory"        // a tmpfs
 )
 
-// KeepQuota, as a limit, leaves a folder's quota as it is.
+// KeepQuota is the limit that leaves a folder's quota as it is.
 const KeepQuota = -1
 
 // Quotas has the kernel limit what folders hold. Its methods are safe for concurrent use.

@@ -17,8 +17,14 @@ import (
 // restart its connection is not closed at all: a keeper holds the socket for the next daemon.
 func neverAttachesAgain(r *http.Request) bool { return strings.Contains(r.UserAgent(), " websockets/") }
 
+// A keptSocket has a copy that waits for the next daemon, until it is released.
+type keptSocket struct {
+	*net.TCPConn
+	release func()
+}
+
 // keep returns nil if the socket is not kept.
-func keep(r *runtime.Runtime, process *managed.Process, socket *net.TCPConn) (release func()) {
+func keep(r *runtime.Runtime, process *managed.Process, socket *net.TCPConn) *keptSocket {
 	if r.Keeper == nil || process.Name() == "" {
 		return nil
 	}
@@ -27,7 +33,7 @@ func keep(r *runtime.Runtime, process *managed.Process, socket *net.TCPConn) (re
 		r.Log.Warn("a relay will not outlive a restart", "error", err)
 		return nil
 	}
-	return release
+	return &keptSocket{socket, release}
 }
 
 // ResumeRelay goes on with a relay whose socket was kept. The process is nil if it was not taken over.

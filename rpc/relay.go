@@ -50,16 +50,16 @@ func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		return // Accept has answered
 	}
-	var release func()
+	var kept *keptSocket
 	if socket, ok := r.Context().Value(http.LocalAddrContextKey).(tcpAddr); ok && neverAttachesAgain(r) {
-		release = keep(s.runtime, process, socket.conn)
+		kept = keep(s.runtime, process, socket.conn)
 	}
-	relay(conn, process.Attach, release)()
+	relay(conn, process.Attach, kept)()
 }
 
 // relay attaches a WebSocket to a process, and returns what joins them until either ends.
-// Release is nil or lets go of the copy of its socket that is kept for the next daemon.
-func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error) (*managed.Attachment, error), release func()) (run func()) {
+// Kept may be nil.
+func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error) (*managed.Attachment, error), kept *keptSocket) (run func()) {
 	// Ending the context of a read or write cuts the connection, so it ends only once a close frame has had its chance.
 	uncut, cut := context.WithCancel(context.Background())
 	conn.SetReadLimit(wire.MaxMessage)
@@ -71,14 +71,15 @@ func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error
 		}
 		timer := time.AfterFunc(closePatience, cut)
 		if errors.Is(err, managed.ErrSuspended) {
-			if status = websocket.StatusServiceRestart; release != nil {
-				return // with no word, and with time for a message on its way out
+			if status = websocket.StatusServiceRestart; kept != nil {
+				_ = kept.SetReadDeadline(time.Now()) // what the client says from now on is for the next daemon
+				return                               // with no word, and with time for a message on its way out
 			}
 		}
 		_ = conn.Close(status, reasonFor(err))
 		timer.Reset(0)
-		if release != nil {
-			release()
+		if kept != nil {
+			kept.release()
 		}
 	}
 }

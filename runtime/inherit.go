@@ -146,7 +146,7 @@ func (p *Principal) resume(ctx context.Context, dir string, record *sessionRecor
 	}
 	backend := r.Backends[i]
 	spec, err := record.Spec.spec(backend.Family())
-	if err := cmp.Or(err, checkCeiling(r.Operator, &spec), p.mayUse(spec.Backend), r.checkHost(backend), vetSources(&spec, p.host(p.Config()))); err != nil {
+	if err := cmp.Or(err, record.allowed(r.Operator, &spec), p.mayUse(spec.Backend), r.checkHost(backend), vetSources(&spec, p.host(p.Config()))); err != nil {
 		return err
 	}
 	p.mu.Lock()
@@ -163,6 +163,27 @@ func (p *Principal) resume(ctx context.Context, dir string, record *sessionRecor
 	p.work.Go(func() { s.live(func() error { return s.reattach(ctx, record.Processes) }) })
 	defer s.release(true)
 	return s.awaitReady(ctx)
+}
+
+// openings returns what of the host the operator's file lets a new session have.
+func openings(operator *config.Operator, spec *box.Spec) (network bool, paths []string) {
+	if spec.Backend == box.Nsjail {
+		paths = operator.Jail.ReadOnlyPaths
+	}
+	return hasScratch(spec.Backend) && spec.Network == box.NetworkOn && operator.Network.Mode == config.NetworkHost, paths
+}
+
+// allowed refuses a session that has more than the operator's file would give it now.
+func (r *sessionRecord) allowed(operator *config.Operator, spec *box.Spec) error {
+	network, paths := openings(operator, spec)
+	errs := []error{checkCeiling(operator, spec), onlyIf(r.Room.HostNetwork && !network, errors.New("network.mode is no longer host"))}
+	for _, path := range r.Room.HostPaths {
+		errs = append(errs, onlyIf(!slices.Contains(paths, path), fmt.Errorf("jail.read_only_paths no longer has %q", path)))
+	}
+	for _, process := range r.Processes {
+		errs = append(errs, onlyIf(process.State.Running, checkCeiling(operator, &box.Spec{Limits: box.Limits(process.Budget)})))
+	}
+	return cmp.Or(errs...)
 }
 
 // reattach is to an inherited session what make is to a new one.
@@ -191,6 +212,9 @@ func (s *session) reattach(ctx context.Context, processes []processRecord) (err 
 	var found map[string]box.Process
 	if s.sandbox, found, err = backend.Resume(ctx, s.plan(box.Limits(s.room.Limits)), budgets); err != nil {
 		return err
+	}
+	if bool(p.runtime.Operator.RequireLimits) && !s.sandbox.Enforced().Memory {
+		return errors.New("it has no limits, and require_limits is set")
 	}
 	p.runtime.State.Keep(s.dir)
 	p.mu.Lock()

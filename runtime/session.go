@@ -60,6 +60,10 @@ type room struct {
 	Metered  bool         `json:"metered"` // we check the workspace's size around each command
 	Mounts   string       `json:"mounts"`  // their fingerprint, or "" if one is missing
 	Bounds   Bounds       `json:"bounds"`
+
+	// What the operator's file gave it.
+	HostNetwork bool     `json:"host_network,omitempty"`
+	HostPaths   []string `json:"host_paths,omitempty"`
 }
 
 // SessionInfo describes a session.
@@ -148,6 +152,7 @@ func (s *session) make(c *config.Box) (err error) {
 	}
 	plan := s.plan(s.budget(c, 0))
 	s.room.Limits = limitsRecord(plan.Limits)
+	s.room.HostNetwork, s.room.HostPaths = openings(p.runtime.Operator, &s.spec)
 	defer func() {
 		for _, bind := range plan.Binds {
 			_ = bind.Source.Close()

@@ -230,6 +230,30 @@ func TestABadRecordCostsOnlyItsOwnSession(t *testing.T) {
 	}
 }
 
+func TestATighterOperatorsFileEndsWhatHasMore(t *testing.T) {
+	tools := t.TempDir()
+	for name, c := range map[string]struct {
+		before, after string
+		spec          fields
+	}{
+		"the host's network": {"network: {mode: host}", "network: {mode: filtered}", online},
+		"a host path":        {"jail: {read_only_paths: [" + tools + "]}", "", nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			d := startDaemon(t, setting{engine: "builtin", operator: c.before})
+			sandbox := d.create(c.spec)
+			d.kill()
+			d = startDaemon(t, d.setting)
+			expect.Equal(t, "the sandbox under the same file", d.create(c.spec), sandbox)
+			d.kill()
+			d.operator = c.after
+			d = startDaemon(t, d.setting)
+			expect.Equal(t, "the sessions taken over", d.status().Sessions, 0)
+			expect.Eventually(t, "its cgroups are gone", func() bool { return len(cgroupsOf(t, sandbox)) == 0 })
+		})
+	}
+}
+
 func TestADaemonThatCannotStartLeavesTheSessionsAlone(t *testing.T) {
 	const port = "54100"
 	d := launchDaemon(t, setting{engine: "builtin"}, "--ws-control-port", port)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"os"
@@ -69,6 +70,7 @@ func Serve(policy *Policy, sockets fds.List, log *slog.Logger) (*Gateway, error)
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	g := &Gateway{policy: policy, log: log, logLimit: rate.NewLimiter(logsPerSecond, logBurst), stop: stop}
+	g.book.serial = rand.Uint32() // or after a takeover, a cached stand-in would mean another name
 	g.pace = rate.NewLimiter(requestsPerSecond, requestsPerSecond)
 	g.work.Go(func() { g.acceptAll(ctx, listener) })
 	g.work.Go(func() { g.answerDatagrams(ctx, queries) })
