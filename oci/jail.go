@@ -49,6 +49,7 @@ func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
 	spec.Process.Env = []string{
 		joinPath(append(append([]string(nil), userland.Path...), systemPath)...),
 		"HOME=" + JailHome, "USER=" + JailUser, "LOGNAME=" + JailUser, "LANG=C.UTF-8",
+		"PYTHONUNBUFFERED=1", // as in the Python runtime's jail: what a script has printed survives its timeout
 	}
 	spec.Linux.UIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.UID), Size: 1}}
 	spec.Linux.GIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.GID), Size: 1}}

@@ -41,7 +41,7 @@ type mount struct {
 type mounts []mount
 
 func openMounts(plan *box.Plan) (opened mounts, err error) {
-	dir := filepath.Join(plan.Dir, "artifacts")
+	dir := filepath.Join(plan.Dir, box.ArtifactsDir)
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
-	"strings"
 
 	"langbox/box"
 	"langbox/internal/config"
@@ -23,12 +22,12 @@ var sessionActions = map[string]action{
 	"box_shutdown":                host(call.shutdown),
 
 	"box_status":                tenant(call.status),
-	"box_exec":                  admitted(tenant(call.exec)),
-	"box_create_session":        admitted(tenant(call.createSession)),
+	"box_exec":                  accounted(call.exec, call.refuseExec),
+	"box_create_session":        accounted(call.createSession, call.refuseSession),
 	"box_get_session":           admitted(tenant(call.getSession)),
 	"box_get_sessions":          admitted(tenant(call.getSessions)),
 	"box_delete_session":        admitted(tenant(call.deleteSession)),
-	"box_start_managed_process": admitted(tenant(call.startProcess)),
+	"box_start_managed_process": accounted(call.startProcess, call.refuseProcess),
 	"box_get_managed_process":   admitted(tenant(call.getProcess)),
 	"box_stop_managed_process":  admitted(tenant(call.stopProcess)),
 }
@@ -87,24 +86,33 @@ func (c call) order(ctx context.Context, in *specRequest) (*runtime.Order, error
 func (c call) exec(ctx context.Context, in *specRequest) (*execReply, error) {
 	o, err := c.order(ctx, in)
 	if err != nil {
+		c.refuseExec(in, err)
 		return nil, err
 	}
-	cmd := &box.Command{Script: strings.TrimSpace(in.Cmd), Dir: o.Workdir, Env: in.Env}
-	result, err := c.workspace.Exec(ctx, o.Session, o.Spec, cmd, o.TimeoutSec)
+	result, err := c.workspace.Exec(ctx, o.Session, o.Spec, in.command(), o.TimeoutSec)
 	if err != nil {
 		return nil, err
 	}
 	return newExecReply(o.Session, result), nil
 }
 
+func (c call) refuseExec(in *specRequest, why error) {
+	if scope, err := scopeOf(&c.context); err == nil {
+		c.principal.RefuseCommand(scope, string(in.SessionID), in.command(), why)
+	}
+}
+
 func (c call) createSession(ctx context.Context, in *specRequest) (*sessionReply, error) {
 	o, err := c.order(ctx, in)
 	if err != nil {
+		c.refuseSession(in, err)
 		return nil, err
 	}
 	info, err := c.workspace.Create(ctx, o.Session, o.Spec)
 	return c.newSessionReply(info), err
 }
+
+func (c call) refuseSession(_ *specRequest, why error) { c.runtime.CountRefusal(why) }
 
 type sessionRequest struct {
 	SessionID loose.String `json:"session_id"`
@@ -149,16 +157,26 @@ type startRequest struct {
 	} `json:"spec"`
 }
 
+func (r *startRequest) spec() *runtime.ProcessSpec {
+	return &runtime.ProcessSpec{
+		ID:       string(cmp.Or(r.Spec.ProcessID, defaultProcess)),
+		Command:  string(r.Spec.Command),
+		Args:     r.Spec.Args,
+		Env:      r.Spec.Env,
+		Dir:      string(cmp.Or(r.Spec.Cwd, box.WorkspacePath)),
+		MemoryMB: int(r.Spec.MemoryMB),
+	}
+}
+
 func (c call) startProcess(ctx context.Context, in *startRequest) (*processReply, error) {
-	info, err := c.workspace.StartProcess(ctx, string(in.SessionID), &runtime.ProcessSpec{
-		ID:       string(cmp.Or(in.Spec.ProcessID, defaultProcess)),
-		Command:  string(in.Spec.Command),
-		Args:     in.Spec.Args,
-		Env:      in.Spec.Env,
-		Dir:      string(cmp.Or(in.Spec.Cwd, box.WorkspacePath)),
-		MemoryMB: int(in.Spec.MemoryMB),
-	})
+	info, err := c.workspace.StartProcess(ctx, string(in.SessionID), in.spec())
 	return newProcessReply(info), err
+}
+
+func (c call) refuseProcess(in *startRequest, why error) {
+	if scope, err := scopeOf(&c.context); err == nil {
+		c.principal.RefuseProcess(scope, string(in.SessionID), in.spec(), why)
+	}
 }
 
 type processRequest struct {

@@ -28,6 +28,28 @@ func admitted(a action) action {
 	}}
 }
 
+// accounted is [admitted] for an action whose refusals the operator is told of.
+// It passes the generation fence itself, so as to see those too.
+func accounted[In, Out any](method func(call, context.Context, *In) (Out, error), refused func(call, *In, error)) action {
+	run := tenant(method).run
+	return action{false, func(ctx context.Context, c call, data []byte) (any, error) {
+		if !c.hasContext() {
+			return nil, box.ErrForbidden.Errorf("the action needs a workspace context")
+		}
+		err := c.enter(ctx)
+		if err == nil {
+			err = c.workspace.Admit(ctx)
+		}
+		if err == nil {
+			return run(ctx, c, data)
+		}
+		in := new(In)
+		_ = loose.Decode(data, in) // it is refused in any case: what can be read of it goes on record
+		refused(c, in, err)
+		return nil, err
+	}}
+}
+
 type entitlement struct {
 	Instance  loose.String `json:"instance_uuid,omitempty"`
 	Workspace loose.String `json:"workspace_uuid"`

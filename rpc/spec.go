@@ -3,24 +3,16 @@ package rpc
 import (
 	"cmp"
 	"encoding/json"
-	"net/url"
 	"slices"
 	"strings"
-	"unicode"
-	"unicode/utf8"
 
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/loose"
+	"langbox/runtime/skills"
 )
 
 const defaultTimeoutSec = 30
-
-func isSkillName(name string) bool {
-	return utf8.RuneCountInString(name) <= 64 && !strings.ContainsFunc(name, func(r rune) bool {
-		return !unicode.IsLetter(r) && !unicode.IsNumber(r) && r != '-' && r != '_'
-	})
-}
 
 // A specRequest is the data of box_exec and box_create_session.
 type specRequest struct {
@@ -76,25 +68,14 @@ func (m *mountRequest) addTo(spec *box.Spec) error {
 	return nil
 }
 
-type accountRequest struct {
-	APIKey     loose.String `json:"api_key"`
-	APIURL     loose.String `json:"api_url"`
-	SandboxURL loose.String `json:"sandbox_url"`
-	Template   loose.String `json:"template"`
-}
+type accountRequest struct{ config.E2B }
 
-// account never repeats a value in its error.
+// account is zero for a null.
 func (r *accountRequest) account() (box.Account, error) {
 	if r == nil {
 		return box.Account{}, nil
 	}
-	for _, address := range []loose.String{r.APIURL, r.SandboxURL} {
-		u, err := url.Parse(string(address))
-		if address != "" && (err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Host == "" || u.User != nil || strings.ContainsAny(string(address), "?#")) {
-			return box.Account{}, box.ErrInvalid.Errorf("e2b_config: api_url and sandbox_url must be HTTP(S) URLs with no credentials, query or fragment")
-		}
-	}
-	return box.Account{APIKey: string(r.APIKey), APIURL: string(r.APIURL), SandboxURL: string(r.SandboxURL), Template: string(cmp.Or(r.Template, "base"))}, nil
+	return r.SessionAccount()
 }
 
 // optional returns a field that is null, or from 1 to high. Null is 0.
@@ -150,6 +131,10 @@ func (r *specRequest) setDefaults() {
 
 func (r *specRequest) workdir() string { return string(cmp.Or(r.Workdir, r.MountPath)) }
 
+func (r *specRequest) command() *box.Command {
+	return &box.Command{Script: strings.TrimSpace(r.Cmd), Dir: r.workdir(), Env: r.Env}
+}
+
 func (r *specRequest) spec() (spec *box.Spec, err error) {
 	spec = &box.Spec{
 		Image:            string(r.Image),
@@ -170,7 +155,7 @@ func (r *specRequest) spec() (spec *box.Spec, err error) {
 			return nil, box.ErrInvalid.Errorf("backend must be null, docker, podman, nsjail, host or e2b")
 		}
 	}
-	if !isSkillName(string(r.SkillName)) {
+	if !skills.IsWord(string(r.SkillName)) {
 		return nil, box.ErrInvalid.Errorf("skill_name must be at most 64 letters, digits, - or _")
 	}
 	return spec, cmp.Or(r.addLaterFields(spec), spec.Validate(), box.CheckRange("timeout_sec", int(r.TimeoutSec), 1, config.MaxTimeoutSec))

@@ -103,12 +103,20 @@ func (c *connection) chunkSize() int {
 	return smallChunk
 }
 
+// A sizeLimit is the most that an upload may have, and what a refusal calls that.
+type sizeLimit struct {
+	bytes int64
+	name  string
+}
+
 func (c call) fileChunk(ctx context.Context, in *chunkRequest) (none, error) {
 	part, err := in.chunk(c.context, c.chunkSize())
-	limit := int64(c.principal.Config().Limits.MaxRPCFileBytes)
+	limit := sizeLimit{int64(c.principal.Config().Limits.MaxRPCFileBytes), "limits.max_rpc_file_bytes"}
 	if err == nil && c.hasContext() && checkTransferKey(in.Key) == nil {
-		// Only the action that names it will tell an attachment from an artifact.
-		limit = max(limit, artifacts.MaxArchiveBytes)
+		if limit.bytes < artifacts.MaxArchiveBytes {
+			// Only the action that names it will tell an attachment from an artifact.
+			limit = sizeLimit{artifacts.MaxArchiveBytes, "the fixed limit on an artifact's zip"}
+		}
 		if err = c.enter(ctx); err == nil {
 			err = c.workspace.Admit(ctx)
 		}
@@ -128,7 +136,7 @@ func (c call) takeUpload(name string) (*upload, error) {
 }
 
 // add appends a chunk. One that fails costs its whole upload.
-func (u *uploads) add(c chunk, maxSize int64, create func() (*os.File, error)) (err error) {
+func (u *uploads) add(c chunk, limit sizeLimit, create func() (*os.File, error)) (err error) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	defer func() {
@@ -151,8 +159,8 @@ func (u *uploads) add(c chunk, maxSize int64, create func() (*os.File, error)) (
 	switch {
 	case to == nil || c.index != to.have || c.amount != to.want:
 		return box.ErrInvalid.Errorf("chunk %d of %d is out of order; send the file again from chunk 0", c.index, c.amount)
-	case to.size+int64(len(c.data)) > maxSize:
-		return box.ErrInvalid.Errorf("the file exceeds %d bytes (limits.max_rpc_file_bytes)", maxSize)
+	case to.size+int64(len(c.data)) > limit.bytes:
+		return box.ErrInvalid.Errorf("the file exceeds %d bytes (%s)", limit.bytes, limit.name)
 	case held > maxConnectionBytes || !uploadSpace.TryAcquire(cost):
 		return box.ErrCapacity.Errorf("uploads may take %d bytes on a connection, and %d in all", maxConnectionBytes, maxDaemonBytes)
 	}

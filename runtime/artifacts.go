@@ -1,7 +1,6 @@
 package runtime
 
 import (
-	"cmp"
 	"context"
 	"io"
 	"os"
@@ -9,6 +8,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/config"
 	"langbox/internal/hostfs"
 	"langbox/runtime/artifacts"
 )
@@ -80,16 +80,20 @@ func (w *Workspace) pinArtifact(ctx context.Context, a box.Artifact) (*artifacts
 	if a.HostPath == "" {
 		return nil, box.ErrNotPrepared.Errorf("the artifact %s has not been prepared", a.Digest)
 	}
-	host := p.host(p.Config())
-	m, err := readManifest(host, a)
+	c := p.Config()
+	host := p.host(c)
+	m, err := w.readManifest(c, a)
 	if err != nil {
 		return nil, err
 	}
-	root, _, err := host.OpenRoot(a.HostPath, false)
+	root, resolved, err := host.OpenRoot(a.HostPath, false)
 	if err != nil {
 		return nil, box.ErrInvalid.Errorf("extra_mounts: host_path %w", err)
 	}
 	defer root.Close()
+	if err := w.checkLent(c, resolved); err != nil { // again, now that it is pinned
+		return nil, err
+	}
 	return p.artifacts.Add(ctx, tenant, m, func(name string) (file io.ReadCloser, err error) {
 		err = hostfs.As(host.User, func() error {
 			file, err = hostfs.OpenRegular(root, name)
@@ -99,13 +103,17 @@ func (w *Workspace) pinArtifact(ctx context.Context, a box.Artifact) (*artifacts
 	}, p.artifactLimits())
 }
 
-func readManifest(host *hostfs.Host, a box.Artifact) (*artifacts.Manifest, error) {
-	var text []byte
+func (w *Workspace) readManifest(c *config.Box, a box.Artifact) (*artifacts.Manifest, error) {
+	host, name := w.principal.host(c), filepath.Base(a.ManifestPath)
 	dir, err := host.Open(filepath.Dir(a.ManifestPath), false)
-	if err == nil {
-		text, err = host.ReadFile(dir, filepath.Base(a.ManifestPath), artifacts.MaxManifest+1)
-		err = cmp.Or(err, dir.Close())
+	if err != nil {
+		return nil, box.ErrInvalid.Errorf("extra_mounts: manifest_path: %w", err)
 	}
+	defer dir.Close()
+	if err := w.checkLent(c, filepath.Join(dir.Name(), name)); err != nil {
+		return nil, err
+	}
+	text, err := host.ReadFile(dir, name, artifacts.MaxManifest+1)
 	if err != nil {
 		return nil, box.ErrInvalid.Errorf("extra_mounts: manifest_path: %w", err)
 	}

@@ -102,6 +102,16 @@ func (e *ending) account() {
 	}
 }
 
+// RefuseCommand accounts for a command that was turned away before it reached [Workspace.Exec].
+func (p *Principal) RefuseCommand(scope Scope, sessionID string, cmd *box.Command, why error) {
+	(&ending{workspace: &Workspace{principal: p, scope: scope}, sessionID: sessionID, command: cmd, err: why}).account()
+}
+
+// RefuseProcess accounts for a managed process that was turned away before it reached [Workspace.StartProcess].
+func (p *Principal) RefuseProcess(scope Scope, sessionID string, spec *ProcessSpec, why error) {
+	(&ending{workspace: &Workspace{principal: p, scope: scope}, sessionID: sessionID, processID: spec.ID, command: spec.command(), err: why}).account()
+}
+
 func clip(text string, size int) string { return text[:min(len(text), size)] }
 
 // commandText is a script, or the words of a [box.Program].

@@ -217,3 +217,15 @@ func (s *session) meter(ctx context.Context) error {
 	}
 	return err
 }
+
+// TempFile returns a file in the state folder that has no name, and so cannot outlive the daemon.
+func (p *Principal) TempFile() (*os.File, error) {
+	file, err := os.CreateTemp(p.runtime.State.Dir, "upload")
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Remove(file.Name()); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"path"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"langbox/box"
@@ -113,12 +112,22 @@ func (w *Workspace) armExpiry() {
 	w.expiry = time.AfterFunc(time.Until(w.record.Grant.Expires), func() {
 		w.principal.mu.Lock()
 		defer w.principal.mu.Unlock()
-		if err := w.admitted(); err != nil {
-			w.evict(err)
-		} else if w.ctx.Err() == nil {
+		if w.ctx.Err() == nil && time.Now().Before(w.record.Grant.Expires) {
 			w.armExpiry() // the wall clock has been set back
 		}
+		if err := w.admitted(); err != nil {
+			w.evict(err)
+		}
 	})
+}
+
+// armExpiries is called with the lock held, as managed mode is turned on.
+func (p *Principal) armExpiries() {
+	for _, w := range p.workspaces {
+		if w.record.Grant.Revision > 0 {
+			w.armExpiry()
+		}
+	}
 }
 
 // admitted reports, with the lock held, whether the workspace may use a session at this moment.
@@ -173,8 +182,6 @@ func (w *Workspace) Impose(ctx context.Context, o *Order) error {
 		return refuse("network must be off")
 	case len(asked.ExtraMounts) > 0 && !asked.FixedMounts:
 		return refuse("extra_mounts must be empty")
-	case !mayLend(c, asked):
-		return refuse("an extra mount must be read-only, from under local.allowed_mount_roots, and below " + box.WorkspacePath)
 	case asked.Workspace.MountPath != box.WorkspacePath:
 		return refuse("mount_path must be " + box.WorkspacePath)
 	case !box.Within(path.Clean(o.Workdir), box.WorkspacePath):
@@ -182,8 +189,12 @@ func (w *Workspace) Impose(ctx context.Context, o *Order) error {
 	case asked.Workspace.HostPath != "" && hostfs.ResolveSetting(asked.Workspace.HostPath) != dir:
 		return refuse("host_path must be the workspace's own folder")
 	}
+	mounts, err := w.lend(c, asked)
+	if err != nil {
+		return err
+	}
 	spec := c.Admission.Spec()
-	spec.ExtraMounts, spec.Artifacts, spec.FixedMounts = asked.ExtraMounts, asked.Artifacts, asked.FixedMounts
+	spec.ExtraMounts, spec.Artifacts, spec.FixedMounts = mounts, asked.Artifacts, asked.FixedMounts
 	spec.Generation, spec.IdleTTLSec = asked.Generation, asked.IdleTTLSec
 	if spec.Workspace.HostPath = dir; c.NetworkMode {
 		spec.Workspace.HostPath = asked.Workspace.HostPath
@@ -199,15 +210,6 @@ func (w *Workspace) Impose(ctx context.Context, o *Order) error {
 	return nil
 }
 
-// mayLend reports whether a tenant may have the spec's extra mounts.
-func mayLend(c *config.Box, spec *box.Spec) bool {
-	return !slices.ContainsFunc(spec.ExtraMounts, func(m box.Mount) bool {
-		return m.Mode != box.ReadOnly || !underMountRoots(c, m.HostPath) || !box.Within(path.Clean(m.MountPath), box.WorkspacePath)
-	}) && !slices.ContainsFunc(spec.Artifacts, func(a box.Artifact) bool {
-		return a.HostPath != "" && (!underMountRoots(c, a.HostPath) || !underMountRoots(c, a.ManifestPath))
-	})
-}
-
 // checkName refuses, in managed mode, any session's id but the one. It is called with the lock held.
 func (w *Workspace) checkName(id string) error {
 	if w.principal.config.Admission.Required && id != config.ManagedSession {
@@ -216,6 +218,9 @@ func (w *Workspace) checkName(id string) error {
 	return nil
 }
 
+// tenantsDir, in the default workspace and in the skills' root, has a folder for each tenant.
+const tenantsDir = "tenants"
+
 func (w *Workspace) tenantDir(c *config.Box) string {
-	return filepath.Join(c.DefaultWorkspace, "tenants", w.scope.Namespace())
+	return filepath.Join(c.DefaultWorkspace, tenantsDir, w.scope.Namespace())
 }

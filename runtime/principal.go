@@ -123,6 +123,9 @@ func (p *Principal) Configure(update config.Sections) error {
 		p.evictAll(box.ErrNotAdmitted.Errorf("the policy of managed mode changed"))
 	}
 	p.sections, p.config, p.configErr, p.inherited = sections, parsed, nil, false
+	if parsed.Admission.Required && !old.Admission.Required {
+		p.armExpiries()
+	}
 	p.save()
 	p.trimCompleted()
 	if p.ctx.Err() == nil {

@@ -15,6 +15,7 @@ import (
 	"langbox/internal/config"
 	"langbox/internal/hostfs"
 	"langbox/internal/statedir"
+	"langbox/runtime/admission"
 )
 
 // proofLife is how long a proof of every check stands. Running a jail into
@@ -67,6 +68,31 @@ func (pr *proof) of(ctx context.Context, p *Principal, c *config.Box, backend bo
 		*pr = proof{p.prove(ctx, c, backend), subject, time.Now()}
 	}
 	return pr.findings
+}
+
+// proveCaps has a tenant of its own ask for too much, in a grant and then under a good one.
+// Its principal is a stand-in with the same config, so that the client's is left with no trace of it.
+func proveCaps(ctx context.Context, r *Runtime, c *config.Box) Findings {
+	now, policy := time.Now(), c.Admission.Policy
+	grant := func(sessions, processes int) (admission.Record, error) {
+		g := admission.Grant{Generation: 1, Revision: 1, Expires: now.Add(time.Second), MaxSessions: sessions, MaxProcesses: processes}
+		record, _, err := admission.Record{}.With(g, policy, g.Generation, now)
+		return record, err
+	}
+	refused := func(what string, err error) error {
+		class := box.ClassOf(err)
+		return onlyIf(class != box.ErrNotAdmitted && class != box.ErrNotReady, fmt.Errorf("%s was not refused", what))
+	}
+	w := &Workspace{principal: &Principal{runtime: r, config: c}, scope: Scope{Generation: 1}, ctx: context.WithoutCancel(ctx)}
+	w.record, _ = grant(int(policy.MaxSessions), 0) // without it, all below is refused anyway
+	_, twoSessions := grant(2, 0)
+	_, oneProcess := grant(0, 1)
+	process := &ProcessSpec{ID: "probe", Command: "true", Dir: box.WorkspacePath}
+	_, started := w.startProcess(ctx, config.ManagedSession, process, process.command())
+	return Findings{
+		checkSessionCap: cmp.Or(refused("a grant of two sessions", twoSessions), refused("a second session", w.admits("second", new(policy.Spec())))),
+		checkProcessCap: cmp.Or(refused("a grant of a managed process", oneProcess), refused("a managed process", started)),
+	}
 }
 
 // A trial is one run of the probe's jail.
@@ -124,7 +150,7 @@ func (t *trial) run(ctx context.Context, p *Principal, c *config.Box, backend bo
 			break
 		}
 		// The name is fixed, so that what a crash leaves is cleared by the next probe.
-		name := filepath.Join(root, "tenants", ".langbox-probe-"+r.State.StateID+"-"+target[1:])
+		name := filepath.Join(root, tenantsDir, ".langbox-probe-"+r.State.StateID+"-"+target[1:])
 		if err := r.Storage.discard(p.host(c), name); err != nil {
 			return err
 		}
@@ -146,7 +172,7 @@ func (t *trial) run(ctx context.Context, p *Principal, c *config.Box, backend bo
 		t.plan.Binds, t.missing[box.WorkspacePath] = []box.Bind{{Source: dir, Target: box.WorkspacePath}}, quota.Missing
 	}
 	t.plan.Scratch = r.Storage.scratch(t.plan, min(int(r.Operator.Storage.ScratchMB), probeQuotaMB))
-	return t.runScript(ctx, backend, r.State.Root, hostfs.ResolveSetting(c.DefaultWorkspace)+"/tenants")
+	return t.runScript(ctx, backend, r.State.Root, filepath.Join(hostfs.ResolveSetting(c.DefaultWorkspace), tenantsDir))
 }
 
 func (t *trial) runScript(ctx context.Context, backend box.Backend, hidden ...string) (err error) {

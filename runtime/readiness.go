@@ -139,9 +139,8 @@ func (p *Principal) examine(c *config.Box) *Readiness {
 		checkRequiredBackend: onlyIf(r.Choice.Backend == nil || r.Choice.Backend.Family() != box.Nsjail, errors.New("box.backend must be nsjail")),
 		checkWorkspaceMount:  p.makeDefaultWorkspace(c),
 		checkBackend:         r.Choice.Err,
-		checkSessionCap:      nil, // no policy that parses allows more than one session,
-		checkProcessCap:      nil, // or any managed process
 	}
+	maps.Copy(r.Findings, proveCaps(ctx, p.runtime, c))
 	untried := onlyIf(r.Err() != nil, errors.New("not tried"))
 	for _, check := range slices.Concat(isolationChecks, storageChecks) {
 		r.Findings[check] = untried

@@ -3,9 +3,7 @@ package runtime
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 
 	"langbox/box"
@@ -14,7 +12,7 @@ import (
 
 // skillsDir is the tenant root: the folder of the workspace's skills, in every generation.
 func (w *Workspace) skillsDir() string {
-	return filepath.Join(w.principal.Config().SkillsRoot, "tenants", w.scope.Namespace())
+	return filepath.Join(w.principal.Config().SkillsRoot, tenantsDir, w.scope.Namespace())
 }
 
 // openSkills is the one way to the tenant root.
@@ -72,16 +70,4 @@ func (w *Workspace) skillRoot(ctx context.Context, name string) (packageRoot str
 		return nil
 	})
 	return packageRoot, err
-}
-
-// TempFile returns a file in the state folder that has no name, and so cannot outlive the daemon.
-func (p *Principal) TempFile() (*os.File, error) {
-	file, err := os.CreateTemp(p.runtime.State.Dir, "upload")
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Remove(file.Name()); err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return file, nil
 }

@@ -79,7 +79,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 			&cli.StringFlag{Name: "state-dir", Usage: "`FOLDER` for langbox's own files", Sources: cli.EnvVars("LANGBOX_STATE_DIR"), DefaultText: "/var/lib/langbox, or ~/.local/state/langbox"},
 			&cli.StringFlag{Name: "operator-config", Usage: "the operator's `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: config.OperatorPath},
 			&cli.StringFlag{Name: "socket", Usage: "`PATH` of the service's socket; serve makes one only if it is named", Sources: cli.EnvVars("LANGBOX_SOCKET"), DefaultText: "the user's, or " + service.SystemSocket},
-			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve, else warn"},
+			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve and stdio, error for doctor, else warn"},
 		},
 		Commands: slices.Concat([]*cli.Command{
 			serveCommand(), stdioCommand(), runCommand(), psCommand(), killCommand(), sweepCommand(), langbotCommand(), doctorCommand(), versionCommand(), manualCommand(),

@@ -34,7 +34,7 @@ func runCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "backend", Usage: "local, docker, nsjail, host or e2b", DefaultText: "the config's, or local"},
 			&cli.StringFlag{Name: "profile", Usage: "default, offline, offline_readonly, network_basic or network_extended", DefaultText: "the config's, or default"},
-			&cli.StringFlag{Name: "image", Usage: "for containerd", DefaultText: "the config's, or " + box.DefaultImage},
+			&cli.StringFlag{Name: "image", Usage: "the image for containerd, or the template for E2B", DefaultText: "the config's, or " + box.DefaultImage},
 			&cli.StringFlag{Name: "workspace", Usage: "`FOLDER` to mount at /workspace", DefaultText: "scratch space"},
 			&cli.DurationFlag{Name: "timeout", Usage: "end the command after this long, such as 30s", DefaultText: "none"},
 			configFlag(),

@@ -18,6 +18,8 @@ const ManagedSession = "global"
 type Admission struct {
 	Policy
 	Err error // if set, managed mode is on and cannot be ready
+
+	latched bool // an earlier section, with no mistake in it, had turned managed mode on
 }
 
 // A Policy is what every tenant is held to in managed mode.
@@ -58,14 +60,16 @@ func parseAdmission(section json.RawMessage) Admission {
 func closedAdmission(why error) Admission {
 	policy := defaultPolicy()
 	policy.Required = true
-	return Admission{policy, why}
+	return Admission{Policy: policy, Err: why}
 }
 
 // After returns the section as it applies to a client that had previous before.
 func (a Admission) After(previous Admission) Admission {
-	if previous.Required && !a.Required {
-		return closedAdmission(errors.New("admission: once managed mode is on, only a restart turns it off"))
+	latched := previous.latched || bool(previous.Required) && previous.Err == nil
+	if latched && !bool(a.Required) {
+		a = closedAdmission(errors.New("admission: once managed mode is on, only a restart turns it off: systemctl restart langbox"))
 	}
+	a.latched = latched
 	return a
 }
 

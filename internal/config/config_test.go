@@ -125,3 +125,20 @@ func TestOperatorsFile(t *testing.T) {
 	_, err = LoadOperator(filepath.Join(t.TempDir(), "absent.yaml"))
 	expect.Mentions(t, err, "no such file")
 }
+
+func TestOnlyAGoodSectionLatchesManagedMode(t *testing.T) {
+	const on, off, typo = `{"required": true}`, `{"required": false}`, `{"required": false, "max_sesions": 1}`
+	after := func(sections ...string) (a Admission) {
+		for _, section := range sections {
+			a = parseAdmission([]byte(section)).After(a)
+		}
+		return a
+	}
+	expect.Mentions(t, after(typo).Err, "max_sesions")
+	expect.Equal(t, "a corrected section", after(typo, typo, off), Admission{Policy: defaultPolicy()})
+	for _, a := range []Admission{after(on, off), after(on, off, off), after(on, typo, off), after(typo, on, on, off)} {
+		expect.Equal(t, "required", bool(a.Required), true)
+		expect.Mentions(t, a.Err, "systemctl restart langbox")
+	}
+	expect.NoError(t, after(on, off, on).Err)
+}

@@ -14,10 +14,11 @@ import (
 
 const (
 	hostedDomain  = "e2b.app"
+	baseTemplate  = "base"
 	maxE2BSetting = 2048
 )
 
-// E2B is the `e2b` part of the `box` section.
+// E2B is the `e2b` part of the `box` section, or a session's `e2b_config`.
 type E2B struct {
 	APIKey     loose.String `json:"api_key"`
 	APIURL     loose.String `json:"api_url"`
@@ -30,6 +31,18 @@ func (e *E2B) check() error { return checkLengths(e.account()) }
 
 func (e *E2B) account() box.Account {
 	return box.Account{APIKey: string(e.APIKey), APIURL: string(e.APIURL), SandboxURL: string(e.SandboxURL), Template: string(e.Template)}
+}
+
+// SessionAccount reads the settings as a session's `e2b_config`, where an address must be a whole URL. No error repeats one.
+func (e *E2B) SessionAccount() (box.Account, error) {
+	account := e.account()
+	for _, address := range []string{account.APIURL, account.SandboxURL} {
+		if _, err := baseURL(address); address != "" && err != nil {
+			return box.Account{}, box.ErrInvalid.Errorf("e2b_config: api_url and sandbox_url must be HTTP(S) URLs with no credentials, query or fragment")
+		}
+	}
+	account.Template = cmp.Or(account.Template, baseTemplate)
+	return account, nil
 }
 
 func checkLengths(a box.Account) error {
@@ -106,7 +119,7 @@ func complete(s box.Site) (_ box.Site, err error) {
 	if rest, ok := strings.CutPrefix(s.APIURL, "https://api."); ok && s.Domain == "" {
 		s.Domain, _, _ = strings.Cut(rest, "/")
 	}
-	s.Domain, s.Template = strings.ToLower(s.Domain), cmp.Or(s.Template, "base")
+	s.Domain, s.Template = strings.ToLower(s.Domain), cmp.Or(s.Template, baseTemplate)
 	return s, nil
 }
 

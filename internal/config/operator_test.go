@@ -75,3 +75,10 @@ func TestTokenFiles(t *testing.T) {
 	expect.Mentions(t, token(TCP{TokenFile: loose.String(file(t, "\n"))}), "is empty")
 	expect.Mentions(t, token(TCP{TokenFile: loose.String(credentials + "/absent")}), "no such file")
 }
+
+func TestWhatAPasteLeavesIsNamed(t *testing.T) {
+	for text, says := range map[string]string{"audit:\u00a0full\nstorage:\n  images: true\n": "no-break", "```yaml\naudit: full\n```\n": "remove the ```"} {
+		_, err := parseYAML("config.yaml", []byte(text))
+		expect.Mentions(t, err, says)
+	}
+}

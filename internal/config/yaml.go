@@ -59,6 +59,10 @@ func parseYAML(path string, content []byte) (document, error) {
 			return lowerKeys(merged), nil
 		case err != nil && bytes.Contains(content, []byte("\n\t")):
 			return nil, fmt.Errorf("%s: %w (YAML is indented with spaces, and this file has tabs)", path, err)
+		case err != nil && bytes.ContainsAny(content, "\u00a0\u3000"):
+			return nil, fmt.Errorf("%s: %w (this file has no-break or full-width spaces, which YAML does not take for spaces)", path, err)
+		case err != nil && bytes.HasPrefix(content, []byte("```")):
+			return nil, fmt.Errorf("%s: %w (remove the ``` lines around it)", path, err)
 		case err != nil:
 			return nil, fmt.Errorf("%s: %w", path, err)
 		case merged != nil && next != nil:

@@ -158,3 +158,16 @@ func TestAnArchiveMustMatchItsManifest(t *testing.T) {
 		expect.Equal(t, says+": whether a tree is kept", len(left) > 0, err == nil)
 	}
 }
+
+func TestAZipsIndexIsBounded(t *testing.T) {
+	var archive bytes.Buffer
+	w := zip.NewWriter(&archive)
+	for i := range 5000 {
+		_, err := w.Create(fmt.Sprintf("%01000d/", i))
+		expect.NoError(t, err)
+	}
+	expect.NoError(t, w.Close())
+	_, err := Zip(io.NewSectionReader(bytes.NewReader(archive.Bytes()), 0, int64(archive.Len())), &Manifest{})
+	expect.Mentions(t, err, "list of entries exceeds")
+	expect.Equal(t, "the class", box.ClassOf(err), box.ErrInvalid)
+}

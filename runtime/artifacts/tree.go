@@ -10,6 +10,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"langbox/internal/zipindex"
 )
 
 // A Source opens the files that a manifest lists. Nothing that it yields is trusted.
@@ -17,7 +19,7 @@ type Source func(path string) (io.ReadCloser, error)
 
 // Zip returns the source of an archive that holds the manifest's files and no others.
 func Zip(archive *io.SectionReader, m *Manifest) (Source, error) {
-	reader, err := zip.NewReader(archive, archive.Size())
+	reader, err := zipindex.Read(archive)
 	if err != nil {
 		return nil, invalid("its archive: %w", err)
 	}

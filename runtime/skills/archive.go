@@ -16,12 +16,13 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.org/x/text/encoding/simplifiedchinese"
 	"golang.org/x/text/unicode/norm"
+
+	"langbox/internal/zipindex"
 )
 
 // Bounds on a zip. The last two count only what is selected.
 const (
 	maxZipSize    = 20 << 20
-	maxZipIndex   = 4 << 20
 	maxZipEntries = 512
 	maxZipRatio   = 100
 )
@@ -45,30 +46,14 @@ type member struct {
 // An archive is a zip, or a folder in one.
 type archive []member
 
-// A meter bounds what the zip package reads, and so keeps in memory, of an index.
-type meter struct {
-	io.ReaderAt
-	left int
-	off  bool
-}
-
-func (m *meter) ReadAt(p []byte, offset int64) (int, error) {
-	if m.left -= len(p); m.left < 0 && !m.off {
-		return 0, fmt.Errorf("its list of entries exceeds %d bytes", maxZipIndex)
-	}
-	return m.ReaderAt.ReadAt(p, offset)
-}
-
 func openArchive(file *io.SectionReader) (archive, error) {
 	if file.Size() == 0 || file.Size() > maxZipSize {
 		return nil, fmt.Errorf("a zip must have 1 to %d bytes", maxZipSize)
 	}
-	index := &meter{ReaderAt: file, left: maxZipIndex}
-	reader, err := zip.NewReader(index, file.Size())
+	reader, err := zipindex.Read(file)
 	if err != nil {
 		return nil, fmt.Errorf("the upload cannot be read as a zip: %w", err)
 	}
-	index.off = true
 	reader.RegisterDecompressor(methodBzip2, func(r io.Reader) io.ReadCloser { return io.NopCloser(bzip2.NewReader(r)) })
 	decode := nameDecoder(reader.File)
 	var members archive

@@ -39,12 +39,13 @@ func isNameRune(r rune) bool {
 	return unicode.IsLetter(r) || unicode.IsNumber(r) || r == '-' || r == '_'
 }
 
-func isWord(text string) bool {
+// IsWord reports whether text has only the characters of a skill's name, and no more of them than one may.
+func IsWord(text string) bool {
 	return utf8.RuneCountInString(text) <= maxNameLength && !strings.ContainsFunc(text, func(r rune) bool { return !isNameRune(r) })
 }
 
 func checkName(name string) error {
-	if !isWord(name) || strings.Trim(name, "-_") == "" {
+	if !IsWord(name) || strings.Trim(name, "-_") == "" {
 		return fmt.Errorf("the name %.80q must be 1 to %d letters, digits, - or _, with at least one letter or digit", name, maxNameLength)
 	}
 	return nil

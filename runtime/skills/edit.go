@@ -4,12 +4,17 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"path"
 	"slices"
 	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/hostfs"
 )
 
 // Fields are what a client gives of a skill. Nil is absent.
@@ -66,26 +71,63 @@ func (s *Store) createAnew(ctx context.Context, packages catalog, document *Docu
 		if strings.HasPrefix(p.dir, target.dir+"/") {
 			return nil, fmt.Errorf("%s already holds the package %s", target.path(), p.dir)
 		}
-		if p.folder != target {
-			continue
-		}
-		if other, err := p.load(); err == nil {
-			return nil, fmt.Errorf("%s already holds the skill %q", target.path(), other.Name)
-		}
-		// No action can reach a package that does not load, so this is the way to repair one.
-		entry := p.child(p.entry).dir
-		if _, err := document.render(); err != nil {
-			return nil, err
-		}
-		if err := s.root.Rename(entry, entry+".broken"); err != nil {
-			return nil, err
-		}
-		return s.rewrite(ctx, p, document)
 	}
-	if err := packages.checkRoom(1); err != nil {
+	p, _, err := s.examine(target, false, 0) // the catalog leaves out what it could not reach
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", target.path(), err)
+	}
+	if p == nil {
+		if err := packages.checkRoom(1); err != nil {
+			return nil, err
+		}
+		return s.rewrite(ctx, pkg{folder: target, entry: defaultEntry}, document)
+	}
+	switch other, err := p.load(); {
+	case err == nil:
+		return nil, fmt.Errorf("%s already holds the skill %q", target.path(), other.Name)
+	case !isDamage(err):
 		return nil, err
 	}
-	return s.rewrite(ctx, pkg{folder: target, entry: defaultEntry}, document)
+	return s.repair(ctx, *p, document)
+}
+
+// isDamage reports whether a load failed for what the entry file is or says, and not for the state of the machine.
+func isDamage(err error) bool {
+	errno, ok := errors.AsType[unix.Errno](err)
+	// These are how a socket fails to open, and a link that leads nowhere.
+	return !ok || slices.Contains([]unix.Errno{unix.ENXIO, unix.ENOENT, unix.ENOTDIR, unix.ELOOP}, errno)
+}
+
+// repair gives a new entry file to a package that does not load, which no other action can reach. It keeps the old one.
+func (s *Store) repair(ctx context.Context, p pkg, document *Document) (*Skill, error) {
+	content, err := document.render()
+	if err != nil {
+		return nil, err
+	}
+	dir, err := hostfs.OpenDir(s.root, p.dir)
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	staged, entry := stagedName(), p.child(p.entry).dir
+	defer s.discard(ctx, staged)
+	if err := createFile(s.root, staged, bytes.NewReader(content), modeOf(content, false)); err != nil {
+		return nil, fmt.Errorf("write %s: %w", p.entry, err)
+	}
+	kept := entry + ".broken"
+	if _, err := s.root.Lstat(kept); !errors.Is(err, fs.ErrNotExist) {
+		kept += "-" + rand.Text()[:8]
+	}
+	if err := s.root.Rename(entry, kept); err != nil {
+		return nil, err
+	}
+	if err := s.root.Rename(staged, entry); err != nil {
+		return nil, errors.Join(err, s.root.Rename(kept, entry))
+	}
+	if err := dir.Sync(); err != nil {
+		return nil, err
+	}
+	return p.load()
 }
 
 // addOne makes the package named after document, of its entry file and what fill adds.

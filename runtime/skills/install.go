@@ -47,7 +47,7 @@ func tidy(name string) string {
 
 // candidates returns at least one, in the order of their source paths.
 func (u Upload) candidates() ([]candidate, error) {
-	if !isWord(u.Suffix) {
+	if !IsWord(u.Suffix) {
 		return nil, fmt.Errorf("target_suffix must be at most %d letters, digits, - or _", maxNameLength)
 	}
 	whole, err := openArchive(u.Zip)

@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"langbox/box"
 	"langbox/internal/expect"
 	"langbox/internal/hostfs"
@@ -238,4 +240,38 @@ func TestOneOfManyCreatesOfANameWins(t *testing.T) {
 	}
 	creates.Wait()
 	expect.Equal(t, "successes", len(slices.DeleteFunc(errs, func(err error) bool { return err != nil })), 1)
+}
+
+// createUnder creates a skill while the process is short of a resource.
+func (f *fixture) createUnder(resource int, limit uint64, name string) error {
+	var old unix.Rlimit
+	expect.NoError(f, cmp.Or(unix.Getrlimit(resource, &old), unix.Setrlimit(resource, &unix.Rlimit{Cur: limit, Max: old.Max})))
+	defer func() { expect.NoError(f, unix.Setrlimit(resource, &old)) }()
+	return failure(f.Create(f.ctx, Fields{Name: name}))
+}
+
+func TestARepairLosesNothing(t *testing.T) {
+	f := newFixture(t)
+	f.put("root/bad/SKILL.md", "---\na: b: second\n---\n")
+	f.put("root/bad/SKILL.md.broken", "first")
+	f.refused(f.createUnder(unix.RLIMIT_FSIZE, 1, "bad"), "write SKILL.md")
+	expect.Equal(t, "after a failed write", f.sh("ls -A root root/bad"), "root: bad root/bad: SKILL.md SKILL.md.broken")
+	expect.NoError(t, failure(f.Create(f.ctx, Fields{Name: "bad"})))
+	expect.Equal(t, "what is kept", f.sh("cat root/bad/SKILL.md.broken-* root/bad/SKILL.md.broken"), "--- a: b: second --- first")
+
+	f.sh("cd root; mkdir fifo out gone; mkfifo fifo/SKILL.md; ln -s ../../secret out/SKILL.md; ln -s nothing gone/SKILL.md")
+	for _, name := range []string{"fifo", "out", "gone"} {
+		expect.NoError(t, failure(f.Create(f.ctx, Fields{Name: name})))
+	}
+	expect.Equal(t, "the skills", f.names(), "bad fifo gone out")
+}
+
+func TestAShortageOfDescriptorsIsNoDamage(t *testing.T) {
+	f := newFixture(t)
+	f.put("root/good/SKILL.md", entryOf("other"))
+	for limit := range uint64(40) {
+		f.refused(f.createUnder(unix.RLIMIT_NOFILE, limit, "good"))
+	}
+	expect.Equal(t, "the package", f.sh("ls root/good")+" "+f.names(), "SKILL.md other")
+	expect.Equal(t, "damage", isDamage(&os.PathError{Err: unix.EMFILE}), false)
 }

@@ -1,0 +1,69 @@
+package rpc
+
+import (
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"testing"
+
+	"langbox/internal/expect"
+	"langbox/internal/loose"
+	"langbox/rpc/wire"
+	"langbox/runtime/artifacts"
+)
+
+func TestEachRefusedCommandIsRecordedOnce(t *testing.T) {
+	f := newFixture(t, "i")
+	journal, err := os.Create(f.dir + "/audit")
+	expect.NoError(t, err)
+	defer journal.Close()
+	f.runtime.Audit = slog.NewTextHandler(journal, nil)
+	const exec, start = `{"session_id": "s", "cmd": "ls -l"`, `{"session_id": "s", "spec": {"command": "cat"}}`
+	var want []string
+	refused := func(scope *wire.Context, action, data, record string) {
+		t.Helper()
+		expect.Mentions(t, f.client.Call(t.Context(), action, scope, json.RawMessage(data), nil), "Error")
+		if record != "" {
+			want = append(want, record)
+		}
+	}
+	refused(testScope, "box_exec", exec+`, "network": "maybe"}`, "session=s program=ls")
+	refused(testScope, "box_start_managed_process", start, "process=default program=cat")
+	refused(nil, "box_exec", exec+"}", "")
+
+	newer := &wire.Context{Instance: "i", Workspace: "w", Generation: 2}
+	expect.NoError(t, f.client.Call(t.Context(), "box_get_sessions", newer, object{}, nil))
+	for _, scope := range []*wire.Context{testScope, newer} { // by the fence, and then by managed mode
+		refused(scope, "box_exec", exec+"}", "session=s program=ls")
+		refused(scope, "box_start_managed_process", start, "process=default program=cat")
+		refused(scope, "box_create_session", exec+"}", "")
+		f.must("box_init", `{"admission": {"required": true}}`)
+	}
+
+	text, err := os.ReadFile(journal.Name())
+	expect.NoError(t, err)
+	records := strings.Split(strings.TrimSpace(string(text)), "\n")
+	if len(records) != len(want) {
+		t.Fatalf("want %d records, got:\n%s", len(want), text)
+	}
+	for i, record := range records {
+		expect.Mentions(t, record, "workspace=w", want[i], "ended=refused")
+	}
+	var metrics strings.Builder
+	f.runtime.WriteMetrics(&metrics)
+	expect.Mentions(t, metrics.String(), `langbox_refusals_total{reason="forbidden"} 3`, `langbox_refusals_total{reason="not_ready"} 3`)
+}
+
+func TestAnUploadsRefusalNamesTheLimitInForce(t *testing.T) {
+	f := newFixture(t, "i")
+	c := call{connection: &connection{Server: f.Server}, context: *testScope}
+	defer c.uploads.dropAll()
+	in := &chunkRequest{Key: "ft1_" + strings.Repeat("0", 64), Base64: new("AA=="), Index: new(loose.Int(0)), Amount: 2}
+	_, err := c.fileChunk(t.Context(), in)
+	expect.NoError(t, err)
+	c.uploads.byKey[uploadKey{c.context, in.Key}].size, *in.Index = artifacts.MaxArchiveBytes, 1
+	_, err = c.fileChunk(t.Context(), in)
+	expect.Mentions(t, err, fmt.Sprint(artifacts.MaxArchiveBytes), "an artifact's zip")
+}
