@@ -27,7 +27,7 @@ func (b *accountBackend) CheckTemplate(context.Context) error {
 }
 
 func TestEachAccountHasOneBackend(t *testing.T) {
-	r := &Runtime{Operator: config.DefaultOperator(), Log: slog.New(slog.DiscardHandler)}
+	r := &Runtime{State: newFixture(t).principal.runtime.State, Operator: config.DefaultOperator(), Log: slog.New(slog.DiscardHandler)}
 	r.Remotes.New = func(site box.Site) box.Remote { return &accountBackend{site: site} }
 	p := r.NewPrincipal(Identity{Workdir: t.TempDir()}, nil)
 	defer p.Close()

@@ -104,6 +104,7 @@ func DefaultOperator() *Operator {
 		AllowHost: true,
 		Audit:     auditDigest,
 		Storage:   defaultStorage(),
+		E2B:       E2BCeiling{Allow: new(loose.Bool(true))},
 		Max:       Ceiling{Sessions: maxSessions, Processes: 1024, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
 		Containerd: Containerd{
 			Snapshotter: "overlayfs",
