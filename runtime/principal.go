@@ -15,6 +15,7 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/hostfs"
+	"langbox/internal/statedir"
 	"langbox/runtime/artifacts"
 )
 
@@ -270,7 +271,7 @@ func (p *Principal) Close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.estate != "" && !errors.Is(context.Cause(p.ctx), errSuspended) {
-		_ = os.RemoveAll(p.estate) // what stays goes with the run's folder
+		_ = statedir.Remove(p.estate) // what stays goes with the run's folder
 		p.estate = ""
 	}
 }

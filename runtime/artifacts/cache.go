@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/statedir"
 )
 
 const maxTrees = 256
@@ -143,7 +144,7 @@ func (t *Tree) evict() {
 		t.expiry.Stop()
 	}
 	delete(t.cache.trees, t.key)
-	_ = os.RemoveAll(t.dir) // what stays goes with the run's folder
+	_ = statedir.Remove(t.dir) // what stays goes with the run's folder
 }
 
 // Unpin undoes one Pin or Add.
@@ -173,7 +174,7 @@ func (t *Tree) LinkTo(ctx context.Context, target, staging string) error {
 	if err == nil {
 		err = os.Rename(staging, target)
 	}
-	return errors.Join(err, os.RemoveAll(staging))
+	return errors.Join(err, statedir.Remove(staging))
 }
 
 // Clear removes the cache, once nothing is pinned.
