@@ -29,6 +29,9 @@ const (
 
 	// detachPatience is how long a loop device may take to let go of an unmounted image.
 	detachPatience = 10 * time.Second
+
+	// busyPatience outlasts a look at the folder, such as that of another session that is starting.
+	busyPatience = 100 * time.Millisecond
 )
 
 func findMkfs() (string, error) {
@@ -154,6 +157,20 @@ func unmount(mountPoint string) error {
 		return &os.PathError{Op: "unmount", Path: mountPoint, Err: err}
 	}
 	return nil
+}
+
+// remount sets the flags of an image's file system, and so of every mount of it in any namespace.
+func remount(mountPoint string, flags uintptr) error {
+	return os.NewSyscallError("remount", unix.Mount("", mountPoint, "", unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV|flags, ""))
+}
+
+var errBusy = errors.New("a program uses it, or something is mounted in it: `fuser -vm` on the folder lists programs")
+
+func unlessBusy(change func() error) (err error) {
+	if !proc.Await(busyPatience, func() bool { err = change(); return !errors.Is(err, unix.EBUSY) }) {
+		return errBusy
+	}
+	return err
 }
 
 func isMountPoint(dir int, name string) bool {

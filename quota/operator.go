@@ -3,6 +3,7 @@
 package quota
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -52,8 +53,13 @@ func (m *Manager) Release(path string) error {
 			return err
 		}
 		if v.limitMB == 0 {
-			return errors.New("it is a plain folder")
+			return cmp.Or(v.checkPlain(), errors.New("it is a plain folder"))
 		}
+		claimed, err := claim(m.State, path)
+		if err != nil {
+			return err
+		}
+		defer claimed.Close()
 		if err := v.release(); err != nil {
 			return errors.Join(err, v.settle())
 		}
@@ -61,17 +67,13 @@ func (m *Manager) Release(path string) error {
 	})
 }
 
-var errInUse = errors.New("a session uses it: stop LangBot, or end the session with `langbox kill`")
-
 func (m *Manager) whileUnused(path string, do func(*volume) error) error {
-	file, err := m.openLock()
+	file, err := openLock(m.State)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	if err = lock(file, path, unix.F_OFD_SETLK, unix.F_WRLCK); errors.Is(err, unix.EAGAIN) {
-		err = errInUse
-	} else if err == nil {
+	if err = lock(file, path+held, unix.F_OFD_SETLK, unix.F_WRLCK); err == nil {
 		err = do(m.volume(path))
 	}
 	if err != nil {

@@ -3,6 +3,7 @@
 package quota
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -117,9 +118,43 @@ func ownProject(dir *os.File) (uint32, error) {
 	return project, nil
 }
 
+// limitedProject returns the project of dir if that is one of ours and has a limit, and else 0.
+func limitedProject(dir *os.File) (uint32, error) {
+	project, err := projectOf(dir)
+	if err != nil || project/firstProject != 1 {
+		return 0, err
+	}
+	if u, err := usageOf(dir, project); err != nil || u.maxKiB == 0 {
+		return 0, err
+	}
+	return project, nil
+}
+
+// checkOutermostProject keeps a folder from escaping its parent's limit: a file is in one project only.
+func checkOutermostProject(dir *os.File) error {
+	parent, err := openIn(dir, "..", unix.O_DIRECTORY)
+	if err != nil {
+		return nil //nolint:nilerr // the top of a mount inherits nothing
+	}
+	defer parent.Close()
+	outer, err := limitedProject(parent)
+	if err != nil || outer == 0 {
+		return err
+	}
+	own, err := ownProject(dir)
+	if own != 0 { // an earlier langbox gave it one
+		err = join(dir, outer, 0, nil)
+	}
+	return cmp.Or(err, errNested)
+}
+
 // limitProject gives dir a project of its own with that limit, or with none for 0.
 // The limit is set last, so a folder that has one has every file counted, also after a crash.
-func limitProject(dir *os.File, limitMB int, mayRaise bool) error {
+// Quotas of folders in it give way, unless there is a claim and it fails.
+func limitProject(dir *os.File, limitMB int, mayRaise bool, claim func() (*os.File, error)) error {
+	if err := checkOutermostProject(dir); err != nil {
+		return err
+	}
 	project, err := ownProject(dir)
 	if err != nil || project == 0 && limitMB == 0 {
 		return err
@@ -134,7 +169,13 @@ func limitProject(dir *os.File, limitMB int, mayRaise bool) error {
 	case err != nil || nowMB == limitMB:
 		return err
 	case nowMB == 0:
-		if err := join(dir, project, 0); err != nil {
+		var inUse error
+		if claim != nil {
+			var claimed *os.File
+			claimed, inUse = claim()
+			defer claimed.Close()
+		}
+		if err := join(dir, project, 0, inUse); err != nil {
 			return err
 		}
 	case !mayRaise && (limitMB == 0 || limitMB > nowMB):
@@ -153,7 +194,13 @@ func unusedProject(file *os.File) (uint32, error) {
 }
 
 // join puts a tree in a project. Each folder comes before its entries, so that what is made meanwhile is in it too.
-func join(dir *os.File, project uint32, depth int) error {
+// With inUse, it stops at a folder that has a limit of its own, on which a session may rely.
+func join(dir *os.File, project uint32, depth int, inUse error) error {
+	if inUse != nil {
+		if other, err := limitedProject(dir); err != nil || other != 0 {
+			return cmp.Or(err, fmt.Errorf("%q in it has a quota of its own: %w", dir.Name(), inUse))
+		}
+	}
 	err := changeAttributes(dir, func(a *attributes) { a.project, a.flags = project, a.flags|projectInherit })
 	if err != nil {
 		return err
@@ -161,7 +208,7 @@ func join(dir *os.File, project uint32, depth int) error {
 	return eachEntry(dir, depth, func(e *entry) error {
 		switch {
 		case e.is(unix.S_IFDIR):
-			return join(e.file, project, depth+1)
+			return join(e.file, project, depth+1, inUse)
 		case e.file == nil || e.isForeignLink:
 			return nil
 		}

@@ -5,8 +5,7 @@
 package quota
 
 import (
-	"crypto/sha256"
-	"encoding/binary"
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -17,7 +16,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
-	"langbox/internal/fds"
 )
 
 // filesPerMB lets a quota fill up with files of one block each, and no more.
@@ -28,6 +26,9 @@ const projectFix = "turn on project quotas there (XFS: mount with prjquota; ext4
 var (
 	errNotRoot  = errors.New("only root can set a quota: run langbox as the system service")
 	errNotOwner = errors.New("the folder belongs to another user")
+	errNested   = errors.New("it lies in a folder that has a quota, and counts against that one: to give it its own, lift the other")
+	errStranded = errors.New("its files are in an image that was made under another path, which `langbox quota list` shows: " +
+		"move the folder back there, run `langbox quota release` on it, and then move it again")
 )
 
 // A Manager implements [box.Quotas]. Set its fields before the first use.
@@ -38,6 +39,7 @@ type Manager struct {
 
 	mu      sync.Mutex
 	folders map[string]*folder // guarded by mu
+	above   ancestry
 }
 
 // A folder is one that this process holds, or is about to.
@@ -86,8 +88,9 @@ func (m *Manager) canMakeImage(limitMB int) error {
 	return checkImageTools()
 }
 
-// Hold implements [box.Quotas].
+// Hold implements [box.Quotas]. It closes dir, which would keep an image busy.
 func (m *Manager) Hold(dir *os.File, owner box.User, limitMB int) (*box.Quota, error) {
+	_ = dir.Close()
 	quota := &box.Quota{Release: func() {}}
 	if os.Geteuid() != 0 {
 		if limitMB > 0 {
@@ -126,6 +129,7 @@ func (m *Manager) leave(f *folder, limitMB int) {
 	if f.limits = slices.Delete(f.limits, i, i+1); len(f.limits) == 0 {
 		_ = f.lock.Close() // nil is refused harmlessly
 		f.lock = nil
+		m.above.unmark(f.path)
 	}
 	f.mu.Unlock()
 
@@ -141,27 +145,31 @@ type request struct {
 	owner   box.User
 	limitMB int
 	alone   bool // no other process holds the folder, so a limit may be raised
-	idle    bool // nobody at all does, so its files may be moved
+	idle    bool // nobody at all does
 }
 
 func (m *Manager) hold(f *folder, owner box.User, limitMB int, quota *box.Quota) (err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.limits = append(f.limits, limitMB)
-	if f.lock == nil {
-		if f.lock, err = m.openLock(); err != nil {
-			return err
-		}
+	if len(f.limits) == 1 {
+		err = m.above.mark(m.State, f.path)
 	}
-	r := request{owner: owner, limitMB: lowest(f.limits), alone: lock(f.lock, f.path, unix.F_OFD_SETLK, unix.F_WRLCK) == nil}
+	if err == nil && f.lock == nil {
+		f.lock, err = openLock(m.State)
+	}
+	if err != nil {
+		return err
+	}
+	r := request{owner: owner, limitMB: lowest(f.limits), alone: lock(f.lock, f.path+held, unix.F_OFD_SETLK, unix.F_WRLCK) == nil}
 	r.idle = r.alone && len(f.limits) == 1
-	share := func() error { return lock(f.lock, f.path, unix.F_OFD_SETLKW, unix.F_RDLCK) }
+	share := func() error { return lock(f.lock, f.path+held, unix.F_OFD_SETLKW, unix.F_RDLCK) }
 	if !r.alone {
 		if err := share(); err != nil {
 			return err
 		}
 	}
-	return errors.Join(m.apply(f.path, r, quota), share())
+	return errors.Join(awaitMovesBelow(f.lock, f.path), m.apply(f.path, r, quota), share())
 }
 
 // lowest returns the lowest limit. With none, a holder that would keep the quota beats one that would lift it.
@@ -178,6 +186,11 @@ func (m *Manager) apply(path string, r request, quota *box.Quota) error {
 	if err := v.settle(); err != nil {
 		return err
 	}
+	if v.limitMB == 0 {
+		if err := v.checkPlain(); err != nil {
+			return err
+		}
+	}
 	if r.limitMB == box.KeepQuota {
 		return nil
 	}
@@ -189,70 +202,86 @@ func (m *Manager) apply(path string, r request, quota *box.Quota) error {
 }
 
 func (m *Manager) limit(v *volume, r request) (box.Bound, error) {
-	if err := checkOwner(v.path, r.owner); err != nil {
-		return box.Unbounded, err
-	}
-	if v.limitMB > 0 && v.limitMB != r.limitMB && r.idle {
-		if err := v.release(); err != nil {
-			return box.Unbounded, err
-		}
-	}
-	switch {
-	case v.limitMB > r.limitMB:
-		return box.Unbounded, fmt.Errorf("its image of %d MB can change only while no session uses the folder", v.limitMB)
-	case v.limitMB > 0:
-		return box.ByImage, trim(v.mountPoint(), v.limitMB)
-	}
-
-	dir, err := openFolder(v.path)
+	dir, err := openOwned(v.path, r.owner.UID)
 	if err != nil {
 		return box.Unbounded, err
 	}
 	defer dir.Close()
 	switch {
+	case v.limitMB > 0 && v.limitMB == r.limitMB:
+		return box.ByImage, trim(v.mountPoint(), v.limitMB)
+	case v.limitMB > 0:
+		_ = dir.Close() // it would keep the image busy
+		return m.changeImage(v, r)
 	case hasProjects(dir):
-		return box.ByProject, limitProject(dir, r.limitMB, r.alone)
+		return box.ByProject, limitProject(dir, r.limitMB, r.alone, func() (*os.File, error) { return claim(m.State, v.path) })
 	case r.limitMB == 0:
 		return box.Unbounded, nil
 	}
-	if err := m.mayUseImage(r.limitMB); err != nil {
+	if err := cmp.Or(m.checkNesting(v.path), m.mayUseImage(r.limitMB)); err != nil {
 		return box.Unbounded, err
 	}
-	if !r.idle {
-		return box.Unbounded, errors.New("the folder can be moved into an image only while no session uses it")
-	}
-	// The move renames entries of the parent as root.
-	if err := checkOwner(filepath.Dir(v.path), r.owner); err != nil {
-		return box.Unbounded, fmt.Errorf("its parent: %w", err)
-	}
-	return box.ByImage, v.fill(r.limitMB)
+	return box.ByImage, m.move(v, r, func() error { return v.fill(r.limitMB, r.owner.UID) })
 }
 
-// checkOwner keeps a client from changing the quota of a folder that it can only read.
-func checkOwner(path string, owner box.User) error {
-	if owner.UID == 0 {
-		return nil
+func (m *Manager) changeImage(v *volume, r request) (box.Bound, error) {
+	nowMB := v.limitMB
+	switch err := m.move(v, r, v.release); {
+	case err == nil:
+		return m.limit(v, r)
+	case nowMB < r.limitMB && (errors.Is(err, errInUse) || errors.Is(err, errBusy)):
+		return box.ByImage, cmp.Or(v.settle(), trim(v.mountPoint(), nowMB)) // the lower limit stands
+	default:
+		return box.Unbounded, fmt.Errorf("its image of %d MB stays: %w", nowMB, err)
 	}
+}
+
+// move calls do if nobody else holds the folder, nor one in or around it.
+func (m *Manager) move(v *volume, r request, do func() error) error {
+	var claimed *os.File
+	err := errInUse
+	if r.idle {
+		claimed, err = claim(m.State, v.path)
+	}
+	if err != nil {
+		return fmt.Errorf("its files can move only while no session uses the folder: %w", err)
+	}
+	defer claimed.Close()
+	return do()
+}
+
+// checkNesting keeps one image out of another, whose limit it would escape.
+func (m *Manager) checkNesting(path string) error {
+	volumes, _ := m.Volumes() // a damaged record must not stop every other folder
+	for _, other := range volumes {
+		switch {
+		case box.Within(path, other.Path):
+			return errNested
+		case box.Within(other.Path, path):
+			return fmt.Errorf("%q in it has an image of its own: release that first", other.Path)
+		}
+	}
+	return nil
+}
+
+func openOwned(path string, owner int) (*os.File, error) {
 	dir, err := openFolder(path)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer dir.Close()
+	if err := checkOwner(dir, owner); err != nil {
+		_ = dir.Close()
+		return nil, err
+	}
+	return dir, nil
+}
+
+// checkOwner keeps a client from changing a folder that it can only read.
+// It takes the descriptor that is then acted on: the name may lead elsewhere by now.
+func checkOwner(dir *os.File, owner int) error {
 	var stat unix.Stat_t
-	if err := unix.Fstat(int(dir.Fd()), &stat); err != nil || int(stat.Uid) == owner.UID {
+	if err := unix.Fstat(int(dir.Fd()), &stat); err != nil || owner == 0 || int(stat.Uid) == owner {
 		return err
 	}
 	return errNotOwner
-}
-
-func (m *Manager) openLock() (*os.File, error) {
-	return os.OpenFile(filepath.Join(m.State, "folders.lock"), os.O_RDWR|os.O_CREATE, 0o600)
-}
-
-// lock locks the one byte of file that stands for path.
-func lock(file *os.File, path string, command int, kind int16) error {
-	sum := sha256.Sum256([]byte(path))
-	span := unix.Flock_t{Type: kind, Start: int64(binary.BigEndian.Uint64(sum[:]) >> 2), Len: 1}
-	_, err := fds.Retry(func() (int, error) { return 0, unix.FcntlFlock(file.Fd(), command, &span) })
-	return os.NewSyscallError("lock", err)
 }

@@ -57,7 +57,7 @@ func makeProject(top string, limitMB int) error {
 		return err
 	}
 	defer dir.Close()
-	return limitProject(dir, limitMB, true)
+	return limitProject(dir, limitMB, true, nil)
 }
 
 func (m *Manager) makeNamelessImage(top string, limitMB int) error {
@@ -102,7 +102,7 @@ func unbound(top string) error {
 	}
 	defer dir.Close()
 	if hasProjects(dir) {
-		_ = limitProject(dir, 0, true) // a limit that stays on an empty project costs only its record
+		_ = limitProject(dir, 0, true, nil) // a limit that stays on an empty project costs only its record
 	}
 	return nil
 }

@@ -100,7 +100,8 @@ func (s *size) add(dir *os.File, depth int) error {
 }
 
 // copyTree copies all that is in from, and what is known of from itself, to a folder that only root can enter.
-func copyTree(from, to *os.File) error {
+// It tells note of the folders on both sides just before others can enter the copy.
+func copyTree(from, to *os.File, note func(originals, copies []identity) error) error {
 	top := &entry{name: ".", file: from}
 	if err := unix.Fstat(int(from.Fd()), &top.stat); err != nil {
 		return err
@@ -109,12 +110,24 @@ func copyTree(from, to *os.File) error {
 	if err := c.copyEntries(from, to, ".", 0); err != nil {
 		return err
 	}
+	if err := note(c.originals, c.copies); err != nil {
+		return err
+	}
 	return cmp.Or(copyMetadata(top, to), copyExtended(from, to), unix.Syncfs(int(to.Fd())))
 }
 
 type copier struct {
 	top    *os.File
 	linked map[uint64]string // the first copy of each file that has several names
+
+	originals, copies []identity // of folders
+}
+
+func (c *copier) noteFolder(from, to *os.File) error {
+	original, fromErr := identify(from)
+	twin, toErr := identify(to)
+	c.originals, c.copies = append(c.originals, original), append(c.copies, twin)
+	return cmp.Or(fromErr, toErr)
 }
 
 func (c *copier) copyEntries(from, to *os.File, where string, depth int) error {
@@ -141,7 +154,7 @@ func (c *copier) copyEntries(from, to *os.File, where string, depth int) error {
 		}
 		defer twin.Close()
 		if e.is(unix.S_IFDIR) {
-			err = c.copyEntries(e.file, twin, path.Join(where, e.name), depth+1)
+			err = cmp.Or(c.noteFolder(e.file, twin), c.copyEntries(e.file, twin, path.Join(where, e.name), depth+1))
 		} else {
 			err = copyContent(e, twin)
 		}

@@ -39,6 +39,8 @@ type record struct {
 	Version int    `json:"version"`
 	Path    string `json:"path"`
 	LimitMB int    `json:"limit_mb"`
+	Owner   int    `json:"owner,omitzero"` // the client that had it moved in
+	Aside   *aside `json:"aside,omitzero"` // while a move is under way
 }
 
 // Each step of a move is atomic, and settle goes on or back from any of them.
@@ -46,6 +48,7 @@ type volume struct {
 	path    string // of the folder
 	dir     string // in the state folder
 	limitMB int    // after settle; 0 for a plain folder
+	record  record
 
 	crashAt func(step string) error // for tests
 }
@@ -60,8 +63,10 @@ func (m *Manager) volume(path string) *volume {
 func (v *volume) mountPoint() string { return filepath.Join(v.dir, mountName) }
 func (v *volume) name() string       { return filepath.Base(v.path) }
 
-// aside is the name, beside the folder, of its files while they are being copied.
-func (v *volume) aside() string { return ".langbox-move-" + filepath.Base(v.dir) }
+func (v *volume) note(a *aside) error {
+	v.record.Aside = a
+	return statedir.WriteJSON(filepath.Join(v.dir, recordName), v.record, true)
+}
 
 func readRecord(dir string) (r record, err error) {
 	path := filepath.Join(dir, recordName)
@@ -86,8 +91,11 @@ func (v *volume) settle() error {
 	case err != nil:
 		return err
 	}
+	v.record = r
 	parent, err := openFolder(filepath.Dir(v.path))
-	if err != nil {
+	if errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%w: if that folder was moved, move it back; if it was removed, make it again", err)
+	} else if err != nil {
 		return err
 	}
 	defer parent.Close()
@@ -104,15 +112,18 @@ func (v *volume) settle() error {
 func (v *volume) settleOutside(parent *os.File) error {
 	fd := int(parent.Fd())
 	setImmutable(parent, v.name(), false)
-	// What is aside is the folder's files, unless it is the placeholder, not yet swapped in.
-	if isPlaceholder(parent, v.aside()) {
-		if err := unix.Unlinkat(fd, v.aside(), unix.AT_REMOVEDIR); err != nil {
-			return os.NewSyscallError("remove the placeholder", err)
-		}
-	} else if unix.Faccessat(fd, v.aside(), unix.F_OK, 0) == nil {
-		if err := cmp.Or(unix.Renameat(fd, v.aside(), fd, v.name()), parent.Sync()); err != nil {
-			return fmt.Errorf("put back its files, which are in %s beside it: %w", v.aside(), err)
-		}
+	var err error
+	switch {
+	case isPlaceholder(parent, v.asideName()): // not yet swapped in
+		err = unix.Unlinkat(fd, v.asideName(), unix.AT_REMOVEDIR)
+	case !isPlaceholder(parent, v.name()) && (v.record.Aside == nil || !v.isAside(parent)): // they are in place
+	case v.record.Aside == nil || v.isAside(parent): // an earlier langbox noted nothing
+		err = cmp.Or(unix.Renameat(fd, v.asideName(), fd, v.name()), parent.Sync())
+	default:
+		err = errors.New("that was renamed or replaced: move them into place yourself")
+	}
+	if err != nil {
+		return fmt.Errorf("put back its files from %s beside it: %w", v.asideName(), err)
 	}
 	if err := unmount(v.mountPoint()); err != nil {
 		return err
@@ -131,11 +142,17 @@ func (v *volume) settleInside(parent *os.File) error {
 			return err
 		}
 	}
+	if v.record.Aside != nil {
+		v.discardAside(parent)
+		if err := remount(v.mountPoint(), 0); err != nil {
+			return err
+		}
+		if err := v.note(nil); err != nil {
+			return err
+		}
+	}
 	if isMountPoint(int(parent.Fd()), v.name()) {
 		return v.checkMount()
-	}
-	if err := statedir.Remove(inParent(parent, v.aside())); err != nil {
-		return err
 	}
 	return v.cover(parent)
 }
@@ -144,6 +161,9 @@ func (v *volume) settleInside(parent *os.File) error {
 func (v *volume) cover(parent *os.File) error {
 	if !isPlaceholder(parent, v.name()) {
 		// It was removed, and perhaps made anew. Files in it must not be hidden.
+		if err := checkOwner(parent, v.record.Owner); err != nil {
+			return fmt.Errorf("its files are in an image of user %d, and its parent was replaced: %w", v.record.Owner, err)
+		}
 		_ = unix.Unlinkat(int(parent.Fd()), v.name(), unix.AT_REMOVEDIR)
 		if err := unix.Mkdirat(int(parent.Fd()), v.name(), placeholderMode); err != nil {
 			return fmt.Errorf("its files are in an image, and others are in the way: move them off: %w", err)
@@ -182,7 +202,7 @@ func (v *volume) checkMount() error {
 
 // fill moves a plain folder into a new image. The folder is swapped for the
 // placeholder first, so that a write meanwhile fails instead of being lost.
-func (v *volume) fill(limitMB int) error {
+func (v *volume) fill(limitMB, owner int) error {
 	parent, err := openFolder(filepath.Dir(v.path))
 	if err != nil {
 		return err
@@ -193,19 +213,25 @@ func (v *volume) fill(limitMB int) error {
 		return fmt.Errorf("a folder that is a mount point cannot be moved into an image: %w", err)
 	}
 	defer files.Close()
+	if err := checkOwner(parent, owner); err != nil { // the move renames its entries as root
+		return fmt.Errorf("its parent: %w", err)
+	}
+	top, err := identify(files)
+	if err := cmp.Or(err, checkOwner(files, owner), v.checkAsideIsFree(parent)); err != nil {
+		return err
+	}
+	v.record = record{Version: recordVersion, Path: v.path, LimitMB: limitMB, Owner: owner}
 	var content size
 	if err := content.add(files, 0); err != nil {
 		return err
 	}
 	fd := int(parent.Fd())
 	return v.steps(
-		step{"record", func() error {
-			return cmp.Or(os.MkdirAll(v.dir, 0o700), statedir.WriteJSON(filepath.Join(v.dir, recordName), record{recordVersion, v.path, limitMB}, true))
-		}},
-		step{"make the placeholder", func() error { return unix.Mkdirat(fd, v.aside(), placeholderMode) }},
+		step{"record", func() error { return cmp.Or(os.MkdirAll(v.dir, 0o700), v.note(&aside{Top: top})) }},
+		step{"make the placeholder", func() error { return unix.Mkdirat(fd, v.asideName(), placeholderMode) }},
 		step{"swap", func() error {
 			defer setImmutable(parent, v.name(), true)
-			return unix.Renameat2(fd, v.aside(), fd, v.name(), unix.RENAME_EXCHANGE)
+			return unix.Renameat2(fd, v.asideName(), fd, v.name(), unix.RENAME_EXCHANGE)
 		}},
 		step{"copy in", func() error { return v.draft(files, limitMB, content) }},
 		step{"commit", func() error {
@@ -229,21 +255,32 @@ func (v *volume) draft(files *os.File, limitMB int, content size) error {
 		return err
 	}
 	defer data.Close()
-	if err := copyTree(files, data); err != nil {
+	err = copyTree(files, data, func(originals, _ []identity) error {
+		return v.note(&aside{Top: v.record.Aside.Top, Folders: originals})
+	})
+	if err != nil {
 		return err
 	}
 	return cmp.Or(trim(v.mountPoint(), limitMB), unix.Syncfs(int(data.Fd())))
 }
 
-// release turns a settled volume back into a plain folder.
+// release turns a settled volume back into a plain folder. The image is made
+// read-only first, so that a write by way of another mount fails instead of being lost.
 func (v *volume) release() error {
 	parent, err := openFolder(filepath.Dir(v.path))
 	if err != nil {
 		return err
 	}
 	defer parent.Close()
+	if err := v.checkAsideIsFree(parent); err != nil {
+		return err
+	}
 	return v.steps(
-		step{"unmount", func() error { return unix.Unmount(inParent(parent, v.name()), unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) }},
+		step{"unmount", func() error {
+			return unlessBusy(func() error { return unix.Unmount(inParent(parent, v.name()), unix.UMOUNT_NOFOLLOW) })
+		}},
+		step{"record", func() error { return v.note(&aside{}) }},
+		step{"freeze", func() error { return unlessBusy(func() error { return remount(v.mountPoint(), unix.MS_RDONLY) }) }},
 		step{"copy out", func() error { return v.export(parent) }},
 		step{"commit", func() error { return cmp.Or(os.Remove(filepath.Join(v.dir, imageName)), statedir.SyncDir(v.dir)) }},
 		step{"swap back", v.settle},
@@ -256,10 +293,10 @@ func (v *volume) export(parent *os.File) error {
 		return err
 	}
 	defer data.Close()
-	if err := unix.Mkdirat(int(parent.Fd()), v.aside(), 0o700); err != nil {
+	if err := unix.Mkdirat(int(parent.Fd()), v.asideName(), 0o700); err != nil {
 		return err
 	}
-	files, err := openIn(parent, v.aside(), unix.O_DIRECTORY)
+	files, err := openIn(parent, v.asideName(), unix.O_DIRECTORY)
 	if err != nil {
 		return err
 	}
@@ -267,7 +304,14 @@ func (v *volume) export(parent *os.File) error {
 	if !isBare(files, 0o700) {
 		return errors.New("the new folder was replaced") // by the parent's owner, who could then redirect the copy
 	}
-	return copyTree(data, files)
+	top, err := identify(files)
+	if err != nil {
+		return err
+	}
+	if err := v.note(&aside{Top: top, Sealed: true}); err != nil {
+		return err
+	}
+	return copyTree(data, files, func(_, copies []identity) error { return v.note(&aside{Top: top, Folders: copies}) })
 }
 
 type step struct {
@@ -294,6 +338,19 @@ func inParent(parent *os.File, name string) string {
 	return fmt.Sprintf("/proc/self/fd/%d/%s", parent.Fd(), name)
 }
 
+// checkPlain fails if a folder with no image is the placeholder of one, as after its parent was renamed.
+func (v *volume) checkPlain() error {
+	dir, err := openFolder(v.path)
+	if err != nil {
+		return nil //nolint:nilerr // then it is no placeholder
+	}
+	defer dir.Close()
+	if isBare(dir, placeholderMode) {
+		return errStranded
+	}
+	return nil
+}
+
 func isPlaceholder(parent *os.File, name string) bool {
 	dir, err := openIn(parent, name, unix.O_DIRECTORY)
 	if err != nil {
@@ -306,8 +363,11 @@ func isPlaceholder(parent *os.File, name string) bool {
 // isBare reports whether a folder is root's, empty and of that mode.
 func isBare(dir *os.File, mode uint32) bool {
 	var stat unix.Stat_t
+	if unix.Fstat(int(dir.Fd()), &stat) != nil || stat.Uid != 0 || stat.Mode&0o777 != mode {
+		return false
+	}
 	names, _ := dir.Readdirnames(1)
-	return unix.Fstat(int(dir.Fd()), &stat) == nil && stat.Uid == 0 && stat.Mode&0o777 == mode && len(names) == 0
+	return len(names) == 0
 }
 
 // setImmutable marks the placeholder. Where the file system has no such mark, its mode stops all but root.

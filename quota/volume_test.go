@@ -16,6 +16,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
+	"langbox/internal/hostfs"
 )
 
 // TestMain runs the tests in a mount namespace of their own.
@@ -111,7 +112,7 @@ func TestACrashAtAnyStepOfAMoveLosesNothing(t *testing.T) {
 	crash := errors.New("crash")
 	moves := map[string][]string{
 		"in":  {"record", "make the placeholder", "swap", "copy in", "commit", "mount"},
-		"out": {"unmount", "copy out", "commit", "swap back"},
+		"out": {"unmount", "record", "freeze", "copy out", "commit", "swap back"},
 	}
 	for direction, steps := range moves {
 		for _, step := range steps {
@@ -126,9 +127,10 @@ func TestACrashAtAnyStepOfAMoveLosesNothing(t *testing.T) {
 					return nil
 				}
 				if direction == "in" {
-					expect.Equal(t, "the move's end", v.fill(16), crash)
+					expect.Equal(t, "the move's end", v.fill(16, tenant.UID), crash)
 				} else {
 					expect.Equal(t, "the bound", f.hold(16, true).Bound, box.ByImage)
+					expect.NoError(t, v.settle())
 					expect.Equal(t, "the move's end", v.release(), crash)
 				}
 				f.reboot()
@@ -205,4 +207,152 @@ func TestNothingIsWrittenWhileTheImageIsAway(t *testing.T) {
 	expect.NoError(t, f.Release(f.path))
 	expect.Equal(t, "the plain folder's files", f.describe(), before)
 	expect.Mentions(t, f.Release(f.path), "plain folder")
+}
+
+func (f *fixture) below(name string) *fixture {
+	return &fixture{f.T, f.Manager, filepath.Join(f.path, name)}
+}
+
+// before returns the folder's settled volume, whose moves call do before a step.
+func (f *fixture) before(step string, do func() error) *volume {
+	v := f.volume(f.path)
+	expect.NoError(f, v.settle())
+	v.crashAt = func(next string) error {
+		if next == step {
+			return do()
+		}
+		return nil
+	}
+	return v
+}
+
+func TestAMoveIsRefusedWhileItsNameIsTaken(t *testing.T) {
+	f := newFixture(t)
+	aside := "../" + f.volume(f.path).asideName()
+	for _, limitMB := range []int{16, 32} { // going in, and going out
+		f.shell("mkdir -m 700 " + aside + "; echo kept >" + aside + "/file")
+		expect.Mentions(t, f.hold(limitMB, true).Missing, "rename or remove")
+		f.reboot()
+		expect.NoError(t, f.Mount(f.path))
+		expect.Equal(t, "root's file and the tenant's", f.shell("cat "+aside+"/file twin; rm -r "+aside), "kept\ntext")
+		expect.NoError(t, f.hold(limitMB, true).Missing)
+	}
+}
+
+func TestAMoveRemovesOnlyWhatItCopied(t *testing.T) {
+	for name, c := range map[string]struct{ meddling, kept string }{
+		"in the aside's place": {"mv $aside old; mv roots $aside", "file"},
+		"inside the aside":     {"mv roots $aside/a/", "a/roots/file"},
+	} {
+		for _, direction := range []string{"in", "out"} {
+			t.Run(name+" going "+direction, func(t *testing.T) {
+				f, crash := newFixture(t), errors.New("crash")
+				parent, aside := f.below(".."), f.volume(f.path).asideName()
+				parent.shell("mkdir -m 700 roots; echo kept >roots/file")
+				meddle := func() error { parent.shell("aside=" + aside + "; " + c.meddling); return crash }
+				if direction == "in" {
+					expect.Equal(t, "the move's end", f.before("mount", meddle).fill(16, tenant.UID), crash)
+				} else {
+					f.hold(16, true)
+					expect.Equal(t, "the move's end", f.before("commit", meddle).release(), crash)
+				}
+				expect.NoError(t, f.Mount(f.path))
+				expect.Equal(t, "root's file", parent.shell("cat "+aside+"/"+c.kept+"; rm -r "+aside), "kept")
+				expect.Equal(t, "the tenant's file", f.shell("touch new; cat twin"), "text")
+			})
+		}
+	}
+}
+
+func TestAnImageIsNotMountedInAnotherUsersFolder(t *testing.T) {
+	f := newFixture(t)
+	f.hold(16, true)
+	f.reboot()
+	parent := filepath.Dir(f.path)
+	expect.NoError(t, errors.Join(os.Rename(parent, parent+".old"), os.Mkdir(parent, 0o755)))
+	expect.Mentions(t, f.Mount(f.path), "another user")
+	expect.NoError(t, errors.Join(os.Remove(parent), os.Rename(parent+".old", parent)))
+}
+
+func TestAHoldInOrAroundAFolderKeepsItFromMoving(t *testing.T) {
+	for _, name := range []string{"a/b", "a/b/file", "..", "../.."} {
+		f := newFixture(t)
+		for _, limitMB := range []int{16, 8} { // going in, and going out
+			for _, manager := range []*Manager{f.Manager, {State: f.State}} {
+				other := (&fixture{t, manager, filepath.Join(f.path, name)}).hold(box.KeepQuota, false)
+				expect.Mentions(t, f.hold(limitMB, true).Missing, "only while no session")
+				if limitMB == 8 {
+					expect.Mentions(t, f.Release(f.path), "a session uses it")
+				}
+				other.Release()
+			}
+			expect.NoError(t, f.hold(limitMB, true).Missing)
+		}
+	}
+}
+
+func TestAHoldBesideAFolderLetsItMove(t *testing.T) {
+	f := newFixture(t)
+	f.shell("mkdir ../beside")
+	defer f.below("../beside").hold(box.KeepQuota, false).Release()
+	expect.NoError(t, f.hold(16, true).Missing)
+}
+
+func TestABusyImageStays(t *testing.T) {
+	f, elsewhere := newFixture(t), t.TempDir()
+	f.hold(16, true)
+	f.shell("mount --bind a " + elsewhere)
+	defer unix.Unmount(elsewhere, 0) //nolint:errcheck // else the folder's removal fails
+	for _, dir := range []string{f.path + "/a", elsewhere} {
+		file, err := os.Create(dir + "/new")
+		expect.NoError(t, err)
+		expect.Mentions(t, f.Release(f.path), "a program uses it")
+		expect.Mentions(t, f.hold(8, true).Missing, "a program uses it")
+		expect.Equal(t, "a looser holder's bound", f.hold(32, true).Bound, box.ByImage)
+		_, err = file.WriteString("late")
+		expect.NoError(t, errors.Join(err, file.Close()))
+		expect.Equal(t, "what was written", f.shell("cat a/new"), "late")
+	}
+	expect.NoError(t, f.Release(f.path))
+	expect.Mentions(t, os.WriteFile(elsewhere+"/lost", nil, 0o644), "read-only")
+}
+
+func TestImagesDoNotNest(t *testing.T) {
+	f := newFixture(t)
+	expect.NoError(t, f.below("a").hold(32, true).Missing)
+	f.below("a").reboot()
+	expect.Mentions(t, f.hold(16, true).Missing, "an image of its own")
+	expect.NoError(t, f.Release(f.path+"/a"))
+	f.hold(16, true)
+	expect.Equal(t, "why it has no quota", f.below("a").hold(32, true).Missing, errNested)
+	expect.Equal(t, "its room", f.below("a").room(), "16")
+}
+
+func TestARenamedFolderSaysWhereItsFilesAre(t *testing.T) {
+	f := newFixture(t)
+	before := f.describe()
+	f.hold(16, true)
+	f.reboot()
+	parent := filepath.Dir(f.path)
+	expect.NoError(t, os.Rename(parent, parent+".new"))
+	moved := &fixture{t, f.Manager, filepath.Join(parent+".new", filepath.Base(f.path))}
+	for _, limitMB := range []int{16, 0, box.KeepQuota} {
+		_, err := moved.holdAs(tenant, limitMB)
+		expect.Mentions(t, err, "langbox quota list", "move the folder back")
+	}
+	expect.Mentions(t, f.Release(moved.path), "langbox quota list")
+	expect.Mentions(t, f.Release(f.path), "move it back")
+	expect.NoError(t, errors.Join(os.Rename(parent+".new", parent), f.Release(f.path)))
+	expect.Equal(t, "the files", f.describe(), before)
+}
+
+func TestRemovalEntersNoMount(t *testing.T) {
+	f, tree := newFixture(t), t.TempDir()
+	before := f.describe()
+	f.shell("mkdir " + tree + "/in; mount --bind . " + tree + "/in")
+	defer unix.Unmount(tree+"/in", 0) //nolint:errcheck // else the folder's removal fails
+	for _, name := range []string{tree, tree + "/in"} {
+		expect.Mentions(t, hostfs.Remove(t.Context(), nil, name), "mounted")
+	}
+	expect.Equal(t, "the mounted files", f.describe(), before)
 }

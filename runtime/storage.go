@@ -2,6 +2,7 @@ package runtime
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 
@@ -70,6 +71,33 @@ func (s *Storage) holdAgain(host *hostfs.Host, name string, limitMB int) (*box.Q
 	again, quota, err := s.hold(host, name, limitMB)
 	_, _ = dir.Close(), again.Close() // nil is refused harmlessly
 	return quota, err
+}
+
+// holdMounts keeps the files of the extra mounts from moving until the session's quota is released. Open them afterwards.
+func (s *session) holdMounts(host *hostfs.Host) error {
+	quotas := s.workspace.principal.runtime.Storage.Quotas
+	if quotas == nil {
+		return nil
+	}
+	if s.quota == nil {
+		s.quota = &box.Quota{Release: func() {}}
+	}
+	for _, m := range s.spec.Mounted() {
+		source, err := openSource(m, host)
+		if err != nil {
+			return err
+		}
+		if source == nil {
+			continue
+		}
+		held, err := quotas.Hold(source, host.User, box.KeepQuota)
+		if _ = source.Close(); err != nil {
+			return fmt.Errorf("extra_mounts: %w", err)
+		}
+		others := s.quota.Release
+		s.quota.Release = func() { held.Release(); others() }
+	}
+	return nil
 }
 
 func onlyIf(condition bool, err error) error {

@@ -33,6 +33,16 @@ func TestGuestProjectQuotas(t *testing.T) {
 		quota := fields{"session_id": "escape", "workspace_quota_mb": 16}
 		d.prints("mkdir out; ! chattr -P -p 0 out 2>/dev/null && "+fills("out/big"), "12", quota)
 	})
+	t.Run("nested", func(t *testing.T) {
+		d := startDaemon(t, onProjectDisk(t, projectExt4, setting{engine: "builtin"}))
+		outer, inner := fields{"workspace_quota_mb": 8}, fields{"session_id": "inner", "host_path": d.workspace + "/in", "workspace_quota_mb": 32}
+		expect.Equal(t, "what bounds the inner folder", d.storage(inner).Workspace, "project_quota")
+		expect.Mentions(t, d.storage(outer).Error, "a quota of its own")
+		d.must("box_shutdown", fields{}, nil)
+		expect.Equal(t, "what bounds the outer folder", d.storage(outer).Workspace, "project_quota")
+		expect.Mentions(t, d.storage(inner).Error, "lies in a folder that has a quota")
+		d.prints(fills("big"), "8", inner)
+	})
 	t.Run("xfs", func(t *testing.T) {
 		d := startDaemon(t, onProjectDisk(t, projectXFS, setting{engine: "builtin", owner: &tester, operator: "storage: {scratch_mb: 8}"}))
 		expectQuotaToHold(t, d, "project_quota")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -14,8 +15,10 @@ import (
 // maxDepth bounds the descriptors that a removal holds open.
 const maxDepth = 32
 
+var errMounted = fmt.Errorf("something is mounted on or in it: %w", unix.EBUSY)
+
 // Remove removes name from the folder parent, or from the working directory if
-// that is nil, with all that is below it. It follows no link, and copes with
+// that is nil, with all that is below it. It follows no link, enters no mount, and copes with
 // folders of mode 0 and with any depth. Code that keeps adding to the tree can
 // keep it going until ctx ends.
 func Remove(ctx context.Context, parent *os.File, name string) error {
@@ -46,6 +49,9 @@ func removeEntry(ctx context.Context, top *os.File, parent int, name string, dep
 	if stat.Mode&unix.S_IFMT != unix.S_IFDIR {
 		return unix.Unlinkat(parent, name, 0)
 	}
+	if isMountPoint(parent, name) {
+		return errMounted
+	}
 	if stat.Mode&0o700 != 0o700 {
 		_ = chmodDir(parent, name, 0o700) // if it was needed, the next step fails
 	}
@@ -58,6 +64,9 @@ func removeEntry(ctx context.Context, top *os.File, parent int, name string, dep
 	}
 	dir := os.NewFile(uintptr(fd), name)
 	defer dir.Close()
+	if isMountPoint(fd, ".") { // it has taken the name since
+		return errMounted
+	}
 	if top == nil {
 		top = dir
 	}

@@ -27,6 +27,11 @@ func chmodDir(parent int, name string, mode uint32) error {
 	return cmp.Or(chmod(fd, mode), unix.Close(fd))
 }
 
+func isMountPoint(parent int, name string) bool {
+	var stat unix.Statx_t
+	return unix.Statx(parent, name, unix.AT_SYMLINK_NOFOLLOW, 0, &stat) == nil && stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
+}
+
 // As runs do with user's rights over files. Goroutines that do starts have the daemon's.
 func As(user box.User, do func() error) error {
 	if user.UID == os.Geteuid() && user.GID == os.Getegid() {

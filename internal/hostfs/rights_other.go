@@ -19,6 +19,11 @@ func chmodDir(parent int, name string, mode uint32) error {
 	return unix.Fchmodat(parent, name, mode, unix.AT_SYMLINK_NOFOLLOW)
 }
 
+func isMountPoint(parent int, name string) bool {
+	var own, above unix.Stat_t
+	return unix.Fstatat(parent, name, &own, unix.AT_SYMLINK_NOFOLLOW) == nil && unix.Fstatat(parent, name+"/..", &above, 0) == nil && own.Dev != above.Dev
+}
+
 // As runs do, if user is the daemon's own.
 func As(user box.User, do func() error) error {
 	if user.UID != os.Geteuid() {

@@ -1,0 +1,126 @@
+//go:build linux
+
+package quota
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/fds"
+)
+
+// Processes tell each other what they do with a folder by locking bytes of one file. Each path has three.
+const (
+	held        = ""         // shared by its holders; exclusive while one of them is alone and changes it
+	heldBelow   = "\x00held" // shared by the holders of anything in it; exclusive while it moves
+	movingBelow = "\x00move" // shared by those who move a folder in it
+)
+
+var errInUse = errors.New("a session uses it, or a folder in or around it: stop LangBot, or end the session with `langbox kill`")
+
+func openLock(state string) (*os.File, error) {
+	return os.OpenFile(filepath.Join(state, "folders.lock"), os.O_RDWR|os.O_CREATE, 0o600)
+}
+
+func byteOf(key string, kind int16) *unix.Flock_t {
+	sum := sha256.Sum256([]byte(key))
+	return &unix.Flock_t{Type: kind, Start: int64(binary.BigEndian.Uint64(sum[:]) >> 2), Len: 1}
+}
+
+// lock locks the one byte of file that stands for key.
+func lock(file *os.File, key string, command int, kind int16) error {
+	_, err := fds.Retry(func() (int, error) { return 0, unix.FcntlFlock(file.Fd(), command, byteOf(key, kind)) })
+	if errors.Is(err, unix.EAGAIN) {
+		return errInUse
+	}
+	return os.NewSyscallError("lock", err)
+}
+
+// checkFree fails if another descriptor has locked key.
+func checkFree(file *os.File, key string) error {
+	span := byteOf(key, unix.F_WRLCK)
+	if err := unix.FcntlFlock(file.Fd(), unix.F_OFD_GETLK, span); err != nil || span.Type == unix.F_UNLCK {
+		return os.NewSyscallError("lock", err)
+	}
+	return errInUse
+}
+
+func ancestors(path string) (above []string) {
+	for parent := filepath.Dir(path); parent != path; path, parent = parent, filepath.Dir(parent) {
+		above = append(above, parent)
+	}
+	return above
+}
+
+// claim fails if a folder in or around path is held, and else makes such holds wait until it is closed.
+func claim(state, path string) (*os.File, error) {
+	file, err := openLock(state)
+	if err != nil {
+		return nil, err
+	}
+	err = lock(file, path+heldBelow, unix.F_OFD_SETLK, unix.F_WRLCK)
+	for _, above := range ancestors(path) {
+		// A holder takes the same two steps in the other order, so at least one sees the other.
+		err = cmp.Or(err, lock(file, above+movingBelow, unix.F_OFD_SETLKW, unix.F_RDLCK), checkFree(file, above+held))
+	}
+	if err != nil {
+		_ = file.Close()
+		return nil, err
+	}
+	return file, nil
+}
+
+func awaitMovesBelow(file *os.File, path string) error {
+	return cmp.Or(lock(file, path+movingBelow, unix.F_OFD_SETLKW, unix.F_WRLCK), lock(file, path+movingBelow, unix.F_OFD_SETLK, unix.F_UNLCK))
+}
+
+// An ancestry marks the folders above those that this process holds. It has one
+// lock for each, however many holds lie below: the kernel keeps locks in a list.
+type ancestry struct {
+	mu    sync.Mutex
+	file  *os.File       // guarded by mu; open while anything is marked
+	holds map[string]int // guarded by mu
+}
+
+// mark waits for any move of a folder above path. Call unmark even if it fails.
+func (a *ancestry) mark(state, path string) (err error) {
+	above := ancestors(path)
+	a.mu.Lock()
+	if a.holds == nil {
+		a.holds = map[string]int{}
+	}
+	for _, dir := range above {
+		a.holds[dir]++
+	}
+	if a.file == nil {
+		a.file, err = openLock(state)
+	}
+	file := a.file
+	a.mu.Unlock()
+	for i := 0; i < len(above) && err == nil; i++ {
+		err = lock(file, above[i]+heldBelow, unix.F_OFD_SETLKW, unix.F_RDLCK)
+	}
+	return err
+}
+
+func (a *ancestry) unmark(path string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, dir := range ancestors(path) {
+		if a.holds[dir]--; a.holds[dir] == 0 {
+			delete(a.holds, dir)
+			_ = lock(a.file, dir+heldBelow, unix.F_OFD_SETLK, unix.F_UNLCK) // it fails only if the file never opened
+		}
+	}
+	if len(a.holds) == 0 {
+		_ = a.file.Close() // nil is refused harmlessly
+		a.file = nil
+	}
+}
