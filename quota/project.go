@@ -172,8 +172,9 @@ func limitProject(dir *os.File, limitMB int, mayRaise bool, claim func() (*os.Fi
 		var inUse error
 		if claim != nil {
 			var claimed *os.File
-			claimed, inUse = claim()
-			defer claimed.Close()
+			if claimed, inUse = claim(); inUse == nil {
+				defer claimed.Close()
+			}
 		}
 		if err := join(dir, project, 0, inUse); err != nil {
 			return err

@@ -128,7 +128,7 @@ func (v *volume) settleOutside(parent *os.File) error {
 	if err := unmount(v.mountPoint()); err != nil {
 		return err
 	}
-	return os.RemoveAll(v.dir)
+	return statedir.Remove(v.dir)
 }
 
 func (v *volume) settleInside(parent *os.File) error {
