@@ -23,7 +23,7 @@ type Quotas interface {
 
 	// Hold marks a pinned folder as in use, and limits it to limitMB where it can; 0 lifts
 	// the limit. All its holders share the lowest of their limits. It may become a mount
-	// point meanwhile, so open it anew. After an error it must not be used.
+	// point meanwhile, so open it anew: dir may be closed. After an error it must not be used.
 	Hold(dir *os.File, owner User, limitMB int) (*Quota, error)
 
 	// MakeFolder makes a bounded folder in that of a sandbox, or says why it cannot.

@@ -203,6 +203,9 @@ func (s *session) reattach(ctx context.Context, processes []processRecord) (err 
 			return err
 		}
 	}
+	if err := s.holdMounts(p.host(p.Config())); err != nil {
+		return err
+	}
 	budgets := map[string]box.Limits{}
 	for _, process := range processes {
 		if process.State.Running {

@@ -196,8 +196,9 @@ func (s *session) furnish(plan *box.Plan, c *config.Box) error {
 	s.quota, s.room.Folder, s.room.Metered = quota, workspace.Name(), c.NetworkMode && s.spec.WorkspaceQuotaMB > 0
 	// Scratch space is writable whatever the mode. In network mode it is the one real workspace.
 	s.room.ReadOnly = s.spec.Workspace.Mode == box.ReadOnly && (s.spec.HasHostWorkspace() || c.NetworkMode)
+	holdErr := s.holdMounts(host)
 	complete, err := openBinds(plan, workspace, s.room.ReadOnly, &s.spec, host, p.runtime.Log)
-	if err := cmp.Or(err, storage.require(c, "the workspace", quota)); err != nil {
+	if err := cmp.Or(holdErr, err, storage.require(c, "the workspace", quota)); err != nil {
 		return err
 	}
 	if complete {

@@ -115,6 +115,21 @@ func TestAnImageOutlivesItsDaemonAndCanBeReleased(t *testing.T) {
 	expect.Equal(t, "the plain folder", shell(t, `! mountpoint -q "$1" && cat "$1"/file`, d.workspace), "kept")
 }
 
+func TestAFolderStaysWhileASessionHasPartOfIt(t *testing.T) {
+	d := startWithImages(t, setting{engine: "builtin"})
+	part, quota := d.workspace+"/part", fields{"session_id": "whole", "workspace_quota_mb": 16}
+	writeFile(t, part+"/file", "")
+	for _, holder := range []fields{
+		{"host_path": part},
+		{"host_path": nil, "extra_mounts": []fields{{"host_path": part, "mount_path": "/workspace/part", "mode": "rw"}}},
+	} {
+		d.create(holder)
+		expect.Mentions(t, d.storage(quota).Error, "only while no session")
+		d.must("box_shutdown", fields{}, nil)
+	}
+	expect.Equal(t, "what bounds the workspace at last", d.storage(quota).Workspace, "image")
+}
+
 func TestAQuotaThatCannotHoldIsNotClaimed(t *testing.T) {
 	for fix, s := range map[string]setting{"storage.images: true": {engine: "builtin"}, "system service": {engine: "builtin", daemon: &stranger, operator: withImages}} {
 		d := startDaemon(t, s)
