@@ -109,6 +109,9 @@ func (c *Client) greet() error {
 }
 
 func (c *Client) track(id uint64) *Child {
+	if c.running[id] != nil { // an agent has lied about its ids
+		c.finish(id, nil)
+	}
 	child := &Child{id: id, client: c, started: make(chan *Started, 1), done: make(chan struct{})}
 	c.running[id] = child
 	return child
