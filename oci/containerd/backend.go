@@ -139,6 +139,7 @@ func (b *Backend) Prefetch(image string, owner box.User) {
 func (b *Backend) Close(ctx context.Context) error {
 	b.cancel()
 	b.work.Wait()
+	b.untidy.Store(true) // a stray task may have come since
 	if b.store.wasConnected() {
 		if c, err := b.store.connect(ctx); err == nil {
 			b.tidy(ctx, c)
@@ -161,7 +162,7 @@ func (b *Backend) tidy(ctx context.Context, c *client.Client) {
 	state := b.machine.State
 	ours := fmt.Sprintf("labels.%q==%q", stateLabel, state.StateID)
 	found, err := c.ContainerService().List(ctx, ours)
-	errs := []error{err}
+	errs := []error{err, b.removeStrayTasks(ctx, c, found)}
 	for _, container := range found {
 		_, orphaned := b.orphans.Load(container.ID)
 		if _, resumed := b.resumed.Load(container.ID); orphaned || !resumed && state.Abandoned(container.Labels[runLabel]) {
