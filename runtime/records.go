@@ -5,8 +5,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"langbox/box"
@@ -168,10 +170,7 @@ func (w *Workspace) save() {
 
 // write never leaves a record that is out of date: with none, the next daemon ends the sessions that hang on it.
 func (p *Principal) write(path string, record any) {
-	if err := statedir.WriteJSON(path, record, false); err != nil {
-		p.noteFailure(err)
-		_ = os.Remove(path) // there may be none
-	}
+	p.noteFailure(p.runtime.State.Record(path, record))
 }
 
 // save is called without the lock.
@@ -183,7 +182,7 @@ func (s *session) save() {
 	defer s.saving.Unlock()
 	w, path := s.workspace, filepath.Join(s.dir, sessionFile)
 	if s.ctx.Err() != nil && !s.isSuspended() {
-		_ = os.Remove(path) // it goes with the folder, if not now
+		w.principal.runtime.State.Forget(path)
 		return
 	}
 	record := sessionRecord{
@@ -191,7 +190,8 @@ func (s *session) save() {
 		ID: s.id, Engine: s.backend.Engine(), Created: s.created, Spec: recordSpec(&s.spec), Room: s.room,
 	}
 	w.principal.mu.Lock()
-	for _, r := range s.processes {
+	for _, id := range slices.Sorted(maps.Keys(s.processes)) { // so that an unchanged record has the same text
+		r := s.processes[id]
 		f := r.fixed
 		record.Processes = append(record.Processes, processRecord{f.ID, r.handle, f.Command, f.Args, f.Dir, f.EnvKeys, limitsRecord(r.budget), r.process.State()})
 	}

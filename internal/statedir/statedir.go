@@ -63,6 +63,8 @@ type Run struct {
 	lock    *os.File
 	crashed []*os.File // the locks of runs that were found abandoned, the inherited ones included
 	kept    sync.Map   // the folders of sandboxes that were taken over
+
+	unwritten backlog
 }
 
 // Open starts a run in the state folder root, which it makes if need be.
@@ -224,7 +226,7 @@ func (r *Run) Sweep(reclaim func(sandboxDir string) error) error {
 	var errs []error
 	for _, run := range r.crashed {
 		errs = append(errs, r.sweep(run.Name(), reclaim))
-		if !slices.Contains(r.Inherited, run.Name()) {
+		if _, err := os.Lstat(run.Name()); err != nil || !slices.Contains(r.Inherited, run.Name()) {
 			errs = append(errs, run.Close())
 		}
 	}
@@ -271,6 +273,7 @@ func (r *Run) Close(reclaim func(sandboxDir string) error) error {
 
 // Leave ends the run, and leaves all that it has to its heir.
 func (r *Run) Leave() {
+	r.unwritten.retry(false)
 	for _, lock := range append(r.crashed, r.lock) {
 		_ = lock.Close() // perhaps for the second time
 	}

@@ -1,0 +1,77 @@
+package statedir
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"sync"
+	"time"
+)
+
+const retryInterval = 250 * time.Millisecond
+
+// A backlog holds the records that a full disk has refused, until it takes them.
+type backlog struct {
+	mu      sync.Mutex
+	records map[string]json.RawMessage // guarded by mu; by path
+}
+
+// Record is [WriteJSON] for a file that must never be out of date. What cannot be
+// written is missing instead, until there is room for it or the run ends.
+func (r *Run) Record(path string, value any) error {
+	r.unwritten.drop(path)
+	if WriteJSON(path, value, false) == nil {
+		return nil
+	}
+	content, err := json.Marshal(value)
+	if old, readErr := os.ReadFile(path); readErr == nil && bytes.Equal(old, content) {
+		return nil
+	}
+	_ = os.Remove(path) // there may be none; if there is, this makes room
+	if err != nil {
+		return err
+	}
+	if err = WriteJSON(path, value, false); err != nil {
+		r.unwritten.add(path, content)
+	}
+	return err
+}
+
+// Forget removes what [Run.Record] wrote, or has yet to.
+func (r *Run) Forget(path string) {
+	r.unwritten.drop(path)
+	_ = os.Remove(path) // it goes with its folder, if not now
+}
+
+func (b *backlog) drop(path string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	delete(b.records, path)
+}
+
+func (b *backlog) add(path string, content json.RawMessage) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.records == nil {
+		b.records = map[string]json.RawMessage{}
+		time.AfterFunc(retryInterval, func() { b.retry(true) })
+	}
+	b.records[path] = content
+}
+
+func (b *backlog) retry(again bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	maps.DeleteFunc(b.records, func(path string, content json.RawMessage) bool {
+		err := WriteJSON(path, content, false)
+		return err == nil || errors.Is(err, fs.ErrNotExist)
+	})
+	if again && len(b.records) > 0 {
+		time.AfterFunc(retryInterval, func() { b.retry(true) })
+	} else {
+		b.records = nil
+	}
+}

@@ -1,0 +1,47 @@
+package statedir
+
+import (
+	"cmp"
+	"os"
+	"testing"
+
+	"langbox/internal/expect"
+)
+
+func TestARecordIsNeverStaleAndComesBack(t *testing.T) {
+	run, err := Open(t.TempDir())
+	expect.NoError(t, err)
+	defer run.Leave()
+	content := func(name string) string {
+		text, _ := os.ReadFile(run.Dir + name)
+		return string(text)
+	}
+	names := []string{"/same", "/changed", "/forgotten"}
+	for _, name := range names { // a folder in the way of the draft stands for a full disk
+		expect.NoError(t, cmp.Or(run.Record(run.Dir+name, 1), os.Mkdir(run.Dir+name+".new", 0o700)))
+	}
+	expect.NoError(t, run.Record(run.Dir+"/same", 1))
+	for _, name := range names[1:] {
+		expect.Mentions(t, run.Record(run.Dir+name, 2), "directory")
+	}
+	run.Forget(run.Dir + "/forgotten")
+	all := func() []string { return []string{content(names[0]), content(names[1]), content(names[2])} }
+	expect.Equal(t, "the records with no room", all(), []string{"1", "", ""})
+	for _, name := range []string{"/forgotten", "/changed"} {
+		expect.NoError(t, os.Remove(run.Dir+name+".new"))
+	}
+	expect.Eventually(t, "it is written", func() bool { return content("/changed") != "" })
+	expect.Equal(t, "the records", all(), []string{"1", "2", ""})
+}
+
+func TestTheLockOfASweptRunIsLetGo(t *testing.T) {
+	root := t.TempDir()
+	first, err := OpenAs(root, "daemon")
+	expect.NoError(t, err)
+	first.Leave()
+	heir, err := OpenAs(root, "daemon")
+	expect.NoError(t, err)
+	defer heir.Leave()
+	expect.NoError(t, heir.Sweep(func(string) error { return nil }))
+	expect.Mentions(t, heir.crashed[0].Close(), "already closed")
+}
