@@ -3,7 +3,10 @@ package rpc
 import (
 	"net/http"
 	"net/netip"
+	goruntime "runtime"
 	"strings"
+
+	"github.com/VictoriaMetrics/metrics"
 
 	"langbox/runtime"
 )
@@ -13,6 +16,8 @@ func Metrics(r *runtime.Runtime) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "text/plain; version=0.0.4")
 		r.WriteMetrics(w)
+		metrics.WriteGaugeUint64(w, "go_goroutines", uint64(goruntime.NumGoroutine()))
+		metrics.WriteFDMetrics(w)
 	})
 }
 
