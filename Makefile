@@ -111,3 +111,19 @@ lint: $(LINT)
 
 clean:
 	rm -rf bin dist .tools internal/agentbin/built/*/
+
+.PHONY: stress fuzz
+
+# The long form of the stress tests. See docs/stress.md.
+stress: export LANGBOX_TEST_SEED     ?= $(shell date +%s)
+stress: export LANGBOX_TEST_SESSIONS ?= 1000
+stress: export LANGBOX_TEST_CALLS    ?= 100000
+stress: export LANGBOX_TEST_FAULTS   ?= 90
+stress: deps
+	cd tests && $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$$PATH") go test -count=1 -timeout 0 -v -run '^TestStress'
+
+FUZZTIME ?= 5s
+fuzz:
+	git grep -Eo '^func Fuzz\w+' -- '*_test.go' | while IFS=': ' read -r file _ target; do \
+		echo "$$target"; go test "./$${file%/*}" -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) || exit; \
+	done

@@ -1,0 +1,402 @@
+//go:build linux
+
+package tests
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/coder/websocket"
+	"github.com/containerd/containerd/v2/client"
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/expect"
+	"langbox/internal/loose"
+	"langbox/rpc/wire"
+)
+
+// A chaos does harm to a daemon while a crowd uses it. Its seed fixes the faults and their pauses, but not what they interrupt.
+type chaos struct {
+	*crowd
+	random     *rand.Rand
+	containerd *containerdServer // nil for a jail
+	exited     chan struct{}     // of the latest daemon
+	startup    time.Duration     // how long the latest whole start took
+	starts     int
+
+	witness *caller // has a session and a process that no fault may cost
+	watched tracked
+}
+
+const chaosPort = "54101" // an heir is known by its port
+
+func TestStressOfFaults(t *testing.T) {
+	forEach(t, []setting{{engine: "builtin"}, {engine: "containerd"}}, func(t *testing.T, s setting) {
+		seed := stressSeed(t)
+		c := &chaos{random: rand.New(rand.NewPCG(seed, callers))}
+		d := c.furnish(t, s)
+		before := d.traces(c.containerd)
+		c.crowd = &crowd{daemon: d}
+		c.start()
+		c.crowd = newCrowd(d, seed)
+		idle := c.warmUp()
+		c.grow(2*callers, fields{"network": "on"}) // whose scratch space is on a loop device
+		c.watch(fields{"workspace_quota_mb": 16})
+
+		c.rough = true
+		var over atomic.Bool
+		var running sync.WaitGroup
+		running.Go(func() { c.runUntil(over.Load) })
+		stop := func() {
+			over.Store(true)
+			running.Wait()
+		}
+		defer stop()
+		dealt := c.deal(stressSize(t, "FAULTS", 8))
+		stop()
+		t.Logf("%v in %d starts: %d calls answered, %d failed, %d misrouted or damaged", dealt, c.starts, c.made.Load(), c.failed.Load(), c.wrong.Load())
+		if t.Failed() {
+			return
+		}
+		last := c.callers[0]
+		expect.Eventually(t, "new sessions can be made", func() bool { return last.renew(last.sessions[0]) == nil })
+		c.expectAllWhole()
+		c.expectWholeSkillFolders()
+
+		expect.NoError(t, c.callers[0].call("box_shutdown", fields{}, nil))
+		d.expectToShrinkTo(idle)
+		c.end(syscall.SIGINT)
+		expect.Equal(t, "the exit status", d.process.ProcessState.ExitCode(), 0)
+		output, err := d.quotaCommand("release", "--all")
+		expect.Equal(t, "the error of a release, after "+output, err, nil)
+		expect.NoError(t, c.witness.checkLedger())
+		d.expectNoTraceBut(before, c.containerd)
+	})
+}
+
+// furnish puts the state folder and the workspaces on small disks in memory.
+func (c *chaos) furnish(t *testing.T, s setting) *daemon {
+	if s.engine == "containerd" {
+		c.containerd = newContainerd(t)
+		t.Cleanup(c.containerd.destroy)
+		c.containerd.load(t, shellOnly(t).dockerArchive(t, box.DefaultImage))
+		s.socket = c.containerd.socket
+	}
+	s.operator = "storage: {images: true, scratch_mb: 16}"
+	s.prepare(t)
+	for _, disk := range []string{s.dir + "/state", s.dir + "/box"} {
+		expect.NoError(t, cmp.Or(os.MkdirAll(disk, 0o755), unix.Mount("tmpfs", disk, "tmpfs", 0, "size=64m,mode=755")))
+		t.Cleanup(func() { expect.NoError(t, unix.Unmount(disk, unix.MNT_DETACH)) })
+	}
+	d := &daemon{TB: t, setting: s, address: "127.0.0.1:" + chaosPort}
+	t.Cleanup(func() {
+		if t.Failed() && c.exited != nil {
+			c.end(syscall.SIGKILL)
+			if keep := os.Getenv("KEEPLOG"); keep != "" {
+				writeFile(t, keep+s.engine, d.log())
+			}
+			d.invoke(t, "", "sweep")
+			_, _ = d.quotaCommand("release", "--all") // the test has failed already
+			complaints := regexp.MustCompile(`(?m)^.*level=INFO.*\n`).ReplaceAllString(d.log(), "")
+			t.Logf("the end of the daemons' complaints:\n%s", complaints[max(0, len(complaints)-8000):])
+		}
+	})
+	return d
+}
+
+// watch gives the witness its session, in a workspace that lives in an image.
+func (c *chaos) watch(spec fields) {
+	c.witness = &caller{crowd: &crowd{daemon: c.daemon}, line: &line{daemon: c.daemon}, name: "witness", scope: scope}
+	c.watched = tracked{id: "s", more: spec}
+	w, s := c.witness, &c.watched
+	expect.NoError(c, cmp.Or(w.open(s), w.appendToLedger(s), w.startProcess(s, "p", echoes("witness"))))
+	w.line.cut()
+}
+
+func (c *chaos) expectWitness(after string) {
+	w, s := c.witness, &c.watched
+	defer w.line.cut()
+	if err := cmp.Or(w.getSession(s), w.exec(s), w.echo(s, "p", "witness"), w.checkLedger()); err != nil {
+		c.Errorf("the session that was left alone, after %q: %v", after, err)
+	}
+}
+
+// deal goes through the faults in random order, again and again, and returns how often each has come.
+func (c *chaos) deal(count int) map[string]int {
+	type fault struct {
+		name string
+		do   func()
+	}
+	faults := []fault{
+		{"kill", func() { c.restart(syscall.SIGKILL) }}, {"term", func() { c.restart(syscall.SIGTERM) }},
+		{"kill in a start", c.killWhileStarting}, {"kill in a stop", c.killWhileStopping},
+		{"kill an agent", c.killAgent}, {"cut", func() { pick(c.random, c.lines).cut() }},
+		{"fill a disk", c.fillDisk}, {"stall", c.stall},
+	}
+	if c.containerd != nil {
+		faults = append(faults, fault{"kill containerd", c.killContainerd})
+	}
+	dealt := map[string]int{}
+	for i := 0; i < max(count, len(faults)) && !c.Failed(); i++ {
+		if i%len(faults) == 0 {
+			c.random.Shuffle(len(faults), func(a, b int) { faults[a], faults[b] = faults[b], faults[a] })
+		}
+		f := faults[i%len(faults)]
+		c.pause(100 * time.Millisecond)
+		f.do()
+		dealt[f.name]++
+		c.awaitProgress()
+		c.expectWitness(f.name)
+	}
+	for _, sign := range []string{"DATA RACE", "panic:", "fatal error:", "fault in a request"} {
+		if _, rest, found := strings.Cut(c.log(), sign); found {
+			c.Errorf("%s%.4000s", sign, rest)
+		}
+	}
+	return dealt
+}
+
+func (c *chaos) pause(most time.Duration) {
+	time.Sleep(time.Duration(c.random.Float64() * float64(most)))
+}
+
+func (c *chaos) awaitProgress() {
+	enough := c.made.Load() + 3*callers
+	expect.Eventually(c, "calls are answered", func() bool { return c.made.Load() >= enough || c.Failed() || c.hasExited() })
+	if c.hasExited() {
+		c.Fatal("the daemon has ended by itself: ", c.process.ProcessState)
+	}
+}
+
+func (c *chaos) hasExited() bool {
+	select {
+	case <-c.exited:
+		return true
+	default:
+		return false
+	}
+}
+
+func (c *chaos) spawn() {
+	log, err := os.OpenFile(c.dir+"/log", os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+	expect.NoError(c, err)
+	defer log.Close()
+	process, exited := c.command("serve", "--ws-control-port", chaosPort), make(chan struct{})
+	process.Stderr = log
+	expect.NoError(c, process.Start())
+	go func() {
+		defer close(exited)
+		_ = process.Wait() // it is in ProcessState
+	}()
+	c.process, c.exited = process, exited
+	c.starts++
+}
+
+// tryStart reports whether a daemon has come to serve.
+func (c *chaos) tryStart() bool {
+	c.spawn()
+	probe := &line{daemon: c.daemon}
+	defer probe.cut()
+	expect.Eventually(c, "the daemon serves", func() bool {
+		_, err := probe.open(c.Context())
+		return err == nil || c.hasExited()
+	})
+	return !c.hasExited()
+}
+
+func (c *chaos) start() {
+	began := time.Now()
+	if !c.tryStart() {
+		c.Fatal("the daemon did not start")
+	}
+	c.startup = time.Since(began)
+}
+
+func (c *chaos) end(signal syscall.Signal) {
+	_ = c.process.Process.Signal(signal) // it may have exited
+	expect.Eventually(c, "the daemon has ended", c.hasExited)
+}
+
+func (c *chaos) restart(signal syscall.Signal) {
+	c.end(signal)
+	c.start()
+}
+
+func (c *chaos) killWhileStarting() {
+	for range 4 {
+		c.end(syscall.SIGKILL)
+		c.spawn()
+		c.pause(c.startup)
+	}
+	c.restart(pick(c.random, []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM}))
+}
+
+func (c *chaos) killWhileStopping() {
+	expect.NoError(c, c.process.Process.Signal(syscall.SIGTERM))
+	c.pause(20 * time.Millisecond)
+	c.restart(syscall.SIGKILL)
+}
+
+// killAgent finds its victim by the cgroups that the state folder records. It may be the keeper of connections.
+func (c *chaos) killAgent() {
+	expect.Eventually(c, "an agent is killed", func() bool {
+		records, _ := filepath.Glob(c.dir + "/state/runs/*/*/cgroup.json")
+		record := pick(c.random, records)
+		var tops []struct{ Path string }
+		if text, _ := os.ReadFile(record); json.Unmarshal(text, &tops) != nil || strings.Contains(record, c.watched.sandbox) {
+			return false
+		}
+		members, _ := os.ReadFile(tops[0].Path + "/agent/cgroup.procs")
+		first, _, _ := strings.Cut(string(members), "\n")
+		pid, _ := strconv.Atoi(first)
+		return pid > 0 && syscall.Kill(pid, syscall.SIGKILL) == nil
+	})
+}
+
+// killContainerd strikes while containers come and go, and may restart the daemon while it is down.
+func (c *chaos) killContainerd() {
+	defer c.churn()()
+	c.pause(300 * time.Millisecond)
+	expect.NoError(c, c.containerd.process.Process.Kill())
+	_ = c.containerd.process.Wait()
+	if c.pause(100 * time.Millisecond); c.random.IntN(2) == 0 {
+		c.restart(syscall.SIGKILL)
+	}
+	c.containerd.start(c)
+}
+
+// extra returns one more caller, on a line of its own, whose calls do not count as the crowd's progress.
+func (c *chaos) extra(name string) *caller {
+	return &caller{crowd: &crowd{daemon: c.daemon}, line: &line{daemon: c.daemon}, name: name, scope: c.callers[0].scope}
+}
+
+// churn makes and deletes a session, until what it returns is called.
+func (c *chaos) churn() (stop func()) {
+	one, s := c.extra("churn"), &tracked{id: "churn"}
+	var over atomic.Bool
+	var work sync.WaitGroup
+	work.Go(func() {
+		for !over.Load() {
+			c.judge(one.renew(s))
+		}
+	})
+	return func() {
+		over.Store(true)
+		work.Wait()
+		one.line.cut()
+	}
+}
+
+// fillDisk may restart the daemon while the disk is full, when it is free not to start.
+func (c *chaos) fillDisk() {
+	defer c.churn()()
+	filler, err := os.Create(c.dir + pick(c.random, []string{"/state", "/state", "/box"}) + "/filler")
+	expect.NoError(c, err)
+	block := make([]byte, 1<<20)
+	for range 10 { // taking up what is freed meanwhile
+		for err = nil; err == nil; {
+			_, err = filler.Write(block)
+		}
+		expect.Mentions(c, err, "no space left")
+		c.pause(30 * time.Millisecond)
+	}
+	pick(c.random, c.lines).cut()
+	if c.awaitProgress(); c.random.IntN(2) == 0 {
+		c.end(syscall.SIGKILL)
+		c.tryStart()
+	}
+	expect.NoError(c, cmp.Or(filler.Close(), os.Remove(filler.Name())))
+	if c.hasExited() {
+		c.start()
+	}
+}
+
+// stall has the daemon write to a control connection and a relay that nobody reads, and may stop it meanwhile.
+func (c *chaos) stall() {
+	one, s := c.extra("stall"), &tracked{id: "stall"}
+	defer one.line.cut()
+	expect.Eventually(c, "a process chatters", func() bool { // containerd may only just be back
+		return one.open(s) == nil && one.startProcess(s, "p", `while :; do printf '"%09999d"\n' 0; done`) == nil
+	})
+	relay, err := one.attach(c.Context(), s, "p")
+	expect.NoError(c, err)
+	defer relay.CloseNow()
+	control, err := c.tryDial(c.Context(), "/rpc/ws", http.Header{})
+	expect.NoError(c, err)
+	defer control.CloseNow()
+	const replies = 8 // of a megabyte each, which is more than the sockets hold
+	done := one.nonce() + fmt.Sprint(c.random.Uint64())
+	for i := range replies {
+		data := one.spec(s, fields{"cmd": "printf %01000000d 0; echo >>/tmp/" + done})
+		expect.NoError(c, control.Write(c.Context(), websocket.MessageText, jsonOf(c, fields{"seq_id": i, "action": "box_exec", "context": one.context(), "data": data})))
+	}
+	expect.Eventually(c, "the replies are due", func() bool {
+		count, _ := one.shell(s, "n=0; while read l; do n=$((n+1)); done </tmp/"+done+"; echo $n")
+		return count == fmt.Sprint(replies)
+	})
+	if c.awaitProgress(); c.random.IntN(2) == 0 {
+		c.restart(syscall.SIGTERM)
+	}
+	c.judge(one.call("box_delete_session", fields{"session_id": s.id}, nil))
+}
+
+// expectWholeSkillFolders expects no file that was being staged, and no half of a skill.
+func (c *chaos) expectWholeSkillFolders() {
+	for _, one := range c.callers[:tenants] {
+		expect.NoError(c, one.call("box_list_skills", fields{}, nil))
+	}
+	whole := regexp.MustCompile(`^((c\d|brief-c\d-\d+)/SKILL\.md|c\d/notes)$`)
+	leaves := shell(c, `find "$1"/box/skills/tenants/*/ -mindepth 1 \( -type f -o -empty \) -printf '%P\n'`, c.dir)
+	expect.Equal(c, "what is left among the skills", slices.DeleteFunc(strings.Fields(leaves), whole.MatchString), []string{})
+}
+
+func TestADiskThatWasFullCostsNoSessionAndNoFence(t *testing.T) {
+	c := &chaos{}
+	d := c.furnish(t, setting{engine: "builtin"})
+	c.crowd = &crowd{daemon: d}
+	c.start()
+	c.watch(nil)
+	w := c.witness
+	call := func(generation loose.Int) error {
+		peer, err := w.line.open(t.Context())
+		expect.NoError(t, err)
+		return peer.Call(t.Context(), "box_status", &wire.Context{Instance: instance, Workspace: "other", Generation: generation}, fields{}, nil)
+	}
+	shell(t, `! cat /dev/zero >"$1/state/filler"`, d.dir)
+	expect.NoError(t, call(2))
+	expect.NoError(t, os.Remove(d.dir+"/state/filler"))
+	w.line.cut()
+	c.restart(syscall.SIGTERM)
+	c.expectWitness("a full disk")
+	expect.Mentions(t, call(1), "Stale")
+	c.end(syscall.SIGINT)
+}
+
+func TestATaskThatHasLostItsRecordIsRemoved(t *testing.T) {
+	c := sharedContainerd(t)
+	d := startDaemon(t, setting{engine: "containerd"})
+	sandbox := d.create()
+	d.kill()
+	direct, err := client.New(c.socket, client.WithDefaultNamespace("langbox"))
+	expect.NoError(t, err)
+	expect.NoError(t, cmp.Or(direct.ContainerService().Delete(t.Context(), sandbox), direct.Close()))
+	expect.Mentions(t, c.list(t, "tasks"), sandbox)
+	expect.Equal(t, "the status of a sweep", d.invoke(t, "", "sweep").code, 0)
+	expect.Equal(t, "whether the task is left", strings.Contains(fmt.Sprint(c.list(t, "tasks")), sandbox), false)
+	d.expectNothingLeft(sandbox)
+}

@@ -1,0 +1,431 @@
+//go:build linux
+
+package tests
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"math/rand/v2"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/coder/websocket"
+
+	"langbox/internal/expect"
+	"langbox/internal/loose"
+	"langbox/rpc/wire"
+	"langbox/runtime"
+)
+
+const (
+	tenants   = 4
+	callers   = 8
+	lineCount = callers / tenants // each carries the calls of every tenant
+)
+
+// errWrong marks an answer that is another call's, or that shows damage. No fault excuses it.
+var errWrong = errors.New("a wrong answer")
+
+func wrongUnless(right bool, got, want any) error {
+	if right {
+		return nil
+	}
+	return fmt.Errorf("%w: got %.300v, want %.300v", errWrong, got, want)
+}
+
+// A line is a control connection that is dialled anew when it has broken, as LangBot's is.
+type line struct {
+	*daemon
+
+	mu   sync.Mutex
+	conn *websocket.Conn // guarded by mu
+	peer *wire.Peer      // guarded by mu; nil while it is broken
+}
+
+func (d *daemon) tryDial(ctx context.Context, path string, header http.Header) (*websocket.Conn, error) {
+	header.Set("X-LangBot-Instance-Id", instance)
+	header.Set("X-LangBot-Box-Control-Token", token)
+	conn, _, err := websocket.Dial(ctx, "ws://"+d.address+path, &websocket.DialOptions{HTTPHeader: header}) //nolint:bodyclose // the library does
+	return conn, err
+}
+
+func (l *line) open(ctx context.Context) (*wire.Peer, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.peer != nil {
+		return l.peer, nil
+	}
+	conn, err := l.tryDial(ctx, "/rpc/ws", http.Header{})
+	if err != nil {
+		return nil, err
+	}
+	peer := &wire.Peer{Transport: wire.WebSocket(conn), Log: slog.New(slog.DiscardHandler)}
+	go func() {
+		_, _ = peer.Serve(context.Background()), conn.CloseNow()
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if l.peer == peer {
+			l.peer = nil
+		}
+	}()
+	config := fields{"backend": l.backend(), "local": fields{"host_root": l.dir + "/box"}, "limits": fields{"max_sessions": 5000}}
+	if err := peer.Call(ctx, "box_init", nil, config, nil); err != nil {
+		return nil, errors.Join(err, conn.CloseNow())
+	}
+	l.conn, l.peer = conn, peer
+	return peer, nil
+}
+
+func (l *line) cut() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.peer != nil {
+		_, l.peer = l.conn.CloseNow(), nil
+	}
+}
+
+// A crowd makes mixed calls for several tenants, whose sessions and skills have the same names, and checks every answer.
+type crowd struct {
+	*daemon
+	rough   bool // faults may fail a call, or cost a session
+	lines   []*line
+	callers []*caller
+
+	made, failed, wrong atomic.Int64
+}
+
+// A caller makes one call at a time, in sessions and a skill that are its alone.
+type caller struct {
+	*crowd
+	line     *line
+	random   *rand.Rand
+	scope    runtime.Scope
+	name     string
+	sessions []*tracked
+	serial   int
+	ledger   []string // what it was told is in its workspace
+	skill    struct{ instructions, file register }
+}
+
+// A tracked session has a sandbox once it has been marked.
+type tracked struct {
+	id, sandbox string
+	more        fields
+}
+
+// A register holds what was last confirmed, or else what a call that failed had sent.
+type register struct {
+	confirmed string
+	unsure    []string
+}
+
+func (r *register) note(value string, err error) error {
+	if err == nil {
+		r.confirmed = value
+	} else {
+		r.unsure = append(r.unsure, value)
+	}
+	return err
+}
+
+func (r *register) check(got string) error {
+	return wrongUnless(got == r.confirmed || slices.Contains(r.unsure, got), got, r.confirmed)
+}
+
+func newCrowd(d *daemon, seed uint64) *crowd {
+	c := &crowd{daemon: d}
+	for range lineCount {
+		l := &line{daemon: d}
+		c.lines = append(c.lines, l)
+		d.Cleanup(l.cut)
+	}
+	for i := range callers {
+		one := &caller{
+			crowd: c, line: c.lines[i/tenants], random: rand.New(rand.NewPCG(seed, uint64(i))), name: fmt.Sprint("c", i/tenants),
+			scope: runtime.Scope{Instance: instance, Workspace: fmt.Sprint("tenant", i%tenants), Generation: 1},
+		}
+		expect.NoError(d, one.call("box_create_skill", fields{"skill": fields{"name": one.name}}, nil))
+		expect.NoError(d, cmp.Or(one.updateSkill(nil), one.writeSkillFile(nil)))
+		c.callers = append(c.callers, one)
+	}
+	return c
+}
+
+func (c *crowd) each(work func(*caller)) {
+	var all sync.WaitGroup
+	for _, one := range c.callers {
+		all.Go(func() { work(one) })
+	}
+	all.Wait()
+}
+
+// grow opens sessions until there are that many. The first caller's first ones get more in their specs.
+func (c *crowd) grow(sessions int, more ...fields) {
+	for i, one := range c.callers {
+		for len(one.sessions) < (sessions+callers-1-i)/callers {
+			one.sessions = append(one.sessions, &tracked{id: fmt.Sprint(one.name, "-", len(one.sessions))})
+		}
+	}
+	for i, spec := range more {
+		c.callers[0].sessions[i].more = spec
+	}
+	c.each(func(one *caller) {
+		for _, s := range one.sessions {
+			if s.sandbox == "" && !c.Failed() {
+				c.judge(one.open(s))
+			}
+		}
+	})
+}
+
+func (c *crowd) judge(err error) {
+	switch {
+	case err == nil:
+	case errors.Is(err, errWrong):
+		c.wrong.Add(1)
+		c.Error(err)
+	case c.rough && !errors.Is(err, context.DeadlineExceeded):
+		c.failed.Add(1)
+		time.Sleep(20 * time.Millisecond) // or a daemon that is down would be met by a busy loop
+	default:
+		c.failed.Add(1)
+		c.Error(err)
+	}
+}
+
+// errands are what a caller does, each with its weight.
+var errands = []struct {
+	weight int
+	run    func(*caller, *tracked) error
+}{
+	{40, (*caller).exec}, {5, (*caller).appendToLedger}, {20, (*caller).getSession}, {10, (*caller).ping}, {2, (*caller).listSessions},
+	{3, (*caller).useProcess}, {1, (*caller).renew},
+	{3, (*caller).updateSkill}, {3, (*caller).writeSkillFile}, {5, (*caller).readSkill}, {1, (*caller).addAndDeleteSkill},
+}
+
+// runUntil has every caller run random errands.
+func (c *crowd) runUntil(enough func() bool) {
+	var urn []func(*caller, *tracked) error
+	for _, errand := range errands {
+		for range errand.weight {
+			urn = append(urn, errand.run)
+		}
+	}
+	c.each(func(one *caller) {
+		for !enough() && !c.Failed() {
+			c.judge(pick(one.random, urn)(one, pick(one.random, one.sessions)))
+		}
+	})
+}
+
+func (c *crowd) run(calls int) {
+	end := c.made.Load() + int64(calls)
+	c.runUntil(func() bool { return c.made.Load() >= end })
+}
+
+func pick[T any](random *rand.Rand, from []T) T { return from[random.IntN(len(from))] }
+
+// expectAllWhole tries every session, and reads back every workspace and skill.
+func (c *crowd) expectAllWhole() {
+	c.each(func(one *caller) {
+		errs := []error{one.readSkill(nil), one.checkLedger()}
+		for _, s := range one.sessions {
+			errs = append(errs, one.exec(s))
+		}
+		if err := errors.Join(errs...); err != nil {
+			c.Errorf("%s of %s: %v", one.name, one.scope.Workspace, err)
+		}
+	})
+}
+
+func (c *caller) call(action string, data fields, result any) error {
+	ctx, cancel := context.WithTimeout(c.Context(), expect.Patience)
+	defer cancel()
+	peer, err := c.line.open(ctx)
+	if err == nil {
+		err = peer.Call(ctx, action, c.context(), data, result)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", action, err)
+	}
+	c.made.Add(1)
+	return nil
+}
+
+func (c *caller) context() *wire.Context {
+	return &wire.Context{Instance: instance, Workspace: loose.String(c.scope.Workspace), Generation: 1}
+}
+
+func (c *caller) folder() string {
+	return filepath.Join(c.dir, "box/default/tenants", c.scope.Namespace())
+}
+
+// nonce returns a word that no other call has.
+func (c *caller) nonce() string {
+	c.serial++
+	return fmt.Sprintf("%s.%s.%d.", c.scope.Workspace, c.name, c.serial)
+}
+
+func (c *caller) spec(s *tracked, more fields) fields {
+	spec := c.daemon.spec(fields{"session_id": s.id, "host_path": c.folder(), "persistent": true}, s.more)
+	maps.Copy(spec, more)
+	return spec
+}
+
+// shell runs a script of built-in commands, since the image has nothing but sh.
+func (c *caller) shell(s *tracked, script string) (string, error) {
+	var result execResult
+	err := c.call("box_exec", c.spec(s, fields{"cmd": script}), &result)
+	if err == nil && (result.Status != "completed" || result.ExitCode != 0) {
+		err = fmt.Errorf("%q gave %+v", script, result)
+	}
+	return result.Stdout, err
+}
+
+func (c *caller) mark(s *tracked) string { return c.scope.Workspace + "/" + s.id }
+
+type sessionState struct {
+	ID      string `json:"session_id"`
+	Sandbox string `json:"backend_session_id"`
+}
+
+func (c *caller) open(s *tracked) error {
+	var session sessionState
+	if err := c.call("box_create_session", c.spec(s, nil), &session); err != nil {
+		return err
+	}
+	s.sandbox = session.Sandbox
+	_, err := c.shell(s, "echo "+c.mark(s)+" >/tmp/mark")
+	return err
+}
+
+func (c *caller) renew(s *tracked) error {
+	return cmp.Or(c.call("box_delete_session", fields{"session_id": s.id}, nil), c.open(s))
+}
+
+func (c *caller) exec(s *tracked) error {
+	nonce := c.nonce()
+	got, err := c.shell(s, "read mark </tmp/mark; echo "+nonce+"$mark")
+	return cmp.Or(err, wrongUnless(got == nonce+c.mark(s) || c.rough && got == nonce, got, nonce+c.mark(s)))
+}
+
+func (c *caller) appendToLedger(s *tracked) error {
+	nonce := c.nonce()
+	_, err := c.shell(s, "echo "+nonce+" >>"+c.name)
+	if err == nil {
+		c.ledger = append(c.ledger, nonce)
+	}
+	return err
+}
+
+func (c *caller) checkLedger() error {
+	text, _ := os.ReadFile(filepath.Join(c.folder(), c.name)) // with none, every entry is missing
+	for _, nonce := range c.ledger {
+		if !strings.Contains(string(text), nonce+"\n") {
+			return fmt.Errorf("%w: the workspace has lost %s", errWrong, nonce)
+		}
+	}
+	return nil
+}
+
+func (c *caller) ping(*tracked) error { return c.call(wire.ActionPing, fields{}, nil) }
+
+func (c *caller) getSession(s *tracked) error {
+	var got sessionState
+	err := c.call("box_get_session", fields{"session_id": s.id}, &got)
+	return cmp.Or(err, wrongUnless(got.ID == s.id && (c.rough || got.Sandbox == s.sandbox), got, *s))
+}
+
+func (c *caller) listSessions(s *tracked) error {
+	var got struct{ Sessions []sessionState }
+	err := c.call("box_get_sessions", fields{}, &got)
+	return cmp.Or(err, wrongUnless(c.rough || slices.Contains(got.Sessions, sessionState{s.id, s.sandbox}), got, *s))
+}
+
+func (c *caller) startProcess(s *tracked, id, script string) error {
+	spec := fields{"process_id": id, "command": "sh", "args": []string{"-c", script}}
+	return c.call("box_start_managed_process", fields{"session_id": s.id, "spec": spec}, nil)
+}
+
+// attach is LangBot's own relay client, whose socket is kept across a restart.
+func (c *caller) attach(ctx context.Context, s *tracked, id string) (*websocket.Conn, error) {
+	return c.tryDial(ctx, fmt.Sprintf("/v1/sessions/%s-g1-%s/managed-process/%s/ws", c.scope.Namespace(), s.id, id),
+		http.Header{"User-Agent": {langBotsAgent}, "X-Langbot-Workspace-Id": {c.scope.Workspace}, "X-Langbot-Placement-Generation": {"1"}})
+}
+
+// echoes is a process that answers each line with a JSON string of its name and that line.
+func echoes(name string) string { return `while read line; do echo "\"` + name + `$line\""; done` }
+
+func (c *caller) echo(s *tracked, id, name string) error {
+	ctx, cancel := context.WithTimeout(c.Context(), expect.Patience)
+	defer cancel()
+	if c.rough { // a line that a killed daemon had in hand is lost, while the kept socket stays open
+		defer time.AfterFunc(time.Second, cancel).Stop()
+	}
+	conn, err := c.attach(ctx, s, id)
+	if err != nil {
+		return err
+	}
+	defer conn.CloseNow()
+	c.serial++
+	if err := conn.Write(ctx, websocket.MessageText, fmt.Append(nil, c.serial)); err != nil {
+		return err
+	}
+	_, got, err := conn.Read(ctx)
+	want := fmt.Sprintf(`"%s%d"`, name, c.serial)
+	return cmp.Or(err, wrongUnless(string(got) == want, string(got), want))
+}
+
+func (c *caller) useProcess(s *tracked) error {
+	name := c.nonce()
+	if err := c.startProcess(s, "p", echoes(name)); err != nil {
+		return err
+	}
+	return errors.Join(c.echo(s, "p", name), c.call("box_stop_managed_process", fields{"session_id": s.id, "process_id": "p"}, nil))
+}
+
+// essay is long enough to take several blocks of a disk.
+func (c *caller) essay() string { return strings.Repeat(c.nonce(), 1+c.random.IntN(1000)) }
+
+func (c *caller) updateSkill(*tracked) error {
+	text := c.essay()
+	return c.skill.instructions.note(text, c.call("box_update_skill", fields{"name": c.name, "skill": fields{"instructions": text}}, nil))
+}
+
+func (c *caller) writeSkillFile(*tracked) error {
+	text := c.essay()
+	return c.skill.file.note(text, c.call("box_write_skill_file", fields{"name": c.name, "path": "notes", "content": text}, nil))
+}
+
+func (c *caller) instructionsOf(name string) (string, error) {
+	var got struct{ Skill struct{ Instructions string } }
+	err := c.call("box_get_skill", fields{"name": name}, &got)
+	return strings.TrimSpace(got.Skill.Instructions), err
+}
+
+func (c *caller) readSkill(*tracked) error {
+	var file struct{ Content string }
+	instructions, err := c.instructionsOf(c.name)
+	err = cmp.Or(err, c.call("box_read_skill_file", fields{"name": c.name, "path": "notes"}, &file))
+	return cmp.Or(err, c.skill.instructions.check(instructions), c.skill.file.check(file.Content))
+}
+
+func (c *caller) addAndDeleteSkill(*tracked) error {
+	text := c.essay()
+	name := fmt.Sprint("brief-", c.name, "-", c.serial)
+	if err := c.call("box_create_skill", fields{"skill": fields{"name": name, "instructions": text}}, nil); err != nil {
+		return err
+	}
+	got, err := c.instructionsOf(name)
+	return cmp.Or(err, wrongUnless(got == text, got, text), c.call("box_delete_skill", fields{"name": name}, nil))
+}

@@ -1,0 +1,102 @@
+//go:build linux
+
+package tests
+
+import (
+	"fmt"
+	"io/fs"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"langbox/internal/expect"
+	"langbox/internal/proc"
+)
+
+// leakPatience is how long what is on its way out may take.
+const leakPatience = 15 * time.Second
+
+func (d *daemon) metric(name string) float64 {
+	d.Helper()
+	_, rest, _ := strings.Cut(get(d, http.DefaultClient, "http://"+d.address+"/metrics", http.Header{}), "\n"+name+" ")
+	text, _, _ := strings.Cut(rest, "\n")
+	value, err := strconv.ParseFloat(text, 64)
+	expect.NoError(d, err)
+	return value
+}
+
+// holdings are what a live daemon can leak.
+type holdings struct{ goroutines, descriptors int }
+
+// holdings leaves out the lock on each run's folder: those from which sessions were taken over stay until the daemon ends.
+func (d *daemon) holdings() holdings {
+	runs, _ := filepath.Glob(d.dir + "/state/runs/*")
+	return holdings{int(d.metric("go_goroutines")), int(d.metric("process_open_fds")) - len(runs)}
+}
+
+// expectToShrinkTo expects a daemon with no sessions to hold no more than it did before.
+func (d *daemon) expectToShrinkTo(before holdings) {
+	d.Helper()
+	var now holdings
+	if !proc.Await(leakPatience, func() bool {
+		now = d.holdings()
+		return now.goroutines <= before.goroutines && now.descriptors <= before.descriptors
+	}) {
+		d.Errorf("the daemon holds %+v, and held %+v:\n%s", now, before, shell(d, `ls -l "/proc/$1/fd"`, fmt.Sprint(d.process.Process.Pid)))
+	}
+	sandboxes, _ := filepath.Glob(d.dir + "/state/runs/*/*/agent.sock")
+	sandboxes = slices.DeleteFunc(sandboxes, func(socket string) bool { return exists(filepath.Dir(socket) + "/keeper") })
+	expect.Equal(d, "the sandboxes left", strings.Join(sandboxes, " "), "")
+}
+
+// traces lists all that langbox may have on the machine. Of processes and cgroups it cannot tell whose they are.
+func (d *daemon) traces(c *containerdServer) (found []string) {
+	add := func(kind string, names ...string) {
+		for _, name := range names {
+			found = append(found, kind+" "+name)
+		}
+	}
+	add("process", slices.Concat(processesWith("agent\x00"), processesWith(d.dir), processesWith("while read line"))...)
+	add("cgroup", cgroupsOf(d, "")...)
+	table, err := os.ReadFile("/proc/self/mountinfo")
+	expect.NoError(d, err)
+	for mount := range strings.Lines(string(table)) {
+		add("mount", strings.Fields(mount)[4])
+	}
+	loops, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, loop := range loops {
+		if file, _ := os.ReadFile(loop); strings.Contains(string(file), d.dir) {
+			add("loop device of", string(file))
+		}
+	}
+	_ = filepath.WalkDir(d.dir+"/state", func(path string, entry fs.DirEntry, _ error) error { // there may be none yet
+		if entry != nil && !slices.Contains([]string{"state", "id", "runs", "volumes", "folders.lock"}, entry.Name()) {
+			add("file", path)
+		}
+		return nil
+	})
+	if c != nil {
+		add("shim", processesWith("-address\x00"+c.socket)...)
+		for _, kind := range []string{"containers", "tasks", "leases"} {
+			add(kind, c.list(d, kind)...)
+		}
+		add("snapshot", slices.DeleteFunc(c.list(d, "snapshots"), func(row string) bool { return strings.Contains(row, "Committed") })...)
+	}
+	return found
+}
+
+// expectNoTraceBut expects a daemon that has stopped to have left nothing.
+func (d *daemon) expectNoTraceBut(before []string, c *containerdServer) {
+	d.Helper()
+	var left []string
+	if !proc.Await(leakPatience, func() bool {
+		left = slices.DeleteFunc(d.traces(c), func(trace string) bool { return slices.Contains(before, trace) })
+		return len(left) == 0
+	}) {
+		d.Errorf("leaked:\n%s", strings.Join(left, "\n"))
+	}
+}
