@@ -118,7 +118,7 @@ clean:
 stress: export LANGBOX_TEST_SEED     ?= $(shell date +%s)
 stress: export LANGBOX_TEST_SESSIONS ?= 1000
 stress: export LANGBOX_TEST_CALLS    ?= 100000
-stress: export LANGBOX_TEST_FAULTS   ?= 90
+stress: export LANGBOX_TEST_FAULTS   ?= 135
 stress: deps
 	cd tests && $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$$PATH") go test -count=1 -timeout 0 -v -run '^TestStress'
 

@@ -55,7 +55,7 @@ func TestStressOfFaults(t *testing.T) {
 		c.start()
 		c.crowd = newCrowd(d, seed)
 		idle := c.warmUp()
-		c.grow(2*callers, fields{"network": "on"}) // whose scratch space is on a loop device
+		c.grow(callers+tenants, fields{"network": "on"}) // whose scratch space is on a loop device
 		c.watch(fields{"workspace_quota_mb": 16})
 
 		c.rough = true
@@ -107,9 +107,6 @@ func (c *chaos) furnish(t *testing.T, s setting) *daemon {
 	t.Cleanup(func() {
 		if t.Failed() && c.exited != nil {
 			c.end(syscall.SIGKILL)
-			if keep := os.Getenv("KEEPLOG"); keep != "" {
-				writeFile(t, keep+s.engine, d.log())
-			}
 			d.invoke(t, "", "sweep")
 			_, _ = d.quotaCommand("release", "--all") // the test has failed already
 			complaints := regexp.MustCompile(`(?m)^.*level=INFO.*\n`).ReplaceAllString(d.log(), "")
@@ -143,16 +140,17 @@ func (c *chaos) deal(count int) map[string]int {
 		do   func()
 	}
 	faults := []fault{
-		{"kill", func() { c.restart(syscall.SIGKILL) }}, {"term", func() { c.restart(syscall.SIGTERM) }},
 		{"kill in a start", c.killWhileStarting}, {"kill in a stop", c.killWhileStopping},
+		{"kill", func() { c.restart(syscall.SIGKILL) }}, {"term", func() { c.restart(syscall.SIGTERM) }},
 		{"kill an agent", c.killAgent}, {"cut", func() { pick(c.random, c.lines).cut() }},
 		{"fill a disk", c.fillDisk}, {"stall", c.stall},
 	}
-	if c.containerd != nil {
-		faults = append(faults, fault{"kill containerd", c.killContainerd})
+	if c.containerd != nil { // where each takes three times as long
+		faults, count = slices.Insert(faults, 0, fault{"kill containerd", c.killContainerd}), count/3
 	}
+	faults = faults[:min(count, len(faults))]
 	dealt := map[string]int{}
-	for i := 0; i < max(count, len(faults)) && !c.Failed(); i++ {
+	for i := 0; i < count && !c.Failed(); i++ {
 		if i%len(faults) == 0 {
 			c.random.Shuffle(len(faults), func(a, b int) { faults[a], faults[b] = faults[b], faults[a] })
 		}

@@ -81,9 +81,11 @@ func (d *daemon) traces(c *containerdServer) (found []string) {
 	})
 	if c != nil {
 		add("shim", processesWith("-address\x00"+c.socket)...)
-		for _, kind := range []string{"containers", "tasks", "leases"} {
+		for _, kind := range []string{"containers", "tasks"} {
 			add(kind, c.list(d, kind)...)
 		}
+		// The client library's own leases hold nothing of ours, and expire.
+		add("lease", slices.DeleteFunc(c.list(d, "leases"), func(row string) bool { return !strings.Contains(row, "langbox.") })...)
 		add("snapshot", slices.DeleteFunc(c.list(d, "snapshots"), func(row string) bool { return strings.Contains(row, "Committed") })...)
 	}
 	return found

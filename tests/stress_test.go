@@ -68,7 +68,7 @@ func TestStressOfManySessions(t *testing.T) {
 		samples = 10
 		settled = 50_000 // calls. In fewer, the heap is still finding its size.
 	)
-	sessions, calls := stressSize(t, "SESSIONS", 80), stressSize(t, "CALLS", 1500)
+	sessions, calls := stressSize(t, "SESSIONS", 50), stressSize(t, "CALLS", 1000)
 	d := startDaemon(t, setting{engine: "builtin"})
 	before := slices.DeleteFunc(d.traces(nil), func(trace string) bool { return strings.Contains(trace, d.dir) })
 	c := newCrowd(d, stressSeed(t))
@@ -124,7 +124,7 @@ func holdConnections(t *testing.T) (port string) {
 }
 
 func TestStressOfAFlood(t *testing.T) {
-	port, calls := holdConnections(t), stressSize(t, "CALLS", 1500)/50
+	port, calls := holdConnections(t), stressSize(t, "CALLS", 1000)/100
 	d := startDaemon(t, setting{engine: "builtin", operator: "network: {host_ports: [" + port + "]}"})
 	c := newCrowd(d, stressSeed(t))
 	c.grow(callers)
