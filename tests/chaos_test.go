@@ -27,6 +27,7 @@ import (
 	"langbox/box"
 	"langbox/internal/expect"
 	"langbox/internal/loose"
+	"langbox/internal/proc"
 	"langbox/rpc/wire"
 )
 
@@ -85,6 +86,7 @@ func TestStressOfFaults(t *testing.T) {
 		output, err := d.quotaCommand("release", "--all")
 		expect.Equal(t, "the error of a release, after "+output, err, nil)
 		expect.NoError(t, c.witness.checkLedger())
+		c.endForgottenShims(dealt["kill containerd"])
 		d.expectNoTraceBut(before, c.containerd)
 	})
 }
@@ -276,6 +278,22 @@ func (c *chaos) killContainerd() {
 		c.restart(syscall.SIGKILL)
 	}
 	c.containerd.start(c)
+}
+
+// endForgottenShims ends up to so many shims. A crash can make containerd lose one that has no task, and its API cannot reach that.
+func (c *chaos) endForgottenShims(most int) {
+	if c.containerd == nil || len(c.containerd.list(c, "tasks")) > 0 {
+		return
+	}
+	var shims []string
+	proc.Await(time.Second, func() bool {
+		shims = processesWith("-address\x00" + c.containerd.socket)
+		return len(shims) == 0
+	})
+	c.Logf("containerd has forgotten %d shims", len(shims))
+	for _, pid := range shims[:min(most, len(shims))] {
+		shell(c, `kill -KILL "$1" || true`, pid)
+	}
 }
 
 // extra returns one more caller, on a line of its own, whose calls do not count as the crowd's progress.
