@@ -122,7 +122,8 @@ stress: export LANGBOX_TEST_FAULTS   ?= 135
 stress: deps
 	cd tests && $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$$PATH") go test -count=1 -timeout 0 -v -run '^TestStress'
 
-FUZZTIME ?= 5s
+# A count: when a time runs out, Go may fail a target with "context deadline exceeded".
+FUZZTIME ?= 5000x
 fuzz:
 	git grep -Eo '^func Fuzz\w+' -- '*_test.go' | while IFS=': ' read -r file _ target; do \
 		echo "$$target"; go test "./$${file%/*}" -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) || exit; \
