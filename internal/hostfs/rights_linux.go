@@ -63,7 +63,7 @@ func As(user box.User, do func() error) error {
 
 // withinQuota runs do without the capability by which root writes past a disk quota.
 func withinQuota(do func() error) error {
-	runtime.LockOSThread()
+	runtime.LockOSThread() //nolint:forbidigo // it goes back to the pool as it came
 	defer runtime.UnlockOSThread()
 	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	var before [2]unix.CapUserData
