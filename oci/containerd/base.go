@@ -129,13 +129,19 @@ func (b *Backend) derive(ctx context.Context, c *client.Client, image client.Ima
 		return nil, err
 	}
 	layers := identity.ChainID(config.RootFS.DiffIDs).String()
-	variant := fmt.Sprintf("langbox-v%d-%d-%d", baseVersion, owner.UID, owner.GID)
-	derived := &base{image: image.Name(), target: image.Target().Digest.String(), snapshot: variant + "-" + layers, env: config.Config.Env}
+	variant := func(version int) string { return fmt.Sprintf("langbox-v%d-%d-%d", version, owner.UID, owner.GID) }
+	derived := &base{image: image.Name(), target: image.Target().Digest.String(), snapshot: variant(baseVersion) + "-" + layers, env: config.Config.Env}
 
-	// The label makes the snapshot live as long as the image does.
-	label := "containerd.io/gc.ref.snapshot." + b.store.Snapshotter + "/" + variant
-	update := images.Image{Name: image.Name(), Labels: map[string]string{label: derived.snapshot}}
-	if _, err := c.ImageService().Update(ctx, update, "labels."+label); err != nil {
+	// The label makes the snapshot live as long as the image does. Those of earlier versions are taken off.
+	label := func(version int) string {
+		return "containerd.io/gc.ref.snapshot." + b.store.Snapshotter + "/" + variant(version)
+	}
+	var fields []string
+	for version := 1; version <= baseVersion; version++ {
+		fields = append(fields, "labels."+label(version))
+	}
+	update := images.Image{Name: image.Name(), Labels: map[string]string{label(baseVersion): derived.snapshot}}
+	if _, err := c.ImageService().Update(ctx, update, fields...); err != nil {
 		return nil, err
 	}
 	snapshots := c.SnapshotService(b.store.Snapshotter)
