@@ -75,7 +75,10 @@ ifneq ($(shell id -u),0)
 test test-local test-vm bench lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
-test: test-local test-vm
+# Side by side: the VM keeps one core busy, and the others mostly wait.
+test: deps build
+	$(MAKE) test-vm > bin/test-vm.log 2>&1 & vm=$$!; \
+	$(MAKE) test-local; here=$$?; wait $$vm; there=$$?; cat bin/test-vm.log; exit $$((here || there))
 
 test-local: deps
 	go test -race -count=1 -timeout 20m $$(go list ./... | grep -v /tests)
