@@ -9,6 +9,8 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"sync/atomic"
+	"syscall"
 
 	"langbox/rpc"
 )
@@ -71,9 +73,11 @@ func (r *Registry) openPort(number uint16) (*port, error) {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
+	var closed atomic.Bool
 	p := &port{number: portOf(listener), close: func() {
+		closed.Store(true)
+		unlisten(listener)
 		cancel()
-		_ = listener.Close() // now, and not when the server gets to it
 	}}
 	r.ports[p.number] = p
 	mux := http.NewServeMux()
@@ -81,11 +85,19 @@ func (r *Registry) openPort(number uint16) (*port, error) {
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, `{"live":true}`) })
 	mux.Handle("GET /metrics", rpc.Metrics(r.runtime))
 	r.closing.Go(func() {
-		if err := rpc.Serve(ctx, listener, r.route(p, mux), r.runtime.Log); err != nil {
+		if err := rpc.Serve(ctx, listener, r.route(p, mux), r.runtime.Log); err != nil && !closed.Load() {
 			r.runtime.Log.Error("relay port failed", "port", p.number, "error", err)
 		}
 	})
 	return p, nil
+}
+
+// unlisten frees a port at once. Close alone would not, while a child that is being started has a copy of the socket.
+func unlisten(listener *net.TCPListener) {
+	if raw, err := listener.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _ = syscall.Shutdown(int(fd), syscall.SHUT_RD) })
+	}
+	_ = listener.Close() // nothing is written to it
 }
 
 func portOf(listener net.Listener) uint16 {

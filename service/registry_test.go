@@ -132,6 +132,16 @@ func TestWhatALangBotThatIsGoneKeeps(t *testing.T) {
 	expect.Eventually(t, "its sessions are gone", func() bool { return seat.entry.principal.Counts().Running == 0 })
 }
 
+func TestAPortIsFreedThoughAChildHasItsSocket(t *testing.T) {
+	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	expect.NoError(t, err)
+	copied, err := listener.File()
+	expect.NoError(t, err)
+	defer copied.Close()
+	unlisten(listener)
+	expect.Equal(t, "the port is free", isFree(portOf(listener)), true)
+}
+
 func TestWhatABridgeCannotAskFor(t *testing.T) {
 	r := newRegistry(t)
 	for says, change := range map[string]func(*Client){
