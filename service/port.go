@@ -127,7 +127,9 @@ func (r *Registry) route(p *port, rest http.Handler) http.Handler {
 		r.mu.Lock()
 		if i := slices.IndexFunc(p.members, func(e *entry) bool { return e.server.Admits(request) }); i >= 0 {
 			// An open relay lasts as long as its principal, also beyond the port and the token.
-			handler, request = p.members[i].server.Relays(rest), request.WithContext(p.members[i].ctx)
+			// Its local address is how the handler finds the socket to keep across a restart.
+			ctx := context.WithValue(p.members[i].ctx, http.LocalAddrContextKey, request.Context().Value(http.LocalAddrContextKey))
+			handler, request = p.members[i].server.Relays(rest), request.WithContext(ctx)
 		}
 		r.mu.Unlock()
 		handler.ServeHTTP(w, request)
