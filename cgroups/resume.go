@@ -13,9 +13,13 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"langbox/box"
+	"langbox/internal/proc"
 )
+
+const scopePatience = 5 * time.Second
 
 // readTop returns the top that a sandbox's folder records. The record is written before the cgroups are made.
 func readTop(dir string) (top group, err error) {
@@ -40,7 +44,26 @@ func Reclaim(dir string) error {
 	if err != nil {
 		return ignoreMissing(err)
 	}
+	if len(top) > 0 && strings.HasSuffix(top[0].Path, ".scope") {
+		top.vacate()
+	}
 	return top.destroy()
+}
+
+// vacate empties a scope, and gives systemd time to remove it. A scope whose
+// cgroup goes before systemd has seen it empty is listed as running until the next reload.
+func (g group) vacate() {
+	entries, _ := os.ReadDir(g[0].Path) // what fails here, destroy reports
+	for _, entry := range entries {
+		if entry.IsDir() {
+			_ = g.child(entry.Name()).destroy()
+		}
+	}
+	_ = g.kill()
+	proc.Await(scopePatience, func() bool {
+		_, err := os.Stat(g[0].Path)
+		return err != nil
+	})
 }
 
 // Resume returns the cgroups that an earlier daemon gave a sandbox.
