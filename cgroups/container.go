@@ -85,6 +85,20 @@ func (f folder) root() folder {
 	return f
 }
 
+// Unplace removes the empty cgroups at a container's [Placement]. A runtime that is killed as it makes them leaves some.
+func (m *Manager) Unplace(ctx context.Context, id string) {
+	placement, err := m.Place(ctx, id)
+	if err != nil || placement.Systemd {
+		return
+	}
+	all, _ := memberships(os.Getpid())
+	for _, own := range all {
+		if box.Within(placement.Path, own.name) {
+			_ = unix.Rmdir(path.Join(own.Path, strings.TrimPrefix(placement.Path, own.name))) // most often there is none
+		}
+	}
+}
+
 // Tidy removes the empty cgroups that a runtime made on the way to a [Placement],
 // in those v1 hierarchies where the daemon's own cgroup is higher up.
 func (m *Manager) Tidy(ctx context.Context) {

@@ -185,6 +185,7 @@ func (b *Backend) tidy(ctx context.Context, c *client.Client) {
 func (b *Backend) remove(ctx context.Context, c *client.Client, container *containers.Container) error {
 	err := b.removeTask(ctx, c, container.ID)
 	if err == nil {
+		b.machine.Cgroups.Unplace(ctx, container.ID)
 		err = ignoreNotFound(c.SnapshotService(container.Snapshotter).Remove(ctx, container.SnapshotKey))
 	}
 	if err == nil {
