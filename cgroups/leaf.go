@@ -45,8 +45,11 @@ func (l *Leaf) Name() string { return l.name }
 // Exists reports whether there is a cgroup behind the leaf.
 func (l *Leaf) Exists() bool { return len(l.group) > 0 }
 
-// Enter calls start with the files through which a new process moves itself in.
+// Entrances opens the files through which a new process moves itself in.
 // They are a privilege: no code of the user's may run while it holds them.
+func (l *Leaf) Entrances() (fds.List, error) { return slices.Concat(l.group, l.shared).entrances() }
+
+// Enter calls start with the leaf's [Leaf.Entrances], which a spare has open already, and closes them.
 func (l *Leaf) Enter(start func(entrances fds.List) error) error {
 	if err := l.openEntrances(); err != nil {
 		return err
@@ -65,7 +68,7 @@ func (l *Leaf) isCommand() bool { return strings.HasPrefix(l.name, commandPrefix
 
 func (l *Leaf) openEntrances() (err error) {
 	if l.entrances == nil {
-		l.entrances, err = slices.Concat(l.group, l.shared).entrances()
+		l.entrances, err = l.Entrances()
 	}
 	return err
 }
