@@ -210,24 +210,31 @@ func (g group) remove() error {
 // destroy kills all that is in and below g, and removes it. Any part of g may be missing.
 func (g group) destroy() error {
 	var errs []error
-	for i, f := range g {
+	for i := range g {
 		// Start from each folder in turn: a crash can leave a child in some hierarchies only.
 		rest := g[i:]
 		if rest.remove() == nil {
 			break
 		}
-		entries, _ := os.ReadDir(f.Path)
-		for _, entry := range entries {
-			if entry.IsDir() {
-				errs = append(errs, rest.child(entry.Name()).destroy())
-			}
-		}
+		errs = append(errs, rest.destroyChildren())
 		err := rest.kill()
 		// A process leaves the list a moment before it leaves the cgroup.
 		if err == nil && !proc.Await(killTimeout, func() bool { return rest[:1].remove() == nil }) {
 			err = rest[:1].remove()
 		}
 		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
+}
+
+// destroyChildren destroys the children that g has in its first hierarchy.
+func (g group) destroyChildren() error {
+	entries, _ := os.ReadDir(g[0].Path) // a cgroup that is gone has none
+	var errs []error
+	for _, entry := range entries {
+		if entry.IsDir() {
+			errs = append(errs, g.child(entry.Name()).destroy())
+		}
 	}
 	return errors.Join(errs...)
 }

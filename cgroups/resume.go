@@ -53,13 +53,7 @@ func Reclaim(dir string) error {
 // vacate empties a scope, and gives systemd time to remove it. A scope whose
 // cgroup goes before systemd has seen it empty is listed as running until the next reload.
 func (g group) vacate() {
-	entries, _ := os.ReadDir(g[0].Path) // what fails here, destroy reports
-	for _, entry := range entries {
-		if entry.IsDir() {
-			_ = g.child(entry.Name()).destroy()
-		}
-	}
-	_ = g.kill()
+	_, _ = g.destroyChildren(), g.kill() // what fails here, destroy reports
 	proc.Await(scopePatience, func() bool {
 		_, err := os.Stat(g[0].Path)
 		return err != nil
