@@ -24,9 +24,9 @@ build: agent
 
 # langbox embeds the agent, and no other architecture's.
 agent:
-	find internal/agentbin/built -mindepth 1 -maxdepth 1 -type d ! -name $(GOARCH) -exec rm -r {} +
+	find cmd/langbox/internal/agentbin/built -mindepth 1 -maxdepth 1 -type d ! -name $(GOARCH) -exec rm -r {} +
 ifeq ($(GOOS),linux)
-	$(BUILD) -ldflags '-s -w' -o internal/agentbin/built/$(GOARCH)/langbox-agent ./cmd/langbox-agent
+	$(BUILD) -ldflags '-s -w' -o cmd/langbox/internal/agentbin/built/$(GOARCH)/langbox-agent ./cmd/langbox-agent
 endif
 
 cross:
@@ -113,7 +113,7 @@ lint: $(LINT)
 	$(LINT) run
 
 clean:
-	rm -rf bin dist .tools internal/agentbin/built/*/
+	rm -rf bin dist .tools cmd/langbox/internal/agentbin/built/*/
 
 .PHONY: stress fuzz
 

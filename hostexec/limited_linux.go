@@ -7,8 +7,8 @@ import (
 
 	"langbox/box"
 	"langbox/internal/link"
-	"langbox/internal/local"
 	"langbox/internal/spawn"
+	"langbox/oci/local"
 )
 
 // New returns the Host backend with limits. Each session has an agent, as a jail

@@ -23,12 +23,12 @@ import (
 	"langbox/box"
 	"langbox/internal/fds"
 	"langbox/internal/link"
-	"langbox/internal/local"
 	"langbox/internal/mounts"
 	"langbox/internal/seccomp"
 	"langbox/internal/setup"
 	"langbox/internal/spawn"
 	"langbox/oci"
+	"langbox/oci/local"
 )
 
 // The engines.

@@ -26,11 +26,11 @@ import (
 	"langbox/internal/config"
 	"langbox/internal/egress"
 	"langbox/internal/expect"
-	"langbox/internal/local"
 	"langbox/internal/statedir"
 	"langbox/internal/thread"
 	"langbox/jail"
 	"langbox/oci/containerd"
+	"langbox/oci/local"
 	"langbox/runtime"
 	"langbox/systemd"
 )

@@ -12,7 +12,6 @@ import (
 	"syscall"
 	"testing"
 
-	"langbox/internal/doctor"
 	"langbox/internal/expect"
 )
 
@@ -33,14 +32,22 @@ func (s *setting) invoke(tb testing.TB, stdin string, args ...string) invocation
 	return invocation{cmd.ProcessState.ExitCode(), stdout.String(), stderr.String()}
 }
 
-func (s *setting) examine(t *testing.T) (doctor.Report, map[string]doctor.Finding) {
+// A doctorReport is the output of `doctor --json`.
+type doctorReport struct {
+	OK       bool
+	Findings []finding
+}
+
+type finding struct{ Code, Severity, Text string }
+
+func (s *setting) examine(t *testing.T) (doctorReport, map[string]finding) {
 	got := s.invoke(t, "", "doctor", "--json")
-	var report doctor.Report
+	var report doctorReport
 	expect.NoError(t, json.Unmarshal([]byte(got.stdout), &report))
 	expect.Equal(t, "doctor's success", got.code == 0, report.OK)
-	byCode := map[string]doctor.Finding{}
-	for _, finding := range report.Findings {
-		byCode[finding.Code] = finding
+	byCode := map[string]finding{}
+	for _, f := range report.Findings {
+		byCode[f.Code] = f
 	}
 	return report, byCode
 }
@@ -165,7 +172,7 @@ func TestDoctor(t *testing.T) {
 
 	report, findings := (&setting{engine: "builtin"}).examine(t)
 	expect.Equal(t, "OK", report.OK, true)
-	for code, want := range map[string]doctor.Severity{"engine.builtin": doctor.OK, "engine.containerd": doctor.Info, "limits": doctor.OK, "network": doctor.OK} {
+	for code, want := range map[string]string{"engine.builtin": "ok", "engine.containerd": "info", "limits": "ok", "network": "ok"} {
 		expect.Equal(t, code, findings[code].Severity, want)
 	}
 }
@@ -196,7 +203,7 @@ func TestLimitsThatCannotHoldAreNotReported(t *testing.T) {
 	expect.Mentions(t, d.log(), "some limits are not enforced")
 	expect.Equal(t, "the status after a timeout", d.exec("sleep 300", fields{"timeout_sec": 1}).Status, "timed_out")
 	_, findings := s.examine(t)
-	expect.Equal(t, "doctor on limits", findings["limits"].Severity, doctor.Warning)
+	expect.Equal(t, "doctor on limits", findings["limits"].Severity, "warning")
 
 	s.operator = "require_limits: true"
 	expect.Mentions(t, startDaemon(t, s).status().Error, "require_limits")

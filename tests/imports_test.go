@@ -16,7 +16,7 @@ func goList(t *testing.T, args ...string) []string {
 }
 
 func TestImportsPointOneWay(t *testing.T) {
-	backends := []string{"langbox/jail", "langbox/hostexec", "langbox/oci", "langbox/cgroups", "langbox/systemd", "langbox/internal/local", "langbox/remote"}
+	backends := []string{"langbox/jail", "langbox/hostexec", "langbox/oci", "langbox/cgroups", "langbox/systemd", "langbox/oci/local", "langbox/remote"}
 	above := []string{"langbox/runtime", "langbox/rpc", "langbox/cmd"}
 	forbidden := map[string][]string{
 		"./box":               {"langbox/"},
@@ -25,7 +25,7 @@ func TestImportsPointOneWay(t *testing.T) {
 		"./oci":               append(above, "github.com/containerd/"),
 		"./oci/containerd":    above,
 		"./jail":              above,
-		"./remote":            append(above, "langbox/oci", "langbox/cgroups", "langbox/internal/local", "langbox/internal/config", "langbox/remote/e2btest", "github.com/"),
+		"./remote":            append(above, "langbox/oci", "langbox/cgroups", "langbox/oci/local", "langbox/internal/config", "langbox/remote/e2btest", "github.com/"),
 		"./hostexec":          above,
 		"./cmd/langbox-agent": append(above, "github.com/containerd/", "google.golang.org/", "net/http", "langbox/oci"),
 	}

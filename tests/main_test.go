@@ -113,7 +113,7 @@ func buildKit(dir string) error {
 		build = "make -s -C .. agent && go build -race -tags netgo,osusergo -o $1/langbox ../cmd/langbox"
 	}
 	script := build + `
-		cp ../internal/agentbin/built/*/langbox-agent "$1"
+		cp ../cmd/langbox/internal/agentbin/built/*/langbox-agent "$1"
 		cp "$2" "$1/tests"
 		rootfs=$(./fixtures.sh rootfs) && ln -s "$rootfs" "$1/rootfs.tar"
 		if nsjail=$(command -v nsjail); then cp "$nsjail" "$1"; fi

@@ -7,12 +7,12 @@ import (
 	containerdlog "github.com/containerd/log"
 
 	"langbox/cgroups"
+	"langbox/cmd/langbox/internal/agentbin"
 	"langbox/hostexec"
-	"langbox/internal/agentbin"
 	"langbox/internal/config"
-	"langbox/internal/local"
 	"langbox/jail"
 	"langbox/oci/containerd"
+	"langbox/oci/local"
 	"langbox/quota"
 	"langbox/systemd"
 )

@@ -10,7 +10,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"langbox/internal/doctor"
+	"langbox/cmd/langbox/internal/doctor"
 )
 
 func doctorCommand() *cli.Command {

@@ -12,7 +12,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"langbox/internal/hook"
+	"langbox/cmd/langbox/internal/hook"
 	"langbox/service"
 )
 

@@ -15,8 +15,8 @@ import (
 
 	"github.com/urfave/cli/v3"
 
+	"langbox/cmd/langbox/internal/manual"
 	"langbox/internal/config"
-	"langbox/internal/manual"
 	"langbox/service"
 	"langbox/systemd"
 )

@@ -21,7 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"langbox/box"
-	"langbox/internal/local"
+	"langbox/oci/local"
 )
 
 // Labels that say whose a container or a lease is.

@@ -24,8 +24,8 @@ import (
 	"langbox/cgroups"
 	"langbox/internal/fds"
 	"langbox/internal/link"
-	"langbox/internal/local"
 	"langbox/oci"
+	"langbox/oci/local"
 )
 
 const (

@@ -9,8 +9,8 @@ import (
 	"os/exec"
 	"strings"
 
+	"langbox/cmd/langbox/internal/hook"
 	"langbox/internal/config"
-	"langbox/internal/hook"
 	"langbox/rpc"
 	"langbox/service"
 )
