@@ -71,6 +71,10 @@ type Plan struct {
 	// Patience is how long the sandbox waits for another daemon once this one has gone.
 	Patience time.Duration
 
+	// Hidden lists the client's own directories on the host, resolved. A sandbox that
+	// sees the host's programs must not see these directories among them.
+	Hidden []string
+
 	// Binds has the workspace first, and parents before children. A mount
 	// point that lies inside another bind exists already.
 	Binds []Bind
@@ -103,6 +107,20 @@ type Sandbox interface {
 	// Close kills everything in the sandbox and returns once it is gone.
 	// No Release of one of its processes may be under way.
 	Close(ctx context.Context) error
+}
+
+// A Watcher is a [Sandbox] that can signal its death.
+type Watcher interface {
+	// Died is closed once Dead would report true. It may also be closed by Close.
+	Died() <-chan struct{}
+}
+
+// Died returns the channel of a [Watcher]. For any other sandbox it returns nil, which is never ready.
+func Died(sandbox Sandbox) <-chan struct{} {
+	if watcher, ok := sandbox.(Watcher); ok {
+		return watcher.Died()
+	}
+	return nil
 }
 
 // A Detacher is a [Sandbox] that can outlive its daemon.

@@ -34,6 +34,9 @@ func (b *Backend) Family() box.Family { return box.Host }
 // Engine implements [box.Backend].
 func (b *Backend) Engine() string { return "host" }
 
+// Traits implements [box.Describer].
+func (b *Backend) Traits() box.Traits { return box.Traits{} }
+
 // Probe implements [box.Backend].
 func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) { return b.probe(ctx) }
 
@@ -155,6 +158,8 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	}
 	return s.Sandbox.Start(ctx, &translated)
 }
+
+func (s *sandbox) Died() <-chan struct{} { return box.Died(s.Sandbox) }
 
 func (s *sandbox) Load() box.Load { return box.LoadOf(s.Sandbox) }
 

@@ -61,6 +61,9 @@ func (b *Backend) Family() box.Family { return box.Nsjail }
 // Engine implements [box.Backend].
 func (b *Backend) Engine() string { return b.engine }
 
+// Traits implements [box.Describer].
+func (b *Backend) Traits() box.Traits { return box.Traits{Isolated: true, HostPrograms: true} }
+
 // Close implements [box.Backend].
 func (b *Backend) Close(context.Context) error { return nil }
 

@@ -70,6 +70,9 @@ func (b *Backend) Family() box.Family { return box.E2B }
 // Engine implements [box.Backend].
 func (b *Backend) Engine() string { return string(box.E2B) }
 
+// Traits implements [box.Describer].
+func (b *Backend) Traits() box.Traits { return box.Traits{Isolated: true, Remote: true} }
+
 // Probe checks the key by listing our sandboxes, and kills those of crashed runs.
 func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	abilities := box.Abilities{Isolated: true, Cgroups: "E2B takes CPU and memory from the template, and has no limit on PIDs"}

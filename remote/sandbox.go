@@ -156,6 +156,8 @@ func (s *sandbox) Sync(ctx context.Context) error {
 
 func (s *sandbox) Enforced() box.Enforced { return box.Enforced{} }
 
+func (s *sandbox) Died() <-chan struct{} { return s.ctx.Done() }
+
 func (s *sandbox) Dead() bool { return errors.Is(context.Cause(s.ctx), box.ErrSandboxDead) }
 
 func (s *sandbox) Close(ctx context.Context) error {

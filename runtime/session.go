@@ -5,11 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"sync"
 	"time"
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/internal/hostfs"
 	"langbox/internal/statedir"
 	"langbox/runtime/artifacts"
 )
@@ -178,6 +180,11 @@ func (s *session) plan(limits box.Limits) *box.Plan {
 	plan := &box.Plan{
 		ID: s.sandboxID, Label: s.id, Dir: s.dir, Owner: s.workspace.principal.identity.User,
 		Image: s.spec.Image, Network: s.spec.Network, Limits: limits, ReadOnlyRoot: s.spec.ReadOnlyRoot,
+	}
+	p := s.workspace.principal
+	c := p.Config()
+	for _, dir := range []string{p.identity.Workdir, filepath.Dir(c.HostRoot), c.HostRoot, c.DefaultWorkspace, c.SkillsRoot} {
+		plan.Hidden = append(plan.Hidden, hostfs.ResolveSetting(dir))
 	}
 	if s.estate != "" {
 		plan.Patience = statedir.Patience

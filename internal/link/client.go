@@ -200,6 +200,9 @@ func (c *Client) Spawn(spawn *Spawn, files fds.List) (*Child, error) {
 	return child, nil
 }
 
+// Done is closed when the link has ended.
+func (c *Client) Done() <-chan struct{} { return c.lost }
+
 // Lost reports whether the link has ended.
 func (c *Client) Lost() bool {
 	select {

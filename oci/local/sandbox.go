@@ -79,6 +79,8 @@ func (s *sandbox) Enforced() box.Enforced { return s.tree.Enforced() }
 
 func (s *sandbox) Load() box.Load { return s.tree.Load() }
 
+func (s *sandbox) Died() <-chan struct{} { return s.agent.Done() }
+
 func (s *sandbox) Dead() bool { return s.agent.Lost() }
 
 func (s *sandbox) Detach(patience time.Duration) error {
