@@ -25,7 +25,7 @@ const (
 
 func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
 	generation, err := strconv.Atoi(strings.TrimSpace(r.Header.Get(headerGeneration)))
-	if err != nil || !s.authenticate(r, false) {
+	if err != nil || !s.Admits(r) {
 		Refuse(s.runtime, w)
 		return
 	}

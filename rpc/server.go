@@ -15,12 +15,11 @@ import (
 	"net/url"
 	"regexp"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"time"
 	"unicode"
 
 	"github.com/coder/websocket"
-	"golang.org/x/net/netutil"
 
 	"langbox/box"
 	"langbox/rpc/wire"
@@ -35,10 +34,7 @@ const (
 	headerGeneration = "X-LangBot-Placement-Generation"
 )
 
-const (
-	minTokenLength = 32
-	maxConnections = 2048
-)
+const minTokenLength = 32
 
 var instanceForm = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._:-]{0,127}$`)
 
@@ -66,14 +62,14 @@ type Server struct {
 	idleTTL   time.Duration
 	log       *slog.Logger
 	token     string
-
-	mu       sync.Mutex
-	instance string // guarded by mu
+	instance  atomic.Value // a string, which is empty until the instance is pinned
 }
 
 // NewServer returns the server of a principal of r.
 func NewServer(r *runtime.Runtime, principal *runtime.Principal, credentials Credentials) *Server {
-	return &Server{runtime: r, principal: principal, idleTTL: r.IdleTTL, log: r.Log, token: credentials.Token, instance: credentials.Instance}
+	s := &Server{runtime: r, principal: principal, idleTTL: r.IdleTTL, log: r.Log, token: credentials.Token}
+	s.instance.Store(credentials.Instance)
+	return s
 }
 
 // ServeStdio takes control from a pair of pipes, and returns when in ends.
@@ -114,28 +110,9 @@ func (s *Server) relayRoutes() *http.ServeMux {
 	return mux
 }
 
-// Serve serves HTTP, with bounds on what clients can hold, until ctx ends.
-func Serve(ctx context.Context, listener net.Listener, handler http.Handler, log *slog.Logger) error {
-	if plain, ok := listener.(*net.TCPListener); ok {
-		listener = revealing{plain}
-	}
-	server := &http.Server{
-		Handler:           handler,
-		ReadHeaderTimeout: 10 * time.Second,
-		IdleTimeout:       time.Minute,
-		MaxHeaderBytes:    64 << 10,
-		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
-		BaseContext:       func(net.Listener) context.Context { return ctx },
-	}
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	if err := server.Serve(netutil.LimitListener(listener, maxConnections)); ctx.Err() == nil {
-		return err
-	}
-	return nil
-}
-
 func (s *Server) serveControl(w http.ResponseWriter, r *http.Request) {
-	if !s.authenticate(r, strings.EqualFold(r.Header.Get("Upgrade"), "websocket")) {
+	instance, trusted := instanceOf(r), s.trustedInstance()
+	if !s.authenticate(r) || !instanceForm.MatchString(instance) || trusted != "" && instance != trusted {
 		Refuse(s.runtime, w)
 		return
 	}
@@ -144,31 +121,31 @@ func (s *Server) serveControl(w http.ResponseWriter, r *http.Request) {
 		return // Accept has answered
 	}
 	defer conn.CloseNow()
+	// Only a complete handshake pins the instance. Another handshake may have completed in the meantime.
+	if s.instance.CompareAndSwap("", instance); s.trustedInstance() != instance {
+		_ = conn.Close(websocket.StatusPolicyViolation, "another instance is trusted")
+		return
+	}
 	s.log.Info("control connection opened", "from", r.RemoteAddr)
 	err = s.control(r.Context(), wire.WebSocket(conn))
 	s.log.Info("control connection closed", "from", r.RemoteAddr, "reason", err)
 }
 
 // Admits reports whether a request has this server's token and instance.
-func (s *Server) Admits(r *http.Request) bool { return s.authenticate(r, false) }
+func (s *Server) Admits(r *http.Request) bool {
+	return s.authenticate(r) && instanceOf(r) != "" && instanceOf(r) == s.trustedInstance()
+}
 
-// authenticate checks a handshake. With pin, an instance that passes becomes the trusted one if there is none yet.
-func (s *Server) authenticate(r *http.Request, pin bool) bool {
+func instanceOf(r *http.Request) string { return strings.TrimSpace(r.Header.Get(headerInstance)) }
+
+// authenticate checks the token, and refuses a web page from another origin.
+func (s *Server) authenticate(r *http.Request) bool {
 	if origin := r.Header.Get("Origin"); origin != "" {
 		if page, err := url.Parse(origin); err != nil || !strings.EqualFold(page.Host, r.Host) {
 			return false
 		}
 	}
-	if !s.isToken(r.Header.Get(headerToken)) {
-		return false
-	}
-	instance := strings.TrimSpace(r.Header.Get(headerInstance))
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.instance == "" && pin && instanceForm.MatchString(instance) {
-		s.instance = instance
-	}
-	return instance != "" && instance == s.instance
+	return s.isToken(r.Header.Get(headerToken))
 }
 
 func (s *Server) isToken(given string) bool {
@@ -177,11 +154,7 @@ func (s *Server) isToken(given string) bool {
 	return s.token == "" || subtle.ConstantTimeCompare(want[:], got[:]) == 1
 }
 
-func (s *Server) trustedInstance() string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.instance
-}
+func (s *Server) trustedInstance() string { return s.instance.Load().(string) }
 
 // Refuse answers a request that lacks the right credentials, and counts it.
 func Refuse(r *runtime.Runtime, w http.ResponseWriter) {

@@ -109,7 +109,10 @@ func TestOnlyAGoodHandshakePinsTheInstance(t *testing.T) {
 		{"101", nil},
 		{"401 Unauthorized", []string{headerInstance, "second"}},
 	} {
-		_, got := f.handshake("/rpc/ws", step.headers...)
+		conn, got := f.handshake("/rpc/ws", step.headers...)
+		if conn != nil { // the server reads only after it has pinned the instance
+			expect.NoError(t, conn.Ping(conn.CloseRead(t.Context())))
+		}
 		expect.Equal(t, fmt.Sprint(step.headers), got, step.want)
 	}
 }

@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"os"
 	"strings"
-	"time"
 
 	"langbox/box"
 	"langbox/internal/config"
@@ -26,8 +25,7 @@ const (
 	headerPort    = "Langbox-Relay-Port"
 	headerPortErr = "Langbox-Relay-Error"
 
-	maxHello      = 2 << 20
-	helloPatience = 10 * time.Second
+	maxHello = 2 << 20
 )
 
 // A Hello is what a bridge says of its LangBot. Who that is, it is not asked.
@@ -90,10 +88,6 @@ func (r *Registry) serveBridge(w http.ResponseWriter, request *http.Request, use
 		}
 		user = self // it cannot take on other groups either
 	}
-	control := http.NewResponseController(w)
-	if err := control.SetReadDeadline(time.Now().Add(helloPatience)); err != nil {
-		return err
-	}
 	var hello Hello
 	body, err := io.ReadAll(http.MaxBytesReader(w, request.Body, maxHello))
 	if err != nil || json.Unmarshal(body, &hello) != nil {
@@ -106,7 +100,7 @@ func (r *Registry) serveBridge(w http.ResponseWriter, request *http.Request, use
 	if err != nil {
 		return err
 	}
-	conn, buffered, err := control.Hijack()
+	conn, buffered, err := http.NewResponseController(w).Hijack()
 	if err != nil {
 		seat.Leave()
 		return err
