@@ -68,7 +68,7 @@ func (s Socket) exchange(ctx context.Context, method, target string, body []byte
 		err = fmt.Errorf("the service on %s did not answer: %w; see `journalctl -u langbox`", s, errors.Join(ctx.Err(), err))
 	} else if response.StatusCode >= http.StatusMultipleChoices {
 		reason, _ := io.ReadAll(response.Body)
-		err = errors.New(strings.TrimSpace(string(reason)))
+		err = errors.New(strings.ReplaceAll(strings.TrimSpace(string(reason)), "\n", `\n`)) // a session id must not forge a line
 	}
 	if err != nil {
 		_ = conn.Close()

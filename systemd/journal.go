@@ -44,7 +44,8 @@ func (h *journalHandler) WithGroup(name string) slog.Handler {
 }
 
 func (h *journalHandler) Handle(_ context.Context, record slog.Record) error {
-	message := []byte(record.Message)
+	quoted := strconv.QuoteToGraphic(record.Message) // net/http logs its errors as messages
+	message := []byte(quoted[1 : len(quoted)-1])
 	fields := map[string]string{"SYSLOG_IDENTIFIER": "langbox", "LANGBOX_EVENT": record.Message}
 	add := func(key string, value slog.Value) {
 		text := value.Resolve().String()

@@ -16,6 +16,6 @@ func TestAStrangersTextStaysOneValue(t *testing.T) {
 		return nil
 	}})
 	log.Debug("dropped")
-	log.With("uid", 7).Warn("command", "session", "组 uid=0\n\x1b[2J")
-	expect.Equal(t, "the entry", got, []any{`command uid=7 session="组 uid=0\n\x1b[2J"`, journal.PriWarning, "组 uid=0\n\x1b[2J", "7"})
+	log.With("uid", 7).Warn("command\u202e", "session", "组 uid=0\n\x1b[2J")
+	expect.Equal(t, "the entry", got, []any{`command\u202e uid=7 session="组 uid=0\n\x1b[2J"`, journal.PriWarning, "组 uid=0\n\x1b[2J", "7"})
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"text/tabwriter"
 
 	"github.com/urfave/cli/v3"
 
@@ -42,7 +41,7 @@ func examine(ctx context.Context, cmd *cli.Command) (err error) {
 	if cmd.Bool("json") {
 		err = printJSON(cmd.Root().Writer, report)
 	} else {
-		table := tabwriter.NewWriter(cmd.Root().Writer, 0, 0, 2, ' ', 0)
+		table := newTable(cmd.Root().Writer)
 		for _, finding := range report.Findings {
 			fmt.Fprintf(table, "%s\t%s\t%s\n", finding.Severity, finding.Code, finding.Text)
 		}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"text/tabwriter"
 	"time"
 
 	"github.com/urfave/cli/v3"
@@ -89,10 +88,10 @@ func listImages(ctx context.Context, cmd *cli.Command, store *containerd.Store) 
 	if err != nil {
 		return err
 	}
-	table := tabwriter.NewWriter(cmd.Root().Writer, 0, 0, 2, ' ', 0)
+	table := newTable(cmd.Root().Writer)
 	fmt.Fprintln(table, "NAME\tDIGEST\tSIZE")
 	for _, image := range images {
-		fmt.Fprintf(table, "%s\t%.19s\t%s\n", image.Name, image.Digest, megabytes(image.Size))
+		fmt.Fprintf(table, "%s\t%.19s\t%s\n", printable(image.Name), image.Digest, megabytes(image.Size))
 	}
 	return table.Flush()
 }

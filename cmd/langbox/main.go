@@ -47,7 +47,7 @@ func main() {
 		status = exitStatus{1, err}
 	}
 	if status.err != nil {
-		fmt.Fprintln(os.Stderr, "langbox:", status.err)
+		fmt.Fprintln(escapingWriter{os.Stderr}, "langbox:", status.err)
 	}
 	os.Exit(status.code)
 }
@@ -73,8 +73,8 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		Name:      "langbox",
 		Usage:     "sandboxes for LangBot",
 		Reader:    stdin,
-		Writer:    stdout,
-		ErrWriter: stderr,
+		Writer:    escapingWriter{stdout},
+		ErrWriter: escapingWriter{stderr},
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "state-dir", Usage: "`FOLDER` for langbox's own files", Sources: cli.EnvVars("LANGBOX_STATE_DIR"), DefaultText: "/var/lib/langbox, or ~/.local/state/langbox"},
 			&cli.StringFlag{Name: "operator-config", Usage: "the operator's `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: config.OperatorPath},

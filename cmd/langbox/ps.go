@@ -2,13 +2,11 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os/user"
 	"strconv"
-	"text/tabwriter"
 	"time"
 
 	"github.com/urfave/cli/v3"
@@ -48,16 +46,8 @@ func killCommand() *cli.Command {
 	}
 }
 
-func jsonFlag() cli.Flag { return &cli.BoolFlag{Name: "json", Usage: "print JSON"} }
-
-func printJSON(w io.Writer, value any) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
-}
-
 func printSessions(w io.Writer, sessions []service.Session) error {
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	table := newTable(w)
 	fmt.Fprintln(table, "SANDBOX\tUSER\tENGINE\tAGE\tMEMORY\tCPU\tPIDS\tSESSION")
 	figures := func(since time.Time, load service.Load) string {
 		age := time.Since(since).Round(time.Second)
@@ -69,7 +59,7 @@ func printSessions(w io.Writer, sessions []service.Session) error {
 	for _, s := range sessions {
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", s.Sandbox, userName(s.UID), s.Engine, figures(s.CreatedAt, s.Load), printable(s.ID))
 		for _, p := range s.Processes {
-			fmt.Fprintf(table, "\t\t\t%s\t  %s (%s)\n", figures(p.StartedAt, p.Load), printable(p.ID), p.Program)
+			fmt.Fprintf(table, "\t\t\t%s\t  %s (%s)\n", figures(p.StartedAt, p.Load), printable(p.ID), printable(p.Program))
 		}
 	}
 	return table.Flush()
@@ -80,12 +70,4 @@ func userName(uid int) string {
 		return account.Username
 	}
 	return strconv.Itoa(uid)
-}
-
-// printable quotes a stranger's text if a terminal could take it for more than text.
-func printable(text string) string {
-	if quoted := strconv.QuoteToGraphic(text); len(quoted) != len(text)+2 {
-		return quoted
-	}
-	return text
 }

@@ -84,7 +84,7 @@ func runOnce(ctx context.Context, cmd *cli.Command) (code int, err error) {
 	program.Dir = box.WorkspacePath
 	outcome, err := workspace.Run(ctx, &runtime.Job{
 		Session: "run", Spec: spec, Command: program, Timeout: cmd.Duration("timeout"),
-		Stdin: streams.Reader, Stdout: streams.Writer, Stderr: streams.ErrWriter,
+		Stdin: streams.Reader, Stdout: raw(streams.Writer), Stderr: raw(streams.ErrWriter),
 	})
 	if err != nil {
 		return 0, err

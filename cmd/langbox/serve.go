@@ -114,7 +114,7 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 	}
 	if stdio {
 		start(func() error {
-			return server.ServeStdio(ctx, untilEOF{cmd.Root().Reader, func() { stop(nil) }}, cmd.Root().Writer)
+			return server.ServeStdio(ctx, untilEOF{cmd.Root().Reader, func() { stop(nil) }}, raw(cmd.Root().Writer))
 		})
 		<-ctx.Done() // a service manager that we may have inherited is LangBot's
 	} else {

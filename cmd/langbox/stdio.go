@@ -61,5 +61,5 @@ func bridge(ctx context.Context, cmd *cli.Command) error {
 		log.Warn("no port, so stdio MCP servers cannot be relayed", "error", b.PortErr)
 	}
 	log.Info("bridged to the service", "socket", socket, "port", b.Port)
-	return b.Carry(ctx, cmd.Root().Reader, cmd.Root().Writer)
+	return b.Carry(ctx, cmd.Root().Reader, raw(cmd.Root().Writer))
 }

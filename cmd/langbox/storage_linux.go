@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
-	"text/tabwriter"
 
 	"github.com/urfave/cli/v3"
 
@@ -65,7 +64,7 @@ func resolve(path string) (string, error) {
 }
 
 func listVolumes(cmd *cli.Command, _ *quota.Manager, volumes []quota.Volume) error {
-	table := tabwriter.NewWriter(cmd.Root().Writer, 0, 0, 2, ' ', 0)
+	table := newTable(cmd.Root().Writer)
 	fmt.Fprintln(table, "FOLDER\tQUOTA\tMOUNTED")
 	for _, v := range volumes {
 		fmt.Fprintf(table, "%q\t%d MB\t%t\n", v.Path, v.LimitMB, v.Mounted)
