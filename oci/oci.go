@@ -25,6 +25,7 @@ type Machine struct {
 	OpenFiles   uint64   // the limit on descriptors
 	ProcAtime   []string // the atime options of the host's /proc, which a user namespace must repeat
 	HostNetwork bool     // `network: on` means the host's own network
+	HostPorts   []uint16 // the ports of a sandbox's 127.0.0.1 that lead to the host
 }
 
 // SharesNetwork reports whether the sandbox is in the host's network namespace.
@@ -72,7 +73,7 @@ const (
 func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 	args := []string{inside.Agent, link.ModeAgent}
 	if machine.HasEgress(plan) {
-		args = append(args, link.FlagEgress)
+		args = append(append(args, link.FlagEgress), link.HostPortFlags(machine.HostPorts)...)
 	}
 	return &specs.Spec{
 		Version:  "1.0.2",

@@ -1,16 +1,16 @@
-# The operator's file of langbox: a ceiling that no client can raise.
-# Every key is optional. Each is shown with its default, and a line that begins
-# with "#" and no space is a setting. After a change:
+# The operator's file of langbox. No client can raise the limits that it sets.
+# Every key is optional. A line with no space after the "#" shows a setting with
+# its default: remove the "#" to change it. After a change, run:
 #
 #   langbox doctor && systemctl restart langbox
 #
 # The manual is in /usr/share/doc/langbox.
 
-# Who the sandboxes of a client over TCP act as: a name, a number or 'uid:gid'.
-# A client of the unix socket always acts as itself.
+# The user that runs the sandboxes of a TCP client: a name, a number or 'uid:gid'.
+# The sandboxes of a unix socket client always run as that client's user.
 #user: ''
 
-# If any are named, only folders under these can be mounted.
+# If this list is not empty, clients can mount only directories below these paths.
 #mount_roots: []
 
 # Whether clients may choose the backend `host`, which isolates nothing.
@@ -25,30 +25,30 @@
 
 # Control by WebSocket, for langbox-tcp.socket.
 #tcp:
-  # At least 32 characters, which LangBot has as LANGBOT_BOX_CONTROL_TOKEN.
+  # A file with LangBot's LANGBOT_BOX_CONTROL_TOKEN, of at least 32 characters.
   #token_file: ''
-  # Both in PEM. With them, the port speaks only TLS.
+  # PEM files. If they are set, the port accepts only TLS.
   #tls_cert_file: ''
   #tls_key_file: ''
 
 #max:
-  # Of each user, over all its LangBots.
+  # Limits for each user, counted over all the user's LangBots.
   #sessions: 5000
   #processes: 1024
-  # Of each session; memory_mb also of each managed process.
+  # Limits for each session. memory_mb also applies to each managed process.
   #cpus: 1024
   #memory_mb: 16777216
   #pids_limit: 1048576
   #timeout_sec: 86400
 
 #jail:
-  # builtin or nsjail. By default nsjail, if it works.
+  # builtin or nsjail. The default is nsjail, if it works on this machine.
   #engine: ''
   # Host paths that every jail sees, such as /opt/node.
   #read_only_paths: []
 
 #containerd:
-  # By default its own socket, or that of Docker's containerd.
+  # The default is containerd's standard socket, or the socket of Docker's containerd.
   #address: ''
   # A replacement for runc, such as crun.
   #runtime: ''
@@ -57,30 +57,33 @@
   #hosts_dirs: [/etc/containerd/certs.d, /etc/docker/certs.d]
   #docker_daemon_json: /etc/docker/daemon.json
 
-# What a sandbox with `network: on` reaches.
-#network:
-  # filtered, host (the machine's own network) or off.
+# What a sandbox with `network: on` can reach. This machine and its containers are blocked.
+network:
+  # Block private networks too, such as your LAN. Without this line, they are open.
+  allow_private: false
+  # filtered, off, or host (the machine's own network, with no rules).
+  # To use host, also remove the allow_private line.
   #mode: filtered
-  # Names, addresses and ranges. If any is allowed, all else is denied.
-  #allow: []
+  # Names, addresses and ranges. Everything that is not listed is blocked, and '*' is the internet.
+  # To open one private address or container as well: ['*', '192.168.1.20:5432']
+  #allow: ['*']
   #deny: []
-  #allow_private: true
-  # Ports of this machine, which sandboxes reach as host.langbox.internal.
+  # Ports of this machine. Sandboxes reach them at 127.0.0.1 and at host.langbox.internal.
   #host_ports: []
-  # An HTTP or SOCKS5 proxy. All users can read this file, and so a password in it.
+  # An HTTP or SOCKS5 proxy. Every user can read this file, including a password in the URL.
   #proxy: ''
   #max_connections: 256
 
 #storage:
-  # Where the file system has no project quotas, keep a workspace with a quota in an image.
+  # If the file system has no project quotas, store each workspace that has a quota in a disk image.
   #images: false
   #max_image_mb: 65536
-  # The bound on a session's /tmp and HOME. 0 lifts it.
+  # The size limit for a session's /tmp and HOME. 0 means no limit.
   #scratch_mb: 4096
-  # Of each tenant's skills, in managed mode.
+  # The size limit for each tenant's skills, in managed mode.
   #skills_mb: 256
 
 #e2b:
   #allow: true
-  # The only addresses that a config or a session may name. With none, any.
+  # If this list is not empty, clients can use only these E2B addresses.
   #addresses: []

@@ -24,8 +24,8 @@ import (
 	"langbox/cgroups"
 	"langbox/hostexec"
 	"langbox/internal/config"
-	"langbox/internal/egress"
 	"langbox/internal/expect"
+	"langbox/internal/netpolicy"
 	"langbox/internal/statedir"
 	"langbox/internal/thread"
 	"langbox/jail"
@@ -41,7 +41,7 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 	expect.NoError(tb, err)
 	machine := &local.Machine{
 		Agent: kit("langbox-agent"), Owner: box.CurrentUser(), State: state, Cgroups: &cgroups.Manager{},
-		Egress: &egress.Policy{MaxConnections: 8}, Log: slog.New(slog.DiscardHandler),
+		Egress: &netpolicy.Policy{MaxConnections: 8}, Log: slog.New(slog.DiscardHandler),
 	}
 	if systemd.Running() {
 		scopes := &systemd.Manager{}

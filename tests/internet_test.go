@@ -31,12 +31,16 @@ import (
 	"langbox/internal/thread"
 )
 
-// The test network. The "host" is the tests' own namespace, and the rest is in a second one.
+// The test network. The "host" is the tests' own namespace. Like a container, it has one veth link
+// and a gateway. The gateway and the servers behind it are in a second namespace.
 const (
 	hostAddr    = "203.0.113.1"
 	publicAddr  = "203.0.113.2"
 	privateAddr = "10.99.0.2"
 	ipv6Addr    = "2001:db8::2"
+	gatewayAddr = "172.29.0.1"
+	peerAddr    = "172.29.0.3" // another container on the same network
+	fakeIPAddr  = "198.19.0.2" // Inside a sandbox, this address means the host.
 )
 
 var zone = map[string][]string{
@@ -45,6 +49,11 @@ var zone = map[string][]string{
 	"intranet.test":       {privateAddr},
 	"v6.example.test":     {ipv6Addr},
 	"rebind.example.test": {"127.0.0.1"},
+	"peer.test":           {peerAddr},
+	"fake.example.test":   {fakeIPAddr, "fc00::2"},
+	"wiki.corp.test":      {publicAddr},
+	"db.corp.test":        {publicAddr},
+	"secret.corp.test":    {publicAddr},
 	"own.example.test":    {hostAddr},
 }
 
@@ -60,16 +69,17 @@ type internet struct {
 func newInternet(tb testing.TB) *internet {
 	n := &internet{TB: tb}
 	resolver := scratch(tb) + "/resolv.conf"
-	writeFile(tb, resolver, "nameserver 127.0.0.53\n") // a loopback stub, as systemd-resolved is
+	writeFile(tb, resolver, "nameserver 127.0.0.53\nsearch corp.test\n") // a loopback stub, like systemd-resolved
 	shell(tb, `
 		ip netns add outside
 		ip link add near type veth peer name far netns outside
-		for a in $1/24 10.99.0.1/24; do ip addr add $a dev near; done
-		for a in $2/24 $3/24; do ip -n outside addr add $a dev far; done
-		ip addr add 2001:db8::1/64 dev near nodad
-		ip -n outside addr add $4/64 dev far nodad
+		for a in $1 10.99.0.1 172.29.0.2/24; do ip addr add $a dev near; done
+		for a in $2 $3 $6/24 $7/24 $8; do ip -n outside addr add $a dev far; done
+		ip addr add fd29::2/64 dev near nodad
+		for a in $4 fd29::1/64; do ip -n outside addr add $a dev far nodad; done
 		ip link set near up; ip -n outside link set far up; ip -n outside link set lo up
-		mount --bind "$5" /etc/resolv.conf`, hostAddr, publicAddr, privateAddr, ipv6Addr, resolver)
+		ip route add default via $6 src 172.29.0.2; ip route add default via fd29::1
+		mount --bind "$5" /etc/resolv.conf`, hostAddr, publicAddr, privateAddr, ipv6Addr, resolver, gatewayAddr, peerAddr, fakeIPAddr)
 	tb.Cleanup(func() { shell(tb, "umount /etc/resolv.conf; ip link del near; ip netns del outside") })
 
 	stub, err := net.ListenPacket("udp", "127.0.0.53:53")
@@ -82,6 +92,15 @@ func newInternet(tb testing.TB) *internet {
 }
 
 func (n *internet) listenOutside(address string) (listener net.Listener) {
+	n.inOutside(func() (err error) {
+		listener, err = net.Listen("tcp", address)
+		return err
+	})
+	return listener
+}
+
+// inOutside calls do in the second network namespace.
+func (n *internet) inOutside(do func() error) {
 	expect.NoError(n, thread.Disposable(func() error {
 		namespace, err := os.Open("/run/netns/outside")
 		if err != nil {
@@ -91,10 +110,8 @@ func (n *internet) listenOutside(address string) (listener net.Listener) {
 		if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
 			return err
 		}
-		listener, err = net.Listen("tcp", address)
-		return err
+		return do()
 	}))
-	return listener
 }
 
 func (n *internet) certificate() tls.Certificate {

@@ -35,7 +35,7 @@ func (d *daemon) isRefused(url, why string) {
 	expect.Mentions(d, d.log(), "network access refused", why)
 }
 
-// serveOnHost stands for LangBot's web UI, and returns its port.
+// serveOnHost starts a server in the role of LangBot's web UI, and returns its port.
 func (n *internet) serveOnHost() string {
 	listener, err := net.Listen("tcp", ":0") // every address of the tests' own namespace
 	expect.NoError(n, err)
@@ -56,7 +56,7 @@ func TestOrdinaryProgramsReachTheNetwork(t *testing.T) {
 			PYTHONPATH=/tmp/lib python3 -c 'import greet'`, "installed", online)
 		d.prints("curl -sS http://"+publicAddr+"/bytes/20000000 | wc -c", "20000000", online)
 		d.isRefused("http://"+hostAddr+":"+port, "the host itself")
-		// Its localhost is its own, even on the port that the host has.
+		// The sandbox has its own localhost, even on a port that the host uses.
 		d.prints("python3 -m http.server "+port+" >/dev/null 2>&1 & until curl -s localhost:"+port+"/ca.pem | grep -o BEGIN; do sleep 0.05; done", "BEGIN", online)
 
 		offline := d.exec("curl -sS http://"+publicAddr, fields{"session_id": "off"})
@@ -103,7 +103,81 @@ func TestAllowAndDeny(t *testing.T) {
 func TestClosingPrivateRanges(t *testing.T) {
 	d := newInternet(t).startDaemon(t, setting{engine: "builtin", operator: "network: {allow_private: false}"})
 	d.reaches("https://www.example.test")
-	d.isRefused("http://intranet.test", "private networks")
+	d.isRefused("http://intranet.test", "private networks are blocked (to allow it, set network.allow to ['*', '"+privateAddr+":80']")
+	d.reaches("https://fake.example.test")
+	d.isRefused("http://198.18.0.9", "private networks")
+}
+
+func TestADaemonInAContainerBlocksItsSubnetAndGateway(t *testing.T) {
+	n := newInternet(t)
+	d := n.startDaemon(t, setting{engine: "builtin"})
+	for _, host := range []string{gatewayAddr, peerAddr, "peer.test"} {
+		d.isRefused("http://"+host, "container networks")
+	}
+	d.reaches("https://www.example.test")
+
+	d = n.startDaemon(t, setting{engine: "builtin", operator: "network: {allow_private: false, allow: ['*', peer.test]}"})
+	d.reaches("http://peer.test")
+	d.isRefused("http://"+gatewayAddr, "add '"+gatewayAddr+":80' to network.allow")
+
+	d = n.startDaemon(t, setting{engine: "builtin", operator: "network: {allow: [172.29.0.0/24]}"})
+	d.reaches("http://" + gatewayAddr)
+}
+
+func TestTheResolverMayBeOnTheContainerNetwork(t *testing.T) {
+	n := newInternet(t)
+	var resolver net.PacketConn
+	n.inOutside(func() (err error) {
+		resolver, err = net.ListenPacket("udp", gatewayAddr+":53") // where Podman's resolver is
+		return err
+	})
+	defer resolver.Close()
+	go n.resolve(resolver)
+	shell(t, "echo nameserver $1 >/etc/resolv.conf", gatewayAddr) // newInternet has mounted its own file there.
+	n.startDaemon(t, setting{engine: "builtin"}).reaches("https://www.example.test")
+}
+
+func TestAContainerBridgeIsBlockedAsSoonAsItExists(t *testing.T) {
+	n := newInternet(t)
+	d := n.startDaemon(t, setting{engine: "builtin"})
+	shell(t, "ip -n outside addr add 172.30.0.2 dev lo")
+	d.reaches("http://172.30.0.2") // For now, the address is behind the gateway.
+
+	shell(t, `
+		ip link add docker0 type bridge
+		ip link add veth0 master docker0 up type veth peer name eth0 netns outside
+		ip -n outside addr add 172.30.0.3/24 dev eth0; ip -n outside link set eth0 up
+		ip addr add 172.30.0.1/24 dev docker0; ip link set docker0 up`)
+	t.Cleanup(func() { shell(t, "ip link del veth0; ip link del docker0") })
+	d.isRefused("http://172.30.0.2", "container networks")
+	n.startDaemon(t, setting{engine: "builtin", operator: "network: {allow: [172.30.0.2]}"}).reaches("http://172.30.0.2")
+
+	// With a port that is not a container's, the bridge is a LAN.
+	shell(t, "ip link add uplink link near type macvlan; ip link set uplink master docker0")
+	d.reaches("http://172.30.0.2")
+}
+
+func TestASearchDomainDoesNotBypassDeny(t *testing.T) {
+	n := newInternet(t)
+	d := n.startDaemon(t, setting{engine: "builtin", operator: "network: {deny: [secret.corp.test, 'db.corp.test:80']}"})
+	d.isRefused("http://secret", "deny list")
+	expect.Equal(t, "the name reached the resolver", strings.Contains(n.seen(&n.queries), "secret"), false)
+	d.isRefused("http://db", "deny list")
+	d.reaches("http://wiki")
+}
+
+func TestAHostPortAnswersOnLoopback(t *testing.T) {
+	n := newInternet(t)
+	port, closed := n.serveOnHost(), n.serveOnHost()
+	forEach(t, isolating, func(t *testing.T, s setting) {
+		s.operator = "network: {host_ports: [" + port + "]}"
+		d := n.startDaemon(t, s)
+		d.reaches("http://127.0.0.1:" + port)
+		d.reaches("http://localhost:" + port)
+		expect.Equal(t, "curl's status on another port", d.exec("curl 127.0.0.1:"+closed, online).ExitCode, 7)
+		expect.Equal(t, "curl's status with the network off", d.exec("curl 127.0.0.1:"+port, fields{"session_id": "off"}).ExitCode, 7)
+		expect.Mentions(t, d.exec("python3 -m http.server -b 0.0.0.0 "+port, online).Stderr, "Address already in use")
+	})
 }
 
 func TestConnectionsAreBounded(t *testing.T) {
@@ -127,7 +201,9 @@ func TestAnUpstreamProxy(t *testing.T) {
 	for _, scheme := range []string{"http", "socks5"} {
 		t.Run(scheme, func(t *testing.T) {
 			n := newInternet(t)
-			d := n.startDaemon(t, setting{engine: "builtin", operator: fmt.Sprintf("network: {proxy: %q}", n.proxy(scheme))})
+			port := n.serveOnHost()
+			d := n.startDaemon(t, setting{engine: "builtin", operator: fmt.Sprintf("network: {proxy: %q, host_ports: [%s]}", n.proxy(scheme), port)})
+			d.reaches("http://" + hostAddr + ":" + port) // directly, although the address is public
 			d.reaches("https://www.example.test")
 			d.reaches("https://known-to-the-proxy.example.test")
 			d.reaches("http://intranet.test") // directly

@@ -9,7 +9,7 @@ import (
 func (e *engine) addRemote() {
 	e.Remotes.New = func(site box.Site) box.Remote {
 		backend := remote.New(site, e.State, e.Log)
-		backend.Filtered = len(e.Operator.Network.Allow)+len(e.Operator.Network.Deny) > 0
+		backend.Filtered = e.Operator.Network.RestrictsInternet()
 		return backend
 	}
 }

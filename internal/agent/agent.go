@@ -38,6 +38,7 @@ func Run(flags []string) error {
 		if egress, err = netns.Listen(); err != nil {
 			return fmt.Errorf("open the network's sockets: %w", err)
 		}
+		netns.Reserve(link.HostPorts(flags))
 	}
 	family := newFamily()
 	defer family.killAll()

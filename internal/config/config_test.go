@@ -115,7 +115,7 @@ func TestOperatorsFile(t *testing.T) {
 		"jail: {read_only_paths: [/etc]}":         "would cover",
 		"network: {allow: ['http://a.example']}":  "network.allow",
 		"network: {host_ports: [70000]}":          "network.host_ports",
-		"network: {mode: host, deny: [a.test]}":   "no effect",
+		"network: {mode: host, deny: [a.test]}":   "cannot filter traffic",
 		"network: {proxy: 'ftp://me:s3cret@a:1'}": "network.proxy must be",
 	} {
 		_, err := LoadOperator(file(t, content))

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"math"
 	"os"
 	"os/user"
 	"path/filepath"
@@ -17,7 +16,6 @@ import (
 	"strings"
 
 	"langbox/box"
-	"langbox/internal/egress"
 	"langbox/internal/loose"
 )
 
@@ -80,24 +78,6 @@ type Containerd struct {
 	DockerFile  loose.String `json:"docker_daemon_json"`
 }
 
-// What `network: on` can mean.
-const (
-	networkFiltered = "filtered"
-	NetworkHost     = "host"
-	NetworkOff      = "off"
-)
-
-// Network says what `network: on` allows.
-type Network struct {
-	Mode           loose.String `json:"mode"`
-	Allow          loose.List   `json:"allow"`
-	Deny           loose.List   `json:"deny"`
-	AllowPrivate   loose.Bool   `json:"allow_private"`
-	HostPorts      []loose.Int  `json:"host_ports"`
-	Proxy          loose.String `json:"proxy"`
-	MaxConnections loose.Int    `json:"max_connections"`
-}
-
 // DefaultOperator returns the settings of a machine with no operator's file.
 func DefaultOperator() *Operator {
 	return &Operator{
@@ -147,7 +127,7 @@ func decodeOperator(written document) (*Operator, error) {
 	o.Containerd.Address = cmp.Or(loose.String(os.Getenv("CONTAINERD_ADDRESS")), o.Containerd.Address)
 	o.Network.Mode = loose.String(strings.ToLower(string(o.Network.Mode)))
 	o.Audit = loose.String(strings.ToLower(string(o.Audit)))
-	return o, o.check()
+	return o, cmp.Or(o.check(), o.Network.checkEmptyAllow(written))
 }
 
 // blame names the line of a mistake: the one from which on the file, cut there, has that mistake.
@@ -174,7 +154,7 @@ func blame(content []byte, mistake error) string {
 }
 
 func (o *Operator) check() error {
-	_, err := o.Network.Policy()
+	err := o.Network.check()
 	if o.Max.CPUs <= 0 {
 		err = errors.New("max.cpus must be above 0")
 	}
@@ -231,43 +211,6 @@ func checkShared(paths []string) error {
 		}
 	}
 	return nil
-}
-
-// Policy returns the rules for filtered traffic.
-func (n *Network) Policy() (policy *egress.Policy, err error) {
-	policy = &egress.Policy{DenyPrivate: !bool(n.AllowPrivate), MaxConnections: int(n.MaxConnections)}
-	if policy.Allow, err = parseRules("network.allow", n.Allow); err != nil {
-		return nil, err
-	}
-	if policy.Deny, err = parseRules("network.deny", n.Deny); err != nil {
-		return nil, err
-	}
-	for _, port := range n.HostPorts {
-		if err := box.CheckRange("network.host_ports", int(port), 1, math.MaxUint16); err != nil {
-			return nil, err
-		}
-		policy.HostPorts = append(policy.HostPorts, uint16(port))
-	}
-	if n.Proxy != "" {
-		if policy.Proxy, err = egress.ParseProxy(string(n.Proxy)); err != nil {
-			return nil, fmt.Errorf("network.proxy %w", err)
-		}
-	}
-	if n.Mode == NetworkHost && (len(n.Allow)+len(n.Deny) > 0 || policy.DenyPrivate || policy.Proxy != nil) {
-		return nil, errors.New("network.mode is host, where allow, deny, allow_private and proxy would have no effect")
-	}
-	return policy, box.CheckRange("network.max_connections", policy.MaxConnections, 1, 16_384)
-}
-
-func parseRules(field string, texts []string) (rules []egress.Rule, err error) {
-	for _, text := range texts {
-		rule, err := egress.ParseRule(text)
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", field, err)
-		}
-		rules = append(rules, rule)
-	}
-	return rules, nil
 }
 
 // Owner returns who sandboxes act as: the configured user, or else the daemon's own.

@@ -24,6 +24,10 @@ func TestAMistakeIsReportedWithItsLine(t *testing.T) {
 		"network:\n  deny: [a.test]\n  mode: host":          "line 7: network.mode is host",
 		"tcp: {\n  tls_key_file: /k }":                      "line 5: tcp.tls_cert_file and",
 		"user: nobody-of-this-name":                         "line 5: user:",
+		"network:\n  allow_private: false\n  mode: host":    "line 7: network.mode is host, so langbox cannot filter traffic: remove `allow_private: false`",
+		"network:\n  allow: []":                             "line 6: network.allow is empty",
+		"network:\n  Allow: ['']":                           "line 6: network.allow is empty",
+		"network:\n  allow:\n  # - a.test":                  "line 6: network.allow is empty",
 		"audit: all":                                        "line 5: audit must be",
 		"jail: a: b":                                        "line 5: mapping values",
 	} {
@@ -45,7 +49,13 @@ func TestThePackagedFileShowsEveryKeyWithItsDefault(t *testing.T) {
 	expect.NoError(t, err)
 	shown, err := parseYAML("", regexp.MustCompile(`(?m)^( *)#([a-z])`).ReplaceAll(packaged, []byte("$1$2")))
 	expect.NoError(t, err)
-	defaults, err := json.Marshal(DefaultOperator())
+	installed, err := LoadOperator("../../packaging/config.yaml")
+	expect.NoError(t, err)
+	expect.Equal(t, "allow_private in a new install", installed.Network.AllowPrivate, false)
+	expect.Equal(t, "a new install refuses E2B's network", installed.Network.RestrictsInternet(), false)
+	operator := DefaultOperator()
+	operator.Network.AllowPrivate, operator.Network.Allow = false, loose.List{"*"}
+	defaults, err := json.Marshal(operator)
 	expect.NoError(t, err)
 	want, err := parseYAML("", []byte(strings.ReplaceAll(string(defaults), "null", "[]")))
 	expect.NoError(t, err)

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -16,29 +17,30 @@ import (
 	dns "golang.org/x/net/dns/dnsmessage"
 
 	"langbox/internal/inside"
+	"langbox/internal/netpolicy"
 )
 
 const (
-	maxDatagram     = 512
-	maxQuerySize    = 1500
-	maxOpenQueries  = 64
-	lookupTimeout   = 10 * time.Second
-	proxiedPatience = 2 * time.Second // behind a proxy, the host may have no DNS at all
-	answerTTL       = 30
+	maxDatagram    = 512
+	maxQuerySize   = 1500
+	maxOpenQueries = 64
+	lookupTimeout  = 10 * time.Second
+	proxiedTimeout = 2 * time.Second // Behind a proxy, the host may have no DNS at all.
+	answerTTL      = 30
 )
 
 var errNoSuchName = &net.DNSError{IsNotFound: true}
 
-func (g *Gateway) answerDatagrams(ctx context.Context, socket net.PacketConn) {
+func (g *Gateway) serveDNSUDP(ctx context.Context, socket net.PacketConn) {
 	slots := make(chan struct{}, maxOpenQueries)
 	buffer := make([]byte, maxQuerySize)
-	for g.pace.Wait(ctx) == nil {
+	for g.limiter.Wait(ctx) == nil {
 		n, from, err := socket.ReadFrom(buffer)
 		if err != nil {
 			return
 		}
 		query := slices.Clone(buffer[:n])
-		slots <- struct{}{} // meanwhile, the socket's buffer is the queue
+		slots <- struct{}{} // While this blocks, queries wait in the socket's buffer.
 		g.work.Go(func() {
 			defer func() { <-slots }()
 			if reply := g.answer(ctx, query, maxDatagram); reply != nil {
@@ -48,8 +50,8 @@ func (g *Gateway) answerDatagrams(ctx context.Context, socket net.PacketConn) {
 	}
 }
 
-func (g *Gateway) answerStream(ctx context.Context, conn net.Conn) {
-	for g.pace.Wait(ctx) == nil {
+func (g *Gateway) serveDNSTCP(ctx context.Context, conn net.Conn) {
+	for g.limiter.Wait(ctx) == nil {
 		var size uint16
 		if binary.Read(conn, binary.BigEndian, &size) != nil || size > maxQuerySize {
 			return
@@ -68,8 +70,8 @@ func (g *Gateway) answerStream(ctx context.Context, conn net.Conn) {
 	}
 }
 
-// answer asks the host's resolver anew instead of forwarding, so that nothing
-// but the name leaves, and the host's own /etc/hosts and stub apply.
+// answer makes a new query to the host's resolver and does not forward the packet.
+// Only the name leaves the machine, and the host's /etc/hosts applies.
 func (g *Gateway) answer(ctx context.Context, query []byte, limit int) []byte {
 	var parser dns.Parser
 	header, err := parser.Start(query)
@@ -84,7 +86,7 @@ func (g *Gateway) answer(ctx context.Context, query []byte, limit int) []byte {
 		Header:    dns.Header{ID: header.ID, Response: true, RecursionDesired: header.RecursionDesired, RecursionAvailable: true},
 		Questions: []dns.Question{question},
 	}
-	bodies, err := g.lookUp(ctx, canonical(question.Name.String()), question.Type)
+	bodies, err := g.lookup(ctx, netpolicy.CanonicalName(question.Name.String()), question.Type)
 	if notFound(err) {
 		reply.RCode = dns.RCodeNameError
 	} else if err != nil {
@@ -106,34 +108,55 @@ func notFound(err error) bool {
 	return ok && failure.IsNotFound
 }
 
-func (g *Gateway) lookUp(ctx context.Context, name string, kind dns.Type) ([]dns.ResourceBody, error) {
+func (g *Gateway) lookup(ctx context.Context, name string, kind dns.Type) ([]dns.ResourceBody, error) {
 	isAlias := name == inside.HostAlias || name == "host.docker.internal"
 	switch {
 	case isAlias && kind == dns.TypeA:
 		return addressRecords([]netip.Addr{inside.HostAddr}), nil
 	case isAlias:
 		return nil, nil
-	case !hostName.MatchString(name) || name == "localhost" || strings.HasSuffix(name, ".localhost") || kind == dns.TypePTR:
+	case !netpolicy.IsHostName(name) || name == "localhost" || strings.HasSuffix(name, ".localhost") || kind == dns.TypePTR:
 		return nil, errNoSuchName
 	}
-	if err := g.policy.judgeName(name); err != nil {
+	aliases := searchAliases(name)
+	if err := g.policy.CheckName(name, aliases); err != nil {
 		g.report(name, err)
-		return nil, errNoSuchName // any other failure would be retried
+		return nil, errNoSuchName // A resolver would retry any other failure.
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
 	if kind == dns.TypeA {
-		addrs, err := g.resolve(ctx, name)
+		addrs, err := g.resolve(ctx, name, aliases)
 		return addressRecords(addrs), err
 	}
 	bodies, err := otherRecords(ctx, rooted(name), kind)
 	if notFound(err) {
-		return nil, nil // the name may well have records of another kind
+		return nil, nil // The name may have records of another type.
 	}
 	return bodies, err
 }
 
-// rooted leaves a single label to the host's search domains, and pins any other name.
+// searchAliases returns the names that the host's resolver may look up in place of name.
+func searchAliases(name string) (aliases []string) {
+	if rooted(name) != name {
+		return nil
+	}
+	hostname, _ := os.Hostname()
+	_, ownDomain, _ := strings.Cut(hostname, ".")
+	domains := strings.Fields(ownDomain)
+	conf, _ := os.ReadFile("/etc/resolv.conf") // Without the file, the resolver also uses only the host's own domain.
+	for line := range strings.Lines(string(conf)) {
+		if words := strings.Fields(line); len(words) > 1 && (words[0] == "search" || words[0] == "domain") {
+			domains = words[1:]
+		}
+	}
+	for _, domain := range domains {
+		aliases = append(aliases, netpolicy.CanonicalName(name+"."+domain))
+	}
+	return aliases
+}
+
+// rooted adds a final dot, so that the host's search domains apply only to a single label.
 func rooted(name string) string {
 	if strings.Contains(name, ".") {
 		return name + "."
@@ -141,11 +164,11 @@ func rooted(name string) string {
 	return name
 }
 
-func (g *Gateway) resolve(ctx context.Context, name string) ([]netip.Addr, error) {
+func (g *Gateway) resolve(ctx context.Context, name string, aliases []string) ([]netip.Addr, error) {
 	proxied := g.policy.Proxy != nil
 	if proxied {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, proxiedPatience)
+		ctx, cancel = context.WithTimeout(ctx, proxiedTimeout)
 		defer cancel()
 	}
 	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", rooted(name))
@@ -160,11 +183,15 @@ func (g *Gateway) resolve(ctx context.Context, name string) ([]netip.Addr, error
 			v6 = append(v6, addr)
 		}
 	}
-	// Leave room for both families. A stand-in lets an IPv4-only sandbox reach IPv6, tells
-	// a proxy the exact name, and keeps the host's loopback apart from the sandbox's own.
-	v4 = v4[:min(len(v4), maxAddrsPerName/2)]
-	standIn := proxied || len(v4) == 0 || slices.ContainsFunc(v4, isLoopback)
-	return g.book.note(name, append(v4, v6...), standIn), nil
+	v4 = v4[:min(len(v4), maxAddrsPerName/2)] // The cache needs space for both families.
+	fake := slices.ContainsFunc(v4, netpolicy.IsFakeIP)
+	if fake {
+		v6 = nil // A fake-IP proxy takes its IPv6 answers from a private range.
+	}
+	// A synthetic address lets an IPv4-only sandbox reach IPv6, and tells a proxy the exact name.
+	// It also replaces addresses that have another meaning inside the sandbox.
+	synthesize := proxied || len(v4) == 0 || fake || slices.ContainsFunc(v4, netpolicy.IsLoopback)
+	return g.names.add(name, aliases, append(v4, v6...), synthesize), nil
 }
 
 func addressRecords(addrs []netip.Addr) (bodies []dns.ResourceBody) {
@@ -174,7 +201,8 @@ func addressRecords(addrs []netip.Addr) (bodies []dns.ResourceBody) {
 	return bodies
 }
 
-// otherRecords has what mail and database clients ask for. AAAA is empty: there is no IPv6 route inside.
+// otherRecords looks up the types that mail and database clients need.
+// AAAA answers are empty, because a sandbox has no IPv6 route.
 func otherRecords(ctx context.Context, name string, kind dns.Type) (bodies []dns.ResourceBody, err error) {
 	switch kind {
 	case dns.TypeTXT:

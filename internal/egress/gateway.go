@@ -1,5 +1,7 @@
 //go:build linux
 
+// Package egress carries a sandbox's TCP connections and DNS queries to the
+// outside, if the operator's policy allows them.
 package egress
 
 import (
@@ -15,19 +17,19 @@ import (
 	"sync"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
 	"langbox/internal/fds"
 	"langbox/internal/inside"
 	"langbox/internal/netns"
+	"langbox/internal/netpolicy"
 )
 
 const (
 	dialTimeout   = 15 * time.Second
 	maxDialTries  = 3
-	keptRefusals  = 8
+	maxRefusals   = 8
 	logsPerSecond = 1
 	logBurst      = 20
 
@@ -38,11 +40,11 @@ const (
 
 // A Gateway serves the two sockets to which one sandbox's traffic is redirected.
 type Gateway struct {
-	policy   *Policy
+	policy   *netpolicy.Policy
 	log      *slog.Logger
 	logLimit *rate.Limiter
-	pace     *rate.Limiter
-	book     book
+	limiter  *rate.Limiter
+	names    dnsCache
 	stop     context.CancelFunc
 	work     sync.WaitGroup
 
@@ -52,10 +54,10 @@ type Gateway struct {
 }
 
 // Serve takes over the sockets that [netns.Listen] opened.
-func Serve(policy *Policy, sockets fds.List, log *slog.Logger) (*Gateway, error) {
+func Serve(policy *netpolicy.Policy, sockets fds.List, log *slog.Logger) (*Gateway, error) {
 	if len(sockets) != 2 {
 		sockets.Close()
-		return nil, errors.New("the agent holds no sockets for the network")
+		return nil, errors.New("the agent did not send the two sockets for the network")
 	}
 	stream, datagram := os.NewFile(uintptr(sockets[0]), "tcp"), os.NewFile(uintptr(sockets[1]), "udp")
 	defer stream.Close()
@@ -70,10 +72,10 @@ func Serve(policy *Policy, sockets fds.List, log *slog.Logger) (*Gateway, error)
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	g := &Gateway{policy: policy, log: log, logLimit: rate.NewLimiter(logsPerSecond, logBurst), stop: stop}
-	g.book.serial = rand.Uint32() // or after a takeover, a cached stand-in would mean another name
-	g.pace = rate.NewLimiter(requestsPerSecond, requestsPerSecond)
-	g.work.Go(func() { g.acceptAll(ctx, listener) })
-	g.work.Go(func() { g.answerDatagrams(ctx, queries) })
+	g.names.serial = rand.Uint32() // After a takeover, an address that a program has cached must not mean another name.
+	g.limiter = rate.NewLimiter(requestsPerSecond, requestsPerSecond)
+	g.work.Go(func() { g.acceptLoop(ctx, listener) })
+	g.work.Go(func() { g.serveDNSUDP(ctx, queries) })
 	g.work.Go(func() {
 		<-ctx.Done()
 		_, _ = listener.Close(), queries.Close()
@@ -81,7 +83,7 @@ func Serve(policy *Policy, sockets fds.List, log *slog.Logger) (*Gateway, error)
 	return g, nil
 }
 
-// Close cuts every connection.
+// Close resets every connection.
 func (g *Gateway) Close() {
 	g.stop()
 	g.work.Wait()
@@ -104,30 +106,30 @@ func (g *Gateway) Watch() func() []string {
 	}
 }
 
-func (g *Gateway) report(what string, err error) {
-	_, refused := errors.AsType[refusal](err)
+func (g *Gateway) report(target string, err error) {
+	_, refused := errors.AsType[netpolicy.Refusal](err)
 	if refused {
 		g.mu.Lock()
 		g.refused++
-		g.refusals = append(g.refusals[max(0, len(g.refusals)-keptRefusals+1):], fmt.Sprintf("%s: %v", what, err))
+		g.refusals = append(g.refusals[max(0, len(g.refusals)-maxRefusals+1):], fmt.Sprintf("%s: %v", target, err))
 		g.mu.Unlock()
 	}
 	switch {
 	case !g.logLimit.Allow():
 	case refused:
-		g.log.Warn("network access refused", "to", what, "reason", err)
+		g.log.Warn("network access refused", "to", target, "reason", err)
 	default:
-		g.log.Info("connection failed", "to", what, "error", err)
+		g.log.Info("connection failed", "to", target, "error", err)
 	}
 }
 
-func (g *Gateway) acceptAll(ctx context.Context, listener net.Listener) {
+func (g *Gateway) acceptLoop(ctx context.Context, listener net.Listener) {
 	slots := make(chan struct{}, g.policy.MaxConnections)
-	for g.pace.Wait(ctx) == nil {
+	for g.limiter.Wait(ctx) == nil {
 		accepted, err := listener.Accept()
 		conn, ok := accepted.(*net.TCPConn)
 		if err != nil || !ok {
-			select { // out of descriptors, or closed
+			select { // The daemon is out of descriptors, or the listener is closed.
 			case <-ctx.Done():
 			case <-time.After(100 * time.Millisecond):
 			}
@@ -137,16 +139,16 @@ func (g *Gateway) acceptAll(ctx context.Context, listener net.Listener) {
 		case slots <- struct{}{}:
 			g.work.Go(func() {
 				defer func() { <-slots }()
-				g.carry(ctx, conn)
+				g.serveConn(ctx, conn)
 			})
 		default:
-			g.report(fmt.Sprintf("connection %d", g.policy.MaxConnections+1), refusedTooMany)
+			g.report(fmt.Sprintf("connection %d", g.policy.MaxConnections+1), netpolicy.Refusal{Reason: netpolicy.TooMany, Fix: "raise network.max_connections"})
 			reset(conn)
 		}
 	}
 }
 
-func (g *Gateway) carry(ctx context.Context, conn *net.TCPConn) {
+func (g *Gateway) serveConn(ctx context.Context, conn *net.TCPConn) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { reset(conn) })()
 	original, err := netns.OriginalDestination(conn)
@@ -154,81 +156,62 @@ func (g *Gateway) carry(ctx context.Context, conn *net.TCPConn) {
 		return
 	}
 	if original == netip.AddrPortFrom(inside.ResolverAddr, 53) {
-		g.answerStream(ctx, conn)
+		g.serveDNSTCP(ctx, conn)
 		return
 	}
-	outside, what, err := g.connect(ctx, original)
+	outside, target, err := g.connect(ctx, original)
 	if err != nil {
-		g.report(what.String(), err)
+		g.report(target.String(), err)
 		reset(conn)
 		return
 	}
 	defer outside.Close()
 	defer context.AfterFunc(ctx, func() { reset(outside) })()
-	join(conn, outside, halfOpenPatience)
+	relay(conn, outside, halfCloseTimeout)
 }
 
-// connect dials what a program meant by an address, or another address of the same name:
-// the program's own connect has succeeded already, so it will try no other itself.
-func (g *Gateway) connect(ctx context.Context, original netip.AddrPort) (conn net.Conn, what destination, err error) {
-	var choices []destination
-	for _, meaning := range g.book.meanings(original) {
-		if what, choices, err = g.vet(meaning); err == nil {
+// connect dials the address that a program asked for, or another address of the same name.
+// The program's own connect has already succeeded, so the program will not try another address itself.
+func (g *Gateway) connect(ctx context.Context, original netip.AddrPort) (conn net.Conn, target netpolicy.Destination, err error) {
+	var allowed []netpolicy.Destination
+	for _, list := range g.names.candidates(original) {
+		if target, allowed, err = g.filter(list); err == nil {
 			break
 		}
 	}
 	tries := 0
-	for _, choice := range choices {
-		conn, err = g.dial(ctx, choice)
-		if !errors.Is(err, unix.ENETUNREACH) { // the host lacks that family, which costs no time to find
+	for _, d := range allowed {
+		conn, err = g.dial(ctx, d)
+		if !errors.Is(err, unix.ENETUNREACH) { // A missing address family fails at once, so it is not counted.
 			tries++
 		}
 		if err == nil || tries == maxDialTries || ctx.Err() != nil {
 			break
 		}
 	}
-	return conn, what, err
+	return conn, target, err
 }
 
-// vet judges the first of a name's addresses, and keeps those of the rest that pass too.
-func (g *Gateway) vet(meaning []destination) (first destination, passed []destination, err error) {
-	for i, d := range meaning {
-		own, err := isOwn(d.addr)
-		if err == nil {
-			err = g.policy.judge(d, own)
+// filter returns the addresses of one name that the policy allows. It fails if the first address is refused.
+func (g *Gateway) filter(list []netpolicy.Destination) (target netpolicy.Destination, allowed []netpolicy.Destination, err error) {
+	for i, d := range list {
+		if d.Route, err = lookupRoute(d.Addr); err == nil {
+			err = g.policy.Check(d)
 		}
 		if err == nil {
-			passed = append(passed, d)
-		} else if i == 0 || g.policy.Proxy != nil { // a proxy may pick any of them
+			allowed = append(allowed, d)
+		} else if i == 0 || g.policy.Proxy != nil { // A proxy may pick any address of the name.
 			return d, nil, err
 		}
 	}
-	return meaning[0], passed, nil
+	return list[0], allowed, nil
 }
 
-// isOwn asks the kernel, which knows of addresses that no interface lists.
-func isOwn(addr netip.Addr) (bool, error) {
-	addr = plain(addr)
-	if !addr.IsGlobalUnicast() {
-		return false, nil // judged without it
-	}
-	routes, err := netlink.RouteGet(addr.AsSlice())
-	// No route, a blackhole or prohibit route, or IPv6 turned off.
-	noWay := []unix.Errno{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EINVAL, unix.EACCES, unix.EOPNOTSUPP, unix.EAFNOSUPPORT}
-	if errno, _ := errors.AsType[unix.Errno](err); slices.Contains(noWay, errno) {
-		return false, nil
-	}
-	if err != nil {
-		return false, fmt.Errorf("look up the route to %s: %w", addr, err)
-	}
-	return slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.Type == unix.RTN_LOCAL }), nil
-}
-
-func (g *Gateway) dial(ctx context.Context, d destination) (net.Conn, error) {
+func (g *Gateway) dial(ctx context.Context, d netpolicy.Destination) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	if g.policy.Proxy != nil && (!d.addr.IsValid() || isPublic(d.addr)) {
-		return dialThrough(ctx, g.policy.Proxy, d.String())
+	if g.policy.Proxied(d) {
+		return dialProxy(ctx, g.policy.Proxy, d.String())
 	}
-	return new(net.Dialer).DialContext(ctx, "tcp", netip.AddrPortFrom(d.addr, d.port).String())
+	return new(net.Dialer).DialContext(ctx, "tcp", netip.AddrPortFrom(d.Addr, d.Port).String())
 }

@@ -20,8 +20,8 @@ import (
 
 const maxProxyReply = 16 << 10
 
-// dialThrough opens a tunnel to target, a host and port, through an upstream proxy.
-func dialThrough(ctx context.Context, upstream *url.URL, target string) (net.Conn, error) {
+// dialProxy opens a tunnel to target, a host and port, through an upstream proxy.
+func dialProxy(ctx context.Context, upstream *url.URL, target string) (net.Conn, error) {
 	var dialer proxy.ContextDialer = new(net.Dialer)
 	if upstream.Scheme == "https" {
 		dialer = new(tls.Dialer)
@@ -32,9 +32,9 @@ func dialThrough(ctx context.Context, upstream *url.URL, target string) (net.Con
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	if strings.HasPrefix(upstream.Scheme, "socks") {
-		err = askSOCKS(conn, upstream, target)
+		err = connectSOCKS(conn, upstream, target)
 	} else {
-		err = askHTTP(conn, upstream, target)
+		err = connectHTTP(conn, upstream, target)
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("the proxy: %w", err), conn.Close())
@@ -42,20 +42,20 @@ func dialThrough(ctx context.Context, upstream *url.URL, target string) (net.Con
 	return conn, nil
 }
 
-// dialled lets the SOCKS client use a connection that stays ours, for half-close.
-type dialled struct{ net.Conn }
+// existingConn lets the SOCKS client use our own connection, which supports half-close.
+type existingConn struct{ net.Conn }
 
-func (d dialled) Dial(string, string) (net.Conn, error) { return d.Conn, nil }
+func (d existingConn) Dial(string, string) (net.Conn, error) { return d.Conn, nil }
 
-func askSOCKS(conn net.Conn, upstream *url.URL, target string) error {
-	socks, err := proxy.FromURL(upstream, dialled{conn})
+func connectSOCKS(conn net.Conn, upstream *url.URL, target string) error {
+	socks, err := proxy.FromURL(upstream, existingConn{conn})
 	if err == nil {
 		_, err = socks.Dial("tcp", target)
 	}
 	return err
 }
 
-func askHTTP(conn net.Conn, upstream *url.URL, target string) error {
+func connectHTTP(conn net.Conn, upstream *url.URL, target string) error {
 	request := &http.Request{Method: http.MethodConnect, URL: &url.URL{Opaque: target}, Host: target, Header: http.Header{}}
 	if user := upstream.User; user != nil {
 		password, _ := user.Password()
@@ -64,8 +64,8 @@ func askHTTP(conn net.Conn, upstream *url.URL, target string) error {
 	if err := request.Write(conn); err != nil {
 		return err
 	}
-	// A byte at a time, as what follows the header belongs to the tunnel.
-	reply, err := http.ReadResponse(bufio.NewReader(oneByte{io.LimitReader(conn, maxProxyReply)}), request) //nolint:bodyclose // the body is the tunnel
+	// The bytes after the header belong to the tunnel, so the reader must not read ahead.
+	reply, err := http.ReadResponse(bufio.NewReader(oneByteReader{io.LimitReader(conn, maxProxyReply)}), request) //nolint:bodyclose // the body is the tunnel
 	if err != nil {
 		return err
 	}
@@ -75,6 +75,6 @@ func askHTTP(conn net.Conn, upstream *url.URL, target string) error {
 	return nil
 }
 
-type oneByte struct{ io.Reader }
+type oneByteReader struct{ io.Reader }
 
-func (r oneByte) Read(p []byte) (int, error) { return r.Reader.Read(p[:min(len(p), 1)]) }
+func (r oneByteReader) Read(p []byte) (int, error) { return r.Reader.Read(p[:min(len(p), 1)]) }

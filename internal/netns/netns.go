@@ -1,7 +1,7 @@
 //go:build linux
 
-// Package netns sets up the inside of a sandbox's network namespace. It has no
-// interface but loopback. With the network on, outgoing TCP and DNS are
+// Package netns sets up the inside of a sandbox's network namespace. Its only
+// interface is loopback. With the network on, outgoing TCP and DNS are
 // redirected to two sockets that the agent opens and the daemon serves.
 package netns
 
@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -25,12 +26,15 @@ import (
 // redirectPort is above the ephemeral range, where no program's port is likely to be.
 const redirectPort = 61053
 
+var localhost = [4]byte{127, 0, 0, 1}
+
 // Configure sets up the calling thread's network namespace, in which it needs CAP_NET_ADMIN.
-func Configure(egress bool) error {
-	if err := raiseLoopback(); err != nil {
+// With egress, connections to hostPorts on 127.0.0.1 are redirected too.
+func Configure(egress bool, hostPorts ...uint16) error {
+	if err := loopbackUp(); err != nil {
 		return fmt.Errorf("bring up loopback: %w", err)
 	}
-	// Servers inside may use any port, as under Docker. Where langbox itself is in a container, this is read-only.
+	// Servers inside may use any port, as under Docker. If langbox itself is in a container, the file may be read-only.
 	_ = os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0)
 	if !egress {
 		return nil
@@ -38,13 +42,13 @@ func Configure(egress bool) error {
 	if err := routeToLoopback(); err != nil {
 		return fmt.Errorf("add the default route: %w", err)
 	}
-	if err := redirect(); err != nil {
+	if err := redirect(hostPorts); err != nil {
 		return fmt.Errorf("add nftables rules (the kernel needs nf_tables, nft_chain_nat and nft_redir): %w", err)
 	}
 	return nil
 }
 
-func raiseLoopback() error {
+func loopbackUp() error {
 	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return err
@@ -58,18 +62,19 @@ func raiseLoopback() error {
 	return unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request)
 }
 
-// routeToLoopback gives packets a way to the rules, and getaddrinfo a reason to ask for IPv4.
+// routeToLoopback adds a default route, so that packets reach the nftables rules.
+// It also adds an address, because getaddrinfo asks for IPv4 only if the machine has one.
 func routeToLoopback() error {
 	const loopbackIndex = 1
 	loopback := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopbackIndex}}
 	self := net.IP(inside.SelfAddr.AsSlice())
-	return cmp.Or(
-		netlink.AddrAdd(loopback, &netlink.Addr{IPNet: netlink.NewIPNet(self)}),
-		netlink.RouteAdd(&netlink.Route{LinkIndex: loopbackIndex, Src: self, Dst: &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)}}),
-	)
+	if err := netlink.AddrAdd(loopback, &netlink.Addr{IPNet: netlink.NewIPNet(self)}); err != nil {
+		return err
+	}
+	return netlink.RouteAdd(&netlink.Route{LinkIndex: loopbackIndex, Src: self, Dst: &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)}})
 }
 
-func redirect() error {
+func redirect(hostPorts []uint16) error {
 	conn, err := nftables.New()
 	if err != nil {
 		return err
@@ -85,15 +90,18 @@ func redirect() error {
 	toLoopback := append(destination(127), accept)
 	toSelf := append(destination(inside.SelfAddr.AsSlice()...), accept)
 	toDaemon := []expr.Any{&expr.Immediate{Register: 1, Data: port(redirectPort)}, &expr.Redir{RegisterProtoMin: 1}}
-	toDNS := match(&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}, port(53))
 
-	chain(nftables.ChainTypeNAT, nftables.ChainPriorityNATDest,
+	var nat [][]expr.Any
+	for _, number := range hostPorts {
+		nat = append(nat, slices.Concat(destination(localhost[:]...), protocol(unix.IPPROTO_TCP), destinationPort(number), toDaemon))
+	}
+	chain(nftables.ChainTypeNAT, nftables.ChainPriorityNATDest, append(nat,
 		toLoopback,
 		toSelf,
-		append(protocol(unix.IPPROTO_TCP), toDaemon...),
-		append(append(protocol(unix.IPPROTO_UDP), toDNS...), toDaemon...),
-	)
-	// Nothing carries the rest. A drop here makes sendto fail at once, instead of a long wait.
+		slices.Concat(protocol(unix.IPPROTO_TCP), toDaemon),
+		slices.Concat(protocol(unix.IPPROTO_UDP), destinationPort(53), toDaemon),
+	)...)
+	// The daemon carries no other traffic. Dropping it here makes sendto fail at once.
 	chain(nftables.ChainTypeFilter, nftables.ChainPriorityFilter,
 		toLoopback,
 		toSelf,
@@ -111,6 +119,10 @@ func destination(prefix ...byte) []expr.Any {
 	return match(&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: uint32(len(prefix))}, prefix)
 }
 
+func destinationPort(number uint16) []expr.Any {
+	return match(&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}, port(number))
+}
+
 func protocol(number byte) []expr.Any {
 	return match(&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, []byte{number})
 }
@@ -124,7 +136,7 @@ func Listen() (fds.List, error) {
 		socket, err := unix.Socket(unix.AF_INET, kind|unix.SOCK_CLOEXEC, 0)
 		if err == nil {
 			sockets = append(sockets, socket)
-			err = unix.Bind(socket, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: redirectPort})
+			err = unix.Bind(socket, &unix.SockaddrInet4{Addr: localhost, Port: redirectPort})
 		}
 		if err == nil && kind == unix.SOCK_STREAM {
 			err = unix.Listen(socket, unix.SOMAXCONN)
@@ -135,6 +147,17 @@ func Listen() (fds.List, error) {
 		}
 	}
 	return sockets, nil
+}
+
+// Reserve binds hostPorts on 127.0.0.1 until the process exits. A server in the sandbox then fails with
+// "address already in use". Otherwise that server would start, and its clients would reach the host.
+func Reserve(hostPorts []uint16) {
+	for _, number := range hostPorts {
+		if socket, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err == nil {
+			// If the agent may not bind the port, no command may bind it either.
+			_ = unix.Bind(socket, &unix.SockaddrInet4{Addr: localhost, Port: int(number)})
+		}
+	}
 }
 
 // OriginalDestination returns the address that a redirected connection was made to.

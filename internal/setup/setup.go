@@ -116,7 +116,7 @@ func configureNetwork(spec *Spec) error {
 	if !spec.OwnNetwork {
 		return nil
 	}
-	return netns.Configure(slices.Contains(spec.Args, link.FlagEgress))
+	return netns.Configure(slices.Contains(spec.Args, link.FlagEgress), link.HostPorts(spec.Args)...)
 }
 
 func startNsjail(order *Order) error {

@@ -63,7 +63,7 @@ func configureNetwork(process int, plan *box.Plan, machine oci.Machine) error {
 	if err := unix.Setns(process, unix.CLONE_NEWNET); err != nil {
 		return os.NewSyscallError("enter the container's network", err)
 	}
-	return netns.Configure(machine.HasEgress(plan))
+	return netns.Configure(machine.HasEgress(plan), machine.HostPorts...)
 }
 
 func attach(plan *box.Plan, trees, home fds.List) error {

@@ -18,7 +18,7 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
-	"langbox/internal/egress"
+	"langbox/internal/netpolicy"
 	"langbox/internal/statedir"
 	"langbox/oci"
 )
@@ -32,7 +32,7 @@ type Machine struct {
 	Owner       box.User // of the sandboxes that probe a backend
 	State       *statedir.Run
 	Cgroups     *cgroups.Manager
-	Egress      *egress.Policy
+	Egress      *netpolicy.Policy
 	HostNetwork bool
 	Log         *slog.Logger
 }
@@ -41,7 +41,7 @@ type Machine struct {
 func (m *Machine) Facts() oci.Machine {
 	limit := unix.Rlimit{Max: maxOpenFiles}
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only on a bad argument
-	return oci.Machine{Agent: m.Agent, ProcAtime: procAtime(), OpenFiles: min(limit.Max, maxOpenFiles), HostNetwork: m.HostNetwork}
+	return oci.Machine{Agent: m.Agent, ProcAtime: procAtime(), OpenFiles: min(limit.Max, maxOpenFiles), HostNetwork: m.HostNetwork, HostPorts: m.Egress.HostPorts}
 }
 
 func procAtime() (options []string) {

@@ -28,7 +28,7 @@ func pair(t *testing.T) (near, far *net.TCPConn) {
 func TestAReplyFollowsAHalfClose(t *testing.T) {
 	program, inside := pair(t)
 	outside, server := pair(t)
-	go join(inside, outside, expect.Patience)
+	go relay(inside, outside, expect.Patience)
 	go func() {
 		request, _ := io.ReadAll(server)
 		_, _ = server.Write(request)
@@ -48,7 +48,7 @@ func TestASilentServerDoesNotKeepAClosedConnection(t *testing.T) {
 	program, inside := pair(t)
 	outside, server := pair(t)
 	expect.NoError(t, program.Close())
-	join(inside, outside, time.Millisecond)
+	relay(inside, outside, time.Millisecond)
 	expect.Eventually(t, "the server is cut off", func() bool {
 		_, err := server.Write([]byte("late"))
 		return err != nil

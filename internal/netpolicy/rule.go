@@ -1,4 +1,4 @@
-package egress
+package netpolicy
 
 import (
 	"errors"
@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -16,14 +17,20 @@ import (
 // A Rule matches destinations by name or range, and by port.
 type Rule struct {
 	name      string       // "example.org", ".example.org" for its subdomains, or "*"
-	prefix    netip.Prefix // if name is ""
+	prefix    netip.Prefix // invalid in a rule for a name
 	low, high uint16
 }
 
-// hostName demands a last label that starts with a letter: a proxy would read "0x7f.1" as an address.
 var hostName = regexp.MustCompile(`^([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}$`)
 
-// ParseRule reads example.org, *.example.org, *, an address or a range,
+// IsHostName reports whether a name from [CanonicalName] is valid.
+// The last label must start with a letter, because a proxy would read "0x7f.1" as an address.
+func IsHostName(name string) bool { return hostName.MatchString(name) }
+
+// CanonicalName returns name in lower case and without a final dot.
+func CanonicalName(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
+
+// ParseRule parses example.org, *.example.org, *, an address or a range,
 // each with an optional :port or :low-high. IPv6 needs brackets before a port.
 func ParseRule(text string) (Rule, error) {
 	r := Rule{high: math.MaxUint16}
@@ -35,11 +42,17 @@ func ParseRule(text string) (Rule, error) {
 		}
 	}
 	if addr, err := netip.ParseAddr(host); err == nil {
-		r.prefix = netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen())
+		addr = Normalize(addr)
+		r.prefix = netip.PrefixFrom(addr, addr.BitLen())
 		return r, nil
 	}
 	if prefix, err := netip.ParsePrefix(host); err == nil {
-		r.prefix = prefix
+		if r.prefix = prefix; prefix.Addr().Is4In6() && prefix.Bits() >= 96 {
+			r.prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
+		}
+		if r.prefix.Addr().Is4() && r.prefix.Bits() == 0 {
+			r.name = "*" // People write 0.0.0.0/0 to mean everything, including IPv6.
+		}
 		return r, nil
 	}
 	if host == "*" {
@@ -47,8 +60,8 @@ func ParseRule(text string) (Rule, error) {
 		return r, nil
 	}
 	domain, wildcard := strings.CutPrefix(host, "*.")
-	name, err := idna.Punycode.ToASCII(canonical(domain))
-	if err != nil || !hostName.MatchString(name) {
+	name, err := idna.Punycode.ToASCII(CanonicalName(domain))
+	if err != nil || !IsHostName(name) {
 		return r, fmt.Errorf("%q is not a name, *.name, address or range, with an optional :port", text)
 	}
 	if r.name = name; wildcard {
@@ -70,7 +83,10 @@ func parsePorts(text string) (low, high uint16, err error) {
 	return uint16(from), uint16(to), nil
 }
 
-func canonical(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
+// isExact reports whether the rule is for one name or one address.
+func (r Rule) isExact() bool { return r.prefix.IsSingleIP() || IsHostName(r.name) }
+
+func (r Rule) matchesAny(names []string) bool { return slices.ContainsFunc(names, r.matchesName) }
 
 func (r Rule) matchesName(name string) bool {
 	return r.name == "*" || r.name != "" && (r.name == name || r.name[0] == '.' && strings.HasSuffix(name, r.name))
@@ -78,6 +94,8 @@ func (r Rule) matchesName(name string) bool {
 
 func (r Rule) matchesPort(port uint16) bool { return r.low <= port && port <= r.high }
 
-func (r Rule) matches(d destination) bool {
-	return r.matchesPort(d.port) && (r.matchesName(d.name) || r.prefix.Contains(d.addr))
+func (r Rule) matchesAllPorts() bool { return r.low <= 1 && r.high == math.MaxUint16 }
+
+func (r Rule) matches(d Destination) bool {
+	return r.matchesPort(d.Port) && (r.matchesName(d.Name) || r.prefix.Contains(d.Addr))
 }

@@ -12,12 +12,12 @@ import (
 )
 
 const (
-	// halfOpenPatience is how long a server may stay silent once the program
-	// has finished sending. More often than not, the program has gone.
-	halfOpenPatience = time.Minute
+	// halfCloseTimeout is how long a server may stay silent after the program
+	// has finished sending. Usually the program has exited by then.
+	halfCloseTimeout = time.Minute
 
-	// A connection's memory is the daemon's, not the sandbox's. So an idle one holds only a
-	// small buffer, and none uses splice, whose pipes would also use up the user's quota of them.
+	// A connection uses the daemon's memory, so an idle connection keeps only a small buffer.
+	// The relay avoids splice, because its pipes count against the user's limit on pipe memory.
 	idleBuffer   = 2 << 10
 	bulkBuffer   = 256 << 10
 	socketBuffer = 256 << 10
@@ -25,27 +25,27 @@ const (
 
 var bulkBuffers = sync.Pool{New: func() any { return new([bulkBuffer]byte) }}
 
-// join copies both ways until both have ended.
-func join(inside *net.TCPConn, outside net.Conn, patience time.Duration) {
+// relay copies both ways until both have ended.
+func relay(inside *net.TCPConn, outside net.Conn, timeout time.Duration) {
 	_, _ = inside.SetReadBuffer(socketBuffer), inside.SetWriteBuffer(socketBuffer)
-	var halfOpen atomic.Bool
-	hurry := func() {
-		if halfOpen.Load() {
-			_ = outside.SetReadDeadline(time.Now().Add(patience))
+	var halfClosed atomic.Bool
+	extendDeadline := func() {
+		if halfClosed.Load() {
+			_ = outside.SetReadDeadline(time.Now().Add(timeout))
 		}
 	}
 	var upload sync.WaitGroup
 	upload.Go(func() {
-		pour(outside, inside, func() {})
-		halfOpen.Store(true)
-		hurry()
+		forward(outside, inside, func() {})
+		halfClosed.Store(true)
+		extendDeadline()
 	})
-	pour(inside, outside, hurry)
+	forward(inside, outside, extendDeadline)
 	upload.Wait()
 }
 
-// pour copies one way, and passes on how it ended.
-func pour(to, from net.Conn, progress func()) {
+// forward copies in one direction, and then passes on the EOF or the reset.
+func forward(to, from net.Conn, progress func()) {
 	pass := func(buffer []byte) (int, error) {
 		n, err := from.Read(buffer)
 		if n > 0 {
@@ -73,7 +73,7 @@ func pour(to, from net.Conn, progress func()) {
 	}
 }
 
-// reset closes with RST, so that a cut connection does not look like a finished one.
+// reset closes with RST, so that the peer does not take an aborted connection for a finished one.
 func reset(conn net.Conn) {
 	if tcp, ok := conn.(*net.TCPConn); ok {
 		_ = tcp.SetLinger(0)
