@@ -109,7 +109,7 @@ func Run() (flags []string, err error) {
 			return nil, err
 		}
 	}
-	return spec.Args, nil
+	return spec.Args, endPrivilegedThreads(spec.Args)
 }
 
 func configureNetwork(spec *Spec) error {
