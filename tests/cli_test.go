@@ -6,7 +6,6 @@ import (
 	"bufio"
 	"encoding/json"
 	"errors"
-	"io"
 	"os"
 	"strings"
 	"syscall"
@@ -86,21 +85,28 @@ func TestRunStatuses(t *testing.T) {
 }
 
 func TestRunIsLiveAndEndsWithItsCaller(t *testing.T) {
-	for name, end := range map[string]func(*os.Process, io.Closer) error{
-		"terminated":  func(p *os.Process, _ io.Closer) error { return p.Signal(syscall.SIGTERM) },
-		"reader gone": func(_ *os.Process, stdout io.Closer) error { return stdout.Close() },
-	} {
+	for name, c := range map[string]struct {
+		signal syscall.Signal // if 0, the reader goes away
+		status int
+	}{"Ctrl-C": {syscall.SIGINT, 130}, "terminated": {syscall.SIGTERM, 130}, "reader gone": {0, 141}} {
 		t.Run(name, func(t *testing.T) {
 			s := setting{engine: "builtin"}
 			s.prepare(t)
-			cmd := s.command("run", "sh", "-c", "while echo tick; do sleep 0.02; done")
+			cmd := s.command("run", "sh", "-c", "while echo tick; do sleep 0.02; done", s.dir)
+			cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 			stdout, err := cmd.StdoutPipe()
 			expect.NoError(t, err)
 			expect.NoError(t, cmd.Start())
 			line, _ := bufio.NewReader(stdout).ReadString('\n')
 			expect.Equal(t, "the first line", line, "tick\n")
-			expect.NoError(t, end(cmd.Process, stdout))
-			expect.Equal(t, "it succeeded", cmd.Wait() == nil, false)
+			if c.signal == 0 {
+				expect.NoError(t, stdout.Close())
+			} else { // a terminal signals the whole process group
+				expect.NoError(t, syscall.Kill(-cmd.Process.Pid, c.signal))
+			}
+			_ = cmd.Wait()
+			expect.Equal(t, "the status", cmd.ProcessState.ExitCode(), c.status)
+			expect.Equal(t, "the processes left", processesWith(s.dir), nil)
 			expect.Equal(t, "what is left of the run", shell(t, `ls "$1"/state/runs`, s.dir), "")
 		})
 	}
