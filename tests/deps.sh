@@ -3,7 +3,7 @@
 set -euo pipefail
 packages=(
 	containerd runc docker-registry mmdebstrap qemu-system-x86 e2fsprogs systemd
-	iproute2 gcc libc6-dev curl ca-certificates python3 python3-pip
+	bash-completion iproute2 gcc libc6-dev curl ca-certificates python3 python3-pip
 )
 [[ -x /usr/bin/node ]] || packages+=(nodejs)
 command -v npm >/dev/null || packages+=(npm)

@@ -111,7 +111,9 @@ func TestMakeInstallFromAClone(t *testing.T) {
 	expect.Mentions(t, shell(t, `cat "$1/lib/systemd/system/langbox.service"`, prefix), `ExecStart="`+installed.binary+`" serve`)
 	expect.Mentions(t, shell(t, `cat "$1/share/man/man1/langbox.1"`, prefix), "langbox langbot install PATH", `\-\-ws\-control\-port`)
 	for typed, want := range map[string]string{"langbot un": "uninstall", "ps --j": "--json", "--log-level debug st": "stdio"} {
-		expect.Equal(t, "the completion of "+typed, shell(t, `bash -c '. "$0"; COMP_WORDS=(langbox "$@"); COMP_CWORD=$#; _langbox langbox "${!#}"; echo "${COMPREPLY[*]}"' "$1" $2`,
-			prefix+"/share/bash-completion/completions/langbox", typed), want)
+		const script = `PATH=$0/bin:$PATH; . /usr/share/bash-completion/bash_completion; . "$0/share/bash-completion/completions/langbox"
+			COMP_WORDS=(langbox "$@") COMP_CWORD=$# COMP_LINE="langbox $*"; COMP_POINT=${#COMP_LINE}
+			$(complete -p langbox | sed 's/.* -F //'); echo "${COMPREPLY[*]}"`
+		expect.Equal(t, "the completion of "+typed, shell(t, `bash -c "$1" "$2" $3`, script, prefix, typed), want)
 	}
 }

@@ -70,8 +70,10 @@ func untilSignal(ending []os.Signal) context.Context {
 
 func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) error {
 	root := &cli.Command{
-		Name:      "langbox",
-		Usage:     "sandboxes for LangBot",
+		Name:  "langbox",
+		Usage: "sandboxes for LangBot",
+		Description: "langbox runs the commands, skills and stdio MCP servers of LangBot in sandboxes.\n" +
+			"Run `langbox doctor` to check this machine. Then run `langbox langbot install PATH`, and restart LangBot.",
 		Reader:    stdin,
 		Writer:    escapingWriter{stdout},
 		ErrWriter: escapingWriter{stderr},
@@ -84,7 +86,9 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		Commands: slices.Concat([]*cli.Command{
 			serveCommand(), stdioCommand(), runCommand(), psCommand(), killCommand(), sweepCommand(), langbotCommand(), doctorCommand(), versionCommand(), manualCommand(),
 		}, platformCommands(), storageCommands()),
-		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main exits, and nothing else
+		EnableShellCompletion:           true,
+		ConfigureShellCompletionCommand: func(c *cli.Command) { c.Hidden, c.Usage = false, "print a completion script for a shell" },
+		ExitErrHandler:                  func(context.Context, *cli.Command, error) {}, // main exits, and nothing else
 	}
 	return root.Run(ctx, args)
 }
@@ -96,10 +100,17 @@ func versionCommand() *cli.Command {
 	}}
 }
 
-// manualCommand is for whoever builds a package.
+// manualCommand writes the man page and the completion scripts that go into a package.
 func manualCommand() *cli.Command {
-	return &cli.Command{Name: "manual", Hidden: true, ArgsUsage: "man|bash|zsh|fish", Action: func(_ context.Context, cmd *cli.Command) error {
-		return manual.Write(cmd.Root().Writer, cmd.Args().First(), cmd.Root())
+	return &cli.Command{Name: "manual", Hidden: true, ArgsUsage: "man|bash|zsh|fish", Action: func(ctx context.Context, cmd *cli.Command) error {
+		format := cmd.Args().First()
+		if format == "man" {
+			return manual.Write(cmd.Root().Writer, cmd.Root())
+		}
+		if script := cmd.Root().Command("completion").Command(format); script != nil {
+			return script.Action(ctx, script)
+		}
+		return fmt.Errorf("the format must be man, bash, zsh or fish, not %q", format)
 	}}
 }
 
