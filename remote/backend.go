@@ -1,8 +1,8 @@
 // Package remote is the E2B backend: each sandbox is a virtual machine of E2B's
 // cloud or of a self-hosted cluster, driven over plain HTTP.
 //
-// Nothing of ours is installed there. Commands and the copying of mounts are shell
-// scripts that envd, E2B's daemon in the sandbox, runs. All that comes back is hostile.
+// langbox installs nothing in the sandbox. envd, E2B's daemon there, runs shell scripts
+// that start commands and copy mounts. Nothing that a sandbox returns is trusted.
 package remote
 
 import (
@@ -23,21 +23,21 @@ import (
 	"langbox/internal/statedir"
 )
 
-// The metadata by which our sandboxes are known among a team's.
+// These metadata keys identify our sandboxes among the sandboxes of a team.
 const (
-	ownerMark   = "langbox.owner"
-	runMark     = "langbox.run"
-	sandboxMark = "langbox.sandbox"
+	ownerLabel   = "langbox.owner"
+	runLabel     = "langbox.run"
+	sandboxLabel = "langbox.sandbox"
 )
 
 const (
-	probeTimeout = 6 * time.Second // LangBot allows eight
+	probeTimeout = 6 * time.Second // LangBot waits eight seconds.
 	probeTTL     = time.Minute
 )
 
-// A Backend makes the sandboxes of one account.
+// A Backend creates the sandboxes of one account.
 type Backend struct {
-	// Filtered says that the operator has rules for `network: on`. E2B would not apply them, so it is refused.
+	// Filtered says that the operator has rules for `network: on`. E2B cannot apply them, so `network: on` is refused.
 	Filtered bool
 
 	site    box.Site
@@ -46,7 +46,7 @@ type Backend struct {
 	owner   string
 	log     *slog.Logger
 
-	lifetime  time.Duration // what a sandbox has left after each renewal
+	lifetime  time.Duration // a sandbox's time to live after each renewal
 	syncEvery time.Duration // while a managed process runs
 
 	probed atomic.Pointer[time.Time] // when the service last accepted the key
@@ -54,7 +54,7 @@ type Backend struct {
 
 // New returns the backend for a site. It makes no request.
 func New(site box.Site, state *statedir.Run, log *slog.Logger) *Backend {
-	// A state folder that was cloned to another machine must not take that one's runs for crashed.
+	// The host name keeps a copy of the state directory on another machine from killing this machine's sandboxes.
 	hostname, _ := os.Hostname()
 	owner := sha256.Sum256([]byte(state.StateID + hostname))
 	return &Backend{
@@ -73,7 +73,7 @@ func (b *Backend) Engine() string { return string(box.E2B) }
 // Traits implements [box.Describer].
 func (b *Backend) Traits() box.Traits { return box.Traits{Isolated: true, Remote: true} }
 
-// Probe checks the key by listing our sandboxes, and kills those of crashed runs.
+// Probe checks the key by listing our sandboxes, and kills the sandboxes of crashed runs.
 func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	abilities := box.Abilities{Isolated: true, Cgroups: "E2B takes CPU and memory from the template, and has no limit on PIDs"}
 	last := b.probed.Load()
@@ -82,13 +82,13 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	ours, err := b.control.list(ctx, ownerMark, b.owner)
-	// A blip does not withdraw a backend that has worked: LangBot would hide its tools.
-	if err != nil && (last == nil || !passing(err)) {
+	ours, err := b.control.list(ctx, ownerLabel, b.owner)
+	// A temporary error does not disable a backend that has worked, because LangBot would hide its tools.
+	if err != nil && (last == nil || !isTemporaryError(err)) {
 		return abilities, explain(err)
 	}
 	for _, m := range ours {
-		if run := m.Metadata[runMark]; isName(run) && b.state.Abandoned(run) {
+		if run := m.Metadata[runLabel]; isName(run) && b.state.Abandoned(run) {
 			b.log.Info("killing a sandbox of a crashed run", "e2b_sandbox", printable(m.ID), "error", b.control.kill(ctx, m.ID))
 		}
 	}
@@ -96,7 +96,7 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	return abilities, nil
 }
 
-// isName reports whether id can stand in a host name, a header or a path.
+// isName reports whether id is safe to use in a host name, a header or a path.
 func isName(id string) bool {
 	return id != "" && len(id) <= 64 && strings.Trim(id, "abcdefghijklmnopqrstuvwxyz0123456789-") == ""
 }
@@ -113,7 +113,7 @@ func (b *Backend) CheckTemplate(ctx context.Context) error {
 func (b *Backend) launch(ctx context.Context, plan *box.Plan) (machine, error) {
 	request := &createRequest{
 		Template: b.site.Template, Timeout: int(b.lifetime.Seconds()), Secure: true, Internet: plan.Network == box.NetworkOn,
-		Metadata: map[string]string{ownerMark: b.owner, runMark: b.state.ID, sandboxMark: b.state.ID + "-" + plan.ID},
+		Metadata: map[string]string{ownerLabel: b.owner, runLabel: b.state.ID, sandboxLabel: b.state.ID + "-" + plan.ID},
 	}
 	if plan.Image != box.DefaultImage {
 		request.Template = cmp.Or(plan.Image, request.Template)
@@ -138,7 +138,7 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	s := newSandbox(b, m.ID, plan)
 	s.mirror = newMirror(&s.envd, mounts, plan.Dir)
 	if s.envd, err = b.envdOf(m); err == nil {
-		err = s.furnish(ctx)
+		err = s.prepare(ctx)
 	}
 	if err != nil {
 		undo, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
@@ -153,18 +153,18 @@ func (b *Backend) envdOf(m machine) (envd, error) {
 	domain := cmp.Or(m.Domain, b.site.Domain)
 	switch {
 	case !isName(m.ID) || strings.ContainsAny(domain, "/@?#"):
-		return envd{}, errors.New("the control plane named the sandbox in a way that E2B does not")
+		return envd{}, errors.New("the control plane returned an invalid sandbox ID or domain")
 	case m.Token == "":
-		return envd{}, box.ErrUnavailable.Errorf("the sandbox came without an access token, so anyone who learnt its id could use it: the cluster must support `secure`")
+		return envd{}, box.ErrUnavailable.Errorf("the sandbox has no access token, so anyone who knows its ID could use it: the cluster must support `secure`")
 	case b.site.SandboxURL == "" && domain == "":
-		return envd{}, box.ErrUnavailable.Errorf("the control plane names no domain for its sandboxes: set box.e2b.sandbox_url or E2B_DOMAIN")
+		return envd{}, box.ErrUnavailable.Errorf("the control plane returned no domain for its sandboxes: set box.e2b.sandbox_url or E2B_DOMAIN")
 	}
 	base := cmp.Or(b.site.SandboxURL, "https://"+envdPort+"-"+m.ID+"."+domain)
 	header := http.Header{"E2b-Sandbox-Id": {m.ID}, "E2b-Sandbox-Port": {envdPort}, "X-Access-Token": {m.Token}, "Connect-Protocol-Version": {"1"}}
 	return envd{endpoint{b.control.client, base, header, m.Token}}, nil
 }
 
-// Close drops the idle connections, which would also go by themselves.
+// Close closes the idle connections.
 func (b *Backend) Close(context.Context) error {
 	b.control.client.CloseIdleConnections()
 	return nil

@@ -59,9 +59,9 @@ func TestEnvdAddress(t *testing.T) {
 		"http://proxy":           {"http://proxy", "a.invalid", "b.invalid", "t"},
 		"https://49983-i1.b.inv": {"", "a.invalid", "b.invalid", "t"},
 		"https://49983-i1.a.inv": {"", "a.invalid", "", "t"},
-		"names no domain":        {"", "", "", "t"},
-		"in a way that E2B":      {"", "", "x@y.invalid", "t"},
-		"without an access":      {"http://proxy", "", "", ""},
+		"returned no domain":        {"", "", "", "t"},
+		"invalid sandbox ID":      {"", "", "x@y.invalid", "t"},
+		"no access token":      {"http://proxy", "", "", ""},
 	} {
 		b := &Backend{site: box.Site{Account: box.Account{SandboxURL: given.sandboxURL}, Domain: given.configured}}
 		e, err := b.envdOf(machine{ID: "i1", Domain: given.replied, Token: given.token})
@@ -97,7 +97,7 @@ func TestRefusalsSayWhy(t *testing.T) {
 	expect.Equal(t, "requests", f.TakeRequests(), []string{creates})
 }
 
-func TestProbeIsCachedAndOutlastsABlip(t *testing.T) {
+func TestProbeIsCachedAndSurvivesATemporaryError(t *testing.T) {
 	f := newFixture(t)
 	for range 3 {
 		_, err := f.backend.Probe(t.Context())
@@ -164,7 +164,7 @@ func TestCommandRunsOnceThroughFaults(t *testing.T) {
 	}
 }
 
-func TestDroppedStreamIsTakenUpAgain(t *testing.T) {
+func TestDroppedStreamIsReconnected(t *testing.T) {
 	f := newFixture(t)
 	process := f.start(&box.Command{Script: "cat; exit 5", Stdin: true, Budget: &box.Limits{}})
 	lines := bufio.NewReader(process.Stdout())

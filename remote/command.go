@@ -20,18 +20,18 @@ import (
 const (
 	startTimeout   = 2 * time.Minute
 	launchVariable = "LANGBOX_LAUNCH"
-	maxInline      = 100 << 10 // of a launch that travels as a variable
+	maxInline      = 100 << 10 // bytes of a launch script that is sent in a variable
 	firstTreeMark  = 1 << 30
 )
 
-// superviseScript makes up for what envd lacks. Its arguments are the command's token, its tree's mark and its folder.
+// superviseScript adds the process control that envd lacks. Its arguments are the command's token, its tree's mark and its directory.
 //
-//   - Only the first to make the pid file runs the command, so a Start can be repeated.
+//   - Only the attempt that creates the pid file runs the command, so a Start can be repeated.
 //   - envd reports an end only once background children have closed the pipes. So both
 //     streams get a trailer when the command exits, and a file keeps its status.
-//   - The pipes to cat are the user's own, without which /dev/stdout could not be opened.
-//   - The mark is a limit that Linux no longer applies and every descendant inherits,
-//     whatever becomes of its session, its parent or its environment.
+//   - The pipes to cat belong to the user. Otherwise the command could not open /dev/stdout.
+//   - The mark is an rlimit that Linux no longer enforces. Every descendant inherits it,
+//     even after a change of session, parent or environment.
 const superviseScript = `
 record=` + runDir + `/$1
 cd "$3" 2>/dev/null || { why=$(mkdir -p "$3" 2>&1 && cd "$3" 2>&1) && cd "$3"; } || { echo "nodir ${why##*: }"; exit; }
@@ -50,12 +50,12 @@ fi
 	printf '\377%s%03d' "$1" $status >&3
 } 2>/dev/null | cat >&4; } 3>&1 | cat >&2; } 4>&1`
 
-// launcher returns the shell text that becomes cmd, and the files that must be there first.
-// What is long, or is not UTF-8, cannot travel in envd's JSON.
+// launcher returns the shell script that runs cmd, and the files to upload first.
+// envd's JSON cannot carry text that is long or is not UTF-8.
 func launcher(cmd *box.Command, token string) (launch string, files []upload) {
 	inFile := func(suffix, content string) string {
 		path := runDir + "/" + token + suffix
-		// On the first line, so that error messages count lines as they would otherwise.
+		// The rm shares the first line, so that line numbers in error messages stay the same.
 		files = append(files, text(path, "command -p rm -f "+path+"; "+content))
 		return ". " + path
 	}
@@ -97,7 +97,7 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	token := rand.Text()
 	launch, files := launcher(cmd, token)
 	if len(files) > 0 {
-		if err := s.persist(ctx, startTimeout, func(ctx context.Context) error { return s.envd.upload(ctx, commandUser, files...) }); err != nil {
+		if err := s.withRetry(ctx, startTimeout, func(ctx context.Context) error { return s.envd.upload(ctx, commandUser, files...) }); err != nil {
 			return nil, fmt.Errorf("send the command: %w", err)
 		}
 	}
@@ -107,11 +107,11 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	}
 	request := shellRequest(superviseScript, token, p.mark, cmd.Dir)
 	request.Process.Envs, request.Stdin = map[string]string{launchVariable: launch}, cmd.Stdin
-	var hello greeting
+	var hello startLine
 	mayHaveRun := false
-	err = s.persist(ctx, startTimeout, func(ctx context.Context) (err error) {
-		hello, err = p.greet(ctx, request)
-		mayHaveRun = mayHaveRun || err != nil && !unheard(err)
+	err = s.withRetry(ctx, startTimeout, func(ctx context.Context) (err error) {
+		hello, err = p.tryStart(ctx, request)
+		mayHaveRun = mayHaveRun || err != nil && !notDelivered(err)
 		return err
 	})
 	switch {
@@ -122,7 +122,7 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 		err = fmt.Errorf("working directory %q: %w", cmd.Dir, err)
 	case mayHaveRun:
 		s.work.Go(func() { _ = p.endTree(0) })
-		err = fmt.Errorf("start the command, which may have run: %s", err.Error()) // so not as [box.ErrSandboxDead]
+		err = fmt.Errorf("start the command, which may have run: %s", err.Error()) // Wrapping [box.ErrSandboxDead] would make the caller retry.
 	default:
 		err = fmt.Errorf("start the command: %w", err)
 	}
@@ -130,17 +130,17 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	return nil, err
 }
 
-// A greeting is the first line of superviseScript, and what came with it.
-type greeting struct {
+// A startLine is the first line of superviseScript, and the output that arrived with that line.
+type startLine struct {
 	pid            int
 	events         *stream // nil if an earlier attempt has started the command
 	stdout, stderr []byte
 }
 
-// greet makes one attempt to start the process. The stream outlives ctx.
-func (p *process) greet(ctx context.Context, request *startRequest) (hello greeting, err error) {
-	streamCtx, abandon := context.WithCancel(p.ctx)
-	defer context.AfterFunc(ctx, abandon)()
+// tryStart makes one attempt to start the process. The stream outlives ctx.
+func (p *process) tryStart(ctx context.Context, request *startRequest) (hello startLine, err error) {
+	streamCtx, cancel := context.WithCancel(p.ctx)
+	defer context.AfterFunc(ctx, cancel)()
 	events, err := p.sandbox.envd.open(streamCtx, "Start", commandUser, request)
 	if err != nil {
 		return hello, err
@@ -151,12 +151,12 @@ func (p *process) greet(ctx context.Context, request *startRequest) (hello greet
 		}
 	}()
 	for !bytes.Contains(hello.stdout, []byte("\n")) {
-		news, err := events.next()
+		ev, err := events.next()
 		if err != nil {
 			return hello, err
 		}
-		hello.stdout, hello.stderr = append(hello.stdout, news.Data.Stdout...), append(hello.stderr, news.Data.Stderr...)
-		if news.End != nil || len(hello.stdout)+len(hello.stderr) > maxReply {
+		hello.stdout, hello.stderr = append(hello.stdout, ev.Data.Stdout...), append(hello.stderr, ev.Data.Stderr...)
+		if ev.End != nil || len(hello.stdout)+len(hello.stderr) > maxReply {
 			return hello, fmt.Errorf("the sandbox's shell failed: %s", printable(string(hello.stderr)))
 		}
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	createTimeout = 3 * time.Minute // the server allows each attempt 70 s
+	createTimeout = 3 * time.Minute // The server allows 70 s for each attempt.
 	callTimeout   = 20 * time.Second
 	undoTimeout   = 3 * time.Second
 	maxPages      = 100
@@ -38,60 +38,60 @@ type createRequest struct {
 	Internet bool              `json:"allow_internet_access"`
 	Metadata map[string]string `json:"metadata"`
 	Network  struct {
-		Public bool `json:"allowPublicTraffic"` // or every port opened inside would have a public URL
+		Public bool `json:"allowPublicTraffic"` // If true, every port in the sandbox has a public URL.
 	} `json:"network"`
 }
 
 func machinePath(id string) string { return "/sandboxes/" + url.PathEscape(id) }
 
-// ask makes a call that is safe to repeat.
-func (c *control) ask(ctx context.Context, method, path string, in, out any) (header http.Header, err error) {
+// callWithRetry makes a call that is safe to repeat.
+func (c *control) callWithRetry(ctx context.Context, method, path string, in, out any) (header http.Header, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	err = retry(ctx, passing, func() error {
+	err = retry(ctx, isTemporaryError, func() error {
 		header, err = c.call(ctx, method, path, in, out)
 		return err
 	})
 	return header, err
 }
 
-// create makes one sandbox. The service has no idempotency key, so after an
-// attempt of unknown outcome it is first looked for by its mark.
-func (c *control) create(ctx context.Context, request *createRequest) (made machine, err error) {
+// create creates one sandbox. The service has no idempotency key. After an attempt
+// with an unknown result, create first looks for the sandbox by its label.
+func (c *control) create(ctx context.Context, request *createRequest) (created machine, err error) {
 	ctx, cancel := context.WithTimeout(ctx, createTimeout)
 	defer cancel()
-	mark, inDoubt := request.Metadata[sandboxMark], false
-	err = retry(ctx, passing, func() error {
-		if inDoubt {
-			found, err := c.list(ctx, sandboxMark, mark)
+	label, uncertain := request.Metadata[sandboxLabel], false
+	err = retry(ctx, isTemporaryError, func() error {
+		if uncertain {
+			found, err := c.list(ctx, sandboxLabel, label)
 			if err != nil {
 				return err
 			}
 			if len(found) > 0 {
-				_, err := c.call(ctx, http.MethodGet, machinePath(found[0].ID), nil, &made) // a list holds no token
+				_, err := c.call(ctx, http.MethodGet, machinePath(found[0].ID), nil, &created) // The list does not include the token.
 				return err
 			}
 		}
-		_, err := c.call(ctx, http.MethodPost, "/sandboxes", request, &made)
-		inDoubt = inDoubt || err != nil && !unheard(err)
+		_, err := c.call(ctx, http.MethodPost, "/sandboxes", request, &created)
+		uncertain = uncertain || err != nil && !notDelivered(err)
 		return err
 	})
-	if inDoubt {
-		// An attempt may have come through late. One that is missed here too expires, as nobody renews it.
+	if uncertain {
+		// An earlier attempt may have succeeded late. If this misses its sandbox, the sandbox expires.
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
 		defer cancel()
-		_ = c.killAll(ctx, sandboxMark, mark, func(m machine) bool { return err != nil || m.ID != made.ID })
+		_ = c.killAll(ctx, sandboxLabel, label, func(m machine) bool { return err != nil || m.ID != created.ID })
 	}
-	return made, explainCreate(err, request.Template)
+	return created, explainCreate(err, request.Template)
 }
 
 func explainCreate(err error, template string) error {
-	r, refused := errors.AsType[*refusal](err)
+	r, refused := errors.AsType[*statusError](err)
 	switch {
 	case refused && (r.status == http.StatusNotFound || r.status == http.StatusBadRequest && strings.Contains(strings.ToLower(r.message), "template")):
-		return box.ErrInvalid.Errorf("E2B has no usable template %.100q (%w): box.e2b.template, or an image other than the default, must name one", template, err)
+		return box.ErrInvalid.Errorf("E2B has no usable template %.100q (%w): set box.e2b.template, or the image, to the name of a template", template, err)
 	case refused && r.status == http.StatusTooManyRequests && r.retryAfter == 0:
-		return box.ErrCapacity.Errorf("the E2B team is full: it runs as many sandboxes as it may (%w)", err)
+		return box.ErrCapacity.Errorf("the E2B team is full: it has reached its limit of running sandboxes (%w)", err)
 	}
 	return explain(err)
 }
@@ -108,23 +108,23 @@ func explain(err error) error {
 	case status == http.StatusTooManyRequests:
 		return box.ErrCapacity.Errorf("E2B's rate limit is reached (%w)", err)
 	case status/100 == 3:
-		return box.ErrUnavailable.Errorf("api_url redirects (HTTP %d), and the key is not sent on: give the final address", status)
+		return box.ErrUnavailable.Errorf("api_url redirects (HTTP %d), and langbox does not send the key to a redirect: set api_url to the final address", status)
 	default:
 		return box.ErrUnavailable.Errorf("E2B's control plane: %w", err)
 	}
 }
 
-// list returns the sandboxes that bear a mark. Neither key nor value may need escaping.
+// list returns the sandboxes that have a label. The key and the value must not need escaping.
 func (c *control) list(ctx context.Context, key, value string) (found []machine, err error) {
 	query := url.Values{"metadata": {key + "=" + value}}
 	for range maxPages {
 		var page []machine
-		header, err := c.ask(ctx, http.MethodGet, "/v2/sandboxes?"+query.Encode(), nil, &page)
+		header, err := c.callWithRetry(ctx, http.MethodGet, "/v2/sandboxes?"+query.Encode(), nil, &page)
 		if err != nil {
 			return nil, err
 		}
 		for _, m := range page {
-			if m.Metadata[key] == value { // a server that ignored the filter would list the whole team
+			if m.Metadata[key] == value { // A server that ignores the filter lists the whole team.
 				found = append(found, m)
 			}
 		}
@@ -140,10 +140,10 @@ func (c *control) list(ctx context.Context, key, value string) (found []machine,
 	return nil, fmt.Errorf("the list of sandboxes has more than %d pages", maxPages)
 }
 
-func (c *control) killAll(ctx context.Context, key, value string, doomed func(machine) bool) error {
+func (c *control) killAll(ctx context.Context, key, value string, match func(machine) bool) error {
 	found, err := c.list(ctx, key, value)
 	for _, m := range found {
-		if doomed(m) {
+		if match(m) {
 			err = errors.Join(err, c.kill(ctx, m.ID))
 		}
 	}
@@ -151,18 +151,18 @@ func (c *control) killAll(ctx context.Context, key, value string, doomed func(ma
 }
 
 func (c *control) kill(ctx context.Context, id string) error {
-	if _, err := c.ask(ctx, http.MethodDelete, machinePath(id), nil, nil); statusOf(err) != http.StatusNotFound {
+	if _, err := c.callWithRetry(ctx, http.MethodDelete, machinePath(id), nil, nil); statusOf(err) != http.StatusNotFound {
 		return err
 	}
 	return nil
 }
 
 func (c *control) renew(ctx context.Context, id string, lifetime time.Duration) error {
-	_, err := c.ask(ctx, http.MethodPost, machinePath(id)+"/timeout", map[string]int{"timeout": int(lifetime.Seconds())}, nil)
+	_, err := c.callWithRetry(ctx, http.MethodPost, machinePath(id)+"/timeout", map[string]int{"timeout": int(lifetime.Seconds())}, nil)
 	return err
 }
 
-// gone reports whether the control plane says that a sandbox no longer runs. No answer is not that.
+// gone reports whether the control plane says that a sandbox no longer runs. It returns false if there is no answer.
 func (c *control) gone(ctx context.Context, id string) bool {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()

@@ -21,7 +21,7 @@ const (
 	rootUser    = "root"
 
 	keepaliveSec = "15"
-	maxSilence   = 50 * time.Second // three keepalives
+	idleTimeout  = 50 * time.Second // three keepalives
 )
 
 // envd is E2B's daemon in one sandbox.
@@ -34,7 +34,7 @@ type startRequest struct {
 		Envs map[string]string `json:"envs,omitempty"`
 		Cwd  string            `json:"cwd"`
 	} `json:"process"`
-	Stdin bool `json:"stdin"` // true if left out
+	Stdin bool `json:"stdin"` // true if skipped
 }
 
 func shellRequest(script string, args ...string) *startRequest {
@@ -44,7 +44,7 @@ func shellRequest(script string, args ...string) *startRequest {
 	return &request
 }
 
-// A processRequest is about a running process.
+// A processRequest addresses a running process.
 type processRequest struct {
 	Process struct {
 		PID int `json:"pid"`
@@ -52,7 +52,7 @@ type processRequest struct {
 	Input map[string][]byte `json:"input,omitempty"`
 }
 
-func about(pid int) *processRequest {
+func processRequestFor(pid int) *processRequest {
 	var request processRequest
 	request.Process.PID = pid
 	return &request
@@ -62,15 +62,15 @@ func about(pid int) *processRequest {
 type stream struct {
 	body     io.ReadCloser
 	cancel   context.CancelFunc
-	watchdog *time.Timer // runs only while we wait, as a slow reader of ours is no fault of the connection
+	watchdog *time.Timer // runs only during a read, so that a slow consumer does not look like a dead connection
 }
 
-// open sends no Connect-Timeout-Ms, which envd would take for the time to kill the process.
+// open sends no Connect-Timeout-Ms, because envd would kill the process at that timeout.
 func (e *envd) open(ctx context.Context, method, user string, request any) (*stream, error) {
 	ctx, cancel := context.WithCancel(ctx)
-	watchdog := time.AfterFunc(maxSilence, cancel)
+	watchdog := time.AfterFunc(idleTimeout, cancel)
 	defer watchdog.Stop()
-	reply, err := e.send(ctx, http.MethodPost, "/process.Process/"+method, bytes.NewReader(envelope(request)), //nolint:bodyclose // the stream's
+	reply, err := e.send(ctx, http.MethodPost, "/process.Process/"+method, bytes.NewReader(envelope(request)), //nolint:bodyclose // the stream closes it
 		"Content-Type", "application/connect+json", "Keepalive-Ping-Interval", keepaliveSec,
 		"Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(user+":")))
 	if err != nil {
@@ -81,7 +81,7 @@ func (e *envd) open(ctx context.Context, method, user string, request any) (*str
 }
 
 func (s *stream) next() (event, error) {
-	s.watchdog.Reset(maxSilence)
+	s.watchdog.Reset(idleTimeout)
 	defer s.watchdog.Stop()
 	return readEvent(s.body)
 }
@@ -99,7 +99,7 @@ func (s *stream) finish() {
 	s.close()
 }
 
-// script runs one of our own scripts as root. If there is a read, it gets the standard output.
+// script runs one of our own scripts as root. If read is not nil, read gets the standard output.
 func (e *envd) script(ctx context.Context, read func(io.Reader) error, script string, args ...string) error {
 	events, err := e.open(ctx, "Start", rootUser, shellRequest("set -e; export LC_ALL=C PATH=/usr/sbin:/usr/bin:/sbin:/bin\n"+script, args...))
 	if err != nil {
@@ -114,7 +114,7 @@ func (e *envd) script(ctx context.Context, read func(io.Reader) error, script st
 	}
 	if err != nil || !output.ended {
 		events.close()
-		return cmp.Or(err, errGarbled)
+		return cmp.Or(err, errMalformed)
 	}
 	events.finish()
 	return nil
@@ -133,18 +133,18 @@ func (o *scriptOutput) Read(p []byte) (int, error) {
 		if o.err != nil {
 			return 0, o.err
 		}
-		news, err := o.events.next()
-		o.unread, o.stderr = news.Data.Stdout, append(o.stderr, news.Data.Stderr...)
+		ev, err := o.events.next()
+		o.unread, o.stderr = ev.Data.Stdout, append(o.stderr, ev.Data.Stderr...)
 		o.stderr = o.stderr[:min(len(o.stderr), 1000)]
 		switch {
 		case errors.Is(err, io.EOF):
-			o.err = cutShort(err)
-		case news.End == nil:
+			o.err = truncated(err)
+		case ev.End == nil:
 			o.err = err
-		case news.End.ExitCode == 0:
+		case ev.End.ExitCode == 0:
 			o.ended, o.err = true, io.EOF
 		default:
-			o.err = fmt.Errorf("status %d in the sandbox: %s", news.End.ExitCode, printable(string(o.stderr)))
+			o.err = fmt.Errorf("status %d in the sandbox: %s", ev.End.ExitCode, printable(string(o.stderr)))
 		}
 	}
 	n := copy(p, o.unread)
@@ -152,7 +152,7 @@ func (o *scriptOutput) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// An upload is a file to make in the sandbox.
+// An upload is a file to create in the sandbox.
 type upload struct {
 	path  string
 	write func(io.Writer) error

@@ -17,7 +17,7 @@ import (
 	"langbox/remote/e2btest"
 )
 
-// Requests, as the stand-in names them.
+// Requests, as the fake names them.
 const (
 	creates  = "POST /sandboxes"
 	commands = "Start as user"
@@ -25,7 +25,7 @@ const (
 	uploads  = "POST /files"
 )
 
-// A fixture is a backend on the stand-in, and one sandbox, which starts on first use.
+// A fixture is a backend on the fake, and one sandbox, which starts on first use.
 type fixture struct {
 	testing.TB
 	*e2btest.Service
@@ -45,7 +45,7 @@ func newBackend(tb testing.TB, site box.Site, stateDir string) *Backend {
 
 func newFixture(tb testing.TB) *fixture {
 	if os.Geteuid() != 0 {
-		tb.Skip("the stand-in for E2B needs root")
+		tb.Skip("the fake for E2B needs root")
 	}
 	f := &fixture{TB: tb, Service: e2btest.Start(tb), workspace: tb.TempDir()}
 	f.backend = newBackend(tb, f.Site(), tb.TempDir())

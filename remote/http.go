@@ -18,15 +18,15 @@ import (
 )
 
 const (
-	maxReply    = 4 << 20
-	maxAttempts = 8
-	firstPause  = 50 * time.Millisecond
-	maxPause    = 5 * time.Second
+	maxReply     = 4 << 20
+	maxAttempts  = 8
+	firstBackoff = 50 * time.Millisecond
+	maxBackoff   = 5 * time.Second
 )
 
 func newClient() *http.Client {
 	return &http.Client{
-		// A redirect would take the key or the token along.
+		// A redirect would send the key or the token to another address.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		Transport: &http.Transport{
 			Proxy:                  http.ProxyFromEnvironment,
@@ -44,29 +44,29 @@ type endpoint struct {
 	client *http.Client
 	base   string
 	header http.Header
-	secret string // kept out of errors, should a server repeat it
+	secret string // removed from errors, in case a server repeats it
 }
 
-// A refusal is a reply whose status is not 2xx.
-type refusal struct {
+// A statusError is a reply whose status is not 2xx.
+type statusError struct {
 	status     int
 	message    string
-	retryAfter time.Duration // 0 if the server named none
+	retryAfter time.Duration // 0 if the server sent no Retry-After
 }
 
-func (r *refusal) Error() string {
+func (r *statusError) Error() string {
 	return strings.TrimSuffix(fmt.Sprintf("HTTP %d: %s", r.status, r.message), ": ")
 }
 
-// statusOf returns 0 unless err is a refusal.
+// statusOf returns 0 unless err is a statusError.
 func statusOf(err error) int {
-	if r, ok := errors.AsType[*refusal](err); ok {
+	if r, ok := errors.AsType[*statusError](err); ok {
 		return r.status
 	}
 	return 0
 }
 
-// errBroken marks an exchange that was cut short. The server may have acted on it.
+// errBroken marks a request whose connection failed. The server may have acted on it.
 var errBroken = errors.New("the connection to E2B failed")
 
 func broken(err error) error {
@@ -94,21 +94,21 @@ func (e *endpoint) send(ctx context.Context, method, path string, body io.Reader
 		return reply, nil
 	}
 	defer reply.Body.Close()
-	var said struct{ Message string }
-	_ = json.NewDecoder(io.LimitReader(reply.Body, maxReply)).Decode(&said) // a load balancer answers in HTML
-	refused := &refusal{status: reply.StatusCode, message: printable(strings.ReplaceAll(said.Message, e.secret, "***"))}
+	var parsed struct{ Message string }
+	_ = json.NewDecoder(io.LimitReader(reply.Body, maxReply)).Decode(&parsed) // A load balancer may answer in HTML.
+	failure := &statusError{status: reply.StatusCode, message: printable(strings.ReplaceAll(parsed.Message, e.secret, "***"))}
 	if after := reply.Header.Get("Retry-After"); after != "" {
 		seconds, _ := strconv.ParseUint(after, 10, 16)
-		refused.retryAfter = time.Duration(max(seconds, 1)) * time.Second
+		failure.retryAfter = time.Duration(max(seconds, 1)) * time.Second
 	}
-	return nil, refused
+	return nil, failure
 }
 
 // call exchanges JSON once. Either of in and out may be nil.
 func (e *endpoint) call(ctx context.Context, method, path string, in, out any) (http.Header, error) {
 	var body []byte
 	if in != nil {
-		body, _ = json.Marshal(in) // our own types
+		body, _ = json.Marshal(in) // Our own types always marshal.
 	}
 	reply, err := e.send(ctx, method, path, bytes.NewReader(body), "Content-Type", "application/json")
 	if err != nil {
@@ -124,45 +124,45 @@ func (e *endpoint) call(ctx context.Context, method, path string, in, out any) (
 	return reply.Header, nil
 }
 
-// printable makes a short line of what a server or a sandbox said.
+// printable turns text from a server or a sandbox into one short, escaped line.
 func printable(text string) string {
 	quoted := fmt.Sprintf("%.300q", strings.Join(strings.Fields(text), " "))
 	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)
 }
 
-// passing reports whether the same request may well succeed a little later.
-func passing(err error) bool {
-	r, refused := errors.AsType[*refusal](err)
-	if !refused {
+// isTemporaryError reports whether the same request may succeed later.
+func isTemporaryError(err error) bool {
+	r, failure := errors.AsType[*statusError](err)
+	if !failure {
 		return errors.Is(err, errBroken)
 	}
 	switch r.status {
 	case http.StatusTooManyRequests:
-		return r.retryAfter > 0 // without it, the team is full
+		return r.retryAfter > 0 // Without Retry-After, the team is full.
 	case http.StatusNotImplemented, http.StatusInsufficientStorage:
 		return false
 	}
 	return r.status == http.StatusConflict || r.status >= http.StatusInternalServerError
 }
 
-// unheard reports whether a request is known to have been turned away before anything acted on it.
-func unheard(err error) bool {
-	if r, ok := errors.AsType[*refusal](err); ok {
+// notDelivered reports whether a request certainly failed before the server acted on it.
+func notDelivered(err error) bool {
+	if r, ok := errors.AsType[*statusError](err); ok {
 		return r.status < 500 || r.status == http.StatusBadGateway && strings.Contains(r.message, "not found")
 	}
 	failed, ok := errors.AsType[*net.OpError](err)
 	return ok && failed.Op == "dial"
 }
 
-// retry repeats try while its error is worth it, and the wait fits within ctx's deadline.
-func retry(ctx context.Context, worthIt func(error) bool, try func() error) error {
-	for attempt, pause := 1, firstPause; ; attempt, pause = attempt+1, min(2*pause, maxPause) {
+// retry repeats try while the error is retryable and the wait ends before ctx's deadline.
+func retry(ctx context.Context, retryable func(error) bool, try func() error) error {
+	for attempt, backoff := 1, firstBackoff; ; attempt, backoff = attempt+1, min(2*backoff, maxBackoff) {
 		err := try()
-		if err == nil || attempt == maxAttempts || !worthIt(err) {
+		if err == nil || attempt == maxAttempts || !retryable(err) {
 			return err
 		}
-		wait := pause/2 + rand.N(pause)
-		if r, ok := errors.AsType[*refusal](err); ok {
+		wait := backoff/2 + rand.N(backoff)
+		if r, ok := errors.AsType[*statusError](err); ok {
 			wait = cmp.Or(r.retryAfter, wait)
 		}
 		if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) < wait || !sleep(ctx, wait) {

@@ -11,7 +11,7 @@ import (
 	"strings"
 )
 
-// The limits of what is kept in step, over all the mounts of a sandbox.
+// These limits apply to all the mounts of a sandbox together.
 const (
 	maxFileSize  = 256 << 20
 	maxTotalSize = 2 << 30
@@ -19,63 +19,63 @@ const (
 	maxDepth     = 64
 	maxNameBytes = 16 << 20 // of all paths together
 	maxPathLen   = 4000
-	maxLines     = 2 * maxEntries // of a sandbox's listing, with those below a folder that is left out
-	maxLineLen   = 32 << 10       // holds the longest path that find is let reach
+	maxLines     = 2 * maxEntries // of a sandbox's listing, with those below a directory that is skipped
+	maxLineLen   = 32 << 10       // enough for the longest path that find can print
 )
 
-// A kind of entry, by the letter that find prints for it.
+// A kind is a file type, as the letter that find prints for it.
 type kind byte
 
 const (
-	regular kind = 'f'
-	folder  kind = 'd'
-	link    kind = 'l'
-	unknown kind = '?'
+	regular   kind = 'f'
+	directory kind = 'd'
+	link      kind = 'l'
+	unknown   kind = '?'
 )
 
-// A stamp changes whenever its entry does. A folder's is its kind alone, and a missing entry's is zero.
+// A stamp changes whenever its entry does. A directory's stamp has only the kind, and a missing entry's stamp is zero.
 type stamp struct {
 	kind              kind
 	mode              uint32
 	size              int64
-	modified, changed int64 // ns; only the second betrays `mv` or `cp -p`
+	modified, changed int64 // ns; only the ctime shows `mv` or `cp -p`
 }
 
 // A listing is one side's entries. A name is the number of its mount, and then its path there.
 type listing struct {
-	entries map[string]stamp
-	leftOut map[string]string // why
-	horizon int               // entries of this depth and below may be unlisted
+	entries     map[string]stamp
+	skipped     map[string]string // the reason, by name
+	truncatedAt int               // entries at this depth or deeper may be missing from the listing
 
 	size      int64
 	nameBytes int
 }
 
 func newListing() *listing {
-	return &listing{entries: map[string]stamp{}, leftOut: map[string]string{}, horizon: maxDepth + 1}
+	return &listing{entries: map[string]stamp{}, skipped: map[string]string{}, truncatedAt: maxDepth + 1}
 }
 
 func depthOf(name string) int { return strings.Count(name, "/") }
 
-// add takes entries from the shallowest to the deepest, so that a limit falls on
-// node_modules and not on the result beside it. It reports whether there is room for more.
+// add takes entries from the shallowest to the deepest, so that a limit skips
+// node_modules and not the result next to it. It reports whether more entries fit.
 func (l *listing) add(name string, s stamp) bool {
 	l.nameBytes += len(name)
 	switch {
-	case len(l.entries)+len(l.leftOut) >= maxEntries || l.nameBytes > maxNameBytes:
-		l.leftOut[name] = fmt.Sprintf("it and all deeper files are beyond the limit of %d entries, or of %d MiB of paths", maxEntries, maxNameBytes>>20)
-		l.horizon = depthOf(name)
+	case len(l.entries)+len(l.skipped) >= maxEntries || l.nameBytes > maxNameBytes:
+		l.skipped[name] = fmt.Sprintf("it and all deeper files are beyond the limit of %d entries, or of %d MiB of paths", maxEntries, maxNameBytes>>20)
+		l.truncatedAt = depthOf(name)
 		return false
 	case depthOf(name) > maxDepth || len(name) > maxPathLen:
-		l.leftOut[name] = fmt.Sprintf("its path has more than %d levels or %d bytes", maxDepth, maxPathLen)
-	case s.kind == folder:
-		l.entries[name] = stamp{kind: folder}
+		l.skipped[name] = fmt.Sprintf("its path has more than %d levels or %d bytes", maxDepth, maxPathLen)
+	case s.kind == directory:
+		l.entries[name] = stamp{kind: directory}
 	case s.kind != regular && s.kind != link:
-		l.leftOut[name] = "it is not a file, a folder or a link"
+		l.skipped[name] = "it is not a file, a directory or a link"
 	case s.size > maxFileSize:
-		l.leftOut[name] = fmt.Sprintf("it is larger than %d MiB", maxFileSize>>20)
+		l.skipped[name] = fmt.Sprintf("it is larger than %d MiB", maxFileSize>>20)
 	case l.size+s.size > maxTotalSize:
-		l.leftOut[name] = fmt.Sprintf("the mounts would hold more than %d GiB", maxTotalSize>>30)
+		l.skipped[name] = fmt.Sprintf("the mounts would hold more than %d GiB", maxTotalSize>>30)
 	default:
 		l.entries[name] = s
 		l.size += s.size
@@ -85,11 +85,11 @@ func (l *listing) add(name string, s stamp) bool {
 
 // lacks reports whether name is known not to exist, rather than merely unlisted.
 func (l *listing) lacks(name string) bool {
-	if _, listed := l.entries[name]; listed || depthOf(name) >= l.horizon {
+	if _, listed := l.entries[name]; listed || depthOf(name) >= l.truncatedAt {
 		return false
 	}
 	for ; name != "."; name = path.Dir(name) {
-		if l.leftOut[name] != "" {
+		if l.skipped[name] != "" {
 			return false
 		}
 	}
@@ -101,8 +101,8 @@ const findFormat = `%d %y %m %s %T@ %C@ %p\0`
 
 var errBadListing = errors.New("the sandbox's list of files is malformed")
 
-// parseListing reads a sandbox's account of the mounts that roots names. Every entry that
-// it returns has a clean name, and is one of the roots or lies in a listed folder.
+// parseListing parses a sandbox's listing of the mounts that roots names. Every entry that
+// it returns has a clean name, and is one of the roots or lies in a listed directory.
 func parseListing(r io.Reader, roots []string) (*listing, error) {
 	l, lines := newListing(), bufio.NewReaderSize(r, maxLineLen)
 	isRoot := map[string]bool{}
@@ -125,17 +125,17 @@ func parseListing(r io.Reader, roots []string) (*listing, error) {
 			return nil, errBadListing
 		}
 		if count == maxLines {
-			l.horizon = depthOf(name)
+			l.truncatedAt = depthOf(name)
 			break
 		}
-		// A parent is missing if it was left out, or was made while find was at work.
-		if (isRoot[name] || l.entries[path.Dir(name)].kind == folder) && !isTemporary(name) && !l.add(name, s) {
+		// A parent is missing if it was skipped, or was created while find was running.
+		if (isRoot[name] || l.entries[path.Dir(name)].kind == directory) && !isTemporaryFile(name) && !l.add(name, s) {
 			break
 		}
 	}
 	for _, root := range roots {
 		if l.lacks(root) {
-			return nil, errBadListing // or all its files would count as deleted
+			return nil, errBadListing // Otherwise all the files of the mount would count as deleted.
 		}
 	}
 	return l, nil

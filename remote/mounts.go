@@ -21,23 +21,23 @@ import (
 )
 
 const (
-	// Neither follows a link, nor waits on a FIFO.
-	readFlags   = unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLOEXEC
-	folderFlags = readFlags | unix.O_DIRECTORY
+	// These flags never follow a link, and never wait on a FIFO.
+	readFlags = unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLOEXEC
+	dirFlags  = readFlags | unix.O_DIRECTORY
 
 	temporaryPrefix = ".langbox-sync-"
 )
 
-// A mount is the host's side of a bind. It is reached from its pinned source alone, and never through a link.
+// A mount is the host's side of a bind. Every access starts at the pinned source, and follows no link.
 type mount struct {
 	source   *os.File
 	target   string
 	readOnly bool
 	isFile   bool
-	user     box.User // whose rights apply
+	user     box.User // every access has this user's permissions
 }
 
-// mounts are the binds of a plan, and last its artifacts.
+// mounts are the binds of a plan, followed by its artifacts.
 type mounts []mount
 
 func openMounts(plan *box.Plan) (opened mounts, err error) {
@@ -51,18 +51,27 @@ func openMounts(plan *box.Plan) (opened mounts, err error) {
 	}
 	defer artifacts.Close()
 	for _, bind := range append(slices.Clip(plan.Binds), box.Bind{Source: artifacts, Target: box.ArtifactsPath, ReadOnly: true}) {
-		info, badStat := bind.Source.Stat()
-		fd, badDup := unix.FcntlInt(bind.Source.Fd(), unix.F_DUPFD_CLOEXEC, 0)
-		if badDup == nil {
-			opened = append(opened, mount{os.NewFile(uintptr(fd), bind.Target), bind.Target, bind.ReadOnly, badStat == nil && !info.IsDir(), plan.Owner})
-		}
-		if err := cmp.Or(badStat, badDup); err != nil {
+		m, err := openMount(bind, plan.Owner)
+		if err != nil {
 			opened.close()
 			return nil, err
 		}
+		opened = append(opened, m)
 	}
-	opened[len(opened)-1].user = box.CurrentUser() // the daemon's own files
+	opened[len(opened)-1].user = box.CurrentUser() // The artifacts belong to the daemon.
 	return opened, nil
+}
+
+func openMount(bind box.Bind, user box.User) (mount, error) {
+	info, err := bind.Source.Stat()
+	if err != nil {
+		return mount{}, err
+	}
+	fd, err := unix.FcntlInt(bind.Source.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return mount{}, err
+	}
+	return mount{os.NewFile(uintptr(fd), bind.Target), bind.Target, bind.ReadOnly, !info.IsDir(), user}, nil
 }
 
 func (ms mounts) close() {
@@ -71,7 +80,7 @@ func (ms mounts) close() {
 	}
 }
 
-// arguments returns those of mountScript.
+// arguments returns the arguments of mountScript.
 func (ms mounts) arguments() (args []string) {
 	for i, m := range ms {
 		mode := box.ReadWrite
@@ -84,7 +93,7 @@ func (ms mounts) arguments() (args []string) {
 	return args
 }
 
-// writable returns the names of the mounts that changes come back to.
+// writable returns the names of the mounts whose changes are copied back.
 func (ms mounts) writable() (roots []string) {
 	for i, m := range ms {
 		if !m.readOnly {
@@ -101,31 +110,31 @@ func (ms mounts) locate(name string) (m *mount, below string) {
 	return &ms[number], below
 }
 
-// shown returns an entry's path in the sandbox.
-func (ms mounts) shown(name string) string {
+// sandboxPath returns an entry's path in the sandbox.
+func (ms mounts) sandboxPath(name string) string {
 	m, below := ms.locate(name)
 	return path.Join(m.target, below)
 }
 
-func isTemporary(name string) bool { return strings.HasPrefix(path.Base(name), temporaryPrefix) }
+func isTemporaryFile(name string) bool { return strings.HasPrefix(path.Base(name), temporaryPrefix) }
 
 func openat(dir int, name string, flags int, mode uint32) (*os.File, error) {
 	fd, err := fds.Retry(func() (int, error) { return unix.Openat(dir, name, flags, mode) })
 	if err != nil {
 		return nil, err
 	}
-	return os.NewFile(uintptr(fd), name), nil
+	return os.NewFile(uintptr(fd), printable(name)), nil // The name appears in errors, and a sandbox chose it.
 }
 
-// A place is where an entry is or would be: a name in an open folder, or else a mount that is one file.
-type place struct {
+// A location is where an entry is or would be: a name in an open directory, or else a mount that is one file.
+type location struct {
 	dir    int
 	base   string
 	pinned bool
 }
 
-// at calls do, with the mount's rights, on the place of an entry.
-func (ms mounts) at(name string, do func(place) error) error {
+// at calls do, with the permissions of the mount's user, on the location of an entry.
+func (ms mounts) at(name string, do func(location) error) error {
 	m, below := ms.locate(name)
 	source := int(m.source.Fd())
 	return hostfs.As(m.user, func() error {
@@ -133,29 +142,43 @@ func (ms mounts) at(name string, do func(place) error) error {
 			if below != "" {
 				return unix.ENOTDIR
 			}
-			return do(place{dir: source, pinned: true})
+			return do(location{dir: source, pinned: true})
 		}
 		dir, elements := source, strings.Split(cmp.Or(below, "."), "/")
 		for _, element := range elements[:len(elements)-1] {
-			next, err := fds.Retry(func() (int, error) { return unix.Openat(dir, element, folderFlags, 0) })
+			next, err := fds.Retry(func() (int, error) { return unix.Openat(dir, element, dirFlags, 0) })
 			if err != nil {
 				return err
 			}
 			defer unix.Close(next)
 			dir = next
 		}
-		return do(place{dir: dir, base: elements[len(elements)-1]})
+		return do(location{dir: dir, base: elements[len(elements)-1]})
 	})
 }
 
-func (p place) open(flags int) (*os.File, error) {
+func (p location) open(flags int) (*os.File, error) {
 	if p.pinned {
 		return openat(unix.AT_FDCWD, fmt.Sprint("/dev/fd/", p.dir), flags&^unix.O_NOFOLLOW, 0)
 	}
 	return openat(p.dir, p.base, flags, 0)
 }
 
-func (p place) stamp() (stamp, error) {
+// openRegular checks the type again. Another sandbox may have replaced
+// the file with a FIFO since the scan, and a read would then block for ever.
+func (p location) openRegular() (*os.File, error) {
+	file, err := p.open(readFlags)
+	if err != nil {
+		return nil, err
+	}
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		_ = file.Close()
+		return nil, cmp.Or(err, errors.New("it is no longer a regular file"))
+	}
+	return file, nil
+}
+
+func (p location) stamp() (stamp, error) {
 	var stat unix.Stat_t
 	var err error
 	if p.pinned {
@@ -172,7 +195,7 @@ func (p place) stamp() (stamp, error) {
 	s := stamp{unknown, uint32(stat.Mode) & 0o777, stat.Size, stat.Mtim.Nano(), stat.Ctim.Nano()} //nolint:unconvert // it is 16 bits on macOS
 	switch stat.Mode & unix.S_IFMT {
 	case unix.S_IFDIR:
-		s = stamp{kind: folder}
+		s = stamp{kind: directory}
 	case unix.S_IFREG:
 		s.kind = regular
 	case unix.S_IFLNK:
@@ -183,31 +206,31 @@ func (p place) stamp() (stamp, error) {
 
 // scan lists the host's side, level by level.
 func (ms mounts) scan() *listing {
-	l, room := newListing(), true
-	var folders []string
-	add := func(name string, p place) error {
+	l, fits := newListing(), true
+	var directories []string
+	add := func(name string, p location) error {
 		s, err := p.stamp()
-		if err != nil || s == (stamp{}) || isTemporary(name) {
+		if err != nil || s == (stamp{}) || isTemporaryFile(name) {
 			return err
 		}
-		if room = l.add(name, s); l.entries[name].kind == folder {
-			folders = append(folders, name)
+		if fits = l.add(name, s); l.entries[name].kind == directory {
+			directories = append(directories, name)
 		}
 		return nil
 	}
-	visit := func(name string, do func(place) error) {
+	visit := func(name string, do func(location) error) {
 		if err := ms.at(name, do); err != nil {
-			l.leftOut[name] = err.Error()
+			l.skipped[name] = err.Error()
 		}
 	}
 	for i := range ms {
 		root := strconv.Itoa(i)
-		visit(root, func(p place) error { return add(root, p) })
+		visit(root, func(p location) error { return add(root, p) })
 	}
-	for i := 0; i < len(folders) && room; i++ {
-		name := folders[i]
-		visit(name, func(p place) error {
-			dir, err := p.open(folderFlags)
+	for i := 0; i < len(directories) && fits; i++ {
+		name := directories[i]
+		visit(name, func(p location) error {
+			dir, err := p.open(dirFlags)
 			if err != nil {
 				return err
 			}
@@ -217,8 +240,8 @@ func (ms mounts) scan() *listing {
 				return nil
 			}
 			slices.Sort(children)
-			for fd := int(dir.Fd()); len(children) > 0 && room && err == nil; children = children[1:] {
-				err = add(name+"/"+children[0], place{dir: fd, base: children[0]})
+			for fd := int(dir.Fd()); len(children) > 0 && fits && err == nil; children = children[1:] {
+				err = add(name+"/"+children[0], location{dir: fd, base: children[0]})
 			}
 			return err
 		})
@@ -226,10 +249,10 @@ func (ms mounts) scan() *listing {
 	return l
 }
 
-var errConflict = errors.New("it has also changed on the host, whose version is kept")
+var errConflict = errors.New("it has also changed on the host, and the host's version is kept")
 
-// expect fails if the place holds anything but what it held at the last sync.
-func (p place) expect(known stamp) error {
+// checkUnchanged fails if the entry exists and has changed since the last sync.
+func (p location) checkUnchanged(known stamp) error {
 	now, err := p.stamp()
 	if err == nil && now != known && now != (stamp{}) {
 		return errConflict
@@ -237,12 +260,12 @@ func (p place) expect(known stamp) error {
 	return err
 }
 
-func (p place) remove(known stamp) error {
+func (p location) remove(known stamp) error {
 	flags := 0
-	if known.kind == folder {
+	if known.kind == directory {
 		flags = unix.AT_REMOVEDIR
 	}
-	if err := p.expect(known); err != nil {
+	if err := p.checkUnchanged(known); err != nil {
 		return err
 	}
 	if err := unix.Unlinkat(p.dir, p.base, flags); !errors.Is(err, unix.ENOENT) {
@@ -251,20 +274,20 @@ func (p place) remove(known stamp) error {
 	return nil
 }
 
-func (p place) makeFolder() error {
+func (p location) mkdir() error {
 	if err := unix.Mkdirat(p.dir, p.base, 0o755); !errors.Is(err, unix.EEXIST) {
 		return err
 	}
-	return p.expect(stamp{kind: folder})
+	return p.checkUnchanged(stamp{kind: directory})
 }
 
-// replace puts what build makes under a temporary name in the entry's place, whole or not at all.
-func (p place) replace(known stamp, modified int64, build func(temporary string) error) error {
+// replace lets build create the entry under a temporary name, and then renames it.
+func (p location) replace(known stamp, modified int64, build func(temporary string) error) error {
 	temporary, when := temporaryPrefix+rand.Text(), unix.NsecToTimespec(modified)
 	err := build(temporary)
 	if err == nil {
-		_ = unix.UtimesNanoAt(p.dir, temporary, []unix.Timespec{when, when}, unix.AT_SYMLINK_NOFOLLOW) // not every file system can
-		err = p.expect(known)
+		_ = unix.UtimesNanoAt(p.dir, temporary, []unix.Timespec{when, when}, unix.AT_SYMLINK_NOFOLLOW) // Some file systems do not support this.
+		err = p.checkUnchanged(known)
 	}
 	if err == nil {
 		err = unix.Renameat(p.dir, temporary, p.dir, p.base)
@@ -275,31 +298,33 @@ func (p place) replace(known stamp, modified int64, build func(temporary string)
 	return err
 }
 
-// writeFile gives no set-id bit, no right to write to others, and always the owner's to read and write.
-func (p place) writeFile(known, s stamp, content io.Reader) error {
+// writeFile clears the set-id bits and the write bits of group and others. The owner can always read and write.
+func (p location) writeFile(known, s stamp, content io.Reader) error {
 	fill := func(file *os.File, err error) error {
 		if err != nil {
 			return err
 		}
-		_, err = io.Copy(file, content)
-		return cmp.Or(err, file.Chmod(os.FileMode(s.mode&0o755|0o600)), file.Close())
+		if _, err = io.Copy(file, content); err == nil {
+			err = file.Chmod(os.FileMode(s.mode&0o755 | 0o600))
+		}
+		return cmp.Or(err, file.Close())
 	}
 	if !p.pinned {
 		return p.replace(known, s.modified, func(temporary string) error {
 			return fill(openat(p.dir, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600))
 		})
 	}
-	if err := p.expect(known); err != nil {
+	if err := p.checkUnchanged(known); err != nil {
 		return err
 	}
 	return fill(p.open(unix.O_WRONLY | unix.O_TRUNC | unix.O_CLOEXEC))
 }
 
-func (p place) writeLink(known, s stamp, target string) error {
+func (p location) writeLink(known, s stamp, target string) error {
 	return p.replace(known, s.modified, func(temporary string) error { return unix.Symlinkat(target, p.dir, temporary) })
 }
 
-func (p place) readLink() (string, error) {
+func (p location) readLink() (string, error) {
 	buffer := make([]byte, unix.PathMax)
 	n, err := unix.Readlinkat(p.dir, p.base, buffer)
 	return string(buffer[:max(n, 0)]), err

@@ -11,16 +11,16 @@ import (
 const (
 	statusDigits = 3
 
-	// readerPatience is how long unread output may hold up the end of a process that has been stopped.
-	readerPatience = time.Second
+	// drainTimeout is how long unread output may delay the end of a stopped process.
+	drainTimeout = time.Second
 )
 
 // A trailer finds the end of a command's stream: a mark, and then the exit status.
 type trailer struct {
-	mark   []byte
-	held   []byte // may be the start of the trailer
-	found  bool
-	status int
+	mark    []byte
+	pending []byte // may be the start of the trailer
+	found   bool
+	status  int
 }
 
 // scan returns what is now known to come before the trailer.
@@ -28,8 +28,8 @@ func (t *trailer) scan(chunk []byte) []byte {
 	if t.found {
 		return nil
 	}
-	if len(t.held) > 0 {
-		chunk = append(t.held, chunk...)
+	if len(t.pending) > 0 {
+		chunk = append(t.pending, chunk...)
 	}
 	at := bytes.Index(chunk, t.mark)
 	if at < 0 {
@@ -38,20 +38,20 @@ func (t *trailer) scan(chunk []byte) []byte {
 			at = len(chunk)
 		}
 	}
-	if t.held = bytes.Clone(chunk[at:]); len(t.held) >= len(t.mark)+statusDigits {
-		status, _ := strconv.ParseUint(string(t.held[len(t.mark):][:statusDigits]), 10, 8)
-		t.held, t.found, t.status = nil, true, int(status)
+	if t.pending = bytes.Clone(chunk[at:]); len(t.pending) >= len(t.mark)+statusDigits {
+		status, _ := strconv.ParseUint(string(t.pending[len(t.mark):][:statusDigits]), 10, 8)
+		t.pending, t.found, t.status = nil, true, int(status)
 	}
 	return chunk[:at]
 }
 
-// An output carries one stream of a command to its reader, through a pipe as a local command's.
+// An output carries one stream of a command to its reader, through a pipe, as for a local command.
 type output struct {
 	trailer
 	reader, writer *os.File
 	midLine        bool
-	hurried        atomic.Bool
-	abandoned      bool // by its reader
+	draining       atomic.Bool
+	abandoned      bool // The reader has stopped reading.
 }
 
 func newOutput(token string) (o *output, err error) {
@@ -66,22 +66,22 @@ func (o *output) write(data []byte) {
 	if len(data) == 0 || o.abandoned {
 		return
 	}
-	if o.hurried.Load() {
-		o.hurry()
+	if o.draining.Load() {
+		o.drain()
 	}
 	_, err := o.writer.Write(data)
 	o.abandoned, o.midLine = err != nil, data[len(data)-1] != '\n'
 }
 
-// hurry stops waiting long for the reader. It is safe to call during a write.
-func (o *output) hurry() {
-	o.hurried.Store(true)
-	_ = o.writer.SetWriteDeadline(time.Now().Add(readerPatience))
+// drain limits the wait for the reader to drainTimeout. It is safe to call during a write.
+func (o *output) drain() {
+	o.draining.Store(true)
+	_ = o.writer.SetWriteDeadline(time.Now().Add(drainTimeout))
 }
 
-// endLine keeps what follows from running into what came before.
+// endLine makes the next output start on a new line.
 func (o *output) endLine() {
-	if o.held = nil; o.midLine {
+	if o.pending = nil; o.midLine {
 		o.write([]byte("\n"))
 	}
 }
@@ -93,6 +93,6 @@ func (o *output) note(text string) {
 
 func (o *output) close() {
 	if o != nil {
-		_, _ = o.reader.Close(), o.writer.Close() // perhaps for the second time
+		_, _ = o.reader.Close(), o.writer.Close() // They may be closed already.
 	}
 }

@@ -40,8 +40,8 @@ func FuzzStream(f *testing.F) {
 		framed(2, `{"error":{"code":"not_found","message":"a\nb"}}`): "envd: not_found: a b",
 		framed(0, `{}`)[:6]:    "the connection to E2B failed: unexpected EOF",
 		"":                     "the connection to E2B failed: EOF",
-		"\x00\xff\xff\xff\xff": errGarbled.Error(),
-		"<html>":               errGarbled.Error(),
+		"\x00\xff\xff\xff\xff": errMalformed.Error(),
+		"<html>":               errMalformed.Error(),
 	} {
 		expect.Equal(f, stream, describeStream(strings.NewReader(stream)), want)
 		f.Add(stream)
@@ -127,8 +127,8 @@ func FuzzPull(f *testing.F) {
 				m.records[name] = record{s, s}
 			}
 		}
-		_ = m.unpack(bytes.NewReader(archive), copies, m.reshape(copies))
-		m.report("from", nil, copies.leftOut)
+		_ = m.unpack(bytes.NewReader(archive), copies, m.applyListing(copies))
+		m.report("from", nil, copies.skipped)
 
 		var outside []string
 		expect.NoError(t, filepath.Walk(dir, func(name string, info fs.FileInfo, err error) error {
@@ -155,7 +155,7 @@ func TestListingThatIsCutShortDeletesNothingUnseen(t *testing.T) {
 	l, err := parseListing(strings.NewReader(text.String()), []string{"0"})
 	expect.NoError(t, err)
 	expect.Equal(t, "entries, left out, and known to be gone",
-		[]any{len(l.entries), len(l.leftOut), l.lacks("0/gone"), l.lacks("0/d/unseen")}, []any{maxEntries, 1, true, false})
+		[]any{len(l.entries), len(l.skipped), l.lacks("0/gone"), l.lacks("0/d/unseen")}, []any{maxEntries, 1, true, false})
 	_, err = parseListing(strings.NewReader(""), []string{"0"})
 	expect.Equal(t, "an empty listing", err, errBadListing)
 }

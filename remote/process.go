@@ -15,12 +15,12 @@ import (
 )
 
 const (
-	killedCode   = 137
-	stopPatience = 15 * time.Second // beyond the grace
-	maxInput     = 256 << 10        // of one request
+	killedCode  = 137
+	stopTimeout = 15 * time.Second // added to the grace period
+	maxInput    = 256 << 10        // bytes in one request
 )
 
-// stopScript ends every process that bears the mark $1, and gives them $2 ms after TERM.
+// stopScript sends TERM to every process that has the mark $1, and KILL after $2 ms.
 const stopScript = `
 mark=$1
 alive() { tree=$(grep -lsE "^Max file locks +[0-9]+ +$mark " /proc/[0-9]*/limits | cut -d/ -f3); [ "$tree" ]; }
@@ -33,13 +33,13 @@ for round in $(seq 200); do
 	kill -KILL $tree 2>/dev/null || :
 	sleep 0.02
 done
-echo "some processes outlive KILL" >&2
+echo "some processes still run after KILL" >&2
 exit 1`
 
 type process struct {
 	sandbox        *sandbox
 	token          string // names its records, and marks the end of its output
-	mark           string // of its tree
+	mark           string // identifies its process tree
 	managed        bool
 	stdin          *input // nil unless asked for
 	stdout, stderr *output
@@ -66,7 +66,7 @@ func newProcess(s *sandbox, cmd *box.Command, token string) (p *process, err err
 		return nil, err
 	}
 	p.ctx, p.cancel = context.WithCancelCause(s.ctx)
-	context.AfterFunc(p.ctx, p.hurry)
+	context.AfterFunc(p.ctx, p.drain)
 	if cmd.Stdin {
 		p.stdin = &input{sandbox: s, known: make(chan struct{})}
 		p.stdin.ctx, p.stdin.cancel = context.WithCancel(p.ctx)
@@ -74,18 +74,18 @@ func newProcess(s *sandbox, cmd *box.Command, token string) (p *process, err err
 	return p, nil
 }
 
-func (p *process) hurry() {
-	p.stdout.hurry()
-	p.stderr.hurry()
+func (p *process) drain() {
+	p.stdout.drain()
+	p.stderr.drain()
 }
 
-// follow takes the process from its greeting to its end.
-func (p *process) follow(hello greeting) {
+// follow relays the output until the process exits, and then copies its changes to the host.
+func (p *process) follow(hello startLine) {
 	s := p.sandbox
 	if p.managed {
 		s.managed.Add(1)
 		defer s.managed.Add(-1)
-		p.tell(s.mirror.takeNotes()) // its end may be days away
+		p.writeNotes(s.mirror.takeNotes()) // The process may run for days.
 	}
 	if p.stdin != nil {
 		p.stdin.pid = hello.pid
@@ -97,49 +97,49 @@ func (p *process) follow(hello greeting) {
 		p.err = box.ErrSandboxDead
 	}
 	_ = p.stdout.writer.Close()
-	close(p.done) // the command's time does not run during the sync
+	close(p.done) // The sync does not count towards the command's timeout.
 	if p.err == nil {
 		if err := s.pull(p.ctx); err != nil {
 			p.stderr.note("Could not " + err.Error() + ".")
 		}
-		p.tell(s.mirror.takeNotes())
+		p.writeNotes(s.mirror.takeNotes())
 	}
 	_ = p.stderr.writer.Close()
 	close(p.synced)
 }
 
-func (p *process) tell(notes []string) {
+func (p *process) writeNotes(notes []string) {
 	for _, note := range notes {
 		p.stderr.note(note)
 	}
 }
 
-// await passes on the output, over as many streams as it takes, and returns the exit status.
+// await relays the output, reconnects when a stream fails, and returns the exit status.
 func (p *process) await(events *stream, pid int) (int, error) {
-	for pause := time.Duration(0); ; pause = min(2*pause+firstPause, maxPause) {
+	for backoff := time.Duration(0); ; backoff = min(2*backoff+firstBackoff, maxBackoff) {
 		if events != nil {
 			began := time.Now()
 			err := p.relay(events)
 			if p.stdout.found && p.stderr.found {
 				return p.stdout.status, nil
 			}
-			if err == nil { // the command has killed its supervisor
+			if err == nil { // The command has killed its supervisor.
 				return p.lastStatus()
 			}
-			if time.Since(began) > maxPause {
-				pause = 0
+			if time.Since(began) > maxBackoff {
+				backoff = 0
 			}
 		}
-		if !sleep(p.ctx, pause) || p.ctx.Err() != nil {
+		if !sleep(p.ctx, backoff) || p.ctx.Err() != nil {
 			return 0, context.Cause(p.ctx)
 		}
-		// envd keeps nothing for a client that is away.
+		// envd does not buffer output while no client is connected.
 		p.stdout.endLine()
-		if events != nil || pause == 0 {
+		if events != nil || backoff == 0 {
 			p.stderr.note("The connection to the sandbox broke. Output from just after that may be missing.")
 		}
 		status, exited := 0, false
-		if err := p.sandbox.persist(p.ctx, startTimeout, func(ctx context.Context) (err error) {
+		if err := p.sandbox.withRetry(p.ctx, startTimeout, func(ctx context.Context) (err error) {
 			events, status, exited, err = p.reattach(ctx, pid)
 			return err
 		}); err == nil && exited {
@@ -151,13 +151,13 @@ func (p *process) await(events *stream, pid int) (int, error) {
 // relay returns nil once it has seen both trailers, or the supervisor's end.
 func (p *process) relay(events *stream) error {
 	for !p.stdout.found || !p.stderr.found {
-		news, err := events.next()
-		if err != nil || news.End != nil {
+		ev, err := events.next()
+		if err != nil || ev.End != nil {
 			events.close()
 			return err
 		}
-		p.stdout.take(news.Data.Stdout)
-		p.stderr.take(news.Data.Stderr)
+		p.stdout.take(ev.Data.Stdout)
+		p.stderr.take(ev.Data.Stderr)
 	}
 	p.sandbox.work.Go(events.finish)
 	return nil
@@ -166,7 +166,7 @@ func (p *process) relay(events *stream) error {
 // reattach returns a new stream, or else the status of a command that has exited meanwhile.
 // The status is read second: if there is none yet, the trailers are still to come.
 func (p *process) reattach(ctx context.Context, pid int) (events *stream, status int, exited bool, err error) {
-	if events, err = p.sandbox.envd.open(p.ctx, "Connect", commandUser, about(pid)); err != nil {
+	if events, err = p.sandbox.envd.open(p.ctx, "Connect", commandUser, processRequestFor(pid)); err != nil {
 		return nil, 0, false, err
 	}
 	_, err = events.next()
@@ -196,7 +196,7 @@ func (p *process) readStatus(ctx context.Context) (status int, recorded bool, er
 }
 
 func (p *process) lastStatus() (status int, err error) {
-	err = p.sandbox.persist(p.ctx, startTimeout, func(ctx context.Context) (err error) {
+	err = p.sandbox.withRetry(p.ctx, startTimeout, func(ctx context.Context) (err error) {
 		status, _, err = p.readStatus(ctx)
 		return err
 	})
@@ -221,13 +221,13 @@ func (p *process) Wait() (box.Exit, error) {
 
 func (p *process) Stop(grace time.Duration) error {
 	err := p.endTree(grace)
-	p.hurry()
+	p.drain()
 	if err == nil {
 		select {
 		case <-p.done:
 			return nil
-		case <-time.After(stopPatience):
-			err = errors.New("its end was not reported")
+		case <-time.After(stopTimeout):
+			err = errors.New("envd did not report its exit")
 		}
 	}
 	err = fmt.Errorf("stop the command: %w", err)
@@ -238,11 +238,11 @@ func (p *process) Stop(grace time.Duration) error {
 
 func (p *process) endTree(grace time.Duration) error {
 	s := p.sandbox
-	err := s.persist(s.ctx, grace+stopPatience, func(ctx context.Context) error {
+	err := s.withRetry(s.ctx, grace+stopTimeout, func(ctx context.Context) error {
 		return s.envd.script(ctx, nil, stopScript, p.mark, fmt.Sprint(grace.Milliseconds()))
 	})
 	if errors.Is(err, box.ErrSandboxDead) || errors.Is(err, errClosed) {
-		return nil // it has gone with the sandbox
+		return nil // The process ended with the sandbox.
 	}
 	return err
 }
@@ -256,7 +256,7 @@ func (p *process) Release() {
 // An input is a process's standard input. Writes must come one at a time.
 type input struct {
 	sandbox *sandbox
-	ctx     context.Context // ends at Close, which so frees a write that the process does not read
+	ctx     context.Context // ends at Close, which unblocks a write that the process does not read
 	cancel  context.CancelFunc
 	known   chan struct{} // closed once pid is set
 	pid     int
@@ -266,10 +266,10 @@ type input struct {
 func (in *input) Write(data []byte) (n int, err error) {
 	<-in.known
 	for chunk := range slices.Chunk(data, maxInput) {
-		request := about(in.pid)
+		request := processRequestFor(in.pid)
 		request.Input = map[string][]byte{"stdin": chunk}
 		err := retry(in.ctx, func(err error) bool {
-			return unheard(err) && (passing(err) || statusOf(err) == http.StatusTooManyRequests)
+			return notDelivered(err) && (isTemporaryError(err) || statusOf(err) == http.StatusTooManyRequests)
 		}, func() error {
 			_, err := in.sandbox.envd.call(in.ctx, http.MethodPost, "/process.Process/SendInput", request, nil)
 			return err
@@ -285,8 +285,8 @@ func (in *input) Write(data []byte) (n int, err error) {
 func (in *input) Close() error {
 	<-in.known
 	in.cancel()
-	return in.sandbox.persist(in.sandbox.ctx, undoTimeout, func(ctx context.Context) error {
-		_, err := in.sandbox.envd.call(ctx, http.MethodPost, "/process.Process/CloseStdin", about(in.pid), nil)
+	return in.sandbox.withRetry(in.sandbox.ctx, undoTimeout, func(ctx context.Context) error {
+		_, err := in.sandbox.envd.call(ctx, http.MethodPost, "/process.Process/CloseStdin", processRequestFor(in.pid), nil)
 		return err
 	})
 }

@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// newsScript prints the digest of the listing, and the listing too unless that digest is $1.
-const newsScript = `
+// changesScript prints the digest of the listing, and the listing too unless that digest is $1.
+const changesScript = `
 known=$1
 shift
 listing=` + runDir + `/listing
@@ -31,7 +31,7 @@ const fetchScript = `
 trap 'rm -f "$1"' EXIT
 tar -cf - -C ` + mountsDir + ` --no-recursion --hard-dereference --ignore-failed-read --null -T "$1" || [ $? = 1 ]`
 
-// maxArchive leaves room for each entry's headers.
+// maxArchive includes space for each entry's headers.
 const maxArchive = maxTotalSize + maxEntries*(8<<10)
 
 // pull fetches what has changed in the sandbox, in three requests, or one if no file has.
@@ -40,36 +40,36 @@ func (m *mirror) pull(ctx context.Context) error {
 	if len(roots) == 0 {
 		return nil
 	}
-	return m.inTurn(ctx, func() error {
+	return m.withLock(ctx, func() error {
 		var copies *listing
 		digest := make([]byte, 2*sha256.Size)
 		err := m.envd.script(ctx, func(r io.Reader) (err error) {
-			if _, err = io.ReadFull(r, digest); err == nil && string(digest) != m.settled {
+			if _, err = io.ReadFull(r, digest); err == nil && string(digest) != m.syncedDigest {
 				copies, err = parseListing(r, roots)
 			}
 			return err
-		}, listScript+newsScript, append([]string{m.settled}, roots...)...)
+		}, listScript+changesScript, append([]string{m.syncedDigest}, roots...)...)
 		if err != nil || copies == nil {
 			return err
 		}
-		m.settled = ""
-		wanted := m.reshape(copies)
+		m.syncedDigest = ""
+		wanted := m.applyListing(copies)
 		if len(wanted) > 0 {
 			if err := m.fetch(ctx, copies, wanted); err != nil {
 				return err
 			}
 		}
 		if len(wanted) == 0 && isName(string(digest)) {
-			m.settled = string(digest)
+			m.syncedDigest = string(digest)
 		}
-		m.untaken = m.report("from", m.untaken, copies.leftOut)
+		m.pullSkipped = m.report("from", m.pullSkipped, copies.skipped)
 		return nil
 	})
 }
 
-// reshape removes on the host what has gone from the sandbox, and makes the new folders.
+// applyListing removes from the host what the sandbox has removed, and creates the new directories.
 // It returns the files and links to fetch.
-func (m *mirror) reshape(copies *listing) (wanted map[string]bool) {
+func (m *mirror) applyListing(copies *listing) (wanted map[string]bool) {
 	var gone, changed []string
 	for name, known := range m.records {
 		now, listed := copies.entries[name]
@@ -80,11 +80,11 @@ func (m *mirror) reshape(copies *listing) (wanted map[string]bool) {
 	slices.Sort(gone)
 	refused := map[string]string{}
 	for _, name := range slices.Backward(gone) {
-		err := m.mounts.at(name, func(p place) error { return p.remove(m.records[name].host) })
+		err := m.mounts.at(name, func(p location) error { return p.remove(m.records[name].host) })
 		if err != nil && !errors.Is(err, unix.ENOENT) {
 			refused[name] = "its removal failed: " + err.Error()
 		}
-		delete(m.records, name) // so what the host keeps is sent again
+		delete(m.records, name) // If the host still has the entry, the next push sends it again.
 	}
 	for name, s := range copies.entries {
 		if mount, below := m.mounts.locate(name); s != m.records[name].copy && (below != "" || mount.isFile && s.kind == regular) {
@@ -95,40 +95,40 @@ func (m *mirror) reshape(copies *listing) (wanted map[string]bool) {
 	wanted = map[string]bool{}
 	for _, name := range changed {
 		s := copies.entries[name]
-		// Records outlast listings that are cut short, and so need a bound of their own.
+		// Records remain after a truncated listing, so they need their own limit.
 		if _, known := m.records[name]; !known && len(m.records)+len(wanted) >= maxLines {
 			refused[name] = "the mounts hold too many entries"
 			continue
 		}
-		err := m.mounts.at(name, func(p place) error {
-			if s.kind == folder {
-				return p.makeFolder()
+		err := m.mounts.at(name, func(p location) error {
+			if s.kind == directory {
+				return p.mkdir()
 			}
-			return p.expect(m.records[name].host)
+			return p.checkUnchanged(m.records[name].host)
 		})
 		switch {
 		case err != nil:
 			refused[name] = err.Error()
-		case s.kind == folder:
+		case s.kind == directory:
 			m.records[name] = record{s, s}
 		default:
 			wanted[name] = true
 		}
 	}
-	maps.Copy(copies.leftOut, refused)
+	maps.Copy(copies.skipped, refused)
 	return wanted
 }
 
 func (m *mirror) fetch(ctx context.Context, copies *listing, wanted map[string]bool) error {
-	list := runDir + "/" + rand.Text() // in memory, so that files can be saved from a full disk
+	list := runDir + "/" + rand.Text() // runDir is in memory, so this works when the disk is full.
 	if err := m.envd.upload(ctx, rootUser, text(list, nulSeparated(slices.Sorted(maps.Keys(wanted))))); err != nil {
 		return err
 	}
 	return m.envd.script(ctx, func(r io.Reader) error { return m.unpack(r, copies, wanted) }, fetchScript, list)
 }
 
-// unpack takes from an archive only what is wanted, as the kind and within the size that
-// it was listed with, and strikes that from wanted. What has changed since waits for the next pull.
+// unpack extracts only the wanted entries whose type and size agree with the listing, and deletes
+// them from wanted. An entry that has changed since the listing waits for the next pull.
 func (m *mirror) unpack(r io.Reader, copies *listing, wanted map[string]bool) error {
 	archive := tar.NewReader(io.LimitReader(r, maxArchive))
 	spare := maxTotalSize - copies.size // for files that have grown
@@ -151,14 +151,14 @@ func (m *mirror) unpack(r io.Reader, copies *listing, wanted map[string]bool) er
 		case errors.Is(err, errBroken) || errors.Is(err, io.ErrUnexpectedEOF):
 			return err
 		case err != nil:
-			copies.leftOut[name] = err.Error()
+			copies.skipped[name] = err.Error()
 		}
 	}
 }
 
 func (m *mirror) store(name string, s stamp, linkTarget string, content io.Reader) error {
 	if mount, _ := m.mounts.locate(name); mount.isFile {
-		// It has to be written in place, so it must have arrived whole.
+		// The file is overwritten in location, so all of its content must arrive first.
 		spool, err := os.CreateTemp(m.scratch, "spool")
 		if err != nil {
 			return err
@@ -170,7 +170,7 @@ func (m *mirror) store(name string, s stamp, linkTarget string, content io.Reade
 		}
 		content = io.NewSectionReader(spool, 0, size)
 	}
-	return m.mounts.at(name, func(p place) (err error) {
+	return m.mounts.at(name, func(p location) (err error) {
 		known := m.records[name].host
 		if s.kind == link {
 			err = p.writeLink(known, s, linkTarget)

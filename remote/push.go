@@ -3,7 +3,6 @@ package remote
 import (
 	"archive/tar"
 	"bufio"
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -15,7 +14,7 @@ import (
 )
 
 // applyScript removes the names in $1.gone, unpacks $1.tar, and lists the other arguments.
-// A mount of one file is bound by its inode, and so is overwritten where the others are removed first.
+// A mount of one file is bound by its inode, so tar overwrites that file. Other files are removed first.
 const applyScript = `
 batch=$1
 shift
@@ -26,7 +25,7 @@ list "$@"`
 
 // push sends what has changed on the host, in two requests, or none if nothing has.
 func (m *mirror) push(ctx context.Context) error {
-	return m.inTurn(ctx, func() error {
+	return m.withLock(ctx, func() error {
 		host := m.mounts.scan()
 		changed, gone := m.hostChanges(host)
 		if len(changed)+len(gone) > 0 {
@@ -34,12 +33,12 @@ func (m *mirror) push(ctx context.Context) error {
 				return err
 			}
 		}
-		m.unsent = m.report("to", m.unsent, host.leftOut)
+		m.pushSkipped = m.report("to", m.pushSkipped, host.skipped)
 		return nil
 	})
 }
 
-// hostChanges returns what to send, parents first, and what to remove before that.
+// hostChanges returns what to send, parents first, and what to remove first.
 func (m *mirror) hostChanges(host *listing) (changed, gone []string) {
 	for name, s := range host.entries {
 		known := m.records[name].host
@@ -47,8 +46,8 @@ func (m *mirror) hostChanges(host *listing) (changed, gone []string) {
 			continue
 		}
 		changed = append(changed, name)
-		// A new folder merges with one that the sandbox has made meanwhile.
-		if depthOf(name) > 0 && (s.kind != folder || known != stamp{}) {
+		// A new directory merges with one that the sandbox has made meanwhile.
+		if depthOf(name) > 0 && (s.kind != directory || known != stamp{}) {
 			gone = append(gone, name)
 		}
 	}
@@ -62,7 +61,7 @@ func (m *mirror) hostChanges(host *listing) (changed, gone []string) {
 }
 
 func (m *mirror) send(ctx context.Context, host *listing, changed, gone []string) error {
-	m.settled = ""
+	m.syncedDigest = ""
 	batch, roots := syncDir+"/"+rand.Text(), m.mounts.writable()
 	archive := upload{batch + ".tar", func(w io.Writer) error { return m.pack(w, host, changed) }}
 	if err := m.envd.upload(ctx, rootUser, archive, text(batch+".gone", nulSeparated(gone))); err != nil {
@@ -73,9 +72,9 @@ func (m *mirror) send(ctx context.Context, host *listing, changed, gone []string
 		copies, err = parseListing(r, roots)
 		return err
 	}, listScript+applyScript, append([]string{batch}, roots...)...); err != nil {
-		// Some of it may have been unpacked, and must pass neither for in step nor for the sandbox's work.
+		// Some files may have been unpacked. They must not count as synced, or as changes by the sandbox.
 		for _, name := range changed {
-			if host.entries[name].kind != folder {
+			if host.entries[name].kind != directory {
 				m.records[name] = record{host: stamp{kind: unknown}}
 			}
 		}
@@ -87,7 +86,7 @@ func (m *mirror) send(ctx context.Context, host *listing, changed, gone []string
 	for _, name := range changed {
 		sent, seen := host.entries[name], copies.entries[name]
 		if seen.size != sent.size || seen.modified != sent.modified {
-			seen = stamp{kind: seen.kind} // something in the sandbox has changed it already
+			seen = stamp{kind: seen.kind} // A process in the sandbox has changed the file already.
 		}
 		m.records[name] = record{sent, seen}
 	}
@@ -96,7 +95,7 @@ func (m *mirror) send(ctx context.Context, host *listing, changed, gone []string
 
 func nulSeparated(names []string) string { return strings.Join(append(slices.Clip(names), ""), "\x00") }
 
-// pack writes the archive. An entry that cannot be read is left out.
+// pack writes the archive. An entry that cannot be read is skipped.
 func (m *mirror) pack(w io.Writer, host *listing, names []string) error {
 	buffered := bufio.NewWriterSize(w, 64<<10)
 	archive := tar.NewWriter(buffered)
@@ -109,30 +108,30 @@ func (m *mirror) pack(w io.Writer, host *listing, names []string) error {
 		var content *os.File
 		var err error
 		switch s.kind {
-		case folder:
+		case directory:
 			header.Typeflag, header.Mode, header.ModTime = tar.TypeDir, 0o755, time.Now()
 		case link:
 			header.Typeflag = tar.TypeSymlink
-			err = m.mounts.at(name, func(p place) (err error) {
+			err = m.mounts.at(name, func(p location) (err error) {
 				header.Linkname, err = p.readLink()
 				return err
 			})
 		default:
 			header.Typeflag, header.Size = tar.TypeReg, s.size
-			err = m.mounts.at(name, func(p place) (err error) {
-				content, err = p.open(readFlags)
+			err = m.mounts.at(name, func(p location) (err error) {
+				content, err = p.openRegular()
 				return err
 			})
 		}
 		if err != nil {
-			host.leftOut[name] = err.Error()
+			host.skipped[name] = err.Error()
 			continue
 		}
 		if err = archive.WriteHeader(header); err == nil && content != nil {
-			// A file that has shrunk since the scan fails the upload, whose repetition scans again.
+			// A file that has shrunk since the scan fails the upload, and the retry scans again.
 			_, err = io.CopyN(archive, content, s.size)
 		}
-		_ = content.Close() // nil is refused harmlessly
+		_ = content.Close() // Close is safe on a nil file.
 		if errors.Is(err, io.EOF) {
 			return errors.New("a file shrank while it was read")
 		}
@@ -140,5 +139,8 @@ func (m *mirror) pack(w io.Writer, host *listing, names []string) error {
 			return err
 		}
 	}
-	return cmp.Or(archive.Close(), buffered.Flush())
+	if err := archive.Close(); err != nil {
+		return err
+	}
+	return buffered.Flush()
 }

@@ -14,10 +14,10 @@ import (
 	"langbox/internal/proc"
 )
 
-// Our folders in a sandbox.
+// These are langbox's directories in a sandbox.
 const (
 	runDir    = box.PrivatePath + "/run"    // the commands' records
-	mountsDir = box.PrivatePath + "/mounts" // the copy of each mount, by number; for root alone
+	mountsDir = box.PrivatePath + "/mounts" // the copy of each mount, by number; only root can enter it
 	syncDir   = box.PrivatePath + "/sync"   // what a sync uploads
 )
 
@@ -26,7 +26,7 @@ const (
 	lastSyncTimeout = 1500 * time.Millisecond // LangBot gives us four seconds to exit
 )
 
-// prepareScript makes our folders. Commands' records are in memory, so that a command can still start on a full disk.
+// prepareScript creates our directories. Commands' records are in memory, so that a command can still start on a full disk.
 const prepareScript = `
 for program in tar find xargs grep setsid prlimit flock mount mountpoint sha256sum; do
 	command -v $program >/dev/null || { echo "the template has no $program" >&2; exit 1; }
@@ -36,7 +36,8 @@ mkdir -p -m 700 ` + mountsDir + ` ` + syncDir + `
 mountpoint -q ` + runDir + ` || mount -t tmpfs -o mode=1777 langbox ` + runDir + `
 printf %s "$1" >/etc/profile.d/zz-langbox.sh`
 
-// mountScript binds each copy to its place. Its arguments come in threes: ro or rw, whether the place is in another mount, and the place.
+// mountScript bind-mounts each copy. It takes three arguments for each mount:
+// ro or rw, whether the target is inside another mount, and the target.
 const mountScript = `
 for number in $(seq 0 $(($# / 3 - 1))); do
 	copy=` + mountsDir + `/$number
@@ -67,20 +68,20 @@ func newSandbox(b *Backend, id string, plan *box.Plan) *sandbox {
 	s := &sandbox{backend: b, id: id, log: b.log.With("session", plan.Label, "e2b_sandbox", printable(id))}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	s.work.Go(s.keepAlive)
-	s.work.Go(s.keepInStep)
+	s.work.Go(s.syncPeriodically)
 	return s
 }
 
-// furnish turns a new machine into what the plan describes.
-func (s *sandbox) furnish(ctx context.Context) error {
-	err := s.persist(ctx, createTimeout, func(ctx context.Context) error { return s.envd.script(ctx, nil, prepareScript, proc.RestorePath) })
+// prepare copies the mounts into a new sandbox and mounts them.
+func (s *sandbox) prepare(ctx context.Context) error {
+	err := s.withRetry(ctx, createTimeout, func(ctx context.Context) error { return s.envd.script(ctx, nil, prepareScript, proc.RestorePath) })
 	if err != nil {
 		return fmt.Errorf("prepare the sandbox: %w", err)
 	}
 	if err := s.push(ctx); err != nil {
 		return err
 	}
-	err = s.persist(ctx, createTimeout, func(ctx context.Context) error {
+	err = s.withRetry(ctx, createTimeout, func(ctx context.Context) error {
 		return s.envd.script(ctx, nil, mountScript, s.mirror.mounts.arguments()...)
 	})
 	if err != nil {
@@ -89,7 +90,7 @@ func (s *sandbox) furnish(ctx context.Context) error {
 	return nil
 }
 
-// keepAlive renews the lifetime, which neither traffic nor running processes do.
+// keepAlive renews the lifetime, because traffic and running processes do not extend it.
 func (s *sandbox) keepAlive() {
 	for sleep(s.ctx, s.backend.lifetime/5) {
 		if err := s.backend.control.renew(s.ctx, s.id, s.backend.lifetime); err != nil && !s.confirmDead(s.ctx) && s.ctx.Err() == nil {
@@ -98,8 +99,8 @@ func (s *sandbox) keepAlive() {
 	}
 }
 
-// keepInStep stands in for the syncs around commands while only a managed process is at work.
-func (s *sandbox) keepInStep() {
+// syncPeriodically syncs while a managed process runs. Commands sync when they start and end.
+func (s *sandbox) syncPeriodically() {
 	for sleep(s.ctx, s.backend.syncEvery) {
 		if s.managed.Load() > 0 {
 			if err := s.Sync(s.ctx); err != nil && s.ctx.Err() == nil {
@@ -109,7 +110,7 @@ func (s *sandbox) keepInStep() {
 	}
 }
 
-// confirmDead asks the control plane, whose word alone counts.
+// confirmDead asks the control plane. An error from envd does not prove that the sandbox is dead.
 func (s *sandbox) confirmDead(ctx context.Context) bool {
 	if s.ctx.Err() == nil && s.backend.control.gone(ctx, s.id) {
 		s.end(box.ErrSandboxDead)
@@ -117,14 +118,14 @@ func (s *sandbox) confirmDead(ctx context.Context) bool {
 	return s.Dead()
 }
 
-// persist repeats an exchange with envd through passing faults. It fails with [box.ErrSandboxDead] if that is why.
-func (s *sandbox) persist(ctx context.Context, timeout time.Duration, try func(context.Context) error) error {
+// withRetry retries a request to envd after temporary errors. It returns [box.ErrSandboxDead] if the sandbox has died.
+func (s *sandbox) withRetry(ctx context.Context, timeout time.Duration, try func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	defer context.AfterFunc(s.ctx, cancel)()
 	err := retry(ctx, func(err error) bool {
-		// From the proxy, any 429 is about connections, and passes.
-		return statusOf(err) == http.StatusTooManyRequests || !s.confirmDead(ctx) && passing(err)
+		// A 429 from E2B's proxy is a limit on connections, which is temporary.
+		return statusOf(err) == http.StatusTooManyRequests || !s.confirmDead(ctx) && isTemporaryError(err)
 	}, func() error { return try(ctx) })
 	if err != nil && s.ctx.Err() != nil {
 		return context.Cause(s.ctx)
@@ -133,14 +134,14 @@ func (s *sandbox) persist(ctx context.Context, timeout time.Duration, try func(c
 }
 
 func (s *sandbox) push(ctx context.Context) error {
-	if err := s.persist(ctx, syncTimeout, s.mirror.push); err != nil {
+	if err := s.withRetry(ctx, syncTimeout, s.mirror.push); err != nil {
 		return fmt.Errorf("copy files to the sandbox: %w", err)
 	}
 	return nil
 }
 
 func (s *sandbox) pull(ctx context.Context) error {
-	if err := s.persist(ctx, syncTimeout, s.mirror.pull); err != nil {
+	if err := s.withRetry(ctx, syncTimeout, s.mirror.pull); err != nil {
 		return fmt.Errorf("copy files back from the sandbox: %w", err)
 	}
 	return nil
@@ -162,8 +163,8 @@ func (s *sandbox) Dead() bool { return errors.Is(context.Cause(s.ctx), box.ErrSa
 
 func (s *sandbox) Close(ctx context.Context) error {
 	if s.commands.Load() > 0 && s.ctx.Err() == nil {
-		// For what background processes have written since the last command.
-		if err := s.persist(ctx, lastSyncTimeout, s.mirror.pull); err != nil && !s.Dead() {
+		// Background processes may have written files since the last command.
+		if err := s.withRetry(ctx, lastSyncTimeout, s.mirror.pull); err != nil && !s.Dead() {
 			s.log.Warn("the last changes were not copied back", "error", err)
 		}
 	}

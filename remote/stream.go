@@ -8,7 +8,7 @@ import (
 	"io"
 )
 
-// A Connect stream is a row of envelopes: a flag byte, a big-endian length, and JSON.
+// A Connect stream is a sequence of envelopes: a flag byte, a big-endian length, and JSON.
 const (
 	headerSize  = 5
 	messageFlag = 0x00
@@ -17,37 +17,37 @@ const (
 )
 
 func envelope(message any) []byte {
-	body, _ := json.Marshal(message) // our own types
+	body, _ := json.Marshal(message) // Our own types always marshal.
 	return append(binary.BigEndian.AppendUint32([]byte{messageFlag}, uint32(len(body))), body...)
 }
 
-// An event is news of a process. A keepalive is the zero value.
+// An event is a message about a process. A keepalive is the zero value.
 type event struct {
 	Start *struct{ PID int }
 	Data  struct{ Stdout, Stderr []byte }
 	End   *struct{ ExitCode int }
 }
 
-// An rpcError is how envd refuses a stream, which has status 200 all the same.
+// An rpcError is an error at the end of a stream. The HTTP status is still 200.
 type rpcError struct{ Code, Message string }
 
 func (e *rpcError) Error() string { return "envd: " + printable(e.Code+": "+e.Message) }
 
-var errGarbled = errors.New("envd sent something that is not a Connect stream")
+var errMalformed = errors.New("envd sent something that is not a Connect stream")
 
-// readEvent returns [io.EOF] at a stream's orderly end, and an errBroken at any other.
+// readEvent returns [io.EOF] at a stream's normal end, and errBroken if the connection fails.
 func readEvent(r io.Reader) (event, error) {
 	var header [headerSize]byte
 	if _, err := io.ReadFull(r, header[:]); err != nil {
-		return event{}, cutShort(err)
+		return event{}, truncated(err)
 	}
 	flag, size := header[0], binary.BigEndian.Uint32(header[1:])
 	if flag != messageFlag && flag != lastFlag || size > maxEnvelope {
-		return event{}, errGarbled
+		return event{}, errMalformed
 	}
 	body := make([]byte, size)
 	if _, err := io.ReadFull(r, body); err != nil {
-		return event{}, cutShort(err)
+		return event{}, truncated(err)
 	}
 	var message struct {
 		Event event
@@ -55,7 +55,7 @@ func readEvent(r io.Reader) (event, error) {
 	}
 	switch err := json.Unmarshal(body, &message); {
 	case err != nil:
-		return event{}, errGarbled
+		return event{}, errMalformed
 	case flag == messageFlag:
 		return message.Event, nil
 	case message.Error != nil:
@@ -65,5 +65,5 @@ func readEvent(r io.Reader) (event, error) {
 	}
 }
 
-// cutShort keeps an [io.EOF] from passing for the orderly end.
-func cutShort(err error) error { return fmt.Errorf("%w: %s", errBroken, err.Error()) }
+// truncated hides an [io.EOF], so that the error does not look like a stream's normal end.
+func truncated(err error) error { return fmt.Errorf("%w: %s", errBroken, err.Error()) }

@@ -17,12 +17,12 @@ const ManagedSession = "global"
 // Admission is the `admission` part of the `box` section.
 type Admission struct {
 	Policy
-	Err error // if set, managed mode is on and cannot be ready
+	Err error // If Err is set, managed mode is on and never becomes ready.
 
-	latched bool // an earlier section, with no mistake in it, had turned managed mode on
+	latched bool // An earlier valid section turned managed mode on.
 }
 
-// A Policy is what every tenant is held to in managed mode.
+// A Policy is the limits for every tenant in managed mode.
 type Policy struct {
 	Required          loose.Bool   `json:"required"`
 	Session           loose.String `json:"logical_session_id"`
@@ -46,7 +46,7 @@ func defaultPolicy() Policy {
 	}
 }
 
-// parseAdmission fails closed: a mistake in the section must never pass for its absence.
+// parseAdmission fails closed: an invalid section must not be treated as a missing section.
 func parseAdmission(section json.RawMessage) Admission {
 	policy := defaultPolicy()
 	if len(section) > 0 {
@@ -63,7 +63,7 @@ func closedAdmission(why error) Admission {
 	return Admission{Policy: policy, Err: why}
 }
 
-// After returns the section as it applies to a client that had previous before.
+// After returns the section as it applies to a client whose earlier section was previous.
 func (a Admission) After(previous Admission) Admission {
 	latched := previous.latched || bool(previous.Required) && previous.Err == nil
 	if latched && !bool(a.Required) {
@@ -87,7 +87,7 @@ func (p *Policy) check() error {
 	)
 }
 
-// Spec returns a tenant's session, but for its folders.
+// Spec returns the spec of a tenant's session, without its directories.
 func (p *Policy) Spec() box.Spec {
 	spec := box.DefaultSpec()
 	spec.Backend, spec.Persistent, spec.ReadOnlyRoot = box.Nsjail, true, bool(p.ReadOnlyRoot)

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"maps"
 	"math"
+	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -23,7 +24,7 @@ func (s Sections) With(update Sections) Sections {
 	merged := Sections{}
 	maps.Copy(merged, s)
 	if update["enabled"] != nil && update["local"] != nil {
-		// A whole section with no mode is that of a LangBot that knows none, as after a downgrade.
+		// A complete section without a mode comes from an older LangBot, for example after a downgrade.
 		delete(merged, "file_transfer_mode")
 	}
 	for key, value := range update {
@@ -42,7 +43,7 @@ type Box struct {
 	DefaultWorkspace string
 	SkillsRoot       string
 	MountRoots       []string
-	LimitContainers  bool // in CPU
+	LimitContainers  bool // Containers get a CPU limit.
 	NetworkMode      bool // LangBot shares no file with us, and each session has a workspace of its own
 	InstanceID       string
 	Limits           Limits
@@ -50,7 +51,7 @@ type Box struct {
 	Admission        Admission
 }
 
-// Limits bounds what a client may hold.
+// Limits bounds a client's resources.
 type Limits struct {
 	Caps
 	RetentionSec        loose.Int `json:"completed_process_retention_sec"`
@@ -100,9 +101,20 @@ type boxSection struct {
 	Admission json.RawMessage `json:"admission"`
 }
 
+// Parse is [Sections.ParseAt] with this process's own home directory.
+func (s Sections) Parse(workdir string) (*Box, error) { return s.ParseAt(workdir, os.Getenv("HOME")) }
+
 // ParseAt checks the sections. Relative paths start from workdir, and `~` is home.
 func (s Sections) ParseAt(workdir, home string) (*Box, error) {
-	absolute := expanding(home)
+	absolute := func(path, base string) string {
+		if filepath.IsAbs(home) && (path == "~" || strings.HasPrefix(path, "~/")) {
+			path = home + path[1:]
+		}
+		if filepath.IsAbs(path) {
+			return filepath.Clean(path)
+		}
+		return filepath.Join(base, path)
+	}
 	raw := boxSection{Enabled: true, DefaultMemoryMB: 1536, Limits: Limits{RetentionSec: 300, MaxWorkspaceEntries: 100_000, MaxArtifactBytes: maxArtifactBytes, ArtifactTTLSec: 300, Caps: Caps{
 		MaxSessions: 64, MaxManagedProcesses: 64, MaxCompletedProcesses: 256,
 		MaxAdmissionRecords: 100_000, MaxRPCFileBytes: 20 << 20,
@@ -127,7 +139,7 @@ func (s Sections) ParseAt(workdir, home string) (*Box, error) {
 		E2B:             raw.E2B,
 		Admission:       parseAdmission(raw.Admission),
 	}
-	// LangBot 4.10 has this key too, and takes any number for it.
+	// LangBot 4.10 has this key too, and accepts any number for it.
 	c.Limits.MaxWorkspaceEntries = min(max(c.Limits.MaxWorkspaceEntries, 1), 1_000_000)
 	c.DefaultWorkspace = absolute(string(cmp.Or(raw.Local.DefaultWorkspace, "default")), c.HostRoot)
 	c.SkillsRoot = absolute(string(cmp.Or(raw.Local.SkillsRoot, "skills")), c.HostRoot)
@@ -167,11 +179,4 @@ func (s *boxSection) check() error {
 		box.CheckRange("limits.max_artifact_cache_bytes", int(l.MaxArtifactBytes), 1, maxArtifactBytes),
 		box.CheckRange("limits.artifact_cache_ttl_sec", int(l.ArtifactTTLSec), 0, 86_400),
 	)
-}
-
-func absolute(path, base string) string {
-	if filepath.IsAbs(path) {
-		return filepath.Clean(path)
-	}
-	return filepath.Join(base, path)
 }

@@ -26,14 +26,14 @@ type E2B struct {
 	Template   loose.String `json:"template"`
 }
 
-// check leaves the rest to [E2B.Site]: a mistake here must not stop another backend.
+// check tests only lengths, so that a wrong E2B setting does not stop another backend. [E2B.Site] checks the rest.
 func (e *E2B) check() error { return checkLengths(e.account()) }
 
 func (e *E2B) account() box.Account {
 	return box.Account{APIKey: string(e.APIKey), APIURL: string(e.APIURL), SandboxURL: string(e.SandboxURL), Template: string(e.Template)}
 }
 
-// SessionAccount reads the settings as a session's `e2b_config`, where an address must be a whole URL. No error repeats one.
+// SessionAccount reads the settings as a session's `e2b_config`, where an address must be a whole URL. Errors never include an address.
 func (e *E2B) SessionAccount() (box.Account, error) {
 	account := e.account()
 	for _, address := range []string{account.APIURL, account.SandboxURL} {
@@ -52,9 +52,9 @@ func checkLengths(a box.Account) error {
 	return nil
 }
 
-// Site returns where a client's sandboxes are made. A session's own account stands alone.
-// Otherwise the client's variables beat the daemon's, which beat the config, but the
-// daemon's key goes only to the daemon's addresses. No error repeats a setting.
+// Site returns where a client's sandboxes are created. A session's own account is used as it is.
+// Otherwise the order of precedence is the client's variables, the daemon's variables, and the config.
+// The daemon's key is sent only to the daemon's addresses. Errors never include a setting.
 func (e *E2B) Site(session box.Account, clientEnv, daemonEnv []string) (box.Site, error) {
 	if session != (box.Account{}) {
 		return complete(box.Site{Account: session})
@@ -62,7 +62,7 @@ func (e *E2B) Site(session box.Account, clientEnv, daemonEnv []string) (box.Site
 	configured := box.Site{Account: e.account()}
 	own, daemonKey := withVariables(configured, clientEnv), variable(daemonEnv, "E2B_API_KEY")
 	switch key := variable(clientEnv, "E2B_API_KEY"); {
-	case key == daemonKey: // a client with no variables of its own may have been lent the daemon's
+	case key == daemonKey: // A client without its own variables may have been given the daemon's variables.
 		own.APIKey = configured.APIKey
 	case key != "":
 		return complete(own)
@@ -115,7 +115,7 @@ func complete(s box.Site) (_ box.Site, err error) {
 			return box.Site{}, fmt.Errorf("sandbox_url (or E2B_SANDBOX_URL) must be %w", err)
 		}
 	}
-	// The domain never falls back to the hosted one, where a private cluster's files would then go.
+	// The domain never falls back to the hosted service, which would then receive a private cluster's files.
 	if rest, ok := strings.CutPrefix(s.APIURL, "https://api."); ok && s.Domain == "" {
 		s.Domain, _, _ = strings.Cut(rest, "/")
 	}
@@ -143,7 +143,7 @@ func baseURL(text string) (string, error) {
 // E2BCeiling is the `e2b` part of the operator's file.
 type E2BCeiling struct {
 	Allow     *loose.Bool `json:"allow"`     // nil is true
-	Addresses loose.List  `json:"addresses"` // if any, the only ones that may be used
+	Addresses loose.List  `json:"addresses"` // If there are any, no other address may be used.
 }
 
 func (e *E2BCeiling) check() (err error) {

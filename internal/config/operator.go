@@ -22,15 +22,15 @@ import (
 // OperatorPath is where the operator's file is, unless a flag says otherwise.
 const OperatorPath = "/etc/langbox/config.yaml"
 
-// MaxTimeoutSec is the longest that a client's command may be given.
+// MaxTimeoutSec is the longest timeout that a client can give a command.
 const MaxTimeoutSec = 86_400
 
 const (
 	maxProcesses  = 65_536
-	maxValueLines = 64 // that blame looks ahead
+	maxValueLines = 64 // how far errorLine looks for the end of a value
 )
 
-// How much of a command its audit record holds.
+// The values of `audit`, which say how much of a command is logged.
 const (
 	auditDigest = "digest"
 	AuditFull   = "full"
@@ -55,8 +55,8 @@ type Operator struct {
 
 // Ceiling holds the largest values that a client may ask for.
 type Ceiling struct {
-	Sessions   loose.Int   `json:"sessions"`  // of one user
-	Processes  loose.Int   `json:"processes"` // managed ones, of one user
+	Sessions   loose.Int   `json:"sessions"`  // for each user
+	Processes  loose.Int   `json:"processes"` // managed processes, for each user
 	CPUs       loose.Float `json:"cpus"`
 	MemoryMB   loose.Int   `json:"memory_mb"`
 	PIDs       loose.Int   `json:"pids_limit"`
@@ -65,7 +65,7 @@ type Ceiling struct {
 
 // Jail configures the jail engines.
 type Jail struct {
-	Engine        loose.String `json:"engine"` // "" takes nsjail if it works
+	Engine        loose.String `json:"engine"` // "" means nsjail, if it works
 	ReadOnlyPaths loose.List   `json:"read_only_paths"`
 }
 
@@ -95,8 +95,8 @@ func DefaultOperator() *Operator {
 	}
 }
 
-// LoadOperator reads the file at path, or the default one, if there is one, when path is "".
-// Unknown keys are errors: a misspelt ceiling must not pass for none.
+// LoadOperator reads the file at path. If path is "", it reads the default file, which may be missing.
+// An unknown key is an error, because a misspelt limit would otherwise be ignored.
 func LoadOperator(path string) (*Operator, error) {
 	file := cmp.Or(path, OperatorPath)
 	content, err := readText(file)
@@ -109,7 +109,7 @@ func LoadOperator(path string) (*Operator, error) {
 	}
 	o, err := decodeOperator(written)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %s%w", file, blame(content, err), err)
+		return nil, fmt.Errorf("%s: %s%w", file, errorLine(content, err), err)
 	}
 	return o, nil
 }
@@ -130,9 +130,9 @@ func decodeOperator(written document) (*Operator, error) {
 	return o, cmp.Or(o.check(), o.Network.checkEmptyAllow(written))
 }
 
-// blame names the line of a mistake: the one from which on the file, cut there, has that mistake.
-// That holds for every check, also one of two keys together, with no check having to know about lines.
-func blame(content []byte, mistake error) string {
+// errorLine finds the line of an error by binary search: it is the first line at which the file, cut after
+// that line, gives the same error. This works for every check, so the checks need no line numbers.
+func errorLine(content []byte, want error) string {
 	ends := []int{0}
 	for line := range bytes.Lines(content) {
 		ends = append(ends, ends[len(ends)-1]+len(line))
@@ -142,13 +142,13 @@ func blame(content []byte, mistake error) string {
 		for _, end := range ends[n:min(n+maxValueLines, len(ends))] {
 			if written, err := parseYAML("", content[:end]); err == nil {
 				_, err = decodeOperator(written)
-				return err != nil && err.Error() == mistake.Error()
+				return err != nil && err.Error() == want.Error()
 			}
 		}
 		return false
 	})
 	if line == 0 || line == len(ends) {
-		return "" // it comes from a variable
+		return "" // The error comes from an environment variable.
 	}
 	return fmt.Sprintf("line %d: ", line)
 }
@@ -179,7 +179,7 @@ func (o *Operator) checkUser() error {
 	if o.User == "" {
 		return nil
 	}
-	if _, err := lookUpUser(string(o.User)); err != nil {
+	if _, err := lookupUser(string(o.User)); err != nil {
 		return fmt.Errorf("user: %w", err)
 	}
 	return nil
@@ -206,20 +206,20 @@ func checkShared(paths []string) error {
 	for _, path := range paths {
 		for _, own := range []string{"/etc/passwd", "/proc/1", "/sys/devices", "/dev/null", "/tmp", "/var/tmp", "/home/sandbox", box.ArtifactsPath} {
 			if box.Within(own, path) {
-				return fmt.Errorf("jail.read_only_paths: %s would cover the jail's own %s: name a folder below it", path, own)
+				return fmt.Errorf("jail.read_only_paths: %s would cover the jail's own %s: name a directory below it", path, own)
 			}
 		}
 	}
 	return nil
 }
 
-// Owner returns who sandboxes act as: the configured user, or else the daemon's own.
+// Owner returns the user that sandboxes run as: the configured user, or else the daemon's user.
 // The setting is a name, a number, or uid:gid for a user that this machine does not list.
 func (o *Operator) Owner() (owner box.User, err error) {
 	if o.User == "" {
 		return box.CurrentUser(), nil
 	}
-	if owner, err = lookUpUser(string(o.User)); err != nil {
+	if owner, err = lookupUser(string(o.User)); err != nil {
 		return owner, fmt.Errorf("user: %w", err)
 	}
 	switch self := box.CurrentUser(); self.UID {
@@ -232,7 +232,7 @@ func (o *Operator) Owner() (owner box.User, err error) {
 	}
 }
 
-func lookUpUser(name string) (owner box.User, err error) {
+func lookupUser(name string) (owner box.User, err error) {
 	ids := strings.Split(name, ":")
 	if len(ids) != 2 {
 		account, err := user.Lookup(name)
@@ -242,7 +242,7 @@ func lookUpUser(name string) (owner box.User, err error) {
 		if account == nil {
 			return owner, err
 		}
-		groups, _ := account.GroupIds() // without a group file, it has only its own
+		groups, _ := account.GroupIds() // Without a group file, the user has only its primary group.
 		ids = append([]string{account.Uid, account.Gid}, groups...)
 	}
 	numbers := make([]int, len(ids))

@@ -11,8 +11,8 @@ import (
 type Storage struct {
 	Images     loose.Bool `json:"images"`
 	MaxImageMB loose.Int  `json:"max_image_mb"`
-	ScratchMB  loose.Int  `json:"scratch_mb"` // 0 lifts the bound
-	SkillsMB   loose.Int  `json:"skills_mb"`  // of each tenant, in managed mode
+	ScratchMB  loose.Int  `json:"scratch_mb"` // 0 means no limit
+	SkillsMB   loose.Int  `json:"skills_mb"`  // for each tenant, in managed mode
 }
 
 func defaultStorage() Storage { return Storage{MaxImageMB: 65_536, ScratchMB: 4096, SkillsMB: 256} }

@@ -24,7 +24,7 @@ const tokenCredential = "token"
 
 func (t *TCP) check() error {
 	if (t.CertFile == "") != (t.KeyFile == "") {
-		return errors.New("tcp.tls_cert_file and tcp.tls_key_file go together")
+		return errors.New("tcp.tls_cert_file and tcp.tls_key_file go together: set both, or neither")
 	}
 	return nil
 }

@@ -60,7 +60,7 @@ func parseYAML(path string, content []byte) (document, error) {
 		case err != nil && bytes.Contains(content, []byte("\n\t")):
 			return nil, fmt.Errorf("%s: %w (YAML is indented with spaces, and this file has tabs)", path, err)
 		case err != nil && bytes.ContainsAny(content, "\u00a0\u3000"):
-			return nil, fmt.Errorf("%s: %w (this file has no-break or full-width spaces, which YAML does not take for spaces)", path, err)
+			return nil, fmt.Errorf("%s: %w (this file has no-break or full-width spaces, which YAML does not accept as spaces)", path, err)
 		case err != nil && bytes.HasPrefix(content, []byte("```")):
 			return nil, fmt.Errorf("%s: %w (remove the ``` lines around it)", path, err)
 		case err != nil:
@@ -85,8 +85,8 @@ func lowerKeys(mapping document) document {
 }
 
 // LoadLangBot reads the `box` section of LangBot's config.yaml, and applies the
-// BOX__… variables in environ as LangBot does. It also returns the folder that
-// LangBot runs in, from which the section's relative paths start.
+// BOX__… variables in environ as LangBot does. It also returns the directory that
+// LangBot runs in, which is the base of the section's relative paths.
 func LoadLangBot(path string, environ []string) (sections Sections, workdir string, err error) {
 	whole, err := readYAML(path)
 	if err != nil {
@@ -115,13 +115,13 @@ func LoadLangBot(path string, environ []string) (sections Sections, workdir stri
 		return nil, "", err
 	}
 	if dir := filepath.Dir(path); filepath.Base(dir) == "data" {
-		return sections, filepath.Dir(dir), nil // where LangBot keeps its file
+		return sections, filepath.Dir(dir), nil // LangBot keeps its file in data/.
 	}
 	workdir, err = os.Getwd()
 	return sections, workdir, err
 }
 
-// override sets a value as text, which is read as loosely as any other. It never replaces a mapping.
+// override sets a value as text, which package loose converts later. It never replaces a mapping.
 func override(mapping document, keys []string, value string) {
 	key := keys[0]
 	if mapping[key] == nil && len(keys) > 1 {

@@ -43,7 +43,7 @@ func DecodeStrict(data []byte, v any) error {
 	return explain(decoder.Decode(v))
 }
 
-// explain never repeats the bad value, which may be a secret.
+// explain describes a decoding error. It never includes the bad value, which may be a secret.
 func explain(err error) error {
 	mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err)
 	switch {
@@ -86,7 +86,7 @@ func describe(t reflect.Type) string {
 	}
 }
 
-// scalar stores in *dst what parse makes of the text of a string, number or boolean.
+// scalar parses the text of a string, number or boolean into *dst.
 func scalar[T any](data []byte, dst *T, parse func(string) (T, bool)) error {
 	text := string(data)
 	switch data[0] {

@@ -21,8 +21,8 @@ import (
 
 const streamType = "application/connect+json"
 
-// envd has the real one's awkward habits: output is lost while nobody listens, an end waits
-// for the pipes to close, these belong to root, and a signal reaches one process.
+// envd copies the quirks of the real envd: output is lost while nobody listens, an end waits
+// for the pipes to close, the pipes belong to root, and a signal reaches one process.
 type envd struct {
 	processes sync.Map // of *process, by pid
 }
@@ -43,7 +43,7 @@ type listener struct {
 	left   <-chan struct{}
 }
 
-// A request has the fields of every method's.
+// A request has the fields of the requests of all methods.
 type request struct {
 	Process struct {
 		Cmd, Cwd string
@@ -166,12 +166,15 @@ func (e *envd) start(r *http.Request, in *request, l *listener) (*process, objec
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uint32(id), Gid: uint32(id)}}
 	p := &process{cmd: cmd, listeners: map[*listener]bool{l: true}, ended: make(chan struct{})}
-	cmd.Stdout, cmd.Stderr = outlet{p, "stdout"}, outlet{p, "stderr"}
+	cmd.Stdout, cmd.Stderr = streamWriter{p, "stdout"}, streamWriter{p, "stderr"}
 	var err error
 	if in.Stdin == nil || *in.Stdin {
 		p.stdin, err = cmd.StdinPipe()
 	}
-	if err := cmp.Or(err, cmd.Start()); err != nil {
+	if err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
 		return nil, failure("invalid_argument", err.Error())
 	}
 	if ms, err := strconv.Atoi(r.Header.Get("Connect-Timeout-Ms")); err == nil {
@@ -203,13 +206,13 @@ func (e *envd) connect(_ *http.Request, in *request, l *listener) (*process, obj
 	return p, missing
 }
 
-// An outlet hands one of a process's streams to whoever listens now.
-type outlet struct {
+// A streamWriter sends one of a process's streams to the current listeners.
+type streamWriter struct {
 	*process
 	name string
 }
 
-func (o outlet) Write(data []byte) (int, error) {
+func (o streamWriter) Write(data []byte) (int, error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for l := range o.listeners {
@@ -247,7 +250,7 @@ func upload(w http.ResponseWriter, r *http.Request) {
 	for err == nil {
 		part, failed := form.NextPart()
 		if err = failed; err == nil && part.FormName() == "file" {
-			_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition")) // FileName drops the folders
+			_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition")) // FileName drops the directories
 			path, owner := resolve(r, cmp.Or(r.URL.Query().Get("path"), params["filename"]))
 			written, err = append(written, object{"name": filepath.Base(path), "path": path, "type": "file"}), save(path, owner, part)
 		}
@@ -267,6 +270,8 @@ func save(path string, owner int, content io.Reader) error {
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(file, content)
-	return cmp.Or(err, file.Chown(owner, owner), file.Close())
+	if _, err = io.Copy(file, content); err == nil {
+		err = file.Chown(owner, owner)
+	}
+	return cmp.Or(err, file.Close())
 }

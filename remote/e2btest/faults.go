@@ -11,16 +11,16 @@ import (
 	"strings"
 )
 
-// A Fault spoils requests.
+// A Fault makes requests fail.
 type Fault struct {
 	Request string // a part of "METHOD /path", which for a process is followed by " as USER"
 	Times   int
-	Heard   bool        // the request is carried out, and only its reply is spoilt
+	Heard   bool        // the request is carried out, and only its reply fails
 	Status  int         // 0 cuts the connection
 	Header  http.Header // of the reply
 }
 
-// Inject adds a fault. A request meets the first that fits it.
+// Inject adds a fault. A request gets the first fault that matches it.
 func (s *Service) Inject(fault Fault) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

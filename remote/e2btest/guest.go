@@ -61,7 +61,16 @@ func serveGuest(root string) error {
 	}
 	socket := os.NewFile(3, "listener")
 	listener, err := net.FileListener(socket)
-	if err := cmp.Or(err, socket.Close(), netns.Configure(false), syscall.Chroot(root), os.Chdir("/")); err != nil {
+	if err := cmp.Or(err, socket.Close()); err != nil {
+		return err
+	}
+	if err := netns.Configure(false); err != nil {
+		return err
+	}
+	if err := syscall.Chroot(root); err != nil {
+		return err
+	}
+	if err := os.Chdir("/"); err != nil {
 		return err
 	}
 	go func() {
@@ -100,7 +109,10 @@ func startGuest(root string) (*guest, error) {
 	first.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC, Unshareflags: syscall.CLONE_NEWNS, Setsid: true}
 	_, badIn := first.StdinPipe()
 	ready, badOut := first.StdoutPipe()
-	if err := cmp.Or(badIn, badOut, first.Start()); err != nil {
+	if err := cmp.Or(badIn, badOut); err != nil {
+		return nil, err
+	}
+	if err := first.Start(); err != nil {
 		return nil, err
 	}
 	if _, err := fmt.Fscanln(ready, new(string)); err != nil {

@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package e2btest is a stand-in for E2B: the control plane, the proxy and envd on one
+// Package e2btest is a fake for E2B: the control plane, the proxy and envd on one
 // loopback port. Each sandbox really runs commands, in namespaces and a root of its
 // own, with no network but its loopback. It needs root.
 package e2btest
@@ -32,7 +32,7 @@ type Service struct {
 	URL string
 
 	tb      testing.TB
-	root    string // an empty folder, on which each sandbox mounts its own
+	root    string // an empty directory, on which each sandbox mounts its own
 	control *http.ServeMux
 
 	mu        sync.Mutex
@@ -43,7 +43,7 @@ type Service struct {
 	streams   map[*exchange]bool  // guarded by mu
 }
 
-// A Sandbox is what a create asked for, and what came of it.
+// A Sandbox is what a create asked for, and the result.
 type Sandbox struct {
 	ID       string            `json:"-"`
 	Template string            `json:"templateID"`
@@ -103,7 +103,7 @@ func (s *Service) Environ() []string {
 	return []string{"E2B_API_KEY=" + Key, "E2B_API_URL=" + s.URL, "E2B_SANDBOX_URL=" + s.URL, "E2B_DOMAIN=invalid"}
 }
 
-// Sandboxes returns those that run, oldest first.
+// Sandboxes returns the running sandboxes, oldest first.
 func (s *Service) Sandboxes() []*Sandbox {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -117,7 +117,7 @@ func (s *Service) SetCapacity(n int) {
 	s.capacity = n
 }
 
-// Kill ends a sandbox behind its client's back.
+// Kill ends a sandbox without telling its client.
 func (s *Service) Kill(id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -226,7 +226,7 @@ func (b *Sandbox) describe(withToken bool) object {
 	return described
 }
 
-// list has pages of two, so that every client has to turn them.
+// list has pages of two, so that every client has to paginate.
 func (s *Service) list(w http.ResponseWriter, r *http.Request) {
 	filter, _ := url.QueryUnescape(r.URL.Query().Get("metadata"))
 	wanted, _ := url.ParseQuery(filter)

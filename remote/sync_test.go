@@ -38,7 +38,7 @@ func TestRequestsDoNotGrowWithFiles(t *testing.T) {
 	expect.Equal(t, "the last file", f.read("d19/f999"), "y")
 }
 
-func TestOnlyChangesTravel(t *testing.T) {
+func TestOnlyChangesAreCopied(t *testing.T) {
 	f := newFixture(t)
 	f.write("still", "x")
 	inside := f.run("stat -c %z still").stdout
@@ -52,11 +52,11 @@ func (f *fixture) hostStamps() map[string]stamp {
 	return f.box().(*sandbox).mirror.mounts.scan().entries
 }
 
-// Whatever either side does, both end up with what the same steps make of a plain folder.
-func TestBothSidesFollowAPlainFolder(t *testing.T) {
+// Whatever either side does, both end up with what the same steps make of a plain directory.
+func TestBothSidesMatchAPlainDirectory(t *testing.T) {
 	f, model, random := newFixture(t), t.TempDir(), rand.New(rand.NewPCG(1, 2))
 	const describe = `export LC_ALL=C; find . -mindepth 1 -printf '%p %y %m %l\n' | sort; find . -type f -exec cksum {} + | sort`
-	inFolder := func(dir, script string) string {
+	inDir := func(dir, script string) string {
 		shell := exec.Command("sh", "-c", script)
 		shell.Dir = dir
 		output, _ := shell.Output()
@@ -73,13 +73,13 @@ func TestBothSidesFollowAPlainFolder(t *testing.T) {
 			script += strings.NewReplacer("$1", names[random.IntN(len(names))], "$2", names[random.IntN(len(names))], "$n", fmt.Sprint(10+random.IntN(90))).
 				Replace(steps[random.IntN(len(steps))]) + "\n"
 		}
-		want := inFolder(model, script+describe)
+		want := inDir(model, script+describe)
 		if random.IntN(2) == 0 {
-			inFolder(f.workspace, script)
+			inDir(f.workspace, script)
 			script = ""
 		}
 		f.prints(script+describe, want)
-		if expect.Equal(t, "the host's side", inFolder(f.workspace, describe), want); t.Failed() {
+		if expect.Equal(t, "the host's side", inDir(f.workspace, describe), want); t.Failed() {
 			t.Fatalf("in round %d", round)
 		}
 	}
@@ -94,19 +94,19 @@ func TestSwapOfLookalikesIsSeen(t *testing.T) {
 
 func TestNewerHostFileIsKept(t *testing.T) {
 	f := newFixture(t)
-	for _, name := range []string{"edited", "removed", "folder/old"} {
+	for _, name := range []string{"edited", "removed", "directory/old"} {
 		f.write(name, "old")
 	}
-	process := f.start(&box.Command{Script: "cat; echo inside | tee edited > made; rm -r removed folder; exit 1", Stdin: true})
-	for _, name := range []string{"edited", "removed", "made", "folder/new"} {
+	process := f.start(&box.Command{Script: "cat; echo inside | tee edited > made; rm -r removed directory; exit 1", Stdin: true})
+	for _, name := range []string{"edited", "removed", "made", "directory/new"} {
 		f.write(name, "host")
 	}
 	expect.NoError(t, process.Stdin().Close())
 	expect.Mentions(t, f.finish(process).stderr, `"/workspace/edited" was not copied`, `"/workspace/made"`, `"/workspace/removed"`, "also changed on the host")
-	f.prints("cat edited removed made folder/*", "hosthosthosthost")
+	f.prints("cat edited removed made directory/*", "hosthosthosthost")
 }
 
-func TestMountsKeepToThemselves(t *testing.T) {
+func TestMountsAreSyncedSeparately(t *testing.T) {
 	f, skill, fixed := newFixture(t), t.TempDir(), t.TempDir()
 	one := filepath.Join(t.TempDir(), "one")
 	expect.NoError(t, errors.Join(os.WriteFile(one, []byte("1"), 0o644), os.WriteFile(fixed+"/file", []byte("fixed"), 0o644), os.MkdirAll(f.path(".skills/s"), 0o755)))
@@ -130,9 +130,9 @@ func TestMountsKeepToThemselves(t *testing.T) {
 func TestLinksAreNeverFollowed(t *testing.T) {
 	f, outside := newFixture(t), t.TempDir()
 	f.write("swapped/file", "old")
-	expect.NoError(t, errors.Join(os.WriteFile(outside+"/file", []byte("secret"), 0o644), os.Symlink(outside+"/file", f.path("link")), os.Symlink(outside, f.path("folder"))))
-	f.prints("cat link folder/file 2>/dev/null; readlink folder", outside)
-	f.prints("rm link folder; mkdir folder; echo new | tee link > folder/file; chmod 6777 link", "")
+	expect.NoError(t, errors.Join(os.WriteFile(outside+"/file", []byte("secret"), 0o644), os.Symlink(outside+"/file", f.path("link")), os.Symlink(outside, f.path("directory"))))
+	f.prints("cat link directory/file 2>/dev/null; readlink directory", outside)
+	f.prints("rm link directory; mkdir directory; echo new | tee link > directory/file; chmod 6777 link", "")
 	process := f.start(&box.Command{Script: "cat; echo new | tee swapped/file > swapped/more", Stdin: true})
 	expect.NoError(t, errors.Join(os.Rename(f.path("swapped"), f.path("moved")), os.Symlink(outside, f.path("swapped")), process.Stdin().Close()))
 	expect.Mentions(t, f.finish(process).stderr, `"/workspace/swapped/more" was not copied`)
@@ -144,7 +144,7 @@ func TestLinksAreNeverFollowed(t *testing.T) {
 	expect.Equal(t, "the mode", info.Mode(), 0o755)
 }
 
-func TestWhatIsLeftOutIsNamedOnceAndKept(t *testing.T) {
+func TestSkippedFilesAreNamedOnceAndKept(t *testing.T) {
 	f := newFixture(t)
 	f.plan.Owner = box.User{UID: 54321, GID: 54321}
 	for _, name := range []string{"huge", "grows", "roots"} {
@@ -170,7 +170,7 @@ func TestLargeFilesAndArtifactsArrive(t *testing.T) {
 	expect.Equal(t, "the size that came back", len(f.read("part")), 5000000)
 }
 
-func TestSyncOutlastsFaults(t *testing.T) {
+func TestSyncSurvivesFaults(t *testing.T) {
 	f := newFixture(t)
 	f.box()
 	for i, fault := range []e2btest.Fault{
