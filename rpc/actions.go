@@ -22,14 +22,14 @@ var sessionActions = map[string]action{
 	"box_shutdown":                host(call.shutdown),
 
 	"box_status":                tenant(call.status),
-	"box_exec":                  accounted(call.exec, call.refuseExec),
-	"box_create_session":        accounted(call.createSession, call.refuseSession),
-	"box_get_session":           admitted(tenant(call.getSession)),
-	"box_get_sessions":          admitted(tenant(call.getSessions)),
-	"box_delete_session":        admitted(tenant(call.deleteSession)),
-	"box_start_managed_process": accounted(call.startProcess, call.refuseProcess),
-	"box_get_managed_process":   admitted(tenant(call.getProcess)),
-	"box_stop_managed_process":  admitted(tenant(call.stopProcess)),
+	"box_exec":                  audited(call.exec, call.refuseExec),
+	"box_create_session":        audited(call.createSession, call.refuseSession),
+	"box_get_session":           admitted(call.getSession),
+	"box_get_sessions":          admitted(call.getSessions),
+	"box_delete_session":        admitted(call.deleteSession),
+	"box_start_managed_process": audited(call.startProcess, call.refuseProcess),
+	"box_get_managed_process":   admitted(call.getProcess),
+	"box_stop_managed_process":  admitted(call.stopProcess),
 }
 
 type none struct{}

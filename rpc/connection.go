@@ -40,14 +40,24 @@ type call struct {
 
 func (c call) hasContext() bool { return c.context != wire.Context{} }
 
+// An access is what a request needs before its action runs.
+type access int
+
+const (
+	accessHost      access = iota // needs nothing
+	accessWorkspace               // needs the context of a workspace's current generation
+	accessGrant                   // in managed mode, also needs readiness and a grant
+)
+
 type action struct {
-	needsWorkspace bool
-	run            func(context.Context, call, []byte) (any, error)
+	access  access
+	run     func(context.Context, call, []byte) (any, error)
+	refused func(call, []byte, error) // records that access was denied; may be nil
 }
 
 // tenant and host make an action of a method, whose argument is decoded from the request's data.
 func tenant[In, Out any](method func(call, context.Context, *In) (Out, error)) action {
-	return action{true, func(ctx context.Context, c call, data []byte) (any, error) {
+	return action{access: accessWorkspace, run: func(ctx context.Context, c call, data []byte) (any, error) {
 		in := new(In)
 		if defaulted, ok := any(in).(interface{ setDefaults() }); ok {
 			defaulted.setDefaults()
@@ -60,7 +70,23 @@ func tenant[In, Out any](method func(call, context.Context, *In) (Out, error)) a
 }
 
 func host[In, Out any](method func(call, context.Context, *In) (Out, error)) action {
-	return action{false, tenant(method).run}
+	return action{access: accessHost, run: tenant(method).run}
+}
+
+// admitted is [tenant] for an action that needs a grant in managed mode.
+func admitted[In, Out any](method func(call, context.Context, *In) (Out, error)) action {
+	return action{access: accessGrant, run: tenant(method).run}
+}
+
+// audited is [admitted] for an action whose refusals are recorded.
+func audited[In, Out any](method func(call, context.Context, *In) (Out, error), refused func(call, *In, error)) action {
+	a := admitted(method)
+	a.refused = func(c call, data []byte, why error) {
+		in := new(In)
+		_ = loose.Decode(data, in) // the record gets the fields that can be decoded
+		refused(c, in, why)
+	}
+	return a
 }
 
 var actions = merge(sessionActions, grantActions, skillActions, fileActions, surveyActions)
@@ -78,7 +104,7 @@ func (s *connection) handle(ctx context.Context, r *wire.Request) (any, error) {
 	switch {
 	case !known:
 		return nil, box.ErrUnsupported.Errorf("the action %.80q is not supported by langbox", r.Action)
-	case r.Context == nil && a.needsWorkspace:
+	case r.Context == nil && a.access != accessHost:
 		return nil, box.ErrForbidden.Errorf("%s needs a workspace context", r.Action)
 	case r.Context != nil && string(r.Context.Instance) != s.trustedInstance():
 		return nil, box.ErrForbidden.Errorf("context: instance_uuid is not the trusted instance")
@@ -87,21 +113,28 @@ func (s *connection) handle(ctx context.Context, r *wire.Request) (any, error) {
 	if r.Context != nil {
 		c.context = *r.Context
 	}
-	if a.needsWorkspace {
-		if err := c.enter(ctx); err != nil {
-			return nil, err
+	if err := c.authorize(ctx, a.access); err != nil {
+		if a.refused != nil {
+			a.refused(c, r.Data, err)
 		}
+		return nil, err
 	}
 	return a.run(ctx, c, r.Data)
 }
 
-// enter passes the generation fence.
-func (c *call) enter(ctx context.Context) error {
-	scope, err := scopeOf(&c.context)
-	if err == nil {
-		c.workspace, err = c.principal.Enter(ctx, scope)
+// authorize is the only way through the generation fence. It sets c.workspace.
+func (c *call) authorize(ctx context.Context, needed access) error {
+	if needed == accessHost {
+		return nil
 	}
-	return err
+	scope, err := scopeOf(&c.context)
+	if err != nil {
+		return err
+	}
+	if c.workspace, err = c.principal.Enter(ctx, scope); err != nil || needed != accessGrant {
+		return err
+	}
+	return c.workspace.Admit(ctx)
 }
 
 func scopeOf(c *wire.Context) (runtime.Scope, error) {

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -18,10 +19,10 @@ import (
 )
 
 var fileActions = map[string]action{
-	"box_upload_file":          admitted(tenant(call.uploadFile)),
-	"box_download_file":        admitted(tenant(call.downloadFile)),
-	"box_cleanup_run_files":    admitted(tenant(call.cleanUpRun)),
-	"box_prepare_artifact":     admitted(tenant(call.prepareArtifact)),
+	"box_upload_file":          admitted(call.uploadFile),
+	"box_download_file":        admitted(call.downloadFile),
+	"box_cleanup_run_files":    admitted(call.cleanUpRun),
+	"box_prepare_artifact":     admitted(call.prepareArtifact),
 	"box_delete_file_transfer": host(call.deleteTransfer), // a stale generation may still tidy up
 }
 
@@ -128,8 +129,10 @@ func (c call) send(ctx context.Context, key string, content io.Reader, length in
 	buffer, amount := make([]byte, size), max(1, (length+size-1)/size)
 	for index := range amount {
 		data := buffer[:min(size, length-index*size)]
-		if _, err := io.ReadFull(content, data); err != nil {
-			return box.ErrInvalid.Errorf("the file shrank while it was being read: %w", err)
+		if _, err := io.ReadFull(content, data); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+			return box.ErrInvalid.Errorf("the file shrank while it was being read")
+		} else if err != nil {
+			return fmt.Errorf("read the file: %w", err)
 		}
 		patience, cancel := context.WithTimeout(ctx, chunkPatience)
 		err := c.peer.Call(patience, actionChunk, &c.context, outgoingChunk{key, length, data, index, amount, len(data)}, nil)

@@ -18,38 +18,6 @@ var grantActions = map[string]action{
 	"box_revoke_sandbox_admission_grant": host(call.revokeGrant),
 }
 
-// admitted makes an action one that, in managed mode, needs readiness and a live grant.
-func admitted(a action) action {
-	return action{true, func(ctx context.Context, c call, data []byte) (any, error) {
-		if err := c.workspace.Admit(ctx); err != nil {
-			return nil, err
-		}
-		return a.run(ctx, c, data)
-	}}
-}
-
-// accounted is [admitted] for an action whose refusals the operator is told of.
-// It passes the generation fence itself, so as to see those too.
-func accounted[In, Out any](method func(call, context.Context, *In) (Out, error), refused func(call, *In, error)) action {
-	run := tenant(method).run
-	return action{false, func(ctx context.Context, c call, data []byte) (any, error) {
-		if !c.hasContext() {
-			return nil, box.ErrForbidden.Errorf("the action needs a workspace context")
-		}
-		err := c.enter(ctx)
-		if err == nil {
-			err = c.workspace.Admit(ctx)
-		}
-		if err == nil {
-			return run(ctx, c, data)
-		}
-		in := new(In)
-		_ = loose.Decode(data, in) // it is refused in any case: what can be read of it goes on record
-		refused(c, in, err)
-		return nil, err
-	}}
-}
-
 type entitlement struct {
 	Instance  loose.String `json:"instance_uuid,omitempty"`
 	Workspace loose.String `json:"workspace_uuid"`

@@ -6,7 +6,9 @@ import (
 	"log/slog"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
+	"testing/iotest"
 
 	"langbox/internal/expect"
 	"langbox/internal/loose"
@@ -54,6 +56,20 @@ func TestEachRefusedCommandIsRecordedOnce(t *testing.T) {
 	var metrics strings.Builder
 	f.runtime.WriteMetrics(&metrics)
 	expect.Mentions(t, metrics.String(), `langbox_refusals_total{reason="forbidden"} 3`, `langbox_refusals_total{reason="not_ready"} 3`)
+}
+
+func TestAnIOErrorIsNotTheCallersFault(t *testing.T) {
+	c := call{connection: &connection{}}
+	defer c.uploads.dropAll()
+	expect.Equal(t, "a failed read", exception(c.send(t.Context(), "k", iotest.ErrReader(syscall.EIO), 2)), "BoxError")
+	expect.Equal(t, "a file that shrank", exception(c.send(t.Context(), "k", strings.NewReader("x"), 2)), "BoxValidationError")
+	for name, create := range map[string]func() (*os.File, error){
+		"no descriptors": func() (*os.File, error) { return nil, syscall.EMFILE },
+		"a failed write": func() (*os.File, error) { return os.Open(os.DevNull) },
+	} {
+		err := c.uploads.add(chunk{amount: 1, data: []byte("x")}, sizeLimit{bytes: 1}, create)
+		expect.Equal(t, name, []any{err != nil, exception(err)}, []any{true, "BoxError"})
+	}
 }
 
 func TestAnUploadsRefusalNamesTheLimitInForce(t *testing.T) {

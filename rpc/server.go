@@ -10,13 +10,11 @@ import (
 	"errors"
 	"io"
 	"log/slog"
-	"net"
 	"net/http"
 	"net/url"
 	"regexp"
 	"strings"
 	"sync/atomic"
-	"time"
 	"unicode"
 
 	"github.com/coder/websocket"
@@ -59,7 +57,6 @@ func (c Credentials) Validate() error {
 type Server struct {
 	runtime   *runtime.Runtime
 	principal *runtime.Principal
-	idleTTL   time.Duration
 	log       *slog.Logger
 	token     string
 	instance  atomic.Value // a string, which is empty until the instance is pinned
@@ -67,7 +64,7 @@ type Server struct {
 
 // NewServer returns the server of a principal of r.
 func NewServer(r *runtime.Runtime, principal *runtime.Principal, credentials Credentials) *Server {
-	s := &Server{runtime: r, principal: principal, idleTTL: r.IdleTTL, log: r.Log, token: credentials.Token}
+	s := &Server{runtime: r, principal: principal, log: r.Log, token: credentials.Token}
 	s.instance.Store(credentials.Instance)
 	return s
 }
@@ -79,11 +76,6 @@ func (s *Server) ServeStdio(ctx context.Context, in io.Reader, out io.Writer) er
 		return nil
 	}
 	return err
-}
-
-// ServeTCP serves control, relays and probes until ctx ends.
-func (s *Server) ServeTCP(ctx context.Context, listener net.Listener) error {
-	return Serve(ctx, listener, s.Handler(), s.log)
 }
 
 // Handler serves control, relays and probes.

@@ -58,7 +58,7 @@ func newFixture(t *testing.T, instance string) *fixture {
 	fromServer, out := io.Pipe()
 	t.Cleanup(func() { _, _ = toServer.Close(), out.Close() })
 	f.client = &wire.Peer{Transport: wire.Stdio(fromServer, toServer), Log: log}
-	go func() { _ = f.ServeTCP(t.Context(), listener) }()
+	go func() { _ = Serve(t.Context(), listener, f.Handler(), log) }()
 	go func() { _ = f.ServeStdio(t.Context(), in, out) }()
 	go func() { _ = f.client.Serve(context.Background()) }()
 	return f

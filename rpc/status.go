@@ -78,7 +78,7 @@ type statusReply struct {
 func (c call) status(ctx context.Context, _ *none) (statusReply, error) {
 	backend, err := c.backendInfo(ctx, nil)
 	out := statusReply{
-		Backend: backend, activityReply: c.activity(), ConnectorError: backend.Error, SessionTTLSec: int(c.idleTTL.Seconds()),
+		Backend: backend, activityReply: c.activity(), ConnectorError: backend.Error, SessionTTLSec: int(c.runtime.IdleTTL.Seconds()),
 		Limits: c.principal.Config().Limits.Caps, Capacity: capacityReply(c.workspace.Capacity()), HardQuota: newQuotaReply(c.principal.QuotaMethod()),
 	}
 	return out, err

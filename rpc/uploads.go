@@ -117,9 +117,7 @@ func (c call) fileChunk(ctx context.Context, in *chunkRequest) (none, error) {
 			// Only the action that names it will tell an attachment from an artifact.
 			limit = sizeLimit{artifacts.MaxArchiveBytes, "the fixed limit on an artifact's zip"}
 		}
-		if err = c.enter(ctx); err == nil {
-			err = c.workspace.Admit(ctx)
-		}
+		err = c.authorize(ctx, accessGrant)
 	}
 	if err != nil {
 		return none{}, err

@@ -64,7 +64,11 @@ func (r *Registry) handle(serve func(http.ResponseWriter, *http.Request, box.Use
 		from := request.Context().Value(http.LocalAddrContextKey).(caller)
 		if err := serve(w, request, from.user); err != nil {
 			r.runtime.CountRefusal(err)
-			http.Error(w, err.Error(), http.StatusBadRequest)
+			status := http.StatusBadRequest
+			if box.ClassOf(err) == "" {
+				status = http.StatusInternalServerError
+			}
+			http.Error(w, err.Error(), status)
 		}
 	})
 }

@@ -38,7 +38,8 @@ func (e *engine) addBackends() error {
 		scopes := &systemd.Manager{}
 		machine.Cgroups.Scopes, e.release = scopes, scopes.Close
 	}
-	e.Backends = append(e.Backends, containerd.New(machine, newStore(operator), string(operator.Containerd.Runtime)))
+	store := newStore(operator)
+	e.Backends = append(e.Backends, containerd.New(machine, store, string(operator.Containerd.Runtime)))
 	for _, name := range []string{jail.Nsjail, jail.Builtin} {
 		if forced := string(operator.Jail.Engine); forced == "" || forced == name {
 			e.Backends = append(e.Backends, jail.New(machine, name, operator.Jail.ReadOnlyPaths))
@@ -48,7 +49,7 @@ func (e *engine) addBackends() error {
 	e.keeper = &local.Keeper{Machine: machine}
 
 	e.Protected = []string{"/var/lib/containerd", "/var/lib/docker"}
-	if socket := newStore(operator).Socket(); filepath.IsAbs(socket) {
+	if socket := store.Socket(); filepath.IsAbs(socket) {
 		e.Protected = append(e.Protected, socket)
 	}
 	return nil

@@ -42,7 +42,10 @@ func (e *engine) openDoors(cmd *cli.Command, credentials *rpc.Credentials, stdio
 			return d, nil
 		}
 		// A mistake here must not take the unix socket's clients down with it.
-		if err := errors.Join(e.secure(d, credentials), e.checkActivatedTCP(credentials.Token)); err != nil {
+		if err = e.secure(d, credentials); err == nil {
+			err = e.checkActivatedTCP(credentials.Token)
+		}
+		if err != nil {
 			e.Log.Error("control over TCP is refused", "error", err)
 			d.shut = true
 		}

@@ -148,7 +148,10 @@ func (e *Environment) Install(ctx context.Context, binary string) error {
 // write never lets a starting Python see half a line.
 func (e *Environment) write(content []byte) error {
 	draft := e.File + ".new"
-	if err := errors.Join(os.WriteFile(draft, content, 0o644), os.Chmod(draft, 0o644)); err != nil {
+	if err := os.WriteFile(draft, content, 0o644); err != nil {
+		return err
+	}
+	if err := os.Chmod(draft, 0o644); err != nil {
 		return err
 	}
 	return os.Rename(draft, e.File)
