@@ -13,7 +13,9 @@ import (
 
 // New returns the Host backend with limits. Each session has an agent, as a jail
 // does: it keeps the session's scope alive, and ends the session if the daemon is killed.
-func New(machine *local.Machine) *Backend {
+func New(shared *local.Machine) *Backend {
+	machine := *shared
+	machine.HostNetwork = true // commands use the host's network, so no gateway is started
 	b := &Backend{start: func(ctx context.Context, plan *box.Plan, env []string) (box.Sandbox, error) {
 		attr := spawn.Attr{Args: []string{"langbox-agent", link.ModeAgent}}
 		if plan.Owner.UID != os.Geteuid() || plan.Owner.GID != os.Getegid() {
@@ -26,7 +28,7 @@ func New(machine *local.Machine) *Backend {
 	}
 	var trial local.Trial
 	b.probe = func(ctx context.Context) (box.Abilities, error) {
-		return trial.Run(ctx, machine, b.Create, &box.Command{Script: ":", Dir: "/"})
+		return trial.Run(ctx, &machine, b.Create, &box.Command{Script: ":", Dir: "/"})
 	}
 	return b
 }

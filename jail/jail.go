@@ -21,9 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
-	"langbox/internal/fds"
 	"langbox/internal/link"
-	"langbox/internal/mounts"
 	"langbox/internal/seccomp"
 	"langbox/internal/setup"
 	"langbox/internal/spawn"
@@ -44,6 +42,9 @@ type Backend struct {
 	extra   []string
 	trial   local.Trial
 
+	restrictor       restrictor
+	warnUnrestricted sync.Once
+
 	compile sync.Once
 	filter  []byte // for the built-in engine
 	kafel   string // for nsjail
@@ -52,7 +53,7 @@ type Backend struct {
 
 // New returns a backend whose jails also see the given host paths, read-only.
 func New(machine *local.Machine, engine string, readOnlyPaths []string) *Backend {
-	return &Backend{machine: machine, engine: engine, extra: readOnlyPaths}
+	return &Backend{machine: machine, engine: engine, extra: readOnlyPaths, restrictor: restrictor{agent: machine.Agent}}
 }
 
 // Family implements [box.Backend].
@@ -65,7 +66,10 @@ func (b *Backend) Engine() string { return b.engine }
 func (b *Backend) Traits() box.Traits { return box.Traits{Isolated: true, HostPrograms: true} }
 
 // Close implements [box.Backend].
-func (b *Backend) Close(context.Context) error { return nil }
+func (b *Backend) Close(context.Context) error {
+	b.restrictor.close()
+	return nil
+}
 
 // Probe implements [box.Backend].
 func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
@@ -94,8 +98,13 @@ func (b *Backend) nsjail() (string, error) {
 
 // Create implements [box.Backend].
 func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-	host, err := survey(b.extra, b.machine.State.Root)
+	host, err := scanHost(b.extra, append([]string{b.machine.State.Root}, plan.Hidden...))
 	if err != nil {
+		return nil, err
+	}
+	var sources sources
+	defer func() { sources.files.Close() }()
+	if err := b.openSources(&sources, host, plan); err != nil {
 		return nil, err
 	}
 	spec := oci.Jail(plan, b.machine.Facts(), host.Userland)
@@ -103,17 +112,10 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	if err != nil {
 		return nil, err
 	}
-	// A root daemon hands over finished mounts: in its namespace, the stage could not reach every folder that root can.
-	order.Detached = os.Geteuid() == 0 && canMount()
-	sources, err := openSources(host.operators, plan.Binds, order.Detached)
-	if err != nil {
-		return nil, err
-	}
-	defer sources.Close()
-	order.Sources = len(sources)
+	order.Sources, order.Detached = sources.indexes(spec.Mounts), canMount()
 	attr := spawn.Attr{
 		Args:       []string{"langbox-agent", link.ModeSetup},
-		Files:      sources,
+		Files:      sources.files,
 		Namespaces: b.cloneFlags(spec.Linux.Namespaces),
 		Ambient:    setup.Capabilities(),
 	}
@@ -150,12 +152,6 @@ func (b *Backend) order(plan *box.Plan, spec *specs.Spec, links map[string]strin
 	return order, err
 }
 
-// canMount is false for the root of an unprivileged container.
-var canMount = sync.OnceValue(func() bool {
-	fd, err := unix.OpenTree(unix.AT_FDCWD, "/dev/null", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	return err == nil && unix.Close(fd) == nil
-})
-
 // compileFilter runs once: every spec has the same filter.
 func (b *Backend) compileFilter(spec *specs.LinuxSeccomp) error {
 	policy, err := seccomp.Parse(spec)
@@ -171,36 +167,6 @@ func (b *Backend) compileFilter(spec *specs.LinuxSeccomp) error {
 		b.filter, err = binary.Append(nil, binary.NativeEndian, program)
 	}
 	return err
-}
-
-// openSources returns those of the spec's last mounts: the operator's paths, and then the binds.
-func openSources(paths []string, binds []box.Bind, detached bool) (sources fds.List, err error) {
-	var files []*os.File
-	for _, path := range paths {
-		file, err := os.OpenFile(path, unix.O_PATH, 0)
-		if err != nil {
-			return nil, err
-		}
-		defer file.Close()
-		files = append(files, file)
-	}
-	for _, bind := range binds {
-		files = append(files, bind.Source)
-	}
-	for _, file := range files {
-		var fd int
-		if detached {
-			fd, err = mounts.Clone(int(file.Fd()))
-		} else {
-			fd, err = unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
-		}
-		if err != nil {
-			sources.Close()
-			return nil, &os.PathError{Op: "bind", Path: file.Name(), Err: err}
-		}
-		sources = append(sources, fd)
-	}
-	return sources, nil
 }
 
 // cloneFlags gives the namespaces that the set-up stage starts in. nsjail makes the others itself.

@@ -3,61 +3,83 @@
 package jail
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/moby/sys/mountinfo"
 
 	"langbox/box"
 	"langbox/internal/inside"
 	"langbox/oci"
 )
 
-// systemDirs hold the host's programs. Most are links into /usr nowadays.
+// systemDirs hold the host's programs. On current systems, most are links into /usr.
 var systemDirs = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"}
 
-// etcAllowed is what programs need of /etc, and holds no secret. A jail may be
-// the host's root, so file modes would protect nothing.
+// etcAllowed lists the entries of /etc that programs need and that hold no secret.
 var etcAllowed = []string{
 	"alternatives", "ld.so.cache", "ld-musl-*", "os-release", "localtime", "timezone",
 	"mime.types", "protocols", "services", "terminfo", "fonts", "ImageMagick-*", "matplotlibrc",
 	"python3.*", "perl", "java*", "R", "texmf", "libreoffice", "ca-certificates", "crypto-policies",
 }
 
-// trustStores are named one by one, since private keys lie beside them.
+// trustStores are listed one by one, because private keys are stored beside them.
 var trustStores = []string{
 	"/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/openssl.cnf", "/etc/ssl/ca-bundle.pem", "/var/lib/ca-certificates",
 	"/etc/pki/ca-trust", "/etc/pki/tls/cert.pem", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/pki/tls/openssl.cnf",
 }
 
-// A userland is what the host has to offer a jail at this moment.
+// programDir matches the standard directories of programs and libraries, under /usr or under any other prefix.
+// They stay visible even if a client works in one, because a jail could run nothing without them.
+var programDir = regexp.MustCompile(`^(/usr(/local)?)?(/(s?bin|libexec|share|include|` +
+	`lib(32|64|x32)?(/(\w+-linux-\w+|node_modules|python[\d.]*(/(site|dist)-packages)?))?))?$`)
+
+// A userland is the part of the host that one jail sees.
 type userland struct {
 	oci.Userland
-	operators []string // the last of Shared
-	links     map[string]string
+	extra        []string // the paths in Shared that come from jail.read_only_paths
+	unrestricted []string // the paths in extra that keep their owner's permissions
+	links        map[string]string
+	private      []string          // resolved directories to hide, parents first
+	mounts       []*mountinfo.Info // the host's; read when first needed
 }
 
-func survey(extra []string, stateDir string) (*userland, error) {
-	u := &userland{links: map[string]string{"/etc/mtab": "/proc/mounts"}}
+// scanHost lists what a jail shares with the host, and which of the private directories lie inside that.
+func scanHost(extra, private []string) (*userland, error) {
+	u := &userland{links: map[string]string{"/etc/mtab": "/proc/mounts"}, private: slices.Sorted(slices.Values(private))}
+	system, err := etcPaths()
+	if err != nil {
+		return nil, err
+	}
 	for _, dir := range systemDirs {
 		if target, err := os.Readlink(dir); err == nil {
 			u.links[dir] = target
 		} else {
-			u.shareIfThere(dir)
+			system = append(system, dir)
 		}
 	}
-	if err := u.shareEtc(); err != nil {
-		return nil, err
+	for _, path := range system {
+		if !slices.ContainsFunc(extra, func(parent string) bool { return parent != path && box.Within(path, parent) }) && u.shareIfPublic(path) {
+			if err := u.hideBelow(path); err != nil {
+				return nil, err
+			}
+		}
+	}
+	for _, path := range slices.Sorted(slices.Values(extra)) {
+		if err := u.shareExtra(path); err != nil {
+			return nil, fmt.Errorf("jail.read_only_paths: %w", err)
+		}
 	}
 	for _, path := range extra {
-		if err := u.shareExtra(path); err != nil {
-			return nil, err
-		}
-	}
-	for _, shared := range u.Shared {
-		if box.Within(stateDir, shared) {
-			u.Hidden = []string{stateDir}
+		if bin := filepath.Join(path, "bin"); exists(bin) {
+			u.Path = append(u.Path, bin)
+		} else if exists(path + "/") {
+			u.Path = append(u.Path, path)
 		}
 	}
 	for _, dir := range append(slices.Clone(u.Path), "/usr/local/bin", "/usr/bin") {
@@ -74,53 +96,87 @@ func exists(path string) bool {
 	return err == nil
 }
 
-func (u *userland) shareIfThere(path string) {
-	if exists(path) {
-		u.Shared = append(u.Shared, path)
-	}
-}
-
-func (u *userland) shareEtc() error {
+func etcPaths() ([]string, error) {
 	etc, err := os.Open("/etc")
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer etc.Close()
+	paths := slices.Clone(trustStores)
 	names, err := etc.Readdirnames(0)
 	for _, name := range names {
 		if slices.ContainsFunc(etcAllowed, func(pattern string) bool {
 			prefix, open := strings.CutSuffix(pattern, "*")
 			return name == pattern || open && strings.HasPrefix(name, prefix)
 		}) {
-			u.shareIfThere("/etc/" + name)
+			paths = append(paths, "/etc/"+name)
 		}
 	}
-	for _, path := range trustStores {
-		u.shareIfThere(path)
-	}
-	return err
+	return paths, err
 }
 
-// shareExtra adds a path of the operator's. A folder's bin, or else the folder itself, goes on PATH.
-func (u *userland) shareExtra(path string) error {
+// shareIfPublic shares a directory, or a regular file that every user can read. It reports whether it shared a directory.
+func (u *userland) shareIfPublic(path string) (isDir bool) {
 	info, err := os.Stat(path)
+	if err == nil && (info.IsDir() || info.Mode().IsRegular() && info.Mode()&0o004 != 0) {
+		u.Shared = append(u.Shared, path)
+	}
+	return err == nil && info.IsDir()
+}
+
+// visible reports whether the nearest mount above path is shared, and not hidden.
+func (u *userland) visible(path string) bool {
+	nearest := func(dirs []string) (length int) {
+		for _, dir := range dirs {
+			if box.Within(path, dir) {
+				length = max(length, len(dir))
+			}
+		}
+		return length
+	}
+	return max(nearest(systemDirs), nearest(u.Shared)) > nearest(u.Hidden)
+}
+
+// hideBelow hides the private directories inside a shared path, which may be a link.
+func (u *userland) hideBelow(shared string) error {
+	resolved, err := filepath.EvalSymlinks(shared)
 	if err != nil {
-		return fmt.Errorf("jail.read_only_paths: %w", err)
+		return err
 	}
-	visible := slices.ContainsFunc(slices.Concat(systemDirs, u.Shared), func(shared string) bool { return box.Within(path, shared) })
-	if !visible {
-		u.Shared, u.operators = append(u.Shared, path), append(u.operators, path)
-	}
-	if bin := filepath.Join(path, "bin"); exists(bin) {
-		u.Path = append(u.Path, bin)
-	} else if info.IsDir() {
-		u.Path = append(u.Path, path)
+	for _, dir := range u.private {
+		below := strings.TrimPrefix(dir, resolved)
+		path := shared + below
+		if box.Within(dir, resolved) && !programDir.MatchString(below) && !programDir.MatchString(path) && u.visible(path) && exists(dir+"/") {
+			u.Hidden = append(u.Hidden, path)
+		}
 	}
 	return nil
 }
 
-// etcFiles are written for the jail instead of taken from the host. There is no
-// /etc/profile: a login shell keeps the PATH that it is given, and starts faster.
+// shareExtra makes a path from jail.read_only_paths visible, also inside a hidden directory.
+func (u *userland) shareExtra(path string) error {
+	parent, parentErr := filepath.EvalSymlinks(filepath.Dir(path))
+	resolved, err := filepath.EvalSymlinks(path)
+	if err := cmp.Or(err, parentErr); err != nil {
+		return err
+	}
+	// The jail follows the links that it can see. The mount goes where the first invisible name is.
+	for _, name := range []string{path, filepath.Join(parent, filepath.Base(path)), resolved} {
+		if u.visible(name) {
+			continue
+		}
+		u.Hidden = slices.DeleteFunc(u.Hidden, func(dir string) bool { return dir == name })
+		u.Shared, u.extra = append(u.Shared, name), append(u.extra, name)
+		if !slices.ContainsFunc(append([]string{"/etc"}, systemDirs...), func(dir string) bool { return box.Within(resolved, dir) }) {
+			u.unrestricted = append(u.unrestricted, name)
+		}
+		return u.hideBelow(name)
+	}
+	return nil
+}
+
+// etcFiles returns the files that a jail gets in place of the host's. There is no
+// /etc/profile, so a login shell keeps its PATH and starts faster.
 func etcFiles(resolver string) map[string]string {
 	return map[string]string{
 		"/etc/passwd": fmt.Sprintf("root:x:0:0:root:/root:/bin/sh\n%[1]s:x:%[2]d:%[2]d:%[1]s:%[3]s:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n",

@@ -4,6 +4,7 @@ package oci
 
 import (
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -21,9 +22,21 @@ const (
 
 // Userland is the part of the host that a jail sees, always read-only.
 type Userland struct {
-	Shared []string // files and folders, each at its own path
-	Hidden []string // within those
+	Shared []string // files and directories, each mounted at its own path
+	Hidden []string // directories inside Shared that appear empty, except for the Shared paths inside them
 	Path   []string // to go first on PATH
+}
+
+// mounts returns parents before children.
+func (u Userland) mounts() (mounts []specs.Mount) {
+	for _, path := range u.Shared {
+		mounts = append(mounts, specs.Mount{Type: "bind", Source: path, Destination: path, Options: append(BindOptions(true), inside.NoFail)})
+	}
+	for _, path := range u.Hidden {
+		mounts = append(mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: path, Options: []string{"ro", "mode=755", inside.NoFail}})
+	}
+	slices.SortStableFunc(mounts, func(a, b specs.Mount) int { return strings.Compare(a.Destination, b.Destination) })
+	return mounts
 }
 
 // Jail describes a sandbox over the host's own programs.
@@ -35,10 +48,7 @@ func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
 		// All are parts of the root's tmpfs, so that any one of them can use the room.
 		own = append(scratchMounts(inside.BundleRoot), bind(inside.BundleRoot+JailHome, JailHome, false))
 	}
-	for _, path := range userland.Shared {
-		own = append(own, bind(path, path, true))
-	}
-	spec := base(plan, machine, own)
+	spec := base(plan, machine, append(own, userland.mounts()...))
 	switch {
 	case inMemory:
 		spec.Annotations = map[string]string{inside.RootOptions: strings.Join(TmpfsSize(plan.Scratch.MB), ",")}
@@ -53,6 +63,5 @@ func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
 	}
 	spec.Linux.UIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.UID), Size: 1}}
 	spec.Linux.GIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.GID), Size: 1}}
-	spec.Linux.MaskedPaths = append(spec.Linux.MaskedPaths, userland.Hidden...)
 	return spec
 }

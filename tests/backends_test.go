@@ -35,8 +35,7 @@ import (
 	"langbox/systemd"
 )
 
-// newBackend returns a backend in this process, where the race detector sees it.
-func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
+func newMachine(tb testing.TB) *local.Machine {
 	state, err := statedir.Open(scratch(tb))
 	expect.NoError(tb, err)
 	machine := &local.Machine{
@@ -48,6 +47,13 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 		machine.Cgroups.Scopes = scopes
 		tb.Cleanup(scopes.Close)
 	}
+	tb.Cleanup(func() { expect.NoError(tb, state.Close(cgroups.Reclaim)) })
+	return machine
+}
+
+// newBackend returns a backend in this process, where the race detector sees it.
+func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
+	machine := newMachine(tb)
 	var backend box.Backend
 	switch engine {
 	case "host":
@@ -60,11 +66,8 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 	default:
 		backend = jail.New(machine, engine, nil)
 	}
-	tb.Cleanup(func() {
-		expect.NoError(tb, backend.Close(context.Background()))
-		expect.NoError(tb, state.Close(cgroups.Reclaim))
-	})
-	return backend, state
+	tb.Cleanup(func() { expect.NoError(tb, backend.Close(context.Background())) })
+	return backend, machine.State
 }
 
 // newSandbox gives plan its id and folder, and creates it.

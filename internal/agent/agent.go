@@ -40,6 +40,9 @@ func Run(flags []string) error {
 		}
 		netns.Reserve(link.HostPorts(flags))
 	}
+	if err := closeLog(); err != nil {
+		return fmt.Errorf("close the log: %w", err)
+	}
 	family := newFamily()
 	defer family.killAll()
 	var linger time.Duration
@@ -52,6 +55,17 @@ func Run(flags []string) error {
 		family.endCommands()
 	}
 	return nil
+}
+
+// closeLog replaces standard output and error with /dev/null before the first command runs.
+// The log is a file on the host, outside every quota, so no process in a running sandbox may hold it.
+func closeLog() error {
+	null, err := unix.Open(os.DevNull, unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(null)
+	return errors.Join(unix.Dup3(null, unix.Stdout, 0), unix.Dup3(null, unix.Stderr, 0))
 }
 
 func isInit() bool { return os.Getpid() == 1 }

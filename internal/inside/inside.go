@@ -13,10 +13,11 @@ const (
 	BinDir = box.PrivatePath + "/bin" // last on PATH; has `python` where there is only `python3`
 )
 
-// How an OCI spec speaks of the root.
+// Extensions to the OCI spec of a jail.
 const (
 	BundleRoot  = "rootfs"               // a mount's source below this is a folder of the root itself
 	RootOptions = "langbox.root.options" // the annotation with the options of a jail's tmpfs
+	NoFail      = "nofail"               // a mount option: skip the mount if the sandbox's user may not reach the mount point
 )
 
 // Names.

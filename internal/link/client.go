@@ -61,23 +61,21 @@ type Child struct {
 	exited  *Exited // set before done is closed, unless the link was lost
 }
 
-// Dial connects to the agent that listens, or is about to, on the socket at path.
-func Dial(ctx context.Context, path string) (*Client, error) {
+// Dial connects to the agent that listens on the socket at path.
+// It refuses an agent whose greeting has descriptors that want does not allow.
+func Dial(ctx context.Context, path string, want Greeting) (*Client, error) {
 	socket, err := dial(path)
 	if err != nil {
 		return nil, err
 	}
 	c := &Client{conn: NewConn(socket, MaxFromAgent), lost: make(chan struct{}), running: map[uint64]*Child{}}
 	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
-	err = c.greet()
+	err = c.greet(want)
 	if !stop() {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
-		c.Egress.Close()
-		for _, process := range c.Inherited {
-			process.Files.Close()
-		}
+		c.closeFiles()
 		_ = socket.Close()
 		return nil, err
 	}
@@ -85,7 +83,14 @@ func Dial(ctx context.Context, path string) (*Client, error) {
 	return c, nil
 }
 
-func (c *Client) greet() error {
+func (c *Client) closeFiles() {
+	c.Egress.Close()
+	for _, process := range c.Inherited {
+		process.Files.Close()
+	}
+}
+
+func (c *Client) greet(want Greeting) error {
 	for range maxKept + 1 {
 		m, err := c.conn.Receive()
 		if err != nil {
@@ -93,6 +98,9 @@ func (c *Client) greet() error {
 		}
 		if m.Kept != nil {
 			c.Inherited = append(c.Inherited, Inherited{c.track(m.ID), m.Kept.Tag, m.Files})
+			if err := want.checkKept(m.Files); err != nil {
+				return err
+			}
 			if m.Kept.Exited != nil {
 				c.finish(m.ID, m.Kept.Exited)
 			}
@@ -103,7 +111,7 @@ func (c *Client) greet() error {
 			break
 		}
 		c.lastID = m.Hello.LastID
-		return nil
+		return want.checkEgress(m.Files)
 	}
 	return fmt.Errorf("the agent does not speak version %d of the link", Version)
 }

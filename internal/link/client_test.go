@@ -26,7 +26,7 @@ func meet(t *testing.T, version int, play func(agent *Conn, raw *net.UnixConn)) 
 			_, _ = agent.Receive()
 		}
 	}()
-	return Dial(t.Context(), path)
+	return Dial(t.Context(), path, Greeting{})
 }
 
 func TestAnotherVersionIsRefused(t *testing.T) {

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"langbox/internal/expect"
 )
 
@@ -35,7 +37,7 @@ func FuzzAgent(f *testing.F) {
 				_, _ = io.Copy(io.Discard, socket)
 			}
 		}()
-		client, err := Dial(t.Context(), path)
+		client, err := Dial(t.Context(), path, Greeting{Kept: unix.S_IFIFO})
 		if err != nil {
 			return
 		}

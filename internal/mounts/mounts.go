@@ -61,6 +61,7 @@ var attributes = map[string]uint64{
 	"rw":         0,
 	"rbind":      0,
 	"rprivate":   0,
+	"nofail":     0,
 }
 
 // ParseOptions splits OCI mount options into mount attributes and those for the file system.

@@ -38,9 +38,9 @@ type Order struct {
 	Files  map[string]string // to write in the root
 	Links  map[string]string // to make there
 
-	// Sources counts the mounts, last in Spec, whose source comes as a descriptor:
-	// a detached tree if Detached, else the file that its path must still lead to.
-	Sources  int
+	// Sources has an index into Spec.Mounts for each source that comes as a descriptor. If Detached,
+	// each descriptor is a detached mount. Otherwise it is the file that the source's path must still name.
+	Sources  []int
 	Detached bool
 
 	Nsjail       string // if set, the program that takes over from the finished tree

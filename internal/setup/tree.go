@@ -55,7 +55,7 @@ func openTree(order *Order) (*tree, error) {
 		}
 	}
 	for i, m := range spec.Mounts {
-		switch given := i - (len(spec.Mounts) - order.Sources); {
+		switch given := slices.Index(order.Sources, i); {
 		case given >= 0:
 			t.sources[i], err = cloneGiven(firstSourceFD+given, m.Source, order.Detached)
 		case m.Type == "bind" && path.IsAbs(m.Source):
@@ -129,8 +129,14 @@ func (t *tree) build(order *Order) error {
 		case m.Destination == "/dev":
 			err = t.mountDev(i, m)
 			readOnlyAtLast = append(readOnlyAtLast, t.sources[i])
+		case m.Type == "tmpfs" && slices.Contains(m.Options, "ro"):
+			err = t.mount(i, m, unix.MOUNT_ATTR_RDONLY)
+			readOnlyAtLast = append(readOnlyAtLast, t.sources[i])
 		default:
 			err = t.mount(i, m, 0)
+		}
+		if errors.Is(err, unix.EACCES) && slices.Contains(m.Options, inside.NoFail) {
+			continue
 		}
 		if err != nil {
 			return fmt.Errorf("mount %q: %w", m.Destination, err)

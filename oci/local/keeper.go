@@ -79,7 +79,7 @@ func (k *Keeper) Inherit(ctx context.Context, take func(name string, conn net.Co
 			if _, err := os.Lstat(filepath.Join(dir, keeperMark)); err != nil {
 				continue
 			}
-			if agent, err := link.Dial(ctx, filepath.Join(dir, socketName)); err == nil {
+			if agent, err := link.Dial(ctx, filepath.Join(dir, socketName), link.Greeting{Kept: syscall.S_IFSOCK}); err == nil {
 				passOn(agent, take)
 				agent.Close()
 			}

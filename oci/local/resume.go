@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"path/filepath"
+	"syscall"
 	"time"
 
 	"langbox/box"
@@ -34,7 +35,7 @@ func (m *Machine) Resume(ctx context.Context, plan *box.Plan, managed map[string
 	if err := errors.Join(err, statedir.ReadJSON(filepath.Join(plan.Dir, envName), &env)); err != nil {
 		return nil, nil, err
 	}
-	s, err := m.connect(ctx, plan, tree, env, func(ctx context.Context) error {
+	s, err := m.connect(ctx, plan, tree, env, syscall.S_IFIFO, func(ctx context.Context) error {
 		defer after(ctx)
 		return tree.Destroy(ctx)
 	})

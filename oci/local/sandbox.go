@@ -44,22 +44,24 @@ func (m *Machine) Connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 			return nil, err
 		}
 	}
-	s, err := m.connect(ctx, plan, tree, env, teardown)
+	s, err := m.connect(ctx, plan, tree, env, 0, teardown)
 	if err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
-func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tree, env []string, teardown func(context.Context) error) (*sandbox, error) {
+// connect accepts descriptors of the file type kept from the agent. See [link.Greeting].
+func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tree, env []string, kept uint32, teardown func(context.Context) error) (*sandbox, error) {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	agent, err := link.Dial(ctx, filepath.Join(plan.Dir, socketName))
+	want := link.Greeting{Egress: m.Facts().HasEgress(plan), Kept: kept}
+	agent, err := link.Dial(ctx, filepath.Join(plan.Dir, socketName), want)
 	if err != nil {
 		return nil, fmt.Errorf("reach the agent: %w", err)
 	}
 	s := &sandbox{dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown}
-	if len(agent.Egress) > 0 {
+	if want.Egress {
 		s.gateway, err = egress.Serve(m.Egress, agent.Egress, m.Log.With("session", plan.Label))
 	}
 	if err == nil && plan.Patience > 0 {

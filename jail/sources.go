@@ -1,0 +1,120 @@
+//go:build linux
+
+package jail
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/moby/sys/mountinfo"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/fds"
+	"langbox/internal/mounts"
+)
+
+// canMount is false for an ordinary user, and for root in an unprivileged container.
+var canMount = sync.OnceValue(func() bool {
+	fd, err := unix.OpenTree(unix.AT_FDCWD, "/dev/null", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	return err == nil && unix.Close(fd) == nil && os.Geteuid() == 0
+})
+
+// sources are the mount sources that the daemon opens for the setup stage. If the daemon can mount,
+// they are detached mounts, because the stage cannot reach every directory that root can.
+type sources struct {
+	paths []string // of the userland; the plan's binds follow them in files
+	files fds.List
+}
+
+// openSources also adds to u the mounts that an overlay leaves out. The caller closes the files, even after an error.
+func (b *Backend) openSources(s *sources, u *userland, plan *box.Plan) error {
+	asRoot := plan.Owner.UID == 0 || plan.Owner.GID == 0
+	for i := 0; i < len(u.Shared); i++ { // the list may grow
+		path := u.Shared[i]
+		restrict := asRoot && !slices.Contains(u.unrestricted, path)
+		if !restrict && !slices.Contains(u.extra, path) {
+			continue
+		}
+		file, err := os.OpenFile(path, unix.O_PATH, 0)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		s.paths = append(s.paths, path)
+		if info, _ := file.Stat(); restrict && (info == nil || info.IsDir()) {
+			if err = b.addRestricted(s, u, file, plan); err == nil {
+				continue
+			} else if !unsupported(err) {
+				return err
+			}
+			b.warnUnrestricted.Do(func() {
+				b.machine.Log.Warn("jails of root can read root-only files and connect to unix sockets in the host's program directories: "+
+					"run LangBot as an ordinary user, or give langbox CAP_SYS_ADMIN", "error", err)
+			})
+		}
+		if err := s.add(file); err != nil {
+			return err
+		}
+	}
+	for _, bind := range plan.Binds {
+		if err := s.add(bind.Source); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (b *Backend) addRestricted(s *sources, u *userland, dir *os.File, plan *box.Plan) error {
+	fd, recursive, err := b.restrictor.restrict(dir, filepath.Join(plan.Dir, "empty"))
+	if err != nil {
+		return &os.PathError{Op: "restrict", Path: dir.Name(), Err: err}
+	}
+	if s.files = append(s.files, fd); recursive {
+		return nil
+	}
+	resolved, err := filepath.EvalSymlinks(dir.Name())
+	if err == nil && u.mounts == nil {
+		u.mounts, err = mountinfo.GetMounts(nil)
+	}
+	if err != nil {
+		return errors.New(err.Error()) // never a reason to mount dir unrestricted
+	}
+	for _, m := range u.mounts {
+		path := dir.Name() + strings.TrimPrefix(m.Mountpoint, resolved)
+		if box.Within(m.Mountpoint, resolved) && u.visible(path) && !slices.Contains(u.Shared, path) {
+			u.shareIfPublic(path)
+		}
+	}
+	return nil
+}
+
+func (s *sources) add(file *os.File) (err error) {
+	var fd int
+	if canMount() {
+		fd, err = mounts.Clone(int(file.Fd()))
+	} else {
+		fd, err = unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	}
+	if err != nil {
+		return &os.PathError{Op: "bind", Path: file.Name(), Err: err}
+	}
+	s.files = append(s.files, fd)
+	return nil
+}
+
+// indexes returns the index of each file's mount in a spec's mounts, which end with the plan's binds.
+func (s *sources) indexes(all []specs.Mount) (indexes []int) {
+	for _, path := range s.paths {
+		indexes = append(indexes, slices.IndexFunc(all, func(m specs.Mount) bool { return m.Source == path && m.Destination == path }))
+	}
+	for len(indexes) < len(s.files) {
+		indexes = append(indexes, len(all)-len(s.files)+len(indexes))
+	}
+	return indexes
+}

@@ -1,0 +1,139 @@
+//go:build linux
+
+package tests
+
+import (
+	"context"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/expect"
+	"langbox/jail"
+	"langbox/oci/local"
+)
+
+// mountOver mounts over a directory of the machine until the test ends. The suite has its own mount namespace.
+func mountOver(t *testing.T, dir string, args ...string) {
+	shell(t, `mount "$@"`, append(args, dir)...)
+	t.Cleanup(func() { expect.NoError(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+}
+
+// overlayOver makes dir an overlay, as in a container. What the test writes there does not reach the machine.
+func overlayOver(t *testing.T, dir string) {
+	layers := scratch(t)
+	shell(t, `cd "$1"; mkdir -m 755 upper work`, layers)
+	mountOver(t, dir, "-t", "overlay", "-o", "lowerdir="+dir+",upperdir="+layers+"/upper,workdir="+layers+"/work", "overlay")
+}
+
+// runInJail runs a script in a new jail of root, and returns its standard output and error.
+func runInJail(t *testing.T, engine string, readOnlyPaths, hidden []string, script string) string {
+	t.Helper()
+	if engine == jail.Nsjail {
+		needNsjail(t)
+	}
+	machine := newMachine(t)
+	backend := jail.New(machine, engine, readOnlyPaths)
+	defer backend.Close(context.Background())
+	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true, Hidden: hidden}
+	var err error
+	plan.ID, plan.Dir, err = machine.State.NewSandbox()
+	expect.NoError(t, err)
+	sandbox, err := backend.Create(t.Context(), plan)
+	expect.NoError(t, err)
+	defer func() { expect.NoError(t, sandbox.Close(context.Background())) }()
+	process, err := sandbox.Start(t.Context(), &box.Command{Script: "exec 2>&1\n" + script, Dir: "/tmp"})
+	expect.NoError(t, err)
+	defer process.Release()
+	output, err := io.ReadAll(process.Stdout())
+	expect.NoError(t, err)
+	<-process.Done()
+	return strings.Join(strings.Fields(string(output)), " ")
+}
+
+func TestAJailOfRootCannotUseRootsFilesOrSockets(t *testing.T) {
+	for _, engine := range []string{jail.Builtin, jail.Nsjail} {
+		for _, filesystem := range []string{"native", "overlay"} {
+			t.Run(engine+"/"+filesystem, func(t *testing.T) {
+				if filesystem == "overlay" {
+					overlayOver(t, "/usr")
+					overlayOver(t, "/etc")
+				} else {
+					mountOver(t, "/usr/share/doc", "--bind", scratch(t))
+					mountOver(t, "/etc/ssl/certs", "--bind", scratch(t))
+				}
+				// Containers have mounts below /usr too. The last two are where the jail cannot go.
+				shell(t, `cd /usr/share/doc; mkdir -m 755 volume; mkdir -m 700 closed closed/volume closed/bot; touch mounted`)
+				mountOver(t, "/usr/share/doc/volume", "--bind", scratch(t))
+				file := filepath.Join(scratch(t), "file")
+				writeFile(t, file, "mounted")
+				mountOver(t, "/usr/share/doc/mounted", "--bind", file)
+				mountOver(t, "/usr/share/doc/closed/volume", "--bind", scratch(t))
+
+				dirs := []string{"/usr/share/doc", "/usr/share/doc/volume", "/etc/ssl/certs"}
+				for _, dir := range dirs {
+					shell(t, `cd "$1"; mkdir -m 700 private; for f in public owner group private/file; do echo $f > $f; done
+						chmod 644 public private/file; chmod 600 owner; chmod 640 group`, dir)
+					listener, err := net.Listen("unix", dir+"/socket")
+					expect.NoError(t, err)
+					defer listener.Close()
+					expect.NoError(t, os.Chmod(dir+"/socket", 0o777))
+				}
+				got := runInJail(t, engine, nil, []string{"/usr/share/doc/closed/bot"}, `for dir in `+strings.Join(dirs, " ")+`; do
+					cd $dir; cat public owner group private/file 2>/dev/null; ls private 2>/dev/null
+					python3 -c "import socket; print(socket.socket(socket.AF_UNIX).connect_ex('socket') in (13, 111))"
+				done; cat /usr/share/doc/mounted`)
+				expect.Equal(t, "what the jail reads, and whether connect is refused", got, strings.Repeat("public True ", len(dirs))+"mounted")
+			})
+		}
+	}
+}
+
+func TestAJailDoesNotSeeItsClientsDirectories(t *testing.T) {
+	mountOver(t, "/usr/local", "--bind", scratch(t))
+	outside := scratch(t)
+	shell(t, `cd /usr/local; umask 022; mkdir -p bin bot/data/box bot/tools/bin bot/tools/skills "$1/real/bin" "$1/real/data"
+		for dir in bot bot/data bot/data/box bot/tools/skills "$1/real/data"; do echo secret > "$dir/secret"; done
+		for tool in bin/a bot/tools/bin/b "$1/real/bin/c"; do echo "echo ${tool##*/}" > "$tool"; chmod 755 "$tool"; done
+		ln -s real "$1/link"; ln -s bot/tools tools`, outside)
+	bot := []string{"/usr/local/bot/data/box", "/usr/local/bot", "/usr/local/bot/data", "/usr/local/bot/tools/skills", "/usr/local/absent"}
+	for name, c := range map[string]struct {
+		readOnlyPaths, hidden []string
+		script, want          string
+	}{
+		"under /usr":             {nil, bot, "a; ls -A /usr/local/bot; touch /usr/local/bot/x 2>/dev/null || echo read-only", "a read-only"},
+		"among the programs":     {nil, []string{"/", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/usr/local/bin", "/usr/local/bot/data"}, "a; python3 -c 'print(1)'; ls -A /usr/local/bot/data", "a 1"},
+		"around a shared path":   {[]string{"/usr/local/bot/tools"}, bot, "b; ls /usr/local/bot; find /usr/local -name secret", "b tools"},
+		"around a link's target": {[]string{"/usr/local/tools"}, bot, "b; find /usr/local -name secret", "b"},
+		"behind a shared link":   {[]string{outside + "/link"}, []string{outside + "/real", outside + "/real/bin", outside + "/real/data"}, "c; ls -A " + outside + "/link/data", "c"},
+	} {
+		for _, engine := range []string{jail.Builtin, jail.Nsjail} {
+			t.Run(name+"/"+engine, func(t *testing.T) {
+				expect.Equal(t, "the output", runInJail(t, engine, c.readOnlyPaths, c.hidden, c.script), c.want)
+			})
+		}
+	}
+}
+
+func TestNoProcessInASandboxHoldsTheAgentsLog(t *testing.T) {
+	forEach(t, engines, func(t *testing.T, s setting) {
+		plan := &box.Plan{Owner: box.CurrentUser(), Image: box.DefaultImage, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+		newSandbox(t, s.engine, plan)
+		agents := 0
+		for _, cgroup := range cgroupsOf(t, plan.ID) {
+			for pid := range strings.FieldsSeq(shell(t, `find "$1" -name cgroup.procs -exec cat {} +`, cgroup)) {
+				if name, _ := os.ReadFile("/proc/" + pid + "/comm"); strings.Contains(string(name), "agent") {
+					agents++
+					expect.Equal(t, "the agent's output", shell(t, `stat -L -c %t,%T /proc/$1/fd/1 /proc/$1/fd/2; ls -l /proc/$1/fd | grep -F "$2" || true`, pid, local.LogName), "1,3\n1,3")
+				}
+			}
+		}
+		expect.Equal(t, "an agent was found", agents > 0, true)
+	})
+}
