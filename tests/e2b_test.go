@@ -16,7 +16,7 @@ import (
 	"langbox/remote/e2btest"
 )
 
-// onE2B starts a stand-in for E2B, and returns the setting of a daemon that uses it.
+// onE2B starts a fake E2B service, and returns the setting of a daemon that uses it.
 func onE2B(tb testing.TB) (setting, *e2btest.Service) {
 	service := e2btest.Start(tb)
 	return setting{engine: "e2b", env: service.Environ()}, service
@@ -85,6 +85,12 @@ func TestE2BDoesNotBypassTheOperatorsNetworkRules(t *testing.T) {
 	expect.Mentions(t, err, "cannot be enforced on E2B")
 	d.prints("echo off | tee scratch", "off", fields{"host_path": nil})
 	expect.Equal(t, "the scratch space on the host", shell(t, `cat "$1"/state/runs/*/*/workspace/scratch`, d.dir), "off")
+}
+
+func TestE2BWorksWithPrivateNetworksBlocked(t *testing.T) {
+	s, _ := onE2B(t)
+	s.operator = "network: {allow_private: false, allow: ['*', '10.99.0.2:80']}"
+	startDaemon(t, s).prints("echo on", "on", fields{"network": "on"})
 }
 
 func TestE2BRelay(t *testing.T) {

@@ -83,9 +83,12 @@ func (n *Network) check() error {
 	return fmt.Errorf("network.mode is host, so langbox cannot filter traffic: remove `%s` from the network section, or use `mode: filtered`", line)
 }
 
-// checkEmptyAllow refuses an allow list with no rules. Its writer may have meant "nothing" or "no restriction".
-func (n *Network) checkEmptyAllow(written document) error {
+// checkEmpty refuses a key with no value, if its default would allow more than the writer may have meant.
+func (n *Network) checkEmpty(written document) error {
 	section, _ := written["network"].(document)
+	if value, present := section["allow_private"]; present && value == nil {
+		return errors.New("network.allow_private must be true or false")
+	}
 	if _, present := section["allow"]; present && len(n.Allow) == 0 {
 		return errors.New("network.allow is empty: write `allow: ['*']` to allow the internet, or `deny: ['*']` to allow nothing")
 	}

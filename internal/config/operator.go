@@ -109,7 +109,7 @@ func LoadOperator(path string) (*Operator, error) {
 	}
 	o, err := decodeOperator(written)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %s%w", file, errorLine(content, err), err)
+		return nil, fmt.Errorf("%s: %s%w%s", file, errorLine(content, err), err, syntaxHint(content))
 	}
 	return o, nil
 }
@@ -127,7 +127,7 @@ func decodeOperator(written document) (*Operator, error) {
 	o.Containerd.Address = cmp.Or(loose.String(os.Getenv("CONTAINERD_ADDRESS")), o.Containerd.Address)
 	o.Network.Mode = loose.String(strings.ToLower(string(o.Network.Mode)))
 	o.Audit = loose.String(strings.ToLower(string(o.Audit)))
-	return o, cmp.Or(o.check(), o.Network.checkEmptyAllow(written))
+	return o, cmp.Or(o.check(), o.Network.checkEmpty(written))
 }
 
 // errorLine finds the line of an error by binary search: it is the first line at which the file, cut after

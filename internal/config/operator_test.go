@@ -28,6 +28,10 @@ func TestAMistakeIsReportedWithItsLine(t *testing.T) {
 		"network:\n  allow: []":                             "line 6: network.allow is empty",
 		"network:\n  Allow: ['']":                           "line 6: network.allow is empty",
 		"network:\n  allow:\n  # - a.test":                  "line 6: network.allow is empty",
+		"network:\n  allow_private:":                        "line 6: network.allow_private must be true or false",
+		"network:\n  allow_private:\u00a0false":             "no-break",
+		"network:\n  allow: [*, a.test]":                    "put quotes around",
+		"network:\n  deny: [a.test，b.test]":                 "line 6: network.deny",
 		"audit: all":                                        "line 5: audit must be",
 		"jail: a: b":                                        "line 5: mapping values",
 	} {

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -57,20 +58,32 @@ func parseYAML(path string, content []byte) (document, error) {
 		switch err := decoder.Decode(&next); {
 		case errors.Is(err, io.EOF):
 			return lowerKeys(merged), nil
-		case err != nil && bytes.Contains(content, []byte("\n\t")):
-			return nil, fmt.Errorf("%s: %w (YAML is indented with spaces, and this file has tabs)", path, err)
-		case err != nil && bytes.ContainsAny(content, "\u00a0\u3000"):
-			return nil, fmt.Errorf("%s: %w (this file has no-break or full-width spaces, which YAML does not accept as spaces)", path, err)
-		case err != nil && bytes.HasPrefix(content, []byte("```")):
-			return nil, fmt.Errorf("%s: %w (remove the ``` lines around it)", path, err)
 		case err != nil:
-			return nil, fmt.Errorf("%s: %w", path, err)
+			return nil, fmt.Errorf("%s: %w%s", path, err, syntaxHint(content))
 		case merged != nil && next != nil:
 			return nil, fmt.Errorf("%s holds more than one YAML document: remove the `---` between them", path)
 		case next != nil:
 			merged = next
 		}
 	}
+}
+
+// bareStar matches a value that starts with *, which YAML reads as an alias.
+var bareStar = regexp.MustCompile(`(?m)^[^#'"\n]*(: |- |[\[,] ?)\*`)
+
+// syntaxHint names a common cause of errors that the content has, or returns "".
+func syntaxHint(content []byte) string {
+	switch {
+	case bytes.Contains(content, []byte("\n\t")):
+		return " (YAML is indented with spaces, and this file has tabs)"
+	case bytes.ContainsAny(content, "\u00a0\u3000"):
+		return " (this file has no-break or full-width spaces, which YAML does not accept as spaces)"
+	case bytes.HasPrefix(content, []byte("```")):
+		return " (remove the ``` lines around it)"
+	case bareStar.Match(content):
+		return " (put quotes around a value that starts with *)"
+	}
+	return ""
 }
 
 func lowerKeys(mapping document) document {

@@ -44,6 +44,9 @@ func containerSubnet(addr netip.Addr, route netlink.Route) (subnet netip.Prefix,
 		return subnet, nil
 	}
 	links, err := netlink.LinkList()
+	if errors.Is(err, netlink.ErrDumpInterrupted) { // A container started or stopped during the dump.
+		links, err = netlink.LinkList()
+	}
 	if err != nil || !isContainerLink(route.LinkIndex, links) {
 		return subnet, err
 	}

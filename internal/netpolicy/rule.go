@@ -60,7 +60,7 @@ func ParseRule(text string) (Rule, error) {
 		return r, nil
 	}
 	domain, wildcard := strings.CutPrefix(host, "*.")
-	name, err := idna.Punycode.ToASCII(CanonicalName(domain))
+	name, err := idna.New(idna.MapForLookup(), idna.StrictDomainName(false), idna.CheckHyphens(false)).ToASCII(CanonicalName(domain))
 	if err != nil || !IsHostName(name) {
 		return r, fmt.Errorf("%q is not a name, *.name, address or range, with an optional :port", text)
 	}
