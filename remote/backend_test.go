@@ -59,9 +59,9 @@ func TestEnvdAddress(t *testing.T) {
 		"http://proxy":           {"http://proxy", "a.invalid", "b.invalid", "t"},
 		"https://49983-i1.b.inv": {"", "a.invalid", "b.invalid", "t"},
 		"https://49983-i1.a.inv": {"", "a.invalid", "", "t"},
-		"returned no domain":        {"", "", "", "t"},
-		"invalid sandbox ID":      {"", "", "x@y.invalid", "t"},
-		"no access token":      {"http://proxy", "", "", ""},
+		"returned no domain":     {"", "", "", "t"},
+		"invalid sandbox ID":     {"", "", "x@y.invalid", "t"},
+		"no access token":        {"http://proxy", "", "", ""},
 	} {
 		b := &Backend{site: box.Site{Account: box.Account{SandboxURL: given.sandboxURL}, Domain: given.configured}}
 		e, err := b.envdOf(machine{ID: "i1", Domain: given.replied, Token: given.token})

@@ -40,8 +40,8 @@ func TestAFileThatIsReplacedAfterTheScanIsSkipped(t *testing.T) {
 		f.write(name, "old")
 	}
 	host := m.mounts.scan()
-	for _, name := range []string{"fifo", "link", "parent"} {
-		expect.NoError(t, os.RemoveAll(f.path(name)))
+	for _, name := range []string{"fifo", "link", "parent/file", "parent"} {
+		expect.NoError(t, os.Remove(f.path(name)))
 	}
 	expect.NoError(t, os.Symlink(outside+"/file", f.path("link")))
 	expect.NoError(t, os.Symlink(outside, f.path("parent")))
