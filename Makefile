@@ -4,7 +4,7 @@ GOARCH  ?= $(shell go env GOARCH)
 OUT     ?= bin/langbox
 PREFIX  ?= /usr/local
 
-# Both keep text/template out, whose reflection stops the linker from dropping unused methods.
+# These tags leave out text/template. Its use of reflection keeps the linker from dropping unused methods.
 TAGS  := grpcnotrace,urfave_cli_no_template
 BUILD := CGO_ENABLED=0 GOOS=$(GOOS) GOARCH=$(GOARCH) go build -trimpath -tags $(TAGS)
 
@@ -22,7 +22,7 @@ SHELL       := bash
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
 
-# langbox embeds the agent, and no other architecture's.
+# langbox embeds everything in built/, so agents for other architectures are removed first.
 agent:
 	find cmd/langbox/internal/agentbin/built -mindepth 1 -maxdepth 1 -type d ! -name $(GOARCH) -exec rm -r {} +
 ifeq ($(GOOS),linux)
@@ -60,7 +60,7 @@ packages: manual
 	rm -rf dist
 	for arch in arm64 amd64; do $(MAKE) package GOOS=linux GOARCH=$$arch OUT=bin/langbox-linux-$$arch || exit; done
 
-# One architecture's, after `make manual`.
+# Builds the packages of one architecture. Run `make manual` first.
 DIST    ?= dist
 FORMATS ?= deb rpm
 package: build $(NFPM)

@@ -1,12 +1,12 @@
 #!/bin/bash
 # build.sh NFPM BINARY ARCH OUT FORMAT...
-# Packages a binary into the folder OUT. `make packages` calls it, from the top of the repository.
+# Packages a binary into the directory OUT. `make packages` calls it, from the top of the repository.
 set -euo pipefail
 nfpm=$(realpath "$1") binary=$2 out=$(realpath -m "$4")
 export ARCH=$3 MAINTAINER=${MAINTAINER:-langbox maintainers <langbox@example.invalid>}
 shift 4
 
-# The latest tag, or 0.0.0, and then the number of commits, so that a later build is an upgrade.
+# The version is the latest tag (or 0.0.0) plus the number of commits, so that a later build is an upgrade.
 if [[ -z ${PACKAGE_VERSION:-} ]]; then
 	tag=$(git describe --tags --abbrev=0 --match 'v[0-9]*' 2>/dev/null || echo v0.0.0)
 	PACKAGE_VERSION=$(tr - '~' <<<"${tag#v}")+$(git rev-list --count HEAD 2>/dev/null || echo 0)

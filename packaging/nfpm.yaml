@@ -1,4 +1,4 @@
-# Read by packaging/build.sh, in a folder where it has put the binary and what is generated.
+# packaging/build.sh reads this file in a staging directory that holds the binary and the generated files.
 name: langbox
 arch: ${ARCH}
 version: ${PACKAGE_VERSION}
@@ -52,4 +52,4 @@ contents:
   - {packager: rpm, dst: /etc/langbox, type: dir}
   - {packager: rpm, dst: /usr/share/langbox, type: dir}
   - {packager: rpm, dst: /usr/share/doc/langbox, type: dir}
-  # build.sh adds the manual's pages here, as the type doc takes no pattern.
+  # build.sh adds the manual's pages here, because the type doc does not accept a pattern.

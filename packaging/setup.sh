@@ -1,5 +1,5 @@
 #!/bin/sh
-# What the deb's scripts and the rpm's have in common.
+# The steps that the deb scripts and the rpm scripts share.
 set -e
 profile=/etc/apparmor.d/langbox
 
@@ -10,7 +10,7 @@ configure)
 	else
 		getent group langbox >/dev/null || groupadd --system langbox
 	fi
-	# An AppArmor before 4.0 has no need of the profile, and would fail on it.
+	# AppArmor before 4.0 does not need the profile, and cannot parse it.
 	if [ -e /etc/apparmor.d/abi/4.0 ]; then
 		install -m 644 /usr/share/langbox/apparmor $profile
 		if aa-enabled --quiet 2>/dev/null; then
@@ -19,7 +19,7 @@ configure)
 	fi
 	;;
 remove)
-	# No daemon will come for the sessions that the last one has left.
+	# No new daemon will take over the sessions that are still running.
 	[ ! -d /var/lib/langbox/runs ] || langbox --state-dir /var/lib/langbox sweep || true
 	if [ -e $profile ]; then
 		apparmor_parser --remove $profile 2>/dev/null || true

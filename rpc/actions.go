@@ -70,7 +70,7 @@ func (c call) verifySharedWorkspace(_ context.Context, in *marker) (marker, erro
 	return marker{in.Name, hex.EncodeToString(sum[:]), len(content)}, err
 }
 
-// order returns what the request asks for, or what managed mode makes of that.
+// order returns the validated request, with the policy of managed mode applied.
 func (c call) order(ctx context.Context, in *specRequest) (*runtime.Order, error) {
 	spec, err := in.spec()
 	if err != nil {

@@ -20,7 +20,7 @@ type connection struct {
 	peer    *wire.Peer
 	uploads uploads
 
-	largeChunks atomic.Bool // the client has offered them
+	largeChunks atomic.Bool // the client supports large chunks
 }
 
 // control serves a connection until it ends.
@@ -55,7 +55,7 @@ type action struct {
 	refused func(call, []byte, error) // records that access was denied; may be nil
 }
 
-// tenant and host make an action of a method, whose argument is decoded from the request's data.
+// tenant turns a method into an action that needs a workspace. The method's argument is decoded from the request's data.
 func tenant[In, Out any](method func(call, context.Context, *In) (Out, error)) action {
 	return action{access: accessWorkspace, run: func(ctx context.Context, c call, data []byte) (any, error) {
 		in := new(In)
@@ -69,6 +69,7 @@ func tenant[In, Out any](method func(call, context.Context, *In) (Out, error)) a
 	}}
 }
 
+// host is [tenant] for an action that needs no workspace.
 func host[In, Out any](method func(call, context.Context, *In) (Out, error)) action {
 	return action{access: accessHost, run: tenant(method).run}
 }
@@ -89,7 +90,7 @@ func audited[In, Out any](method func(call, context.Context, *In) (Out, error), 
 	return a
 }
 
-var actions = merge(sessionActions, grantActions, skillActions, fileActions, surveyActions)
+var actions = merge(sessionActions, grantActions, skillActions, fileActions, inventoryActions)
 
 func merge(tables ...map[string]action) map[string]action {
 	merged := map[string]action{}

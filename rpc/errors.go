@@ -8,7 +8,7 @@ import (
 	"langbox/box"
 )
 
-// maxErrorLength is where LangBot cuts a message anyway.
+// maxErrorLength is the length at which LangBot truncates a message.
 const maxErrorLength = 4000
 
 // exceptions are the names by which LangBot picks a Python exception.
@@ -29,8 +29,8 @@ var exceptions = map[box.Class]string{
 
 func exception(err error) string { return cmp.Or(exceptions[box.ClassOf(err)], "BoxError") }
 
-// describe is a failure's message. LangBot looks for "<Class>:" anywhere in it,
-// so a session id or a path must not be able to spell one.
+// describe returns the message of a failed request. LangBot looks for "<Class>:" anywhere in the
+// message, so a session id or a path must not be able to contain that pattern.
 func describe(err error) string {
 	return fmt.Sprintf("%s: %.*s", exception(err), maxErrorLength, strings.ReplaceAll(err.Error(), "Error:", "Error :"))
 }

@@ -23,11 +23,11 @@ var fileActions = map[string]action{
 	"box_download_file":        admitted(call.downloadFile),
 	"box_cleanup_run_files":    admitted(call.cleanUpRun),
 	"box_prepare_artifact":     admitted(call.prepareArtifact),
-	"box_delete_file_transfer": host(call.deleteTransfer), // a stale generation may still tidy up
+	"box_delete_file_transfer": host(call.deleteTransfer), // An old generation may still delete its uploads.
 }
 
 // chunkPatience is how long LangBot has to answer each chunk.
-const chunkPatience = 30 * time.Second
+const chunkTimeout = 30 * time.Second
 
 type sessionRef struct {
 	SessionID  loose.String `json:"session_id"`
@@ -45,15 +45,15 @@ func checkTransferKey(key string) error {
 	return nil
 }
 
-// A receipt says what a transfer carried.
-type receipt struct {
+// A transferInfo describes a transferred file.
+type transferInfo struct {
 	Key    string    `json:"file_key,omitempty"`
 	Path   string    `json:"path"`
 	Size   loose.Int `json:"size"`
 	SHA256 string    `json:"sha256"`
 }
 
-// receive takes an upload of the caller's workspace that has that size and hash. The caller must close it.
+// receive takes an upload of the caller's workspace, and checks its size and hash. The caller must close the upload.
 func (c call) receive(key string, size, limit int64, hash string) (*upload, error) {
 	if err := checkTransferKey(key); err != nil {
 		return nil, err
@@ -77,31 +77,31 @@ func (c call) receive(key string, size, limit int64, hash string) (*upload, erro
 
 type uploadRequest struct {
 	sessionRef
-	receipt
+	transferInfo
 }
 
-func (c call) uploadFile(ctx context.Context, in *uploadRequest) (*receipt, error) {
+func (c call) uploadFile(ctx context.Context, in *uploadRequest) (*transferInfo, error) {
 	u, err := c.receive(in.Key, int64(in.Size), int64(c.principal.Config().Limits.MaxRPCFileBytes), in.SHA256)
 	if err != nil {
 		return nil, err
 	}
 	defer u.close()
-	return &receipt{Path: in.Path, Size: in.Size, SHA256: in.SHA256}, c.workspace.Upload(ctx, in.ref(), in.Path, u.reader())
+	return &transferInfo{Path: in.Path, Size: in.Size, SHA256: in.SHA256}, c.workspace.Upload(ctx, in.ref(), in.Path, u.reader())
 }
 
 type downloadRequest struct {
 	sessionRef
-	Key    string     `json:"file_key"`
-	Path   string     `json:"path"`
-	Folder loose.Bool `json:"directory_archive"`
+	Key     string     `json:"file_key"`
+	Path    string     `json:"path"`
+	Archive loose.Bool `json:"directory_archive"`
 }
 
-func (c call) downloadFile(ctx context.Context, in *downloadRequest) (*receipt, error) {
+func (c call) downloadFile(ctx context.Context, in *downloadRequest) (*transferInfo, error) {
 	if err := checkTransferKey(in.Key); err != nil {
 		return nil, err
 	}
 	open := c.workspace.Download
-	if in.Folder {
+	if in.Archive {
 		open = c.workspace.DownloadFolder
 	}
 	file, err := open(ctx, in.ref(), in.Path)
@@ -111,7 +111,7 @@ func (c call) downloadFile(ctx context.Context, in *downloadRequest) (*receipt, 
 	defer file.Close()
 	sum := sha256.New()
 	err = c.send(ctx, in.Key, io.TeeReader(io.NewSectionReader(file, 0, file.Size), sum), file.Size)
-	return &receipt{in.Key, in.Path, loose.Int(file.Size), hex.EncodeToString(sum.Sum(nil))}, err
+	return &transferInfo{in.Key, in.Path, loose.Int(file.Size), hex.EncodeToString(sum.Sum(nil))}, err
 }
 
 type outgoingChunk struct {
@@ -123,7 +123,7 @@ type outgoingChunk struct {
 	Size   int    `json:"chunk_size"`
 }
 
-// send reverses the roles: it calls LangBot with each chunk in turn. An empty file is one empty chunk.
+// send calls LangBot once for each chunk, in order. An empty file is one empty chunk.
 func (c call) send(ctx context.Context, key string, content io.Reader, length int64) error {
 	size := int64(c.chunkSize())
 	buffer, amount := make([]byte, size), max(1, (length+size-1)/size)
@@ -134,8 +134,8 @@ func (c call) send(ctx context.Context, key string, content io.Reader, length in
 		} else if err != nil {
 			return fmt.Errorf("read the file: %w", err)
 		}
-		patience, cancel := context.WithTimeout(ctx, chunkPatience)
-		err := c.peer.Call(patience, actionChunk, &c.context, outgoingChunk{key, length, data, index, amount, len(data)}, nil)
+		callCtx, cancel := context.WithTimeout(ctx, chunkTimeout)
+		err := c.peer.Call(callCtx, actionChunk, &c.context, outgoingChunk{key, length, data, index, amount, len(data)}, nil)
 		cancel()
 		if err != nil {
 			return fmt.Errorf("send chunk %d of %d: %w", index, amount, err)

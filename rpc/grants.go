@@ -44,9 +44,9 @@ type grantReply struct {
 	grant
 }
 
-// upsertGrant refuses unknown fields: one that we ignored might have been a limit.
+// upsertGrant refuses unknown fields, because an ignored field might be a limit.
 func (c call) upsertGrant(ctx context.Context, data *json.RawMessage) (*grantReply, error) {
-	in := grant{MaxSessions: -1, MaxProcesses: -1} // neither may be left out
+	in := grant{MaxSessions: -1, MaxProcesses: -1} // Both fields are required.
 	if err := loose.DecodeStrict(*data, &in); err != nil {
 		return nil, err
 	}

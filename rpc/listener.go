@@ -26,7 +26,7 @@ const (
 // the handler upgrades it. The handler must upgrade only the connections that it has authenticated.
 func Serve(ctx context.Context, listener net.Listener, handler http.Handler, log *slog.Logger) error {
 	if plain, ok := listener.(*net.TCPListener); ok {
-		listener = revealing{plain}
+		listener = socketListener{plain}
 	}
 	server := &http.Server{
 		Handler:        handler,

@@ -11,7 +11,7 @@ import (
 	"langbox/runtime"
 )
 
-// Metrics serves the runtime's metrics to whoever asks.
+// Metrics serves the runtime's metrics without authentication.
 func Metrics(r *runtime.Runtime) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "text/plain; version=0.0.4")
@@ -21,9 +21,9 @@ func Metrics(r *runtime.Runtime) http.Handler {
 	})
 }
 
-// serveMetrics wants the token from beyond this machine, the way that Prometheus sends one.
+// serveMetrics requires the token from other machines, as the bearer token that Prometheus sends.
 func (s *Server) serveMetrics(w http.ResponseWriter, r *http.Request) {
-	from, _ := netip.ParseAddrPort(r.RemoteAddr) // what is no address is no loopback
+	from, _ := netip.ParseAddrPort(r.RemoteAddr) // An invalid address does not count as loopback.
 	if !from.Addr().IsLoopback() && !s.isToken(strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")) {
 		Refuse(s.runtime, w)
 		return

@@ -17,10 +17,10 @@ type readinessReply struct {
 	Resources *resourcesReply        `json:"resources,omitempty"`
 }
 
-// detailsReply has what each check found, whether or not it counts as passed.
+// detailsReply has the raw result of each check, also for a failure that the configuration allows.
 type detailsReply map[runtime.Check]bool
 
-// brief leaves out the reasons, which name paths of the host.
+// brief leaves out the error texts, because they contain host paths.
 func brief(choice runtime.Choice) backendReply {
 	full := newBackendReply(choice)
 	return backendReply{Name: full.Name, Available: full.Available, Engine: full.Engine, Unsafe: full.Unsafe}
@@ -54,7 +54,7 @@ func (s *Server) serveReadiness(w http.ResponseWriter, r *http.Request) {
 	var out *readinessReply
 	if s.principal.Config().Admission.Required {
 		if out = newManagedReply(s.principal.Readiness(r.Context())); !out.Ready {
-			out.Error = "managed mode is not ready: box_health and the log say why"
+			out.Error = "managed mode is not ready: see box_health or the log for the reason"
 		}
 	} else {
 		backend := brief(s.principal.Backend(r.Context()))

@@ -18,9 +18,9 @@ import (
 )
 
 const (
-	pingInterval  = 30 * time.Second
-	pongPatience  = time.Minute
-	closePatience = 500 * time.Millisecond
+	pingInterval = 30 * time.Second
+	pongTimeout  = time.Minute
+	closeTimeout = 500 * time.Millisecond
 )
 
 func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
@@ -50,30 +50,30 @@ func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		return // Accept has answered
 	}
-	var kept *keptSocket
-	if socket, ok := r.Context().Value(http.LocalAddrContextKey).(tcpAddr); ok && neverAttachesAgain(r) {
-		kept = keep(s.runtime, process, socket.conn)
+	var kept *storedSocket
+	if socket, ok := r.Context().Value(http.LocalAddrContextKey).(tcpAddr); ok && neverReconnects(r) {
+		kept = storeSocket(s.runtime, process, socket.conn)
 	}
 	relay(conn, process.Attach, kept)()
 }
 
-// relay attaches a WebSocket to a process, and returns what joins them until either ends.
-// Kept may be nil.
-func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error) (*managed.Attachment, error), kept *keptSocket) (run func()) {
-	// Ending the context of a read or write cuts the connection, so it ends only once a close frame has had its chance.
-	uncut, cut := context.WithCancel(context.Background())
+// relay attaches a WebSocket to a process. The returned function copies messages until either side ends. kept may be nil.
+func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error) (*managed.Attachment, error), kept *storedSocket) (run func()) {
+	// Cancelling a read or a write closes the connection, so this context ends
+	// only after the close frame has had time to go out.
+	connCtx, cancelConn := context.WithCancel(context.Background())
 	conn.SetReadLimit(wire.MaxMessage)
-	attachment, err := attach(context.Background(), func(line []byte) error { return conn.Write(uncut, websocket.MessageText, line) })
+	attachment, err := attach(context.Background(), func(line []byte) error { return conn.Write(connCtx, websocket.MessageText, line) })
 	return func() {
 		status := websocket.StatusTryAgainLater
 		if err == nil {
-			status, err = websocket.StatusNormalClosure, carry(uncut, conn, attachment)
+			status, err = websocket.StatusNormalClosure, copyMessages(connCtx, conn, attachment)
 		}
-		timer := time.AfterFunc(closePatience, cut)
+		timer := time.AfterFunc(closeTimeout, cancelConn)
 		if errors.Is(err, managed.ErrSuspended) {
 			if status = websocket.StatusServiceRestart; kept != nil {
-				_ = kept.SetReadDeadline(time.Now()) // what the client says from now on is for the next daemon
-				return                               // with no word, and with time for a message on its way out
+				_ = kept.SetReadDeadline(time.Now()) // The next daemon reads the client's further messages.
+				return                               // No close frame is sent, and a write in progress has time to finish.
 			}
 		}
 		_ = conn.Close(status, reasonFor(err))
@@ -91,8 +91,8 @@ func reasonFor(err error) string {
 	return ""
 }
 
-// carry returns why the attachment has ended.
-func carry(ctx context.Context, conn *websocket.Conn, attachment *managed.Attachment) error {
+// copyMessages passes the client's messages to the process, and returns why the attachment ended.
+func copyMessages(ctx context.Context, conn *websocket.Conn, attachment *managed.Attachment) error {
 	go func() {
 		defer attachment.Close()
 		for {
@@ -107,7 +107,7 @@ func carry(ctx context.Context, conn *websocket.Conn, attachment *managed.Attach
 	return context.Cause(attachment.Context())
 }
 
-// keepAlive returns when ctx ends or the client stops answering, so that a dead one frees the process.
+// keepAlive returns when ctx ends or the client stops answering pings, so that a dead client does not block the next client.
 func keepAlive(ctx context.Context, conn *websocket.Conn) {
 	ticker := time.NewTicker(pingInterval)
 	defer ticker.Stop()
@@ -117,8 +117,8 @@ func keepAlive(ctx context.Context, conn *websocket.Conn) {
 			return
 		case <-ticker.C:
 		}
-		patience, cancel := context.WithTimeout(ctx, pongPatience)
-		err := conn.Ping(patience)
+		callCtx, cancel := context.WithTimeout(ctx, pongTimeout)
+		err := conn.Ping(callCtx)
 		cancel()
 		if err != nil {
 			return

@@ -7,7 +7,7 @@ import (
 	"langbox/runtime"
 )
 
-// orNull is null on the wire for a zero value.
+// orNull returns nil for a zero value, which is null in JSON.
 func orNull[T comparable](value T) *T {
 	if value == *new(T) {
 		return nil
@@ -15,7 +15,7 @@ func orNull[T comparable](value T) *T {
 	return &value
 }
 
-// timestamp keeps to the microseconds that Python's datetime has.
+// timestamp formats a time in microseconds, the precision of Python's datetime.
 func timestamp(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.000000+00:00") }
 
 type enforcedReply struct {
@@ -52,7 +52,7 @@ func newExecReply(session string, r *runtime.Result) *execReply {
 	return out
 }
 
-type boundsReply struct {
+type storageReply struct {
 	Workspace      *box.Bound `json:"workspace"`
 	WorkspaceError string     `json:"workspace_error,omitempty"`
 	Scratch        *box.Bound `json:"scratch"`
@@ -60,8 +60,8 @@ type boundsReply struct {
 	RootBounded    bool       `json:"root_bounded"`
 }
 
-func newBoundsReply(b runtime.Bounds) boundsReply {
-	return boundsReply{orNull(b.Workspace), b.Missing, orNull(b.Scratch), orNull(b.ScratchMB), b.Root}
+func newStorageReply(b runtime.Bounds) storageReply {
+	return storageReply{orNull(b.Workspace), b.Missing, orNull(b.Scratch), orNull(b.ScratchMB), b.Root}
 }
 
 type sessionReply struct {
@@ -84,7 +84,7 @@ type sessionReply struct {
 	ReadOnlyRootfs   bool          `json:"read_only_rootfs"`
 	WorkspaceQuotaMB int           `json:"workspace_quota_mb"`
 	LimitsEnforced   enforcedReply `json:"limits_enforced"`
-	Storage          boundsReply   `json:"storage"`
+	Storage          storageReply  `json:"storage"`
 	CreatedAt        string        `json:"created_at"`
 	LastUsedAt       string        `json:"last_used_at"`
 
@@ -101,7 +101,7 @@ func (c call) newSessionReply(info runtime.SessionInfo) *sessionReply {
 		HostPath: orNull(spec.Workspace.HostPath), HostPathMode: spec.Workspace.Mode, MountPath: spec.Workspace.MountPath,
 		Persistent: spec.Persistent, CPUs: spec.Limits.CPUs, MemoryMB: spec.Limits.MemoryMB, PIDsLimit: spec.Limits.PIDs,
 		ReadOnlyRootfs: spec.ReadOnlyRoot, WorkspaceQuotaMB: spec.WorkspaceQuotaMB, LimitsEnforced: enforcedReply(info.Enforced),
-		Storage: newBoundsReply(info.Bounds), CreatedAt: timestamp(info.CreatedAt), LastUsedAt: timestamp(info.LastUsedAt),
+		Storage: newStorageReply(info.Bounds), CreatedAt: timestamp(info.CreatedAt), LastUsedAt: timestamp(info.LastUsedAt),
 		ManagedProcesses: map[string]*processReply{},
 	}
 	switch {

@@ -36,10 +36,10 @@ const minTokenLength = 32
 
 var instanceForm = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._:-]{0,127}$`)
 
-// Credentials are what a principal's connections must present.
+// Credentials are what a client must send to connect as a principal.
 type Credentials struct {
-	Token    string // "" asks for none
-	Instance string // "" lets the first control connection pin it
+	Token    string // if empty, no token is required
+	Instance string // if empty, the first control connection sets the instance
 }
 
 // Validate reports whether the credentials have a usable form.
@@ -69,7 +69,7 @@ func NewServer(r *runtime.Runtime, principal *runtime.Principal, credentials Cre
 	return s
 }
 
-// ServeStdio takes control from a pair of pipes, and returns when in ends.
+// ServeStdio serves a control connection on a pair of pipes, and returns when in ends.
 func (s *Server) ServeStdio(ctx context.Context, in io.Reader, out io.Writer) error {
 	err := s.control(ctx, wire.Stdio(in, out))
 	if errors.Is(err, io.EOF) {
@@ -88,7 +88,7 @@ func (s *Server) Handler() http.Handler {
 	return mux
 }
 
-// Relays serves relays, and leaves all else to rest.
+// Relays returns a handler that serves relays, and passes other requests to rest.
 func (s *Server) Relays(rest http.Handler) http.Handler {
 	mux := s.relayRoutes()
 	mux.Handle("/", rest)
@@ -141,7 +141,7 @@ func (s *Server) authenticate(r *http.Request) bool {
 }
 
 func (s *Server) isToken(given string) bool {
-	// Hashing first hides the token's length too.
+	// Comparing hashes also hides the token's length.
 	want, got := sha256.Sum256([]byte(s.token)), sha256.Sum256([]byte(strings.TrimSpace(given)))
 	return s.token == "" || subtle.ConstantTimeCompare(want[:], got[:]) == 1
 }
@@ -158,5 +158,5 @@ func Refuse(r *runtime.Runtime, w http.ResponseWriter) {
 func writeJSON(w http.ResponseWriter, status int, body any) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(body) // the client has gone
+	_ = json.NewEncoder(w).Encode(body) // This fails only if the client has disconnected.
 }

@@ -42,7 +42,7 @@ func onSkills[In, Out any](method func(skillCall, context.Context, *In) (Out, er
 	})
 }
 
-// onZip is [onSkills] for an action that uses up an upload, whatever comes of it.
+// onZip is [onSkills] for an action that consumes an upload, even if the action fails.
 func onZip[Out any](method func(skillCall, context.Context, *zipRequest, skills.Upload) (Out, error)) action {
 	return tenant(func(c call, ctx context.Context, in *zipRequest) (out Out, err error) {
 		file, err := c.takeUpload(string(in.FileKey))
@@ -59,7 +59,7 @@ func onZip[Out any](method func(skillCall, context.Context, *zipRequest, skills.
 	})
 }
 
-// An optionalText tells absent from null, and is not trimmed. A null's text is "".
+// An optionalText distinguishes an absent field from null, and is not trimmed. The text of null is "".
 type optionalText struct {
 	text *string // nil if absent
 	null bool
@@ -189,7 +189,7 @@ func (c skillCall) scan(ctx context.Context, in *skillFileRequest) (*skillReply,
 	return newSkillReply(skill), err
 }
 
-type skillFolderReply struct {
+type skillDirReply struct {
 	Skill     skillName    `json:"skill"`
 	BasePath  string       `json:"base_path"`
 	Entries   []skillEntry `json:"entries"`
@@ -203,16 +203,16 @@ type skillEntry struct {
 	Size  *int64 `json:"size"`
 }
 
-func (c skillCall) listFiles(ctx context.Context, in *skillFileRequest) (*skillFolderReply, error) {
+func (c skillCall) listFiles(ctx context.Context, in *skillFileRequest) (*skillDirReply, error) {
 	if err := box.CheckRange("max_entries", int(in.MaxEntries), 1, math.MaxInt); err != nil {
 		return nil, err
 	}
-	folder, err := c.store.ListFiles(ctx, in.Name, string(in.Path), bool(in.IncludeHidden), int(in.MaxEntries))
+	dir, err := c.store.ListFiles(ctx, in.Name, string(in.Path), bool(in.IncludeHidden), int(in.MaxEntries))
 	if err != nil {
 		return nil, err
 	}
-	out := &skillFolderReply{in.skillName, folder.Path, []skillEntry{}, folder.Truncated}
-	for _, file := range folder.Files {
+	out := &skillDirReply{in.skillName, dir.Path, []skillEntry{}, dir.Truncated}
+	for _, file := range dir.Files {
 		entry := skillEntry{Path: file.Path, Name: path.Base(file.Path), IsDir: file.IsDir}
 		if !file.IsDir {
 			entry.Size = &file.Size
@@ -260,11 +260,11 @@ type zipRequest struct {
 func (r *zipRequest) setDefaults() { r.Filename, r.Suffix.text = "skill.zip", new("upload") }
 
 func (c skillCall) preview(ctx context.Context, _ *zipRequest, upload skills.Upload) (manySkills, error) {
-	offers, err := c.store.Preview(ctx, upload)
+	previews, err := c.store.Preview(ctx, upload)
 	var out manySkills
-	for _, offer := range offers {
-		reply := newSkillReply(offer.Skill)
-		reply.SourcePath = &offer.SourcePath
+	for _, preview := range previews {
+		reply := newSkillReply(preview.Skill)
+		reply.SourcePath = &preview.SourcePath
 		out.Skills = append(out.Skills, reply)
 	}
 	return out, err

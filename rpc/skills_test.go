@@ -82,5 +82,5 @@ func TestUploadsAreBoundedAndGiveTheirSpaceBack(t *testing.T) {
 	u.dropAll()
 	expect.Eventually(t, "all the space is free", func() bool { return uploadSpace.TryAcquire(maxDaemonBytes) })
 	defer uploadSpace.Release(maxDaemonBytes)
-	expect.Mentions(t, add("more"), "in all")
+	expect.Mentions(t, add("more"), "in total")
 }

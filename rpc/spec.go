@@ -37,7 +37,7 @@ type specRequest struct {
 	ReadOnlyRootfs   loose.Bool     `json:"read_only_rootfs"`
 	WorkspaceQuotaMB loose.Int      `json:"workspace_quota_mb"`
 
-	// Of later LangBots, which send the first of these even as null.
+	// LangBots after 4.10 send these fields. They always send idle_ttl_sec, even if it is null.
 	IdleTTLSec  json.RawMessage `json:"idle_ttl_sec"`
 	MaxSessions *loose.Int      `json:"workspace_max_sessions"`
 	Generation  loose.String    `json:"expected_session_generation"`
@@ -61,7 +61,7 @@ func (m *mountRequest) addTo(spec *box.Spec) error {
 	case m.Digest == "":
 		spec.ExtraMounts = append(spec.ExtraMounts, mount)
 	case mount.Mode != box.ReadOnly || mount.MountPath != m.Digest.MountPath() || mount.HostPath == "":
-		return box.ErrInvalid.Errorf("extra_mounts: one with a content_digest needs a host_path, the mode ro, and the mount_path %s/<its hex digits>", box.ArtifactsPath)
+		return box.ErrInvalid.Errorf("extra_mounts: a mount with a content_digest needs a host_path, the mode ro, and the mount_path %s/<its hex digits>", box.ArtifactsPath)
 	default:
 		spec.Artifacts = append(spec.Artifacts, box.Artifact{Digest: m.Digest, HostPath: mount.HostPath, ManifestPath: string(m.ManifestPath)})
 	}
@@ -70,7 +70,7 @@ func (m *mountRequest) addTo(spec *box.Spec) error {
 
 type accountRequest struct{ config.E2B }
 
-// account is zero for a null.
+// account returns the zero value if the field was null.
 func (r *accountRequest) account() (box.Account, error) {
 	if r == nil {
 		return box.Account{}, nil
@@ -78,7 +78,7 @@ func (r *accountRequest) account() (box.Account, error) {
 	return r.SessionAccount()
 }
 
-// optional returns a field that is null, or from 1 to high. Null is 0.
+// optional checks that a field is null, or from 1 to high. It returns 0 for null.
 func optional(field string, value *loose.Int, high int) (int, error) {
 	if value == nil {
 		return 0, nil
@@ -94,7 +94,7 @@ func (r *specRequest) addLaterFields(spec *box.Spec) (err error) {
 			return box.ErrInvalid.Errorf("artifact_mounts names %.80q twice", a.Digest)
 		}
 		if spec.Artifacts = append(spec.Artifacts, box.Artifact{Digest: a.Digest}); len(spec.Artifacts) > box.MaxMounts {
-			break // Validate says so
+			break // Validate reports the error.
 		}
 	}
 	var ttl *loose.Int

@@ -104,7 +104,7 @@ type resourcesReply struct {
 	Creating           int  `json:"creating_session_tasks"`
 	Closing            int  `json:"closing_session_tasks"`
 	Background         int  `json:"background_tasks"`
-	EventLoop          none `json:"event_loop"` // these two describe Python
+	EventLoop          none `json:"event_loop"` // This field and the next describe Python, and are always empty.
 	BlockingExecutor   none `json:"blocking_executor"`
 }
 

@@ -19,19 +19,19 @@ import (
 
 const actionChunk = "__file_chunk"
 
-// Bounds on uploads. That on one file is limits.max_rpc_file_bytes, or that on an artifact's archive.
+// Limits on uploads. The limit for one file is limits.max_rpc_file_bytes, or artifacts.MaxArchiveBytes.
 const (
 	smallChunk         = 16 << 10
 	largeChunk         = 256 << 10
 	maxFileKey         = 255
-	maxUploads         = 128       // of a connection
-	maxConnectionBytes = 256 << 20 // in the uploads of a connection
-	maxDaemonBytes     = 1 << 30   // in those of all
-	uploadCost         = 512 << 10 // counted for each besides its bytes, which bounds descriptors too
+	maxUploads         = 128       // for each connection
+	maxConnectionBytes = 256 << 20 // for each connection
+	maxDaemonBytes     = 1 << 30   // for all connections together
+	uploadCost         = 512 << 10 // added to the size of each upload, which also limits open descriptors
 	uploadTTL          = 10 * time.Minute
 )
 
-// uploadSpace is the daemon's, as the disk of its state folder is.
+// uploadSpace is global, because all uploads share the disk of the state directory.
 var uploadSpace = semaphore.NewWeighted(maxDaemonBytes)
 
 // An upload is a file that arrives in chunks, and then waits for the action that names it.
@@ -46,17 +46,17 @@ func (u *upload) reader() *io.SectionReader { return io.NewSectionReader(u.file,
 
 func (u *upload) close() {
 	u.expiry.Stop()
-	_ = u.file.Close() // nobody will read it
+	_ = u.file.Close() // The content is no longer needed.
 	uploadSpace.Release(u.charged)
 }
 
-// An uploadKey names an upload. One that came with a context belongs to that context.
+// An uploadKey names an upload. An upload that was sent with a context belongs to that context.
 type uploadKey struct {
 	owner wire.Context
 	name  string
 }
 
-// uploads are those of one connection.
+// uploads holds the uploads of one connection.
 type uploads struct {
 	mu    sync.Mutex
 	byKey map[uploadKey]*upload // guarded by mu
@@ -103,7 +103,7 @@ func (c *connection) chunkSize() int {
 	return smallChunk
 }
 
-// A sizeLimit is the most that an upload may have, and what a refusal calls that.
+// A sizeLimit is the maximum size of an upload, and the name of that limit for error messages.
 type sizeLimit struct {
 	bytes int64
 	name  string
@@ -114,7 +114,7 @@ func (c call) fileChunk(ctx context.Context, in *chunkRequest) (none, error) {
 	limit := sizeLimit{int64(c.principal.Config().Limits.MaxRPCFileBytes), "limits.max_rpc_file_bytes"}
 	if err == nil && c.hasContext() && checkTransferKey(in.Key) == nil {
 		if limit.bytes < artifacts.MaxArchiveBytes {
-			// Only the action that names it will tell an attachment from an artifact.
+			// The upload may be an artifact. That is known only when an action uses the upload.
 			limit = sizeLimit{artifacts.MaxArchiveBytes, "the fixed limit on an artifact's zip"}
 		}
 		err = c.authorize(ctx, accessGrant)
@@ -133,18 +133,18 @@ func (c call) takeUpload(name string) (*upload, error) {
 	return c.uploads.take(uploadKey{name: name})
 }
 
-// add appends a chunk. One that fails costs its whole upload.
+// add appends a chunk. If that fails, add discards the whole upload.
 func (u *uploads) add(c chunk, limit sizeLimit, create func() (*os.File, error)) (err error) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	defer func() {
 		if err != nil {
-			u.drop(c.key)
+			u.dropLocked(c.key)
 		}
 	}()
 	cost := int64(len(c.data))
 	if c.index == 0 {
-		if err := u.begin(c, create); err != nil {
+		if err := u.beginLocked(c, create); err != nil {
 			return err
 		}
 		cost += uploadCost
@@ -160,7 +160,7 @@ func (u *uploads) add(c chunk, limit sizeLimit, create func() (*os.File, error))
 	case to.size+int64(len(c.data)) > limit.bytes:
 		return box.ErrInvalid.Errorf("the file exceeds %d bytes (%s)", limit.bytes, limit.name)
 	case held > maxConnectionBytes || !uploadSpace.TryAcquire(cost):
-		return box.ErrCapacity.Errorf("uploads may take %d bytes on a connection, and %d in all", maxConnectionBytes, maxDaemonBytes)
+		return box.ErrCapacity.Errorf("uploads are limited to %d bytes for each connection, and %d bytes in total", maxConnectionBytes, maxDaemonBytes)
 	}
 	to.size, to.charged, to.have = to.size+int64(len(c.data)), to.charged+cost, to.have+1
 	to.expiry.Reset(uploadTTL)
@@ -168,8 +168,8 @@ func (u *uploads) add(c chunk, limit sizeLimit, create func() (*os.File, error))
 	return err
 }
 
-func (u *uploads) begin(c chunk, create func() (*os.File, error)) error {
-	u.drop(c.key)
+func (u *uploads) beginLocked(c chunk, create func() (*os.File, error)) error {
+	u.dropLocked(c.key)
 	if len(u.byKey) == maxUploads {
 		return box.ErrCapacity.Errorf("%d uploads are waiting on this connection already", maxUploads)
 	}
@@ -180,12 +180,12 @@ func (u *uploads) begin(c chunk, create func() (*os.File, error)) error {
 	if u.byKey == nil {
 		u.byKey = map[uploadKey]*upload{}
 	}
-	// LangBot keeps one connection for months, and may not say when it gives up on a file.
+	// Uploads expire, because LangBot keeps one connection for months and may abandon a file without a message.
 	u.byKey[c.key] = &upload{file: file, want: c.amount, expiry: time.AfterFunc(uploadTTL, func() { u.discard(c.key) })}
 	return nil
 }
 
-// take hands over a complete upload, which the caller must close. An incomplete one is dropped.
+// take removes a complete upload and returns it. The caller must close it. An incomplete upload is discarded.
 func (u *uploads) take(key uploadKey) (*upload, error) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -194,7 +194,7 @@ func (u *uploads) take(key uploadKey) (*upload, error) {
 		return nil, box.ErrInvalid.Errorf("file_key %.80q names no upload on this connection", key.name)
 	}
 	if taken.have < taken.want {
-		u.drop(key)
+		u.dropLocked(key)
 		return nil, box.ErrInvalid.Errorf("only %d of the upload's %d chunks have arrived", taken.have, taken.want)
 	}
 	delete(u.byKey, key)
@@ -204,11 +204,10 @@ func (u *uploads) take(key uploadKey) (*upload, error) {
 func (u *uploads) discard(key uploadKey) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	u.drop(key)
+	u.dropLocked(key)
 }
 
-// drop needs the lock.
-func (u *uploads) drop(key uploadKey) {
+func (u *uploads) dropLocked(key uploadKey) {
 	if dropped := u.byKey[key]; dropped != nil {
 		dropped.close()
 		delete(u.byKey, key)
@@ -219,6 +218,6 @@ func (u *uploads) dropAll() {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	for key := range u.byKey {
-		u.drop(key)
+		u.dropLocked(key)
 	}
 }

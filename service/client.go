@@ -1,5 +1,5 @@
-// Package service lets the users of a machine share one daemon. Each LangBot reaches
-// it through a bridge to a unix socket, and acts as the user that the kernel says it is.
+// Package service lets the users of a machine share one daemon. Each LangBot connects through a bridge, which is `langbox
+// stdio` copying its standard streams to a unix socket. The kernel reports which user has connected.
 package service
 
 import (
@@ -19,19 +19,19 @@ const (
 	maxToken   = 1024
 	maxEnv     = 64 << 10
 
-	// firstOpenPort is the lowest that any user could bind for itself.
+	// firstOpenPort is the lowest port that a user other than root can bind.
 	firstOpenPort = 1024
 )
 
-// A Client is all that a [Registry] needs to make a principal. It is plain data, and holds secrets.
+// A Client is the data from which a [Registry] creates a principal. It contains secrets.
 type Client struct {
 	Identity  runtime.Identity `json:"identity"`
 	Instance  string           `json:"instance"`
-	Token     string           `json:"token"`      // opens its relays; with none it has no port
+	Token     string           `json:"token"`      // authenticates relays; without a token the client gets no port
 	RelayPort uint16           `json:"relay_port"` // on 127.0.0.1; 0 takes a free one
 }
 
-// A key is what stays the same from one launch of a LangBot to the next.
+// A key identifies a LangBot across its restarts.
 type key struct {
 	uid               int
 	instance, workdir string
@@ -63,7 +63,7 @@ func (c *Client) check() error {
 	return nil
 }
 
-// sameRights reports whether what was made for one identity may serve the other.
-func sameRights(a, b runtime.Identity) bool {
+// samePermissions reports whether sandboxes that were created for one identity may be used by the other.
+func samePermissions(a, b runtime.Identity) bool {
 	return a.User.GID == b.User.GID && slices.Equal(a.User.Groups, b.User.Groups) && slices.Equal(a.Env, b.Env)
 }

@@ -19,14 +19,14 @@ import (
 	"time"
 )
 
-// Where the packaged units put the socket, and who may use the system's.
+// The socket of the system service, and the group that may connect to it.
 const (
 	SystemSocket = "/run/langbox.sock"
 	Group        = "langbox"
 )
 
-// answerPatience covers the daemon's start, and is less than the 30 s that LangBot waits.
-const answerPatience = 25 * time.Second
+// responseTimeout allows for the daemon to start, and is less than the 30 s that LangBot waits.
+const responseTimeout = 25 * time.Second
 
 // ErrAbsent reports that nothing listens on the socket.
 var ErrAbsent = errors.New("no langbox service is listening")
@@ -34,7 +34,7 @@ var ErrAbsent = errors.New("no langbox service is listening")
 // A Socket is the path at which to reach a daemon.
 type Socket string
 
-// FindSocket returns the socket of this user's own service if there is one, and else the system's.
+// FindSocket returns the socket of this user's own service if it exists, and otherwise [SystemSocket].
 func FindSocket() Socket {
 	own := fmt.Sprintf("/run/user/%d/langbox.sock", os.Geteuid())
 	if _, err := os.Stat(own); err == nil {
@@ -43,8 +43,8 @@ func FindSocket() Socket {
 	return SystemSocket
 }
 
-// exchange sends one request on a connection of its own, and returns an answer that is no refusal.
-func (s Socket) exchange(ctx context.Context, method, target string, body []byte) (*Bridge, *http.Response, error) {
+// roundTrip sends one request on a new connection. It returns a refusal as an error.
+func (s Socket) roundTrip(ctx context.Context, method, target string, body []byte) (*Bridge, *http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, method, "http://langbox"+target, bytes.NewReader(body))
 	if err != nil {
 		return nil, nil, err
@@ -58,11 +58,11 @@ func (s Socket) exchange(ctx context.Context, method, target string, body []byte
 	case err != nil:
 		return nil, nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, answerPatience)
+	ctx, cancel := context.WithTimeout(ctx, responseTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	b := &Bridge{conn: conn, in: bufio.NewReader(conn)}
-	_ = request.Write(conn) // a refusal can come before the request is read, and says more
+	_ = request.Write(conn) // The daemon may refuse before it reads, and its response explains more than a write error.
 	response, err := http.ReadResponse(b.in, request)
 	if err != nil {
 		err = fmt.Errorf("the service on %s did not answer: %w; see `journalctl -u langbox`", s, errors.Join(ctx.Err(), err))
@@ -78,7 +78,7 @@ func (s Socket) exchange(ctx context.Context, method, target string, body []byte
 }
 
 func (s Socket) call(ctx context.Context, method, target string, result any) error {
-	b, response, err := s.exchange(ctx, method, target, nil)
+	b, response, err := s.roundTrip(ctx, method, target, nil)
 	if err != nil {
 		return err
 	}
@@ -90,7 +90,7 @@ func (s Socket) call(ctx context.Context, method, target string, result any) err
 	return json.NewDecoder(response.Body).Decode(result)
 }
 
-// Sessions lists those that this user may see.
+// Sessions lists the sessions that this user may see.
 func (s Socket) Sessions(ctx context.Context) (sessions []Session, err error) {
 	err = s.call(ctx, http.MethodGet, pathSessions, &sessions)
 	return sessions, err
@@ -101,7 +101,7 @@ func (s Socket) Kill(ctx context.Context, name, process string) error {
 	return s.call(ctx, http.MethodDelete, pathSessions+"?"+url.Values{"name": {name}, "process": {process}}.Encode(), nil)
 }
 
-// Health asks the daemon how it is, which starts it if need be.
+// Health returns the daemon's health. With socket activation, the call starts the daemon.
 func (s Socket) Health(ctx context.Context) (health Health, err error) {
 	err = s.call(ctx, http.MethodGet, pathHealth, &health)
 	return health, err
@@ -110,7 +110,7 @@ func (s Socket) Health(ctx context.Context) (health Health, err error) {
 // A Bridge is an open control connection.
 type Bridge struct {
 	Port    int   // of the relays
-	PortErr error // why there is none
+	PortErr error // why there is no relay port
 
 	conn *net.UnixConn
 	in   *bufio.Reader
@@ -122,7 +122,7 @@ func (s Socket) Bridge(ctx context.Context, hello *Hello) (*Bridge, error) {
 	if err != nil {
 		return nil, err
 	}
-	b, response, err := s.exchange(ctx, http.MethodPost, pathBridge, body) //nolint:bodyclose // 101 has none
+	b, response, err := s.roundTrip(ctx, http.MethodPost, pathBridge, body) //nolint:bodyclose // 101 has none
 	if err != nil {
 		return nil, err
 	}
@@ -132,12 +132,13 @@ func (s Socket) Bridge(ctx context.Context, hello *Hello) (*Bridge, error) {
 	return b, nil
 }
 
-// Carry joins the connection to a pair of pipes until in ends, or ctx. It is an error if the daemon hangs up first.
-func (b *Bridge) Carry(ctx context.Context, in io.Reader, out io.Writer) error {
+// Copy copies in to the daemon and the daemon's replies to out, until in or ctx ends. It
+// returns an error if the daemon closes the connection first.
+func (b *Bridge) Copy(ctx context.Context, in io.Reader, out io.Writer) error {
 	defer b.conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = b.conn.Close() })()
 	inputEnded := make(chan struct{})
-	go func() { // not waited for: a pipe's read cannot be cancelled
+	go func() { // Copy does not wait for this goroutine, because a read from a pipe cannot be cancelled.
 		if _, err := io.Copy(b.conn, in); err == nil {
 			close(inputEnded)
 		}

@@ -23,7 +23,7 @@ func peerOf(fd int) (box.User, error) {
 		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_PEERGROUPS,
 			uintptr(unsafe.Pointer(&gids[0])), uintptr(unsafe.Pointer(&size)), 0)
 		if errors.Is(errno, unix.ERANGE) {
-			continue // size now says how much it takes
+			continue // The kernel has set size to the length that it needs.
 		}
 		if errno != 0 {
 			return box.User{}, os.NewSyscallError("SO_PEERGROUPS", errno)

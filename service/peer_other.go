@@ -9,5 +9,5 @@ import (
 )
 
 func peerOf(int) (box.User, error) {
-	return box.User{}, errors.New("only on Linux does langbox serve a unix socket")
+	return box.User{}, errors.New("langbox serves a unix socket only on Linux")
 }

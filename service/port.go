@@ -15,18 +15,17 @@ import (
 	"langbox/rpc"
 )
 
-// A port serves the relays of all clients that have asked for it: every LangBot dials 5410.
+// A port serves the relays of all clients that asked for its number. Ports are shared because every LangBot dials 5410.
 type port struct {
 	number  uint16
 	members []*entry // guarded by the registry's mu
-	close   func()   // nil if the port is not the registry's own
+	close   func()   // nil if the registry did not open the port
 }
 
-// joinPort and leavePort are called with the lock held.
-func (r *Registry) joinPort(e *entry) error {
+func (r *Registry) joinPortLocked(e *entry) error {
 	client := &e.client
 	if e.port != nil && (e.port.number != client.RelayPort || client.Token == "") {
-		r.leavePort(e)
+		r.leavePortLocked(e)
 	}
 	switch {
 	case client.Token == "":
@@ -37,23 +36,23 @@ func (r *Registry) joinPort(e *entry) error {
 	p := r.ports[client.RelayPort]
 	if p == nil {
 		var err error
-		if p, err = r.openPort(client.RelayPort); err != nil {
+		if p, err = r.openPortLocked(client.RelayPort); err != nil {
 			return err
 		}
 	}
 	for _, other := range p.members {
 		if other.client.credentials() == client.credentials() && other.client.key().uid != client.key().uid {
-			r.leavePort(e)
+			r.leavePortLocked(e)
 			return fmt.Errorf("another user's LangBot has this instance and token on port %d", p.number)
 		}
 	}
-	// The latest comes first, so that a LangBot which has moved to another folder gets its relays.
+	// The newest client comes first, so that a LangBot that has moved to another directory gets its relays.
 	p.members = slices.Insert(slices.DeleteFunc(p.members, e.is), 0, e)
 	e.port = p
 	return nil
 }
 
-func (r *Registry) leavePort(e *entry) {
+func (r *Registry) leavePortLocked(e *entry) {
 	p := e.port
 	if p == nil {
 		return
@@ -67,7 +66,7 @@ func (r *Registry) leavePort(e *entry) {
 
 func (e *entry) is(other *entry) bool { return e == other }
 
-func (r *Registry) openPort(number uint16) (*port, error) {
+func (r *Registry) openPortLocked(number uint16) (*port, error) {
 	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: int(number)})
 	if err != nil {
 		return nil, err
@@ -92,12 +91,12 @@ func (r *Registry) openPort(number uint16) (*port, error) {
 	return p, nil
 }
 
-// unlisten frees a port at once. Close alone would not, while a child that is being started has a copy of the socket.
+// unlisten frees a port at once. Close is not enough while a child process between fork and exec has a copy of the socket.
 func unlisten(listener *net.TCPListener) {
 	if raw, err := listener.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { _ = syscall.Shutdown(int(fd), syscall.SHUT_RD) })
 	}
-	_ = listener.Close() // nothing is written to it
+	_ = listener.Close() // A listener has no data to lose.
 }
 
 func portOf(listener net.Listener) uint16 {
@@ -116,7 +115,7 @@ func (r *Registry) reserve(listener net.Listener) *port {
 	return r.ports[number]
 }
 
-// Share reserves a port. The handler that it returns serves its clients' relays, and passes on the rest.
+// Share reserves a port. The returned handler serves the relays of that port's clients, and passes other requests to rest.
 func (r *Registry) Share(listener net.Listener, rest http.Handler) http.Handler {
 	return r.route(r.reserve(listener), rest)
 }
@@ -126,8 +125,8 @@ func (r *Registry) route(p *port, rest http.Handler) http.Handler {
 		handler := rest
 		r.mu.Lock()
 		if i := slices.IndexFunc(p.members, func(e *entry) bool { return e.server.Admits(request) }); i >= 0 {
-			// An open relay lasts as long as its principal, also beyond the port and the token.
-			// Its local address is how the handler finds the socket to keep across a restart.
+			// An open relay lasts as long as its principal, even if the port or the token changes. The handler
+			// needs the local address to find the socket that it stores for the next daemon.
 			ctx := context.WithValue(p.members[i].ctx, http.LocalAddrContextKey, request.Context().Value(http.LocalAddrContextKey))
 			handler, request = p.members[i].server.Relays(rest), request.WithContext(ctx)
 		}

@@ -20,19 +20,19 @@ const (
 	maxPrincipalsPerUser = 16
 )
 
-// A Registry keeps a principal for each LangBot, across the bridges that come and go.
+// A Registry keeps a principal for each LangBot. The principal stays when a bridge disconnects.
 type Registry struct {
 	runtime *runtime.Runtime
 	closing sync.WaitGroup
 
-	// Without a bridge, a principal keeps its port this long if it runs a managed process,
-	// and its sessions that long. A LangBot that was switched back needs the port for the original.
-	portPatience, sessionPatience time.Duration
+	// After its last bridge disconnects, a principal keeps its sessions for sessionTimeout. If it runs a managed process, it
+	// keeps its port for portTimeout. That time is short, because a LangBot that was switched back needs the port.
+	portTimeout, sessionTimeout time.Duration
 
 	mu      sync.Mutex
 	entries map[key]*entry       // guarded by mu; nil once closed
 	ports   map[uint16]*port     // guarded by mu
-	others  []*runtime.Principal // guarded by mu; those that came by another way
+	others  []*runtime.Principal // guarded by mu; principals that did not come from a bridge
 }
 
 type entry struct {
@@ -50,42 +50,42 @@ type entry struct {
 
 // NewRegistry returns an empty registry. Close it before the runtime.
 func NewRegistry(r *runtime.Runtime) *Registry {
-	return &Registry{runtime: r, portPatience: 10 * time.Second, sessionPatience: time.Hour, entries: map[key]*entry{}, ports: map[uint16]*port{}}
+	return &Registry{runtime: r, portTimeout: 10 * time.Second, sessionTimeout: time.Hour, entries: map[key]*entry{}, ports: map[uint16]*port{}}
 }
 
-// A Seat is one bridge's hold on a principal.
-type Seat struct {
-	Port    uint16 // on which its relays are served
-	PortErr error  // why there is none
+// A Conn is one bridge's connection to a principal.
+type Conn struct {
+	Port    uint16 // the port that serves the principal's relays
+	PortErr error  // why there is no port
 
 	registry *Registry
 	entry    *entry
 	server   *rpc.Server
 }
 
-// Attach finds or makes the client's principal, which takes over the client's token and port.
-// A new one starts with sections. One whose user has other groups or variables by now is made anew.
-func (r *Registry) Attach(client Client, sections config.Sections) (*Seat, error) {
+// Attach finds or creates the client's principal, and gives it the client's token and port. A new principal is configured
+// with sections. If the user's groups or environment variables have changed, the principal is recreated.
+func (r *Registry) Attach(client Client, sections config.Sections) (*Conn, error) {
 	return r.attach(client, func(identity runtime.Identity) *runtime.Principal { return r.runtime.NewPrincipal(identity, sections) })
 }
 
-// Inherit takes over a principal that a bridge had brought to an earlier daemon, as if that bridge had just left.
-// It reports false for a bequest that is not a registry's.
+// Inherit restores a client of an earlier daemon, as if its bridge had just disconnected. It
+// reports false if the saved client did not come from a registry.
 func (r *Registry) Inherit(ctx context.Context, bequest *runtime.Bequest) bool {
 	var client *Client
 	if json.Unmarshal(bequest.Note, &client) != nil || client == nil {
 		return false
 	}
-	seat, err := r.attach(*client, func(identity runtime.Identity) *runtime.Principal { return bequest.Claim(ctx, identity, nil) })
+	attached, err := r.attach(*client, func(identity runtime.Identity) *runtime.Principal { return bequest.Claim(ctx, identity, nil) })
 	if err != nil {
 		r.runtime.Log.Warn("client not taken over", "uid", client.Identity.User.UID, "error", err)
 		return true
 	}
-	seat.Leave()
+	attached.Detach()
 	return true
 }
 
-func (r *Registry) attach(client Client, newPrincipal func(runtime.Identity) *runtime.Principal) (*Seat, error) {
+func (r *Registry) attach(client Client, newPrincipal func(runtime.Identity) *runtime.Principal) (*Conn, error) {
 	client.Identity.Env = runtime.ClientEnv(client.Identity.Env)
 	client.Identity.Workdir = filepath.Clean(client.Identity.Workdir)
 	if err := client.check(); err != nil {
@@ -94,31 +94,32 @@ func (r *Registry) attach(client Client, newPrincipal func(runtime.Identity) *ru
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	e := r.entries[client.key()]
-	if e != nil && !sameRights(e.client.Identity, client.Identity) {
-		r.drop(e, "its groups or variables changed")
+	if e != nil && !samePermissions(e.client.Identity, client.Identity) {
+		r.dropLocked(e, "the user's groups or environment variables changed")
 		e = nil
 	}
 	if e == nil {
-		if err := r.makeRoom(client.Identity.User); err != nil {
+		if err := r.ensureCapacityLocked(client.Identity.User); err != nil {
 			return nil, err
 		}
 		e = &entry{principal: newPrincipal(client.Identity)}
 		e.ctx, e.cancel = context.WithCancel(context.Background())
 		r.entries[client.key()] = e
 	}
-	e.stopTimers()
+	e.stopTimersLocked()
 	e.bridges++
 	e.client, e.server = client, rpc.NewServer(r.runtime, e.principal, client.credentials())
-	seat := &Seat{registry: r, entry: e, server: e.server}
-	if seat.PortErr = r.joinPort(e); seat.PortErr == nil {
-		seat.Port, e.client.RelayPort = e.port.number, e.port.number
+	attached := &Conn{registry: r, entry: e, server: e.server}
+	if attached.PortErr = r.joinPortLocked(e); attached.PortErr == nil {
+		attached.Port, e.client.RelayPort = e.port.number, e.port.number
 	}
 	e.principal.Bequeath(e.client)
-	return seat, nil
+	return attached, nil
 }
 
-// makeRoom gives up a principal that holds nothing, if that is what it takes.
-func (r *Registry) makeRoom(user box.User) error {
+// ensureCapacityLocked checks the limits on principals. At a limit, it removes
+// a principal that has no bridge and no sessions.
+func (r *Registry) ensureCapacityLocked(user box.User) error {
 	if r.entries == nil {
 		return box.ErrShuttingDown.Errorf("the service is stopping")
 	}
@@ -136,32 +137,32 @@ func (r *Registry) makeRoom(user box.User) error {
 	}
 	i := slices.IndexFunc(full, func(e *entry) bool { return e.bridges == 0 && e.principal.Counts() == runtime.Counts{} })
 	if i < 0 {
-		return box.ErrCapacity.Errorf("%s has %d LangBots with a connection or sessions already: see `langbox ps`", whose, len(full))
+		return box.ErrCapacity.Errorf("%s has %d LangBots with a connection or sessions, which is the limit: see `langbox ps`", whose, len(full))
 	}
-	r.drop(full[i], "its place was needed")
+	r.dropLocked(full[i], "the limit on clients was reached")
 	return nil
 }
 
-// Serve takes control from a bridge until that ends, or the principal does.
-func (s *Seat) Serve(in io.Reader, out io.WriteCloser) error {
-	defer context.AfterFunc(s.entry.ctx, func() { _ = out.Close() })()
-	return s.server.ServeStdio(s.entry.ctx, in, out)
+// Serve answers the bridge's requests until the bridge or the principal ends.
+func (c *Conn) Serve(in io.Reader, out io.WriteCloser) error {
+	defer context.AfterFunc(c.entry.ctx, func() { _ = out.Close() })()
+	return c.server.ServeStdio(c.entry.ctx, in, out)
 }
 
-// Leave must be called once. The principal and its sessions stay.
-func (s *Seat) Leave() {
-	r, e := s.registry, s.entry
+// Detach must be called once. The principal and its sessions stay.
+func (c *Conn) Detach() {
+	r, e := c.registry, c.entry
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if e.bridges--; e.bridges > 0 || e.ctx.Err() != nil {
 		return
 	}
 	if e.principal.Counts().Running == 0 {
-		r.leavePort(e)
+		r.leavePortLocked(e)
 	}
-	unlessAttached := func(patience time.Duration, do func()) {
+	unlessAttached := func(timeout time.Duration, do func()) {
 		var timer *time.Timer
-		timer = time.AfterFunc(patience, func() {
+		timer = time.AfterFunc(timeout, func() {
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			if slices.Contains(e.timers, timer) {
@@ -170,39 +171,38 @@ func (s *Seat) Leave() {
 		})
 		e.timers = append(e.timers, timer)
 	}
-	unlessAttached(r.portPatience, func() { r.leavePort(e) })
-	unlessAttached(r.sessionPatience, func() { r.drop(e, "its LangBot did not come back") })
+	unlessAttached(r.portTimeout, func() { r.leavePortLocked(e) })
+	unlessAttached(r.sessionTimeout, func() { r.dropLocked(e, "LangBot did not reconnect") })
 }
 
-func (e *entry) stopTimers() {
+func (e *entry) stopTimersLocked() {
 	for _, timer := range e.timers {
 		timer.Stop()
 	}
 	e.timers = nil
 }
 
-// drop is called with the lock held.
-func (r *Registry) drop(e *entry, reason string) {
+func (r *Registry) dropLocked(e *entry, reason string) {
 	r.runtime.Log.Info("client dropped", "uid", e.client.Identity.User.UID, "instance", e.client.Instance, "reason", reason)
-	r.remove(e, (*runtime.Principal).Close)
+	r.removeLocked(e, (*runtime.Principal).Close)
 }
 
-func (r *Registry) remove(e *entry, end func(*runtime.Principal)) {
+func (r *Registry) removeLocked(e *entry, end func(*runtime.Principal)) {
 	delete(r.entries, e.client.key())
-	e.stopTimers()
-	r.leavePort(e)
+	e.stopTimersLocked()
+	r.leavePortLocked(e)
 	e.cancel()
 	r.closing.Go(func() { end(e.principal) })
 }
 
-// Include shows operators a principal that no bridge has brought. It stays its maker's to close.
+// Include makes a principal that did not come from a bridge visible to `langbox ps`. The caller still has to close it.
 func (r *Registry) Include(p *runtime.Principal) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.others = append(r.others, p)
 }
 
-// visibleTo returns every principal for root, and for anyone else their own.
+// visibleTo returns the principals of a user. Root sees all principals.
 func (r *Registry) visibleTo(uid int) []*runtime.Principal {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -213,23 +213,23 @@ func (r *Registry) visibleTo(uid int) []*runtime.Principal {
 	return slices.DeleteFunc(all, func(p *runtime.Principal) bool { return uid != 0 && uid != p.Identity().User.UID })
 }
 
-// Pulse returns once it has had each lock that a request needs, and so never if one is stuck.
-func (r *Registry) Pulse() {
+// CheckLiveness takes each lock that a request needs. It never returns if the daemon is deadlocked.
+func (r *Registry) CheckLiveness() {
 	for _, p := range r.visibleTo(0) {
 		p.Counts()
 	}
 }
 
-// Close ends every principal that a bridge has brought, with its sessions.
+// Close ends every principal that came from a bridge, and its sessions.
 func (r *Registry) Close() { r.stop((*runtime.Principal).Close) }
 
-// Suspend is Close, but leaves their sessions to the next daemon.
+// Suspend is like [Registry.Close], but leaves the sessions running for the next daemon.
 func (r *Registry) Suspend() { r.stop((*runtime.Principal).Suspend) }
 
 func (r *Registry) stop(end func(*runtime.Principal)) {
 	r.mu.Lock()
 	for _, e := range r.entries {
-		r.remove(e, end)
+		r.removeLocked(e, end)
 	}
 	r.entries = nil
 	r.mu.Unlock()

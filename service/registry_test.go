@@ -32,15 +32,15 @@ func newClient(instance string) Client {
 	return Client{Identity: runtime.Identity{User: box.CurrentUser(), Workdir: "/bot"}, Instance: instance, Token: strings.Repeat("t", 32)}
 }
 
-func attach(t *testing.T, r *Registry, client Client) *Seat {
+func attach(t *testing.T, r *Registry, client Client) *Conn {
 	t.Helper()
-	seat, err := r.Attach(client, config.Sections{"backend": []byte(`"host"`)})
+	attached, err := r.Attach(client, config.Sections{"backend": []byte(`"host"`)})
 	expect.NoError(t, err)
-	return seat
+	return attached
 }
 
-func startProcess(t *testing.T, seat *Seat) {
-	w, err := seat.entry.principal.Enter(t.Context(), runtime.Scope{Generation: 1})
+func startProcess(t *testing.T, attached *Conn) {
+	w, err := attached.entry.principal.Enter(t.Context(), runtime.Scope{Generation: 1})
 	expect.NoError(t, err)
 	_, err = w.Create(t.Context(), "s", new(box.DefaultSpec()))
 	expect.NoError(t, err)
@@ -65,11 +65,11 @@ func TestWhatMakesAPrincipalTheSame(t *testing.T) {
 		"groups":            {func(c *Client) { c.Identity.User.Groups = []int{7} }, false},
 		"user":              {func(c *Client) { c.Identity.User.UID++ }, false},
 		"instance":          {func(c *Client) { c.Instance = "j" }, false},
-		"folder":            {func(c *Client) { c.Identity.Workdir = "/other" }, false},
+		"directory":         {func(c *Client) { c.Identity.Workdir = "/other" }, false},
 	} {
 		r, client := newRegistry(t), newClient("i")
 		first := attach(t, r, client)
-		first.Leave()
+		first.Detach()
 		c.change(&client)
 		expect.Equal(t, "the same after a change of "+name, attach(t, r, client).entry == first.entry, c.same)
 	}
@@ -88,48 +88,48 @@ func TestAClientSurvivesJSONWithoutTheDaemonsVariables(t *testing.T) {
 
 func TestPrincipalsAreBounded(t *testing.T) {
 	r := newRegistry(t)
-	var seats []*Seat
+	var conns []*Conn
 	for i := range maxPrincipals {
 		client := newClient(fmt.Sprint(i))
 		client.Token, client.Identity.User.UID = "", client.Identity.User.UID+i/maxPrincipalsPerUser
-		seats = append(seats, attach(t, r, client))
+		conns = append(conns, attach(t, r, client))
 	}
 	extra, stranger := newClient("extra"), newClient("extra")
 	stranger.Identity.User.UID += maxPrincipals
 	_, err := r.Attach(stranger, nil)
 	expect.Mentions(t, err, "the service has 256")
 
-	startProcess(t, seats[0])
-	seats[0].Leave()
+	startProcess(t, conns[0])
+	conns[0].Detach()
 	_, err = r.Attach(extra, nil)
 	expect.Mentions(t, err, "this user has 16")
-	seats[1].Leave()
+	conns[1].Detach()
 	attach(t, r, extra)
-	expect.Equal(t, "the sessions of the one that was kept", seats[0].entry.principal.Counts().Sessions, 1)
+	expect.Equal(t, "the sessions of the one that was kept", conns[0].entry.principal.Counts().Sessions, 1)
 }
 
 func TestWhatALangBotThatIsGoneKeeps(t *testing.T) {
 	r := newRegistry(t)
-	seat := attach(t, r, newClient("i"))
-	seat.Leave()
-	expect.Equal(t, "the port of one that runs nothing is free", isFree(seat.Port), true)
+	attached := attach(t, r, newClient("i"))
+	attached.Detach()
+	expect.Equal(t, "the port of one that runs nothing is free", isFree(attached.Port), true)
 
-	r.portPatience = time.Hour
-	seat = attach(t, r, newClient("i"))
-	startProcess(t, seat)
-	seat.Leave()
-	expect.Equal(t, "the port of one with a process is free", isFree(seat.Port), false)
+	r.portTimeout = time.Hour
+	attached = attach(t, r, newClient("i"))
+	startProcess(t, attached)
+	attached.Detach()
+	expect.Equal(t, "the port of one with a process is free", isFree(attached.Port), false)
 
-	r.portPatience = 0
+	r.portTimeout = 0
 	moved := attach(t, r, newClient("i"))
-	expect.Equal(t, "the earlier port is free", isFree(seat.Port) || moved.Port == seat.Port, true)
-	moved.Leave()
+	expect.Equal(t, "the earlier port is free", isFree(attached.Port) || moved.Port == attached.Port, true)
+	moved.Detach()
 	expect.Eventually(t, "the port is free", func() bool { return isFree(moved.Port) })
-	expect.Equal(t, "its processes", seat.entry.principal.Counts().Running, 1)
+	expect.Equal(t, "its processes", attached.entry.principal.Counts().Running, 1)
 
-	r.sessionPatience = 0
-	attach(t, r, newClient("i")).Leave()
-	expect.Eventually(t, "its sessions are gone", func() bool { return seat.entry.principal.Counts().Running == 0 })
+	r.sessionTimeout = 0
+	attach(t, r, newClient("i")).Detach()
+	expect.Eventually(t, "its sessions are gone", func() bool { return attached.entry.principal.Counts().Running == 0 })
 }
 
 func TestAPortIsFreedThoughAChildHasItsSocket(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 	"langbox/runtime"
 )
 
-// A Session is one line of `langbox ps`. Its names are strangers' text.
+// A Session is one line of `langbox ps`. Its names are untrusted text.
 type Session struct {
 	Sandbox    string    `json:"sandbox"`
 	UID        int       `json:"uid"`
@@ -21,7 +21,7 @@ type Session struct {
 	Engine     string    `json:"engine"`
 	CreatedAt  time.Time `json:"created_at"`
 	LastUsedAt time.Time `json:"last_used_at"`
-	Commands   int       `json:"commands"` // under way
+	Commands   int       `json:"commands"` // running now
 	Load
 	Processes []Process `json:"processes"`
 }
@@ -34,7 +34,7 @@ type Process struct {
 	Load
 }
 
-// A Load is what is in use now. It is all zero where there are no cgroups to tell.
+// A Load is the current resource use. It is zero if the sandbox has no cgroups.
 type Load struct {
 	MemoryBytes int64   `json:"memory_bytes"`
 	PIDs        int     `json:"pids"`
@@ -81,7 +81,7 @@ func (r *Registry) serveSessions(w http.ResponseWriter, _ *http.Request, user bo
 	return json.NewEncoder(w).Encode(sessions)
 }
 
-// serveKill takes a sandbox's id, or a session's if only one that the caller can see has it.
+// serveKill accepts a sandbox id, or a session id that is unique among the sessions that the caller can see.
 func (r *Registry) serveKill(_ http.ResponseWriter, request *http.Request, user box.User) error {
 	name := request.FormValue("name")
 	var owner *runtime.Principal
@@ -89,7 +89,7 @@ func (r *Registry) serveKill(_ http.ResponseWriter, request *http.Request, user 
 	for _, p := range r.visibleTo(user.UID) {
 		for _, a := range p.Activities() {
 			if a.SandboxID == name {
-				// A session that is named after another's sandbox must not stand in its way.
+				// A sandbox id comes first, so that a session with the same name cannot prevent the kill.
 				return r.kill(request, user, p, name)
 			}
 			if a.ID == name {
@@ -103,7 +103,7 @@ func (r *Registry) serveKill(_ http.ResponseWriter, request *http.Request, user 
 	case 1:
 		return r.kill(request, user, owner, found[0])
 	}
-	return box.ErrInvalid.Errorf("%d sessions are called %.80q: name the sandbox of one, from %v", len(found), name, found)
+	return box.ErrInvalid.Errorf("%d sessions are called %.80q: name one of the sandboxes %v instead", len(found), name, found)
 }
 
 func (r *Registry) kill(request *http.Request, by box.User, owner *runtime.Principal, sandbox string) error {

@@ -28,7 +28,7 @@ const (
 	maxHello = 2 << 20
 )
 
-// A Hello is what a bridge says of its LangBot. Who that is, it is not asked.
+// A Hello is a bridge's description of its LangBot. It has no user, because the kernel reports the user.
 type Hello struct {
 	Workdir   string          `json:"workdir"`
 	Env       []string        `json:"env"`
@@ -38,11 +38,11 @@ type Hello struct {
 	Config    config.Sections `json:"config"`
 }
 
-// Health is the daemon's view of itself.
+// Health is the daemon's report on itself.
 type Health struct {
 	Version string `json:"version"`
-	Engine  string `json:"engine"` // that `local` takes; "" if none works
-	Limits  bool   `json:"limits"` // all are enforced
+	Engine  string `json:"engine"` // the engine that `local` selects; "" if no engine works
+	Limits  bool   `json:"limits"` // all limits are enforced
 	Problem string `json:"problem"`
 }
 
@@ -56,12 +56,12 @@ func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, versi
 	mux.Handle("GET "+pathHealth, r.handle(func(w http.ResponseWriter, request *http.Request, _ box.User) error {
 		return json.NewEncoder(w).Encode(r.health(request.Context(), version))
 	}))
-	return rpc.Serve(ctx, &gate{Listener: listener, refused: r.runtime.CountRefusal, open: map[int]int{}}, mux, r.runtime.Log)
+	return rpc.Serve(ctx, &userListener{Listener: listener, refused: r.runtime.CountRefusal, open: map[int]int{}}, mux, r.runtime.Log)
 }
 
 func (r *Registry) handle(serve func(http.ResponseWriter, *http.Request, box.User) error) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
-		from := request.Context().Value(http.LocalAddrContextKey).(caller)
+		from := request.Context().Value(http.LocalAddrContextKey).(userAddr)
 		if err := serve(w, request, from.user); err != nil {
 			r.runtime.CountRefusal(err)
 			status := http.StatusBadRequest
@@ -88,16 +88,16 @@ func (r *Registry) health(ctx context.Context, version string) Health {
 func (r *Registry) serveBridge(w http.ResponseWriter, request *http.Request, user box.User) error {
 	if self := box.CurrentUser(); os.Geteuid() != 0 {
 		if user.UID != self.UID {
-			return box.ErrForbidden.Errorf("this daemon is user %d's, and cannot act as root", self.UID)
+			return box.ErrForbidden.Errorf("this daemon runs as user %d, and cannot act as root", self.UID)
 		}
-		user = self // it cannot take on other groups either
+		user = self // A daemon that is not root cannot change its groups either.
 	}
 	var hello Hello
 	body, err := io.ReadAll(http.MaxBytesReader(w, request.Body, maxHello))
 	if err != nil || json.Unmarshal(body, &hello) != nil {
 		return box.ErrInvalid.Errorf("a bridge must begin with a JSON object of at most %d bytes", maxHello)
 	}
-	seat, err := r.Attach(Client{
+	attached, err := r.Attach(Client{
 		Identity: runtime.Identity{User: user, Workdir: hello.Workdir, Env: hello.Env},
 		Instance: hello.Instance, Token: hello.Token, RelayPort: hello.RelayPort,
 	}, hello.Config)
@@ -106,22 +106,22 @@ func (r *Registry) serveBridge(w http.ResponseWriter, request *http.Request, use
 	}
 	conn, buffered, err := http.NewResponseController(w).Hijack()
 	if err != nil {
-		seat.Leave()
+		attached.Detach()
 		return err
 	}
 	defer conn.Close()
-	defer seat.Leave() // first, so that the port is free by the time the bridge exits
+	defer attached.Detach() // This runs before Close, so that the port is free when the bridge exits.
 
 	log := r.runtime.Log.With("uid", user.UID, "instance", hello.Instance)
-	relay := fmt.Sprintf("%s: %d", headerPort, seat.Port)
-	if seat.PortErr != nil {
-		relay = headerPortErr + ": " + strings.ReplaceAll(seat.PortErr.Error(), "\n", " ")
-		log.Warn("no port, so stdio MCP servers cannot be relayed", "error", seat.PortErr)
+	relay := fmt.Sprintf("%s: %d", headerPort, attached.Port)
+	if attached.PortErr != nil {
+		relay = headerPortErr + ": " + strings.ReplaceAll(attached.PortErr.Error(), "\n", " ")
+		log.Warn("cannot open the relay port, so stdio MCP servers will not work", "error", attached.PortErr)
 	}
-	log.Info("bridge opened", "workdir", hello.Workdir, "port", seat.Port)
+	log.Info("bridge opened", "workdir", hello.Workdir, "port", attached.Port)
 	if _, err = fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: langbot-stdio\r\n%s\r\n\r\n", relay); err == nil {
-		early, _ := buffered.Peek(buffered.Reader.Buffered()) // it is there
-		err = seat.Serve(io.MultiReader(strings.NewReader(string(early)), conn), conn)
+		early, _ := buffered.Peek(buffered.Reader.Buffered()) // Peeking at buffered bytes cannot fail.
+		err = attached.Serve(io.MultiReader(strings.NewReader(string(early)), conn), conn)
 	}
 	log.Info("bridge closed", "error", err)
 	return nil

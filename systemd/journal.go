@@ -10,8 +10,8 @@ import (
 	"github.com/coreos/go-systemd/v22/journal"
 )
 
-// Journal returns a handler that gives the journal each attribute as a field, LANGBOX_ and its key.
-// It is nil unless standard error leads there too.
+// Journal returns a handler that sends each attribute to the journal, as the field
+// LANGBOX_<KEY>. It returns nil if standard error is not connected to the journal.
 func Journal(level slog.Level) slog.Handler {
 	if connected, _ := journal.StderrIsJournalStream(); !connected || !journal.Enabled() {
 		return nil
@@ -50,7 +50,7 @@ func (h *journalHandler) Handle(_ context.Context, record slog.Record) error {
 	add := func(key string, value slog.Value) {
 		text := value.Resolve().String()
 		fields["LANGBOX_"+strings.ToUpper(key)] = text
-		// The message is what a terminal shows, so there a stranger's text is quoted.
+		// A terminal shows the message, so untrusted text is quoted there.
 		if quoted := strconv.QuoteToGraphic(text); len(quoted) != len(text)+2 || strings.ContainsAny(text, " =") {
 			text = quoted
 		}

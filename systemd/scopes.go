@@ -29,8 +29,8 @@ func Running() bool {
 	return err == nil && info.IsDir()
 }
 
-// A Manager is the system manager for root, and the user's own otherwise.
-// It implements [cgroups.Scopes].
+// A Manager talks to the system's service manager for root, and to the user's service
+// manager for other users. It implements [cgroups.Scopes].
 type Manager struct {
 	mu   sync.Mutex
 	conn *sd.Conn // guarded by mu
@@ -69,7 +69,7 @@ func (m *Manager) Stop(ctx context.Context, unit string) error {
 		return conn.StopUnitContext(ctx, unit, "replace", result)
 	})
 	if refusal, ok := errors.AsType[dbus.Error](err); ok && refusal.Name == "org.freedesktop.systemd1.NoSuchUnit" {
-		return nil // an empty scope goes by itself
+		return nil // systemd has already removed the empty scope.
 	}
 	return err
 }
@@ -84,7 +84,7 @@ func (m *Manager) Close() {
 	}
 }
 
-// describe quotes the label, which a stranger may have chosen and a terminal will show.
+// describe quotes the label, because the label is untrusted and a terminal will show it.
 func describe(label string) string {
 	return "langbox sandbox " + strconv.QuoteToGraphic(fmt.Sprintf("%.*s", maxLabel, label))
 }
@@ -93,7 +93,7 @@ func property(name string, value any) sd.Property {
 	return sd.Property{Name: name, Value: dbus.MakeVariant(value)}
 }
 
-// liveProperties are those that can change while the scope runs.
+// liveProperties returns the properties that can change while the scope runs.
 func liveProperties(label string, limits box.Limits) []sd.Property {
 	properties := []sd.Property{
 		sd.PropDescription(describe(label)),
@@ -110,7 +110,7 @@ func liveProperties(label string, limits box.Limits) []sd.Property {
 	return properties
 }
 
-// job waits for the job that queue starts: nothing has happened yet when the call returns.
+// job calls queue, and waits for the job to finish. The D-Bus call itself only queues the job.
 func (m *Manager) job(ctx context.Context, what string, queue func(context.Context, *sd.Conn, chan<- string) (int, error)) error {
 	return m.call(ctx, what, func(ctx context.Context, conn *sd.Conn) error {
 		result := make(chan string, 1)
@@ -142,7 +142,7 @@ func (m *Manager) call(ctx context.Context, what string, do func(context.Context
 	return nil
 }
 
-// connection connects anew if the bus has restarted.
+// connection returns the connection to the bus, and reconnects if the bus has restarted.
 func (m *Manager) connection(ctx context.Context) (*sd.Conn, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -161,8 +161,8 @@ func (m *Manager) connection(ctx context.Context) (*sd.Conn, error) {
 	return m.conn, err
 }
 
-// dialUserBus goes by the bus's fixed path. A service has no variable that
-// names it, and the library would then start a bus of its own with dbus-launch.
+// dialUserBus uses the fixed path of the user's bus. A service has no variable that names the
+// bus, and the library would then start a new bus with dbus-launch.
 func dialUserBus() (*dbus.Conn, error) {
 	return dbus.Connect(fmt.Sprintf("unix:path=/run/user/%d/bus", os.Geteuid()))
 }

@@ -1,5 +1,5 @@
-// Package systemd is langbox as a service: its sockets, notifications and journal,
-// and the transient scopes that hold sandboxes. The unit files are in units.
+// Package systemd connects langbox to systemd: socket activation, notifications, the journal, and the
+// transient scopes that hold sandboxes. The unit files are in the directory units.
 package systemd
 
 import (
@@ -29,10 +29,10 @@ func Sockets() (unix, tcp []net.Listener, err error) {
 	return unix, tcp, nil
 }
 
-// Supervise tells the service manager, if there is one, that the daemon is ready, and returns
-// when ctx ends. Meanwhile it feeds the watchdog, each time after pulse has returned.
-func Supervise(ctx context.Context, pulse func()) {
-	notify := func(state string) { _, _ = daemon.SdNotify(false, state) } // a manager that hears nothing acts on that
+// Supervise tells the service manager, if there is one, that the daemon is ready, and returns when ctx ends.
+// Until then it calls checkLiveness regularly, and notifies the watchdog after each call.
+func Supervise(ctx context.Context, checkLiveness func()) {
+	notify := func(state string) { _, _ = daemon.SdNotify(false, state) } // systemd handles a missing notification with its own timeouts.
 	notify(daemon.SdNotifyReady)
 	defer notify(daemon.SdNotifyStopping)
 	timeout, _ := daemon.SdWatchdogEnabled(false)
@@ -41,7 +41,7 @@ func Supervise(ctx context.Context, pulse func()) {
 		case <-ctx.Done():
 			return
 		case <-ticks:
-			pulse()
+			checkLiveness()
 			notify(daemon.SdNotifyWatchdog)
 		}
 	}

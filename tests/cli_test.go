@@ -149,7 +149,7 @@ func TestServeRefusesToStartUnsafely(t *testing.T) {
 	}
 }
 
-func TestHostNeedsATokenAndTheOperatorsLeave(t *testing.T) {
+func TestHostNeedsATokenAndTheOperatorsPermission(t *testing.T) {
 	d := launchDaemon(t, setting{env: []string{"LANGBOT_BOX_CONTROL_TOKEN="}}, "--allow-no-token")
 	d.connect()
 	expect.Mentions(t, d.call("box_init", fields{"backend": "host"}, nil), "BoxValidationError:", "CONTROL_TOKEN")
@@ -192,7 +192,7 @@ func TestLocalNeverTakesHost(t *testing.T) {
 	expect.Equal(t, "available", d.status().Backend.Available, false)
 	expect.Mentions(t, d.status().Error, "containerd does not answer", "sysctl -w user.max_user_namespaces")
 	expect.Mentions(t, d.call("box_exec", d.spec(fields{"cmd": "true"}), nil), "BoxBackendUnavailableError:")
-	d.prints("echo asked for", "asked for", fields{"backend": "host"}) // so Host was there for the taking
+	d.prints("echo asked for", "asked for", fields{"backend": "host"}) // Host was available, and was still not selected.
 
 	report, findings := s.examine(t)
 	expect.Equal(t, "OK", report.OK, false)
@@ -215,7 +215,7 @@ func TestLimitsThatCannotHoldAreNotReported(t *testing.T) {
 	expect.Mentions(t, startDaemon(t, s).status().Error, "require_limits")
 }
 
-func TestOperatorsFolders(t *testing.T) {
+func TestJailReadOnlyPaths(t *testing.T) {
 	home := scratch(t) // of another user, as with nvm
 	expect.NoError(t, errors.Join(os.Chown(home, stranger.UID, stranger.GID), os.Chmod(home, 0o750)))
 	tools := home + "/tools"
@@ -238,7 +238,7 @@ func TestAHostWhoseProcIsNoatime(t *testing.T) {
 	startDaemon(t, s).prints("grep -c ' /proc proc .*noatime' /proc/mounts", "1")
 }
 
-func TestHostPathsAreOpenedWithTheOwnersRights(t *testing.T) {
+func TestHostPathsAreOpenedWithTheOwnersPermissions(t *testing.T) {
 	private := scratch(t)
 	expect.NoError(t, os.MkdirAll(private+"/roots-own/open", 0o777))
 	expect.NoError(t, os.Chmod(private+"/roots-own", 0o700))

@@ -22,7 +22,7 @@ func TestHook(t *testing.T) {
 	expect.Mentions(t, site.says(superuser, "langbot", "install", bot), "langbot_plugin is not installed")
 	expect.Mentions(t, site.says(superuser, "langbot", "install", home), "has no .venv")
 
-	// It stands for the SDK, and notes who has run it.
+	// These files stand in for the SDK, and record which users run Python.
 	writeFile(t, packages+"/langbot_plugin/cli/__init__.py", "if __name__ == '__main__': print('the original')")
 	writeFile(t, packages+"/a.pth", "import os, sys; open(sys.prefix + '/ran-as-%d' % os.getuid(), 'w').close()\n")
 	shell(t, `chown -hR 54321:54300 "$1"`, bot)
@@ -57,7 +57,7 @@ func TestHook(t *testing.T) {
 	expect.Equal(t, "a hook that failed is there", exists(packages+"/langbox.pth"), false)
 }
 
-func TestRootEnrolsLangBotsUser(t *testing.T) {
+func TestRootAddsLangBotsUserToTheGroup(t *testing.T) {
 	d, bot := launchDaemon(t, setting{engine: "builtin"}, "--socket", service.SystemSocket), scratch(t) // /run is the tests' own
 	expect.NoError(t, os.Chown(service.SystemSocket, -1, memberGroup))
 	shell(t, `python3 -m venv --without-pip "$1"; cd "$1"/lib/*/site-packages; mkdir langbot_plugin; chown -hR 54321 "$1"`, bot)

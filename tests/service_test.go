@@ -83,7 +83,7 @@ func TestSessionsOutliveTheirBridge(t *testing.T) {
 	expect.Equal(t, "the port is free", relayPortIsFree(), true)
 }
 
-func TestTwoUsersAreApart(t *testing.T) {
+func TestUsersAreIsolated(t *testing.T) {
 	_, site := startService(t, setting{})
 	first, second := site.startBot(t, alice, "nsjail"), site.startBot(t, bob, "nsjail")
 	sandboxes := map[*bot]string{}
@@ -105,7 +105,7 @@ func TestTwoUsersAreApart(t *testing.T) {
 	expect.Equal(t, "the port is free", relayPortIsFree(), false)
 }
 
-func TestTheCeilingBindsAUser(t *testing.T) {
+func TestOperatorLimitsApplyToEachUser(t *testing.T) {
 	_, site := startService(t, setting{operator: "max: {sessions: 2, processes: 1}"})
 	first, second, other := site.startBot(t, alice, "nsjail"), site.startBot(t, alice, "nsjail"), site.startBot(t, bob, "nsjail")
 	for _, b := range []*bot{first, second, other} {

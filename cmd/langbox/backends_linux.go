@@ -56,7 +56,7 @@ func (e *engine) addBackends() error {
 }
 
 func newStore(operator *config.Operator) *containerd.Store {
-	containerdlog.L.Logger.SetOutput(io.Discard) // what the library logs, it also returns
+	containerdlog.L.Logger.SetOutput(io.Discard) // The library also returns each error that it logs.
 	c := operator.Containerd
 	return &containerd.Store{
 		Address:     string(c.Address),

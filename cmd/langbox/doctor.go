@@ -15,7 +15,7 @@ import (
 func doctorCommand() *cli.Command {
 	return &cli.Command{
 		Name:   "doctor",
-		Usage:  "say what works on this machine, what does not, and the fix",
+		Usage:  "check this machine, and print a fix for each problem",
 		Flags:  []cli.Flag{jsonFlag(), &cli.StringFlag{Name: "langbot", Usage: "also check the hook of the LangBot at `PATH`"}},
 		Action: examine,
 	}

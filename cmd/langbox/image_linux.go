@@ -20,12 +20,12 @@ const progressInterval = time.Second
 func platformCommands() []*cli.Command {
 	return []*cli.Command{{
 		Name:  "image",
-		Usage: "manage the images that containerd holds for langbox",
+		Usage: "manage langbox's container images in containerd",
 		Commands: []*cli.Command{
-			{Name: "pull", Usage: "fetch an image", ArgsUsage: "[IMAGE]", Action: withStore(pullImage)},
+			{Name: "pull", Usage: "download an image", ArgsUsage: "[IMAGE]", Action: withStore(pullImage)},
 			{
-				Name: "import", Usage: "read an archive from `docker save`, or an OCI one", ArgsUsage: "FILE|-", Action: withStore(importImage),
-				Flags: []cli.Flag{&cli.StringFlag{Name: "name", Usage: "`NAME` for an image that has none in the archive"}},
+				Name: "import", Usage: "import an OCI archive, or an archive from `docker save`", ArgsUsage: "FILE|-", Action: withStore(importImage),
+				Flags: []cli.Flag{&cli.StringFlag{Name: "name", Usage: "`NAME` to use if the archive does not name the image"}},
 			},
 			{Name: "list", Aliases: []string{"ls"}, Usage: "list images", Action: withStore(listImages)},
 		},
@@ -35,7 +35,7 @@ func platformCommands() []*cli.Command {
 func withStore(action func(context.Context, *cli.Command, *containerd.Store) error) cli.ActionFunc {
 	return func(ctx context.Context, cmd *cli.Command) error {
 		if cmd.NArg() > 1 {
-			return errors.New("one image at a time")
+			return errors.New("too many arguments: name only one image")
 		}
 		operator, err := config.LoadOperator(cmd.String("operator-config"))
 		if err != nil {
@@ -66,7 +66,7 @@ func importImage(ctx context.Context, cmd *cli.Command, store *containerd.Store)
 	archive := cmd.Root().Reader
 	switch path := cmd.Args().First(); path {
 	case "":
-		return errors.New("name the archive, or - for standard input")
+		return errors.New("name the archive file, or use - for standard input")
 	case "-":
 	default:
 		file, err := os.Open(path)

@@ -19,10 +19,10 @@ import (
 func langbotCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "langbot",
-		Usage: "switch a LangBot to langbox, or back",
+		Usage: "switch LangBot to langbox, or back to its own runtime",
 		Commands: []*cli.Command{
-			{Name: "install", Usage: "hook the LangBot whose folder, virtual environment or Python is PATH", ArgsUsage: "PATH", Action: withEnvironment(installHook)},
-			{Name: "uninstall", Usage: "remove that hook", ArgsUsage: "PATH", Action: withEnvironment(removeHook)},
+			{Name: "install", Usage: "make LangBot start langbox; PATH is LangBot's directory, virtual environment or Python", ArgsUsage: "PATH", Action: withEnvironment(installHook)},
+			{Name: "uninstall", Usage: "make LangBot start its own runtime again", ArgsUsage: "PATH", Action: withEnvironment(removeHook)},
 		},
 	}
 }
@@ -30,7 +30,7 @@ func langbotCommand() *cli.Command {
 func withEnvironment(action func(context.Context, *cli.Command, *hook.Environment) error) cli.ActionFunc {
 	return func(ctx context.Context, cmd *cli.Command) error {
 		if cmd.NArg() != 1 {
-			return errors.New("name LangBot's folder, its virtual environment or its Python")
+			return errors.New("name LangBot's directory, its virtual environment or its Python")
 		}
 		env, err := hook.Find(ctx, cmd.Args().First())
 		if err != nil {
@@ -45,18 +45,19 @@ func installHook(ctx context.Context, cmd *cli.Command, env *hook.Environment) e
 	if err != nil {
 		return err
 	}
-	if err := enrol(ctx, cmd, env); err != nil {
+	if err := addToGroup(ctx, cmd, env); err != nil {
 		return err
 	}
 	if err := env.Install(ctx, binary); err != nil {
 		return err
 	}
-	fmt.Fprintf(cmd.Root().Writer, "Wrote %s, and checked it. Restart LangBot to switch it to langbox.\n", printable(env.File))
+	fmt.Fprintf(cmd.Root().Writer, "Wrote and tested %s. Restart LangBot to switch it to langbox.\n", printable(env.File))
 	return nil
 }
 
-// enrol lets LangBot's user reach the packaged service, if root asks and there is one.
-func enrol(ctx context.Context, cmd *cli.Command, env *hook.Environment) error {
+// addToGroup gives LangBot's user access to the system service. It acts only
+// for root, and only if the service's group exists.
+func addToGroup(ctx context.Context, cmd *cli.Command, env *hook.Environment) error {
 	group, _ := user.LookupGroup(service.Group)
 	if os.Geteuid() != 0 || env.Owner.UID == 0 || group == nil || socketOf(cmd) != service.SystemSocket {
 		return nil
@@ -70,7 +71,7 @@ func enrol(ctx context.Context, cmd *cli.Command, env *hook.Environment) error {
 		return fmt.Errorf("add %s to the group %s: %w: %s", name, service.Group, err, output)
 	}
 	env.Owner.Groups = append(env.Owner.Groups, gid)
-	fmt.Fprintf(cmd.Root().Writer, "Added %s to the group %s. A shell of that user's has it after a new login.\n", name, service.Group)
+	fmt.Fprintf(cmd.Root().Writer, "Added %s to the group %s. The user must log in again before starting LangBot from a shell.\n", name, service.Group)
 	return nil
 }
 

@@ -24,7 +24,7 @@ import (
 // version is set by the linker.
 var version = "dev"
 
-// An exitStatus ends the program with that status, and err's text if there is one.
+// An exitStatus makes the program exit with code, after printing err if err is not nil.
 type exitStatus struct {
 	code int
 	err  error
@@ -33,15 +33,15 @@ type exitStatus struct {
 func (e exitStatus) Error() string { return fmt.Sprint("exit status ", e.code) }
 
 func main() {
-	// A reader that goes away must be an error to handle, or sandboxes would not be cleaned up.
+	// A closed pipe must cause an error, because SIGPIPE would end the program before it removes its sandboxes.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	ending := []os.Signal{syscall.SIGTERM}
+	stopSignals := []os.Signal{syscall.SIGTERM}
 	for _, s := range []os.Signal{os.Interrupt, syscall.SIGHUP} {
 		if !signal.Ignored(s) { // as under nohup
-			ending = append(ending, s)
+			stopSignals = append(stopSignals, s)
 		}
 	}
-	err := run(untilSignal(ending), os.Args, os.Stdin, os.Stdout, os.Stderr)
+	err := run(untilSignal(stopSignals), os.Args, os.Stdin, os.Stdout, os.Stderr)
 	status, ok := errors.AsType[exitStatus](err)
 	if !ok && err != nil {
 		status = exitStatus{1, err}
@@ -52,18 +52,18 @@ func main() {
 	os.Exit(status.code)
 }
 
-// signalled is why the program is ending.
-type signalled struct{ os.Signal }
+// A signalError is the cause of a shutdown that a signal started.
+type signalError struct{ os.Signal }
 
-func (s signalled) Error() string { return "langbox got the signal " + s.String() }
+func (s signalError) Error() string { return "langbox received the signal " + s.String() }
 
-func untilSignal(ending []os.Signal) context.Context {
+func untilSignal(stopSignals []os.Signal) context.Context {
 	ctx, stop := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, ending...)
+	signal.Notify(signals, stopSignals...)
 	go func() {
-		stop(signalled{<-signals})
-		signal.Stop(signals) // a second signal does not wait for the clean-up
+		stop(signalError{<-signals})
+		signal.Stop(signals) // A second signal ends the program without the cleanup.
 	}()
 	return ctx
 }
@@ -78,17 +78,17 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		Writer:    escapingWriter{stdout},
 		ErrWriter: escapingWriter{stderr},
 		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "state-dir", Usage: "`FOLDER` for langbox's own files", Sources: cli.EnvVars("LANGBOX_STATE_DIR"), DefaultText: "/var/lib/langbox, or ~/.local/state/langbox"},
-			&cli.StringFlag{Name: "operator-config", Usage: "the operator's `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: config.OperatorPath},
-			&cli.StringFlag{Name: "socket", Usage: "`PATH` of the service's socket; serve makes one only if it is named", Sources: cli.EnvVars("LANGBOX_SOCKET"), DefaultText: "the user's, or " + service.SystemSocket},
-			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve and stdio, error for doctor, else warn"},
+			&cli.StringFlag{Name: "state-dir", Usage: "`DIR` in which langbox keeps its state", Sources: cli.EnvVars("LANGBOX_STATE_DIR"), DefaultText: "/var/lib/langbox, or ~/.local/state/langbox"},
+			&cli.StringFlag{Name: "operator-config", Usage: "the operator's configuration `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: config.OperatorPath},
+			&cli.StringFlag{Name: "socket", Usage: "`PATH` of the service's unix socket; serve creates a socket only if this is set", Sources: cli.EnvVars("LANGBOX_SOCKET"), DefaultText: "the socket of this user's service, or " + service.SystemSocket},
+			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve and stdio, error for doctor, warn for other commands"},
 		},
 		Commands: slices.Concat([]*cli.Command{
 			serveCommand(), stdioCommand(), runCommand(), psCommand(), killCommand(), sweepCommand(), langbotCommand(), doctorCommand(), versionCommand(), manualCommand(),
 		}, platformCommands(), storageCommands()),
 		EnableShellCompletion:           true,
 		ConfigureShellCompletionCommand: func(c *cli.Command) { c.Hidden, c.Usage = false, "print a completion script for a shell" },
-		ExitErrHandler:                  func(context.Context, *cli.Command, error) {}, // main exits, and nothing else
+		ExitErrHandler:                  func(context.Context, *cli.Command, error) {}, // Only main may exit.
 	}
 	return root.Run(ctx, args)
 }

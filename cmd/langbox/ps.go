@@ -17,7 +17,7 @@ import (
 func psCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "ps",
-		Usage: "list the service's sessions and managed processes, with what they use",
+		Usage: "list sessions and managed processes, with their memory and CPU use",
 		Flags: []cli.Flag{jsonFlag()},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
 			sessions, err := socketOf(cmd).Sessions(ctx)
@@ -35,13 +35,13 @@ func psCommand() *cli.Command {
 func killCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "kill",
-		Usage:     "end a session of the service, or one of its managed processes",
+		Usage:     "end a session, or one of its managed processes",
 		ArgsUsage: "SANDBOX|SESSION [PROCESS]",
 		Action: func(ctx context.Context, cmd *cli.Command) error {
 			if args := cmd.Args(); args.Len() == 1 || args.Len() == 2 && args.Get(1) != "" {
 				return socketOf(cmd).Kill(ctx, args.Get(0), args.Get(1))
 			}
-			return errors.New("name a sandbox or session from `langbox ps`, and perhaps one of its processes")
+			return errors.New("usage: langbox kill SANDBOX|SESSION [PROCESS]; `langbox ps` lists the names")
 		},
 	}
 }
@@ -49,7 +49,7 @@ func killCommand() *cli.Command {
 func printSessions(w io.Writer, sessions []service.Session) error {
 	table := newTable(w)
 	fmt.Fprintln(table, "SANDBOX\tUSER\tENGINE\tAGE\tMEMORY\tCPU\tPIDS\tSESSION")
-	figures := func(since time.Time, load service.Load) string {
+	usage := func(since time.Time, load service.Load) string {
 		age := time.Since(since).Round(time.Second)
 		if load == (service.Load{}) {
 			return fmt.Sprintf("%v\t-\t-\t-", age)
@@ -57,9 +57,9 @@ func printSessions(w io.Writer, sessions []service.Session) error {
 		return fmt.Sprintf("%v\t%.1fM\t%.0f%%\t%d", age, float64(load.MemoryBytes)/(1<<20), load.CPUPercent, load.PIDs)
 	}
 	for _, s := range sessions {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", s.Sandbox, userName(s.UID), s.Engine, figures(s.CreatedAt, s.Load), printable(s.ID))
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", s.Sandbox, userName(s.UID), s.Engine, usage(s.CreatedAt, s.Load), printable(s.ID))
 		for _, p := range s.Processes {
-			fmt.Fprintf(table, "\t\t\t%s\t  %s (%s)\n", figures(p.StartedAt, p.Load), printable(p.ID), printable(p.Program))
+			fmt.Fprintf(table, "\t\t\t%s\t  %s (%s)\n", usage(p.StartedAt, p.Load), printable(p.ID), printable(p.Program))
 		}
 	}
 	return table.Flush()

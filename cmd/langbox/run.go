@@ -17,7 +17,7 @@ import (
 	"langbox/runtime"
 )
 
-// Exit statuses of `langbox run`, as timeout(1) and a shell have them.
+// The exit statuses of `langbox run` follow timeout(1) and the shell.
 const (
 	statusTimedOut    = 124
 	statusNotRun      = 125
@@ -28,15 +28,15 @@ const (
 func runCommand() *cli.Command {
 	return &cli.Command{
 		Name:         "run",
-		Usage:        "run one command in a fresh sandbox",
+		Usage:        "run one command in a new sandbox",
 		ArgsUsage:    "-- COMMAND [ARG...]",
 		StopOnNthArg: new(1),
 		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "backend", Usage: "local, docker, nsjail, host or e2b", DefaultText: "the config's, or local"},
-			&cli.StringFlag{Name: "profile", Usage: "default, offline, offline_readonly, network_basic or network_extended", DefaultText: "the config's, or default"},
-			&cli.StringFlag{Name: "image", Usage: "the image for containerd, or the template for E2B", DefaultText: "the config's, or " + box.DefaultImage},
-			&cli.StringFlag{Name: "workspace", Usage: "`FOLDER` to mount at /workspace", DefaultText: "scratch space"},
-			&cli.DurationFlag{Name: "timeout", Usage: "end the command after this long, such as 30s", DefaultText: "none"},
+			&cli.StringFlag{Name: "backend", Usage: "local, docker, nsjail, host or e2b", DefaultText: "the value in --config, or local"},
+			&cli.StringFlag{Name: "profile", Usage: "default, offline, offline_readonly, network_basic or network_extended", DefaultText: "the value in --config, or default"},
+			&cli.StringFlag{Name: "image", Usage: "the image for containerd, or the template for E2B", DefaultText: "the value in --config, or " + box.DefaultImage},
+			&cli.StringFlag{Name: "workspace", Usage: "`DIR` to mount at /workspace", DefaultText: "an empty temporary directory"},
+			&cli.DurationFlag{Name: "timeout", Usage: "stop the command after this `DURATION`, such as 30s", DefaultText: "none"},
 			configFlag(),
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
@@ -119,7 +119,7 @@ func specFor(cmd *cli.Command, sections config.Sections, workdir string) (*box.S
 			return nil, nil, err
 		}
 	}
-	// The folder that the user names is this run's host_root, so it may lie under /root.
+	// The workspace is also the host_root of this run, so that a directory under /root can be mounted.
 	local, err := json.Marshal(map[string]string{"host_root": spec.Workspace.HostPath})
 	return &spec, sections.With(config.Sections{"local": local}), err
 }

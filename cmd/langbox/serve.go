@@ -25,32 +25,32 @@ func serveCommand() *cli.Command {
 	return &cli.Command{
 		Name:    "serve",
 		Aliases: []string{"box"},
-		Usage:   "serve LangBot",
+		Usage:   "run the daemon that LangBot connects to",
 		Flags: append(originalFlags(),
-			&cli.BoolFlag{Name: "allow-no-token", Usage: "bind without a token even as root, or beyond loopback"},
+			&cli.BoolFlag{Name: "allow-no-token", Usage: "listen without a token, even as root or on an address that is not loopback (unsafe)"},
 			configFlag(),
 		),
 		Action: func(ctx context.Context, cmd *cli.Command) error { return serve(ctx, cmd, cmd.Bool("stdio-control")) },
 	}
 }
 
-// originalFlags are those of the Box Runtime that LangBot ships.
+// originalFlags returns the flags of LangBot's own Box Runtime.
 func originalFlags() []cli.Flag {
 	return []cli.Flag{
-		&cli.StringFlag{Name: "host", Value: "127.0.0.1", Usage: "`ADDRESS` to bind"},
-		&cli.Uint16Flag{Name: "ws-control-port", Value: 5410, Usage: "`PORT` for control, relays and probes"},
-		&cli.BoolFlag{Name: "stdio-control", Aliases: []string{"s"}, Usage: "take control from standard input, and end with it"},
+		&cli.StringFlag{Name: "host", Value: "127.0.0.1", Usage: "`ADDRESS` to listen on"},
+		&cli.Uint16Flag{Name: "ws-control-port", Value: 5410, Usage: "`PORT` for control connections, MCP relays and health checks"},
+		&cli.BoolFlag{Name: "stdio-control", Aliases: []string{"s"}, Usage: "read requests from standard input, and exit when the input ends"},
 	}
 }
 
-// launchVariables returns what LangBot tells the runtime that it starts.
+// launchVariables reads the environment variables that LangBot sets for its runtime.
 func launchVariables(stdio bool) (credentials rpc.Credentials, sections config.Sections, err error) {
 	credentials = rpc.Credentials{
 		Token:    strings.TrimSpace(os.Getenv("LANGBOT_BOX_CONTROL_TOKEN")),
 		Instance: strings.TrimSpace(os.Getenv("LANGBOT_BOX_TRUSTED_INSTANCE_UUID")),
 	}
 	if stdio && credentials.Instance == "" {
-		return credentials, nil, errors.New("control by standard input needs LANGBOT_BOX_TRUSTED_INSTANCE_UUID")
+		return credentials, nil, errors.New("LANGBOT_BOX_TRUSTED_INSTANCE_UUID must be set when requests come from standard input")
 	}
 	if err := loose.Decode([]byte(strings.TrimSpace(os.Getenv("LANGBOT_BOX_CONFIG"))), &sections); err != nil {
 		return credentials, nil, fmt.Errorf("LANGBOT_BOX_CONFIG: %w", err)
@@ -67,7 +67,7 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 	if err != nil {
 		return err
 	}
-	role := "" // LangBot's own child has no heir
+	role := "" // Without a role, no later daemon takes over the sessions.
 	if !stdio {
 		role = fmt.Sprint(cmd.String("host"), " ", cmd.Uint16("ws-control-port"))
 	}
@@ -78,37 +78,37 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 	defer func() { err = errors.Join(err, e.close(ctx)) }()
 	e.Audit = newHandler(cmd, slog.LevelInfo)
 
-	doors, err := e.openDoors(cmd, &credentials, stdio)
+	sockets, err := e.openListeners(cmd, &credentials, stdio)
 	if err != nil {
 		return err
 	}
-	defer doors.close()
+	defer sockets.close()
 	identity := runtime.Identity{
 		User: e.owner, Workdir: workdir, Env: runtime.ClientEnv(os.Environ()),
-		Anonymous: credentials.Token == "" && len(doors.tcp) > 0,
+		Anonymous: credentials.Token == "" && len(sockets.tcp) > 0,
 	}
 	registry := service.NewRegistry(e.Runtime)
-	for _, listener := range doors.tcp {
-		if doors.tls == nil {
-			registry.Reserve(listener) // before an inherited client asks for that port
+	for _, listener := range sockets.tcp {
+		if sockets.tls == nil {
+			registry.Reserve(listener) // A restored client may ask for this port.
 		}
 	}
-	principal := e.inherit(ctx, registry, identity, sections.With(inherited))
-	if e.handsOver = !stdio; e.handsOver {
+	principal := e.restore(ctx, registry, identity, sections.With(inherited))
+	if e.keepSessions = !stdio; e.keepSessions {
 		principal.Bequeath(nil)
 	}
-	defer e.dismiss(ctx, registry, principal)
+	defer e.shutDown(ctx, registry, principal)
 
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	start := func(task func() error) { go func() { stop(taskEnded{task()}) }() }
 	server := rpc.NewServer(e.Runtime, principal, credentials)
-	for _, listener := range doors.tcp {
-		listener, handler := doors.dress(listener, server, registry)
+	for _, listener := range sockets.tcp {
+		listener, handler := sockets.prepareTCP(listener, server, registry)
 		e.Log.Info("listening", "address", listener.Addr(), "version", version)
 		start(func() error { return rpc.Serve(ctx, listener, handler, e.Log) })
 	}
-	for _, listener := range doors.unix {
+	for _, listener := range sockets.unix {
 		e.Log.Info("listening", "socket", listener.Addr(), "version", version)
 		start(func() error { return registry.ServeSocket(ctx, listener, version) })
 	}
@@ -116,18 +116,18 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 		start(func() error {
 			return server.ServeStdio(ctx, untilEOF{cmd.Root().Reader, func() { stop(nil) }}, raw(cmd.Root().Writer))
 		})
-		<-ctx.Done() // a service manager that we may have inherited is LangBot's
+		<-ctx.Done() // systemd is not notified, because an inherited notification socket belongs to LangBot.
 	} else {
-		systemd.Supervise(ctx, registry.Pulse)
+		systemd.Supervise(ctx, registry.CheckLiveness)
 	}
 	e.Log.Info("stopping")
 	ended, _ := errors.AsType[taskEnded](context.Cause(ctx))
 	return ended.err
 }
 
-// inherit takes over what the last daemon has left, and returns the principal of this one's own connections.
-func (e *engine) inherit(ctx context.Context, registry *service.Registry, identity runtime.Identity, sections config.Sections) (own *runtime.Principal) {
-	ctx = context.WithoutCancel(ctx) // what is not taken over is ended
+// restore takes over the sessions of the previous daemon. It returns the principal for this daemon's own listeners.
+func (e *engine) restore(ctx context.Context, registry *service.Registry, identity runtime.Identity, sections config.Sections) (own *runtime.Principal) {
+	ctx = context.WithoutCancel(ctx) // Cancelling a takeover would destroy the sessions.
 	for _, bequest := range e.Bequests() {
 		if !registry.Inherit(ctx, bequest) && own == nil {
 			own = bequest.Claim(ctx, identity, sections)
@@ -145,12 +145,12 @@ func (e *engine) inherit(ctx context.Context, registry *service.Registry, identi
 	return own
 }
 
-// dismiss leaves the sessions to the next daemon, unless a person at a terminal has ended this one.
-func (e *engine) dismiss(ctx context.Context, registry *service.Registry, own *runtime.Principal) {
-	if got, ok := errors.AsType[signalled](context.Cause(ctx)); ok && got.Signal != syscall.SIGTERM {
-		e.handsOver = false
+// shutDown leaves the sessions running for the next daemon after SIGTERM, and ends them after a signal from a terminal.
+func (e *engine) shutDown(ctx context.Context, registry *service.Registry, own *runtime.Principal) {
+	if got, ok := errors.AsType[signalError](context.Cause(ctx)); ok && got.Signal != syscall.SIGTERM {
+		e.keepSessions = false
 	}
-	if e.handsOver {
+	if e.keepSessions {
 		own.Suspend()
 		registry.Suspend()
 	} else {
@@ -164,8 +164,8 @@ type taskEnded struct{ err error }
 
 func (taskEnded) Error() string { return "the runtime is shutting down" }
 
-// untilEOF starts the shutdown as soon as input ends. Waiting for running commands
-// first, and then for managed processes, would overrun the 4 s that LangBot allows.
+// untilEOF starts the shutdown as soon as the input ends. LangBot allows 4 s for a shutdown, which
+// is too short to wait first for commands and then for managed processes.
 type untilEOF struct {
 	io.Reader
 	ended func()

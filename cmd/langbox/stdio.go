@@ -16,7 +16,7 @@ import (
 func stdioCommand() *cli.Command {
 	return &cli.Command{
 		Name:   "stdio",
-		Usage:  "be LangBot's child: bridge it to the service, or serve it if there is none",
+		Usage:  "connect LangBot's standard streams to the service, or serve LangBot directly if no service runs",
 		Flags:  originalFlags(),
 		Action: bridge,
 	}
@@ -38,7 +38,7 @@ func bridge(ctx context.Context, cmd *cli.Command) error {
 	if err != nil {
 		return err
 	}
-	// $PWD can name one folder in several ways, and the name is part of who LangBot is.
+	// The working directory identifies a LangBot, so different paths to one directory must give the same name.
 	workdir, err := os.Getwd()
 	if err == nil {
 		workdir, err = filepath.EvalSymlinks(workdir)
@@ -58,8 +58,8 @@ func bridge(ctx context.Context, cmd *cli.Command) error {
 	case err != nil:
 		return err
 	case b.PortErr != nil:
-		log.Warn("no port, so stdio MCP servers cannot be relayed", "error", b.PortErr)
+		log.Warn("cannot open the relay port, so stdio MCP servers will not work", "error", b.PortErr)
 	}
 	log.Info("bridged to the service", "socket", socket, "port", b.Port)
-	return b.Carry(ctx, cmd.Root().Reader, raw(cmd.Root().Writer))
+	return b.Copy(ctx, cmd.Root().Reader, raw(cmd.Root().Writer))
 }

@@ -20,7 +20,7 @@ import (
 func (e *engine) addStorage() {
 	settings := e.Operator.Storage
 	e.Storage.Quotas = &quota.Manager{State: e.State.Root, Images: bool(settings.Images), MaxImageMB: int(settings.MaxImageMB)}
-	var soft loose.Bool // as the original has it, any other value is no
+	var soft loose.Bool // As in LangBot's own runtime, an invalid value means false.
 	_ = soft.UnmarshalJSON(strconv.AppendQuote(nil, os.Getenv("LANGBOT_BOX_ALLOW_UNSAFE_SOFT_STORAGE_LIMITS")))
 	e.Storage.AllowSoft = bool(soft)
 }
@@ -28,23 +28,24 @@ func (e *engine) addStorage() {
 func storageCommands() []*cli.Command {
 	return []*cli.Command{{
 		Name:  "quota",
-		Usage: "manage the folders that live in images",
+		Usage: "manage the directories that are stored in disk images to enforce a quota",
 		Commands: []*cli.Command{
-			{Name: "list", Aliases: []string{"ls"}, Usage: "list them", Action: withVolumes(listVolumes)},
-			{Name: "mount", Usage: "mount them all, as at boot", Action: withVolumes(mountVolumes)},
+			{Name: "list", Aliases: []string{"ls"}, Usage: "list the directories and their quotas", Action: withVolumes(listVolumes)},
+			{Name: "mount", Usage: "mount all disk images, as langbox-quota.service does at boot", Action: withVolumes(mountVolumes)},
 			{
-				Name: "release", Usage: "turn them back into plain folders", ArgsUsage: "FOLDER...", Action: withVolumes(releaseVolumes),
-				Flags: []cli.Flag{&cli.BoolFlag{Name: "all", Usage: "every one"}},
+				Name: "release", Usage: "move the files out of the disk image, and remove the quota", ArgsUsage: "DIR...", Action: withVolumes(releaseVolumes),
+				Flags: []cli.Flag{&cli.BoolFlag{Name: "all", Usage: "release all directories"}},
 			},
 		},
 	}}
 }
 
-// withVolumes reads no operator's file: a mistake there must not keep workspaces from being mounted.
+// withVolumes does not read the operator's file, because a mistake there must not keep workspaces from being mounted. For
+// the same reason, the action runs on the readable volumes even if the record of another volume is damaged.
 func withVolumes(action func(*cli.Command, *quota.Manager, []quota.Volume) error) cli.ActionFunc {
 	return func(_ context.Context, cmd *cli.Command) (err error) {
 		if os.Geteuid() != 0 {
-			return errors.New("only root can manage images")
+			return errors.New("only root can manage disk images: use sudo")
 		}
 		manager := &quota.Manager{}
 		if manager.State, err = stateDir(cmd); err != nil {
@@ -65,7 +66,7 @@ func resolve(path string) (string, error) {
 
 func listVolumes(cmd *cli.Command, _ *quota.Manager, volumes []quota.Volume) error {
 	table := newTable(cmd.Root().Writer)
-	fmt.Fprintln(table, "FOLDER\tQUOTA\tMOUNTED")
+	fmt.Fprintln(table, "DIRECTORY\tQUOTA\tMOUNTED")
 	for _, v := range volumes {
 		fmt.Fprintf(table, "%q\t%d MB\t%t\n", v.Path, v.LimitMB, v.Mounted)
 	}
@@ -82,10 +83,10 @@ func mountVolumes(_ *cli.Command, manager *quota.Manager, volumes []quota.Volume
 func releaseVolumes(cmd *cli.Command, manager *quota.Manager, volumes []quota.Volume) (err error) {
 	paths := cmd.Args().Slice()
 	if cmd.Bool("all") == (len(paths) > 0) {
-		return errors.New("name the folders, or pass --all")
+		return errors.New("name the directories, or pass --all")
 	}
 	if statedir.Unclaimed(manager.State) {
-		return errors.New("a stopped daemon's sessions may still be writing: start it again, or end them with `langbox sweep`")
+		return errors.New("sessions of a stopped daemon may still be writing: start the daemon again, or end the sessions with `langbox sweep`")
 	}
 	if cmd.Bool("all") {
 		for _, v := range volumes {

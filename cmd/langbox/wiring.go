@@ -17,14 +17,14 @@ import (
 	"langbox/runtime"
 )
 
-// An engine is a runtime with this machine's backends, and all that must be closed after it.
+// An engine is a runtime with this machine's backends, and the resources to close after the runtime.
 type engine struct {
 	*runtime.Runtime
-	owner     box.User
-	handsOver bool // its state is for the next daemon
-	sweeping  sync.WaitGroup
-	keeper    keeper // nil where sandboxes end with the daemon
-	release   func() // of the platform's own
+	owner        box.User
+	keepSessions bool // The state directory and the sandboxes stay for the next daemon.
+	sweeping     sync.WaitGroup
+	keeper       keeper // nil where sandboxes end with the daemon
+	release      func() // closes the connection to systemd, if there is one
 }
 
 type keeper interface {
@@ -33,7 +33,7 @@ type keeper interface {
 	Close(ctx context.Context, handOver bool) error
 }
 
-// openEngine returns an engine whose sandboxes end with it.
+// openEngine returns an engine that destroys its sandboxes when it is closed.
 func openEngine(cmd *cli.Command, level slog.Level) (*engine, error) {
 	e, err := openEngineAs(cmd, level, "")
 	if err == nil {
@@ -42,7 +42,8 @@ func openEngine(cmd *cli.Command, level slog.Level) (*engine, error) {
 	return e, err
 }
 
-// openEngineAs returns one that inherits from earlier daemons of its role. Sweep once their bequests are claimed.
+// openEngineAs returns an engine that can take over from earlier daemons with
+// the same role. Call sweep only after the takeover.
 func openEngineAs(cmd *cli.Command, level slog.Level, role string) (*engine, error) {
 	log, err := newLogger(cmd, level)
 	if err != nil {
@@ -63,7 +64,7 @@ func openEngineAs(cmd *cli.Command, level slog.Level, role string) (*engine, err
 	if e.State, err = statedir.OpenAs(dir, role); err != nil {
 		return nil, err
 	}
-	e.handsOver = len(e.State.Inherited) > 0 // a daemon that fails to start must not take them with it
+	e.keepSessions = len(e.State.Inherited) > 0 // A failed start must not destroy the inherited sessions.
 	e.addRemote()
 	e.addStorage()
 	if err := e.addBackends(); err != nil {
@@ -75,7 +76,7 @@ func openEngineAs(cmd *cli.Command, level slog.Level, role string) (*engine, err
 func (e *engine) sweep() {
 	e.sweeping.Go(func() {
 		if err := e.State.Sweep(reclaim); err != nil {
-			e.Log.Warn("could not remove all that an earlier run left", "error", err)
+			e.Log.Warn("could not clean up after an earlier run", "error", err)
 		}
 	})
 }
@@ -84,7 +85,7 @@ func stateDir(cmd *cli.Command) (string, error) {
 	if dir := cmd.String("state-dir"); dir != "" {
 		return dir, nil
 	}
-	// Later LangBots keep other things there too, and no mount may overlap the state folder.
+	// Newer LangBots keep mounted files in this directory too, and no mount may overlap the state directory.
 	if dir := os.Getenv("LANGBOT_BOX_DATA_DIR"); dir != "" {
 		return filepath.Join(dir, ".langbox"), nil
 	}
@@ -94,11 +95,11 @@ func stateDir(cmd *cli.Command) (string, error) {
 func (e *engine) close(ctx context.Context) error {
 	err := e.Close(context.WithoutCancel(ctx))
 	if e.keeper != nil {
-		err = errors.Join(err, e.keeper.Close(context.WithoutCancel(ctx), e.handsOver))
+		err = errors.Join(err, e.keeper.Close(context.WithoutCancel(ctx), e.keepSessions))
 	}
 	e.sweeping.Wait()
 	e.release()
-	if e.handsOver {
+	if e.keepSessions {
 		e.State.Leave()
 		return err
 	}
@@ -106,10 +107,10 @@ func (e *engine) close(ctx context.Context) error {
 }
 
 func configFlag() cli.Flag {
-	return &cli.StringFlag{Name: "config", Usage: "LangBot's config.yaml, whose box section is read from `FILE`"}
+	return &cli.StringFlag{Name: "config", Usage: "read the box section of LangBot's config.yaml from `FILE`"}
 }
 
-// loadBoxConfig returns the `box` section that --config names, if any, and the folder that its paths start from.
+// loadBoxConfig returns the `box` section of the --config file, if there is one, and the base directory for relative paths.
 func loadBoxConfig(cmd *cli.Command) (config.Sections, string, error) {
 	path := cmd.String("config")
 	if path == "" {

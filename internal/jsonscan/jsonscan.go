@@ -1,6 +1,5 @@
-// Package jsonscan picks short top-level values out of a JSON object as it
-// streams past, in constant memory. It is how a message too large to hold is
-// still answered by its id. It does not validate.
+// Package jsonscan reads short top-level values from a stream of one JSON object, in constant memory. With it, a message
+// that is too large to keep can still be answered by its id. It does not validate the JSON.
 package jsonscan
 
 import "bytes"
@@ -29,7 +28,7 @@ type Scanner struct {
 	wanted   int // index in keys of the value being read, or -1
 }
 
-// New returns a scanner for the given keys, which it matches as they are spelt.
+// New returns a scanner for the given keys. Keys are compared byte for byte, without decoding escapes.
 func New(keys ...string) *Scanner {
 	s := &Scanner{keys: keys, values: make([]Value, len(keys))}
 	s.Reset()

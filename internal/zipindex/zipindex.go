@@ -1,5 +1,5 @@
-// Package zipindex opens a zip that nobody vouches for. Package zip keeps
-// the whole index in memory, at several times its size in the file.
+// Package zipindex opens an untrusted zip. It limits the size of the index, because package zip
+// keeps the whole index in memory, at several times its size in the file.
 package zipindex
 
 import (
@@ -12,20 +12,20 @@ const maxBytes = 4 << 20
 
 // Read is [zip.NewReader], but gives up on an index of more than 4 MiB.
 func Read(file *io.SectionReader) (*zip.Reader, error) {
-	index := &meter{ReaderAt: file, left: maxBytes}
+	index := &limitedReaderAt{ReaderAt: file, left: maxBytes}
 	reader, err := zip.NewReader(index, file.Size())
 	index.off = true
 	return reader, err
 }
 
-// A meter bounds what is read until it is turned off.
-type meter struct {
+// A limitedReaderAt limits the total number of bytes read, until it is turned off.
+type limitedReaderAt struct {
 	io.ReaderAt
 	left int
 	off  bool
 }
 
-func (m *meter) ReadAt(p []byte, offset int64) (int, error) {
+func (m *limitedReaderAt) ReadAt(p []byte, offset int64) (int, error) {
 	if !m.off {
 		if m.left -= len(p); m.left < 0 {
 			return 0, fmt.Errorf("its list of entries exceeds %d bytes", maxBytes)

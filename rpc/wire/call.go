@@ -29,7 +29,7 @@ func (p *Peer) Call(ctx context.Context, action string, scope *Context, data, re
 		return err
 	}
 	p.writing.Lock()
-	// A write that is cut short would cost the whole connection.
+	// Cancelling a write would close the whole connection.
 	err = p.Transport.Write(context.WithoutCancel(ctx), message)
 	p.writing.Unlock()
 	if err != nil {
@@ -65,7 +65,7 @@ func (p *Peer) expect(replies chan *incoming) (seqID int, err error) {
 	return p.lastSeq, nil
 }
 
-// route drops a reply that nobody waits for any more.
+// route passes a reply to its call, or drops the reply if the call has ended.
 func (p *Peer) route(m *incoming) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

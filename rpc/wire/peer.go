@@ -17,7 +17,7 @@ import (
 	"langbox/internal/loose"
 )
 
-// Bounds on a connection.
+// Limits on a connection.
 const (
 	MaxMessage  = 16 << 20
 	maxInFlight = 128
@@ -31,21 +31,21 @@ const (
 
 // A Transport carries whole messages. Write is not called concurrently.
 type Transport interface {
-	// Read returns an [*OversizedError] for a message that it had to skip. Any other error is final.
+	// Read returns an [*OversizedError] for a message that it skipped. Any other error ends the connection.
 	Read(ctx context.Context) ([]byte, error)
 	Write(ctx context.Context, message []byte) error
 }
 
-// An OversizedError stands for a message of more than [MaxMessage] bytes.
+// An OversizedError reports a message of more than [MaxMessage] bytes.
 type OversizedError struct {
-	SeqID json.RawMessage // nil if it showed none
+	SeqID json.RawMessage // nil if the message has no seq_id
 }
 
 func (*OversizedError) Error() string {
 	return fmt.Sprintf("the message exceeds the limit of %d bytes", MaxMessage)
 }
 
-// A Context says on behalf of which workspace a request is made.
+// A Context names the workspace for which a request is made.
 type Context struct {
 	Instance   loose.String `json:"instance_uuid"`
 	Workspace  loose.String `json:"workspace_uuid"`
@@ -89,12 +89,12 @@ type reply struct {
 	ChunkStatus string          `json:"chunk_status"`
 }
 
-var errWithdrawn = errors.New("the caller withdrew the request")
+var errCancelled = errors.New("the caller cancelled the request")
 
 // A Peer is one end of a connection. Set its fields before Serve.
 type Peer struct {
 	Transport Transport
-	Handle    func(context.Context, *Request) (any, error) // returns what marshals to an object
+	Handle    func(context.Context, *Request) (any, error) // returns a value that marshals to a JSON object
 	Describe  func(error) string                           // turns an error into a reply's message
 	Log       *slog.Logger
 
@@ -113,7 +113,7 @@ type served struct {
 	cancel  context.CancelCauseFunc
 }
 
-// Serve answers requests until the transport fails. It then cancels those still running, and waits for them.
+// Serve answers requests until the transport fails. It then cancels the running requests, and waits for them.
 func (p *Peer) Serve(ctx context.Context) error {
 	var handlers sync.WaitGroup
 	defer handlers.Wait()
@@ -144,7 +144,7 @@ func (p *Peer) Serve(ctx context.Context) error {
 	}
 }
 
-// refuse answers a message that cannot be decoded, if it shows itself to be a request. Python, for one, writes NaN.
+// refuse answers a request that cannot be decoded, if its seq_id can be found. For example, Python can write NaN.
 func (p *Peer) refuse(ctx context.Context, message []byte, err error) {
 	p.Log.Warn("message skipped: not a JSON object with an action", "bytes", len(message), "error", err)
 	scanner := jsonscan.New("seq_id", "action")
@@ -171,7 +171,7 @@ func (p *Peer) dispatch(ctx context.Context, m *incoming, handlers *sync.WaitGro
 	}
 	work, cancel := context.WithCancelCause(ctx)
 	s := &served{string(m.SeqID), scope, cancel}
-	if !p.admit(s) {
+	if !p.track(s) {
 		cancel(nil)
 		p.answer(ctx, m.SeqID, nil, box.ErrCapacity.Errorf("%d requests are in flight on this connection already", maxInFlight), nil)
 		return
@@ -179,8 +179,8 @@ func (p *Peer) dispatch(ctx context.Context, m *incoming, handlers *sync.WaitGro
 	handlers.Go(func() {
 		defer cancel(nil)
 		data, err := p.handle(work, r)
-		if errors.Is(context.Cause(work), errWithdrawn) {
-			p.dismiss(s)
+		if errors.Is(context.Cause(work), errCancelled) {
+			p.untrack(s)
 			return
 		}
 		p.answer(ctx, m.SeqID, data, err, s)
@@ -204,25 +204,25 @@ func (p *Peer) handleNow(ctx context.Context, r *Request, scope Context) (any, e
 	defer p.mu.Unlock()
 	for s := range p.serving {
 		if s.seqID == string(target.SeqID) && s.context == scope {
-			s.cancel(errWithdrawn)
+			s.cancel(errCancelled)
 			result.Cancelled = true
 		}
 	}
 	return result, nil
 }
 
-// handle keeps a fault in one request from ending every session.
+// handle recovers from a panic, so that one request cannot end every session.
 func (p *Peer) handle(ctx context.Context, r *Request) (data any, err error) {
 	defer func() {
-		if fault := recover(); fault != nil {
-			p.Log.Error("fault in a request", "action", r.Action, "fault", fault, "stack", string(debug.Stack()))
-			err = errors.New("internal fault; see the runtime's log")
+		if recovered := recover(); recovered != nil {
+			p.Log.Error("fault in a request", "action", r.Action, "panic", recovered, "stack", string(debug.Stack()))
+			err = errors.New("internal error: see the langbox log")
 		}
 	}()
 	return p.Handle(ctx, r)
 }
 
-func (p *Peer) admit(s *served) bool {
+func (p *Peer) track(s *served) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(p.serving) == maxInFlight {
@@ -235,14 +235,14 @@ func (p *Peer) admit(s *served) bool {
 	return true
 }
 
-func (p *Peer) dismiss(s *served) {
+func (p *Peer) untrack(s *served) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.serving, s)
 }
 
-// answer frees the request's place just before its reply leaves: no earlier,
-// or a client that never reads could pile up replies.
+// answer removes the request from the in-flight set just before it writes the reply. If it did
+// so earlier, a client that never reads could make replies accumulate.
 func (p *Peer) answer(ctx context.Context, seqID json.RawMessage, data any, err error, s *served) {
 	var message []byte
 	if err == nil {
@@ -250,14 +250,14 @@ func (p *Peer) answer(ctx context.Context, seqID json.RawMessage, data any, err 
 	}
 	if err != nil {
 		if message, err = encode(reply{seqID, 1, p.Describe(err), struct{}{}, "continue"}); err != nil {
-			p.dismiss(s)
-			return // its seq_id is not JSON
+			p.untrack(s)
+			return // The seq_id is not valid JSON.
 		}
 	}
 	p.writing.Lock()
 	defer p.writing.Unlock()
-	p.dismiss(s)
-	_ = p.Transport.Write(ctx, message) // the reading side sees a broken connection too
+	p.untrack(s)
+	_ = p.Transport.Write(ctx, message) // Serve notices a broken connection when it reads.
 }
 
 func encode(v any) ([]byte, error) {

@@ -12,13 +12,12 @@ import (
 )
 
 const (
-	// Escaping at most doubles a piece of JSON text, which keeps a line well under the 64 KiB that kills LangBot's reader.
+	// Escaping at most doubles the size of a piece. A line therefore stays below 64 KiB, the limit of LangBot's reader.
 	pieceSize = 16 << 10
 	maxPieces = 4096
 )
 
-// Stdio returns a transport with one message on each line, and a long one in pieces.
-// Its Read cannot be cancelled.
+// Stdio returns a transport with one message on each line. A long message is split into pieces. Read cannot be cancelled.
 func Stdio(in io.Reader, out io.Writer) Transport {
 	return &stdio{in: bufio.NewReaderSize(in, 64<<10), out: bufio.NewWriterSize(out, 64<<10)}
 }
@@ -48,7 +47,7 @@ func (s *stdio) Read(context.Context) ([]byte, error) {
 	}
 	var start chunk
 	if bytes.Contains(line, []byte(chunkStart)) {
-		_ = json.Unmarshal(line, &start) // if it is not JSON, that is for the peer to say
+		_ = json.Unmarshal(line, &start) // The peer reports invalid JSON.
 	}
 	if start.Type != chunkStart {
 		return line, nil
@@ -91,7 +90,7 @@ func (s *stdio) readLine() ([]byte, error) {
 }
 
 func (s *stdio) Write(_ context.Context, message []byte) error {
-	// Errors stick to the buffer, and Flush reports them.
+	// The buffer keeps the first error, and Flush returns it.
 	if len(message) <= pieceSize {
 		_, _ = s.out.Write(message)
 		_ = s.out.WriteByte('\n')

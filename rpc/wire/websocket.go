@@ -11,7 +11,7 @@ import (
 
 // WebSocket returns a transport with one message in each text message.
 func WebSocket(conn *websocket.Conn) Transport {
-	conn.SetReadLimit(-1) // the library's limit would close the connection
+	conn.SetReadLimit(-1) // The library's own limit would close the connection.
 	return webSocket{conn}
 }
 

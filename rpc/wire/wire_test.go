@@ -109,7 +109,7 @@ func TestBadMessagesLeaveTheConnectionUp(t *testing.T) {
 	r.send(`{"seq_id":6,"action":"x","data":{"cpus":NaN}}`)
 	expect.Mentions(t, r.receive(), `"seq_id":6,"code":1`, "malformed: invalid character 'N'")
 	r.send(`{"seq_id":4,"action":"panic"}`)
-	expect.Mentions(t, r.receive(), `"seq_id":4,"code":1`, "internal fault")
+	expect.Mentions(t, r.receive(), `"seq_id":4,"code":1`, "internal error")
 	r.send(`{"seq_id":5,"action":"x"}`)
 	expect.Equal(t, "a good reply", r.receive(), `{"seq_id":5,"code":0,"message":"success","data":{},"chunk_status":"continue"}`)
 }

@@ -8,34 +8,34 @@ import (
 	"langbox/internal/jsonscan"
 )
 
-// Input is queued so that a client's socket goes on being read, pings and close
-// included, while the process is busy or the client waits for its turn.
+// Input is queued so that the client's socket is still read, including pings and close
+// frames, while the process is busy or another client is attached.
 const (
 	maxQueuedBytes = 4 << 20
 	maxQueuedLines = 256
 	maxEarlyBytes  = 64 << 10
 )
 
-// Send writes a message to the process as one line, and takes over message.
-// It waits only once the queue is full. What a client sends while it waits
-// for its turn is dropped if it leaves first. Send is not safe for concurrent use.
+// Send writes a message to the process as one line. The caller must not use message afterwards. Send
+// blocks only when the queue is full. Messages of a waiting client are dropped if the client leaves
+// before it becomes active. Send is not safe for concurrent use.
 func (a *Attachment) Send(message []byte) error {
-	if a.keepForLater(message) {
+	if a.bufferIfWaiting(message) {
 		return nil
 	}
 	select {
-	case <-a.seated:
-		return a.pass(message)
+	case <-a.active:
+		return a.write(message)
 	case <-a.ctx.Done():
 		return context.Cause(a.ctx)
 	}
 }
 
-func (a *Attachment) keepForLater(message []byte) bool {
+func (a *Attachment) bufferIfWaiting(message []byte) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	select {
-	case <-a.seated:
+	case <-a.active:
 		return false
 	default:
 	}
@@ -46,20 +46,20 @@ func (a *Attachment) keepForLater(message []byte) bool {
 	return true
 }
 
-// sit begins the client's turn.
-func (a *Attachment) sit() {
+// activate writes the messages that the client sent while it waited, and lets further messages through.
+func (a *Attachment) activate() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, message := range a.early {
 		if a.ctx.Err() == nil {
-			_ = a.pass(message) // fails only when the client leaves
+			_ = a.write(message) // This fails only if the client leaves.
 		}
 	}
 	a.early = nil
-	close(a.seated)
+	close(a.active)
 }
 
-func (a *Attachment) pass(message []byte) error {
+func (a *Attachment) write(message []byte) error {
 	message = bytes.TrimRight(message, "\r\n")
 	if bytes.ContainsRune(message, '\n') {
 		// In JSON, a raw line break can only be white space.
@@ -69,15 +69,15 @@ func (a *Attachment) pass(message []byte) error {
 	_, _ = a.scanner.Write(message)
 	switch id, method := a.scanner.Value(idKey), a.scanner.Value(methodKey).Text; {
 	case id.Text != nil && method != nil:
-		message = withID(message, id, a.process.ledger.open(a, id.Text))
+		message = withID(message, id, a.process.requests.open(a, id.Text))
 	case string(method) == `"notifications/cancelled"`:
-		message = a.aimCancellation(message)
+		message = a.rewriteCancellation(message)
 	}
 	return a.process.send(a.ctx, append(message, '\n'))
 }
 
-// aimCancellation names the request as the process knows it.
-func (a *Attachment) aimCancellation(message []byte) []byte {
+// rewriteCancellation replaces the id in a cancellation with the id that the process received.
+func (a *Attachment) rewriteCancellation(message []byte) []byte {
 	var notice struct {
 		Params json.RawMessage `json:"params"`
 	}
@@ -88,31 +88,31 @@ func (a *Attachment) aimCancellation(message []byte) []byte {
 	_, _ = scanner.Write(notice.Params)
 	id := scanner.Value(0)
 	id.Offset += bytes.Index(message, notice.Params)
-	return withID(message, id, a.process.ledger.sentAs(a, id.Text))
+	return withID(message, id, a.process.requests.sentAs(a, id.Text))
 }
 
 func weight(line []byte) int64 { return int64(min(len(line), maxQueuedBytes)) }
 
 func (p *Process) send(ctx context.Context, line []byte) error {
-	if err := p.room.Acquire(ctx, weight(line)); err != nil {
+	if err := p.inputSpace.Acquire(ctx, weight(line)); err != nil {
 		return err
 	}
 	select {
 	case p.input <- line:
 		return nil
 	case <-ctx.Done():
-		p.room.Release(weight(line))
+		p.inputSpace.Release(weight(line))
 		return context.Cause(ctx)
 	}
 }
 
-// feed writes each line whole, even if its sender has gone meanwhile.
-func (p *Process) feed() {
+// writeInput writes each line completely, even if the sender has left.
+func (p *Process) writeInput() {
 	for {
 		select {
 		case line := <-p.input:
-			_, _ = p.process.Stdin().Write(line) // if the process has stopped reading, its status will tell
-			p.room.Release(weight(line))
+			_, _ = p.process.Stdin().Write(line) // If the process has stopped reading, its exit status reports that.
+			p.inputSpace.Release(weight(line))
 		case <-p.released:
 			return
 		case <-p.suspended:

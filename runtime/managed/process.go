@@ -20,8 +20,8 @@ const (
 	// previewLength is how many characters of standard error are kept.
 	previewLength = 4000
 
-	// lastWords is how long an attached client has to take what an exited process left.
-	lastWords = 5 * time.Second
+	// drainTimeout is how long an attached client has to read the remaining output of an exited process.
+	drainTimeout = 5 * time.Second
 
 	killedCode = 137
 )
@@ -29,24 +29,24 @@ const (
 // A Process is a supervised [box.Process].
 type Process struct {
 	process box.Process
-	budget  box.Limits
+	limits  box.Limits
 	started time.Time
 	stderr  tail
 
-	exited   chan struct{} // closed once exit and ended are set
-	exit     box.Exit
-	ended    time.Time
-	silent   chan struct{} // closed when no more lines will come
-	released chan struct{}
+	exited     chan struct{} // closed once exit and ended are set
+	exit       box.Exit
+	ended      time.Time
+	outputDone chan struct{} // closed when no more lines will come
+	released   chan struct{}
 
 	suspended  chan struct{}
 	stderrRead chan struct{}
-	spool      spool // for pump alone
+	spool      spool // used only by readOutput
 
-	seat   chan struct{} // held by the attached client
-	input  chan []byte
-	room   *semaphore.Weighted // bytes of input
-	ledger ledger
+	activeSlot chan struct{} // a lock that the active client holds
+	input      chan []byte
+	inputSpace *semaphore.Weighted // bytes of input
+	requests   requestTable
 
 	mu       sync.Mutex
 	client   *Attachment   // guarded by mu
@@ -55,28 +55,30 @@ type Process struct {
 	stopped  chan struct{} // guarded by mu; nil until Stop, and closed once that has ended the tree
 }
 
-// Supervise takes over a process that has a standard input.
-func Supervise(process box.Process, budget box.Limits) *Process {
-	return Past{}.Supervise(process, budget)
+// Supervise starts to supervise a process, which must have a standard input.
+func Supervise(process box.Process, limits box.Limits) *Process {
+	return Past{}.Supervise(process, limits)
 }
 
-// A Past is what a process brings along from daemon to daemon. The zero value is that of one that dies with this daemon.
+// A Past is the state of a process that survives a restart of the daemon. Use the
+// zero value for a process that ends with the daemon.
 type Past struct {
-	Spool string // a file for output that has been read and has no client yet
-	State State  // as an earlier daemon last saw it, if one did
+	Spool string // the file for output that has been read but not delivered
+	State State  // the last state that an earlier daemon saved, if any
 }
 
-// Supervise is the package's function for a process with this past.
-func (past Past) Supervise(process box.Process, budget box.Limits) *Process {
+// Supervise is like the function [Supervise], for a process with saved state.
+func (past Past) Supervise(process box.Process, limits box.Limits) *Process {
 	p := past.newProcess()
-	p.process, p.budget = process, budget
-	go p.feed()
-	go p.pump()
+	p.process, p.limits = process, limits
+	go p.writeInput()
+	go p.readOutput()
 	go p.supervise()
 	return p
 }
 
-// Ended returns the record of a process of which nothing is left. If it was last seen running, it was lost.
+// Ended returns the record of a process that no longer exists. If the saved
+// state is running, the process is reported as killed.
 func (past Past) Ended() *Process {
 	p := past.newProcess()
 	if p.exit.Code, p.ended = past.State.ExitCode, past.State.ExitedAt; past.State.Running {
@@ -84,7 +86,7 @@ func (past Past) Ended() *Process {
 		p.note("The process was lost in a restart of langbox.")
 	}
 	close(p.exited)
-	close(p.silent)
+	close(p.outputDone)
 	close(p.released)
 	return p
 }
@@ -92,26 +94,26 @@ func (past Past) Ended() *Process {
 func (past Past) newProcess() *Process {
 	p := &Process{
 		started: cmp.Or(past.State.StartedAt, time.Now()), spool: spool{path: past.Spool}, suspended: make(chan struct{}), stderrRead: make(chan struct{}),
-		exited: make(chan struct{}), silent: make(chan struct{}), released: make(chan struct{}),
-		seat: make(chan struct{}, 1), attached: make(chan struct{}),
-		input: make(chan []byte, maxQueuedLines), room: semaphore.NewWeighted(maxQueuedBytes),
+		exited: make(chan struct{}), outputDone: make(chan struct{}), released: make(chan struct{}),
+		activeSlot: make(chan struct{}, 1), attached: make(chan struct{}),
+		input: make(chan []byte, maxQueuedLines), inputSpace: semaphore.NewWeighted(maxQueuedBytes),
 	}
 	if !past.State.StartedAt.IsZero() {
-		p.ledger.epoch = rand.Text()[:8]
+		p.requests.epoch = rand.Text()[:8]
 		_, _ = p.stderr.Write([]byte(past.State.StderrPreview + "\n"))
 	}
 	return p
 }
 
-// Suspend leaves the process, and all that it has written and no client has had, to the next daemon.
-// It returns once nothing more is read. Detach the sandbox next.
+// Suspend leaves the process and its undelivered output to the next daemon. It returns
+// when reading has stopped. Detach the sandbox afterwards.
 func (p *Process) Suspend(process box.Handle) {
 	close(p.suspended)
 	process.Suspend()
 	if client, _ := p.currentClient(); client != nil {
 		client.cancel(ErrSuspended)
 	}
-	<-p.silent
+	<-p.outputDone
 	<-p.stderrRead
 }
 
@@ -121,7 +123,7 @@ func (p *Process) supervise() {
 	exit, err := p.process.Wait()
 	select {
 	case <-p.suspended:
-		return // its end, if that has come, is for the next daemon to tell
+		return // The next daemon reports the exit.
 	default:
 	}
 	switch {
@@ -130,9 +132,9 @@ func (p *Process) supervise() {
 		p.note("The process ended with its sandbox.")
 	case exit.Usage.LimitHit == box.Memory && exit.Code != 0:
 		p.note("A process of this server was killed for exceeding its memory limit of %d MB. "+
-			"Raise memory_mb in its box options, or box.default_memory_mb.", p.budget.MemoryMB)
+			"Raise memory_mb in its box options, or box.default_memory_mb.", p.limits.MemoryMB)
 	case exit.Usage.LimitHit == box.PIDs && exit.Code != 0:
-		p.note("It reached its limit of %d processes and threads. Raise pids_limit in this server's box options.", p.budget.PIDs)
+		p.note("The server reached its limit of %d processes and threads. Raise pids_limit in this server's box options.", p.limits.PIDs)
 	}
 	for _, refusal := range exit.Refused {
 		p.note("Network access refused: %s.", refusal)
@@ -140,17 +142,17 @@ func (p *Process) supervise() {
 	p.exit, p.ended = exit, time.Now()
 	close(p.exited)
 
-	if stopped := p.stopUnderWay(); stopped != nil {
-		<-stopped // a wrapper such as npx dies of TERM at once, and the server behind it is owed its grace
+	if stopped := p.stopInProgress(); stopped != nil {
+		<-stopped // A wrapper such as npx exits at once on TERM, but the server behind it still gets its grace period.
 	}
-	_ = p.process.Stop(0) // its children serve nobody now; any that is stuck goes with the session
+	_ = p.process.Stop(0) // This kills the remaining children. A child that is stuck ends with the session.
 	select {
-	case <-p.silent:
-	case <-time.After(lastWords):
-		p.dismiss()
-		<-p.silent
+	case <-p.outputDone:
+	case <-time.After(drainTimeout):
+		p.disconnectClient()
+		<-p.outputDone
 	}
-	p.dismiss()
+	p.disconnectClient()
 	p.process.Release()
 	close(p.released)
 }
@@ -159,7 +161,8 @@ func (p *Process) note(format string, args ...any) {
 	p.stderr.line("[langbox] ERROR: " + fmt.Sprintf(format, args...))
 }
 
-// Stop closes the process's input, sends TERM, and KILL after grace. It returns once all of it is gone.
+// Stop closes the process's input, sends TERM, and sends KILL after grace. It
+// returns when the process and its children are gone.
 func (p *Process) Stop(grace time.Duration) error {
 	var err error
 	select {
@@ -173,7 +176,7 @@ func (p *Process) Stop(grace time.Duration) error {
 		err = p.process.Stop(grace)
 		close(stopped)
 	}
-	p.dismiss()
+	p.disconnectClient()
 	select {
 	case <-p.released:
 	case <-p.suspended:
@@ -181,16 +184,16 @@ func (p *Process) Stop(grace time.Duration) error {
 	return err
 }
 
-func (p *Process) stopUnderWay() <-chan struct{} {
+func (p *Process) stopInProgress() <-chan struct{} {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.stopped
 }
 
-// Exited is closed when the process has exited, and Released once nothing of it is left.
+// Exited returns a channel that is closed when the process has exited.
 func (p *Process) Exited() <-chan struct{} { return p.exited }
 
-// Released is described with [Process.Exited].
+// Released returns a channel that is closed when the process's children and resources are gone too.
 func (p *Process) Released() <-chan struct{} { return p.released }
 
 // State is a process at one moment.

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// maxReply is the largest message that LangBot's relay client takes. It closes the link on a larger one.
+	// maxReply is the largest message that LangBot's relay client accepts. A larger message makes that client disconnect.
 	maxReply = 1 << 20
 
 	maxWaiting = 16
@@ -26,10 +26,10 @@ const (
 // ErrExited ends an attachment whose process has exited or been stopped.
 var ErrExited = errors.New("the process has exited")
 
-// ErrSuspended ends an attachment whose process goes on under the next daemon.
+// ErrSuspended ends an attachment whose process continues under the next daemon.
 var ErrSuspended = errors.New("the runtime is restarting")
 
-// An Attachment is one client's turn with a process.
+// An Attachment connects one client to a process. Only one attachment of a process is active at a time.
 type Attachment struct {
 	process *Process
 	ctx     context.Context
@@ -37,17 +37,17 @@ type Attachment struct {
 	deliver func([]byte) error
 	scanner *jsonscan.Scanner
 
-	returning bool // it was attached under an earlier daemon
+	reattached bool // the client was attached under an earlier daemon
 
 	mu        sync.Mutex
-	seated    chan struct{} // closed, with mu held, once it is this client's turn
-	early     [][]byte      // guarded by mu; sent before that
+	active    chan struct{} // closed, with mu held, when the attachment becomes active
+	early     [][]byte      // guarded by mu; messages sent while waiting
 	earlySize int           // guarded by mu
 }
 
-// Attach queues a client, which gets the process once earlier ones have gone, until ctx ends.
-// Each line of output is then passed to deliver, at most once; the process waits while deliver does,
-// so the caller must make it return once the attachment has ended.
+// Attach queues a client. The client becomes active when earlier clients have left, and stays
+// active until ctx ends. Each line of output is passed to deliver at most once. Output waits while
+// deliver runs, so deliver must return when the attachment ends.
 func (p *Process) Attach(ctx context.Context, deliver func([]byte) error) (*Attachment, error) {
 	return p.attach(ctx, deliver, false)
 }
@@ -57,33 +57,33 @@ func (p *Process) Reattach(ctx context.Context, deliver func([]byte) error) (*At
 	return p.attach(ctx, deliver, true)
 }
 
-// Name is the same under every daemon, and "" for a process that ends with this one.
+// Name identifies the process across restarts of the daemon. It is empty for a process that ends with the daemon.
 func (p *Process) Name() string { return p.spool.path }
 
-func (p *Process) attach(ctx context.Context, deliver func([]byte) error, returning bool) (*Attachment, error) {
+func (p *Process) attach(ctx context.Context, deliver func([]byte) error, reattached bool) (*Attachment, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.waiting == maxWaiting {
 		return nil, box.ErrCapacity.Errorf("%d clients are waiting for this process already", maxWaiting)
 	}
 	p.waiting++
-	a := &Attachment{process: p, deliver: deliver, returning: returning, seated: make(chan struct{}), scanner: newScanner()}
+	a := &Attachment{process: p, deliver: deliver, reattached: reattached, active: make(chan struct{}), scanner: newScanner()}
 	a.ctx, a.cancel = context.WithCancelCause(ctx)
-	go a.attend()
+	go a.run()
 	return a, nil
 }
 
-func (a *Attachment) attend() {
+func (a *Attachment) run() {
 	p := a.process
 	select {
-	case p.seat <- struct{}{}:
-		defer func() { <-p.seat }()
+	case p.activeSlot <- struct{}{}:
+		defer func() { <-p.activeSlot }()
 		p.mu.Lock()
 		p.waiting--
 		p.client = a
 		close(p.attached)
 		p.mu.Unlock()
-		a.sit()
+		a.activate()
 	case <-a.ctx.Done():
 		p.mu.Lock()
 		p.waiting--
@@ -92,7 +92,7 @@ func (a *Attachment) attend() {
 	}
 	select {
 	case <-a.ctx.Done():
-	case <-p.silent:
+	case <-p.outputDone:
 		select {
 		case <-p.exited:
 			a.cancel(ErrExited)
@@ -101,10 +101,10 @@ func (a *Attachment) attend() {
 		case <-a.ctx.Done():
 		}
 	}
-	p.unseat(a)
+	p.deactivate(a)
 }
 
-func (p *Process) unseat(a *Attachment) {
+func (p *Process) deactivate(a *Attachment) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.client == a {
@@ -118,7 +118,7 @@ func (p *Process) currentClient() (client *Attachment, attached <-chan struct{})
 	return p.client, p.attached
 }
 
-func (p *Process) dismiss() {
+func (p *Process) disconnectClient() {
 	if client, _ := p.currentClient(); client != nil {
 		client.cancel(ErrExited)
 	}
@@ -127,7 +127,7 @@ func (p *Process) dismiss() {
 // Context ends when the attachment does.
 func (a *Attachment) Context() context.Context { return a.ctx }
 
-// Close gives up the process, which keeps running.
+// Close ends the attachment. The process keeps running.
 func (a *Attachment) Close() { a.cancel(nil) }
 
 func withID(message []byte, old jsonscan.Value, id []byte) []byte {
@@ -145,17 +145,17 @@ const (
 
 func newScanner() *jsonscan.Scanner { return jsonscan.New("id", "method") }
 
-// pump passes on the process's output, holding one line at a time.
-func (p *Process) pump() {
-	defer close(p.silent)
+// readOutput forwards the process's output, one line at a time.
+func (p *Process) readOutput() {
+	defer close(p.outputDone)
 	reader, scanner := bufio.NewReaderSize(p.spool.before(p.process.Stdout()), readSize), newScanner()
 	for {
 		scanner.Reset()
 		line, size, err := readLine(reader, scanner)
 		keep := func() {
-			buffered, _ := reader.Peek(reader.Buffered()) // which are there
+			buffered, _ := reader.Peek(reader.Buffered()) // Peeking at buffered bytes cannot fail.
 			if err != nil {
-				p.spool.keep(line) // its end is still in the pipe
+				p.spool.keep(line) // The rest of the line is still in the pipe.
 			} else {
 				p.spool.keep(line, []byte("\n"), buffered)
 			}
@@ -188,8 +188,8 @@ func (p *Process) isSuspended() bool {
 	}
 }
 
-// readLine returns a line and its length without the line ending.
-// Of a line that is too long to be of use, it returns only the length.
+// readLine returns a line and its length without the line ending. For a line
+// longer than maxReply, it returns only the length.
 func readLine(reader *bufio.Reader, scanner *jsonscan.Scanner) (line []byte, size int, err error) {
 	for {
 		piece, err := reader.ReadSlice('\n')
@@ -206,7 +206,7 @@ func readLine(reader *bufio.Reader, scanner *jsonscan.Scanner) (line []byte, siz
 		if !more {
 			ending := piece
 			if line != nil {
-				ending = line // its two bytes can be in different pieces
+				ending = line // CR and LF can be in different pieces.
 			}
 			return bytes.TrimRight(line, "\r\n"), size - len(ending) + len(bytes.TrimRight(ending, "\r\n")), err
 		}
@@ -215,13 +215,13 @@ func readLine(reader *bufio.Reader, scanner *jsonscan.Scanner) (line []byte, siz
 
 func (p *Process) forward(client *Attachment, line []byte, size int, scanner *jsonscan.Scanner) {
 	id, isReply := scanner.Value(idKey), scanner.Value(methodKey).Text == nil
-	clientID, theirs := p.ledger.settle(client, id.Text, isReply)
+	clientID, theirs := p.requests.resolve(client, id.Text, isReply)
 	if !theirs {
 		return
 	}
 	if size == len(line) {
 		if line = withID(line, id, clientID); !utf8.Valid(line) {
-			line = bytes.ToValidUTF8(line, []byte("\uFFFD")) // or the client would close the link
+			line = bytes.ToValidUTF8(line, []byte("\uFFFD")) // Invalid UTF-8 would make the client disconnect.
 		}
 		size = len(line)
 	}
@@ -235,7 +235,7 @@ func (p *Process) forward(client *Attachment, line []byte, size int, scanner *js
 		case id.Text == nil:
 			return
 		case !isReply:
-			// It is the server that waits. It may not be reading, as it may be writing to us.
+			// The server waits for a reply. The send has a timeout, because the server may be blocked on writing and not reading.
 			ctx, cancel := context.WithTimeout(client.ctx, time.Second)
 			defer cancel()
 			_ = p.send(ctx, append(failure(id.Text), '\n'))
@@ -256,7 +256,7 @@ func (p *Process) awaitClient(idle func()) *Attachment {
 			return client
 		}
 		if client != nil {
-			p.unseat(client)
+			p.deactivate(client)
 			continue
 		}
 		select {

@@ -14,8 +14,8 @@ import (
 	"langbox/internal/expect"
 )
 
-// A puppet is a process whose part the test plays. Its pipes have no buffer, so back-pressure shows at once.
-type puppet struct {
+// A fakeProcess is a process that the test controls. Its pipes have no buffer, so back-pressure shows at once.
+type fakeProcess struct {
 	*testing.T
 	*Process
 	hears  *bufio.Reader
@@ -23,35 +23,35 @@ type puppet struct {
 	finish func()
 }
 
-type puppetProcess struct {
+type fakePipes struct {
 	box.Process
 	stdin          io.WriteCloser
 	stdout, stderr io.Reader
 	stop           func()
 }
 
-func (p *puppetProcess) Stdin() io.WriteCloser    { return p.stdin }
-func (p *puppetProcess) Stdout() io.Reader        { return p.stdout }
-func (p *puppetProcess) Stderr() io.Reader        { return p.stderr }
-func (p *puppetProcess) Wait() (box.Exit, error)  { return box.Exit{}, nil }
-func (p *puppetProcess) Stop(time.Duration) error { p.stop(); return nil }
-func (p *puppetProcess) Release()                 { _ = p.stdin.Close() }
+func (p *fakePipes) Stdin() io.WriteCloser    { return p.stdin }
+func (p *fakePipes) Stdout() io.Reader        { return p.stdout }
+func (p *fakePipes) Stderr() io.Reader        { return p.stderr }
+func (p *fakePipes) Wait() (box.Exit, error)  { return box.Exit{}, nil }
+func (p *fakePipes) Stop(time.Duration) error { p.stop(); return nil }
+func (p *fakePipes) Release()                 { _ = p.stdin.Close() }
 
-func newPuppet(t *testing.T) *puppet {
+func newFakeProcess(t *testing.T) *fakeProcess {
 	hears, stdin := io.Pipe()
 	stdout, says := io.Pipe()
 	stderr, complains := io.Pipe()
 	finish := func() { _, _ = says.Close(), complains.Close() }
-	process := Supervise(&puppetProcess{stdin: stdin, stdout: stdout, stderr: stderr, stop: finish}, box.Limits{})
+	process := Supervise(&fakePipes{stdin: stdin, stdout: stdout, stderr: stderr, stop: finish}, box.Limits{})
 	t.Cleanup(func() { expect.NoError(t, process.Stop(0)) })
-	return &puppet{t, process, bufio.NewReader(hears), says, finish}
+	return &fakeProcess{t, process, bufio.NewReader(hears), says, finish}
 }
 
-func (p *puppet) say(lines ...string) {
+func (p *fakeProcess) say(lines ...string) {
 	go func() { _, _ = io.WriteString(p.says, strings.Join(lines, "\n")+"\n") }()
 }
 
-func (p *puppet) hear() string {
+func (p *fakeProcess) hear() string {
 	line, err := p.hears.ReadString('\n')
 	expect.NoError(p, err)
 	return strings.TrimSuffix(line, "\n")
@@ -62,7 +62,7 @@ type client struct {
 	lines chan string
 }
 
-func (p *puppet) attach() client {
+func (p *fakeProcess) attach() client {
 	ctx, cancel := context.WithCancel(p.Context())
 	lines := make(chan string)
 	attachment, err := p.Attach(ctx, func(line []byte) error {
@@ -79,13 +79,13 @@ func (p *puppet) attach() client {
 }
 
 // ask sends a request, and returns it as the process heard it.
-func (p *puppet) ask(c client, request string) string {
+func (p *fakeProcess) ask(c client, request string) string {
 	expect.NoError(p, c.Send([]byte(request)))
 	return p.hear()
 }
 
 func TestLinesArriveWholeAndInOrderHoweverTheyAreWritten(t *testing.T) {
-	p, r := newPuppet(t), rand.New(rand.NewPCG(5, 6))
+	p, r := newFakeProcess(t), rand.New(rand.NewPCG(5, 6))
 	var want []string
 	var stream []byte
 	for i := range 200 {
@@ -109,14 +109,14 @@ func TestLinesArriveWholeAndInOrderHoweverTheyAreWritten(t *testing.T) {
 }
 
 func TestAMessageGoesInAsOneLine(t *testing.T) {
-	p := newPuppet(t)
+	p := newFakeProcess(t)
 	expect.Equal(t, "what was heard", p.ask(p.attach(), "{\r\n\"a\": \"b\\n\"\n}\n"), `{  "a": "b\n" }`)
 }
 
 func TestEachClientGetsOnlyItsOwnReplies(t *testing.T) {
 	const request = `{"id":0,"method":"initialize"}`
 	for _, order := range [][]int{{0, 1, 2}, {2, 1, 0}, {2}} {
-		p := newPuppet(t)
+		p := newFakeProcess(t)
 		var c client
 		var replies []string
 		for i := range 3 {
@@ -138,7 +138,7 @@ func TestEachClientGetsOnlyItsOwnReplies(t *testing.T) {
 }
 
 func TestACancellationFollowsItsRequest(t *testing.T) {
-	p := newPuppet(t)
+	p := newFakeProcess(t)
 	first := p.attach()
 	p.ask(first, `{"id":1,"method":"slow"}`)
 	first.Close()
@@ -152,7 +152,7 @@ func TestACancellationFollowsItsRequest(t *testing.T) {
 }
 
 func TestInputForABusyProcessIsQueuedUpToALimit(t *testing.T) {
-	p := newPuppet(t)
+	p := newFakeProcess(t)
 	c := p.attach()
 	line := strings.Repeat("x", maxQueuedBytes/4-1)
 	for range 4 {
@@ -166,7 +166,7 @@ func TestInputForABusyProcessIsQueuedUpToALimit(t *testing.T) {
 }
 
 func TestLinesWaitForAClientAndClientsForTheirTurn(t *testing.T) {
-	p := newPuppet(t)
+	p := newFakeProcess(t)
 	p.say(`{"method":"early"}`)
 	first := p.attach()
 	expect.Equal(t, "what waited", <-first.lines, `{"method":"early"}`)
@@ -192,7 +192,7 @@ func TestLinesWaitForAClientAndClientsForTheirTurn(t *testing.T) {
 }
 
 func TestWhatIsTooLargeIsAnsweredWithAnError(t *testing.T) {
-	p := newPuppet(t)
+	p := newFakeProcess(t)
 	c := p.attach()
 	sized := func(size int, tail string) string {
 		return `{"x":"` + strings.Repeat("x", size-len(`{"x":"",}`)-len(tail)) + `",` + tail + "}"
@@ -206,7 +206,7 @@ func TestWhatIsTooLargeIsAnsweredWithAnError(t *testing.T) {
 }
 
 func TestAClientThatDoesNotReadCannotHoldUpAStop(t *testing.T) {
-	p := newPuppet(t)
+	p := newFakeProcess(t)
 	c := p.attach()
 	p.ask(c, "{}")
 	_, err := io.WriteString(p.says, "one\ntwo\n")
@@ -215,13 +215,13 @@ func TestAClientThatDoesNotReadCannotHoldUpAStop(t *testing.T) {
 	expect.Equal(t, "it is running", p.State().Running, false)
 }
 
-func TestTheLedgerIsBounded(t *testing.T) {
-	var l ledger
+func TestTheRequestTableIsBounded(t *testing.T) {
+	var l requestTable
 	for i := range 3 * maxOpenCalls {
 		l.open(nil, fmt.Append(nil, i))
 	}
 	expect.Equal(t, "the calls kept", len(l.calls), maxOpenCalls)
 	l.open(&Attachment{}, []byte(`"é"`))
-	_, theirs := l.settle(nil, []byte(`"\u00e9"`), true)
+	_, theirs := l.resolve(nil, []byte(`"\u00e9"`), true)
 	expect.Equal(t, "another's reply, spelt differently, is passed on", theirs, false)
 }

@@ -7,15 +7,15 @@ import (
 	"slices"
 )
 
-// A spool holds, in a file, output that has left the pipe and waits for a client,
-// so that a killed daemon does not take it along. With no path it holds nothing.
+// A spool is a file with output that was read from the pipe and waits for a client. The output
+// therefore survives if the daemon is killed. A spool without a path stores nothing.
 type spool struct {
 	path     string
-	restored bytes.Reader // what an earlier daemon left, and this one has not read
+	restored bytes.Reader // unread output from an earlier daemon
 	written  bool
 }
 
-// before returns output with what an earlier daemon left in front.
+// before returns a reader of the output that an earlier daemon stored, followed by output.
 func (s *spool) before(output io.Reader) io.Reader {
 	left, err := os.ReadFile(s.path)
 	s.restored.Reset(left)
@@ -23,7 +23,7 @@ func (s *spool) before(output io.Reader) io.Reader {
 	return io.MultiReader(&s.restored, output)
 }
 
-// keep replaces the content. A failure costs only that output, and only if the daemon is restarted.
+// keep replaces the file's content. If that fails, the output is lost only if the daemon restarts.
 func (s *spool) keep(parts ...[]byte) {
 	if s.path == "" {
 		return
@@ -35,7 +35,7 @@ func (s *spool) keep(parts ...[]byte) {
 	}
 }
 
-// clear must come before a delivery, as no line is ever delivered twice.
+// clear must be called before a delivery, so that no line is delivered twice.
 func (s *spool) clear() {
 	if s.written {
 		s.written, _ = false, os.Remove(s.path)

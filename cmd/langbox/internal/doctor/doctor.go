@@ -1,4 +1,4 @@
-// Package doctor finds out what works on this machine, by trying it.
+// Package doctor checks which features work on this machine, by trying each feature.
 package doctor
 
 import (
@@ -21,7 +21,7 @@ type Severity string
 const (
 	OK      Severity = "ok"
 	Info    Severity = "info"    // something optional is missing
-	Warning Severity = "warning" // sandboxes run, with less than they should have
+	Warning Severity = "warning" // sandboxes run, but a feature or a limit is missing
 	Error   Severity = "error"   // no sandbox runs
 )
 
@@ -43,14 +43,14 @@ func (r *Report) add(code string, severity Severity, format string, args ...any)
 	r.Findings = append(r.Findings, Finding{code, severity, strings.ReplaceAll(fmt.Sprintf(format, args...), "\n", "; ")})
 }
 
-// CannotStart is the report on a machine where langbox gets no further than err.
+// CannotStart returns the report for a langbox that failed to start with err.
 func CannotStart(err error) *Report {
 	report := &Report{}
 	report.add("start", Error, "%v", err)
 	return report
 }
 
-// Examine probes every backend, and looks closer at the one that `local` takes.
+// Examine probes every backend, and then checks the backend that `local` selects in detail.
 func Examine(ctx context.Context, r *runtime.Runtime, owner box.User) *Report {
 	report := &Report{OK: true}
 	report.add("state", OK, "%s", r.State.Root)
@@ -60,22 +60,22 @@ func Examine(ctx context.Context, r *runtime.Runtime, owner box.User) *Report {
 		} else if abilities.Isolated {
 			report.add("engine."+backend.Engine(), OK, "works, as backend %s", backend.Family())
 		} else {
-			report.add("engine."+backend.Engine(), OK, "works, with no isolation; used only if box.backend is host")
+			report.add("engine."+backend.Engine(), OK, "works, but has no isolation; it is used only if box.backend is host")
 		}
 	}
 	choice := r.Choose(ctx, box.Local)
 	if choice.Err != nil {
-		report.add("local", Error, "no isolating engine works: repair one of those above")
+		report.add("local", Error, "no engine with isolation works: fix one of the engines above")
 		return report
 	}
-	report.add("local", OK, "backend local takes %s", choice.Backend.Engine())
+	report.add("local", OK, "backend local uses %s", choice.Backend.Engine())
 	if enforced := choice.Abilities.Enforced; enforced.All() {
 		report.add("limits", OK, "memory, PIDs and CPU are enforced by %s", choice.Abilities.Cgroups)
 	} else {
 		report.add("limits", Warning, "enforced: memory %t, PIDs %t, CPU %t; %s", enforced.Memory, enforced.PIDs, enforced.CPU, choice.Abilities.Cgroups)
 	}
 	examineStorage(r, report)
-	// Containers would need an image, and have the same kernel behind them.
+	// The remaining checks run in a jail, because a container would need an image.
 	if r.Choose(ctx, box.Nsjail).Err == nil {
 		examineJail(ctx, r, owner, report)
 	}
@@ -107,13 +107,13 @@ func examineJail(ctx context.Context, r *runtime.Runtime, owner box.User, report
 	case err != nil:
 		report.add("programs", Warning, "%v", err)
 	case missing == "":
-		report.add("programs", OK, "python3, npx and uvx are there in a jail")
+		report.add("programs", OK, "python3, npx and uvx are available in a jail")
 	default:
 		severity := Info
 		if strings.HasPrefix(missing, "python3") {
-			severity = Warning // LangBot's file tools and attachments use it
+			severity = Warning // LangBot's file tools and attachments need python3.
 		}
-		report.add("programs", severity, "not found in a jail: %s. Install under /usr, or add the folder to jail.read_only_paths", missing)
+		report.add("programs", severity, "not found in a jail: %s. Install under /usr, or add the directory to jail.read_only_paths", missing)
 	}
 
 	switch r.Operator.Network.Mode {

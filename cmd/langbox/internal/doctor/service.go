@@ -15,25 +15,26 @@ import (
 	"langbox/service"
 )
 
-// ExamineService asks the service, which may run as another user and see another machine than we do.
+// ExamineService asks the service for its health. The service may have other
+// permissions than this process, and so other results.
 func (r *Report) ExamineService(ctx context.Context, socket service.Socket, version string) {
 	health, err := socket.Health(ctx)
 	switch {
 	case errors.Is(err, service.ErrAbsent) && unitIs(ctx, "is-enabled", "langbox.socket"):
 		r.add("service", Warning, "%v: run `sudo systemctl restart langbox.socket`, and see `journalctl -u langbox`", err)
 	case errors.Is(err, service.ErrAbsent):
-		r.add("service", Info, "%v, so `langbox stdio` serves in process and sessions end with it: "+
+		r.add("service", Info, "%v, so sessions end when LangBot stops: "+
 			"install the package, or run `sudo systemctl enable --now langbox.socket`", err)
 	case err != nil:
 		r.add("service", Warning, "%v", err)
 	case health.Engine == "":
-		r.add("service", Error, "it answers on %s, and has no isolating engine: %s", socket, health.Problem)
+		r.add("service", Error, "the service answers on %s, but no engine with isolation works: %s", socket, health.Problem)
 	case !health.Limits:
-		r.add("service", Warning, "it answers on %s with %s, and cannot enforce every limit: %s", socket, health.Engine, health.Problem)
+		r.add("service", Warning, "the service answers on %s with %s, but cannot enforce every limit: %s", socket, health.Engine, health.Problem)
 	case health.Version != version:
-		r.add("service", Warning, "it runs %s, and this is %s: run `systemctl restart langbox`", health.Version, version)
+		r.add("service", Warning, "the service has version %s, but this program has version %s: run `systemctl restart langbox`", health.Version, version)
 	default:
-		r.add("service", OK, "it answers on %s with %s and every limit, and serves /metrics there", socket, health.Engine)
+		r.add("service", OK, "the service answers on %s with %s and every limit, and serves /metrics there", socket, health.Engine)
 	}
 }
 
@@ -41,12 +42,12 @@ func unitIs(ctx context.Context, state, unit string) bool {
 	return exec.CommandContext(ctx, "systemctl", "--quiet", state, unit).Run() == nil
 }
 
-// ExamineOperator looks at the settings that only a daemon acts on.
+// ExamineOperator checks the settings that only a daemon uses.
 func (r *Report) ExamineOperator(ctx context.Context, operator *config.Operator) {
 	if operator.Audit == config.AuditOff {
-		r.add("audit", Info, "commands leave no record: set `audit: digest` in the operator's file")
+		r.add("audit", Info, "commands are not recorded: set `audit: digest` in the operator's file")
 	} else {
-		r.add("audit", OK, "each command leaves a %s record: `journalctl -u langbox LANGBOX_EVENT=command`", operator.Audit)
+		r.add("audit", OK, "each command is recorded (audit: %s): see `journalctl -u langbox LANGBOX_EVENT=command`", operator.Audit)
 	}
 	tcp, listens := &operator.TCP, unitIs(ctx, "is-active", "langbox-tcp.socket")
 	if !listens && *tcp == (config.TCP{}) {
@@ -59,7 +60,7 @@ func (r *Report) ExamineOperator(ctx context.Context, operator *config.Operator)
 	case errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0:
 		r.add("tcp", Info, "%v: run `sudo langbox doctor` to check it", err)
 	case err != nil:
-		r.add("tcp", Warning, "%v: repair `tcp` in the operator's file", err)
+		r.add("tcp", Warning, "%v: fix `tcp` in the operator's file", err)
 	case listens && operator.User == "":
 		r.add("tcp", Warning, "langbox-tcp.socket refuses every client: set `user` in the operator's file")
 	case listens && token == "" && !unitGivesToken(ctx):
@@ -71,9 +72,9 @@ func (r *Report) ExamineOperator(ctx context.Context, operator *config.Operator)
 	}
 }
 
-// unitGivesToken goes by the unit's text, as systemctl shows no credential.
+// unitGivesToken reads the unit's text, because `systemctl show` does not list credentials.
 func unitGivesToken(ctx context.Context) bool {
-	unit, _ := exec.CommandContext(ctx, "systemctl", "cat", "langbox.service").Output() // none gives none
+	unit, _ := exec.CommandContext(ctx, "systemctl", "cat", "langbox.service").Output() // A missing unit has no text.
 	for line := range strings.Lines(string(unit)) {
 		key, value, _ := strings.Cut(strings.TrimSpace(line), "=")
 		if strings.Contains(key, "Credential") && strings.HasPrefix(value, "token") || key == "EnvironmentFile" || strings.Contains(value, "LANGBOT_BOX_CONTROL_TOKEN=") {
@@ -95,8 +96,8 @@ func (r *Report) ExamineLangBot(ctx context.Context, path, binary string) {
 	case current:
 		r.add("hook", OK, "LangBot starts %s", binary)
 	case present:
-		r.add("hook", Warning, "%q starts another binary than %s: %s", env.File, binary, fix)
+		r.add("hook", Warning, "%q starts a program other than %s: %s", env.File, binary, fix)
 	default:
-		r.add("hook", Warning, "LangBot starts its own runtime, as it does again after its environment is rebuilt: %s", fix)
+		r.add("hook", Warning, "the hook is missing, so LangBot starts its own runtime (rebuilding a Python environment removes the hook): %s", fix)
 	}
 }

@@ -7,7 +7,7 @@ import (
 	"langbox/runtime"
 )
 
-// examineStorage looks at the working directory, which is LangBot's if the advice is followed, and at the state folder.
+// examineStorage checks the state directory and the working directory. Users are told to run doctor in LangBot's directory.
 func examineStorage(r *runtime.Runtime, report *Report) {
 	here, _ := os.Getwd()
 	switch method, err := r.Storage.Method(here); {
@@ -16,7 +16,7 @@ func examineStorage(r *runtime.Runtime, report *Report) {
 	case method == box.ByProject:
 		report.add("quota", OK, "workspace_quota_mb is enforced by project quotas under %q", here)
 	default:
-		report.add("quota", OK, "workspace_quota_mb is enforced by images under %q", here)
+		report.add("quota", OK, "workspace_quota_mb is enforced by disk images under %q", here)
 	}
 
 	limit := r.Operator.Storage.ScratchMB
@@ -28,7 +28,7 @@ func examineStorage(r *runtime.Runtime, report *Report) {
 	case os.Geteuid() == 0:
 		report.add("scratch", OK, "/tmp and HOME hold half of a session's memory_mb; with the network on or a writable root, %d MB in an image if loop devices work", limit)
 	default:
-		report.add("scratch", Info, "/tmp and HOME are in memory, and hold half of a session's memory_mb: run langbox as the system service to have them on disk")
+		report.add("scratch", Info, "/tmp and HOME are in memory, and hold half of a session's memory_mb: run langbox as the system service to store them on disk")
 	}
-	report.add("container_root", Info, "the writable root of a container (read_only_rootfs: false) has no bound: keep containerd's folder on a file system of its own")
+	report.add("container_root", Info, "the writable root of a container (read_only_rootfs: false) has no size limit: keep containerd's directory on a separate file system")
 }

@@ -1,5 +1,5 @@
-// Package hook makes LangBot start langbox as its Box runtime. LangBot has no setting for
-// that, so a one-line .pth file in its Python environment replaces the child as it starts.
+// Package hook makes LangBot start langbox as its Box runtime. LangBot has no setting for that. The hook is a one-line
+// .pth file in LangBot's Python environment, which replaces the runtime process with langbox.
 package hook
 
 import (
@@ -25,20 +25,20 @@ import (
 const (
 	fileName = "langbox.pth"
 	module   = "langbot_plugin.cli.__init__"
-	patience = time.Minute
+	timeout  = time.Minute
 )
 
 // An Environment is the Python that runs LangBot.
 type Environment struct {
 	Python string
-	File   string // the hook's path, whether it is there or not
+	File   string // the hook's path; the file may not exist
 
-	// Owner is who its Python is run as, and its files are written as. Root takes on
-	// the folder's owner, who could otherwise have root run any code.
+	// Owner is the user who runs Python and writes the hook. Root acts as the owner of the
+	// directory, because that owner could otherwise make root run any code.
 	Owner box.User
 }
 
-// Find takes LangBot's folder, a virtual environment, or a Python itself.
+// Find returns the environment at path, which is LangBot's directory, a virtual environment or a Python executable.
 func Find(ctx context.Context, path string) (*Environment, error) {
 	path, err := filepath.Abs(path)
 	if err != nil {
@@ -48,17 +48,17 @@ func Find(ctx context.Context, path string) (*Environment, error) {
 		return nil, err
 	}
 	for _, below := range []string{".venv/bin/python", "venv/bin/python", "bin/python", "bin/python3", ""} {
-		// Its links stay unresolved: they are what makes it a virtual environment's.
+		// Symbolic links are not resolved, because Python finds its virtual environment by the path of the link.
 		python := filepath.Join(path, below)
 		if info, err := os.Stat(python); err == nil && info.Mode().IsRegular() {
 			env := &Environment{Python: python}
-			return env, env.survey(ctx)
+			return env, env.inspect(ctx)
 		}
 	}
 	return nil, fmt.Errorf("%s has no .venv, venv or bin/python: name the Python that runs LangBot", path)
 }
 
-func (e *Environment) survey(ctx context.Context) (err error) {
+func (e *Environment) inspect(ctx context.Context) (err error) {
 	if e.Owner, err = ownerOf(e.Python); err != nil {
 		return err
 	}
@@ -71,7 +71,8 @@ print(sysconfig.get_path("purelib"))`
 	return err
 }
 
-// ownerOf returns the last user but root who has a say in what path leads to, or else this process's.
+// ownerOf returns the owner of the deepest part of path that root does not own. If there is no such
+// part, or if this process is not root, ownerOf returns the current user.
 func ownerOf(path string) (box.User, error) {
 	self := box.CurrentUser()
 	if self.UID != 0 {
@@ -95,11 +96,11 @@ func ownerOf(path string) (box.User, error) {
 	return self, nil
 }
 
-// lookUp returns a user as it would log in now. One that the machine does not list has only gid.
+// lookUp returns a user with the groups of a new login. A user who has no account gets only gid.
 func lookUp(uid, gid int) box.User {
 	owner := box.User{UID: uid, GID: gid}
 	if account, err := user.LookupId(strconv.Itoa(uid)); err == nil {
-		owner.GID, _ = strconv.Atoi(account.Gid) // they are numbers on Unix
+		owner.GID, _ = strconv.Atoi(account.Gid) // On Unix, ids are numbers.
 		groups, _ := account.GroupIds()
 		for _, group := range groups {
 			id, _ := strconv.Atoi(group)
@@ -109,8 +110,8 @@ func lookUp(uid, gid int) box.User {
 	return owner
 }
 
-// line is the hook. It runs in every Python of the environment, so it prints nothing and takes
-// only LangBot's stdio child. If binary has been removed, that child is the original again.
+// line returns the text of the hook. Every Python process of the environment runs the hook, so the hook prints nothing and
+// matches only LangBot's stdio runtime. If binary has been removed, LangBot's own runtime starts.
 func line(binary string) string {
 	var literal []byte
 	for _, c := range []byte(binary) {
@@ -124,11 +125,11 @@ func line(binary string) string {
 		"and os.execv(b'%[2]s', ['langbox', 'stdio', *sys.orig_argv[4:]])\n", module, literal)
 }
 
-// Install puts in a hook that starts binary, and tries it as LangBot would. If that fails, all is as before.
+// Install writes a hook that starts binary, and tests the hook. If the test fails, Install restores the previous file.
 func (e *Environment) Install(ctx context.Context, binary string) error {
 	var before []byte
 	err := hostfs.As(e.Owner, func() error {
-		before, _ = os.ReadFile(e.File) // there may be none
+		before, _ = os.ReadFile(e.File) // The file may not exist.
 		return e.write([]byte(line(binary)))
 	})
 	if err != nil {
@@ -145,26 +146,26 @@ func (e *Environment) Install(ctx context.Context, binary string) error {
 	}))
 }
 
-// write never lets a starting Python see half a line.
+// write replaces the file atomically, so that a starting Python never reads half a line.
 func (e *Environment) write(content []byte) error {
-	draft := e.File + ".new"
-	if err := os.WriteFile(draft, content, 0o644); err != nil {
+	staging := e.File + ".new"
+	if err := os.WriteFile(staging, content, 0o644); err != nil {
 		return err
 	}
-	if err := os.Chmod(draft, 0o644); err != nil {
+	if err := os.Chmod(staging, 0o644); err != nil {
 		return err
 	}
-	return os.Rename(draft, e.File)
+	return os.Rename(staging, e.File)
 }
 
 func (e *Environment) check(ctx context.Context) error {
 	child := []string{"-m", module, "box", "-s"}
 	if help, err := e.run(ctx, "", append(child, "--help")...); err != nil || !strings.Contains(help, "langbox stdio") {
-		return errors.Join(errors.New("LangBot's child did not become langbox: can its user run the binary?"), err)
+		return errors.Join(errors.New("the hook did not start langbox: check that LangBot's user can run the langbox binary"), err)
 	}
 	reply, err := e.run(ctx, `{"seq_id":1,"action":"__ping"}`+"\n", append(child, "--ws-control-port", "0")...)
 	if err == nil && !strings.Contains(reply, `"code":0`) {
-		return fmt.Errorf("a ping was answered with %.200q", reply)
+		return fmt.Errorf("langbox answered a ping with %.200q", reply)
 	}
 	return err
 }
@@ -189,7 +190,7 @@ func (e *Environment) Uninstall() (bool, error) {
 }
 
 func (e *Environment) run(ctx context.Context, stdin string, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, e.Python, args...)
@@ -200,7 +201,7 @@ func (e *Environment) run(ctx context.Context, stdin string, args ...string) (st
 		for _, gid := range e.Owner.Groups {
 			credential.Groups = append(credential.Groups, uint32(gid))
 		}
-		// Neither root's terminal nor its variables are for that user.
+		// The user must not get root's terminal or root's environment variables.
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: credential, Setsid: true}
 		cmd.Env = slices.DeleteFunc(cmd.Env, func(entry string) bool {
 			return !strings.HasPrefix(entry, "PATH=") && !strings.HasPrefix(entry, "LANGBOX_")

@@ -8,7 +8,7 @@ import (
 	"langbox/runtime"
 )
 
-var surveyActions = map[string]action{
+var inventoryActions = map[string]action{
 	"box_get_backends":         host(call.getBackends),
 	"box_get_storage_analysis": tenant(call.getStorageAnalysis),
 }
@@ -19,7 +19,7 @@ type backendsRequest struct {
 	CheckTemplate loose.Bool      `json:"validate_e2b_template"`
 }
 
-type offerReply struct {
+type backendStatusReply struct {
 	Name      box.Family      `json:"name"`
 	Engine    string          `json:"engine,omitempty"`
 	Available bool            `json:"available"`
@@ -36,7 +36,7 @@ type offerReply struct {
 }
 
 type backendsReply struct {
-	Backends []offerReply `json:"backends"`
+	Backends []backendStatusReply `json:"backends"`
 }
 
 func (c call) getBackends(ctx context.Context, in *backendsRequest) (out backendsReply, err error) {
@@ -45,11 +45,11 @@ func (c call) getBackends(ctx context.Context, in *backendsRequest) (out backend
 		return out, err
 	}
 	for _, offer := range c.principal.Offers(ctx, runtime.Survey{Refresh: bool(in.Refresh), Account: account, CheckTemplate: bool(in.CheckTemplate)}) {
-		reply := offerReply{Name: offer.Family, Engine: offer.Engine, Available: offer.Err == nil, Reason: orNull(offer.Reason), Processes: offer.Processes}
+		reply := backendStatusReply{Name: offer.Family, Engine: offer.Engine, Available: offer.Err == nil, Reason: orNull(offer.Reason), Processes: offer.Processes}
 		if offer.Err != nil {
 			reply.Error = offer.Err.Error()
 		}
-		// The runtime itself keeps these three, on any backend.
+		// The runtime enforces these three limits itself, on every backend.
 		reply.Limits.Timeout, reply.Limits.IdleTTL, reply.Limits.Sessions = true, true, true
 		reply.Limits.enforcedReply, reply.Limits.Quota = enforcedReply(offer.Enforced), offer.Quota
 		out.Backends = append(out.Backends, reply)
@@ -57,7 +57,7 @@ func (c call) getBackends(ctx context.Context, in *backendsRequest) (out backend
 	return out, nil
 }
 
-type placeReply struct {
+type directoryReply struct {
 	Key    string  `json:"key"`
 	Path   string  `json:"path"`
 	Kind   string  `json:"kind"`
@@ -70,22 +70,22 @@ type placeReply struct {
 }
 
 type analysisReply struct {
-	Bytes  int64        `json:"size_bytes"`
-	Places []placeReply `json:"directories"`
+	Bytes       int64            `json:"size_bytes"`
+	Directories []directoryReply `json:"directories"`
 	activityReply
 }
 
 func (c call) getStorageAnalysis(ctx context.Context, _ *none) (analysisReply, error) {
-	out := analysisReply{Places: []placeReply{}, activityReply: c.activity()}
+	out := analysisReply{Directories: []directoryReply{}, activityReply: c.activity()}
 	for _, p := range c.workspace.AnalyseStorage(ctx) {
-		reply := placeReply{p.Key, p.Path, "detail", orNull(p.Parent), p.Exists, p.Bytes, p.Files, p.Errors, "runtime_host"}
+		reply := directoryReply{p.Key, p.Path, "detail", orNull(p.Parent), p.Exists, p.Bytes, p.Files, p.Errors, "runtime_host"}
 		if p.Parent == "" {
 			reply.Kind, out.Bytes = "root", out.Bytes+p.Bytes
 		}
 		if p.InSandbox {
 			reply.Scope = "sandbox_sessions"
 		}
-		out.Places = append(out.Places, reply)
+		out.Directories = append(out.Directories, reply)
 	}
 	return out, nil
 }

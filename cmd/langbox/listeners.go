@@ -1,0 +1,126 @@
+package main
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"slices"
+	"strconv"
+
+	"github.com/urfave/cli/v3"
+
+	"langbox/rpc"
+	"langbox/service"
+	"langbox/systemd"
+)
+
+// listeners are the sockets of a daemon. They come from systemd, or else from the flags.
+type listeners struct {
+	unix, tcp []net.Listener
+	tls       *tls.Config // for the TCP listeners; may be nil
+	disabled  bool        // The TCP settings are unsafe, so TCP requests get an error.
+}
+
+// openListeners also reads the operator's token into credentials, if the environment has no token.
+func (e *engine) openListeners(cmd *cli.Command, credentials *rpc.Credentials, stdio bool) (l *listeners, err error) {
+	l = &listeners{}
+	if stdio {
+		// This port is for LangBot's relay client, which knows neither the operator's token nor TLS.
+		if err := l.bind(cmd, credentials.Token); err != nil {
+			e.Log.Warn("cannot open the relay port, so stdio MCP servers will not work", "error", err)
+		}
+		return l, nil
+	}
+	if l.unix, l.tcp, err = systemd.Sockets(); err != nil {
+		return nil, err
+	}
+	if len(l.unix)+len(l.tcp) > 0 {
+		if len(l.tcp) == 0 {
+			return l, nil
+		}
+		// A mistake in the TCP settings must not stop the service for the clients of the unix socket.
+		if err = e.loadTCPSettings(l, credentials); err == nil {
+			err = e.checkActivatedTCP(credentials.Token)
+		}
+		if err != nil {
+			e.Log.Error("control over TCP is refused", "error", err)
+			l.disabled = true
+		}
+		return l, nil
+	}
+	if err := e.loadTCPSettings(l, credentials); err != nil {
+		return nil, err
+	}
+	if err := l.bind(cmd, credentials.Token); err != nil {
+		return nil, err
+	}
+	if path := cmd.String("socket"); path != "" {
+		listener, err := service.Listen(path)
+		if err != nil {
+			l.close()
+			return nil, err
+		}
+		l.unix = append(l.unix, listener)
+	}
+	return l, nil
+}
+
+func (e *engine) loadTCPSettings(l *listeners, credentials *rpc.Credentials) (err error) {
+	if credentials.Token == "" {
+		if credentials.Token, err = e.Operator.TCP.Token(); err != nil {
+			return err
+		}
+	}
+	l.tls, err = e.Operator.TCP.TLS()
+	return errors.Join(err, credentials.Validate())
+}
+
+func (e *engine) checkActivatedTCP(token string) error {
+	var errs []error
+	if token == "" {
+		errs = append(errs, errors.New("control over TCP needs a token: set tcp.token_file in the operator's file, or give the service the credential `token`"))
+	}
+	if os.Geteuid() == 0 && e.Operator.User == "" {
+		errs = append(errs, errors.New("control over TCP needs a user to run commands as: set `user` in the operator's file"))
+	}
+	return errors.Join(errs...)
+}
+
+func (l *listeners) bind(cmd *cli.Command, token string) error {
+	address, err := net.ResolveTCPAddr("tcp", net.JoinHostPort(cmd.String("host"), strconv.Itoa(int(cmd.Uint16("ws-control-port")))))
+	if err != nil {
+		return fmt.Errorf("--host: %w", err)
+	}
+	if token == "" && !cmd.Bool("allow-no-token") && (!address.IP.IsLoopback() || os.Geteuid() == 0) {
+		return fmt.Errorf("anyone who can reach %s could run commands as this user: "+
+			"set LANGBOT_BOX_CONTROL_TOKEN here and in LangBot, or pass --allow-no-token", address)
+	}
+	listener, err := net.Listen("tcp", address.String())
+	if err == nil {
+		l.tcp = append(l.tcp, listener)
+	}
+	return err
+}
+
+// prepareTCP adds TLS to a TCP listener if TLS is configured, and returns the listener's handler.
+func (l *listeners) prepareTCP(listener net.Listener, server *rpc.Server, registry *service.Registry) (net.Listener, http.Handler) {
+	handler := server.Handler()
+	if l.disabled {
+		handler = http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			http.Error(w, "control over TCP is not set up: see `journalctl -u langbox`", http.StatusServiceUnavailable)
+		})
+	}
+	if l.tls != nil {
+		return tls.NewListener(listener, l.tls), handler
+	}
+	return listener, registry.Share(listener, handler)
+}
+
+func (l *listeners) close() {
+	for _, listener := range slices.Concat(l.unix, l.tcp) {
+		_ = listener.Close() // The server may have closed the listener already.
+	}
+}

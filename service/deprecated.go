@@ -1,0 +1,28 @@
+package service
+
+import (
+	"context"
+	"io"
+)
+
+// Seat is the old name of [Conn].
+//
+// Deprecated: Use [Conn].
+type Seat = Conn
+
+// Leave is the old name of [Conn.Detach].
+//
+// Deprecated: Use [Conn.Detach].
+func (c *Conn) Leave() { c.Detach() }
+
+// Pulse is the old name of [Registry.CheckLiveness].
+//
+// Deprecated: Use [Registry.CheckLiveness].
+func (r *Registry) Pulse() { r.CheckLiveness() }
+
+// Carry is the old name of [Bridge.Copy].
+//
+// Deprecated: Use [Bridge.Copy].
+func (b *Bridge) Carry(ctx context.Context, in io.Reader, out io.Writer) error {
+	return b.Copy(ctx, in, out)
+}
