@@ -3,10 +3,7 @@
 package tests
 
 import (
-	"cmp"
 	"os"
-	"os/exec"
-	"strings"
 	"testing"
 
 	"langbox/internal/expect"
@@ -68,35 +65,6 @@ func TestRootAddsLangBotsUserToTheGroup(t *testing.T) {
 		langbox langbot install "$2"; grep ^langbox: /etc/group`
 	expect.Mentions(t, shell(t, `unshare --mount sh -ec "$1" sh "$2" "$3"`, script, scratch(t), bot), "Added bot", "Restart LangBot", "langbox:x:54300:bot")
 	expect.Mentions(t, d.log(), `msg="bridge opened" uid=54321`)
-}
-
-func TestLangBotThroughTheHook(t *testing.T) {
-	checkout := os.Getenv("LANGBOX_TEST_LANGBOT")
-	if checkout == "" {
-		t.Skip("LANGBOX_TEST_LANGBOT does not name a LangBot checkout")
-	}
-	s, server := setting{}, []string(nil)
-	if modules := os.Getenv("LANGBOX_TEST_NODE_MODULES"); modules != "" {
-		s.operator = "jail: {read_only_paths: [" + modules + "]}"
-		server = []string{modules + "/@modelcontextprotocol/server-filesystem/dist/index.js"}
-	}
-	d, site := startService(t, s)
-	// The hook goes into an environment of the test's own, which sees LangBot's packages.
-	bot := scratch(t)
-	shell(t, `"$1" -m venv --without-pip "$2/.venv"
-		"$1" -c 'import sysconfig; print("import site; site.addsitedir(%r)" % sysconfig.get_path("purelib"))' >"$(echo "$2"/.venv/lib/*/site-packages)/a.pth"`,
-		cmp.Or(os.Getenv("LANGBOX_TEST_PYTHON"), checkout+"/.venv/bin/python"), bot)
-	expect.Mentions(t, site.says(superuser, "langbot", "install", bot), "Restart LangBot")
-
-	checks, _, _ := strings.Cut(shell(t, "cat testdata/drive_langbot.py"), "async def main")
-	langbot := exec.Command(bot+"/.venv/bin/python", append([]string{"-B", "-c", checks + shell(t, "cat testdata/drive_langbot_stdio.py")}, server...)...)
-	langbot.Dir, langbot.Env = bot, append([]string{"PYTHONPATH=" + checkout + "/src"}, site.env...)
-	output, err := langbot.CombinedOutput()
-	t.Logf("%s", output)
-	expect.NoError(t, err)
-	expect.Mentions(t, string(output), "bridged to the service", "all done")
-	expect.Mentions(t, d.log(), "session=group_张三 program=whoami")
-	expect.Equal(t, "the port is free", relayPortIsFree(), true)
 }
 
 func TestMakeInstallFromAClone(t *testing.T) {

@@ -3,67 +3,186 @@
 package tests
 
 import (
-	"bufio"
-	"cmp"
+	"archive/zip"
+	"bytes"
+	"encoding/base64"
 	"fmt"
 	"os"
-	"os/exec"
+	"regexp"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
+	"langbox/box"
 	"langbox/internal/expect"
 )
 
-func TestLangBot(t *testing.T) {
+func langBotCheckout(t *testing.T) string {
 	checkout := os.Getenv("LANGBOX_TEST_LANGBOT")
 	if checkout == "" {
 		t.Skip("LANGBOX_TEST_LANGBOT does not name a LangBot checkout")
 	}
-	s, server := setting{engine: "builtin"}, []string(nil)
-	if modules := os.Getenv("LANGBOX_TEST_NODE_MODULES"); modules != "" {
-		s.operator = "jail: {read_only_paths: [" + modules + "]}"
-		server = []string{modules + "/@modelcontextprotocol/server-filesystem/dist/index.js"}
-	}
-	d := launchDaemon(t, s)
-	script, err := os.ReadFile("testdata/drive_langbot.py")
-	expect.NoError(t, err)
-	python := cmp.Or(os.Getenv("LANGBOX_TEST_PYTHON"), checkout+"/.venv/bin/python")
-	langbot := exec.Command(python, append([]string{"-B", "-c", string(script), "ws://" + d.address, d.dir + "/box"}, server...)...)
-	langbot.Dir, langbot.Env = d.dir, []string{"PYTHONPATH=" + checkout + "/src", "LANGBOT_BOX_CONTROL_TOKEN=" + token}
-	langbot.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
-	output, err := langbot.CombinedOutput()
-	t.Logf("%s", output)
-	expect.NoError(t, err)
-	expect.Mentions(t, string(output), "all done")
-	expect.Equal(t, "the file written through exec reached the host", exists(d.workspace+"/through-exec/a.txt"), true)
+	hideDockerenv(t)
+	return checkout
 }
 
-func TestLangBotsMCPSessionOutlivesRestarts(t *testing.T) {
-	checkout, modules := os.Getenv("LANGBOX_TEST_LANGBOT"), os.Getenv("LANGBOX_TEST_NODE_MODULES")
-	if checkout == "" || modules == "" {
-		t.Skip("LANGBOX_TEST_LANGBOT and LANGBOX_TEST_NODE_MODULES do not name a LangBot checkout and an MCP server")
-	}
+// TestLangBotThroughTheHook runs an unmodified LangBot that `langbox langbot install` has switched to the service.
+func TestLangBotThroughTheHook(t *testing.T) {
+	checkout := langBotCheckout(t)
+	forEach(t, []setting{{engine: "builtin"}, {engine: "containerd"}}, func(t *testing.T, s setting) {
+		l := newLangBot(t, checkout)
+		d, site := startService(t, s)
+		expect.Mentions(t, site.says(alice, "langbot", "install", l.dir), "Restart LangBot")
+		l.start(site.env...)
+		expect.Mentions(t, l.api("GET box/status", nil, nil), `"engine":"`+s.engine+`"`)
+		l.doAllJobsAcrossRestarts(func(signal syscall.Signal) {
+			d.end(signal)
+			socket := box.Getenv(site.env, "LANGBOX_SOCKET")
+			d = launchDaemon(t, d.setting, "--socket", socket)
+			expect.NoError(t, os.Chown(socket, -1, memberGroup))
+		})
+		expect.NoError(t, l.process.Process.Signal(syscall.SIGTERM))
+		expect.Eventually(t, "LangBot's sessions have ended with it", func() bool { return len(site.ps(t, superuser)) == 0 && relayPortIsFree() })
+	})
+}
+
+// TestLangBotWithAnEndpoint runs an unmodified LangBot whose box.runtime.endpoint names the daemon.
+func TestLangBotWithAnEndpoint(t *testing.T) {
+	l := newLangBot(t, langBotCheckout(t))
 	port := []string{"--ws-control-port", "54101"}
-	d := launchDaemon(t, setting{engine: "builtin", operator: "jail: {read_only_paths: [" + modules + "]}"}, port...)
-	checks, _, _ := strings.Cut(shell(t, "cat testdata/drive_langbot.py"), "async def main")
-	langbot := exec.Command(cmp.Or(os.Getenv("LANGBOX_TEST_PYTHON"), checkout+"/.venv/bin/python"), "-B", "-c", checks+shell(t, "cat testdata/drive_langbot_restart.py"),
-		"ws://"+d.address, d.dir+"/box", modules+"/@modelcontextprotocol/server-filesystem/dist/index.js")
-	langbot.Dir, langbot.Env = d.dir, []string{"PYTHONPATH=" + checkout + "/src", "LANGBOT_BOX_CONTROL_TOKEN=" + token}
-	var complaints strings.Builder
-	langbot.Stderr = &complaints
-	in, inErr := langbot.StdinPipe()
-	out, outErr := langbot.StdoutPipe()
-	expect.NoError(t, cmp.Or(inErr, outErr, langbot.Start()))
-	signals, last := []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL}, ""
-	for lines := bufio.NewScanner(out); lines.Scan(); {
-		if last = lines.Text(); last == "restart" {
-			d.end(signals[0])
-			d, signals = launchDaemon(t, d.setting, port...), signals[1:]
-			fmt.Fprintln(in)
+	d := launchDaemon(t, setting{engine: "builtin", owner: &stranger}, port...)
+	l.start("BOX__RUNTIME__ENDPOINT=ws://"+d.address, "BOX__LOCAL__HOST_ROOT="+d.dir+"/box", "LANGBOT_BOX_CONTROL_TOKEN="+token)
+	l.doAllJobsAcrossRestarts(func(signal syscall.Signal) {
+		d.end(signal)
+		d = launchDaemon(t, d.setting, port...)
+	})
+
+	// In the stock Compose file, LangBot's container does not have the workspace. The file tools then run as commands.
+	shell(t, `nsenter --mount --target "$1" mount -t tmpfs none "$2/box"`, strconv.Itoa(l.process.Process.Pid), d.dir)
+	l.useFileTools("hidden")
+	expect.Equal(t, "the file on the host", shell(t, `cat "$1"/box/default/tenants/*/hidden/b.txt`, d.dir), "made inside")
+}
+
+// doAllJobsAcrossRestarts does every job once with the first daemon, once after a stop, and once after a kill.
+func (l *langBot) doAllJobsAcrossRestarts(restartDaemon func(syscall.Signal)) {
+	l.addMCPServers()
+	l.useSkillsPage()
+	servers := l.doAllJobs("first")
+	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
+		l.use("exec", fields{"command": "echo kept >/tmp/mark"})
+		logged := len(l.log())
+		restartDaemon(signal)
+		// After its first reconnection, LangBot 4.10.8 reconnects again and again, with longer and longer pauses.
+		// Each time it interrupts commands and deletes attachments, so the jobs wait for a long pause.
+		longPause := regexp.MustCompile(`reconnect to Box runtime in (48|60)s|Box runtime reconnected`)
+		expect.Eventually(l, "LangBot has reconnected", func() bool { return longPause.MatchString(l.log()[logged:]) })
+		expect.Mentions(l, l.use("exec", fields{"command": "cat /tmp/mark"}), `"stdout": "kept"`)
+		expect.Equal(l, "the runs of the MCP servers", l.doAllJobs(signal.String()), servers)
+	}
+}
+
+// doAllJobs returns the run ids of the MCP servers. The name makes the files and the skill of this round new ones.
+func (l *langBot) doAllJobs(name string) []string {
+	expect.Mentions(l, l.use("exec", fields{"command": "pwd; exit 3"}), `"stdout": "/workspace"`, `"exit_code": 3`)
+	expect.Mentions(l, l.api("GET box/sessions", nil, nil), `"session_id":"person_`, `"session_id":"mcp-shared"`)
+	l.useFileTools(name)
+	l.makeAndRunSkill(name)
+	l.exchangeAttachments()
+	return l.callMCPTools()
+}
+
+func (l *langBot) useFileTools(name string) {
+	dir := "/workspace/" + name
+	l.use("write", fields{"path": dir + "/a.txt", "content": "你好, world\n"})
+	l.use("edit", fields{"path": dir + "/a.txt", "old_string": "world", "new_string": "sandbox"})
+	expect.Mentions(l, l.use("exec", fields{"command": "cat a.txt; echo made inside >b.txt", "workdir": dir}), `"stdout": "你好, sandbox"`)
+	expect.Mentions(l, l.use("read", fields{"path": dir + "/b.txt"}), "made inside")
+	expect.Mentions(l, l.use("glob", fields{"path": dir, "pattern": "*.txt"}), dir+"/a.txt", dir+"/b.txt")
+	expect.Mentions(l, l.use("grep", fields{"path": dir, "pattern": "made", "include": "*.txt"}), dir+"/b.txt")
+}
+
+func (l *langBot) makeAndRunSkill(name string) {
+	draft, mount := "/workspace/drafts/"+name, "/workspace/.skills/"+name
+	results, _ := l.chat([]toolCall{
+		{"write", fields{"path": draft + "/SKILL.md", "content": "---\nname: " + name + "\ndescription: 问好\n---\nRun go.sh\n"}},
+		{"write", fields{"path": draft + "/go.sh", "content": "#!/bin/sh\necho hello\n"}},
+		{"register_skill", fields{"path": draft}},
+		{"activate", fields{"skill_name": name}},
+		{"exec", fields{"command": "./go.sh", "workdir": mount}},
+		{"write", fields{"path": mount + "/lib/a.txt", "content": "one"}},
+		{"edit", fields{"path": mount + "/lib/a.txt", "old_string": "one", "new_string": "two"}},
+		{"exec", fields{"command": "cat lib/a.txt; echo three >lib/b.txt", "workdir": mount}},
+		{"read", fields{"path": mount + "/lib/b.txt"}},
+		{"read", fields{"path": mount + "/lib"}},
+	})
+	const ok = `"ok": true`
+	for i, want := range []string{ok, ok, "问好", "Run go.sh", `"stdout": "hello"`, ok, ok, `"stdout": "two"`, "three", `a.txt\nb.txt`} {
+		expect.Mentions(l, results[i], want)
+	}
+}
+
+// useSkillsPage installs, changes and deletes skills as the web UI does.
+func (l *langBot) useSkillsPage() {
+	var packed bytes.Buffer
+	archive := zip.NewWriter(&packed)
+	for _, name := range []string{"pdf", "表格"} {
+		file, _ := archive.Create(name + "/SKILL.md") // writes to a buffer cannot fail
+		fmt.Fprintf(file, "---\nname: %s\n---\nUploaded.\n", name)
+	}
+	expect.NoError(l, archive.Close())
+	expect.Mentions(l, l.upload("skills/install/upload/preview", "my tools.zip", packed.Bytes(), nil), `"source_path":"pdf"`)
+	l.upload("skills/install/upload", "my tools.zip", packed.Bytes(), nil, "pdf", "表格")
+	expect.Mentions(l, l.api("PUT skills/pdf", fields{"description": "no"}, nil), `"description":"no"`)
+	l.api("DELETE skills/pdf", nil, nil)
+	var listed struct{ Skills []struct{ Name string } }
+	l.api("GET skills", nil, &listed)
+	expect.Equal(l, "the skills", fmt.Sprint(listed.Skills), "[{表格}]")
+	results, _ := l.chat([]toolCall{
+		{"activate", fields{"skill_name": "表格"}},
+		{"exec", fields{"command": "tail -n 1 SKILL.md", "workdir": "/workspace/.skills/表格"}},
+	})
+	expect.Mentions(l, results[1], `"stdout": "Uploaded."`)
+}
+
+// exchangeAttachments sends a file in the chat, and expects the agent's changed copy back.
+func (l *langBot) exchangeAttachments() {
+	var uploaded struct {
+		Key string `json:"file_key"`
+	}
+	l.upload("files/images", "sent.png", []byte("shout this"), &uploaded)
+	results, reply := l.chat([]toolCall{{"exec", fields{"command": "mkdir -p $OUTBOX && tr a-z A-Z <$INBOX >$OUTBOX/loud.txt"}}},
+		messagePart{Type: "File", Name: "sent.txt", Path: uploaded.Key})
+	expect.Mentions(l, results[0], `"ok": true`)
+	expect.Mentions(l, reply, "loud.txt", base64.StdEncoding.EncodeToString([]byte("SHOUT THIS")))
+}
+
+// addMCPServers adds one server that is only a command line, and one whose files LangBot copies from the host.
+func (l *langBot) addMCPServers() {
+	script, project := shell(l, "cat testdata/mcp_server.py"), scratch(l)
+	writeFile(l, project+"/server.py", script)
+	writeFile(l, project+"/data/note", "a local file")
+	for name, args := range map[string][]string{"inline": {"-c", script, "inline"}, "local": {project + "/server.py", "local"}} {
+		l.api("POST mcp/servers", fields{"name": name, "enable": true, "mode": "stdio", "extra_args": fields{"command": "python3", "args": args, "env": fields{}}}, nil)
+		var state struct {
+			Server struct {
+				Info struct{ Status string } `json:"runtime_info"`
+			}
 		}
+		expect.Eventually(l, "the MCP server "+name+" is connected", func() bool {
+			time.Sleep(time.Second) // LangBot logs each request
+			l.api("GET mcp/servers/"+name, nil, &state)
+			return state.Server.Info.Status == "connected"
+		})
 	}
-	if err := langbot.Wait(); err != nil || last != "all done" {
-		t.Errorf("%v\n%s", err, &complaints)
-	}
+}
+
+func (l *langBot) callMCPTools() (runs []string) {
+	l.use("exec", fields{"command": "printf %0500000d 0 >large; printf %02000000d 0 >too-large"})
+	expect.Mentions(l, l.use("inline", fields{"path": "/workspace/too-large"}), "exceeds the limit")
+	inline, local := l.use("inline", fields{"path": "/workspace/large"}), l.use("local", fields{"path": "data/note"})
+	expect.Equal(l, "whether the large reply is whole", strings.Contains(inline, strings.Repeat("0", 500_000)), true)
+	expect.Mentions(l, local, "a local file")
+	return regexp.MustCompile(`run=\w+`).FindAllString(inline+local, -1)
 }
