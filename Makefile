@@ -17,7 +17,8 @@ SHELL       := bash
 .SHELLFLAGS := -o pipefail -c
 .NOTPARALLEL:
 
-.PHONY: build agent cross manual install packages package lint-packages deps prepare test test-local test-vm lint bench clean
+.PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
+.PHONY: test test-local test-vm test-boxcheck guest-kit bench stress fuzz
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -70,25 +71,45 @@ $(NFPM):
 	GOOS= GOARCH= GOBIN=$(abspath .tools) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 	mv .tools/nfpm $@
 
+# Each set of flags compiles every dependency again, so the tests and linters use only two: the product's and the race detector's.
+PLAIN := -trimpath -tags $(TAGS),guest
+RACE  := -race -tags netgo,osusergo
+
+# The suite has no time limit. watch.sh stops it if it falls silent.
+SUITE := ./watch.sh go test -count=1 -timeout 0 -v
+
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
-test test-local test-vm bench lint-packages:
+test test-local test-vm test-boxcheck bench stress lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
-# Side by side: the VM keeps one core busy, and the others mostly wait.
-test: deps build
-	$(MAKE) test-vm > bin/test-vm.log 2>&1 & vm=$$!; \
-	$(MAKE) test-local; here=$$?; wait $$vm; there=$$?; cat bin/test-vm.log; exit $$((here || there))
+# Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
+test: deps
+	tests/fixtures.sh guest & guest=$$!; tests/fixtures.sh rootfs & rootfs=$$!; \
+	$(MAKE) guest-kit && go build $(RACE) ./... && wait $$guest && wait $$rootfs
+	(tests/vm/vmrun bin/guest 2>&1 | sed -u 's/^/vm: /') & vm=$$!; \
+	$(MAKE) test-local; here=$$?; wait $$vm && exit $$here
 
 test-local: deps
-	go test -race -count=1 -timeout 20m $$(go list ./... | grep -v /tests)
-	cd tests && go test -race -count=1 -timeout 20m -v | grep --line-buffered -Ev '^(=== | +--- PASS)'
+	go test $(RACE) -count=1 $$(go list ./... | grep -v /tests)
+	cd tests && $(SUITE) $(RACE) | grep --line-buffered -Ev '^(=== | +--- PASS)'
 
-test-vm: deps
-	go test -count=1 -timeout 20m -v ./tests/vm
+test-vm: deps guest-kit
+	tests/vm/vmrun bin/guest
+
+test-boxcheck: deps
+	cd tests && CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestBoxcheck$$'
 
 lint-packages: deps packages
 	packaging/check.sh
+
+# The long form of the stress tests.
+stress: export LANGBOX_TEST_SEED     ?= $(shell date +%s)
+stress: export LANGBOX_TEST_SESSIONS ?= 1000
+stress: export LANGBOX_TEST_CALLS    ?= 100000
+stress: export LANGBOX_TEST_FAULTS   ?= 135
+stress: deps
+	cd tests && CGO_ENABLED=0 go test $(PLAIN) -count=1 -timeout 0 -v -run '^TestStress'
 
 bench: deps
 	go test ./tests -run '^$$' -bench 'Warm|Relay' -benchtime 2000x
@@ -97,6 +118,18 @@ endif
 
 deps:
 	tests/deps.sh
+
+# What the VM runs: langbox, two versions of its package, the tests, and nsjail if this machine has it.
+guest-kit: manual
+	rm -rf bin/guest
+	install -D -t bin/guest tests/vm/guest.sh
+	printf %s "$$LANGBOX_TEST_GUEST" >bin/guest/pattern
+	for version in 1 2; do $(MAKE) -s package OUT=bin/guest/langbox DIST=bin/guest/deb FORMATS=deb PACKAGE_VERSION=$$version || exit; done
+	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/guest/tests ./tests
+	if nsjail=$$(command -v nsjail); then \
+		cp "$$nsjail" bin/guest && install -D -t bin/guest/lib $$(ldd "$$nsjail" | awk '$$3 ~ "^/" { print $$3 }'); \
+	fi
+	chmod -R a+rX bin/guest
 
 # Everything slow that does not depend on our code, side by side.
 prepare: deps
@@ -109,21 +142,11 @@ $(LINT):
 
 lint: $(LINT)
 	@unformatted=$$(gofmt -l .); [ -z "$$unformatted" ] || { echo "run gofmt on: $$unformatted"; exit 1; }
-	go vet -tags guest ./...
-	$(LINT) run
+	CGO_ENABLED=0 go vet $(PLAIN) ./...
+	CGO_ENABLED=0 GOFLAGS="$$(go env GOFLAGS) -trimpath" $(LINT) run --build-tags $(TAGS)
 
 clean:
 	rm -rf bin dist .tools cmd/langbox/internal/agentbin/built/*/
-
-.PHONY: stress fuzz
-
-# The long form of the stress tests. See docs/stress.md.
-stress: export LANGBOX_TEST_SEED     ?= $(shell date +%s)
-stress: export LANGBOX_TEST_SESSIONS ?= 1000
-stress: export LANGBOX_TEST_CALLS    ?= 100000
-stress: export LANGBOX_TEST_FAULTS   ?= 135
-stress: deps
-	cd tests && $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$$PATH") go test -count=1 -timeout 0 -v -run '^TestStress'
 
 # A count: when a time runs out, Go may fail a target with "context deadline exceeded".
 FUZZTIME ?= 5000x

@@ -11,11 +11,18 @@ tar -C /tmp/image -cf rootfs.tar .
 
 systemctl start user@1000.service
 export LANGBOX_TEST_KIT=$PWD PATH=$PWD:$PATH
+# By default: the tests made for the VM, and the others that need no Python and take a path of their own on cgroup v2.
 pattern=$(cat pattern) status=0
+: "${pattern:=TestGuest|TestPackaged|TestAKilledDaemon|TestLimitsThatCannotHold|TestLocalNever}"
+names=${pattern%%/*}
+selected=$(./tests -test.list "$names")
+for name in ${names//|/ }; do
+	grep -qE "$name" <<<"$selected" || { echo "FAIL: no test matches $name"; status=1; }
+done
 LANGBOX_TEST_SEALED=1 unshare --mount --net ./tests -test.v -test.run "$pattern" -test.skip '^TestPackaged$' || status=1
 
 # The packaged service is in the machine's own namespaces, and its test changes the machine, so it comes last.
-if [[ $(./tests -test.list "${pattern%%/*}") == *TestPackaged* ]]; then
+if [[ $selected == *TestPackaged* ]]; then
 	./tests -test.v -test.run "^TestPackaged$/$(cut -s -d/ -f2- pattern)" || status=1
 fi
 exit $status
