@@ -65,22 +65,25 @@ func TestLangBotWithAnEndpoint(t *testing.T) {
 	expect.Equal(t, "the file on the host", shell(t, `cat "$1"/box/default/tenants/*/hidden/b.txt`, d.dir), "made inside")
 }
 
-// doAllJobsAcrossRestarts does every job once with the first daemon, once after a stop, and once after a kill.
+// doAllJobsAcrossRestarts does every job with the first daemon, and again after a stop and a kill.
 func (l *langBot) doAllJobsAcrossRestarts(restartDaemon func(syscall.Signal)) {
 	l.addMCPServers()
 	l.useSkillsPage()
-	servers := l.doAllJobs("first")
-	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
-		l.use("exec", fields{"command": "echo kept >/tmp/mark"})
-		logged := len(l.log())
-		restartDaemon(signal)
-		// After its first reconnection, LangBot 4.10.8 reconnects again and again, with longer and longer pauses.
-		// Each time it interrupts commands and deletes attachments, so the jobs wait for a long pause.
-		longPause := regexp.MustCompile(`reconnect to Box runtime in (48|60)s|Box runtime reconnected`)
-		expect.Eventually(l, "LangBot has reconnected", func() bool { return longPause.MatchString(l.log()[logged:]) })
-		expect.Mentions(l, l.use("exec", fields{"command": "cat /tmp/mark"}), `"stdout": "kept"`)
-		expect.Equal(l, "the runs of the MCP servers", l.doAllJobs(signal.String()), servers)
+	servers := l.doAllJobs("before")
+	l.use("exec", fields{"command": "echo kept >/tmp/mark"})
+
+	// Once it has lost the daemon, LangBot 4.10.8 never stops reconnecting, with pauses that grow from 3 to 60 seconds.
+	// The kill comes in a short pause, because LangBot gives up its MCP servers after 30 seconds without a connection.
+	// The jobs come in a long pause, because each reconnection interrupts commands and deletes attachments.
+	awaitPause := func(seconds string) {
+		expect.Eventually(l, "LangBot pauses for "+seconds, func() bool { return strings.Contains(l.log(), "reconnect to Box runtime in "+seconds) })
 	}
+	restartDaemon(syscall.SIGTERM)
+	awaitPause("6s")
+	restartDaemon(syscall.SIGKILL)
+	awaitPause("48s")
+	expect.Mentions(l, l.use("exec", fields{"command": "cat /tmp/mark"}), `"stdout": "kept"`)
+	expect.Equal(l, "the runs of the MCP servers", l.doAllJobs("after"), servers)
 }
 
 // doAllJobs returns the run ids of the MCP servers. The name makes the files and the skill of this round new ones.
