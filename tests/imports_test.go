@@ -39,14 +39,14 @@ func TestImportsPointOneWay(t *testing.T) {
 }
 
 func TestEveryDirectDependencyHasItsReasonInTheManual(t *testing.T) {
-	manual, err := os.ReadFile("../docs/development.md")
+	manual, err := os.ReadFile("../docs/develop.md")
 	expect.NoError(t, err)
 	modules, err := os.ReadFile("../go.mod")
 	expect.NoError(t, err)
 	for line := range strings.Lines(string(modules)) {
 		if strings.HasPrefix(line, "\t") && !strings.Contains(line, "// indirect") {
 			if module := strings.Fields(line)[0]; !strings.Contains(string(manual), "`"+module+"`") {
-				t.Errorf("docs/development.md does not list %s", module)
+				t.Errorf("docs/develop.md does not list %s", module)
 			}
 		}
 	}
