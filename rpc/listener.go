@@ -82,6 +82,6 @@ func (p *pendingConns) evictLocked() {
 		most = max(most, counts[c.host])
 	}
 	i := slices.IndexFunc(p.conns, func(c pendingConn) bool { return counts[c.host] == most })
-	go p.conns[i].Close() // closing a TLS connection can block
+	go p.conns[i].Close() //nolint:errcheck // closing a TLS connection can block, and the client is being dropped
 	p.conns = slices.Delete(p.conns, i, i+1)
 }
