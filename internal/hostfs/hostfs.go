@@ -1,16 +1,15 @@
 // Package hostfs is the one place where paths that a client names are opened.
-// It acts with the client's rights, and assumes that sandboxed code is
-// swapping links into those paths as it works.
+// It acts with the client's rights, follows no link that a sandbox could have
+// made, and assumes that sandboxed code is changing those paths as it works.
 package hostfs
 
 import (
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -20,30 +19,44 @@ import (
 	"langbox/internal/fds"
 )
 
-// systemPaths are never mounted, and nor is a folder that holds one.
-var systemPaths = []string{"/etc", "/proc", "/sys", "/dev", rootHome, "/boot", "/run", "/var/run"}
-
-const rootHome = "/root"
-
 // A Host is the host's file system as one principal may use it.
 type Host struct {
-	User      box.User
-	HostRoot  string   // may lie below /root, where many people install LangBot
-	Roots     []string // if any, the operator allows sources only under these
-	Protected []string // further paths that no source may overlap
+	User       box.User
+	HostRoot   string   // may lie below /root or /usr, where many people install LangBot
+	SkillsRoot string   // may be ""
+	Roots      []string // if any, the operator allows sources only under these
+	Protected  []string // further paths that no source may overlap
+	Programs   []string // further paths that no writable source may overlap
+	Writable   DirSet   // the directories that this user has mounted writable; may be nil
 }
 
-// Open vets a mount source and pins it. The file's name is its resolved path.
-// With create, a missing folder is made. Errors are [box.ErrInvalid].
-func (h *Host) Open(name string, create bool) (file *os.File, err error) {
+// Open checks a mount source and pins it. The file's name is its resolved path.
+// With create, a missing directory is made.
+func (h *Host) Open(name string, create bool) (*os.File, error) { return h.open(name, create, false) }
+
+// OpenWritable is [Host.Open] for a source that a sandbox will be able to write to.
+// From then on, no link below the source is followed.
+func (h *Host) OpenWritable(name string, create bool) (*os.File, error) {
+	file, err := h.open(name, create, true)
+	if err != nil {
+		return nil, err
+	}
+	if err := h.recordWritable(file.Name()); err != nil {
+		return nil, errors.Join(fmt.Errorf("%q: %w", name, err), file.Close())
+	}
+	return file, nil
+}
+
+func (h *Host) open(name string, create, writable bool) (file *os.File, err error) {
+	resolved, err := h.Resolve(name)
+	if err == nil {
+		err = h.checkSource(resolved, writable)
+	}
+	if err != nil {
+		return nil, Errorf("%q: %w", name, err)
+	}
+	// The walk follows no link, so it fails if sandboxed code has added one since the check.
 	err = As(h.User, func() error {
-		resolved, err := Resolve(name)
-		if err != nil {
-			return err
-		}
-		if err := h.vet(resolved); err != nil {
-			return err
-		}
 		fd, err := walk(unix.AT_FDCWD, resolved, func(dir int, element string, last bool) (int, error) {
 			if last && create {
 				return h.stepInto(dir, element)
@@ -56,47 +69,22 @@ func (h *Host) Open(name string, create bool) (file *os.File, err error) {
 		return err
 	})
 	if err != nil {
-		return nil, box.ErrInvalid.Errorf("%q: %w", name, err)
+		return nil, Errorf("%q: %w", name, err)
 	}
 	return file, nil
 }
 
-// Resolve follows the links in as much of an absolute path as exists.
-func Resolve(name string) (string, error) {
-	name = filepath.Clean(name)
-	resolved, err := filepath.EvalSymlinks(name)
-	if !errors.Is(err, fs.ErrNotExist) {
-		return resolved, err
-	}
-	parent, err := Resolve(filepath.Dir(name))
-	return filepath.Join(parent, filepath.Base(name)), err
-}
+// machineFaults are errors that no change to a request can avoid.
+var machineFaults = []error{unix.EIO, unix.EMFILE, unix.ENFILE, unix.ENOMEM, errRecord, context.Canceled, context.DeadlineExceeded}
 
-// ResolveSetting is [Resolve] for a path of the configuration, which stands as written if it cannot be followed.
-func ResolveSetting(name string) string {
-	if resolved, err := Resolve(name); err == nil {
-		return resolved
+// Errorf formats the failure of an operation on a client's path. The result is a
+// [box.ErrInvalid], unless it wraps a fault of the machine or an error that has a class.
+func Errorf(format string, args ...any) error {
+	err := fmt.Errorf(format, args...)
+	if box.ClassOf(err) != "" || slices.ContainsFunc(machineFaults, func(fault error) bool { return errors.Is(err, fault) }) {
+		return err
 	}
-	return name
-}
-
-func (h *Host) vet(source string) error {
-	for _, written := range slices.Concat(systemPaths, h.Protected) {
-		blocked := ResolveSetting(written)
-		if !box.Within(source, blocked) && !box.Within(blocked, source) {
-			continue
-		}
-		if written != rootHome {
-			return fmt.Errorf("it overlaps %s, which may not be mounted", written)
-		}
-		if hostRoot := ResolveSetting(h.HostRoot); h.HostRoot == "" || box.Within(blocked, hostRoot) || !box.Within(source, hostRoot) {
-			return fmt.Errorf("it overlaps %s, where only the folder that local.host_root names (%s) may be mounted", written, h.HostRoot)
-		}
-	}
-	if len(h.Roots) > 0 && !slices.ContainsFunc(h.Roots, func(root string) bool { return box.Within(source, ResolveSetting(root)) }) {
-		return errors.New("it is outside the operator's mount_roots")
-	}
-	return nil
+	return box.ErrInvalid.Errorf("%w", err)
 }
 
 // walk opens a path one element at a time, starting from the root if start is AT_FDCWD.
@@ -145,8 +133,8 @@ func step(dir int, element string, create bool) (int, error) {
 // Enterable is the part of a folder's mode that lets its owner in.
 const Enterable = 0o500
 
-// stepInto opens or makes a folder that sandboxed code has had in its hands.
-// One `chmod 0` there would shut out every later command, the one to undo it included.
+// stepInto opens or makes a directory that sandboxed code can change, and restores its owner's permissions.
+// Otherwise one `chmod 0` would block every later command, including the command to undo it.
 func (h *Host) stepInto(dir int, element string) (int, error) {
 	fd, err := step(dir, element, true)
 	if err != nil {

@@ -19,15 +19,15 @@ func TestWhichSourcesMayBeMounted(t *testing.T) {
 		"/root": false, "/root/.ssh": false, "/root/LangBot": false, "/root/LangBot/data/box2": false,
 		"/root/LangBot/data/box/default": true, "/etcetera": true, "/srv/bot": true, "/var/lib/langbot": true,
 	} {
-		expect.Equal(t, source, host.vet(source) == nil, ok)
+		expect.Equal(t, source, host.checkSource(source, false) == nil, ok)
 	}
 	for _, hostRoot := range []string{"/", "/root", "/etc"} {
 		host.HostRoot = hostRoot
-		expect.Equal(t, "with host_root "+hostRoot, host.vet("/root/.ssh") == nil || host.vet("/etc/ssl") == nil, false)
+		expect.Equal(t, "with host_root "+hostRoot, host.checkSource("/root/.ssh", false) == nil || host.checkSource("/etc/ssl", false) == nil, false)
 	}
 	host.Roots = []string{"/srv/bot"}
-	expect.NoError(t, host.vet("/srv/bot/a"))
-	expect.Mentions(t, host.vet("/srv/other"), "mount_roots")
+	expect.NoError(t, host.checkSource("/srv/bot/a", false))
+	expect.Mentions(t, host.checkSource("/srv/other", false), "mount_roots")
 }
 
 func TestLinksAreJudgedByWhereTheyLead(t *testing.T) {
@@ -81,7 +81,7 @@ func TestASwappedLinkNeverWins(t *testing.T) {
 	<-stopped
 }
 
-func TestWhatIsInAMountPointsWayIsSetAside(t *testing.T) {
+func TestWhatIsInAMountPointsWayIsRenamed(t *testing.T) {
 	dir, outside := tempDir(t), tempDir(t)
 	host := &Host{User: box.CurrentUser()}
 	expect.NoError(t, os.Symlink(outside, dir+"/link"))

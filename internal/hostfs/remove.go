@@ -53,7 +53,7 @@ func removeEntry(ctx context.Context, top *os.File, parent int, name string, dep
 		return errMounted
 	}
 	if stat.Mode&0o700 != 0o700 {
-		_ = chmodDir(parent, name, 0o700) // if it was needed, the next step fails
+		_ = ChmodDir(parent, name, 0o700) // if it was needed, the next step fails
 	}
 	if depth > maxDepth {
 		return unix.Renameat(parent, name, int(top.Fd()), rand.Text())

@@ -18,8 +18,8 @@ const pinFlags = unix.O_PATH
 // chmod goes by /proc, as fchmod refuses an O_PATH descriptor.
 func chmod(fd int, mode uint32) error { return unix.Chmod(fmt.Sprint("/proc/self/fd/", fd), mode) }
 
-// chmodDir changes the mode of a folder in parent, and never that of a link's target.
-func chmodDir(parent int, name string, mode uint32) error {
+// ChmodDir changes the mode of a folder in parent, and never that of a link's target.
+func ChmodDir(parent int, name string, mode uint32) error {
 	fd, err := unix.Openat(parent, name, pinFlags|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
@@ -51,9 +51,10 @@ func As(user box.User, do func() error) error {
 			}
 		}()
 		// These act on this thread alone. Only the first reports a lack of privilege.
-		if err := cmp.Or(unix.Setgroups(user.Groups), unix.Setfsgid(user.GID), unix.Setfsuid(user.UID)); err != nil {
+		if err := unix.Setgroups(user.Groups); err != nil {
 			return fmt.Errorf("act as user %d: %w", user.UID, err)
 		}
+		_, _ = unix.Setfsgid(user.GID), unix.Setfsuid(user.UID)
 		if now, _ := unix.SetfsuidRetUid(-1); now != user.UID {
 			return fmt.Errorf("act as user %d: %w", user.UID, unix.EPERM)
 		}

@@ -15,7 +15,8 @@ const pinFlags = unix.O_RDONLY | unix.O_NONBLOCK
 
 var chmod = unix.Fchmod
 
-func chmodDir(parent int, name string, mode uint32) error {
+// ChmodDir changes the mode of a directory in parent, and never that of a link's target.
+func ChmodDir(parent int, name string, mode uint32) error {
 	return unix.Fchmodat(parent, name, mode, unix.AT_SYMLINK_NOFOLLOW)
 }
 

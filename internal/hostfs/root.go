@@ -7,8 +7,6 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
-
-	"langbox/box"
 )
 
 var errSwapped = errors.New("it was replaced while being opened")
@@ -21,14 +19,14 @@ func (h *Host) OpenRoot(name string, create bool) (root *os.Root, resolved strin
 	}
 	defer pinned.Close()
 	err = As(h.User, func() error {
-		vetted, err := pinned.Stat()
+		checked, err := pinned.Stat()
 		if err == nil {
-			root, err = openSame(os.OpenRoot, pinned.Name(), vetted)
+			root, err = openSame(os.OpenRoot, pinned.Name(), checked)
 		}
 		return err
 	})
 	if err != nil {
-		return nil, "", box.ErrInvalid.Errorf("%q: %w", name, err)
+		return nil, "", Errorf("%q: %w", name, err)
 	}
 	return root, pinned.Name(), nil
 }

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"time"
+	"unicode"
 	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
@@ -120,6 +121,13 @@ func (s *Store) examine(f folder, list bool, limit int) (*pkg, []fs.DirEntry, er
 	if !list {
 		return nil, nil, nil
 	}
+	if f.tree == s.root {
+		// LangBot mounts every package that is listed, so a sandbox must not be able to replace one.
+		if writable, err := s.host.IsWritableSkillDir(f.path()); writable || err != nil {
+			s.log.Warn("directory not searched for skills: a sandbox can write to it, and it has no "+defaultEntry, "directory", f.path(), "error", err)
+			return nil, nil, err
+		}
+	}
 	entries, err := readDir(root, ".", limit)
 	return nil, entries, err
 }
@@ -164,8 +172,9 @@ func (p pkg) loadIf(wanted func(content []byte) bool) (_ *Skill, err error) {
 			err = fmt.Errorf("%s: %w", p.child(p.entry).path(), err)
 		}
 	}()
-	if !utf8.ValidString(p.dir) {
-		return nil, errors.New("the name of its folder is not UTF-8")
+	// LangBot trims a package_root, after which a name such as ".. " would be another directory.
+	if last, _ := utf8.DecodeLastRuneInString(p.dir); !utf8.ValidString(p.dir) || unicode.IsSpace(last) || unicode.IsControl(last) {
+		return nil, errors.New("the name of its directory must be UTF-8, and must not end in a space or a control character")
 	}
 	root, err := p.open()
 	if err != nil {

@@ -13,6 +13,8 @@ import (
 	"go.yaml.in/yaml/v3"
 	textunicode "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"langbox/internal/hostfs"
 )
 
 const (
@@ -41,7 +43,8 @@ func isNameRune(r rune) bool {
 
 // IsWord reports whether text has only the characters of a skill's name, and no more of them than one may.
 func IsWord(text string) bool {
-	return utf8.RuneCountInString(text) <= maxNameLength && !strings.ContainsFunc(text, func(r rune) bool { return !isNameRune(r) })
+	// A skill's name becomes that of a mount point.
+	return utf8.RuneCountInString(text) <= maxNameLength && len(text) <= hostfs.MaxName && !strings.ContainsFunc(text, func(r rune) bool { return !isNameRune(r) })
 }
 
 func checkName(name string) error {

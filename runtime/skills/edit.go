@@ -181,7 +181,7 @@ func (s *Store) Update(ctx context.Context, name string, fields Fields) (*Skill,
 		if fields.Name != "" && fields.Name != name {
 			return nil, errors.New("a skill cannot be renamed")
 		}
-		if fields.PackageRoot != "" && s.resolve(fields.PackageRoot) != p.path() {
+		if root, err := s.resolve(cmp.Or(fields.PackageRoot, p.path())); err != nil || root != p.path() {
 			return nil, errors.New("a skill's package_root cannot be changed")
 		}
 		return s.rewrite(ctx, p, fields.over(skill.Document, true))
@@ -198,7 +198,7 @@ func (s *Store) Delete(ctx context.Context, name string) error {
 		// It goes in one step, or a crash would leave a skill that lacks files. This needs no free space.
 		staged := stagedName()
 		if root, err := p.open(); err == nil {
-			_, _ = root.Chmod(".", 0o755), root.Close() // moving a folder takes leave to write it
+			_, _ = root.Chmod(".", 0o755), root.Close() // moving a directory needs write permission on it
 		}
 		if err := s.root.Rename(p.dir, staged); err != nil {
 			return nil, err
@@ -206,7 +206,10 @@ func (s *Store) Delete(ctx context.Context, name string) error {
 		for dir := path.Dir(p.dir); dir != "." && s.root.Remove(dir) == nil; {
 			dir = path.Dir(dir)
 		}
-		if err := cmp.Or(s.top.Sync(), s.remove(ctx, staged)); err != nil {
+		if err = s.top.Sync(); err == nil {
+			err = s.remove(ctx, staged)
+		}
+		if err != nil {
 			return nil, fmt.Errorf("skill %q is no longer listed, but files of it remain in %s: %w", name, s.places.Root, err)
 		}
 		return skill, nil

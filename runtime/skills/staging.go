@@ -97,7 +97,13 @@ func createFile(root *os.Root, name string, content io.Reader, mode fs.FileMode)
 	if failure, ok := errors.AsType[*fs.PathError](err); ok {
 		err = failure.Err // its path is a staged one, which means nothing to a user
 	}
-	return cmp.Or(err, file.Chmod(mode), file.Sync(), file.Close())
+	if err == nil {
+		err = file.Chmod(mode)
+	}
+	if err == nil {
+		err = file.Sync()
+	}
+	return cmp.Or(err, file.Close())
 }
 
 // replaceFile gives name in a package new content, all at once. The package's
@@ -173,7 +179,15 @@ func (d *draft) addDir(name string) error {
 		return err
 	}
 	d.dirs[name] = true
-	return cmp.Or(d.root.Mkdir(name, 0o755), d.root.Chmod(name, 0o755))
+	return mkdir(d.root, name)
+}
+
+// mkdir makes a directory whose mode does not depend on the umask.
+func mkdir(root *os.Root, name string) error {
+	if err := root.Mkdir(name, 0o755); err != nil {
+		return err
+	}
+	return root.Chmod(name, 0o755)
 }
 
 func (d *draft) addFile(name string, content io.Reader, executable bool) error {
@@ -231,7 +245,7 @@ func (s *Store) add(ctx context.Context, additions ...addition) (skills []*Skill
 }
 
 func (s *Store) stage(staged string, fill func(*draft) error) error {
-	if err := cmp.Or(s.root.Mkdir(staged, 0o755), s.root.Chmod(staged, 0o755)); err != nil {
+	if err := mkdir(s.root, staged); err != nil {
 		return err
 	}
 	root, err := s.folder(staged).open()

@@ -15,7 +15,6 @@ import (
 	"path/filepath"
 	"time"
 
-	"langbox/box"
 	"langbox/internal/hostfs"
 )
 
@@ -41,7 +40,7 @@ type Places struct {
 }
 
 // A Store is an open tenant root, for one call at a time. It acts with the
-// rights of its host's user. A failure that has no other class is a [box.ErrInvalid].
+// rights of its host's user. Its errors are classified by [hostfs.Errorf].
 type Store struct {
 	host   *hostfs.Host
 	places Places // with Root resolved
@@ -72,8 +71,8 @@ func read[T any](s *Store, action func() (T, error)) (result T, err error) {
 		result, err = action()
 		return err
 	})
-	if err != nil && box.ClassOf(err) == "" {
-		err = box.ErrInvalid.Errorf("%w", err)
+	if err != nil {
+		err = hostfs.Errorf("%w", err)
 	}
 	return result, err
 }

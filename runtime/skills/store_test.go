@@ -3,6 +3,7 @@ package skills
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -178,8 +179,12 @@ func TestASkillIsRegisteredFromItsOwnWorkspaceAlone(t *testing.T) {
 	f.put("work/drafts/x/bin/go", "#!/bin/sh")
 	f.put("elsewhere/SKILL.md", entryOf("y"))
 	f.sh("ln -s ../elsewhere work/out; ln -s bin/go work/drafts/x/go")
-	for _, outside := range []string{"elsewhere", "work/out", "work/../elsewhere", ""} {
+	for _, outside := range []string{"elsewhere", "work/../elsewhere", ""} {
 		f.refused(failure(f.Scan(f.ctx, outside)), "outside")
+	}
+	f.sh("ln -s drafts work/in")
+	for _, link := range []string{"work/out", "work/in"} {
+		f.refused(failure(f.Scan(f.ctx, link)), "is a link")
 	}
 	fields := Fields{Name: "copy", PackageRoot: f.dir + "/work/drafts"}
 	for _, plant := range []string{"mkfifo", "ln -s ../../../secret"} {
@@ -270,7 +275,12 @@ func TestAShortageOfDescriptorsIsNoDamage(t *testing.T) {
 	f := newFixture(t)
 	f.put("root/good/SKILL.md", entryOf("other"))
 	for limit := range uint64(40) {
-		f.refused(f.createUnder(unix.RLIMIT_NOFILE, limit, "good"))
+		err := f.createUnder(unix.RLIMIT_NOFILE, limit, "good")
+		if errors.Is(err, unix.EMFILE) {
+			expect.Equal(t, "the class of a fault of the machine", box.ClassOf(err), "")
+		} else {
+			f.refused(err, "already holds")
+		}
 	}
 	expect.Equal(t, "the package", f.sh("ls root/good")+" "+f.names(), "SKILL.md other")
 	expect.Equal(t, "damage", isDamage(&os.PathError{Err: unix.EMFILE}), false)

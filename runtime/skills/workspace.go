@@ -39,22 +39,28 @@ func (s *Store) Scan(ctx context.Context, name string) (*Skill, error) {
 	})
 }
 
-func (s *Store) resolve(name string) string {
+func (s *Store) resolve(name string) (string, error) {
 	if !filepath.IsAbs(name) {
 		name = filepath.Join(s.places.Workdir, name)
 	}
-	return hostfs.ResolveSetting(filepath.Clean(name))
+	return s.host.Resolve(name)
 }
 
 // locate finds a client's path in the store or in the tenant's own workspace.
 func (s *Store) locate(name string) (f folder, release func(), err error) {
-	resolved := s.resolve(name)
+	resolved, err := s.resolve(name)
+	if err != nil {
+		return f, nil, err
+	}
 	if box.Within(resolved, s.places.Root) {
 		if dir := relative(resolved, s.places.Root); !isStaged(dir) {
 			return s.folder(dir), func() {}, nil
 		}
 	}
-	workspace := s.resolve(s.places.Workspace)
+	workspace, err := s.resolve(s.places.Workspace)
+	if err != nil {
+		return f, nil, err
+	}
 	if !box.Within(resolved, workspace) {
 		return f, nil, fmt.Errorf("%.300q is outside this workspace (%s) and its skills (%s)", name, workspace, s.places.Root)
 	}

@@ -34,8 +34,10 @@ func Put(ctx context.Context, root *os.Root, name string, content io.Reader) err
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(file, content)
-	if err = cmp.Or(err, file.Sync(), file.Close(), context.Cause(ctx)); err == nil {
+	if _, err = io.Copy(file, content); err == nil {
+		err = file.Sync()
+	}
+	if err = cmp.Or(err, file.Close(), context.Cause(ctx)); err == nil {
 		err = dir.Rename(draft, base)
 	}
 	if err != nil {

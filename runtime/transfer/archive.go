@@ -2,7 +2,6 @@ package transfer
 
 import (
 	"archive/zip"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,9 +22,6 @@ const (
 	maxArchivedFile   = 16 << 20
 	maxArchiveDepth   = 16
 )
-
-// maxMeasuredDepth bounds the descriptors that a measurement holds open.
-const maxMeasuredDepth = 256
 
 // list returns the sorted names in a folder, and fails if there are more than limit.
 func list(dir *os.Root, limit int) ([]string, error) {
@@ -50,7 +46,10 @@ var errTooMany = errors.New("too many entries")
 // Archive writes a zip of a folder's files, stored as they are.
 func Archive(ctx context.Context, root *os.Root, name string, to io.Writer) error {
 	a := archiver{zip: zip.NewWriter(&boundedWriter{to, maxArchiveBytes}), room: maxArchiveEntries}
-	err := cmp.Or(a.addFolder(ctx, root, name, ""), a.zip.Close())
+	err := a.addFolder(ctx, root, name, "")
+	if err == nil {
+		err = a.zip.Close()
+	}
 	if errors.Is(err, errTooMany) {
 		return fmt.Errorf("it has more than %d files and folders", maxArchiveEntries)
 	}
@@ -71,7 +70,9 @@ func (a *archiver) addFolder(ctx context.Context, parent *os.Root, name, prefix 
 	names, err := list(dir, a.room)
 	a.room -= len(names)
 	for i := 0; i < len(names) && err == nil; i++ {
-		err = cmp.Or(context.Cause(ctx), a.add(ctx, dir, names[i], path.Join(prefix, names[i])))
+		if err = context.Cause(ctx); err == nil {
+			err = a.add(ctx, dir, names[i], path.Join(prefix, names[i]))
+		}
 	}
 	return err
 }
@@ -112,56 +113,4 @@ func (w *boundedWriter) Write(p []byte) (int, error) {
 		return 0, fmt.Errorf("its archive exceeds %d bytes", maxArchiveBytes)
 	}
 	return w.Writer.Write(p)
-}
-
-// Usage is what a tree holds.
-type Usage struct {
-	Exists  bool
-	Bytes   int64
-	Files   int // all but folders
-	Entries int
-	Errors  int // places that could not be read
-}
-
-// Measure adds up a folder. It stops once Entries is above limit.
-func Measure(ctx context.Context, root *os.Root, name string, limit int) (u Usage) {
-	if info, err := root.Lstat(name); err == nil && info.IsDir() {
-		u.Exists = true
-		u.add(ctx, root, name, limit, 0)
-	}
-	return u
-}
-
-func (u *Usage) add(ctx context.Context, parent *os.Root, name string, limit, depth int) {
-	dir, err := hostfs.Descend(parent, name)
-	if err != nil {
-		u.note(err)
-		return
-	}
-	defer dir.Close()
-	names, err := list(dir, max(0, limit-u.Entries))
-	if errors.Is(err, errTooMany) {
-		u.Entries = limit + 1
-	}
-	u.note(err)
-	u.Entries += len(names)
-	for _, name := range names {
-		switch info, err := dir.Lstat(name); {
-		case err != nil:
-			u.note(err)
-		case !info.IsDir():
-			u.Bytes, u.Files = u.Bytes+info.Size(), u.Files+1
-		case ctx.Err() != nil || depth == maxMeasuredDepth || u.Entries > limit:
-			u.Errors++
-		default:
-			u.add(ctx, dir, name, limit, depth+1)
-		}
-	}
-}
-
-// note counts an error, but not that something has just been removed.
-func (u *Usage) note(err error) {
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		u.Errors++
-	}
 }
