@@ -49,3 +49,6 @@ func (e *classified) Unwrap() []error { return []error{e.class, e.error} }
 
 // ErrSandboxDead reports that a sandbox ended without being closed.
 var ErrSandboxDead = errors.New("the sandbox died")
+
+// ErrKillFailed reports that a process was told to stop, and that some of its tree may still be running.
+var ErrKillFailed = errors.New("the command could not be killed")

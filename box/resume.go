@@ -23,8 +23,8 @@ type Handle interface {
 	Suspend()
 }
 
-// A Keeper holds connections open from one daemon to the next, outside every sandbox.
-type Keeper interface {
+// An FDStore holds connections open from one daemon to the next, outside every sandbox.
+type FDStore interface {
 	// Keep holds a copy of conn under a name until release is called.
 	Keep(name string, conn syscall.Conn) (release func(), err error)
 }

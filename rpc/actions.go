@@ -71,13 +71,13 @@ func (c call) verifySharedWorkspace(_ context.Context, in *marker) (marker, erro
 }
 
 // order returns the validated request, with the policy of managed mode applied.
-func (c call) order(ctx context.Context, in *specRequest) (*runtime.Order, error) {
+func (c call) order(ctx context.Context, in *specRequest) (*runtime.Request, error) {
 	spec, err := in.spec()
 	if err != nil {
 		return nil, err
 	}
-	o := &runtime.Order{Session: string(in.SessionID), Spec: spec, Workdir: in.workdir(), Skill: string(in.SkillName), TimeoutSec: int(in.TimeoutSec)}
-	if err := c.workspace.Impose(ctx, o); err != nil {
+	o := &runtime.Request{Session: string(in.SessionID), Spec: spec, Workdir: in.workdir(), Skill: string(in.SkillName), TimeoutSec: int(in.TimeoutSec)}
+	if err := c.workspace.ApplyPolicy(ctx, o); err != nil {
 		return nil, err
 	}
 	return o, o.Spec.CheckWorkdir(o.Workdir)

@@ -44,7 +44,7 @@ func (c call) getBackends(ctx context.Context, in *backendsRequest) (out backend
 	if err != nil {
 		return out, err
 	}
-	for _, offer := range c.principal.Offers(ctx, runtime.Survey{Refresh: bool(in.Refresh), Account: account, CheckTemplate: bool(in.CheckTemplate)}) {
+	for _, offer := range c.principal.BackendStatuses(ctx, runtime.BackendQuery{Refresh: bool(in.Refresh), Account: account, CheckTemplate: bool(in.CheckTemplate)}) {
 		reply := backendStatusReply{Name: offer.Family, Engine: offer.Engine, Available: offer.Err == nil, Reason: orNull(offer.Reason), Processes: offer.Processes}
 		if offer.Err != nil {
 			reply.Error = offer.Err.Error()

@@ -3,203 +3,235 @@ package runtime
 import (
 	"cmp"
 	"context"
+	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/runtime/internal/audit"
+	"langbox/runtime/internal/provision"
+	"langbox/runtime/internal/session"
 )
 
-// acquire returns a ready session that fits spec, held for the caller, who must release it.
-func (w *Workspace) acquire(ctx context.Context, id string, spec *box.Spec) (*session, error) {
-	p := w.principal
-	if err := cmp.Or(checkID("session_id", id), spec.Validate(), checkCeiling(p.runtime.Operator, spec), checkMode(p.Config(), spec)); err != nil {
+// acquire returns a lease on a running session that fits spec, and creates the session if it has to.
+func (w *Workspace) acquire(ctx context.Context, id string, spec *box.Spec) (lease *session.Lease, err error) {
+	if err := w.principal.rules().CheckSession(id, spec); err != nil {
 		return nil, err
 	}
-	s, err := w.joinOrCreate(ctx, id, spec)
-	if err != nil {
-		return nil, err
-	}
-	if err := s.addArtifacts(ctx, spec.Artifacts); err != nil {
-		s.release(false)
-		return nil, err
-	}
-	return s, nil
-}
-
-func checkMode(c *config.Box, spec *box.Spec) error {
-	named := slices.ContainsFunc(spec.Artifacts, func(a box.Artifact) bool { return a.HostPath != "" })
-	if c.NetworkMode && (spec.Workspace.HostPath != "" || len(spec.ExtraMounts) > 0 || named || spec.Workspace.MountPath != box.WorkspacePath) {
-		return box.ErrInvalid.Errorf("with file_transfer_mode: network, host_path must be null, extra_mounts empty, and mount_path %s", box.WorkspacePath)
-	}
-	return nil
-}
-
-func (w *Workspace) joinOrCreate(ctx context.Context, id string, spec *box.Spec) (*session, error) {
-	p := w.principal
-	for {
-		p.mu.Lock()
-		existing := w.sessions[id]
-		p.mu.Unlock()
-		var held *session
-		var retry <-chan struct{}
-		var err error
-		switch {
-		case existing != nil:
-			held, retry, err = existing.join(ctx, spec)
+	for lease == nil && err == nil {
+		switch s := w.lookup(id); {
+		case s != nil:
+			lease, err = w.join(ctx, s, spec)
 		case spec.Generation != "":
 			err = errGenerationGone(id)
 		default:
-			held, err = w.create(ctx, id, spec)
-		}
-		if retry != nil {
-			err = await(ctx, retry)
-		}
-		if held != nil || err != nil {
-			return held, err
+			lease, err = w.create(ctx, id, spec)
 		}
 	}
+	if err != nil {
+		return nil, err
+	}
+	if err := w.addArtifacts(ctx, lease, spec.Artifacts); err != nil {
+		lease.Release(false)
+		return nil, err
+	}
+	return lease, nil
 }
 
-// admits is the last check before a command takes its session, and is called with the lock held.
-func (w *Workspace) admits(id string, spec *box.Spec) error {
-	if err := cmp.Or(context.Cause(w.ctx), w.admitted()); err != nil {
+// join returns a lease on an existing session. If it returns neither a lease nor an error, the caller tries again.
+func (w *Workspace) join(ctx context.Context, s *session.Session, spec *box.Spec) (*session.Lease, error) {
+	switch s.Status().State {
+	case session.Starting:
+		return nil, waitForStart(ctx, s, spec)
+	case session.Stopping, session.Stopped:
+		return nil, session.Await(ctx, s.Stopped())
+	case session.Running:
+	}
+	if s.Sandbox().Inner.Dead() {
+		s.Stop(box.ErrSandboxDead)
+		return nil, nil
+	}
+	if err := checkGeneration(s, spec.Generation); err != nil {
+		return nil, err
+	}
+	if field := s.Spec.Conflict(spec); field != "" {
+		return nil, box.ErrSessionConflict.Errorf("Box session %s already exists with %s", s.ID, field)
+	}
+	if !s.Sandbox().HasMounts(spec) {
+		return nil, w.recreate(ctx, s, spec)
+	}
+	// The check of the grant and the lease are one step, so that a revocation ends every command.
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if err := w.admitLocked(s.ID, spec); err != nil {
+		return nil, err
+	}
+	return s.Acquire(), nil
+}
+
+// waitForStart passes a failed start on only to a request that asked for the same session.
+func waitForStart(ctx context.Context, s *session.Session, spec *box.Spec) error {
+	if spec.Generation != "" {
+		return errGenerationGone(s.ID)
+	}
+	if err := s.WaitStarted(ctx); s.Spec.Conflict(spec) == "" && slices.Equal(s.Spec.Mounted(), spec.Mounted()) {
 		return err
 	}
-	if a := w.principal.config.Admission; a.Required {
-		imposed := a.Spec()
-		imposed.Workspace.HostPath, imposed.ExtraMounts = spec.Workspace.HostPath, spec.ExtraMounts
-		if id != config.ManagedSession || imposed.Conflict(spec) != "" {
-			return box.ErrNotAdmitted.Errorf("the policy of managed mode changed while the request waited")
-		}
-	}
-	return nil
+	return context.Cause(ctx)
 }
 
-// checkCeiling refuses instead of lowering, so that a session has the limits that it reports.
-func checkCeiling(operator *config.Operator, spec *box.Spec) error {
-	if spec.Network == box.NetworkOn && operator.Network.Mode == config.NetworkOff {
-		return box.ErrInvalid.Errorf("network must be off: the operator's file has network.mode: off")
+// recreate stops a session that has other mounts than spec, once its commands have ended.
+func (w *Workspace) recreate(ctx context.Context, s *session.Session, spec *box.Spec) error {
+	// A request that is going to be refused must not end the session.
+	if err := provision.CheckMounts(w.principal.host(w.principal.Config()), spec); err != nil {
+		return err
 	}
-	return cmp.Or(
-		atMost("cpus", spec.Limits.CPUs, float64(operator.Max.CPUs)),
-		atMost("memory_mb", spec.Limits.MemoryMB, int(operator.Max.MemoryMB)),
-		atMost("pids_limit", spec.Limits.PIDs, int(operator.Max.PIDs)),
-	)
+	if err := w.admit(s.ID, spec); err != nil {
+		return err
+	}
+	return session.Await(ctx, s.StopIfNoLease(box.ErrNoSession.Errorf("session %s was recreated with other mounts", s.ID)))
 }
 
-func atMost[T int | float64](field string, value, ceiling T) error {
-	if value > ceiling {
-		return box.ErrInvalid.Errorf("%s of %v is above the operator's max.%[1]s of %[3]v", field, value, ceiling)
-	}
-	return nil
-}
-
-// create returns nothing if another caller has come first.
-func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*session, error) {
-	choice := w.principal.choose(ctx, spec.Backend, spec.Account)
+// create returns a lease on a new session. It returns neither a lease nor an error if another caller was first.
+func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*session.Lease, error) {
+	p := w.principal
+	choice := p.choose(ctx, spec.Backend, spec.Account)
 	if choice.Err != nil {
 		return nil, choice.Err
 	}
-	s, err := w.insert(id, spec, choice.Backend)
-	if s == nil {
+	lease, err := w.start(w.sessionOptions(id, spec, choice.Backend), p.provisioner.Create)
+	if lease == nil {
 		return nil, err
 	}
-	if err = s.awaitReady(ctx); err == nil {
-		w.principal.mu.Lock()
-		err = w.admits(id, spec) // the grant may have ended meanwhile
-		w.principal.mu.Unlock()
+	if err = lease.WaitStarted(ctx); err == nil {
+		err = w.admit(id, spec) // the grant may have ended during the start
 	}
 	if err != nil {
-		s.release(false)
+		lease.Release(false)
 		return nil, err
 	}
-	return s, nil
+	return lease, nil
 }
 
-func (w *Workspace) insert(id string, spec *box.Spec, backend box.Backend) (*session, error) {
+func (w *Workspace) sessionOptions(id string, spec *box.Spec, backend box.Backend) session.Options {
 	p := w.principal
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s, err := w.add(id, spec, backend)
-	if c := p.config; s != nil {
-		p.work.Go(func() { s.live(func() error { return s.make(c) }) })
+	o := session.Options{
+		Key: w.key(id), Spec: *spec, Backend: backend, Created: time.Now(), IdleTTL: time.Duration(spec.IdleTTLSec) * time.Second,
+		Rules: p.rules, Capacity: p.capacity, History: &p.history, Audit: p.audit, Source: p.source(w.scope, id), Log: p.runtime.Log,
 	}
-	return s, err
-}
-
-// add is called with the lock held. The session that it returns is held, and has yet to be given life.
-func (w *Workspace) add(id string, spec *box.Spec, backend box.Backend) (*session, error) {
-	p := w.principal
-	if err := w.admits(id, spec); err != nil {
-		return nil, err
+	o.Spec.Backend = backend.Family()
+	if !spec.Persistent {
+		o.IdleTTL = cmp.Or(o.IdleTTL, p.runtime.IdleTTL)
 	}
-	switch limit := int(p.config.Limits.MaxSessions); {
-	case w.sessions[id] != nil:
-		return nil, nil
-	case spec.MaxSessions > 0 && len(w.sessions) >= spec.MaxSessions:
-		return nil, box.ErrCapacity.Errorf("the workspace's limit of %d sessions is reached (workspace_max_sessions)", spec.MaxSessions)
-	case len(p.sessions) >= limit:
-		return nil, box.ErrCapacity.Errorf("the limit of %d sessions is reached (limits.max_sessions)", limit)
-	case !p.runtime.sessions.take(p.identity.User, p.runtime.Operator.Max.Sessions):
-		return nil, errAllowance("sessions", p.runtime.Operator.Max.Sessions)
-	}
-	now := time.Now()
-	s := &session{
-		workspace: w, id: id, spec: *spec, backend: backend, created: now, lastUsed: now,
-		ready: make(chan struct{}), gone: make(chan struct{}), quiet: make(chan struct{}),
-		processes: map[string]*record{}, busy: map[string]chan struct{}{},
-	}
-	s.spec.Backend = backend.Family()
 	if _, ok := backend.(box.Resumer); ok {
-		s.estate = p.estate
+		o.Store = p.store.Load()
 	}
-	s.ctx, s.cancel = context.WithCancelCause(w.ctx)
-	s.hold() // for its maker, so that a caller with other mounts cannot replace it unused
-	w.sessions[id], p.sessions[s] = s, struct{}{}
-	return s, nil
+	return o
 }
 
-// join holds the session if it fits spec. Otherwise it returns what to wait for before trying again.
-func (s *session) join(ctx context.Context, spec *box.Spec) (held *session, retry <-chan struct{}, err error) {
-	if s.ctx.Err() != nil {
-		return nil, s.gone, nil
-	}
-	if spec.Generation != "" && (!isClosed(s.ready) || s.checkGeneration(spec.Generation) != nil) {
-		return nil, nil, errGenerationGone(s.id)
-	}
-	dead := isClosed(s.ready) && s.err == nil && s.sandbox.Dead()
-	if field := s.spec.Conflict(spec); field != "" && !dead {
-		return nil, nil, box.ErrSessionConflict.Errorf("Box session %s already exists with %s", s.id, field)
-	}
-	if err := s.awaitReady(ctx); err != nil {
-		return nil, nil, err
-	}
-	p := s.workspace.principal
-	remount := s.room.Mounts != fingerprint(spec)
-	if remount {
-		// A request that is going to be refused must not cost the session its life.
-		if err := vetSources(spec, p.host(p.Config())); err != nil {
-			return nil, nil, err
-		}
-	}
+func (w *Workspace) key(id string) session.Key {
+	return session.Key{Namespace: w.namespace, Generation: w.scope.Generation, ID: id}
+}
 
+func (p *Principal) source(scope Scope, sessionID string) audit.Source {
+	return audit.Source{UID: p.identity.User.UID, Instance: scope.Instance, Workspace: scope.Workspace, Session: sessionID}
+}
+
+// start registers a session, and gets its sandbox from provide in the background. The lease is nil if the id is taken.
+func (w *Workspace) start(o session.Options, provide func(context.Context, *provision.Request) (*provision.Sandbox, error)) (*session.Lease, error) {
+	p := w.principal
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := s.workspace.admits(s.id, spec); err != nil {
-		return nil, nil, err
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if err := w.admitLocked(o.ID, &o.Spec); err != nil || w.sessions[o.ID] != nil {
+		return nil, err
 	}
-	switch {
-	case s.ctx.Err() != nil:
-	case dead:
-		s.cancel(box.ErrSandboxDead)
-	case remount && s.commands > 0:
-		return nil, s.quiet, nil
-	case remount:
-		s.cancel(box.ErrNoSession.Errorf("session %s was made anew with other mounts", s.id))
-	default:
-		s.hold()
-		return s, nil, nil
+	if limit := o.Spec.MaxSessions; limit > 0 && len(w.sessions) >= limit {
+		return nil, box.ErrCapacity.Errorf("the workspace's limit of %d sessions is reached (workspace_max_sessions)", limit)
 	}
-	return nil, s.gone, nil
+	release, err := p.capacity.ReserveSession(p.rules())
+	if err != nil {
+		return nil, err
+	}
+	lease := session.New(o)
+	s := lease.Session
+	w.sessions[s.ID], p.sessions[s] = s, w
+	p.work.Go(func() {
+		s.Serve(func(ctx context.Context) (*provision.Sandbox, error) { return provide(ctx, w.sandboxRequest(s)) }, func() { w.unregister(s, release) })
+	})
+	return lease, nil
+}
+
+func (w *Workspace) unregister(s *session.Session, release func()) {
+	w.principal.mu.Lock()
+	defer w.principal.mu.Unlock()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	delete(w.sessions, s.ID)
+	delete(w.principal.sessions, s)
+	release()
+}
+
+func (w *Workspace) sandboxRequest(s *session.Session) *provision.Request {
+	p, rules := w.principal, w.principal.rules()
+	c := rules.Config
+	r := &provision.Request{
+		Label: s.ID, Spec: &s.Spec, Backend: s.Backend, Resources: rules.Resources(&s.Spec, box.TraitsOf(s.Backend)), Host: p.host(c), Hidden: p.ownDirs(c),
+		Resumable: s.Store != nil, NetworkMode: c.NetworkMode, RequireQuota: rules.Managed(),
+	}
+	if inheritor, ok := s.Backend.(box.Inheritor); ok {
+		r.Backend = inheritor.Inherit(p.identity.Env)
+	}
+	if w.runsMCPServers(s, c) {
+		r.ProjectsDir = filepath.Join(c.DefaultWorkspace, ".mcp")
+	}
+	return r
+}
+
+// runsMCPServers reports whether s is a session in which LangBot starts the tenant's stdio MCP servers.
+// A chat's session must not count: the model chooses its working directory, and could name another tenant's server.
+func (w *Workspace) runsMCPServers(s *session.Session, c *config.Box) bool {
+	if !s.Spec.Persistent || !strings.HasPrefix(s.ID, "mcp-shared") {
+		return false
+	}
+	tenant := w.tenant(c)
+	own, ownErr := tenant.Resolve(tenant.Dir(c.DefaultWorkspace))
+	mounted, err := tenant.Resolve(s.Spec.Workspace.HostPath)
+	return cmp.Or(ownErr, err) == nil && s.Spec.HasHostWorkspace() && mounted == own
+}
+
+// A SessionRef names a session that must exist and, if Generation is set, must be that generation.
+type SessionRef struct{ ID, Generation string }
+
+// acquireExisting returns a lease on a running session.
+func (w *Workspace) acquireExisting(ref SessionRef) (*session.Lease, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	var lease *session.Lease
+	if s := w.sessions[ref.ID]; s != nil {
+		lease = s.Acquire()
+	}
+	if lease == nil {
+		return nil, w.errNotRunning(ref.ID)
+	}
+	if err := cmp.Or(w.checkGrantLocked(), checkGeneration(lease.Session, ref.Generation)); err != nil {
+		lease.Release(false)
+		return nil, err
+	}
+	return lease, nil
+}
+
+// checkGeneration uses the sandbox's id as the session's generation, because that id is new each time.
+func checkGeneration(s *session.Session, expected string) error {
+	if expected != "" && expected != s.Sandbox().ID {
+		return errGenerationGone(s.ID)
+	}
+	return nil
+}
+
+func errGenerationGone(id string) error {
+	return box.ErrNoSession.Errorf("session %s not found with that expected_session_generation", id)
 }

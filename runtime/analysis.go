@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -12,14 +13,15 @@ import (
 
 	"langbox/box"
 	"langbox/internal/hostfs"
+	"langbox/runtime/internal/session"
 	"langbox/runtime/transfer"
 )
 
 // Bounds on an analysis. What is not reached within them counts as an error of its place.
 const (
-	analysisTimeout  = 45 * time.Second
-	analysisEntries  = 1_000_000
-	analysedTogether = 4
+	analysisTimeout    = 45 * time.Second
+	analysisEntries    = 1_000_000
+	concurrentAnalyses = 4
 )
 
 // A Place is somewhere that a workspace's data takes room.
@@ -40,14 +42,14 @@ func (w *Workspace) AnalyseStorage(ctx context.Context) []*Place {
 	defer cancel()
 	var places []*Place
 	if c := w.principal.Config(); !c.NetworkMode {
-		tenant := w.tenantDir(c)
+		tenant := w.tenant(c).Dir(c.DefaultWorkspace)
 		places = []*Place{w.measureHost(ctx, "workspace", tenant, ".")}
 		for _, detail := range [][2]string{{"mcp", ".mcp"}, {"inbox", "inbox"}, {"outbox", "outbox"}} {
 			place := w.measureHost(ctx, detail[0], tenant, detail[1])
 			place.Path, place.Parent = tenant+"/"+detail[1], "workspace"
 			places = append(places, place)
 		}
-		if skills := w.measureHost(ctx, "skills", w.skillsDir(), "."); skills.Exists {
+		if skills := w.measureHost(ctx, "skills", w.tenant(c).Dir(c.SkillsRoot), "."); skills.Exists {
 			places = append(places, skills)
 		}
 	}
@@ -80,7 +82,7 @@ func (w *Workspace) analyseSessions(ctx context.Context) (places []*Place) {
 
 	var mu sync.Mutex
 	var group errgroup.Group
-	group.SetLimit(analysedTogether)
+	group.SetLimit(concurrentAnalyses)
 	for i, info := range sessions {
 		own := workspaces
 		if w.principal.Config().NetworkMode {
@@ -88,12 +90,12 @@ func (w *Workspace) analyseSessions(ctx context.Context) (places []*Place) {
 			places = append(places, own)
 		}
 		group.Go(func() error {
-			s, err := w.borrow(SessionRef{ID: info.ID})
+			lease, err := w.acquireExisting(SessionRef{ID: info.ID})
 			if err != nil {
 				return nil //nolint:nilerr // it has ended, and takes no room
 			}
-			defer s.release(false)
-			found := s.analyse(ctx)
+			defer lease.Release(false)
+			found := analyse(ctx, lease)
 			mu.Lock()
 			defer mu.Unlock()
 			own.add(found.workspace)
@@ -116,25 +118,24 @@ const measureScript = `for d in "$HOME/.cache" "${TMPDIR:-/tmp}"; do
 	if [ -d "$d" ] && [ ! -h "$d" ]; then set -- $(du -skx "$d"); echo true "$1" $(find "$d" -xdev ! -type d | wc -l); else echo false 0 0; fi
 done`
 
-func (s *session) analyse(ctx context.Context) (found sessionUsage) {
-	ctx, cancel := bind(ctx, s.ctx)
+func analyse(ctx context.Context, lease *session.Lease) (found sessionUsage) {
+	ctx, cancel := lease.Bind(ctx)
 	defer cancel()
-	if !s.spec.HasHostWorkspace() {
-		if s.inWorkspace(func(root *os.Root) error {
+	if !lease.Spec.HasHostWorkspace() {
+		if lease.Sandbox().InWorkspace(func(root *os.Root) error {
 			found.workspace, found.projects = transfer.Measure(ctx, root, ".", analysisEntries), transfer.Measure(ctx, root, ".mcp", analysisEntries)
 			return nil
 		}) != nil {
 			found.workspace.Errors++
 		}
 	}
-	var output capture
-	if process, err := s.sandbox.Start(ctx, &box.Command{Script: measureScript, Dir: "/"}); err == nil {
-		_, _ = follow(ctx, process, &Job{Timeout: analysisTimeout / 4, Stdout: &output, Stderr: io.Discard}) // its output tells
-		process.Release()
-	}
+	var output session.Capture
+	cmd := &session.Command{Command: &box.Command{Script: measureScript, Dir: "/"}, Timeout: analysisTimeout / 4, Stdout: &output, Stderr: io.Discard}
+	_, _ = session.Execute(ctx, lease.Sandbox().Inner, cmd) // a failure shows as missing output
+	lines := strings.NewReader(output.String())
 	for _, u := range []*transfer.Usage{&found.cache, &found.temp} {
 		var kilobytes, files uint32
-		if _, err := fmt.Fscanln(&output.kept, &u.Exists, &kilobytes, &files); err != nil {
+		if _, err := fmt.Fscanln(lines, &u.Exists, &kilobytes, &files); err != nil {
 			u.Errors++
 		}
 		u.Bytes, u.Files = int64(kilobytes)<<10, int(files)

@@ -3,25 +3,18 @@ package runtime
 import (
 	"context"
 	"io"
-	"os"
 	"path/filepath"
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/hostfs"
 	"langbox/runtime/artifacts"
+	"langbox/runtime/internal/session"
 )
 
-func (p *Principal) artifactLimits() artifacts.Limits {
-	limits := p.Config().Limits
-	// With no time at all, a prepared tree would be gone before the exec that it is for.
-	return artifacts.Limits{Bytes: int64(limits.MaxArtifactBytes), TTL: time.Duration(max(limits.ArtifactTTLSec, 1)) * time.Second}
-}
-
-// HasArtifact reports whether the workspace's cache holds a tree, which then counts as used.
+// HasArtifact reports whether the workspace's cache holds a tree. The tree then counts as used.
 func (w *Workspace) HasArtifact(digest box.Digest) bool {
-	tree := w.principal.artifacts.Pin(artifacts.Key{Tenant: w.scope.Namespace(), Digest: digest})
+	tree := w.principal.artifacts.Pin(artifacts.Key{Tenant: w.namespace, Digest: digest})
 	if tree != nil {
 		tree.Unpin()
 	}
@@ -34,88 +27,63 @@ func (w *Workspace) PrepareArtifact(ctx context.Context, m *artifacts.Manifest, 
 	if err != nil {
 		return err
 	}
-	ctx, cancel := bind(ctx, w.ctx)
+	ctx, cancel := w.bind(ctx)
 	defer cancel()
-	tree, err := w.principal.artifacts.Add(ctx, w.scope.Namespace(), m, source, w.principal.artifactLimits())
+	tree, err := w.cacheArtifact(ctx, m, source)
 	if err == nil {
 		tree.Unpin()
 	}
 	return err
 }
 
-// addArtifacts makes the trees appear in a held session. They stay until it ends.
-func (s *session) addArtifacts(ctx context.Context, wanted []box.Artifact) error {
+func (w *Workspace) cacheArtifact(ctx context.Context, m *artifacts.Manifest, source artifacts.Source) (*artifacts.Tree, error) {
+	limits := w.principal.Config().Limits
+	// With a TTL of 0, a prepared tree would be gone before the exec that needs it.
+	ttl := time.Duration(max(limits.ArtifactTTLSec, 1)) * time.Second
+	return w.principal.artifacts.Add(ctx, w.namespace, m, source, artifacts.Limits{Bytes: int64(limits.MaxArtifactBytes), TTL: ttl})
+}
+
+func (w *Workspace) addArtifacts(ctx context.Context, lease *session.Lease, wanted []box.Artifact) error {
 	if len(wanted) == 0 {
 		return nil
 	}
-	s.adding.Lock()
-	defer s.adding.Unlock()
-	dir := filepath.Join(s.dir, box.ArtifactsDir)
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
+	ctx, cancel := lease.Bind(ctx)
+	defer cancel()
 	for _, a := range wanted {
-		target := filepath.Join(dir, a.Digest.Hex())
-		if _, err := os.Lstat(target); err == nil {
-			continue
-		}
-		tree, err := s.workspace.pinArtifact(ctx, a)
-		if err != nil {
+		if err := lease.Sandbox().AddArtifact(ctx, a.Digest, func() (*artifacts.Tree, error) { return w.pinArtifact(ctx, a) }); err != nil {
 			return err
 		}
-		if err := tree.LinkTo(ctx, target, filepath.Join(s.dir, "next-artifact")); err != nil {
-			tree.Unpin()
-			return err
-		}
-		s.pinned = append(s.pinned, tree)
 	}
 	return nil
 }
 
+// pinArtifact returns a tree from the cache, and first copies it there from the host if it has to.
 func (w *Workspace) pinArtifact(ctx context.Context, a box.Artifact) (*artifacts.Tree, error) {
-	p, tenant := w.principal, w.scope.Namespace()
-	if tree := p.artifacts.Pin(artifacts.Key{Tenant: tenant, Digest: a.Digest}); tree != nil {
+	if tree := w.principal.artifacts.Pin(artifacts.Key{Tenant: w.namespace, Digest: a.Digest}); tree != nil {
 		return tree, nil
 	}
 	if a.HostPath == "" {
 		return nil, box.ErrNotPrepared.Errorf("the artifact %s has not been prepared", a.Digest)
 	}
-	c := p.Config()
-	host := p.host(c)
-	m, err := w.readManifest(c, a)
+	host := w.principal.host(w.principal.Config())
+	text, err := host.ReadFile(filepath.Dir(a.ManifestPath), filepath.Base(a.ManifestPath), artifacts.MaxManifest+1)
+	if err != nil {
+		return nil, hostfs.Errorf("extra_mounts: manifest_path: %w", err)
+	}
+	m, err := artifacts.ParseManifest(text, a.Digest)
 	if err != nil {
 		return nil, err
 	}
-	root, resolved, err := host.OpenRoot(a.HostPath, false)
+	root, _, err := host.OpenRoot(a.HostPath, false)
 	if err != nil {
-		return nil, box.ErrInvalid.Errorf("extra_mounts: host_path %w", err)
+		return nil, hostfs.Errorf("extra_mounts: host_path %w", err)
 	}
 	defer root.Close()
-	if err := w.checkLent(c, resolved); err != nil { // again, now that it is pinned
-		return nil, err
-	}
-	return p.artifacts.Add(ctx, tenant, m, func(name string) (file io.ReadCloser, err error) {
+	return w.cacheArtifact(ctx, m, func(name string) (file io.ReadCloser, err error) {
 		err = hostfs.As(host.User, func() error {
 			file, err = hostfs.OpenRegular(root, name)
 			return err
 		})
 		return file, err
-	}, p.artifactLimits())
-}
-
-func (w *Workspace) readManifest(c *config.Box, a box.Artifact) (*artifacts.Manifest, error) {
-	host, name := w.principal.host(c), filepath.Base(a.ManifestPath)
-	dir, err := host.Open(filepath.Dir(a.ManifestPath), false)
-	if err != nil {
-		return nil, box.ErrInvalid.Errorf("extra_mounts: manifest_path: %w", err)
-	}
-	defer dir.Close()
-	if err := w.checkLent(c, filepath.Join(dir.Name(), name)); err != nil {
-		return nil, err
-	}
-	text, err := host.ReadFile(dir, name, artifacts.MaxManifest+1)
-	if err != nil {
-		return nil, box.ErrInvalid.Errorf("extra_mounts: manifest_path: %w", err)
-	}
-	return artifacts.ParseManifest(text, a.Digest)
+	})
 }

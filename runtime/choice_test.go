@@ -13,7 +13,7 @@ func TestLocalTakesTheFirstThatWorksAndKeepsIt(t *testing.T) {
 	host, docker, jail := newBackend(box.Host), newBackend(box.Docker), newBackend(box.Nsjail)
 	f := newFixture(t, func(r *Runtime) { r.Backends = []box.Backend{host, docker, jail} })
 	choose := func() Choice {
-		f.principal.runtime.forgetProbes()
+		f.principal.backends.Refresh()
 		return f.principal.Backend(t.Context())
 	}
 	docker.broken.Store(new(errors.New("no socket")))

@@ -1,23 +1,18 @@
 package runtime
 
 import (
-	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
 	"time"
 
-	"golang.org/x/text/encoding/unicode"
-
 	"langbox/box"
-	"langbox/internal/config"
-	"langbox/internal/proc"
+	"langbox/runtime/internal/audit"
+	"langbox/runtime/internal/session"
 )
-
-// maxOutput is how much of each stream a result keeps.
-const maxOutput = 1 << 20
 
 // A Result is an [Outcome] with the command's output as LangBot shows it.
 type Result struct {
@@ -26,57 +21,99 @@ type Result struct {
 }
 
 // Exec runs a script with empty input, and collects its output.
-func (w *Workspace) Exec(ctx context.Context, session string, spec *box.Spec, cmd *box.Command, timeoutSec int) (*Result, error) {
+func (w *Workspace) Exec(ctx context.Context, sessionID string, spec *box.Spec, cmd *box.Command, timeoutSec int) (*Result, error) {
 	if cmd.Script == "" {
 		return nil, box.ErrInvalid.Errorf("cmd must not be empty")
 	}
-	ceiling := int(w.principal.runtime.Operator.Max.TimeoutSec)
-	if err := cmp.Or(box.CheckRange("timeout_sec", timeoutSec, 1, config.MaxTimeoutSec), atMost("timeout_sec", timeoutSec, ceiling)); err != nil {
-		(&ending{workspace: w, sessionID: session, command: cmd, err: err}).account()
+	if err := w.principal.rules().CheckTimeout(timeoutSec); err != nil {
+		w.principal.RefuseCommand(w.scope, sessionID, cmd, err)
 		return nil, err
 	}
-	var stdout, stderr capture
+	var stdout, stderr session.Capture
 	outcome, err := w.Run(ctx, &Job{
-		Session: session, Spec: spec, Command: cmd, Timeout: time.Duration(timeoutSec) * time.Second, Stdout: &stdout, Stderr: &stderr,
+		Session: sessionID, Spec: spec, Command: cmd, Timeout: time.Duration(timeoutSec) * time.Second, Stdout: &stdout, Stderr: &stderr,
 	})
 	if err != nil {
 		return nil, err
 	}
-	complaint := stderr.text()
-	if complaint == "" && outcome.TimedOut {
-		complaint = fmt.Sprintf("Command timed out after %d seconds.", timeoutSec)
+	errorText := stderr.String()
+	if errorText == "" && outcome.TimedOut {
+		errorText = fmt.Sprintf("Command timed out after %d seconds.", timeoutSec)
 	}
-	complaint = strings.Join(append([]string{complaint}, outcome.Notes(spec.Limits)...), "\n")
-	return &Result{outcome, stdout.text(), strings.TrimPrefix(complaint, "\n")}, nil
+	errorText = strings.Join(append([]string{errorText}, outcome.Notes(spec.Limits)...), "\n")
+	return &Result{outcome, stdout.String(), strings.TrimPrefix(errorText, "\n")}, nil
 }
 
-// A capture keeps the start of a stream, and counts the rest.
-type capture struct {
-	kept      bytes.Buffer
-	discarded int64
+// A Job is a command to run in a session, which is created if it does not exist.
+type Job struct {
+	Session string
+	Spec    *box.Spec
+	Command *box.Command
+	Timeout time.Duration // 0 is none
+
+	Stdin          io.Reader // nil is empty
+	Stdout, Stderr io.Writer
 }
 
-// ReadFrom spares a command that prints little the large buffer of [io.Copy].
-func (c *capture) ReadFrom(r io.Reader) (int64, error) {
-	kept, err := c.kept.ReadFrom(io.LimitReader(r, int64(maxOutput-c.kept.Len())))
-	if err != nil || c.kept.Len() < maxOutput {
-		return kept, err
+// An Outcome is how a job ended.
+type Outcome struct {
+	box.Exit
+	TimedOut bool
+	Duration time.Duration
+	Backend  box.Backend
+}
+
+// Run runs a job, and writes its audit record. A timeout or a cancelled ctx kills the command's whole tree.
+// A timeout also deletes the session, unless something else is running in it.
+func (w *Workspace) Run(ctx context.Context, job *Job) (*Outcome, error) {
+	asked := time.Now()
+	s, result, err := w.run(ctx, job)
+	if result == nil {
+		w.principal.RefuseCommand(w.scope, job.Session, job.Command, err)
+		return nil, err
 	}
-	rest, err := proc.Drain(io.Discard, r)
-	c.discarded += rest
-	return kept + rest, err
-}
-
-func (c *capture) Write(p []byte) (int, error) {
-	n, err := c.ReadFrom(bytes.NewReader(p))
-	return int(n), err
-}
-
-func (c *capture) text() string {
-	decoded, _ := unicode.UTF8.NewDecoder().Bytes(c.kept.Bytes()) // it replaces what it cannot decode
-	text := string(bytes.TrimSpace(decoded))
-	if c.discarded > 0 {
-		text += fmt.Sprintf("\n... [raw output clipped at %d bytes, %d bytes discarded]", maxOutput, c.discarded)
+	w.principal.audit.Record(&audit.Event{
+		Source: s.Source, Command: job.Command, Sandbox: s.Sandbox().ID, Engine: s.Backend.Engine(),
+		Wait: result.Started.Sub(asked), Duration: result.Duration, Exit: result.Exit, TimedOut: result.TimedOut, Err: result.Err,
+	})
+	if err != nil {
+		return nil, err
 	}
-	return text
+	return &Outcome{Exit: result.Exit, TimedOut: result.TimedOut, Duration: result.Duration, Backend: s.Backend}, nil
+}
+
+// run tries a second time if the sandbox dies just before the command starts.
+func (w *Workspace) run(ctx context.Context, job *Job) (*session.Session, *session.Result, error) {
+	if err := cmp.Or(job.Spec.CheckWorkdir(job.Command.Dir), job.Command.Validate()); err != nil {
+		return nil, nil, err
+	}
+	for retried := false; ; retried = true {
+		lease, err := w.acquire(ctx, job.Session, job.Spec)
+		if err != nil {
+			return nil, nil, err
+		}
+		result, err := lease.Run(ctx, &session.Command{Command: job.Command, Timeout: job.Timeout, Input: job.Stdin, Stdout: job.Stdout, Stderr: job.Stderr})
+		if retried || result != nil || !errors.Is(err, box.ErrSandboxDead) {
+			return lease.Session, result, err
+		}
+	}
+}
+
+// RefuseCommand writes the audit record of a command that never ran.
+func (p *Principal) RefuseCommand(scope Scope, sessionID string, cmd *box.Command, why error) {
+	p.audit.Record(&audit.Event{Source: p.source(scope, sessionID), Command: cmd, Err: why})
+}
+
+// Notes returns what the author of the command should be told beyond its output.
+func (o *Outcome) Notes(limits box.Limits) (notes []string) {
+	switch {
+	case o.Usage.LimitHit == box.Memory:
+		notes = append(notes, fmt.Sprintf("[langbox] Out of memory: a process was killed for exceeding the limit of %d MB (memory_mb).", limits.MemoryMB))
+	case o.Usage.LimitHit == box.PIDs && o.Code != 0:
+		notes = append(notes, fmt.Sprintf("[langbox] The limit of %d processes and threads (pids_limit) was reached.", limits.PIDs))
+	}
+	for _, refusal := range o.Refused {
+		notes = append(notes, "[langbox] Network access refused: "+refusal+".")
+	}
+	return notes
 }

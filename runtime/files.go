@@ -12,103 +12,66 @@ import (
 
 	"langbox/box"
 	"langbox/internal/hostfs"
+	"langbox/runtime/internal/session"
 	"langbox/runtime/transfer"
 )
 
-// A SessionRef names a session that must exist and, if Generation is set, be that one.
-type SessionRef struct{ ID, Generation string }
+// A fileUser works on one path of a session, which name gives relative to the workspace root.
+type fileUser func(ctx context.Context, lease *session.Lease, root *os.Root, name string) error
 
-// borrow holds a session, which the caller must release.
-func (w *Workspace) borrow(ref SessionRef) (*session, error) {
-	w.principal.mu.Lock()
-	defer w.principal.mu.Unlock()
-	s, err := w.live(ref.ID)
+func (w *Workspace) withFile(ctx context.Context, ref SessionRef, file string, use fileUser) error {
+	lease, err := w.acquireExisting(ref)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if err := cmp.Or(w.admitted(), s.checkGeneration(ref.Generation)); err != nil {
-		return nil, err
+	defer lease.Release(true)
+	ctx, cancel := lease.Bind(ctx)
+	defer cancel()
+	name, err := nameInWorkspace(&lease.Spec, file)
+	if err != nil {
+		return err
 	}
-	s.hold()
-	return s, nil
-}
-
-// checkGeneration is for a session that is ready. A sandbox's id is new each time, so it serves as the generation.
-func (s *session) checkGeneration(expected string) error {
-	if expected != "" && expected != s.sandboxID {
-		return errGenerationGone(s.id)
+	if syncer, ok := lease.Sandbox().Inner.(box.Syncer); ok {
+		if err := syncer.Sync(ctx); err != nil { // a background process may have written the file
+			return err
+		}
+	}
+	if err := lease.Sandbox().InWorkspace(func(root *os.Root) error { return use(ctx, lease, root, name) }); err != nil {
+		return hostfs.Errorf("path %.200q: %w", file, err)
 	}
 	return nil
 }
 
-func errGenerationGone(id string) error {
-	return box.ErrNoSession.Errorf("session %s not found with that expected_session_generation", id)
-}
-
-// inWorkspace runs use on the host's side of a held session's workspace, with its owner's rights.
-func (s *session) inWorkspace(use func(*os.Root) error) (err error) {
-	p := s.workspace.principal
-	var root *os.Root
-	if s.spec.HasHostWorkspace() {
-		root, _, err = p.host(p.Config()).OpenRoot(s.room.Folder, false)
-	} else {
-		root, err = os.OpenRoot(s.room.Folder) // in the state folder, which the owner cannot pass
-	}
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	return hostfs.As(p.identity.User, func() error { return use(root) })
-}
-
-// withFile lends use a path of a session, as a name in its workspace. A failure with no other class is the path's.
-func (w *Workspace) withFile(ctx context.Context, ref SessionRef, file string, use func(ctx context.Context, s *session, root *os.Root, name string) error) error {
-	s, err := w.borrow(ref)
-	if err != nil {
-		return err
-	}
-	defer s.release(true)
-	ctx, cancel := bind(ctx, s.ctx)
-	defer cancel()
-	top := path.Clean(s.spec.Workspace.MountPath)
+func nameInWorkspace(spec *box.Spec, file string) (string, error) {
 	if err := box.CheckPath("path", file); err != nil {
-		return err
+		return "", err
 	}
-	if file != path.Clean(file) || !box.Within(file, top) || s.overlapsMount(file) {
-		return box.ErrInvalid.Errorf("path %.200q must be clean, below %s, and apart from every extra mount", file, top)
+	top := path.Clean(spec.Workspace.MountPath)
+	overlaps := func(m box.Mount) bool { return box.Within(file, m.MountPath) || box.Within(m.MountPath, file) }
+	if file != path.Clean(file) || !box.Within(file, top) || slices.ContainsFunc(spec.Mounted(), overlaps) {
+		return "", box.ErrInvalid.Errorf("path %.200q must be clean, below %s, and apart from every extra mount", file, top)
 	}
-	if copies, ok := s.sandbox.(box.Syncer); ok {
-		if err := copies.Sync(ctx); err != nil { // for what a background process has written there
-			return err
-		}
-	}
-	name := cmp.Or(strings.TrimPrefix(file[len(top):], "/"), ".")
-	err = s.inWorkspace(func(root *os.Root) error { return use(ctx, s, root, name) })
-	if err != nil && box.ClassOf(err) == "" && ctx.Err() == nil {
-		return box.ErrInvalid.Errorf("path %.200q: %w", file, err)
-	}
-	return err
+	return cmp.Or(strings.TrimPrefix(file[len(top):], "/"), "."), nil
 }
 
-func (s *session) overlapsMount(file string) bool {
-	return slices.ContainsFunc(s.spec.Mounted(), func(m box.Mount) bool { return box.Within(file, m.MountPath) || box.Within(m.MountPath, file) })
-}
-
-func (s *session) checkWritable() error {
-	if s.room.ReadOnly {
-		return box.ErrInvalid.Errorf("the workspace of session %s is read-only", s.id)
+func checkWritable(lease *session.Lease) error {
+	if lease.Sandbox().Layout.ReadOnly {
+		return box.ErrInvalid.Errorf("the workspace of session %s is read-only", lease.ID)
 	}
 	return nil
 }
 
 // Upload puts a file in a session's workspace. On failure, an earlier file of that name stays whole.
 func (w *Workspace) Upload(ctx context.Context, ref SessionRef, file string, content *io.SectionReader) error {
-	return w.withFile(ctx, ref, file, func(ctx context.Context, s *session, root *os.Root, name string) error {
+	return w.withFile(ctx, ref, file, func(ctx context.Context, lease *session.Lease, root *os.Root, name string) error {
+		if err := checkWritable(lease); err != nil {
+			return err
+		}
 		growth := content.Size()
 		if old, err := root.Lstat(name); err == nil {
 			growth -= old.Size()
 		}
-		if err := cmp.Or(s.checkWritable(), s.checkUsage(ctx, root, growth)); err != nil {
+		if err := lease.Sandbox().CheckUsage(ctx, root, int(w.principal.Config().Limits.MaxWorkspaceEntries), growth); err != nil {
 			return err
 		}
 		return transfer.Put(ctx, root, name, content)
@@ -124,7 +87,7 @@ type Download struct {
 // Download opens a regular file of a session's workspace.
 func (w *Workspace) Download(ctx context.Context, ref SessionRef, file string) (d Download, err error) {
 	limit := int64(w.principal.Config().Limits.MaxRPCFileBytes)
-	err = w.withFile(ctx, ref, file, func(_ context.Context, _ *session, root *os.Root, name string) error {
+	err = w.withFile(ctx, ref, file, func(_ context.Context, _ *session.Lease, root *os.Root, name string) error {
 		opened, info, err := transfer.Open(root, name, limit)
 		if err == nil {
 			d = Download{opened, info.Size()}
@@ -136,15 +99,15 @@ func (w *Workspace) Download(ctx context.Context, ref SessionRef, file string) (
 
 var errLegacyMode = box.ErrInvalid.Errorf("this needs file_transfer_mode: network")
 
-// DownloadFolder returns a zip of a folder of a session's workspace.
-func (w *Workspace) DownloadFolder(ctx context.Context, ref SessionRef, folder string) (d Download, err error) {
+// DownloadDir returns a zip of a directory of a session's workspace.
+func (w *Workspace) DownloadDir(ctx context.Context, ref SessionRef, dir string) (d Download, err error) {
 	if !w.principal.Config().NetworkMode {
 		return d, errLegacyMode
 	}
 	if d.File, err = w.principal.TempFile(); err != nil {
 		return d, err
 	}
-	err = w.withFile(ctx, ref, folder, func(ctx context.Context, _ *session, root *os.Root, name string) error {
+	err = w.withFile(ctx, ref, dir, func(ctx context.Context, _ *session.Lease, root *os.Root, name string) error {
 		return transfer.Archive(ctx, root, name, d.File)
 	})
 	if err == nil {
@@ -157,7 +120,7 @@ func (w *Workspace) DownloadFolder(ctx context.Context, ref SessionRef, folder s
 }
 
 // CleanUpRun removes the files that one of LangBot's runs has left in a workspace.
-// It reports false if they went with their session's generation.
+// It reports false if the session's generation, and with it the files, is already gone.
 func (w *Workspace) CleanUpRun(ctx context.Context, ref SessionRef, run string) (bool, error) {
 	const maxRun = 512
 	if !w.principal.Config().NetworkMode {
@@ -166,10 +129,10 @@ func (w *Workspace) CleanUpRun(ctx context.Context, ref SessionRef, run string) 
 	if run == "" || run == "." || run == ".." || len([]rune(run)) > maxRun || strings.ContainsAny(run, "/\\\x00") {
 		return false, box.ErrInvalid.Errorf("io_scope must be one element of a path, of at most %d characters", maxRun)
 	}
-	err := w.withFile(ctx, ref, box.WorkspacePath, func(ctx context.Context, s *session, root *os.Root, _ string) error {
-		err := s.checkWritable()
+	err := w.withFile(ctx, ref, box.WorkspacePath, func(ctx context.Context, lease *session.Lease, root *os.Root, _ string) error {
+		err := checkWritable(lease)
 		for _, dir := range []string{"inbox", "outbox", ".langbot-snapshots"} {
-			if err == nil && len(run) <= maxNameBytes {
+			if err == nil && len(run) <= hostfs.MaxName {
 				err = transfer.Remove(ctx, root, dir+"/"+run)
 			}
 		}
@@ -181,44 +144,7 @@ func (w *Workspace) CleanUpRun(ctx context.Context, ref SessionRef, run string) 
 	return err == nil, err
 }
 
-// maxNameBytes is the longest name that a file can have.
-const maxNameBytes = 255
-
-// checkUsage holds a private workspace of network mode to its limits, with growth more bytes in it.
-// There, LangBot cannot see it, and the kernel may have no quota on it.
-func (s *session) checkUsage(ctx context.Context, root *os.Root, growth int64) error {
-	if !s.room.Metered {
-		return nil
-	}
-	maxEntries := int(s.workspace.principal.Config().Limits.MaxWorkspaceEntries)
-	switch u := transfer.Measure(ctx, root, ".", maxEntries); {
-	case u.Entries > maxEntries:
-		return box.ErrInvalid.Errorf("the workspace has more than %d files and folders (limits.max_workspace_entries)", maxEntries)
-	case s.room.Bounds.Workspace != box.Unbounded:
-		return nil
-	case u.Bytes+growth > int64(s.spec.WorkspaceQuotaMB)<<20:
-		return box.ErrInvalid.Errorf("the workspace exceeds its quota of %d MB (workspace_quota_mb)", s.spec.WorkspaceQuotaMB)
-	case u.Errors > 0:
-		return cmp.Or(context.Cause(ctx), box.ErrInvalid.Errorf("the workspace has a folder that cannot be read, so its quota cannot be checked"))
-	}
-	return nil
-}
-
-// meter is [session.checkUsage] around a command. A breach ends the session, as no command could repair it.
-func (s *session) meter(ctx context.Context) error {
-	if !s.room.Metered {
-		return nil
-	}
-	err := s.inWorkspace(func(root *os.Root) error { return s.checkUsage(ctx, root, 0) })
-	if box.ClassOf(err) == box.ErrInvalid {
-		s.workspace.principal.mu.Lock()
-		defer s.workspace.principal.mu.Unlock()
-		s.cancel(err)
-	}
-	return err
-}
-
-// TempFile returns a file in the state folder that has no name, and so cannot outlive the daemon.
+// TempFile returns a file in the state directory that has no name, and so cannot outlive the daemon.
 func (p *Principal) TempFile() (*os.File, error) {
 	file, err := os.CreateTemp(p.runtime.State.Dir, "upload")
 	if err != nil {

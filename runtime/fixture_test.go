@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"log/slog"
 	"os"
+	"os/exec"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -14,6 +16,7 @@ import (
 	"langbox/internal/expect"
 	"langbox/internal/hostfs"
 	"langbox/internal/statedir"
+	"langbox/runtime/internal/session"
 )
 
 // A testBackend runs real commands on the host, under any family's name.
@@ -32,6 +35,8 @@ func newBackend(family box.Family) *testBackend {
 
 func (b *testBackend) Family() box.Family { return b.family }
 
+func (b *testBackend) Traits() box.Traits { return b.family.Traits() }
+
 func (b *testBackend) Probe(ctx context.Context) (box.Abilities, error) {
 	if err := b.broken.Load(); err != nil {
 		return box.Abilities{}, *err
@@ -43,7 +48,7 @@ func (b *testBackend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, 
 	b.creates.Add(1)
 	b.lastPlan.Store(plan)
 	if b.gate != nil {
-		if err := await(ctx, b.gate); err != nil {
+		if err := session.Await(ctx, b.gate); err != nil {
 			return nil, err
 		}
 	}
@@ -123,8 +128,8 @@ func (f *fixture) occupy(id string, spec *box.Spec) (finish func() error) {
 	}
 }
 
-func (f *fixture) startProcess(session, id, script string) error {
-	_, err := f.StartProcess(f.Context(), session, &ProcessSpec{ID: id, Command: "sh", Args: []string{"-c", script}, Dir: box.WorkspacePath})
+func (f *fixture) startProcess(sessionID, id, script string) error {
+	_, err := f.StartProcess(f.Context(), sessionID, &ProcessSpec{ID: id, Command: "sh", Args: []string{"-c", script}, Dir: box.WorkspacePath})
 	return err
 }
 
@@ -140,4 +145,16 @@ func (f *fixture) expectClass(what string, err error, want box.Class) {
 	if box.ClassOf(err) != want {
 		f.Errorf("%s gave %v, want the class %q", what, err, want)
 	}
+}
+
+// sh runs a script in the fixture's directory, and returns the words that it prints.
+func (f *fixture) sh(script string) string {
+	f.Helper()
+	cmd := exec.Command("sh", "-ec", script)
+	cmd.Dir = f.dir
+	output, err := cmd.CombinedOutput()
+	if err != nil {
+		f.Fatalf("%s: %v: %s", script, err, output)
+	}
+	return strings.Join(strings.Fields(string(output)), " ")
 }

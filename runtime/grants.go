@@ -3,162 +3,177 @@ package runtime
 import (
 	"cmp"
 	"context"
+	"maps"
 	"path"
-	"path/filepath"
+	"slices"
 	"time"
 
 	"langbox/box"
 	"langbox/internal/config"
-	"langbox/internal/hostfs"
 	"langbox/runtime/admission"
+	"langbox/runtime/internal/policy"
+	"langbox/runtime/internal/session"
 )
 
-var (
-	errNotManaged  = box.ErrNotAdmitted.Errorf("managed mode is off: admission.required is false")
-	errNoProcesses = box.ErrNotAdmitted.Errorf("in managed mode there are no managed processes")
-)
-
-// policy is called with the lock held.
-func (p *Principal) policy() (config.Policy, error) {
-	switch a := p.config.Admission; {
-	case !bool(a.Required):
-		return a.Policy, errNotManaged
-	case a.Err != nil:
-		return a.Policy, box.ErrNotReady.Errorf("%w", a.Err)
-	default:
-		return a.Policy, nil
-	}
-}
-
-// Grant installs a grant for scope's workspace, and returns it as it then stands.
+// Grant installs a grant for scope's workspace, and returns the grant that is then in force.
 func (p *Principal) Grant(ctx context.Context, scope Scope, g admission.Grant) (admission.Grant, error) {
 	if err := g.Validate(); err != nil {
 		return g, err
 	}
 	scope.Generation = g.Generation
-	err := p.amend(ctx, scope, func(r admission.Record, generation int) (after admission.Record, evict error, err error) {
-		policy, err := p.policy()
+	err := p.updateGrants(ctx, scope, func(r admission.Record, generation int) (after admission.Record, stop, err error) {
+		limits, err := p.rules().GrantPolicy()
 		if err != nil {
 			return r, nil, err
 		}
-		after, fresh, err := r.With(g, policy, generation, time.Now())
+		after, fresh, err := r.With(g, limits, generation, time.Now())
 		if g = after.Grant; fresh {
-			evict = box.ErrNotAdmitted.Errorf("the workspace got a new grant")
+			stop = box.ErrNotAdmitted.Errorf("the workspace got a new grant")
 		}
-		return after, evict, err
+		return after, stop, err
 	})
 	return g, err
 }
 
-// Revoke ends the grants of scope's workspace up to a revision, and returns once its sessions are gone.
+// Revoke ends the grants of scope's workspace up to a revision, and returns once its sessions have stopped.
 func (p *Principal) Revoke(ctx context.Context, scope Scope, revision int) error {
 	if err := admission.CheckRevision(revision); err != nil {
 		return err
 	}
 	scope.Generation = 0
-	return p.amend(ctx, scope, func(r admission.Record, _ int) (after admission.Record, evict error, err error) {
-		if !p.config.Admission.Required { // a broken policy is no reason to forget a revocation
-			return r, nil, errNotManaged
+	return p.updateGrants(ctx, scope, func(r admission.Record, _ int) (after admission.Record, stop, err error) {
+		if !p.rules().Managed() { // a malformed policy is no reason to forget a revocation
+			return r, nil, policy.ErrNotManaged
 		}
 		after, err = r.Without(revision)
 		return after, box.ErrNotAdmitted.Errorf("the workspace's grant was revoked"), err
 	})
 }
 
-// An amendment returns a tenant's new record and, if its sessions must go, why. It is called with the lock held.
-type amendment func(r admission.Record, generation int) (after admission.Record, evict, err error)
+// A grantUpdate returns a tenant's new record and, if the tenant's sessions must stop, the cause.
+type grantUpdate func(r admission.Record, generation int) (after admission.Record, stop, err error)
 
-// amend changes a record, moves the fence up to scope, and waits for the sessions that this ends.
-func (p *Principal) amend(ctx context.Context, scope Scope, change amendment) error {
+// updateGrants changes a record, moves the fence up to scope, and waits for the sessions that this stops.
+func (p *Principal) updateGrants(ctx context.Context, scope Scope, update grantUpdate) error {
 	p.mu.Lock()
-	old := cmp.Or(p.workspaces[scope.Namespace()], &Workspace{})
-	record, evict, err := change(old.record, old.scope.Generation)
-	var w *Workspace
-	if err == nil {
-		scope.Generation = max(scope.Generation, old.scope.Generation)
-		if w, err = p.advance(scope); box.ClassOf(err) == box.ErrCapacity {
-			err = box.ErrNotAdmitted.Errorf("%s", err.Error())
-		}
-	}
+	w, stopping, err := p.updateGrantsLocked(scope, update)
+	p.mu.Unlock()
 	if err != nil {
-		p.mu.Unlock()
 		return err
 	}
-	w.record = record
 	w.save()
-	w.armExpiry()
-	pending := []<-chan struct{}{w.open}
-	if evict != nil {
-		pending = append(pending, w.evict(evict)...)
+	if err := session.Await(ctx, w.ready); err != nil {
+		return err
 	}
-	p.mu.Unlock()
-	return awaitAll(ctx, pending)
+	return waitAll(ctx, stopping)
 }
 
-// evict ends every session, with the lock held, and returns what to wait for.
-func (w *Workspace) evict(why error) (gone []<-chan struct{}) {
-	for _, s := range w.sessions {
-		s.cancel(why)
-		gone = append(gone, s.gone)
+func (p *Principal) updateGrantsLocked(scope Scope, update grantUpdate) (w *Workspace, stopping []*session.Session, err error) {
+	old, generation := p.workspaces[scope.Namespace()], 0
+	if old != nil {
+		generation = old.scope.Generation
 	}
-	return gone
+	record, stop, err := update(old.grantRecord(), generation)
+	if err != nil {
+		return nil, nil, err
+	}
+	scope.Generation = max(scope.Generation, generation)
+	if w, err = p.advanceLocked(scope); box.ClassOf(err) == box.ErrCapacity {
+		err = box.ErrNotAdmitted.Errorf("%s", err.Error())
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.grants = record
+	w.resetExpiryLocked()
+	if stop != nil {
+		stopping = w.stopAllLocked(stop)
+	}
+	return w, stopping, nil
 }
 
-// armExpiry is called with the lock held.
-func (w *Workspace) armExpiry() {
+// grantRecord returns the zero record for a nil workspace.
+func (w *Workspace) grantRecord() admission.Record {
+	if w == nil {
+		return admission.Record{}
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.grants
+}
+
+func (w *Workspace) stopAllLocked(cause error) []*session.Session {
+	return stopAll(slices.Collect(maps.Values(w.sessions)), cause)
+}
+
+// resetExpiry arranges for the sessions to stop when the workspace's grant expires.
+func (w *Workspace) resetExpiry() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.resetExpiryLocked()
+}
+
+func (w *Workspace) resetExpiryLocked() {
 	if w.expiry != nil {
 		w.expiry.Stop()
 	}
-	w.expiry = time.AfterFunc(time.Until(w.record.Grant.Expires), func() {
-		w.principal.mu.Lock()
-		defer w.principal.mu.Unlock()
-		if w.ctx.Err() == nil && time.Now().Before(w.record.Grant.Expires) {
-			w.armExpiry() // the wall clock has been set back
+	if w.grants.Grant.Revision == 0 {
+		return
+	}
+	w.expiry = time.AfterFunc(time.Until(w.grants.Grant.Expires), func() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if w.ctx.Err() == nil && time.Now().Before(w.grants.Grant.Expires) {
+			w.resetExpiryLocked() // the wall clock has been set back
 		}
-		if err := w.admitted(); err != nil {
-			w.evict(err)
+		if err := w.checkGrantLocked(); err != nil {
+			w.stopAllLocked(err)
 		}
 	})
 }
 
-// armExpiries is called with the lock held, as managed mode is turned on.
-func (p *Principal) armExpiries() {
-	for _, w := range p.workspaces {
-		if w.record.Grant.Revision > 0 {
-			w.armExpiry()
-		}
-	}
-}
-
-// admitted reports, with the lock held, whether the workspace may use a session at this moment.
-func (w *Workspace) admitted() error {
-	if !w.principal.config.Admission.Required {
+// checkGrantLocked reports whether the workspace may use a session at this moment.
+func (w *Workspace) checkGrantLocked() error {
+	rules := w.principal.rules()
+	if !rules.Managed() {
 		return nil
 	}
-	policy, err := w.principal.policy()
+	limits, err := rules.GrantPolicy()
 	if err != nil {
 		return err
 	}
-	return w.record.Admit(w.scope.Generation, policy, time.Now())
+	return w.grants.Admit(w.scope.Generation, limits, time.Now())
+}
+
+func (w *Workspace) admit(id string, spec *box.Spec) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.admitLocked(id, spec)
+}
+
+// admitLocked is the last check before a request gets its lease.
+func (w *Workspace) admitLocked(id string, spec *box.Spec) error {
+	return cmp.Or(context.Cause(w.ctx), w.checkGrantLocked(), w.principal.rules().CheckManaged(id, spec))
 }
 
 // Admit reports whether the workspace may act on sessions. Outside managed mode it always may.
-// The grant is checked once more as a command takes its session.
+// The grant is checked again when a command gets its session.
 func (w *Workspace) Admit(ctx context.Context) error {
-	p := w.principal
-	if !p.Config().Admission.Required {
+	if !w.principal.rules().Managed() {
 		return nil
 	}
-	if err := p.Readiness(ctx).Err(); err != nil {
+	if err := w.principal.Readiness(ctx).Err(); err != nil {
 		return err
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return w.admitted()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.checkGrantLocked()
 }
 
-// An Order is a client's request for a session, and perhaps a command in it.
-type Order struct {
+// A Request is a client's request for a session, and perhaps for a command in it.
+type Request struct {
 	Session    string
 	Spec       *box.Spec
 	Workdir    string
@@ -166,61 +181,24 @@ type Order struct {
 	TimeoutSec int
 }
 
-// Impose refuses an order that managed mode forbids, and else overwrites it with the policy.
+// ApplyPolicy refuses a request that managed mode forbids, and otherwise overwrites it with the policy's settings.
 // Outside managed mode it does nothing.
-func (w *Workspace) Impose(ctx context.Context, o *Order) error {
-	c := w.principal.Config()
-	if !c.Admission.Required {
+func (w *Workspace) ApplyPolicy(ctx context.Context, r *Request) error {
+	rules := w.principal.rules()
+	if !rules.Managed() {
 		return nil
 	}
-	asked, dir := o.Spec, hostfs.ResolveSetting(w.tenantDir(c))
-	refuse := func(what string) error { return box.ErrNotAdmitted.Errorf("in managed mode, %s", what) }
-	switch {
-	case asked.Backend != "" && asked.Backend != box.Nsjail:
-		return refuse("backend must be nsjail")
-	case asked.Network != box.NetworkOff:
-		return refuse("network must be off")
-	case len(asked.ExtraMounts) > 0 && !asked.FixedMounts:
-		return refuse("extra_mounts must be empty")
-	case asked.Workspace.MountPath != box.WorkspacePath:
-		return refuse("mount_path must be " + box.WorkspacePath)
-	case !box.Within(path.Clean(o.Workdir), box.WorkspacePath):
-		return refuse("workdir must stay under " + box.WorkspacePath)
-	case asked.Workspace.HostPath != "" && hostfs.ResolveSetting(asked.Workspace.HostPath) != dir:
-		return refuse("host_path must be the workspace's own folder")
-	}
-	mounts, err := w.lend(c, asked)
+	spec, err := rules.ManagedSpec(r.Spec, r.Workdir, w.tenant(rules.Config))
 	if err != nil {
 		return err
 	}
-	spec := c.Admission.Spec()
-	spec.ExtraMounts, spec.Artifacts, spec.FixedMounts = mounts, asked.Artifacts, asked.FixedMounts
-	spec.Generation, spec.IdleTTLSec = asked.Generation, asked.IdleTTLSec
-	if spec.Workspace.HostPath = dir; c.NetworkMode {
-		spec.Workspace.HostPath = asked.Workspace.HostPath
-	}
-	if o.Skill != "" {
-		root, err := w.skillRoot(ctx, o.Skill)
+	if r.Skill != "" {
+		root, err := w.skillRoot(ctx, r.Skill)
 		if err != nil {
 			return box.ErrNotAdmitted.Errorf("skill_name: %s", err.Error())
 		}
-		spec.ExtraMounts = append(spec.ExtraMounts, box.Mount{HostPath: root, MountPath: path.Join(box.WorkspacePath, ".skills", o.Skill), Mode: box.ReadOnly})
+		spec.ExtraMounts = append(spec.ExtraMounts, box.Mount{HostPath: root, MountPath: path.Join(box.WorkspacePath, ".skills", r.Skill), Mode: box.ReadOnly})
 	}
-	o.Session, o.Spec, o.TimeoutSec = config.ManagedSession, &spec, min(o.TimeoutSec, int(c.Admission.MaxTimeoutSec))
+	r.Session, r.Spec, r.TimeoutSec = config.ManagedSession, spec, min(r.TimeoutSec, int(rules.Config.Admission.MaxTimeoutSec))
 	return nil
-}
-
-// checkName refuses, in managed mode, any session's id but the one. It is called with the lock held.
-func (w *Workspace) checkName(id string) error {
-	if w.principal.config.Admission.Required && id != config.ManagedSession {
-		return box.ErrNotAdmitted.Errorf("in managed mode, session_id must be %s", config.ManagedSession)
-	}
-	return nil
-}
-
-// tenantsDir, in the default workspace and in the skills' root, has a folder for each tenant.
-const tenantsDir = "tenants"
-
-func (w *Workspace) tenantDir(c *config.Box) string {
-	return filepath.Join(c.DefaultWorkspace, tenantsDir, w.scope.Namespace())
 }

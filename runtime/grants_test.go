@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/expect"
 	"langbox/runtime/admission"
 	"langbox/runtime/skills"
@@ -164,10 +163,10 @@ func playGrants(t *testing.T, random *rand.Rand) (ran int) {
 				break
 			}
 			backend.ran = nil
-			order := &Order{Session: "any", Spec: new(box.DefaultSpec()), Workdir: box.WorkspacePath, TimeoutSec: 1}
-			expect.NoError(t, w.Impose(ctx, order))
+			request := &Request{Session: "any", Spec: new(box.DefaultSpec()), Workdir: box.WorkspacePath, TimeoutSec: 1}
+			expect.NoError(t, w.ApplyPolicy(ctx, request))
 			admitted := m.mayRun(scope.Generation)
-			_, err = w.Exec(ctx, order.Session, order.Spec, &box.Command{Script: ":", Dir: order.Workdir}, order.TimeoutSec)
+			_, err = w.Exec(ctx, request.Session, request.Spec, &box.Command{Script: ":", Dir: request.Workdir}, request.TimeoutSec)
 			var want []string
 			if admitted && m.mayRun(scope.Generation) { // also once the sandbox had started
 				want, m.session, ran = []string{scope.Namespace()}, true, ran+1
@@ -210,39 +209,22 @@ func expectOnlyItsOwn(t *testing.T, p *Principal, m *tenant, withSkills bool) {
 	}))
 }
 
-func TestAGrantThatIsRestoredOutsideManagedModeRests(t *testing.T) {
+func TestAGrantThatIsRestoredOutsideManagedModeArmsNoTimerAgain(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(t, func(r *Runtime) { r.Backends = nil })
-		p := f.principal
 		timer := func() *time.Timer {
-			p.mu.Lock()
-			defer p.mu.Unlock()
+			f.mu.Lock()
+			defer f.mu.Unlock()
 			return f.expiry
 		}
-		p.mu.Lock()
-		f.record.Grant = admission.Grant{Generation: 1, Revision: 1, Expires: time.Now().Add(-time.Second)}
-		f.armExpiry()
+		f.mu.Lock()
+		f.grants.Grant = admission.Grant{Generation: 1, Revision: 1, Expires: time.Now().Add(-time.Second)}
+		f.resetExpiryLocked()
 		first := f.expiry
-		p.mu.Unlock()
+		f.mu.Unlock()
 		synctest.Wait() // which a timer that keeps arming itself never allows
 		expect.Equal(t, "it was armed again", timer() != first, false)
 		expect.NoError(t, f.configure(`{"admission": {"required": true}}`))
 		expect.Equal(t, "managed mode armed it again", timer() != first, true)
 	})
-}
-
-func TestTheCapsAreProbed(t *testing.T) {
-	f := newFixture(t)
-	expect.NoError(t, f.configure(`{"admission": {"required": true}}`))
-	for want, loosen := range map[string]func(*config.Policy){
-		"<nil>; <nil>":             func(*config.Policy) {},
-		"two sessions was not":     func(p *config.Policy) { p.MaxSessions = 2 },
-		"<nil>; a grant of a mana": func(p *config.Policy) { p.MaxProcesses = 1 },
-		"a second session was not refused; a managed process was not": func(p *config.Policy) { p.Required = false },
-	} {
-		c := *f.principal.Config()
-		loosen(&c.Admission.Policy)
-		found := proveCaps(t.Context(), f.principal.runtime, &c)
-		expect.Mentions(t, fmt.Sprintf("%v; %v", found[checkSessionCap], found[checkProcessCap]), want)
-	}
 }

@@ -3,22 +3,119 @@ package runtime
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"time"
 
 	"langbox/box"
+	"langbox/runtime/internal/audit"
+	"langbox/runtime/internal/session"
 )
+
+// SessionInfo describes a session.
+type SessionInfo struct {
+	ID         string
+	SandboxID  string
+	Engine     string
+	Spec       box.Spec
+	Enforced   box.Enforced
+	Bounds     Bounds
+	Folder     string // the workspace, on the host
+	Busy       bool   // a command is running
+	Closing    bool
+	CreatedAt  time.Time
+	LastUsedAt time.Time
+	Running    int // managed processes
+	Processes  []ProcessInfo
+}
+
+func describe(s *session.Session, status session.Status) SessionInfo {
+	sandbox := s.Sandbox()
+	return SessionInfo{
+		ID: s.ID, SandboxID: sandbox.ID, Engine: s.Backend.Engine(), Spec: s.Spec, Enforced: sandbox.Inner.Enforced(), Bounds: sandbox.Layout.Bounds,
+		Folder: sandbox.Layout.Workspace, Busy: status.Leases > 0, Closing: status.State != session.Running,
+		CreatedAt: s.Created, LastUsedAt: status.LastUsed, Running: status.Processes,
+	}
+}
+
+// Session describes one session, with its managed processes.
+func (w *Workspace) Session(id string) (SessionInfo, error) {
+	s := w.lookup(id)
+	if s == nil || s.Status().State != session.Running {
+		return SessionInfo{}, w.errNotRunning(id)
+	}
+	info := describe(s, s.Status())
+	for _, process := range s.Processes() {
+		info.Processes = append(info.Processes, process.Info())
+	}
+	return info, nil
+}
+
+// Sessions describes every session, oldest first, without their processes.
+func (w *Workspace) Sessions() (infos []SessionInfo) {
+	for _, s := range w.allSessions() {
+		if status := s.Status(); status.State == session.Running {
+			infos = append(infos, describe(s, status))
+		}
+	}
+	slices.SortFunc(infos, func(a, b SessionInfo) int { return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), cmp.Compare(a.ID, b.ID)) })
+	return infos
+}
+
+// Capacity is how many sessions a workspace may have, has, and can still create.
+type Capacity struct{ Limit, Used, Remaining int }
+
+// Capacity returns the workspace's capacity.
+func (w *Workspace) Capacity() Capacity {
+	rules := w.principal.rules()
+	shared := int(rules.Config.Limits.MaxSessions)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	c := Capacity{Limit: shared, Used: len(w.sessions)}
+	if w.checkGrantLocked() != nil {
+		c.Limit = 0
+	} else if rules.Managed() {
+		c.Limit = min(shared, w.grants.Grant.MaxSessions)
+	}
+	c.Remaining = max(0, min(c.Limit-c.Used, shared-w.principal.capacity.Sessions.Count()))
+	return c
+}
+
+func (p *Principal) allSessions() map[*session.Session]*Workspace {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return maps.Clone(p.sessions)
+}
+
+// Counts is how many sessions and managed processes a principal has.
+type Counts struct{ Sessions, Creating, Closing, Running, Completed int }
+
+// Counts returns the counts over all workspaces.
+func (p *Principal) Counts() Counts {
+	counts := Counts{Running: p.capacity.Processes.Count(), Completed: p.history.Len()}
+	for s := range p.allSessions() {
+		switch s.Status().State {
+		case session.Starting:
+			counts.Creating++
+		case session.Running:
+			counts.Sessions++
+		case session.Stopping, session.Stopped:
+			counts.Closing++
+		}
+	}
+	return counts
+}
 
 // An Activity is a session as an operator sees it.
 type Activity struct {
 	SessionInfo
 	Scope    Scope
-	Commands int // under way
+	Commands int // that are running
 	Load     box.Load
-	Managed  []ProcessActivity // those that run
+	Managed  []ProcessActivity // the running ones
 }
 
-// A ProcessActivity is a running managed process. Its arguments are left out, as they may hold secrets.
+// A ProcessActivity is a running managed process. Its arguments are left out, because they may hold secrets.
 type ProcessActivity struct {
 	ID        string
 	Program   string
@@ -26,41 +123,20 @@ type ProcessActivity struct {
 	Load      box.Load
 }
 
-// Identity returns who the client is.
-func (p *Principal) Identity() Identity { return p.identity }
-
 // Activities describes the sessions of every workspace, with what they are using now.
-func (p *Principal) Activities() []Activity {
-	type seen struct {
-		Activity
-		sandbox box.Sandbox
-		records []*record
-	}
-	var sessions []seen
-	p.mu.Lock()
-	for s := range p.sessions {
-		if !s.isLive() {
+func (p *Principal) Activities() (activities []Activity) {
+	for s, w := range p.allSessions() {
+		status := s.Status()
+		if status.State != session.Running {
 			continue
 		}
-		next := seen{Activity: Activity{SessionInfo: s.info(), Scope: s.workspace.scope, Commands: s.commands}, sandbox: s.sandbox}
-		for _, r := range s.processes {
-			if !isClosed(r.process.Exited()) {
-				next.records = append(next.records, r)
+		activity := Activity{SessionInfo: describe(s, status), Scope: w.scope, Commands: status.Leases, Load: box.LoadOf(s.Sandbox().Inner)}
+		for _, process := range s.Processes() {
+			if info := process.Info(); info.Running {
+				activity.Managed = append(activity.Managed, ProcessActivity{info.ID, audit.ProgramName(info.Command), info.StartedAt, process.Load()})
 			}
 		}
-		sessions = append(sessions, next)
-	}
-	p.mu.Unlock()
-
-	// Reading cgroups is slow beside a command, so it is done without the lock.
-	var activities []Activity
-	for _, s := range sessions {
-		s.Load = box.LoadOf(s.sandbox)
-		for _, r := range s.records {
-			s.Managed = append(s.Managed, ProcessActivity{r.fixed.ID, programName(r.fixed.Command), r.info().StartedAt, box.LoadOf(r.observed.Process)})
-		}
-		slices.SortFunc(s.Managed, func(a, b ProcessActivity) int { return cmp.Compare(a.ID, b.ID) })
-		activities = append(activities, s.Activity)
+		activities = append(activities, activity)
 	}
 	return activities
 }
@@ -68,40 +144,18 @@ func (p *Principal) Activities() []Activity {
 // Kill ends the session that has a sandbox, or only one of its managed processes if
 // processID is not "". The record of a process stays, so that its client sees it exit.
 func (p *Principal) Kill(ctx context.Context, sandboxID, processID string) error {
-	var target *session
-	p.mu.Lock()
-	for s := range p.sessions {
-		if s.isLive() && s.sandboxID == sandboxID {
-			target = s
+	for s := range p.allSessions() {
+		if s.Status().State != session.Running || s.Sandbox().ID != sandboxID {
+			continue
+		}
+		if processID == "" {
+			s.Stop(box.ErrNoSession.Errorf("session %s was ended with `langbox kill`", s.ID))
+			return s.Wait(ctx)
+		}
+		if lease := s.Acquire(); lease != nil {
+			defer lease.Release(true)
+			return lease.KillProcess(ctx, processID)
 		}
 	}
-	if target != nil && processID == "" {
-		target.cancel(box.ErrNoSession.Errorf("session %s was ended with `langbox kill`", target.id))
-	}
-	p.mu.Unlock()
-	switch {
-	case target == nil:
-		return box.ErrNoSession.Errorf("no session has the sandbox %.40q", sandboxID)
-	case processID != "":
-		return target.killProcess(ctx, processID)
-	}
-	if err := await(ctx, target.gone); err != nil {
-		return err
-	}
-	return target.closeErr
-}
-
-func (s *session) killProcess(ctx context.Context, id string) error {
-	_, unclaim, err := s.workspace.claim(ctx, s.id, id)
-	if err != nil {
-		return err
-	}
-	defer unclaim()
-	s.workspace.principal.mu.Lock()
-	r := s.processes[id]
-	s.workspace.principal.mu.Unlock()
-	if r == nil {
-		return noProcess(s.id, id)
-	}
-	return r.process.Stop(stopGrace)
+	return box.ErrNoSession.Errorf("no session has the sandbox %.40q", sandboxID)
 }

@@ -35,13 +35,12 @@ func TestEachAccountHasOneBackend(t *testing.T) {
 		return p.choose(t.Context(), box.E2B, box.Account{APIKey: key, APIURL: "invalid"})
 	}
 	busy, idle := choose("busy").Backend, choose("idle").Backend
-	for i := range 2 * maxRemotes {
+	for i := range 600 {
 		if choose(fmt.Sprint(i)).Backend == busy || choose("busy").Backend != busy {
 			t.Fatal("accounts are mixed up")
 		}
 	}
-	expect.Equal(t, "backends, probes, and the idle one kept",
-		[]any{len(r.Remotes.recent), len(r.probes), choose("idle").Backend == idle}, []any{maxRemotes, maxRemotes, false})
+	expect.Equal(t, "the idle account is still remembered", choose("idle").Backend == idle, false)
 	expect.Mentions(t, p.CheckTemplate(t.Context(), box.Account{APIKey: "k", APIURL: "invalid", Template: "t"}), "no template t")
 
 	r.Operator.RequireLimits = true

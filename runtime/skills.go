@@ -4,55 +4,34 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"path/filepath"
 
 	"langbox/box"
 	"langbox/runtime/skills"
 )
 
-// skillsDir is the tenant root: the folder of the workspace's skills, in every generation.
-func (w *Workspace) skillsDir() string {
-	return filepath.Join(w.principal.Config().SkillsRoot, tenantsDir, w.scope.Namespace())
-}
-
-// openSkills is the one way to the tenant root.
-func (w *Workspace) openSkills(ctx context.Context) (store *skills.Store, release func(), err error) {
-	if err := cmp.Or(context.Cause(w.ctx), context.Cause(ctx)); err != nil {
-		return nil, nil, err
-	}
-	p, namespace := w.principal, w.scope.Namespace()
-	c := p.Config()
-	places, limitMB := skills.Places{Root: w.skillsDir(), Workspace: w.tenantDir(c), Workdir: p.identity.Workdir}, 0
-	if c.Admission.Required {
-		limitMB = int(p.runtime.Operator.Storage.SkillsMB)
-	}
-	root, quota, err := p.runtime.Storage.hold(p.host(c), places.Root, limitMB)
-	if err != nil {
-		return nil, nil, fmt.Errorf("local.skills_root %w", err)
-	}
-	defer root.Close()
-	if err = p.runtime.Storage.require(c, "the workspace's skills", quota); err == nil {
-		store, err = skills.Open(p.host(c), places, p.runtime.Log.With("workspace", namespace))
-	}
-	if err != nil {
-		quota.Release()
-		return nil, nil, err
-	}
-	return store, func() {
-		_ = store.Close()
-		quota.Release()
-	}, nil
-}
-
-// WithSkills lends use the workspace's skills. Its context also ends with the generation.
+// WithSkills runs use on the workspace's skills, which all its generations share. The context of use also ends with the generation.
 func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *skills.Store) error) error {
-	ctx, cancel := bind(ctx, w.ctx)
+	if err := cmp.Or(context.Cause(w.ctx), context.Cause(ctx)); err != nil {
+		return err
+	}
+	ctx, cancel := w.bind(ctx)
 	defer cancel()
-	store, release, err := w.openSkills(ctx)
+	p, rules := w.principal, w.principal.rules()
+	c, tenant, limitMB := rules.Config, w.tenant(rules.Config), 0
+	if rules.Managed() {
+		limitMB = int(rules.Operator.Storage.SkillsMB)
+	}
+	places := skills.Places{Root: tenant.Dir(c.SkillsRoot), Workspace: tenant.Dir(c.DefaultWorkspace), Workdir: p.identity.Workdir}
+	quota, err := p.provisioner.HoldDir(p.host(c), places.Root, limitMB, rules.Managed())
+	if err != nil {
+		return fmt.Errorf("local.skills_root: %w", err)
+	}
+	defer quota.Release()
+	store, err := skills.Open(p.host(c), places, p.runtime.Log.With("workspace", w.namespace))
 	if err != nil {
 		return err
 	}
-	defer release()
+	defer store.Close()
 	return use(ctx, store)
 }
 

@@ -19,7 +19,7 @@ func TestSkillsOutliveAGenerationAndStayWithTheirTenant(t *testing.T) {
 	expect.NoError(t, err)
 	root, err := next.skillRoot(t.Context(), "pdf")
 	expect.NoError(t, err)
-	expect.Equal(t, "the package", root, f.skillsDir()+"/pdf")
+	expect.Equal(t, "the package", root, f.dir+"/data/box/skills/tenants/"+firstScope.Namespace()+"/pdf")
 	_, err = f.skillRoot(t.Context(), "pdf")
 	expect.Equal(t, "the old generation", box.ClassOf(err), box.ErrForbidden)
 

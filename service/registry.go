@@ -71,12 +71,12 @@ func (r *Registry) Attach(client Client, sections config.Sections) (*Conn, error
 
 // Inherit restores a client of an earlier daemon, as if its bridge had just disconnected. It
 // reports false if the saved client did not come from a registry.
-func (r *Registry) Inherit(ctx context.Context, bequest *runtime.Bequest) bool {
+func (r *Registry) Inherit(ctx context.Context, bequest *runtime.SavedClient) bool {
 	var client *Client
 	if json.Unmarshal(bequest.Note, &client) != nil || client == nil {
 		return false
 	}
-	attached, err := r.attach(*client, func(identity runtime.Identity) *runtime.Principal { return bequest.Claim(ctx, identity, nil) })
+	attached, err := r.attach(*client, func(identity runtime.Identity) *runtime.Principal { return bequest.Restore(ctx, identity, nil) })
 	if err != nil {
 		r.runtime.Log.Warn("client not taken over", "uid", client.Identity.User.UID, "error", err)
 		return true
@@ -113,7 +113,7 @@ func (r *Registry) attach(client Client, newPrincipal func(runtime.Identity) *ru
 	if attached.PortErr = r.joinPortLocked(e); attached.PortErr == nil {
 		attached.Port, e.client.RelayPort = e.port.number, e.port.number
 	}
-	e.principal.Bequeath(e.client)
+	e.principal.Persist(e.client)
 	return attached, nil
 }
 

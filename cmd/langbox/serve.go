@@ -95,7 +95,7 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 	}
 	principal := e.restore(ctx, registry, identity, sections.With(inherited))
 	if e.keepSessions = !stdio; e.keepSessions {
-		principal.Bequeath(nil)
+		principal.Persist(nil)
 	}
 	defer e.shutDown(ctx, registry, principal)
 
@@ -128,9 +128,9 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 // restore takes over the sessions of the previous daemon. It returns the principal for this daemon's own listeners.
 func (e *engine) restore(ctx context.Context, registry *service.Registry, identity runtime.Identity, sections config.Sections) (own *runtime.Principal) {
 	ctx = context.WithoutCancel(ctx) // Cancelling a takeover would destroy the sessions.
-	for _, bequest := range e.Bequests() {
+	for _, bequest := range e.SavedClients() {
 		if !registry.Inherit(ctx, bequest) && own == nil {
-			own = bequest.Claim(ctx, identity, sections)
+			own = bequest.Restore(ctx, identity, sections)
 		}
 	}
 	if processes := e.InheritedProcesses(); e.keeper != nil {

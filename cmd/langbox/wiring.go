@@ -28,7 +28,7 @@ type engine struct {
 }
 
 type keeper interface {
-	box.Keeper
+	box.FDStore
 	Inherit(ctx context.Context, take func(name string, conn net.Conn))
 	Close(ctx context.Context, handOver bool) error
 }

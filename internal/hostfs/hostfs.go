@@ -186,8 +186,13 @@ func (h *Host) MakeMountPoint(parent *os.File, name string, isDir bool) error {
 // readFlags neither follow a link nor wait on a FIFO.
 const readFlags = unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLOEXEC
 
-// ReadFile returns up to limit bytes of the regular file name, directly in a pinned folder.
-func (h *Host) ReadFile(dir *os.File, name string, limit int64) (content []byte, err error) {
+// ReadFile returns up to limit bytes of a regular file that lies directly in a directory.
+func (h *Host) ReadFile(dirName, name string, limit int64) (content []byte, err error) {
+	dir, err := h.Open(dirName, false)
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
 	err = As(h.User, func() error {
 		fd, err := fds.Retry(func() (int, error) { return unix.Openat(int(dir.Fd()), name, readFlags, 0) })
 		if err != nil {

@@ -23,7 +23,7 @@ import (
 // keeperMark is a file in the folder of a keeper.
 const keeperMark = "keeper"
 
-// A Keeper implements [box.Keeper] with an agent that runs nothing, and is started when it is first needed.
+// A Keeper implements [box.FDStore] with an agent that runs nothing, and is started when it is first needed.
 // A sandbox's own agent would not do: a socket of the host's network is a way out.
 type Keeper struct {
 	Machine *Machine
@@ -33,7 +33,7 @@ type Keeper struct {
 	closed  bool     // guarded by mu
 }
 
-// Keep implements [box.Keeper].
+// Keep implements [box.FDStore].
 func (k *Keeper) Keep(name string, conn syscall.Conn) (release func(), err error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {

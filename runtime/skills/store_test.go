@@ -20,6 +20,7 @@ import (
 	"langbox/box"
 	"langbox/internal/expect"
 	"langbox/internal/hostfs"
+	"langbox/internal/statedir"
 )
 
 type fixture struct {
@@ -284,4 +285,27 @@ func TestAShortageOfDescriptorsIsNoDamage(t *testing.T) {
 	}
 	expect.Equal(t, "the package", f.sh("ls root/good")+" "+f.names(), "SKILL.md other")
 	expect.Equal(t, "damage", isDamage(&os.PathError{Err: unix.EMFILE}), false)
+}
+
+func TestNoRootIsListedThatASandboxCanReplace(t *testing.T) {
+	f := newFixture(t)
+	f.host.SkillsRoot, f.host.Writable = f.dir+"/root", statedir.WritableDirs(f.dir+"/writable.json")
+	f.put("root/report/SKILL.md", entryOf("report"))
+	f.put("root/group/kept/SKILL.md", entryOf("kept"))
+	for _, dir := range []string{"report", "group/kept"} {
+		mounted, err := f.host.OpenWritable(f.dir+"/root/"+dir, false)
+		expect.NoError(t, err)
+		expect.NoError(t, mounted.Close())
+	}
+	expect.Equal(t, "the skills", f.names(), "kept report")
+	f.sh("cd root/report; mkdir sub; mv SKILL.md sub")
+	expect.Equal(t, "the skills after the move", f.names(), "kept")
+	expect.Mentions(t, f.logged.String(), "a sandbox can write to it")
+	f.refused(failure(f.Create(f.ctx, Fields{Name: "adopted", PackageRoot: "root/report/sub"})), "not a package")
+
+	// LangBot trims package_root, and a name becomes a mount point.
+	f.put("root/old/.. /SKILL.md", entryOf("parent"))
+	f.put("root/old/x\x1f/SKILL.md", entryOf("separator"))
+	f.put("root/long/SKILL.md", entryOf(strings.Repeat("𠀀", maxNameLength)))
+	expect.Equal(t, "the skills with unusable names", f.names(), "kept")
 }

@@ -9,7 +9,7 @@ import (
 	"langbox/internal/expect"
 )
 
-func TestATenantIsLentNothingOfAnothers(t *testing.T) {
+func TestATenantMountsNothingOfAnothers(t *testing.T) {
 	f := newFixture(t)
 	expect.NoError(t, f.configure(`{"admission": {"required": true}}`))
 	root, own := f.dir+"/data/box/", "tenants/"+firstScope.Namespace()
@@ -17,15 +17,14 @@ func TestATenantIsLentNothingOfAnothers(t *testing.T) {
 		os.MkdirAll(root+"default/tenants/other", 0o755), os.MkdirAll(root+"default/"+own, 0o755), os.Mkdir(root+"shared", 0o755),
 		os.Symlink("../other", root+"default/"+own+"/link"), os.Symlink("../../../shared", root+"default/"+own+"/out"),
 	))
-	impose := func(change func(*box.Spec)) (*box.Spec, error) {
-		o := &Order{Spec: new(box.DefaultSpec()), Workdir: box.WorkspacePath}
+	apply := func(change func(*box.Spec)) error {
+		o := &Request{Spec: new(box.DefaultSpec()), Workdir: box.WorkspacePath}
 		o.Spec.FixedMounts = true
 		change(o.Spec)
-		err := f.Impose(t.Context(), o)
-		return o.Spec, err
+		return f.ApplyPolicy(t.Context(), o)
 	}
-	mount := func(name string) (*box.Spec, error) {
-		return impose(func(s *box.Spec) {
+	mount := func(name string) error {
+		return apply(func(s *box.Spec) {
 			s.ExtraMounts = []box.Mount{{HostPath: root + name, MountPath: "/workspace/m", Mode: box.ReadOnly}}
 		})
 	}
@@ -35,20 +34,19 @@ func TestATenantIsLentNothingOfAnothers(t *testing.T) {
 		"": no, "..": no, "default": no, "default/tenants": no, "default/tenants/other": no, "default/" + own + "/link": no,
 		"skills": no, "skills/tenants": no, "skills/tenants/other/pdf": no, "skills/" + own + "/..": no, "skills/" + own + "2": no,
 	} {
-		_, err := mount(name)
+		err := mount(name)
 		f.expectClass("mounting "+name, err, want)
 		for _, a := range []box.Artifact{{HostPath: root + name, ManifestPath: root + "m.json"}, {HostPath: root + "shared", ManifestPath: root + name}} {
-			_, err = impose(func(s *box.Spec) { s.Artifacts = []box.Artifact{a} })
+			err = apply(func(s *box.Spec) { s.Artifacts = []box.Artifact{a} })
 			f.expectClass("an artifact at "+name, err, want)
 		}
 	}
 
 	// The tenant can change its own folder between a check and an open.
-	_, err := mount("default/" + own + "/folder")
+	err := mount("default/" + own + "/folder")
 	f.expectClass("a mount from inside the workspace", err, no)
-	spec, err := mount("default/" + own + "/out")
-	expect.NoError(t, err)
-	expect.Equal(t, "the source", spec.ExtraMounts[0].HostPath, root+"shared")
+	err = mount("default/" + own + "/out")
+	f.expectClass("a link that leads to an allowed directory", err, no)
 	_, err = f.pinArtifact(t.Context(), box.Artifact{HostPath: root + "shared", ManifestPath: root + "default/" + own + "/link/m.json"})
-	f.expectClass("a manifest behind a late link", err, no)
+	expect.Mentions(t, err, "manifest_path", "is a link")
 }

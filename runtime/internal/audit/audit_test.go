@@ -1,4 +1,4 @@
-package runtime
+package audit
 
 import (
 	"strings"
@@ -12,6 +12,6 @@ func TestOnlyAPlainFirstWordIsRecorded(t *testing.T) {
 		"curl -H 'Authorization: x'": "curl", "/usr/bin/python3.11": "/usr/bin/python3.11", "ls|wc": "ls", "make\nmake test": "make",
 		"KEY=secret run": "", "https://me:secret@host": "", "'quoted secret'": "", strings.Repeat("a", 65): "", "": "",
 	} {
-		expect.Equal(t, command, programName(command), want)
+		expect.Equal(t, command, ProgramName(command), want)
 	}
 }

@@ -1,0 +1,6 @@
+package box
+
+// Keeper is the earlier name of [FDStore].
+//
+// Deprecated: Use [FDStore].
+type Keeper = FDStore

@@ -1,0 +1,155 @@
+package runtime
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"sync"
+	"time"
+
+	"langbox/box"
+	"langbox/runtime/internal/backends"
+	"langbox/runtime/internal/readiness"
+)
+
+// Backend returns the backend of a session that does not name one.
+func (p *Principal) Backend(ctx context.Context) Choice { return p.choose(ctx, "", box.Account{}) }
+
+// choose returns the backend for a family and a remote account. Zero values stand for those of the config.
+func (p *Principal) choose(ctx context.Context, family box.Family, account box.Account) Choice {
+	p.mu.Lock()
+	rules, configErr := p.rules(), p.configErr
+	if len(p.sessions) == 0 {
+		p.family = rules.Config.Backend
+	}
+	family = cmp.Or(family, p.family)
+	p.mu.Unlock()
+	switch err := rules.CheckIsolation(family.Traits()); {
+	case configErr != nil:
+		return Choice{Err: box.ErrUnavailable.Errorf("bad box config: %w", configErr)}
+	case !rules.Config.Enabled:
+		return Choice{Err: box.ErrUnavailable.Errorf("Box is turned off: box.enabled is false")}
+	case err != nil:
+		return Choice{Err: err}
+	case !family.Traits().Remote:
+		return p.backends.Choose(ctx, family)
+	}
+	site, err := rules.Config.E2B.Site(account, p.identity.Env, os.Environ())
+	if err != nil {
+		return backends.Unavailable(family, err)
+	}
+	return p.backends.ChooseRemote(ctx, family, site)
+}
+
+// CheckTemplate reports whether an E2B account can start its template. The zero account stands for the config's.
+func (p *Principal) CheckTemplate(ctx context.Context, account box.Account) error {
+	return checkTemplate(ctx, p.choose(ctx, box.E2B, account))
+}
+
+func checkTemplate(ctx context.Context, choice Choice) error {
+	if remote, ok := choice.Backend.(box.Remote); ok {
+		return remote.CheckTemplate(ctx)
+	}
+	return choice.Err
+}
+
+// QuotaMethod returns what would bound a workspace, or why nothing can and the fix.
+func (p *Principal) QuotaMethod() (box.Bound, error) { return p.provisioner.QuotaMethod(p.Config()) }
+
+// Readiness returns the state of managed mode under the config in force, no older than its readiness_cache_sec.
+func (p *Principal) Readiness(ctx context.Context) *Readiness {
+	rules := p.rules()
+	return p.readiness.Check(ctx, readiness.Subject{
+		Rules: rules, Host: p.host(rules.Config), Hidden: p.ownDirs(rules.Config),
+		Choose: p.Backend, MakeWorkspace: func() error { return p.makeDefaultWorkspace(rules.Config) },
+	})
+}
+
+// statusTimeout keeps the list of backends within the time that LangBot waits for it. A slower probe continues.
+const statusTimeout = 20 * time.Second
+
+// A Reason is why a backend cannot be used, as LangBot's web UI knows it.
+type Reason string
+
+// The reasons.
+const (
+	reasonPolicy      Reason = "policy_restricted"
+	reasonTimeout     Reason = "probe_timeout"
+	reasonKey         Reason = "authentication_failed"
+	reasonEnvironment Reason = "environment_unavailable"
+)
+
+// A BackendQuery asks which backends a workspace could select.
+type BackendQuery struct {
+	Refresh       bool        // forget earlier answers
+	Account       box.Account // for E2B; the zero value stands for the config's
+	CheckTemplate bool        // E2B must also have the account's template
+}
+
+// A BackendStatus is a backend that a workspace may select, and what would be enforced there.
+type BackendStatus struct {
+	Family    box.Family
+	Engine    string
+	Err       error
+	Reason    Reason // set with Err
+	Enforced  box.Enforced
+	Quota     bool // workspace_quota_mb is enforced here, and not only by LangBot
+	Processes bool
+}
+
+// BackendStatuses probes the selectable backends concurrently.
+func (p *Principal) BackendStatuses(ctx context.Context, query BackendQuery) []BackendStatus {
+	timeout := statusTimeout
+	if query.CheckTemplate {
+		timeout *= 2
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	if query.Refresh {
+		p.backends.Refresh()
+	}
+	families := box.SelectableFamilies()
+	statuses := make([]BackendStatus, len(families))
+	var probes sync.WaitGroup
+	for i, family := range families {
+		probes.Go(func() { statuses[i] = p.backendStatus(ctx, family, query) })
+	}
+	probes.Wait()
+	return statuses
+}
+
+func (p *Principal) backendStatus(ctx context.Context, family box.Family, query BackendQuery) BackendStatus {
+	rules := p.rules()
+	if err := rules.CheckFamily(family); err != nil {
+		return BackendStatus{Family: family, Err: err, Reason: reasonPolicy}
+	}
+	choice := p.choose(ctx, family, query.Account)
+	if choice.Err == nil && rules.Managed() {
+		choice.Err = p.Readiness(ctx).Err()
+	}
+	if choice.Err == nil && query.CheckTemplate {
+		choice.Err = checkTemplate(ctx, choice)
+	}
+	if choice.Err != nil {
+		return BackendStatus{Family: family, Err: choice.Err, Reason: reasonOf(choice.Err)}
+	}
+	traits := box.TraitsOf(choice.Backend)
+	status := BackendStatus{Family: family, Engine: choice.Backend.Engine(), Enforced: choice.Abilities.Enforced, Processes: !rules.Managed()}
+	status.Enforced.CPU = status.Enforced.CPU && rules.LimitsCPU(traits)
+	_, noQuota := p.QuotaMethod()
+	status.Quota = traits.Confined() && (noQuota == nil || rules.Config.NetworkMode)
+	return status
+}
+
+func reasonOf(err error) Reason {
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
+		return reasonTimeout
+	case errors.Is(err, box.ErrBadKey):
+		return reasonKey
+	case errors.Is(err, box.ErrForbidden):
+		return reasonPolicy
+	}
+	return reasonEnvironment
+}

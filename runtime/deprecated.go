@@ -1,0 +1,63 @@
+package runtime
+
+import (
+	"context"
+
+	"langbox/internal/config"
+)
+
+// Offer is the earlier name of [BackendStatus].
+//
+// Deprecated: Use [BackendStatus].
+type Offer = BackendStatus
+
+// Survey is the earlier name of [BackendQuery].
+//
+// Deprecated: Use [BackendQuery].
+type Survey = BackendQuery
+
+// Order is the earlier name of [Request].
+//
+// Deprecated: Use [Request].
+type Order = Request
+
+// Bequest is the earlier name of [SavedClient].
+//
+// Deprecated: Use [SavedClient].
+type Bequest = SavedClient
+
+// Offers is the earlier name of [Principal.BackendStatuses].
+//
+// Deprecated: Use [Principal.BackendStatuses].
+func (p *Principal) Offers(ctx context.Context, query BackendQuery) []BackendStatus {
+	return p.BackendStatuses(ctx, query)
+}
+
+// Impose is the earlier name of [Workspace.ApplyPolicy].
+//
+// Deprecated: Use [Workspace.ApplyPolicy].
+func (w *Workspace) Impose(ctx context.Context, r *Request) error { return w.ApplyPolicy(ctx, r) }
+
+// DownloadFolder is the earlier name of [Workspace.DownloadDir].
+//
+// Deprecated: Use [Workspace.DownloadDir].
+func (w *Workspace) DownloadFolder(ctx context.Context, ref SessionRef, dir string) (Download, error) {
+	return w.DownloadDir(ctx, ref, dir)
+}
+
+// Bequeath is the earlier name of [Principal.Persist].
+//
+// Deprecated: Use [Principal.Persist].
+func (p *Principal) Bequeath(note any) { p.Persist(note) }
+
+// Bequests is the earlier name of [Runtime.SavedClients].
+//
+// Deprecated: Use [Runtime.SavedClients].
+func (r *Runtime) Bequests() []*SavedClient { return r.SavedClients() }
+
+// Claim is the earlier name of [SavedClient.Restore].
+//
+// Deprecated: Use [SavedClient.Restore].
+func (c *SavedClient) Claim(ctx context.Context, identity Identity, sections config.Sections) *Principal {
+	return c.Restore(ctx, identity, sections)
+}

@@ -1,0 +1,192 @@
+package provision
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+
+	"langbox/box"
+	"langbox/internal/hostfs"
+)
+
+// openMounts fills in plan.Binds, which the caller must close even on failure, and returns the workspace's quota.
+func (s *Sandbox) openMounts(plan *box.Plan) (*box.Quota, error) {
+	r, spec := s.request, s.request.Spec
+	workspace, quota, err := s.openWorkspace(plan)
+	if err != nil {
+		return nil, err
+	}
+	s.held = append(s.held, quota.Release)
+	s.Layout.Workspace, s.Layout.Metered = workspace.Name(), r.NetworkMode && spec.WorkspaceQuotaMB > 0
+	// Scratch space is writable whatever the mode, except in network mode, where it is the only workspace.
+	s.Layout.ReadOnly = spec.Workspace.Mode == box.ReadOnly && (spec.HasHostWorkspace() || r.NetworkMode)
+	plan.Binds = []box.Bind{{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: s.Layout.ReadOnly}}
+	for _, m := range spec.Mounted() {
+		if err := s.addBind(plan, m); err != nil {
+			return nil, err
+		}
+	}
+	s.Layout.Mounts = fingerprint(spec)
+	return quota, nil
+}
+
+func (s *Sandbox) openWorkspace(plan *box.Plan) (*os.File, *box.Quota, error) {
+	spec := s.request.Spec
+	if !spec.HasHostWorkspace() {
+		return s.storage.makeWorkspace(plan, spec.WorkspaceQuotaMB)
+	}
+	workspace, quota, err := s.storage.hold(s.request.Host, spec.Workspace, true, spec.WorkspaceQuotaMB)
+	if err != nil {
+		return nil, nil, fmt.Errorf("host_path %w", err)
+	}
+	return workspace, quota, nil
+}
+
+// addBind leaves a mount out if the workspace is too full for its mount point, so that a command can still make room.
+func (s *Sandbox) addBind(plan *box.Plan, m box.Mount) error {
+	source, err := s.holdSource(m)
+	if source == nil {
+		if err == nil {
+			s.log.Warn("mount skipped: its source is missing", "session", plan.Label, "host_path", m.HostPath)
+		}
+		return err
+	}
+	bind := box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
+	if err = s.makeMountPoint(plan.Binds, bind); err == nil {
+		plan.Binds = append(plan.Binds, bind)
+		return nil
+	}
+	_ = source.Close()
+	if !isFull(err) {
+		return hostfs.Errorf("extra_mounts: make the mount point %q: %w", m.MountPath, err)
+	}
+	s.log.Warn("mount skipped: the workspace is full", "session", plan.Label, "mount_path", m.MountPath)
+	s.Layout.Skipped = append(s.Layout.Skipped, m.MountPath)
+	return nil
+}
+
+func isFull(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) }
+
+// holdSource opens the source of an extra mount, and keeps its files from moving into or out of an image.
+func (s *Sandbox) holdSource(m box.Mount) (*os.File, error) {
+	source, quota, err := s.storage.hold(s.request.Host, m, false, box.KeepQuota)
+	if err != nil {
+		return nil, sourceError(err)
+	}
+	s.held = append(s.held, quota.Release)
+	return source, nil
+}
+
+// sourceError returns nil for a missing source. LangBot lists every skill on every command, even if its directory is gone.
+func sourceError(err error) error {
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return fmt.Errorf("extra_mounts: host_path %w", err)
+}
+
+// holdMounts checks and holds the sources that a running sandbox has mounted.
+func (s *Sandbox) holdMounts() error {
+	r := s.request
+	if workspace := r.Spec.Workspace; r.Spec.HasHostWorkspace() {
+		workspace.HostPath = s.Layout.Workspace
+		// The first hold keeps the second from moving the files from under the sandbox.
+		for _, limitMB := range []int{box.KeepQuota, r.Spec.WorkspaceQuotaMB} {
+			dir, quota, err := s.storage.hold(r.Host, workspace, true, limitMB)
+			if err != nil {
+				return fmt.Errorf("host_path %w", err)
+			}
+			_, s.held = dir.Close(), append(s.held, quota.Release)
+			if err := s.storage.require(r.RequireQuota, "the workspace", quota); err != nil {
+				return err
+			}
+		}
+	}
+	for _, m := range r.Spec.Mounted() {
+		source, err := s.holdSource(m)
+		if err != nil {
+			return err
+		}
+		_ = source.Close() // a nil file is refused harmlessly
+	}
+	return nil
+}
+
+// makeMountPoint makes the mount point of a bind that lies inside an earlier bind.
+// That must be done from outside, because the earlier bind may be read-only inside.
+func (s *Sandbox) makeMountPoint(earlier []box.Bind, bind box.Bind) error {
+	info, err := bind.Source.Stat()
+	if err != nil {
+		return err
+	}
+	for _, parent := range slices.Backward(earlier) {
+		if box.Within(bind.Target, parent.Target) {
+			return s.request.Host.MakeMountPoint(parent.Source, strings.TrimPrefix(bind.Target, parent.Target), info.IsDir())
+		}
+	}
+	return nil
+}
+
+// CheckMounts returns why the extra mounts of a spec would be refused.
+func CheckMounts(host *hostfs.Host, spec *box.Spec) error {
+	for _, m := range spec.Mounted() {
+		source, err := open(host, m, false)
+		if err := sourceError(err); err != nil {
+			return err
+		}
+		_ = source.Close() // a nil file is refused harmlessly
+	}
+	return nil
+}
+
+func open(host *hostfs.Host, m box.Mount, create bool) (*os.File, error) {
+	if m.Mode == box.ReadWrite {
+		return host.OpenWritable(m.HostPath, create)
+	}
+	return host.Open(m.HostPath, create)
+}
+
+// HasMounts reports whether a new sandbox for spec would get the mounts that this sandbox has.
+func (s *Sandbox) HasMounts(spec *box.Spec) bool {
+	return s.Layout.Mounts == fingerprint(spec) && !slices.ContainsFunc(s.Layout.Skipped, s.hasRoomFor)
+}
+
+// hasRoomFor reports whether the mount point of a skipped mount can now be made.
+func (s *Sandbox) hasRoomFor(target string) bool {
+	name, inside := strings.CutPrefix(target, path.Clean(s.request.Spec.Workspace.MountPath)+"/")
+	workspace, err := s.request.Host.Open(s.Layout.Workspace, false)
+	if err != nil {
+		return false
+	}
+	defer workspace.Close()
+	return inside && s.request.Host.MakeMountPoint(workspace, name, true) == nil
+}
+
+// fingerprint changes when a sandbox's mounts are no longer what spec asks for.
+// A mount holds a directory and not its name, so the fingerprint also changes when a skill
+// is reinstalled at the same path, and when another session removes a mount point.
+func fingerprint(spec *box.Spec) string {
+	var text []byte
+	identify := func(name string) {
+		var stat syscall.Stat_t
+		_ = syscall.Stat(name, &stat) // a missing file has the identity 0
+		text = fmt.Appendln(text, stat.Dev, stat.Ino, stat.Mode&hostfs.Enterable)
+	}
+	workspace := path.Clean(spec.Workspace.MountPath)
+	if spec.HasHostWorkspace() {
+		identify(spec.Workspace.HostPath)
+	}
+	for _, m := range spec.Mounted() {
+		text = fmt.Appendf(text, "%q", m)
+		identify(m.HostPath)
+		if spec.HasHostWorkspace() && box.Within(m.MountPath, workspace) {
+			identify(spec.Workspace.HostPath + strings.TrimPrefix(m.MountPath, workspace))
+		}
+	}
+	return string(text)
+}

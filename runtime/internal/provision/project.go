@@ -1,0 +1,93 @@
+package provision
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"regexp"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/hostfs"
+	"langbox/runtime/transfer"
+)
+
+// LangBot 4.10 copies the files of a local MCP server to <default_workspace>/.mcp/<process id>/workspace,
+// but mounts only <default_workspace>/tenants/<namespace>. langbox copies the files once more, into the mount.
+// Mounting LangBot's copy would be unsafe: LangBot rewrites that directory by name, and follows links in it.
+
+var projectDir = regexp.MustCompile(`^/workspace/\.mcp/([\w-]+)/workspace$`)
+
+// generatedNames are what LangBot's Python bootstrap makes in a project, and what a new copy keeps.
+var generatedNames = []string{".venv", "venv", "env", ".cache", ".tmp", ".langbot"}
+
+// A projectStamp changes whenever LangBot copies a project again.
+type projectStamp struct {
+	inode   uint64
+	changed unix.Timespec
+}
+
+// projectID returns the process id in a project's working directory, or "" if dir is not one.
+func (s *Sandbox) projectID(dir string) string {
+	if s.request.ProjectsDir == "" {
+		return ""
+	}
+	if match := projectDir.FindStringSubmatch(dir); match != nil {
+		return match[1]
+	}
+	return ""
+}
+
+// CopyProject puts the files of a local MCP server into the workspace, if dir is that server's working directory.
+func (s *Sandbox) CopyProject(ctx context.Context, dir string) error {
+	id := s.projectID(dir)
+	if id == "" {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	source, resolved, err := s.request.Host.OpenRoot(filepath.Join(s.request.ProjectsDir, id, "workspace"), false)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil // a LangBot without the fault has put the files in the workspace itself
+	}
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	var stat unix.Stat_t
+	if err := unix.Lstat(resolved, &stat); err != nil {
+		return &fs.PathError{Op: "stat", Path: resolved, Err: err}
+	}
+	stamp := projectStamp{stat.Ino, stat.Ctim}
+	if s.projects[id] == stamp {
+		return nil // a second copy would remove what the bootstrap has built since the first
+	}
+	err = s.InWorkspace(func(root *os.Root) error {
+		return transfer.Mirror(ctx, source, root, path.Join(".mcp", id, "workspace"), generatedNames)
+	})
+	if err != nil {
+		return hostfs.Errorf("copy the MCP server's files from %q: %w", resolved, err)
+	}
+	if s.projects == nil {
+		s.projects = map[string]projectStamp{}
+	}
+	s.projects[id] = stamp
+	return nil
+}
+
+// RemoveProject removes what [Sandbox.CopyProject] made. LangBot removes its own copy when it stops a server.
+func (s *Sandbox) RemoveProject(ctx context.Context, dir string) {
+	id := s.projectID(dir)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, copied := s.projects[id]; !copied {
+		return
+	}
+	delete(s.projects, id)
+	if err := s.InWorkspace(func(root *os.Root) error { return transfer.Remove(ctx, root, path.Join(".mcp", id)) }); err != nil {
+		s.log.Warn("the files of a stopped MCP server were not removed", "session", s.request.Label, "error", err)
+	}
+}

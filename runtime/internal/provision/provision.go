@@ -1,0 +1,206 @@
+// Package provision turns an accepted spec into a running sandbox: it opens the mounts,
+// sets up the storage, calls the backend, and undoes all of that on failure or at the end.
+package provision
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/hostfs"
+	"langbox/internal/statedir"
+	"langbox/runtime/internal/policy"
+)
+
+const closeTimeout = time.Minute
+
+// A Provisioner makes sandboxes in one run of the state directory.
+type Provisioner struct {
+	State   *statedir.Run
+	Storage *Storage
+	Log     *slog.Logger
+}
+
+// A Request describes a sandbox whose spec has passed the policy.
+type Request struct {
+	Label     string
+	Spec      *box.Spec
+	Backend   box.Backend
+	Resources policy.Resources
+	Host      *hostfs.Host
+	Hidden    []string // the client's own directories
+
+	Resumable    bool   // the sandbox outlives the daemon
+	NetworkMode  bool   // LangBot cannot see the workspace
+	RequireQuota bool   // a quota that is not in force is an error
+	ProjectsDir  string // if set, where LangBot copies the files of local MCP servers
+}
+
+// A Layout is how a sandbox was set up. It is part of the session's record.
+type Layout struct {
+	Limits    Limits   `json:"limits"`
+	Workspace string   `json:"folder"` // on the host
+	ReadOnly  bool     `json:"read_only"`
+	Metered   bool     `json:"metered"`           // langbox checks the workspace's size around each command
+	Mounts    string   `json:"mounts"`            // their fingerprint
+	Skipped   []string `json:"skipped,omitempty"` // mount paths for which the workspace had no room
+	Bounds    Bounds   `json:"bounds"`
+
+	HostNetwork bool     `json:"host_network,omitempty"`
+	HostPaths   []string `json:"host_paths,omitempty"`
+}
+
+// Limits is [box.Limits] in a record.
+type Limits struct {
+	CPUs     float64 `json:"cpus"`
+	MemoryMB int     `json:"memory_mb"`
+	PIDs     int     `json:"pids"`
+}
+
+// Resources returns what the sandbox was given.
+func (l *Layout) Resources() policy.Resources {
+	return policy.Resources{Limits: box.Limits(l.Limits), ScratchMB: l.Bounds.ScratchMB, HostNetwork: l.HostNetwork, HostPaths: l.HostPaths}
+}
+
+// A Sandbox is a backend's sandbox together with what it holds on the host.
+type Sandbox struct {
+	Inner     box.Sandbox
+	ID, Dir   string
+	Layout    Layout
+	Inherited map[string]box.Process // after Resume: the managed processes, by handle
+
+	request *Request
+	storage *Storage
+	log     *slog.Logger
+
+	// mu makes each change to the sandbox's files one step. No other lock is held while it is.
+	mu       sync.Mutex
+	held     []func()                // guarded by mu; these release quotas and artifacts
+	projects map[string]projectStamp // guarded by mu; by process id
+}
+
+func (p *Provisioner) newSandbox(r *Request, dir string, layout Layout) *Sandbox {
+	return &Sandbox{ID: filepath.Base(dir), Dir: dir, Layout: layout, request: r, storage: p.Storage, log: p.Log}
+}
+
+// Create starts a sandbox. On failure, nothing of it is left.
+func (p *Provisioner) Create(ctx context.Context, r *Request) (*Sandbox, error) {
+	_, dir, err := p.State.NewSandbox()
+	if err != nil {
+		return nil, err
+	}
+	s := p.newSandbox(r, dir, Layout{Limits: Limits(r.Resources.Limits), HostNetwork: r.Resources.HostNetwork, HostPaths: r.Resources.HostPaths})
+	if err := s.create(ctx); err != nil {
+		if err := s.Close(ctx); err != nil {
+			p.Log.Error("session not fully removed", "session", r.Label, "error", err)
+		}
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *Sandbox) create(ctx context.Context) (err error) {
+	r, plan, traits := s.request, s.plan(), box.TraitsOf(s.request.Backend)
+	defer func() {
+		for _, bind := range plan.Binds {
+			_ = bind.Source.Close()
+		}
+	}()
+	quota, err := s.openMounts(plan)
+	if err != nil {
+		return err
+	}
+	if err := s.storage.require(r.RequireQuota, "the workspace", quota); err != nil {
+		return err
+	}
+	plan.Scratch = s.storage.scratch(plan, r.Resources.ScratchMB)
+	if s.Layout.Bounds = boundsOf(traits, plan, quota); s.Layout.Bounds.Missing != "" {
+		s.log.Warn("workspace_quota_mb is not enforced by the kernel", "session", r.Label, "why", s.Layout.Bounds.Missing)
+	}
+	if traits.HostPrograms {
+		for _, dir := range r.Hidden {
+			plan.Hidden = append(plan.Hidden, hostfs.ResolveSetting(dir))
+		}
+	}
+	inner, err := r.Backend.Create(ctx, plan)
+	switch {
+	case err == nil:
+		s.Inner = inner
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	case box.ClassOf(err) == "":
+		return fmt.Errorf("%s could not start the sandbox: %w", r.Backend.Engine(), err)
+	}
+	return err
+}
+
+func (s *Sandbox) plan() *box.Plan {
+	r := s.request
+	plan := &box.Plan{
+		ID: s.ID, Label: r.Label, Dir: s.Dir, Owner: r.Host.User,
+		Image: r.Spec.Image, Network: r.Spec.Network, Limits: box.Limits(s.Layout.Limits), ReadOnlyRoot: r.Spec.ReadOnlyRoot,
+	}
+	if r.Resumable {
+		plan.Patience = statedir.Patience
+	}
+	return plan
+}
+
+// Resume takes over the sandbox in dir, with the managed processes that budgets lists by handle.
+// On failure, the sweep of the state directory ends the sandbox.
+func (p *Provisioner) Resume(ctx context.Context, r *Request, dir string, layout Layout, budgets map[string]box.Limits) (*Sandbox, error) {
+	backend, ok := r.Backend.(box.Resumer)
+	if !ok {
+		return nil, errors.ErrUnsupported
+	}
+	s := p.newSandbox(r, dir, layout)
+	err := s.holdMounts()
+	if err == nil {
+		s.Inner, s.Inherited, err = backend.Resume(ctx, s.plan(), budgets)
+	}
+	if err != nil {
+		s.release()
+		return nil, err
+	}
+	return s, nil
+}
+
+// Detach leaves the sandbox to the next daemon. If Detach fails, call Close.
+func (s *Sandbox) Detach() error {
+	inner, ok := s.Inner.(box.Detacher)
+	if !ok {
+		return errors.ErrUnsupported
+	}
+	err := inner.Detach(statedir.Patience)
+	if err == nil {
+		s.release()
+	}
+	return err
+}
+
+// Close kills everything in the sandbox and removes its files. It continues after ctx has ended.
+func (s *Sandbox) Close(ctx context.Context) error {
+	defer s.release()
+	if s.Inner != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTimeout)
+		defer cancel()
+		if err := s.Inner.Close(ctx); err != nil {
+			return err // the directory stays, with the records that a sweep needs
+		}
+	}
+	return s.storage.remove(s.Dir)
+}
+
+// release is called when the sandbox has no user left.
+func (s *Sandbox) release() {
+	for _, release := range slices.Backward(s.held) {
+		release()
+	}
+	s.held = nil
+}
