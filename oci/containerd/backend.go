@@ -172,6 +172,7 @@ func (b *Backend) tidy(ctx context.Context, c *client.Client) {
 			errs = append(errs, b.remove(ctx, c, &container))
 		}
 	}
+	errs = append(errs, b.killStrayShims(ctx, c))
 	leases, err := c.LeasesService().List(ctx, ours)
 	for _, lease := range leases {
 		if state.Abandoned(lease.Labels[runLabel]) {
