@@ -18,7 +18,7 @@ SHELL       := bash
 .NOTPARALLEL:
 
 .PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
-.PHONY: test test-local test-vm test-boxcheck guest-kit bench stress fuzz
+.PHONY: test test-local test-vm test-boxcheck test-release guest-kit bench stress fuzz
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -80,7 +80,7 @@ SUITE := ./watch.sh go test -count=1 -timeout 0 -v
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
-test test-local test-vm test-boxcheck bench stress lint-packages:
+test test-local test-vm test-boxcheck test-release bench stress lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
@@ -93,12 +93,24 @@ test: deps
 test-local: deps
 	go test $(RACE) -count=1 $$(go list ./... | grep -v /tests)
 	cd tests && $(SUITE) $(RACE) | grep --line-buffered -Ev '^(=== | +--- PASS)'
+	cd tests && LANGBOX_TEST_CALLS=50000 CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestStressOfManySessions$$' # enough calls to show a leak of memory
 
 test-vm: deps guest-kit
 	tests/vm/vmrun bin/guest
 
 test-boxcheck: deps
 	cd tests && CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestBoxcheck$$'
+
+# Checks that the last release's sessions are taken over, and that programs which import its packages still compile.
+RELEASE ?= 12772aa
+APIDIFF := go run golang.org/x/exp/cmd/apidiff@v0.0.0-20261211212107-2c960c75c82f -m 2> >(grep -v '^Ignoring internal' >&2)
+test-release: deps
+	rm -rf bin/release && mkdir -p bin/release && git archive $(RELEASE) | tar -x -C bin/release --anchored --exclude tests
+	$(MAKE) -C bin/release build VERSION=$(RELEASE)
+	cd tests && LANGBOX_TEST_RELEASE=$(abspath bin/release/bin/langbox) CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestUpgrade$$'
+	cd bin/release && $(APIDIFF) -w api langbox
+	$(APIDIFF) -incompatible bin/release/api langbox | tee bin/release/incompatible
+	test ! -s bin/release/incompatible
 
 lint-packages: deps packages
 	packaging/check.sh
@@ -107,7 +119,7 @@ lint-packages: deps packages
 stress: export LANGBOX_TEST_SEED     ?= $(shell date +%s)
 stress: export LANGBOX_TEST_SESSIONS ?= 1000
 stress: export LANGBOX_TEST_CALLS    ?= 100000
-stress: export LANGBOX_TEST_FAULTS   ?= 135
+stress: export LANGBOX_TEST_ROUNDS   ?= 15
 stress: deps
 	cd tests && CGO_ENABLED=0 go test $(PLAIN) -count=1 -timeout 0 -v -run '^TestStress'
 

@@ -59,23 +59,11 @@ func TestStressOfFaults(t *testing.T) {
 		c.grow(callers+tenants, fields{"network": "on"}) // whose scratch space is on a loop device
 		c.watch(fields{"workspace_quota_mb": 16})
 
-		c.rough = true
-		var over atomic.Bool
-		var running sync.WaitGroup
-		running.Go(func() { c.runUntil(over.Load) })
-		stop := func() {
-			over.Store(true)
-			running.Wait()
-		}
-		defer stop()
-		dealt := c.deal(stressSize(t, "FAULTS", 8))
-		stop()
-		t.Logf("%v in %d starts: %d calls answered, %d failed, %d misrouted or damaged", dealt, c.starts, c.made.Load(), c.failed.Load(), c.wrong.Load())
+		injected := c.injectFaults(stressSize(t, "ROUNDS", 1))
+		t.Logf("%d faults in %d starts: %d calls answered, %d failed, %d misrouted or damaged", injected, c.starts, c.made.Load(), c.failed.Load(), c.wrong.Load())
 		if t.Failed() {
 			return
 		}
-		last := c.callers[0]
-		expect.Eventually(t, "new sessions can be made", func() bool { return last.renew(last.sessions[0]) == nil })
 		c.expectAllWhole()
 		c.expectWholeSkillFolders()
 
@@ -86,7 +74,6 @@ func TestStressOfFaults(t *testing.T) {
 		output, err := d.quotaCommand("release", "--all")
 		expect.Equal(t, "the error of a release, after "+output, err, nil)
 		expect.NoError(t, c.witness.checkLedger())
-		c.endForgottenShims(dealt["kill containerd"])
 		d.expectNoTraceBut(before, c.containerd)
 	})
 }
@@ -135,40 +122,96 @@ func (c *chaos) expectWitness(after string) {
 	}
 }
 
-// deal goes through the faults in random order, again and again, and returns how often each has come.
-func (c *chaos) deal(count int) map[string]int {
-	type fault struct {
-		name string
-		do   func()
-	}
+// A fault is one kind of harm, and the errors that callers may get from it. Any other error fails the test.
+type fault struct {
+	name   string
+	inject func()
+	errors []*regexp.Regexp
+}
+
+func (f fault) mayCause(err error) bool {
+	return slices.ContainsFunc(f.errors, func(allowed *regexp.Regexp) bool { return allowed.MatchString(err.Error()) })
+}
+
+func (c *chaos) faults() []fault {
+	var (
+		disconnected = regexp.MustCompile(`connection (refused|reset|closed)|broken pipe|use of closed network connection|EOF$`)
+		stopping     = regexp.MustCompile(`the runtime is restarting|langbox received the signal terminated`)
+		messageLost  = regexp.MustCompile(errMessageLost.Error())
+		sessionLost  = regexp.MustCompile(errSessionLost.Error() + `|BoxSessionNotFoundError:`)
+		diskFull     = regexp.MustCompile(`(?i)no space left`)
+		backendDown  = regexp.MustCompile(`BoxBackendUnavailableError:`)
+	)
+	type patterns = []*regexp.Regexp
 	faults := []fault{
-		{"kill in a start", c.killWhileStarting}, {"kill in a stop", c.killWhileStopping},
-		{"kill", func() { c.restart(syscall.SIGKILL) }}, {"term", func() { c.restart(syscall.SIGTERM) }},
-		{"kill an agent", c.killAgent}, {"cut", func() { pick(c.random, c.lines).cut() }},
-		{"fill a disk", c.fillDisk}, {"stall", c.stall},
+		{"kill in a start", c.killWhileStarting, patterns{disconnected, messageLost, stopping}},
+		{"kill in a stop", c.killWhileStopping, patterns{disconnected, messageLost, stopping}},
+		{"kill", func() { c.restart(syscall.SIGKILL) }, patterns{disconnected, messageLost}},
+		{"term", func() { c.restart(syscall.SIGTERM) }, patterns{disconnected, messageLost, stopping}},
+		{"stall", c.stall, patterns{disconnected, messageLost, stopping}},
+		{"cut", func() { pick(c.random, c.lines).cut() }, patterns{disconnected}},
+		{"kill an agent", c.killAgent, patterns{sessionLost}},
+		{"fill a disk", c.fillDisk, patterns{disconnected, messageLost, sessionLost, diskFull}},
 	}
-	if c.containerd != nil { // where each takes three times as long
-		faults, count = slices.Insert(faults, 0, fault{"kill containerd", c.killContainerd}), count/3
+	if c.containerd != nil {
+		faults = append(faults, fault{"kill containerd", c.killContainerd, patterns{disconnected, messageLost, backendDown}})
 	}
-	faults = faults[:min(count, len(faults))]
-	dealt := map[string]int{}
-	for i := 0; i < count && !c.Failed(); i++ {
-		if i%len(faults) == 0 {
-			c.random.Shuffle(len(faults), func(a, b int) { faults[a], faults[b] = faults[b], faults[a] })
+	return faults
+}
+
+// injectFaults injects every fault once in each round, in random order, and returns their number.
+func (c *chaos) injectFaults(rounds int) (count int) {
+	faults := c.faults()
+	for range rounds {
+		for _, i := range c.random.Perm(len(faults)) {
+			if !c.Failed() {
+				c.runThrough(faults[i])
+				c.recoverFromFault()
+				count++
+			}
 		}
-		f := faults[i%len(faults)]
-		c.pause(100 * time.Millisecond)
-		f.do()
-		dealt[f.name]++
-		c.awaitProgress()
-		c.expectWitness(f.name)
 	}
 	for _, sign := range []string{"DATA RACE", "panic:", "fatal error:", "fault in a request"} {
 		if _, rest, found := strings.Cut(c.log(), sign); found {
 			c.Errorf("%s%.4000s", sign, rest)
 		}
 	}
-	return dealt
+	return count
+}
+
+// runThrough keeps the callers at work from before a fault until calls are answered again.
+func (c *chaos) runThrough(f fault) {
+	c.fault = f
+	var over atomic.Bool
+	var running sync.WaitGroup
+	running.Go(func() { c.runUntil(over.Load) })
+	defer running.Wait()
+	defer over.Store(true)
+	c.pause(100 * time.Millisecond)
+	f.inject()
+	c.awaitProgress()
+}
+
+// recoverFromFault brings every session to a known state, so that the next fault is not blamed for this one's damage.
+func (c *chaos) recoverFromFault() {
+	c.each(func(one *caller) {
+		for _, s := range one.sessions {
+			if !proc.Await(expect.Patience, func() bool {
+				check := one.exec
+				if s.unknown {
+					check = one.renew
+				}
+				err := check(s)
+				c.judge(err)
+				s.unknown = err != nil
+				return err == nil || c.Failed()
+			}) {
+				c.Errorf("session %s did not recover from %q", s.id, c.fault.name)
+			}
+		}
+	})
+	c.expectWitness(c.fault.name)
+	c.fault = fault{}
 }
 
 func (c *chaos) pause(most time.Duration) {
@@ -280,22 +323,6 @@ func (c *chaos) killContainerd() {
 	c.containerd.start(c)
 }
 
-// endForgottenShims ends up to so many shims. A crash can make containerd lose one that has no task, and its API cannot reach that.
-func (c *chaos) endForgottenShims(most int) {
-	if c.containerd == nil || len(c.containerd.list(c, "tasks")) > 0 {
-		return
-	}
-	var shims []string
-	proc.Await(time.Second, func() bool {
-		shims = processesWith("-address\x00" + c.containerd.socket)
-		return len(shims) == 0
-	})
-	c.Logf("containerd has forgotten %d shims", len(shims))
-	for _, pid := range shims[:min(most, len(shims))] {
-		shell(c, `kill -KILL "$1" || true`, pid)
-	}
-}
-
 // extra returns one more caller, on a line of its own, whose calls do not count as the crowd's progress.
 func (c *chaos) extra(name string) *caller {
 	return &caller{crowd: &crowd{daemon: c.daemon}, line: &line{daemon: c.daemon}, name: name, scope: c.callers[0].scope}
@@ -303,7 +330,7 @@ func (c *chaos) extra(name string) *caller {
 
 // churn makes and deletes a session, until what it returns is called.
 func (c *chaos) churn() (stop func()) {
-	one, s := c.extra("churn"), &tracked{id: "churn"}
+	one, s := c.extra("churn"), &tracked{id: "churn", unknown: true}
 	var over atomic.Bool
 	var work sync.WaitGroup
 	work.Go(func() {
@@ -415,4 +442,18 @@ func TestATaskThatHasLostItsRecordIsRemoved(t *testing.T) {
 	expect.Equal(t, "the status of a sweep", d.invoke(t, "", "sweep").code, 0)
 	expect.Equal(t, "whether the task is left", strings.Contains(fmt.Sprint(c.list(t, "tasks")), sandbox), false)
 	d.expectNothingLeft(sandbox)
+}
+
+func TestASweepKillsOnlyAShimWithNoTask(t *testing.T) {
+	d := startDaemon(t, setting{engine: "containerd"})
+	d.prints("echo kept >/tmp/mark", "")
+	shims := func() int { return len(processesWith("-address\x00" + d.socket)) }
+	before := shims()
+	// This is what containerd has done when it is killed just before it creates a task.
+	shell(t, `cd "$1"; echo {} >config.json; mkfifo log; exec 3<>log
+		TTRPC_ADDRESS=$2.ttrpc containerd-shim-runc-v2 -namespace langbox -address "$2" -id stray start`, scratch(t), d.socket)
+	expect.Equal(t, "the shims before the sweep", shims(), before+1)
+	expect.Equal(t, "the status of a sweep", d.invoke(t, "", "sweep").code, 0)
+	expect.Eventually(t, "the unused shim is gone", func() bool { return shims() == before })
+	d.prints("cat /tmp/mark", "kept")
 }

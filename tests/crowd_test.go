@@ -36,6 +36,11 @@ const (
 // errWrong marks an answer that is another call's, or that shows damage. No fault excuses it.
 var errWrong = errors.New("a wrong answer")
 
+var (
+	errSessionLost = errors.New("the session is gone, or has a new sandbox")
+	errMessageLost = errors.New("a relayed message got no answer")
+)
+
 func wrongUnless(right bool, got, want any) error {
 	if right {
 		return nil
@@ -97,7 +102,7 @@ func (l *line) cut() {
 // A crowd makes mixed calls for several tenants, whose sessions and skills have the same names, and checks every answer.
 type crowd struct {
 	*daemon
-	rough   bool // faults may fail a call, or cost a session
+	fault   fault // the one under way; changed only while no caller runs
 	lines   []*line
 	callers []*caller
 
@@ -121,6 +126,7 @@ type caller struct {
 type tracked struct {
 	id, sandbox string
 	more        fields
+	unknown     bool // a failed call may have deleted the session, or left a process in it
 }
 
 // A register holds what was last confirmed, or else what a call that failed had sent.
@@ -194,12 +200,12 @@ func (c *crowd) judge(err error) {
 	case errors.Is(err, errWrong):
 		c.wrong.Add(1)
 		c.Error(err)
-	case c.rough && !errors.Is(err, context.DeadlineExceeded):
+	case c.fault.mayCause(err):
 		c.failed.Add(1)
 		time.Sleep(20 * time.Millisecond) // or a daemon that is down would be met by a busy loop
 	default:
 		c.failed.Add(1)
-		c.Error(err)
+		c.Errorf("with %s: %v", cmp.Or(c.fault.name, "no fault"), err)
 	}
 }
 
@@ -223,7 +229,11 @@ func (c *crowd) runUntil(enough func() bool) {
 	}
 	c.each(func(one *caller) {
 		for !enough() && !c.Failed() {
-			c.judge(pick(one.random, urn)(one, pick(one.random, one.sessions)))
+			operation, s := pick(one.random, urn), pick(one.random, one.sessions)
+			if s.unknown {
+				operation = (*caller).renew
+			}
+			c.judge(operation(one, s))
 		}
 	})
 }
@@ -310,13 +320,21 @@ func (c *caller) open(s *tracked) error {
 }
 
 func (c *caller) renew(s *tracked) error {
-	return cmp.Or(c.call("box_delete_session", fields{"session_id": s.id}, nil), c.open(s))
+	err := c.call("box_delete_session", fields{"session_id": s.id}, nil)
+	if err == nil || s.unknown && strings.Contains(err.Error(), "BoxSessionNotFoundError:") {
+		err = c.open(s)
+	}
+	s.unknown = err != nil
+	return err
 }
 
 func (c *caller) exec(s *tracked) error {
 	nonce := c.nonce()
 	got, err := c.shell(s, "read mark </tmp/mark; echo "+nonce+"$mark")
-	return cmp.Or(err, wrongUnless(got == nonce+c.mark(s) || c.rough && got == nonce, got, nonce+c.mark(s)))
+	if err == nil && got == nonce {
+		return errSessionLost
+	}
+	return cmp.Or(err, wrongUnless(got == nonce+c.mark(s), got, nonce+c.mark(s)))
 }
 
 func (c *caller) appendToLedger(s *tracked) error {
@@ -343,13 +361,19 @@ func (c *caller) ping(*tracked) error { return c.call(wire.ActionPing, fields{},
 func (c *caller) getSession(s *tracked) error {
 	var got sessionState
 	err := c.call("box_get_session", fields{"session_id": s.id}, &got)
-	return cmp.Or(err, wrongUnless(got.ID == s.id && (c.rough || got.Sandbox == s.sandbox), got, *s))
+	if err == nil && got.ID == s.id && got.Sandbox != s.sandbox {
+		return errSessionLost
+	}
+	return cmp.Or(err, wrongUnless(got.ID == s.id, got, *s))
 }
 
 func (c *caller) listSessions(s *tracked) error {
 	var got struct{ Sessions []sessionState }
 	err := c.call("box_get_sessions", fields{}, &got)
-	return cmp.Or(err, wrongUnless(c.rough || slices.Contains(got.Sessions, sessionState{s.id, s.sandbox}), got, *s))
+	if err == nil && !slices.Contains(got.Sessions, sessionState{s.id, s.sandbox}) {
+		return errSessionLost
+	}
+	return err
 }
 
 func (c *caller) startProcess(s *tracked, id, script string) error {
@@ -366,11 +390,16 @@ func (c *caller) attach(ctx context.Context, s *tracked, id string) (*websocket.
 // echoes is a process that answers each line with a JSON string of its name and that line.
 func echoes(name string) string { return `while read line; do echo "\"` + name + `$line\""; done` }
 
-func (c *caller) echo(s *tracked, id, name string) error {
+func (c *caller) echo(s *tracked, id, name string) (err error) {
 	ctx, cancel := context.WithTimeout(c.Context(), expect.Patience)
 	defer cancel()
-	if c.rough { // a line that a killed daemon had in hand is lost, while the kept socket stays open
-		defer time.AfterFunc(time.Second, cancel).Stop()
+	if c.fault.mayCause(errMessageLost) { // the socket stays open, so only a timeout shows the loss
+		timeout := time.AfterFunc(time.Second, cancel)
+		defer func() {
+			if !timeout.Stop() && err != nil && !errors.Is(err, errWrong) {
+				err = errMessageLost
+			}
+		}()
 	}
 	conn, err := c.attach(ctx, s, id)
 	if err != nil {
@@ -388,10 +417,15 @@ func (c *caller) echo(s *tracked, id, name string) error {
 
 func (c *caller) useProcess(s *tracked) error {
 	name := c.nonce()
-	if err := c.startProcess(s, "p", echoes(name)); err != nil {
-		return err
+	err := c.startProcess(s, "p", echoes(name))
+	if err == nil {
+		err = c.echo(s, "p", name)
 	}
-	return errors.Join(c.echo(s, "p", name), c.call("box_stop_managed_process", fields{"session_id": s.id, "process_id": "p"}, nil))
+	if err == nil {
+		err = c.call("box_stop_managed_process", fields{"session_id": s.id, "process_id": "p"}, nil)
+	}
+	s.unknown = err != nil
+	return err
 }
 
 // essay is long enough to take several blocks of a disk.

@@ -45,6 +45,7 @@ type setting struct {
 	wrapper  []string // a command to run langbox under
 	dir      string   // to use again, instead of a new one
 	socket   string   // of containerd, instead of the shared one
+	release  string   // an older langbox to start the first daemon from
 }
 
 func (s setting) String() string {
@@ -104,7 +105,7 @@ func (s *setting) prepare(tb testing.TB) {
 
 // command returns langbox with the given arguments. Call prepare first.
 func (s *setting) command(args ...string) *exec.Cmd {
-	argv := append(append(s.wrapper[:len(s.wrapper):len(s.wrapper)], kit("langbox")), args...)
+	argv := append(append(s.wrapper[:len(s.wrapper):len(s.wrapper)], cmp.Or(s.release, kit("langbox"))), args...)
 	cmd := exec.Command(argv[0], argv[1:]...)
 	cmd.Dir = s.dir
 	cmd.Env = []string{
@@ -147,6 +148,7 @@ func launchDaemon(tb testing.TB, s setting, args ...string) *daemon {
 	tb.Helper()
 	s.prepare(tb)
 	d := &daemon{TB: tb, setting: s, process: s.command(append([]string{"serve", "--ws-control-port", "0"}, args...)...)}
+	d.release = ""
 	d.workspace = filepath.Join(s.dir, "box/default/tenants", scope.Namespace())
 	log, err := os.Create(s.dir + "/log")
 	expect.NoError(tb, err)

@@ -51,6 +51,22 @@ func TestTakeover(t *testing.T) {
 	})
 }
 
+// TestUpgrade repeats the takeover tests with an older langbox as the first daemon.
+func TestUpgrade(t *testing.T) {
+	release := os.Getenv("LANGBOX_TEST_RELEASE")
+	if release == "" {
+		t.Skip("LANGBOX_TEST_RELEASE does not name an older langbox: run `make test-release`")
+	}
+	settings := []setting{{engine: "builtin", release: release}, {engine: "containerd", release: release}}
+	forEach(t, settings, func(t *testing.T, s setting) {
+		t.Run("stop", func(t *testing.T) { expectTakeover(t, s, syscall.SIGTERM) })
+		t.Run("kill", func(t *testing.T) { expectTakeover(t, s, syscall.SIGKILL) })
+		t.Run("relay", func(t *testing.T) { expectRelayToStayOpen(t, s) })
+		t.Run("service", func(t *testing.T) { expectServiceTakeover(t, s) })
+	})
+	t.Run("network and quota", func(t *testing.T) { expectNetworkAndQuotaAfterTakeover(t, settings) })
+}
+
 func expectTakeover(t *testing.T, s setting, signal syscall.Signal) {
 	const inFlight = "sleep\x0031415926"
 	limits := fields{"memory_mb": 100}
@@ -134,8 +150,12 @@ func (d *daemon) expectNothingLeft(sandbox string) {
 }
 
 func TestATakenOverSessionHasItsNetworkAndQuota(t *testing.T) {
+	expectNetworkAndQuotaAfterTakeover(t, []setting{{engine: "builtin"}, {engine: "containerd"}})
+}
+
+func expectNetworkAndQuotaAfterTakeover(t *testing.T, settings []setting) {
 	n := newInternet(t)
-	forEach(t, []setting{{engine: "builtin"}, {engine: "containerd"}}, func(t *testing.T, s setting) {
+	forEach(t, settings, func(t *testing.T, s setting) {
 		s.operator = withImages
 		quota := fields{"workspace_quota_mb": 16}
 		d := n.startDaemon(t, s)
@@ -159,7 +179,11 @@ func TestATakenOverSessionHasItsNetworkAndQuota(t *testing.T) {
 }
 
 func TestLangBotsRelayStaysOpenAcrossRestarts(t *testing.T) {
-	d := startDaemon(t, setting{engine: "builtin"})
+	expectRelayToStayOpen(t, setting{engine: "builtin"})
+}
+
+func expectRelayToStayOpen(t *testing.T, s setting) {
+	d := startDaemon(t, s)
 	d.create()
 	d.startProcess("p", `n=0; while read request; do n=$((n+1)); touch began$n; `+awaits("go$n")+`echo '{"id":'$n',"result":"done"}'; done`)
 	d.startProcess("brief", awaits("go1"))
@@ -273,8 +297,12 @@ func TestADaemonThatCannotStartLeavesTheSessionsAlone(t *testing.T) {
 }
 
 func TestTheServiceTakesOverItsClients(t *testing.T) {
-	d, site := startService(t, setting{})
-	b := site.startBot(t, box.User{UID: stranger.UID, GID: stranger.GID, Groups: []int{memberGroup}}, "nsjail")
+	expectServiceTakeover(t, setting{engine: "builtin"})
+}
+
+func expectServiceTakeover(t *testing.T, s setting) {
+	d, site := startService(t, s)
+	b := site.startBot(t, box.User{UID: stranger.UID, GID: stranger.GID, Groups: []int{memberGroup}}, s.backend())
 	sandbox := b.create()
 	b.startProcess("p", "cat")
 	kept := b.relay()
