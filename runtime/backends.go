@@ -42,11 +42,6 @@ func (p *Principal) choose(ctx context.Context, family box.Family, account box.A
 	return p.backends.ChooseRemote(ctx, family, site)
 }
 
-// CheckTemplate reports whether an E2B account can start its template. The zero account stands for the config's.
-func (p *Principal) CheckTemplate(ctx context.Context, account box.Account) error {
-	return checkTemplate(ctx, p.choose(ctx, box.E2B, account))
-}
-
 func checkTemplate(ctx context.Context, choice Choice) error {
 	if remote, ok := choice.Backend.(box.Remote); ok {
 		return remote.CheckTemplate(ctx)

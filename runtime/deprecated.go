@@ -3,6 +3,7 @@ package runtime
 import (
 	"context"
 
+	"langbox/box"
 	"langbox/internal/config"
 )
 
@@ -60,4 +61,11 @@ func (r *Runtime) Bequests() []*SavedClient { return r.SavedClients() }
 // Deprecated: Use [SavedClient.Restore].
 func (c *SavedClient) Claim(ctx context.Context, identity Identity, sections config.Sections) *Principal {
 	return c.Restore(ctx, identity, sections)
+}
+
+// CheckTemplate reports whether an E2B account can start its template. The zero account stands for the config's.
+//
+// Deprecated: Use [Principal.BackendStatuses] with CheckTemplate set.
+func (p *Principal) CheckTemplate(ctx context.Context, account box.Account) error {
+	return checkTemplate(ctx, p.choose(ctx, box.E2B, account))
 }

@@ -41,7 +41,8 @@ func TestEachAccountHasOneBackend(t *testing.T) {
 		}
 	}
 	expect.Equal(t, "the idle account is still remembered", choose("idle").Backend == idle, false)
-	expect.Mentions(t, p.CheckTemplate(t.Context(), box.Account{APIKey: "k", APIURL: "invalid", Template: "t"}), "no template t")
+	statuses := p.BackendStatuses(t.Context(), BackendQuery{Account: box.Account{APIKey: "k", APIURL: "invalid", Template: "t"}, CheckTemplate: true})
+	expect.Mentions(t, statuses[1].Err, "no template t")
 
 	r.Operator.RequireLimits = true
 	expect.Mentions(t, choose("busy").Err, "require_limits")

@@ -15,27 +15,84 @@ func goList(t *testing.T, args ...string) []string {
 	return strings.Split(shell(t, `cd ..; "$LANGBOX_TEST_GO" list "$@"`, args...), "\n")
 }
 
-func TestImportsPointOneWay(t *testing.T) {
-	backends := []string{"langbox/jail", "langbox/hostexec", "langbox/oci", "langbox/cgroups", "langbox/systemd", "langbox/oci/local", "langbox/remote"}
-	above := []string{"langbox/runtime", "langbox/rpc", "langbox/cmd"}
-	forbidden := map[string][]string{
-		"./box":               {"langbox/"},
-		"./runtime/...":       append(backends, "langbox/rpc", "langbox/cmd"),
-		"./rpc/...":           append(backends, "langbox/cmd"),
-		"./oci":               append(above, "github.com/containerd/"),
-		"./oci/containerd":    above,
-		"./jail":              above,
-		"./remote":            append(above, "langbox/oci", "langbox/cgroups", "langbox/oci/local", "langbox/internal/config", "langbox/remote/e2btest", "github.com/"),
-		"./hostexec":          above,
-		"./cmd/langbox-agent": append(above, "github.com/containerd/", "google.golang.org/", "net/http", "langbox/oci"),
+// rows lists every package, from the top down. A package imports only from later rows.
+// A name that ends in /... also stands for the packages below it, which may import each other.
+var rows = [][]string{
+	{"tests/..."},
+	{"cmd/langbox/...", "cmd/langbox-agent"},
+	{"service"},
+	{"rpc/..."},
+	{"runtime/...", "jail", "oci/containerd", "hostexec", "remote/..."},
+	{"oci/local"},
+	{"oci"},
+	{"systemd"},
+	{"cgroups", "quota", "box/boxtest"},
+	{"internal/..."},
+	{"box"},
+}
+
+// runtimeRows is the same for the inside of runtime.
+var runtimeRows = [][]string{
+	{"runtime"},
+	{"runtime/internal/readiness"},
+	{"runtime/internal/session"},
+	{"runtime/internal/store"},
+	{"runtime/internal/provision", "runtime/internal/backends", "runtime/internal/capacity"},
+	{"runtime/internal/policy", "runtime/internal/audit"},
+	{"runtime/admission", "runtime/artifacts", "runtime/managed", "runtime/skills", "runtime/transfer"},
+}
+
+// findRow returns the row of a package and the name that stands for it there. The row is -1 if there is none.
+func findRow(rows [][]string, pkg string) (int, string) {
+	for row, names := range rows {
+		for _, name := range names {
+			if tree, ok := strings.CutSuffix(name, "/..."); pkg == tree || ok && strings.HasPrefix(pkg, tree+"/") {
+				return row, name
+			}
+		}
 	}
-	for pattern, prefixes := range forbidden {
+	return -1, ""
+}
+
+func TestEveryPackageImportsOnlyFromLowerRows(t *testing.T) {
+	for pattern, rows := range map[string][][]string{"./...": rows, "./runtime/...": runtimeRows} {
+		for _, line := range goList(t, "-f", `{{.ImportPath}} {{join .Imports " "}}`, pattern) {
+			words := strings.Fields(line)
+			pkg := strings.TrimPrefix(words[0], "langbox/")
+			row, name := findRow(rows, pkg)
+			if row < 0 {
+				t.Errorf("%s is in no row", pkg)
+			}
+			for _, imported := range words[1:] {
+				imported, ours := strings.CutPrefix(imported, "langbox/")
+				if other, otherName := findRow(rows, imported); ours && other >= 0 && other <= row && otherName != name {
+					t.Errorf("%s imports %s, which is not in a lower row", pkg, imported)
+				}
+			}
+		}
+	}
+}
+
+func TestHeavyDependenciesStayWhereTheyBelong(t *testing.T) {
+	backends := []string{"langbox/jail", "langbox/hostexec", "langbox/oci", "langbox/cgroups", "langbox/quota", "langbox/systemd", "langbox/remote"}
+	for pattern, prefixes := range map[string][]string{
+		"./runtime/...":       backends,
+		"./rpc/...":           backends,
+		"./oci":               {"github.com/containerd/containerd"},
+		"./remote":            {"langbox/oci", "langbox/cgroups", "langbox/internal/config", "langbox/remote/e2btest", "github.com/"},
+		"./cmd/langbox-agent": {"langbox/runtime", "langbox/rpc", "langbox/oci", "github.com/containerd/", "google.golang.org/", "net/http"},
+	} {
 		for _, dependency := range goList(t, "-f", `{{join .Deps "\n"}}`, pattern) {
 			if slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(dependency, prefix) }) {
 				t.Errorf("%s depends on %s", pattern, dependency)
 			}
 		}
 	}
+}
+
+func TestTheRuntimeNamesNoBackend(t *testing.T) {
+	found := shell(t, `cd ..; grep -rnE --include='*.go' --exclude='*_test.go' --exclude=deprecated.go 'box\.(Docker|Nsjail|Host|E2B|Local)\b' runtime || [ $? = 1 ]`)
+	expect.Equal(t, "the lines that name a family", found, "")
 }
 
 func TestEveryDirectDependencyHasItsReasonInTheManual(t *testing.T) {
