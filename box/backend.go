@@ -60,7 +60,7 @@ func CurrentUser() User { return User{UID: os.Geteuid(), GID: os.Getegid()} }
 type Plan struct {
 	ID           string // unique on the machine; letters and digits only
 	Label        string // for people; any text
-	Dir          string // an empty folder for the backend's use, removed after Close
+	Dir          string // an empty directory for the backend's use, removed after Close
 	Owner        User   // who the sandbox acts as on the host
 	Image        string
 	Network      Network
@@ -68,7 +68,7 @@ type Plan struct {
 	ReadOnlyRoot bool
 	Scratch      Scratch
 
-	// Patience is how long the sandbox waits for another daemon once this one has gone.
+	// Patience is the takeover timeout: how long the sandbox waits for another daemon once this one has gone.
 	Patience time.Duration
 
 	// Hidden lists the client's own directories on the host, resolved. A sandbox that
@@ -80,7 +80,7 @@ type Plan struct {
 	Binds []Bind
 }
 
-// ScratchDir is the folder in which a backend keeps what the sandbox may write, unless that is in memory.
+// ScratchDir is the directory in which a backend keeps what the sandbox may write, unless that is in memory.
 func (p *Plan) ScratchDir() string { return cmp.Or(p.Scratch.Dir, p.Dir) }
 
 // A Bind is a mount whose source has been checked and pinned.
@@ -105,7 +105,7 @@ type Sandbox interface {
 	Dead() bool
 
 	// Close kills everything in the sandbox and returns once it is gone.
-	// No Release of one of its processes may be under way.
+	// No call of Release on one of its processes may be in progress.
 	Close(ctx context.Context) error
 }
 
@@ -125,8 +125,8 @@ func Died(sandbox Sandbox) <-chan struct{} {
 
 // A Detacher is a [Sandbox] that can outlive its daemon.
 type Detacher interface {
-	// Detach lets go of the sandbox, which ends unless another daemon connects within patience.
-	Detach(patience time.Duration) error
+	// Detach disconnects from the sandbox, which ends unless another daemon connects within timeout.
+	Detach(timeout time.Duration) error
 }
 
 // A Command is a script for a login shell: `sh -lc Script Args...`.
@@ -134,7 +134,7 @@ type Command struct {
 	Script string            // of any length
 	Args   []string          // $0, $1 and so on
 	Dir    string            // made if missing
-	Env    map[string]string // laid over the sandbox's own
+	Env    map[string]string // overrides the sandbox's own variables
 	Stdin  bool              // if false, standard input is empty
 	Budget *Limits           // if set, limits of its own instead of a share of the session's
 }
@@ -164,7 +164,7 @@ type Process interface {
 	// It returns once the tree is gone.
 	Stop(grace time.Duration) error
 
-	// Release must be called last, after Done, with no read under way.
+	// Release must be called last, after Done, with no read in progress.
 	// Background children live on, and their output is discarded.
 	Release()
 }
@@ -186,9 +186,9 @@ type Exit struct {
 	Refused []string // what the network policy refused in the sandbox meanwhile
 }
 
-// Usage is what a command's tree used. A zero field means that the kernel does not tell.
+// Usage is what a command's tree used. A zero field means that the kernel does not report it.
 type Usage struct {
 	PeakMemory int64 // bytes
 	CPUTime    time.Duration
-	LimitHit   Resource // the gravest, if several were
+	LimitHit   Resource // the most serious, if several were hit
 }

@@ -8,7 +8,7 @@ type Meter interface {
 	Load() Load
 }
 
-// A Load is a reading of a process tree. A zero field means that the kernel does not tell.
+// A Load is a reading of a process tree. A zero field means that the kernel does not report it.
 type Load struct {
 	Memory  int64 // bytes, with the page cache that the tree is charged for
 	PIDs    int   // processes and threads

@@ -22,7 +22,7 @@ type Remote interface {
 // A Syncer is a [Sandbox] that holds copies of its mounts. The host's changes
 // arrive before a command starts, and the sandbox's before Wait returns.
 type Syncer interface {
-	// Sync brings both sides in step now, with what is still running.
+	// Sync copies the changes of both sides now, while commands may still be running.
 	Sync(ctx context.Context) error
 }
 

@@ -9,7 +9,7 @@ import (
 type Resumer interface {
 	// Resume takes over a sandbox that an earlier daemon made from plan, which has no Binds.
 	// It returns those of the managed processes, given with their budgets by their [Handle],
-	// that were not released. It ends the others, and the commands that were under way.
+	// that were not released. It ends the other processes, and the commands that were running.
 	// On failure, what is left of the sandbox is removed as that of a crash would be.
 	Resume(ctx context.Context, plan *Plan, managed map[string]Limits) (Sandbox, map[string]Process, error)
 }

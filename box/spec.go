@@ -114,10 +114,10 @@ type Spec struct {
 	Artifacts   []Artifact
 	MaxSessions int    // if above 0, the most that the workspace may have with this one
 	Generation  string // if set, the session must exist, and be that one
-	FixedMounts bool   // other extra mounts are a conflict, and no reason to make it anew
+	FixedMounts bool   // other extra mounts are a conflict, and no reason to recreate the session
 }
 
-// HasHostWorkspace reports whether the workspace is a folder of the host.
+// HasHostWorkspace reports whether the workspace is a directory of the host.
 func (s *Spec) HasHostWorkspace() bool {
 	return s.Workspace.HostPath != "" && s.Workspace.Mode != Unmounted
 }

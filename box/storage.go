@@ -13,40 +13,40 @@ const (
 	ByMemory  Bound = "memory"        // a tmpfs
 )
 
-// KeepQuota is the limit that leaves a folder's quota as it is.
+// KeepQuota is the limit that leaves a directory's quota as it is.
 const KeepQuota = -1
 
-// Quotas has the kernel limit what folders hold. Its methods are safe for concurrent use.
+// Quotas has the kernel limit what directories hold. Its methods are safe for concurrent use.
 type Quotas interface {
-	// Method returns what would bound a folder in dir, or why nothing can and the fix.
+	// Method returns what would bound a directory in dir, or why nothing can and the fix.
 	Method(dir string) (Bound, error)
 
-	// Hold marks a pinned folder as in use, and limits it to limitMB where it can; 0 lifts
+	// Hold marks a pinned directory as in use, and limits it to limitMB where it can; 0 lifts
 	// the limit. All its holders share the lowest of their limits. It may become a mount
-	// point meanwhile, so open it anew: dir may be closed. After an error it must not be used.
+	// point meanwhile, so open it again: dir may be closed. After an error it must not be used.
 	Hold(dir *os.File, owner User, limitMB int) (*Quota, error)
 
-	// MakeFolder makes a bounded folder in that of a sandbox, or says why it cannot.
-	// Without patient, it does not take the milliseconds that an image costs.
-	MakeFolder(sandboxDir, name string, limitMB int, patient bool) (path string, bound Bound, err error)
+	// MakeFolder makes a bounded directory in the directory of a sandbox, or says why it cannot.
+	// An image costs milliseconds, so it makes one only with allowImage.
+	MakeFolder(sandboxDir, name string, limitMB int, allowImage bool) (path string, bound Bound, err error)
 
-	// FolderMethod is Method for the folders of a patient MakeFolder.
+	// FolderMethod is Method for the directories that MakeFolder makes with allowImage.
 	FolderMethod() (Bound, error)
 
-	// Reclaim undoes MakeFolder, so that the sandbox's folder can be removed.
+	// Reclaim undoes MakeFolder, so that the sandbox's directory can be removed.
 	Reclaim(sandboxDir string) error
 }
 
-// A Quota is one hold on a folder.
+// A Quota is one hold on a directory.
 type Quota struct {
 	Bound   Bound
 	Missing error // why the limit that was asked for is not in force
 	Release func()
 }
 
-// Scratch is the room behind a sandbox's /tmp, HOME and, in a jail, writable root.
+// Scratch is the storage behind a sandbox's /tmp, HOME and, in a jail, writable root.
 type Scratch struct {
 	Bound Bound
-	Dir   string // if a quota or an image bounds it; else that is the plan's own folder
+	Dir   string // if a quota or an image bounds it; else that is the plan's own directory
 	MB    int    // unless Unbounded
 }

@@ -24,7 +24,7 @@ const (
 	concurrentAnalyses = 4
 )
 
-// A Place is somewhere that a workspace's data takes room.
+// A Place is a directory in which a workspace's data uses storage.
 type Place struct {
 	Key, Path string
 	Parent    string // the key of the place that it lies in, if any
@@ -36,7 +36,7 @@ func (p *Place) add(u transfer.Usage) {
 	p.Exists, p.Bytes, p.Files, p.Errors = p.Exists || u.Exists, p.Bytes+u.Bytes, p.Files+u.Files, p.Errors+u.Errors
 }
 
-// AnalyseStorage measures the workspace's folders on the host, and those inside its sessions.
+// AnalyseStorage measures the workspace's directories on the host, and those inside its sessions.
 func (w *Workspace) AnalyseStorage(ctx context.Context) []*Place {
 	ctx, cancel := context.WithTimeout(ctx, analysisTimeout)
 	defer cancel()
@@ -63,7 +63,7 @@ func (w *Workspace) measureHost(ctx context.Context, key, dir, name string) *Pla
 		return place
 	}
 	defer root.Close()
-	_ = hostfs.As(host.User, func() error { // it has just worked
+	_ = hostfs.As(host.User, func() error { // OpenRoot has just acted as this user
 		place.Usage = transfer.Measure(ctx, root, name, analysisEntries)
 		return nil
 	})
@@ -92,7 +92,7 @@ func (w *Workspace) analyseSessions(ctx context.Context) (places []*Place) {
 		group.Go(func() error {
 			lease, err := w.acquireExisting(SessionRef{ID: info.ID})
 			if err != nil {
-				return nil //nolint:nilerr // it has ended, and takes no room
+				return nil //nolint:nilerr // the session has ended, and uses no storage
 			}
 			defer lease.Release(false)
 			found := analyse(ctx, lease)
@@ -113,7 +113,7 @@ func (w *Workspace) analyseSessions(ctx context.Context) (places []*Place) {
 
 type sessionUsage struct{ workspace, projects, cache, temp transfer.Usage }
 
-// measureScript prints "exists kilobytes files" for two folders that only the sandbox may be able to see.
+// measureScript prints "exists kilobytes files" for two directories that only the sandbox may be able to see.
 const measureScript = `for d in "$HOME/.cache" "${TMPDIR:-/tmp}"; do
 	if [ -d "$d" ] && [ ! -h "$d" ]; then set -- $(du -skx "$d"); echo true "$1" $(find "$d" -xdev ! -type d | wc -l); else echo false 0 0; fi
 done`

@@ -79,7 +79,7 @@ func newFixture(t *testing.T, adjust ...func(*Runtime)) *fixture {
 	t.Cleanup(func() {
 		p.Close()
 		left, _ := os.ReadDir(state.Dir)
-		expect.Equal(t, "the sandboxes' folders left", len(left), 0)
+		expect.Equal(t, "the sandboxes' directories left", len(left), 0)
 		expect.Equal(t, "the counts in the end", p.Counts(), Counts{})
 		expect.NoError(t, r.Close(context.Background()))
 	})

@@ -17,7 +17,7 @@ import (
 	"langbox/runtime/skills"
 )
 
-// An observer is a backend that takes a second to start a sandbox, and notes in whose folder each command ran.
+// An observer is a backend that takes a second to start a sandbox, and notes in whose directory each command ran.
 type observer struct {
 	box.Backend
 	ran []string

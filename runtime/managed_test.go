@@ -42,8 +42,8 @@ func TestATenantMountsNothingOfAnothers(t *testing.T) {
 		}
 	}
 
-	// The tenant can change its own folder between a check and an open.
-	err := mount("default/" + own + "/folder")
+	// The tenant can change its own directory between a check and an open.
+	err := mount("default/" + own + "/directory")
 	f.expectClass("a mount from inside the workspace", err, no)
 	err = mount("default/" + own + "/out")
 	f.expectClass("a link that leads to an allowed directory", err, no)

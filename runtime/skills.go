@@ -35,7 +35,7 @@ func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *s
 	return use(ctx, store)
 }
 
-// skillRoot returns the folder of a skill's package.
+// skillRoot returns the directory of a skill's package.
 func (w *Workspace) skillRoot(ctx context.Context, name string) (packageRoot string, err error) {
 	err = w.WithSkills(ctx, func(ctx context.Context, store *skills.Store) error {
 		skill, err := store.Get(ctx, name)

@@ -106,7 +106,7 @@ func walk(start int, name string, open func(dir int, element string, last bool) 
 
 var errSpecial = errors.New("it is, or passes through, a link or special file")
 
-// step opens a folder or a regular file in dir, with no link followed.
+// step opens a directory or a regular file in dir, with no link followed.
 func step(dir int, element string, create bool) (int, error) {
 	const flags = pinFlags | unix.O_NOFOLLOW | unix.O_CLOEXEC
 	fd, err := unix.Openat(dir, element, flags, 0)
@@ -130,7 +130,7 @@ func step(dir int, element string, create bool) (int, error) {
 	return fd, nil
 }
 
-// Enterable is the part of a folder's mode that lets its owner in.
+// Enterable is the part of a directory's mode that lets its owner in.
 const Enterable = 0o500
 
 // stepInto opens or makes a directory that sandboxed code can change, and restores its owner's permissions.
@@ -155,7 +155,7 @@ func (h *Host) stepInto(dir int, element string) (int, error) {
 	return fd, nil
 }
 
-// MakeMountPoint makes name, a folder or an empty file, below a pinned folder.
+// MakeMountPoint makes name, a directory or an empty file, below a pinned directory.
 // What sandboxed code has put in its way is renamed: it must neither redirect
 // the mount nor be able to keep every later session from starting.
 func (h *Host) MakeMountPoint(parent *os.File, name string, isDir bool) error {

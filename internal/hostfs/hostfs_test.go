@@ -43,7 +43,7 @@ func TestLinksAreJudgedByWhereTheyLead(t *testing.T) {
 		expect.Equal(t, "the class of opening "+name, box.ClassOf(err), box.ErrInvalid)
 	}
 	made, _ := filepath.Glob(dir + "/state/*")
-	expect.Equal(t, "what was made in the protected folder", made, nil)
+	expect.Equal(t, "what was made in the protected directory", made, nil)
 
 	file, err := host.Open(dir+"/fine/a/b", true)
 	expect.NoError(t, err)
@@ -72,7 +72,7 @@ func TestASwappedLinkNeverWins(t *testing.T) {
 	for range 2000 {
 		if file, err := host.Open(dir+"/source", false); err == nil {
 			if opened, _ := file.Stat(); os.SameFile(opened, forbidden) {
-				t.Error("the protected folder was opened")
+				t.Error("the protected directory was opened")
 			}
 			_ = file.Close()
 		}
@@ -96,7 +96,7 @@ func TestWhatIsInAMountPointsWayIsRenamed(t *testing.T) {
 		expect.NoError(t, host.MakeMountPoint(workspace, name+"/skill", true))
 		info, err := os.Lstat(dir + "/" + name)
 		expect.NoError(t, err)
-		expect.Equal(t, name+" is a folder to enter", info.IsDir() && info.Mode()&Enterable == Enterable, true)
+		expect.Equal(t, name+" is a directory to enter", info.IsDir() && info.Mode()&Enterable == Enterable, true)
 	}
 	strays, _ := filepath.Glob(outside + "/*")
 	expect.Equal(t, "what was made outside", strays, nil)

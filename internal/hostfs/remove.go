@@ -17,9 +17,9 @@ const maxDepth = 32
 
 var errMounted = fmt.Errorf("something is mounted on or in it: %w", unix.EBUSY)
 
-// Remove removes name from the folder parent, or from the working directory if
+// Remove removes name from the directory parent, or from the working directory if
 // that is nil, with all that is below it. It follows no link, enters no mount, and copes with
-// folders of mode 0 and with any depth. Code that keeps adding to the tree can
+// directories of mode 0 and with any depth. Code that keeps adding to the tree can
 // keep it going until ctx ends.
 func Remove(ctx context.Context, parent *os.File, name string) error {
 	at := unix.AT_FDCWD
@@ -78,7 +78,7 @@ func removeEntry(ctx context.Context, top *os.File, parent int, name string, dep
 
 func empty(ctx context.Context, top, dir *os.File, depth int) error {
 	for ctx.Err() == nil {
-		// Read from the start each time: removal reorders a folder, and adds to the top.
+		// Read from the start each time: removal reorders a directory, and adds to the top.
 		if _, err := dir.Seek(0, io.SeekStart); err != nil {
 			return err
 		}

@@ -18,7 +18,7 @@ const pinFlags = unix.O_PATH
 // chmod goes by /proc, as fchmod refuses an O_PATH descriptor.
 func chmod(fd int, mode uint32) error { return unix.Chmod(fmt.Sprint("/proc/self/fd/", fd), mode) }
 
-// ChmodDir changes the mode of a folder in parent, and never that of a link's target.
+// ChmodDir changes the mode of a directory in parent, and never that of a link's target.
 func ChmodDir(parent int, name string, mode uint32) error {
 	fd, err := unix.Openat(parent, name, pinFlags|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {

@@ -11,7 +11,7 @@ import (
 
 var errSwapped = errors.New("it was replaced while being opened")
 
-// OpenRoot is [Host.Open] for a folder to work in. Use the root inside [As].
+// OpenRoot is [Host.Open] for a directory to work in. Use the root inside [As].
 func (h *Host) OpenRoot(name string, create bool) (root *os.Root, resolved string, err error) {
 	pinned, err := h.Open(name, create)
 	if err != nil {
@@ -31,7 +31,7 @@ func (h *Host) OpenRoot(name string, create bool) (root *os.Root, resolved strin
 	return root, pinned.Name(), nil
 }
 
-// Descend opens a folder below root, which name gives as a clean path.
+// Descend opens a directory below root, which name gives as a clean path.
 // Unlike [os.Root.OpenRoot], it follows no link at all.
 func Descend(root *os.Root, name string) (*os.Root, error) {
 	first, rest, deeper := strings.Cut(name, "/")
@@ -73,7 +73,7 @@ func OpenRegular(root *os.Root, name string) (*os.File, error) {
 	return file, nil
 }
 
-// OpenDir opens a folder below root for listing, and never waits on a FIFO.
+// OpenDir opens a directory below root for listing, and never waits on a FIFO.
 func OpenDir(root *os.Root, name string) (*os.File, error) {
 	return root.OpenFile(name, os.O_RDONLY|unix.O_DIRECTORY, 0)
 }
