@@ -20,7 +20,7 @@ import (
 	"langbox/internal/expect"
 )
 
-// beside alternates own and floor, so that a noisy machine slows both alike, and reports their medians.
+// beside runs own and floor in turn, so that a noisy machine slows both equally, and reports their medians.
 func beside(b *testing.B, own, floor func()) {
 	var owns, floors []time.Duration
 	timed := func(f func()) time.Duration {

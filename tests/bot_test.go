@@ -29,7 +29,7 @@ import (
 
 const relayAddress = "127.0.0.1:5410"
 
-// A site is a langbox, and the way to its service.
+// A site is a program, and the variables that lead it to the service.
 type site struct {
 	binary string
 	env    []string
@@ -46,7 +46,7 @@ func (s site) command(user box.User, args ...string) *exec.Cmd {
 	return cmd
 }
 
-// says returns all that a command prints, and then its error.
+// says returns a command's output, followed by its error.
 func (s site) says(user box.User, args ...string) string {
 	output, err := s.command(user, args...).CombinedOutput()
 	if err != nil {
@@ -63,8 +63,8 @@ func (s site) ps(tb testing.TB, user box.User) (sessions []service.Session) {
 	return sessions
 }
 
-// A bot does as LangBot does in stdio mode: it has a folder, and starts `langbox stdio` there with a new token.
-// Its daemon's process is that bridge.
+// A bot does as LangBot does in stdio mode: it has a directory, and starts `langbox stdio` there with a new token.
+// The process of the embedded daemon is that bridge.
 type bot struct {
 	*daemon
 	site  site
@@ -164,7 +164,7 @@ func (b *bot) expectToActAsItsUser() {
 	visit := fields{"session_id": "visit", "host_path": roots}
 	b.prints("! touch new 2>/dev/null && ! cat closed/open/secret 2>/dev/null", "", visit)
 	b.must("box_delete_session", visit, nil)
-	expect.Equal(b, "something was made in root's folder", exists(roots+"/new"), false)
+	expect.Equal(b, "something was made in root's directory", exists(roots+"/new"), false)
 }
 
 func relayPortIsFree() bool {

@@ -31,41 +31,41 @@ import (
 	"langbox/rpc/wire"
 )
 
-// A chaos does harm to a daemon while a crowd uses it. Its seed fixes the faults and their pauses, but not what they interrupt.
+// A chaos injects faults into a daemon under a workload. The seed fixes the faults and their pauses, but not the calls that they interrupt.
 type chaos struct {
-	*crowd
+	*workload
 	random     *rand.Rand
 	containerd *containerdServer // nil for a jail
 	exited     chan struct{}     // of the latest daemon
 	startup    time.Duration     // how long the latest whole start took
 	starts     int
 
-	witness *caller // has a session and a process that no fault may cost
-	watched tracked
+	canary        *caller // has a session and a process that must survive every fault
+	canarySession trackedSession
 }
 
-const chaosPort = "54101" // an heir is known by its port
+const chaosPort = "54101" // a daemon takes over only from one with the same port
 
 func TestStressOfFaults(t *testing.T) {
 	forEach(t, []setting{{engine: "builtin"}, {engine: "containerd"}}, func(t *testing.T, s setting) {
 		seed := stressSeed(t)
 		c := &chaos{random: rand.New(rand.NewPCG(seed, callers))}
-		d := c.furnish(t, s)
-		before := d.traces(c.containerd)
-		c.crowd = &crowd{daemon: d}
+		d := c.setUp(t, s)
+		before := d.hostResources(c.containerd)
+		c.workload = &workload{daemon: d}
 		c.start()
-		c.crowd = newCrowd(d, seed)
+		c.workload = newWorkload(d, seed)
 		idle := c.warmUp()
 		c.grow(callers+tenants, fields{"network": "on"}) // whose scratch space is on a loop device
-		c.watch(fields{"workspace_quota_mb": 16})
+		c.startCanary(fields{"workspace_quota_mb": 16})
 
 		injected := c.injectFaults(stressSize(t, "ROUNDS", 1))
 		t.Logf("%d faults in %d starts: %d calls answered, %d failed, %d misrouted or damaged", injected, c.starts, c.made.Load(), c.failed.Load(), c.wrong.Load())
 		if t.Failed() {
 			return
 		}
-		c.expectAllWhole()
-		c.expectWholeSkillFolders()
+		c.expectAllIntact()
+		c.expectIntactSkills()
 
 		expect.NoError(t, c.callers[0].call("box_shutdown", fields{}, nil))
 		d.expectToShrinkTo(idle)
@@ -73,13 +73,13 @@ func TestStressOfFaults(t *testing.T) {
 		expect.Equal(t, "the exit status", d.process.ProcessState.ExitCode(), 0)
 		output, err := d.quotaCommand("release", "--all")
 		expect.Equal(t, "the error of a release, after "+output, err, nil)
-		expect.NoError(t, c.witness.checkLedger())
-		d.expectNoTraceBut(before, c.containerd)
+		expect.NoError(t, c.canary.checkFile())
+		d.expectNoLeaks(before, c.containerd)
 	})
 }
 
-// furnish puts the state folder and the workspaces on small disks in memory.
-func (c *chaos) furnish(t *testing.T, s setting) *daemon {
+// setUp puts the state directory and the workspaces on small tmpfs mounts.
+func (c *chaos) setUp(t *testing.T, s setting) *daemon {
 	if s.engine == "containerd" {
 		c.containerd = newContainerd(t)
 		t.Cleanup(c.containerd.destroy)
@@ -89,7 +89,8 @@ func (c *chaos) furnish(t *testing.T, s setting) *daemon {
 	s.operator = "storage: {images: true, scratch_mb: 16}"
 	s.prepare(t)
 	for _, disk := range []string{s.dir + "/state", s.dir + "/box"} {
-		expect.NoError(t, cmp.Or(os.MkdirAll(disk, 0o755), unix.Mount("tmpfs", disk, "tmpfs", 0, "size=64m,mode=755")))
+		expect.NoError(t, os.MkdirAll(disk, 0o755))
+		expect.NoError(t, unix.Mount("tmpfs", disk, "tmpfs", 0, "size=64m,mode=755"))
 		t.Cleanup(func() { expect.NoError(t, unix.Unmount(disk, unix.MNT_DETACH)) })
 	}
 	d := &daemon{TB: t, setting: s, address: "127.0.0.1:" + chaosPort}
@@ -98,31 +99,33 @@ func (c *chaos) furnish(t *testing.T, s setting) *daemon {
 			c.end(syscall.SIGKILL)
 			d.invoke(t, "", "sweep")
 			_, _ = d.quotaCommand("release", "--all") // the test has failed already
-			complaints := regexp.MustCompile(`(?m)^.*level=INFO.*\n`).ReplaceAllString(d.log(), "")
-			t.Logf("the end of the daemons' complaints:\n%s", complaints[max(0, len(complaints)-8000):])
+			warnings := regexp.MustCompile(`(?m)^.*level=INFO.*\n`).ReplaceAllString(d.log(), "")
+			t.Logf("the end of the daemons' warnings:\n%s", warnings[max(0, len(warnings)-8000):])
 		}
 	})
 	return d
 }
 
-// watch gives the witness its session, in a workspace that lives in an image.
-func (c *chaos) watch(spec fields) {
-	c.witness = &caller{crowd: &crowd{daemon: c.daemon}, line: &line{daemon: c.daemon}, name: "witness", scope: scope}
-	c.watched = tracked{id: "s", more: spec}
-	w, s := c.witness, &c.watched
-	expect.NoError(c, cmp.Or(w.open(s), w.appendToLedger(s), w.startProcess(s, "p", echoes("witness"))))
-	w.line.cut()
+// startCanary opens the canary's session, and starts its process.
+func (c *chaos) startCanary(spec fields) {
+	c.canary = &caller{workload: &workload{daemon: c.daemon}, conn: &connection{daemon: c.daemon}, name: "canary", scope: scope}
+	c.canarySession = trackedSession{id: "s", more: spec}
+	w, s := c.canary, &c.canarySession
+	expect.NoError(c, w.open(s))
+	expect.NoError(c, w.appendToFile(s))
+	expect.NoError(c, w.startProcess(s, "p", echoes("canary")))
+	w.conn.cut()
 }
 
-func (c *chaos) expectWitness(after string) {
-	w, s := c.witness, &c.watched
-	defer w.line.cut()
-	if err := cmp.Or(w.getSession(s), w.exec(s), w.echo(s, "p", "witness"), w.checkLedger()); err != nil {
-		c.Errorf("the session that was left alone, after %q: %v", after, err)
+func (c *chaos) expectCanary(after string) {
+	w, s := c.canary, &c.canarySession
+	defer w.conn.cut()
+	if err := cmp.Or(w.getSession(s), w.exec(s), w.echo(s, "p", "canary"), w.checkFile()); err != nil {
+		c.Errorf("the canary's session, after %q: %v", after, err)
 	}
 }
 
-// A fault is one kind of harm, and the errors that callers may get from it. Any other error fails the test.
+// A fault is one kind of failure, and the errors that callers may get from it. Any other error fails the test.
 type fault struct {
 	name   string
 	inject func()
@@ -149,7 +152,7 @@ func (c *chaos) faults() []fault {
 		{"kill", func() { c.restart(syscall.SIGKILL) }, patterns{disconnected, messageLost}},
 		{"term", func() { c.restart(syscall.SIGTERM) }, patterns{disconnected, messageLost, stopping}},
 		{"stall", c.stall, patterns{disconnected, messageLost, stopping}},
-		{"cut", func() { pick(c.random, c.lines).cut() }, patterns{disconnected}},
+		{"cut", func() { pick(c.random, c.conns).cut() }, patterns{disconnected}},
 		{"kill an agent", c.killAgent, patterns{sessionLost}},
 		{"fill a disk", c.fillDisk, patterns{disconnected, messageLost, sessionLost, diskFull}},
 	}
@@ -202,7 +205,7 @@ func (c *chaos) recoverFromFault() {
 					check = one.renew
 				}
 				err := check(s)
-				c.judge(err)
+				c.record(err)
 				s.unknown = err != nil
 				return err == nil || c.Failed()
 			}) {
@@ -210,7 +213,7 @@ func (c *chaos) recoverFromFault() {
 			}
 		}
 	})
-	c.expectWitness(c.fault.name)
+	c.expectCanary(c.fault.name)
 	c.fault = fault{}
 }
 
@@ -250,10 +253,10 @@ func (c *chaos) spawn() {
 	c.starts++
 }
 
-// tryStart reports whether a daemon has come to serve.
+// tryStart reports whether a daemon has started to serve.
 func (c *chaos) tryStart() bool {
 	c.spawn()
-	probe := &line{daemon: c.daemon}
+	probe := &connection{daemon: c.daemon}
 	defer probe.cut()
 	expect.Eventually(c, "the daemon serves", func() bool {
 		_, err := probe.open(c.Context())
@@ -295,13 +298,13 @@ func (c *chaos) killWhileStopping() {
 	c.restart(syscall.SIGKILL)
 }
 
-// killAgent finds its victim by the cgroups that the state folder records. It may be the keeper of connections.
+// killAgent finds an agent by the cgroups that the state directory records. It may pick the process that stores connections.
 func (c *chaos) killAgent() {
 	expect.Eventually(c, "an agent is killed", func() bool {
 		records, _ := filepath.Glob(c.dir + "/state/runs/*/*/cgroup.json")
 		record := pick(c.random, records)
 		var tops []struct{ Path string }
-		if text, _ := os.ReadFile(record); json.Unmarshal(text, &tops) != nil || strings.Contains(record, c.watched.sandbox) {
+		if text, _ := os.ReadFile(record); json.Unmarshal(text, &tops) != nil || strings.Contains(record, c.canarySession.sandbox) {
 			return false
 		}
 		members, _ := os.ReadFile(tops[0].Path + "/agent/cgroup.procs")
@@ -311,7 +314,7 @@ func (c *chaos) killAgent() {
 	})
 }
 
-// killContainerd strikes while containers come and go, and may restart the daemon while it is down.
+// killContainerd kills containerd while containers are created and deleted, and may restart the daemon before containerd.
 func (c *chaos) killContainerd() {
 	defer c.churn()()
 	c.pause(300 * time.Millisecond)
@@ -323,42 +326,42 @@ func (c *chaos) killContainerd() {
 	c.containerd.start(c)
 }
 
-// extra returns one more caller, on a line of its own, whose calls do not count as the crowd's progress.
+// extra returns one more caller, on its own connection, whose calls do not count as the workload's progress.
 func (c *chaos) extra(name string) *caller {
-	return &caller{crowd: &crowd{daemon: c.daemon}, line: &line{daemon: c.daemon}, name: name, scope: c.callers[0].scope}
+	return &caller{workload: &workload{daemon: c.daemon}, conn: &connection{daemon: c.daemon}, name: name, scope: c.callers[0].scope}
 }
 
-// churn makes and deletes a session, until what it returns is called.
+// churn makes and deletes a session, until stop is called.
 func (c *chaos) churn() (stop func()) {
-	one, s := c.extra("churn"), &tracked{id: "churn", unknown: true}
+	one, s := c.extra("churn"), &trackedSession{id: "churn", unknown: true}
 	var over atomic.Bool
 	var work sync.WaitGroup
 	work.Go(func() {
 		for !over.Load() {
-			c.judge(one.renew(s))
+			c.record(one.renew(s))
 		}
 	})
 	return func() {
 		over.Store(true)
 		work.Wait()
-		one.line.cut()
+		one.conn.cut()
 	}
 }
 
-// fillDisk may restart the daemon while the disk is full, when it is free not to start.
+// fillDisk may restart the daemon while the disk is full. That daemon may fail to start.
 func (c *chaos) fillDisk() {
 	defer c.churn()()
 	filler, err := os.Create(c.dir + pick(c.random, []string{"/state", "/state", "/box"}) + "/filler")
 	expect.NoError(c, err)
 	block := make([]byte, 1<<20)
-	for range 10 { // taking up what is freed meanwhile
+	for range 10 { // to take any space that is freed meanwhile
 		for err = nil; err == nil; {
 			_, err = filler.Write(block)
 		}
 		expect.Mentions(c, err, "no space left")
 		c.pause(30 * time.Millisecond)
 	}
-	pick(c.random, c.lines).cut()
+	pick(c.random, c.conns).cut()
 	if c.awaitProgress(); c.random.IntN(2) == 0 {
 		c.end(syscall.SIGKILL)
 		c.tryStart()
@@ -371,9 +374,9 @@ func (c *chaos) fillDisk() {
 
 // stall has the daemon write to a control connection and a relay that nobody reads, and may stop it meanwhile.
 func (c *chaos) stall() {
-	one, s := c.extra("stall"), &tracked{id: "stall"}
-	defer one.line.cut()
-	expect.Eventually(c, "a process chatters", func() bool { // containerd may only just be back
+	one, s := c.extra("stall"), &trackedSession{id: "stall"}
+	defer one.conn.cut()
+	expect.Eventually(c, "a process writes without end", func() bool { // containerd may only just be back
 		return one.open(s) == nil && one.startProcess(s, "p", `while :; do printf '"%09999d"\n' 0; done`) == nil
 	})
 	relay, err := one.attach(c.Context(), s, "p")
@@ -388,18 +391,18 @@ func (c *chaos) stall() {
 		data := one.spec(s, fields{"cmd": "printf %01000000d 0; echo >>/tmp/" + done})
 		expect.NoError(c, control.Write(c.Context(), websocket.MessageText, jsonOf(c, fields{"seq_id": i, "action": "box_exec", "context": one.context(), "data": data})))
 	}
-	expect.Eventually(c, "the replies are due", func() bool {
+	expect.Eventually(c, "the commands have finished", func() bool {
 		count, _ := one.shell(s, "n=0; while read l; do n=$((n+1)); done </tmp/"+done+"; echo $n")
 		return count == fmt.Sprint(replies)
 	})
 	if c.awaitProgress(); c.random.IntN(2) == 0 {
 		c.restart(syscall.SIGTERM)
 	}
-	c.judge(one.call("box_delete_session", fields{"session_id": s.id}, nil))
+	c.record(one.call("box_delete_session", fields{"session_id": s.id}, nil))
 }
 
-// expectWholeSkillFolders expects no file that was being staged, and no half of a skill.
-func (c *chaos) expectWholeSkillFolders() {
+// expectIntactSkills expects no staged file, and no partly written skill.
+func (c *chaos) expectIntactSkills() {
 	for _, one := range c.callers[:tenants] {
 		expect.NoError(c, one.call("box_list_skills", fields{}, nil))
 	}
@@ -410,22 +413,22 @@ func (c *chaos) expectWholeSkillFolders() {
 
 func TestADiskThatWasFullCostsNoSessionAndNoFence(t *testing.T) {
 	c := &chaos{}
-	d := c.furnish(t, setting{engine: "builtin"})
-	c.crowd = &crowd{daemon: d}
+	d := c.setUp(t, setting{engine: "builtin"})
+	c.workload = &workload{daemon: d}
 	c.start()
-	c.watch(nil)
-	w := c.witness
+	c.startCanary(nil)
+	w := c.canary
 	call := func(generation loose.Int) error {
-		peer, err := w.line.open(t.Context())
+		peer, err := w.conn.open(t.Context())
 		expect.NoError(t, err)
 		return peer.Call(t.Context(), "box_status", &wire.Context{Instance: instance, Workspace: "other", Generation: generation}, fields{}, nil)
 	}
 	shell(t, `! cat /dev/zero >"$1/state/filler"`, d.dir)
 	expect.NoError(t, call(2))
 	expect.NoError(t, os.Remove(d.dir+"/state/filler"))
-	w.line.cut()
+	w.conn.cut()
 	c.restart(syscall.SIGTERM)
-	c.expectWitness("a full disk")
+	c.expectCanary("a full disk")
 	expect.Mentions(t, call(1), "Stale")
 	c.end(syscall.SIGINT)
 }

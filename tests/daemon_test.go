@@ -43,7 +43,7 @@ type setting struct {
 	operator string    // more of the operator's file
 	env      []string
 	wrapper  []string // a command to run langbox under
-	dir      string   // to use again, instead of a new one
+	dir      string   // a directory to reuse, instead of a new one
 	socket   string   // of containerd, instead of the shared one
 	release  string   // an older langbox to start the first daemon from
 }
@@ -62,7 +62,7 @@ func (s setting) backend() string {
 	return cmp.Or(map[string]string{"builtin": "nsjail", "containerd": "docker"}[s.engine], s.engine, "local")
 }
 
-// isolating are the ways to get an isolated sandbox.
+// isolating are the settings that give an isolated sandbox.
 var isolating = []setting{
 	{engine: "builtin"}, {engine: "builtin", daemon: &stranger}, {engine: "builtin", owner: &stranger},
 	{engine: "nsjail"}, {engine: "nsjail", daemon: &stranger},
@@ -78,7 +78,7 @@ func forEach(t *testing.T, settings []setting, run func(*testing.T, setting)) {
 	}
 }
 
-// prepare makes the folder that langbox runs in, and fills in what follows from the engine.
+// prepare makes the directory that langbox runs in, and fills in what follows from the engine.
 func (s *setting) prepare(tb testing.TB) {
 	switch {
 	case s.engine == "nsjail":

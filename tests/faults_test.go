@@ -35,7 +35,7 @@ func TestAKilledDaemonsSandboxesEndAndAreSweptUp(t *testing.T) {
 		other := startDaemon(t, s)
 		other.prints(`echo kept > "${TMPDIR:-/tmp}/f"`, "")
 
-		d := startNewest(t, s, true) // as LangBot's own child, it has no heir
+		d := startNewest(t, s, true) // no daemon takes over from LangBot's own child
 		d.init("legacy")
 		sandbox := d.create()
 		d.prints("mkdir -p ~/d/e && chmod 0 ~/d/e ~/d; setsid sleep 27182818 >/dev/null 2>&1 &", "")
@@ -45,9 +45,9 @@ func TestAKilledDaemonsSandboxesEndAndAreSweptUp(t *testing.T) {
 
 		next := startDaemon(t, d.setting)
 		next.status()
-		expect.Eventually(t, "its cgroups and folders are gone", func() bool {
-			folders, _ := filepath.Glob(d.dir + "/state/runs/*/" + sandbox)
-			return len(cgroupsOf(t, sandbox))+len(folders) == 0
+		expect.Eventually(t, "its cgroups and directories are gone", func() bool {
+			directories, _ := filepath.Glob(d.dir + "/state/runs/*/" + sandbox)
+			return len(cgroupsOf(t, sandbox))+len(directories) == 0
 		})
 		if s.engine == "containerd" {
 			for _, kind := range []string{"containers", "snapshots", "tasks"} {
@@ -58,14 +58,14 @@ func TestAKilledDaemonsSandboxesEndAndAreSweptUp(t *testing.T) {
 	})
 }
 
-func TestTwoDaemonsCanShareAStateFolder(t *testing.T) {
+func TestTwoDaemonsCanShareAStateDirectory(t *testing.T) {
 	d := startDaemon(t, setting{engine: "containerd"})
 	d.prints("echo kept > /tmp/f", "")
 	expect.Equal(t, "the status of a run beside it", d.invoke(t, "", "run", "true").code, 0)
 	d.prints("cat /tmp/f", "kept")
 }
 
-func TestADeadSandboxIsMadeAnew(t *testing.T) {
+func TestADeadSandboxIsRecreated(t *testing.T) {
 	forEach(t, engines, func(t *testing.T, s setting) {
 		d := startDaemon(t, s)
 		first := d.create()
@@ -94,7 +94,7 @@ func TestTheAgentHoldsNothingOfTheHost(t *testing.T) {
 	})
 }
 
-// Every way to end a command ends what has left its session too.
+// Every way to end a command also ends the children that called setsid.
 func TestNoEndLeavesAProcess(t *testing.T) {
 	const marker, escape = "sleep\x0016180339", "(trap '' TERM; setsid sleep 16180339 &); sleep 300"
 	running := func() bool { return len(processesWith(marker)) > 0 }

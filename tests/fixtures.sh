@@ -3,7 +3,7 @@
 # Prints the path of something that the tests need, and builds it from Debian's
 # packages, as root, if the cache does not have it yet.
 #   rootfs  a tar of a small Debian, the layer of the test image
-#   guest   a folder with the kernel and disk of the test VM
+#   guest   a directory with the kernel and disk of the test VM
 #   linters a small Debian to chroot into, with what checks the packages
 set -euo pipefail
 cache=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}

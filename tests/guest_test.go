@@ -2,7 +2,7 @@
 
 package tests
 
-// These run inside the VM that package vm starts: systemd, cgroup v2, and busybox for an image.
+// These run inside the VM that vm/vmrun starts: systemd, cgroup v2, and busybox for an image.
 
 import (
 	"fmt"

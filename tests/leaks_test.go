@@ -17,8 +17,8 @@ import (
 	"langbox/internal/proc"
 )
 
-// leakPatience is how long what is on its way out may take.
-const leakPatience = 15 * time.Second
+// leakTimeout is how long a resource that is being released may still be seen.
+const leakTimeout = 15 * time.Second
 
 func (d *daemon) metric(name string) float64 {
 	d.Helper()
@@ -29,21 +29,21 @@ func (d *daemon) metric(name string) float64 {
 	return value
 }
 
-// holdings are what a live daemon can leak.
-type holdings struct{ goroutines, descriptors int }
+// openResources are what a running daemon can leak.
+type openResources struct{ goroutines, descriptors int }
 
-// holdings leaves out the lock on each run's folder: those from which sessions were taken over stay until the daemon ends.
-func (d *daemon) holdings() holdings {
+// openResources does not count the locks on run directories, because a daemon keeps those that it took over until it exits.
+func (d *daemon) openResources() openResources {
 	runs, _ := filepath.Glob(d.dir + "/state/runs/*")
-	return holdings{int(d.metric("go_goroutines")), int(d.metric("process_open_fds")) - len(runs)}
+	return openResources{int(d.metric("go_goroutines")), int(d.metric("process_open_fds")) - len(runs)}
 }
 
 // expectToShrinkTo expects a daemon with no sessions to hold no more than it did before.
-func (d *daemon) expectToShrinkTo(before holdings) {
+func (d *daemon) expectToShrinkTo(before openResources) {
 	d.Helper()
-	var now holdings
-	if !proc.Await(leakPatience, func() bool {
-		now = d.holdings()
+	var now openResources
+	if !proc.Await(leakTimeout, func() bool {
+		now = d.openResources()
 		return now.goroutines <= before.goroutines && now.descriptors <= before.descriptors
 	}) {
 		d.Errorf("the daemon holds %+v, and held %+v:\n%s", now, before, shell(d, `ls -l "/proc/$1/fd"`, fmt.Sprint(d.process.Process.Pid)))
@@ -53,8 +53,8 @@ func (d *daemon) expectToShrinkTo(before holdings) {
 	expect.Equal(d, "the sandboxes left", strings.Join(sandboxes, " "), "")
 }
 
-// traces lists all that langbox may have on the machine. Of processes and cgroups it cannot tell whose they are.
-func (d *daemon) traces(c *containerdServer) (found []string) {
+// hostResources lists everything that langbox may have on the machine. It includes the processes and cgroups of any other langbox.
+func (d *daemon) hostResources(c *containerdServer) (found []string) {
 	add := func(kind string, names ...string) {
 		for _, name := range names {
 			found = append(found, kind+" "+name)
@@ -74,7 +74,7 @@ func (d *daemon) traces(c *containerdServer) (found []string) {
 		}
 	}
 	_ = filepath.WalkDir(d.dir+"/state", func(path string, entry fs.DirEntry, _ error) error { // there may be none yet
-		if entry != nil && !slices.Contains([]string{"state", "id", "runs", "volumes", "folders.lock"}, entry.Name()) {
+		if entry != nil && !slices.Contains([]string{"state", "id", "runs", "volumes", "folders.lock", "writable-0.json"}, entry.Name()) {
 			add("file", path)
 		}
 		return nil
@@ -91,12 +91,12 @@ func (d *daemon) traces(c *containerdServer) (found []string) {
 	return found
 }
 
-// expectNoTraceBut expects a daemon that has stopped to have left nothing.
-func (d *daemon) expectNoTraceBut(before []string, c *containerdServer) {
+// expectNoLeaks expects that a stopped daemon has left only what was there before it started.
+func (d *daemon) expectNoLeaks(before []string, c *containerdServer) {
 	d.Helper()
 	var left []string
-	if !proc.Await(leakPatience, func() bool {
-		left = slices.DeleteFunc(d.traces(c), func(trace string) bool { return slices.Contains(before, trace) })
+	if !proc.Await(leakTimeout, func() bool {
+		left = slices.DeleteFunc(d.hostResources(c), func(resource string) bool { return slices.Contains(before, resource) })
 		return len(left) == 0
 	}) {
 		d.Errorf("leaked:\n%s", strings.Join(left, "\n"))

@@ -5,7 +5,6 @@
 package tests
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -27,13 +26,13 @@ import (
 	"langbox/systemd"
 )
 
-// Variables by which the suite talks to copies of itself.
+// The suite passes these variables to copies of itself.
 const (
-	kitVariable    = "LANGBOX_TEST_KIT" // a folder that all can read, with langbox, langbox-agent, rootfs.tar and perhaps nsjail
+	kitVariable    = "LANGBOX_TEST_KIT" // a directory that every user can read, with langbox, langbox-agent, rootfs.tar and perhaps nsjail
 	sealedVariable = "LANGBOX_TEST_SEALED"
 )
 
-// stranger is an ordinary user that no machine has.
+// stranger is an ordinary user with no account on the machine.
 var stranger = box.User{UID: 54321, GID: 54321}
 
 func kit(name string) string { return filepath.Join(os.Getenv(kitVariable), name) }
@@ -48,7 +47,7 @@ func TestMain(m *testing.M) {
 	case os.Getenv(kitVariable) == "":
 		err = runSealed()
 	case os.Getenv(sealedVariable) != "":
-		err = cmp.Or(os.Unsetenv(sealedVariable), netns.Configure(false), coverRun())
+		err = setUpNamespaces()
 		fallthrough
 	default:
 		if err == nil {
@@ -78,7 +77,7 @@ func runSealed() error {
 		return err
 	}
 	defer statedir.Remove(dir) //nolint:errcheck // the tests' own result matters more
-	if err := cmp.Or(os.Chmod(dir, 0o755), buildKit(dir)); err != nil {
+	if err := buildKit(dir); err != nil {
 		return err
 	}
 	goTool, err := exec.LookPath("go")
@@ -92,8 +91,12 @@ func runSealed() error {
 	return sealed.Run()
 }
 
-// coverRun gives the tests an empty /run, in which systemd, where there is one, stays in reach.
-func coverRun() error {
+// setUpNamespaces brings up loopback, and mounts an empty /run. If systemd is running, its sockets stay in reach.
+func setUpNamespaces() error {
+	_ = os.Unsetenv(sealedVariable) // it cannot fail on Linux
+	if err := netns.Configure(false); err != nil {
+		return err
+	}
 	script := `mount -t tmpfs -o mode=755 tmpfs /run`
 	if systemd.Running() {
 		script = `exec 3</run; ` + script + `
@@ -113,6 +116,7 @@ func buildKit(dir string) error {
 		build = "make -s -C .. agent && go build -race -tags netgo,osusergo -o $1/langbox ../cmd/langbox"
 	}
 	script := build + `
+		chmod 755 "$1"
 		cp ../cmd/langbox/internal/agentbin/built/*/langbox-agent "$1"
 		cp "$2" "$1/tests"
 		rootfs=$(./fixtures.sh rootfs) && ln -s "$rootfs" "$1/rootfs.tar"
@@ -140,7 +144,8 @@ func scratch(tb testing.TB) string {
 
 func writeFile(tb testing.TB, path, content string) {
 	tb.Helper()
-	expect.NoError(tb, cmp.Or(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o644)))
+	expect.NoError(tb, os.MkdirAll(filepath.Dir(path), 0o755))
+	expect.NoError(tb, os.WriteFile(path, []byte(content), 0o644))
 }
 
 // shell runs a script on the host, and returns its output.

@@ -45,7 +45,7 @@ func startNewest(t *testing.T, s setting, stdio bool) *newest {
 		n.daemon = launchDaemon(t, s)
 		transport = wire.WebSocket(n.dial("/rpc/ws", http.Header{}))
 	}
-	n.peer = &wire.Peer{Transport: tapped{transport, n}, Handle: n.takeChunk, Describe: error.Error, Log: slog.New(slog.DiscardHandler)}
+	n.peer = &wire.Peer{Transport: seqRecorder{transport, n}, Handle: n.takeChunk, Describe: error.Error, Log: slog.New(slog.DiscardHandler)}
 	go func() { _ = n.peer.Serve(context.Background()) }()
 	return n
 }
@@ -68,13 +68,13 @@ func launchOnStdio(t *testing.T, s setting) (*daemon, wire.Transport) {
 	return d, wire.Stdio(out, in)
 }
 
-// tapped notes the number of each exec, which a cancellation has to name.
-type tapped struct {
+// A seqRecorder records the seq_id of each exec, which a cancellation must name.
+type seqRecorder struct {
 	wire.Transport
 	n *newest
 }
 
-func (t tapped) Write(ctx context.Context, message []byte) error {
+func (t seqRecorder) Write(ctx context.Context, message []byte) error {
 	var request struct {
 		Seq    json.RawMessage `json:"seq_id"`
 		Action string          `json:"action"`
@@ -114,7 +114,7 @@ func (n *newest) init(mode string, more ...fields) (reply fields) {
 	return reply
 }
 
-// later is what a spec of the newest client has besides.
+// later returns the fields that the newest client adds to a spec.
 func later(more ...fields) fields {
 	spec := fields{"host_path": nil, "idle_ttl_sec": nil, "workspace_max_sessions": nil, "e2b_config": nil, "expected_session_generation": nil}
 	for _, m := range more {

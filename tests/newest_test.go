@@ -230,7 +230,7 @@ func TestNetworkModeHoldsAPrivateWorkspaceToItsQuota(t *testing.T) {
 	_, err := n.try("seq 11 | xargs touch", quota)
 	expect.Mentions(t, err, "BoxValidationError:", "max_workspace_entries")
 
-	n = startNewest(t, setting{engine: "builtin", daemon: &stranger}, false) // whom the kernel gives no quota
+	n = startNewest(t, setting{engine: "builtin", daemon: &stranger}, false) // an ordinary user cannot get a hard quota
 	n.init("network")
 	n.prints("head -c 7M /dev/zero >big", "", quota)
 	expect.Mentions(t, n.upload("/workspace/more", make([]byte, 2<<20)), "workspace_quota_mb")

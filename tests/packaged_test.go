@@ -17,7 +17,7 @@ import (
 
 const operatorFile = "/etc/langbox/config.yaml"
 
-// A packaged is the machine with the deb installed.
+// packaged is the machine with the deb installed.
 type packaged struct {
 	site
 	member box.User // tester, in the group
@@ -35,7 +35,7 @@ func unitState(t *testing.T, units ...string) string {
 
 // TestPackaged follows one package from its installation to its purge. To test more, add a step.
 func TestPackaged(t *testing.T) {
-	// A watchdog that is fed sooner, and the token that the TCP step gives.
+	// The drop-in shortens the watchdog's period, and loads the token that the TCP step writes.
 	writeFile(t, "/run/token", "")
 	writeFile(t, "/run/systemd/system/langbox.service.d/test.conf", "[Service]\nWatchdogSec=30\nLoadCredential=token:/run/token")
 	shell(t, `dpkg -i "$1"/deb/langbox_1-1_*.deb`, kit(""))

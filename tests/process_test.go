@@ -59,7 +59,7 @@ func TestEachProcessHasItsOwnBudget(t *testing.T) {
 	forEach(t, engines, func(t *testing.T, s setting) {
 		d := startDaemon(t, s)
 		d.create(fields{"memory_mb": 128})
-		// Together they hold more than the session's size, and more than its first top allowed.
+		// Together they hold more than the session's size, and more than the parent cgroup's first limit.
 		for _, id := range []string{"a", "b", "c"} {
 			d.startProcess(id, fmt.Sprintf(hold, 90))
 			expect.Equal(t, "the echo", exchange(t, d.attach(id), "{}"), "{}")

@@ -5,7 +5,6 @@ package tests
 import (
 	"archive/zip"
 	"bytes"
-	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -37,7 +36,7 @@ func (d *daemon) skillMounts() fields {
 	return fields{"extra_mounts": mounts}
 }
 
-// uploadSkill sends a zip of the skill "zipped" and so many more files, and returns the data that installs it.
+// uploadSkill sends a zip of the skill "zipped" and the given number of other files, and returns the data that installs it.
 func (d *daemon) uploadSkill(files, size int) fields {
 	d.Helper()
 	contents := map[string]string{"SKILL.md": "---\nname: zipped\n---\n"}
@@ -95,7 +94,8 @@ func TestARootDaemonKeepsSkillsWithItsClientsRights(t *testing.T) {
 func TestAFullDiskLeavesSkillsWhole(t *testing.T) {
 	d := startDaemon(t, setting{engine: "builtin"})
 	root := d.tenantRoot()
-	expect.NoError(t, cmp.Or(os.MkdirAll(root, 0o755), unix.Mount("tmpfs", root, "tmpfs", 0, "size=256k,nr_inodes=16")))
+	expect.NoError(t, os.MkdirAll(root, 0o755))
+	expect.NoError(t, unix.Mount("tmpfs", root, "tmpfs", 0, "size=256k,nr_inodes=16"))
 	t.Cleanup(func() { expect.NoError(t, unix.Unmount(root, unix.MNT_DETACH)) })
 	d.must("box_create_skill", fields{"skill": fields{"name": "a", "instructions": "old"}}, nil)
 	state := func() string { return shell(t, `cd "$1"; find . | sort; cat a/SKILL.md`, root) }

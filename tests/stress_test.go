@@ -33,7 +33,7 @@ func stressSeed(tb testing.TB) uint64 {
 	return uint64(seed)
 }
 
-// timings are reported, and never judged.
+// timings are only reported. No test fails because of a time.
 type timings []time.Duration
 
 func (t *timings) add(f func()) {
@@ -47,12 +47,12 @@ func (t *timings) percentile(p int) time.Duration {
 	return (*t)[(len(*t)-1)*p/100].Round(time.Microsecond)
 }
 
-// reportCost times lone commands all over the sessions, in turn with a bare spawn, and then counts the daemon's CPU for mixed calls.
-func (c *crowd) reportCost(sessions, calls int) {
+// reportCost times single commands in random sessions, in turn with a bare spawn. Then it measures the daemon's CPU time for mixed calls.
+func (c *workload) reportCost(sessions, calls int) {
 	var execs, floors timings
 	for i := range calls / 4 {
 		one := c.callers[i%callers]
-		execs.add(func() { c.judge(one.exec(pick(one.random, one.sessions))) })
+		execs.add(func() { c.record(one.exec(pick(one.random, one.sessions))) })
 		floors.add(func() { expect.NoError(c, exec.Command("/bin/sh", "-c", "true").Run()) })
 	}
 	const cpu = "process_cpu_seconds_total"
@@ -66,12 +66,12 @@ func (c *crowd) reportCost(sessions, calls int) {
 func TestStressOfManySessions(t *testing.T) {
 	const (
 		samples = 10
-		settled = 50_000 // calls. In fewer, the heap is still finding its size.
+		settled = 50_000 // calls; with fewer, the heap has not reached its steady size
 	)
 	sessions, calls := stressSize(t, "SESSIONS", 50), stressSize(t, "CALLS", 1000)
 	d := startDaemon(t, setting{engine: "builtin"})
-	before := slices.DeleteFunc(d.traces(nil), func(trace string) bool { return strings.Contains(trace, d.dir) })
-	c := newCrowd(d, stressSeed(t))
+	before := slices.DeleteFunc(d.hostResources(nil), func(resource string) bool { return strings.Contains(resource, d.dir) })
+	c := newWorkload(d, stressSeed(t))
 	idle := c.warmUp()
 	for _, size := range []int{max(callers, sessions/10), sessions} {
 		c.grow(size)
@@ -83,27 +83,29 @@ func TestStressOfManySessions(t *testing.T) {
 		c.run(calls / samples)
 		resident = append(resident, d.metric("process_resident_memory_bytes")/(1<<20))
 	}
-	t.Logf("the daemon's resident MB after each %d calls: %.1f; it holds %+v", calls/samples, resident, d.holdings())
+	t.Logf("the daemon's resident MB after each %d calls: %.1f; it holds %+v", calls/samples, resident, d.openResources())
 	if early, late := slices.Max(resident[:samples/2]), slices.Min(resident[samples-2:]); calls >= settled && late > 1.1*early {
 		t.Errorf("memory has grown from %.1f MB to %.1f", early, late)
 	}
 	expect.Equal(t, "the live sessions", int(d.metric("langbox_sessions")), sessions)
-	c.expectAllWhole()
+	c.expectAllIntact()
 	t.Logf("%d calls answered, %d lost or failed, %d misrouted", c.made.Load(), c.failed.Load(), c.wrong.Load())
 
 	d.must("box_shutdown", fields{}, nil)
 	d.expectToShrinkTo(idle)
 	d.stop()
-	d.expectNoTraceBut(before, nil)
+	d.expectNoLeaks(before, nil)
 }
 
-// warmUp has the daemon make all that it makes once, and returns what it then holds with no session.
-func (c *crowd) warmUp() holdings {
+// warmUp makes the daemon create what it creates only once, and returns its resources with no session.
+func (c *workload) warmUp() openResources {
 	for _, one := range c.callers {
-		s := &tracked{id: "warm"}
-		expect.NoError(c, cmp.Or(one.open(s), one.useProcess(s), one.call("box_delete_session", fields{"session_id": s.id}, nil)))
+		s := &trackedSession{id: "warm"}
+		expect.NoError(c, one.open(s))
+		expect.NoError(c, one.useProcess(s))
+		expect.NoError(c, one.call("box_delete_session", fields{"session_id": s.id}, nil))
 	}
-	return c.holdings()
+	return c.openResources()
 }
 
 // holdConnections accepts on the tests' own loopback, and keeps each connection until the other side ends it.
@@ -126,10 +128,10 @@ func holdConnections(t *testing.T) (port string) {
 func TestStressOfAFlood(t *testing.T) {
 	port, calls := holdConnections(t), stressSize(t, "CALLS", 1000)/100
 	d := startDaemon(t, setting{engine: "builtin", operator: "network: {host_ports: [" + port + "]}"})
-	c := newCrowd(d, stressSeed(t))
+	c := newWorkload(d, stressSeed(t))
 	c.grow(callers)
 	// Each wave is bounded even where no limit holds, and the command's timeout bounds their number.
-	for _, flood := range []struct{ name, wave, proof string }{
+	for _, flood := range []struct{ name, wave, want string }{
 		{"nothing", "sleep 0.1", ""},
 		{"CPU", `for i in $(seq 16); do timeout 0.5 sh -c 'while :; do :; done' & done; wait`, "LimitHit:cpu"},
 		{"memory", "dd if=/dev/zero of=/dev/null bs=200M count=1", "LimitHit:memory"},
@@ -150,16 +152,16 @@ func TestStressOfAFlood(t *testing.T) {
 		for i := range calls {
 			one := c.callers[i%callers]
 			pings.add(func() { d.must("__ping", fields{}, nil) }) // on the flood's own connection
-			execs.add(func() { c.judge(one.exec(one.sessions[0])) })
+			execs.add(func() { c.record(one.exec(one.sessions[0])) })
 		}
 		c.run(calls)
 		writeFile(t, d.workspace+"/"+over, "")
 		flooding.Wait()
 		expect.NoError(t, err)
-		expect.Mentions(t, fmt.Sprintf("%+v", result), "Status:completed", "ExitCode:0", flood.proof)
+		expect.Mentions(t, fmt.Sprintf("%+v", result), "Status:completed", "ExitCode:0", flood.want)
 		d.must("box_delete_session", fields{"session_id": flood.name}, nil)
 		t.Logf("beside a flood of %s: a ping takes %v (p99 %v), another session's exec %v (p99 %v)",
 			flood.name, pings.percentile(50), pings.percentile(99), execs.percentile(50), execs.percentile(99))
 	}
-	c.expectAllWhole()
+	c.expectAllIntact()
 }

@@ -30,10 +30,10 @@ import (
 const (
 	tenants   = 4
 	callers   = 8
-	lineCount = callers / tenants // each carries the calls of every tenant
+	connCount = callers / tenants // each connection carries the calls of every tenant
 )
 
-// errWrong marks an answer that is another call's, or that shows damage. No fault excuses it.
+// errWrong marks an answer that belongs to another call, or that shows damaged data. No fault excuses it.
 var errWrong = errors.New("a wrong answer")
 
 var (
@@ -48,8 +48,8 @@ func wrongUnless(right bool, got, want any) error {
 	return fmt.Errorf("%w: got %.300v, want %.300v", errWrong, got, want)
 }
 
-// A line is a control connection that is dialled anew when it has broken, as LangBot's is.
-type line struct {
+// A connection is a control connection that reconnects after it breaks, as LangBot's does.
+type connection struct {
 	*daemon
 
 	mu   sync.Mutex
@@ -64,7 +64,7 @@ func (d *daemon) tryDial(ctx context.Context, path string, header http.Header) (
 	return conn, err
 }
 
-func (l *line) open(ctx context.Context) (*wire.Peer, error) {
+func (l *connection) open(ctx context.Context) (*wire.Peer, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.peer != nil {
@@ -91,7 +91,7 @@ func (l *line) open(ctx context.Context) (*wire.Peer, error) {
 	return peer, nil
 }
 
-func (l *line) cut() {
+func (l *connection) cut() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.peer != nil {
@@ -99,43 +99,43 @@ func (l *line) cut() {
 	}
 }
 
-// A crowd makes mixed calls for several tenants, whose sessions and skills have the same names, and checks every answer.
-type crowd struct {
+// A workload makes mixed calls for several tenants, whose sessions and skills have the same names, and checks every answer.
+type workload struct {
 	*daemon
 	fault   fault // the one under way; changed only while no caller runs
-	lines   []*line
+	conns   []*connection
 	callers []*caller
 
 	made, failed, wrong atomic.Int64
 }
 
-// A caller makes one call at a time, in sessions and a skill that are its alone.
+// A caller makes one call at a time, in sessions and a skill that no other caller uses.
 type caller struct {
-	*crowd
-	line     *line
+	*workload
+	conn     *connection
 	random   *rand.Rand
 	scope    runtime.Scope
 	name     string
-	sessions []*tracked
+	sessions []*trackedSession
 	serial   int
-	ledger   []string // what it was told is in its workspace
-	skill    struct{ instructions, file register }
+	appended []string // lines whose writing to the workspace was confirmed
+	skill    struct{ instructions, file trackedValue }
 }
 
-// A tracked session has a sandbox once it has been marked.
-type tracked struct {
+// A trackedSession is what a caller knows of one of its sessions.
+type trackedSession struct {
 	id, sandbox string
 	more        fields
 	unknown     bool // a failed call may have deleted the session, or left a process in it
 }
 
-// A register holds what was last confirmed, or else what a call that failed had sent.
-type register struct {
+// A trackedValue may be the last confirmed write, or any write whose call failed.
+type trackedValue struct {
 	confirmed string
 	unsure    []string
 }
 
-func (r *register) note(value string, err error) error {
+func (r *trackedValue) note(value string, err error) error {
 	if err == nil {
 		r.confirmed = value
 	} else {
@@ -144,30 +144,31 @@ func (r *register) note(value string, err error) error {
 	return err
 }
 
-func (r *register) check(got string) error {
+func (r *trackedValue) check(got string) error {
 	return wrongUnless(got == r.confirmed || slices.Contains(r.unsure, got), got, r.confirmed)
 }
 
-func newCrowd(d *daemon, seed uint64) *crowd {
-	c := &crowd{daemon: d}
-	for range lineCount {
-		l := &line{daemon: d}
-		c.lines = append(c.lines, l)
+func newWorkload(d *daemon, seed uint64) *workload {
+	c := &workload{daemon: d}
+	for range connCount {
+		l := &connection{daemon: d}
+		c.conns = append(c.conns, l)
 		d.Cleanup(l.cut)
 	}
 	for i := range callers {
 		one := &caller{
-			crowd: c, line: c.lines[i/tenants], random: rand.New(rand.NewPCG(seed, uint64(i))), name: fmt.Sprint("c", i/tenants),
+			workload: c, conn: c.conns[i/tenants], random: rand.New(rand.NewPCG(seed, uint64(i))), name: fmt.Sprint("c", i/tenants),
 			scope: runtime.Scope{Instance: instance, Workspace: fmt.Sprint("tenant", i%tenants), Generation: 1},
 		}
 		expect.NoError(d, one.call("box_create_skill", fields{"skill": fields{"name": one.name}}, nil))
-		expect.NoError(d, cmp.Or(one.updateSkill(nil), one.writeSkillFile(nil)))
+		expect.NoError(d, one.updateSkill(nil))
+		expect.NoError(d, one.writeSkillFile(nil))
 		c.callers = append(c.callers, one)
 	}
 	return c
 }
 
-func (c *crowd) each(work func(*caller)) {
+func (c *workload) each(work func(*caller)) {
 	var all sync.WaitGroup
 	for _, one := range c.callers {
 		all.Go(func() { work(one) })
@@ -175,11 +176,11 @@ func (c *crowd) each(work func(*caller)) {
 	all.Wait()
 }
 
-// grow opens sessions until there are that many. The first caller's first ones get more in their specs.
-func (c *crowd) grow(sessions int, more ...fields) {
+// grow opens sessions until there are that many. The specs in more are added to the first caller's first sessions.
+func (c *workload) grow(sessions int, more ...fields) {
 	for i, one := range c.callers {
 		for len(one.sessions) < (sessions+callers-1-i)/callers {
-			one.sessions = append(one.sessions, &tracked{id: fmt.Sprint(one.name, "-", len(one.sessions))})
+			one.sessions = append(one.sessions, &trackedSession{id: fmt.Sprint(one.name, "-", len(one.sessions))})
 		}
 	}
 	for i, spec := range more {
@@ -188,13 +189,13 @@ func (c *crowd) grow(sessions int, more ...fields) {
 	c.each(func(one *caller) {
 		for _, s := range one.sessions {
 			if s.sandbox == "" && !c.Failed() {
-				c.judge(one.open(s))
+				c.record(one.open(s))
 			}
 		}
 	})
 }
 
-func (c *crowd) judge(err error) {
+func (c *workload) record(err error) {
 	switch {
 	case err == nil:
 	case errors.Is(err, errWrong):
@@ -209,46 +210,46 @@ func (c *crowd) judge(err error) {
 	}
 }
 
-// errands are what a caller does, each with its weight.
-var errands = []struct {
+// operations are what a caller does, each with its relative frequency.
+var operations = []struct {
 	weight int
-	run    func(*caller, *tracked) error
+	run    func(*caller, *trackedSession) error
 }{
-	{40, (*caller).exec}, {5, (*caller).appendToLedger}, {20, (*caller).getSession}, {10, (*caller).ping}, {2, (*caller).listSessions},
+	{40, (*caller).exec}, {5, (*caller).appendToFile}, {20, (*caller).getSession}, {10, (*caller).ping}, {2, (*caller).listSessions},
 	{3, (*caller).useProcess}, {1, (*caller).renew},
 	{3, (*caller).updateSkill}, {3, (*caller).writeSkillFile}, {5, (*caller).readSkill}, {1, (*caller).addAndDeleteSkill},
 }
 
-// runUntil has every caller run random errands.
-func (c *crowd) runUntil(enough func() bool) {
-	var urn []func(*caller, *tracked) error
-	for _, errand := range errands {
-		for range errand.weight {
-			urn = append(urn, errand.run)
+// runUntil has every caller run random operations.
+func (c *workload) runUntil(enough func() bool) {
+	var weighted []func(*caller, *trackedSession) error
+	for _, operation := range operations {
+		for range operation.weight {
+			weighted = append(weighted, operation.run)
 		}
 	}
 	c.each(func(one *caller) {
 		for !enough() && !c.Failed() {
-			operation, s := pick(one.random, urn), pick(one.random, one.sessions)
+			operation, s := pick(one.random, weighted), pick(one.random, one.sessions)
 			if s.unknown {
 				operation = (*caller).renew
 			}
-			c.judge(operation(one, s))
+			c.record(operation(one, s))
 		}
 	})
 }
 
-func (c *crowd) run(calls int) {
+func (c *workload) run(calls int) {
 	end := c.made.Load() + int64(calls)
 	c.runUntil(func() bool { return c.made.Load() >= end })
 }
 
 func pick[T any](random *rand.Rand, from []T) T { return from[random.IntN(len(from))] }
 
-// expectAllWhole tries every session, and reads back every workspace and skill.
-func (c *crowd) expectAllWhole() {
+// expectAllIntact uses every session, and reads back every workspace and skill.
+func (c *workload) expectAllIntact() {
 	c.each(func(one *caller) {
-		errs := []error{one.readSkill(nil), one.checkLedger()}
+		errs := []error{one.readSkill(nil), one.checkFile()}
 		for _, s := range one.sessions {
 			errs = append(errs, one.exec(s))
 		}
@@ -261,7 +262,7 @@ func (c *crowd) expectAllWhole() {
 func (c *caller) call(action string, data fields, result any) error {
 	ctx, cancel := context.WithTimeout(c.Context(), expect.Patience)
 	defer cancel()
-	peer, err := c.line.open(ctx)
+	peer, err := c.conn.open(ctx)
 	if err == nil {
 		err = peer.Call(ctx, action, c.context(), data, result)
 	}
@@ -276,7 +277,7 @@ func (c *caller) context() *wire.Context {
 	return &wire.Context{Instance: instance, Workspace: loose.String(c.scope.Workspace), Generation: 1}
 }
 
-func (c *caller) folder() string {
+func (c *caller) workspaceDir() string {
 	return filepath.Join(c.dir, "box/default/tenants", c.scope.Namespace())
 }
 
@@ -286,14 +287,14 @@ func (c *caller) nonce() string {
 	return fmt.Sprintf("%s.%s.%d.", c.scope.Workspace, c.name, c.serial)
 }
 
-func (c *caller) spec(s *tracked, more fields) fields {
-	spec := c.daemon.spec(fields{"session_id": s.id, "host_path": c.folder(), "persistent": true}, s.more)
+func (c *caller) spec(s *trackedSession, more fields) fields {
+	spec := c.daemon.spec(fields{"session_id": s.id, "host_path": c.workspaceDir(), "persistent": true}, s.more)
 	maps.Copy(spec, more)
 	return spec
 }
 
 // shell runs a script of built-in commands, since the image has nothing but sh.
-func (c *caller) shell(s *tracked, script string) (string, error) {
+func (c *caller) shell(s *trackedSession, script string) (string, error) {
 	var result execResult
 	err := c.call("box_exec", c.spec(s, fields{"cmd": script}), &result)
 	if err == nil && (result.Status != "completed" || result.ExitCode != 0) {
@@ -302,14 +303,14 @@ func (c *caller) shell(s *tracked, script string) (string, error) {
 	return result.Stdout, err
 }
 
-func (c *caller) mark(s *tracked) string { return c.scope.Workspace + "/" + s.id }
+func (c *caller) mark(s *trackedSession) string { return c.scope.Workspace + "/" + s.id }
 
 type sessionState struct {
 	ID      string `json:"session_id"`
 	Sandbox string `json:"backend_session_id"`
 }
 
-func (c *caller) open(s *tracked) error {
+func (c *caller) open(s *trackedSession) error {
 	var session sessionState
 	if err := c.call("box_create_session", c.spec(s, nil), &session); err != nil {
 		return err
@@ -319,7 +320,7 @@ func (c *caller) open(s *tracked) error {
 	return err
 }
 
-func (c *caller) renew(s *tracked) error {
+func (c *caller) renew(s *trackedSession) error {
 	err := c.call("box_delete_session", fields{"session_id": s.id}, nil)
 	if err == nil || s.unknown && strings.Contains(err.Error(), "BoxSessionNotFoundError:") {
 		err = c.open(s)
@@ -328,7 +329,7 @@ func (c *caller) renew(s *tracked) error {
 	return err
 }
 
-func (c *caller) exec(s *tracked) error {
+func (c *caller) exec(s *trackedSession) error {
 	nonce := c.nonce()
 	got, err := c.shell(s, "read mark </tmp/mark; echo "+nonce+"$mark")
 	if err == nil && got == nonce {
@@ -337,18 +338,18 @@ func (c *caller) exec(s *tracked) error {
 	return cmp.Or(err, wrongUnless(got == nonce+c.mark(s), got, nonce+c.mark(s)))
 }
 
-func (c *caller) appendToLedger(s *tracked) error {
+func (c *caller) appendToFile(s *trackedSession) error {
 	nonce := c.nonce()
 	_, err := c.shell(s, "echo "+nonce+" >>"+c.name)
 	if err == nil {
-		c.ledger = append(c.ledger, nonce)
+		c.appended = append(c.appended, nonce)
 	}
 	return err
 }
 
-func (c *caller) checkLedger() error {
-	text, _ := os.ReadFile(filepath.Join(c.folder(), c.name)) // with none, every entry is missing
-	for _, nonce := range c.ledger {
+func (c *caller) checkFile() error {
+	text, _ := os.ReadFile(filepath.Join(c.workspaceDir(), c.name)) // with none, every entry is missing
+	for _, nonce := range c.appended {
 		if !strings.Contains(string(text), nonce+"\n") {
 			return fmt.Errorf("%w: the workspace has lost %s", errWrong, nonce)
 		}
@@ -356,9 +357,9 @@ func (c *caller) checkLedger() error {
 	return nil
 }
 
-func (c *caller) ping(*tracked) error { return c.call(wire.ActionPing, fields{}, nil) }
+func (c *caller) ping(*trackedSession) error { return c.call(wire.ActionPing, fields{}, nil) }
 
-func (c *caller) getSession(s *tracked) error {
+func (c *caller) getSession(s *trackedSession) error {
 	var got sessionState
 	err := c.call("box_get_session", fields{"session_id": s.id}, &got)
 	if err == nil && got.ID == s.id && got.Sandbox != s.sandbox {
@@ -367,7 +368,7 @@ func (c *caller) getSession(s *tracked) error {
 	return cmp.Or(err, wrongUnless(got.ID == s.id, got, *s))
 }
 
-func (c *caller) listSessions(s *tracked) error {
+func (c *caller) listSessions(s *trackedSession) error {
 	var got struct{ Sessions []sessionState }
 	err := c.call("box_get_sessions", fields{}, &got)
 	if err == nil && !slices.Contains(got.Sessions, sessionState{s.id, s.sandbox}) {
@@ -376,13 +377,13 @@ func (c *caller) listSessions(s *tracked) error {
 	return err
 }
 
-func (c *caller) startProcess(s *tracked, id, script string) error {
+func (c *caller) startProcess(s *trackedSession, id, script string) error {
 	spec := fields{"process_id": id, "command": "sh", "args": []string{"-c", script}}
 	return c.call("box_start_managed_process", fields{"session_id": s.id, "spec": spec}, nil)
 }
 
-// attach is LangBot's own relay client, whose socket is kept across a restart.
-func (c *caller) attach(ctx context.Context, s *tracked, id string) (*websocket.Conn, error) {
+// attach connects as LangBot's relay client, whose socket the daemon keeps open across a restart.
+func (c *caller) attach(ctx context.Context, s *trackedSession, id string) (*websocket.Conn, error) {
 	return c.tryDial(ctx, fmt.Sprintf("/v1/sessions/%s-g1-%s/managed-process/%s/ws", c.scope.Namespace(), s.id, id),
 		http.Header{"User-Agent": {langBotsAgent}, "X-Langbot-Workspace-Id": {c.scope.Workspace}, "X-Langbot-Placement-Generation": {"1"}})
 }
@@ -390,7 +391,7 @@ func (c *caller) attach(ctx context.Context, s *tracked, id string) (*websocket.
 // echoes is a process that answers each line with a JSON string of its name and that line.
 func echoes(name string) string { return `while read line; do echo "\"` + name + `$line\""; done` }
 
-func (c *caller) echo(s *tracked, id, name string) (err error) {
+func (c *caller) echo(s *trackedSession, id, name string) (err error) {
 	ctx, cancel := context.WithTimeout(c.Context(), expect.Patience)
 	defer cancel()
 	if c.fault.mayCause(errMessageLost) { // the socket stays open, so only a timeout shows the loss
@@ -415,7 +416,7 @@ func (c *caller) echo(s *tracked, id, name string) (err error) {
 	return cmp.Or(err, wrongUnless(string(got) == want, string(got), want))
 }
 
-func (c *caller) useProcess(s *tracked) error {
+func (c *caller) useProcess(s *trackedSession) error {
 	name := c.nonce()
 	err := c.startProcess(s, "p", echoes(name))
 	if err == nil {
@@ -428,16 +429,16 @@ func (c *caller) useProcess(s *tracked) error {
 	return err
 }
 
-// essay is long enough to take several blocks of a disk.
-func (c *caller) essay() string { return strings.Repeat(c.nonce(), 1+c.random.IntN(1000)) }
+// longText returns a unique text that can take several disk blocks.
+func (c *caller) longText() string { return strings.Repeat(c.nonce(), 1+c.random.IntN(1000)) }
 
-func (c *caller) updateSkill(*tracked) error {
-	text := c.essay()
+func (c *caller) updateSkill(*trackedSession) error {
+	text := c.longText()
 	return c.skill.instructions.note(text, c.call("box_update_skill", fields{"name": c.name, "skill": fields{"instructions": text}}, nil))
 }
 
-func (c *caller) writeSkillFile(*tracked) error {
-	text := c.essay()
+func (c *caller) writeSkillFile(*trackedSession) error {
+	text := c.longText()
 	return c.skill.file.note(text, c.call("box_write_skill_file", fields{"name": c.name, "path": "notes", "content": text}, nil))
 }
 
@@ -447,15 +448,15 @@ func (c *caller) instructionsOf(name string) (string, error) {
 	return strings.TrimSpace(got.Skill.Instructions), err
 }
 
-func (c *caller) readSkill(*tracked) error {
+func (c *caller) readSkill(*trackedSession) error {
 	var file struct{ Content string }
 	instructions, err := c.instructionsOf(c.name)
 	err = cmp.Or(err, c.call("box_read_skill_file", fields{"name": c.name, "path": "notes"}, &file))
 	return cmp.Or(err, c.skill.instructions.check(instructions), c.skill.file.check(file.Content))
 }
 
-func (c *caller) addAndDeleteSkill(*tracked) error {
-	text := c.essay()
+func (c *caller) addAndDeleteSkill(*trackedSession) error {
+	text := c.longText()
 	name := fmt.Sprint("brief-", c.name, "-", c.serial)
 	if err := c.call("box_create_skill", fields{"skill": fields{"name": name, "instructions": text}}, nil); err != nil {
 		return err
