@@ -187,7 +187,7 @@ func measure(t *testing.T, state *statedir.Run) (f footprint) {
 
 func TestThousandSessionsLeaveNothing(t *testing.T) {
 	backend, state := newBackend(t, "builtin")
-	r := &runtime.Runtime{Backends: []box.Backend{backend}, State: state, Operator: config.DefaultOperator(), IdleTTL: expect.Patience, Log: slog.New(slog.DiscardHandler)}
+	r := &runtime.Runtime{Backends: []box.Backend{backend}, State: state, Operator: config.DefaultOperator(), IdleTTL: expect.Timeout, Log: slog.New(slog.DiscardHandler)}
 	principal := r.NewPrincipal(runtime.Identity{User: box.CurrentUser(), Workdir: scratch(t)}, nil)
 	defer principal.Close()
 	workspace, err := principal.Enter(t.Context(), scope)

@@ -199,7 +199,7 @@ func (c *chaos) runThrough(f fault) {
 func (c *chaos) recoverFromFault() {
 	c.each(func(one *caller) {
 		for _, s := range one.sessions {
-			if !proc.Await(expect.Patience, func() bool {
+			if !proc.Await(expect.Timeout, func() bool {
 				check := one.exec
 				if s.unknown {
 					check = one.renew

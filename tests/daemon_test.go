@@ -226,7 +226,7 @@ func (d *daemon) attachAs(agent, process string) *websocket.Conn {
 }
 
 func (d *daemon) call(action string, data fields, result any) error {
-	ctx, cancel := context.WithTimeout(d.Context(), expect.Patience)
+	ctx, cancel := context.WithTimeout(d.Context(), expect.Timeout)
 	defer cancel()
 	return d.peer.Call(ctx, action, &wire.Context{Instance: instance, Workspace: "w", Generation: 1}, data, result)
 }
@@ -237,7 +237,7 @@ func (d *daemon) must(action string, data fields, result any) {
 }
 
 func (d *daemon) spec(more ...fields) fields {
-	spec := fields{"session_id": "s", "host_path": d.workspace, "timeout_sec": int(expect.Patience.Seconds())}
+	spec := fields{"session_id": "s", "host_path": d.workspace, "timeout_sec": int(expect.Timeout.Seconds())}
 	for _, m := range more {
 		maps.Copy(spec, m)
 	}

@@ -254,7 +254,7 @@ type messagePart struct {
 // chat sends one message, to which the model answers with the given calls. It returns their results and LangBot's last reply.
 func (l *langBot) chat(calls []toolCall, attachments ...messagePart) (results []string, reply []messagePart) {
 	l.Helper()
-	ctx, cancel := context.WithTimeout(l.Context(), expect.Patience)
+	ctx, cancel := context.WithTimeout(l.Context(), expect.Timeout)
 	defer cancel()
 	l.model.load(calls)
 	message := append(attachments, messagePart{Type: "Plain", Text: "Please do the next job."})

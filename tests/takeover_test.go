@@ -326,7 +326,7 @@ func TestASandboxThatNobodyClaimsEndsItself(t *testing.T) {
 	plan := &box.Plan{Owner: box.CurrentUser(), Network: box.NetworkOff, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true, Patience: time.Second}
 	sandbox := newSandbox(t, "builtin", plan)
 	agent := fmt.Sprint("/proc/", agentOf(t, plan.ID), "/exe")
-	expect.NoError(t, sandbox.(box.Detacher).Detach(expect.Patience*2))
+	expect.NoError(t, sandbox.(box.Detacher).Detach(expect.Timeout*2))
 	killed, err := net.Dial("unix", plan.Dir+"/agent.sock") // a daemon that says nothing before it goes
 	expect.NoError(t, err)
 	expect.NoError(t, killed.Close())

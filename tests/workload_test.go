@@ -260,7 +260,7 @@ func (c *workload) expectAllIntact() {
 }
 
 func (c *caller) call(action string, data fields, result any) error {
-	ctx, cancel := context.WithTimeout(c.Context(), expect.Patience)
+	ctx, cancel := context.WithTimeout(c.Context(), expect.Timeout)
 	defer cancel()
 	peer, err := c.conn.open(ctx)
 	if err == nil {
@@ -392,7 +392,7 @@ func (c *caller) attach(ctx context.Context, s *trackedSession, id string) (*web
 func echoes(name string) string { return `while read line; do echo "\"` + name + `$line\""; done` }
 
 func (c *caller) echo(s *trackedSession, id, name string) (err error) {
-	ctx, cancel := context.WithTimeout(c.Context(), expect.Patience)
+	ctx, cancel := context.WithTimeout(c.Context(), expect.Timeout)
 	defer cancel()
 	if c.fault.mayCause(errMessageLost) { // the socket stays open, so only a timeout shows the loss
 		timeout := time.AfterFunc(time.Second, cancel)

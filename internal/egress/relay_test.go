@@ -28,7 +28,7 @@ func pair(t *testing.T) (near, far *net.TCPConn) {
 func TestAReplyFollowsAHalfClose(t *testing.T) {
 	program, inside := pair(t)
 	outside, server := pair(t)
-	go relay(inside, outside, expect.Patience)
+	go relay(inside, outside, expect.Timeout)
 	go func() {
 		request, _ := io.ReadAll(server)
 		_, _ = server.Write(request)

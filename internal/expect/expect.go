@@ -11,8 +11,8 @@ import (
 	"langbox/internal/proc"
 )
 
-// Patience bounds every wait. It is no measure of speed.
-const Patience = 2 * time.Minute
+// Timeout bounds every wait. It is long, so that no test depends on the machine's speed.
+const Timeout = 2 * time.Minute
 
 // NoError ends the test if err is not nil.
 func NoError(tb testing.TB, err error) {
@@ -43,7 +43,7 @@ func Mentions(tb testing.TB, text any, parts ...string) {
 // Eventually waits until done reports true.
 func Eventually(tb testing.TB, what string, done func() bool) {
 	tb.Helper()
-	if !proc.Await(Patience, done) {
+	if !proc.Await(Timeout, done) {
 		tb.Fatalf("gave up waiting until %s", what)
 	}
 }
