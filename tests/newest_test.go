@@ -187,7 +187,7 @@ func TestAnArtifactFromTheHostJoinsARunningSession(t *testing.T) {
 
 		writeFile(t, dir+"/package/bin/run", strings.ToUpper(skill.script))
 		_, err := n.try("true", spec, mounts)
-		expect.Mentions(t, err, "BoxValidationError:", "differs from its manifest")
+		expect.Mentions(t, err, "BoxValidationError:", "differs from the manifest")
 		writeFile(t, dir+"/package/bin/run", skill.script)
 		writeFile(t, dir+"/package/unlisted", "")
 		n.prints("cat /tmp/mark; "+skill.run()+"; cd "+skill.digest.MountPath()+"; stat -c '%n %a' * */*", "kept\nskilled\nbin 755\nbin/run 555", spec, mounts)

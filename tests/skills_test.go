@@ -87,7 +87,7 @@ func TestARootDaemonKeepsSkillsWithItsClientsRights(t *testing.T) {
 	for _, action := range []string{"box_read_skill_file", "box_write_skill_file"} {
 		expect.Mentions(t, d.call(action, fields{"name": "a", "path": "roots/file"}, nil), "BoxValidationError:", "permission denied")
 	}
-	expect.Mentions(t, d.call("box_delete_skill", fields{"name": "a"}, nil), "BoxValidationError:", "files of it remain")
+	expect.Mentions(t, d.call("box_delete_skill", fields{"name": "a"}, nil), "BoxValidationError:", "of its files remain")
 	d.must("box_create_skill", fields{"skill": fields{"name": "a"}}, nil)
 }
 

@@ -40,13 +40,13 @@ func TestBadManifests(t *testing.T) {
 	for says, texts := range map[string][]string{
 		"clean relative path": {manifest(1, entry("../a", "x")), manifest(1, entry("/a", "x")), manifest(1, entry("a//b", "x")), manifest(1, entry(`a\b`, "x")),
 			manifest(1, entry(".", "x")), manifest(1, entry("a\x00", "x")), manifest(1, entry(strings.Repeat("a/", maxDepth)+"a", "x"))},
-		"listed twice":      {manifest(2, good, good), manifest(2, entry("a/b", "x"), good)},
-		"file and a folder": {manifest(2, good, entry("a/b/c", "x"))},
-		"total_bytes":       {manifest(2, good), `{"algorithm": "sha256-tree-v1", "files": []}`},
-		"needs a size":      {manifest(1, strings.Replace(good, `, "executable": false`, "", 1)), manifest(-1, strings.Replace(good, `"size": 1`, `"size": -1`, 1))},
-		"unknown field":     {manifest(1, strings.Replace(good, "{", `{"link": "x", `, 1))},
-		"more than 2048":    {manifest(0, strings.Split(strings.Repeat(entry("a", "")+"\n", maxFiles)+good, "\n")...)},
-		"not content_dige":  {manifest(1, good)},
+		"listed twice":         {manifest(2, good, good), manifest(2, entry("a/b", "x"), good)},
+		"file and a directory": {manifest(2, good, entry("a/b/c", "x"))},
+		"total_bytes":          {manifest(2, good), `{"algorithm": "sha256-tree-v1", "files": []}`},
+		"needs a size":         {manifest(1, strings.Replace(good, `, "executable": false`, "", 1)), manifest(-1, strings.Replace(good, `"size": 1`, `"size": -1`, 1))},
+		"unknown field":        {manifest(1, strings.Replace(good, "{", `{"link": "x", `, 1))},
+		"more than 2048":       {manifest(0, strings.Split(strings.Repeat(entry("a", "")+"\n", maxFiles)+good, "\n")...)},
+		"not content_dige":     {manifest(1, good)},
 	} {
 		for _, text := range texts {
 			_, err := ParseManifest([]byte(text), "sha256:0")
@@ -99,8 +99,8 @@ func TestTheCacheEvictsOnlyWhatIsUnpinned(t *testing.T) {
 				}
 			}
 			expect.Equal(t, "the trees", got, want)
-			folders, _ := os.ReadDir(c.Dir)
-			expect.Equal(t, "their folders", len(folders), len(want))
+			directories, _ := os.ReadDir(c.Dir)
+			expect.Equal(t, "their directories", len(directories), len(want))
 		}
 		pinned, err := add("aaa")
 		expect.NoError(t, err)
@@ -111,7 +111,7 @@ func TestTheCacheEvictsOnlyWhatIsUnpinned(t *testing.T) {
 		}
 		held("aaa", "bbb", "ddd")
 		_, err = add("12345678")
-		expect.Equal(t, "a tree with no room", box.ClassOf(err), box.ErrCapacity)
+		expect.Equal(t, "a tree that does not fit", box.ClassOf(err), box.ErrCapacity)
 		held("aaa", "bbb", "ddd")
 		expect.Equal(t, "another tenant's view", c.Pin(Key{"other", pinned.key.Digest}), nil)
 		time.Sleep(time.Hour)
@@ -129,13 +129,13 @@ func TestAnArchiveMustMatchItsManifest(t *testing.T) {
 	}
 	good := file{"dir/file", "text", 0o777}
 	for says, files := range map[string][]file{
-		"<nil>":           {{"dir/", "", fs.ModeDir}, good},
-		"does not exist":  {},
-		"differs":         {{"dir/file", "test", 0}},
-		"differs from":    {{"dir/file", "text, and more", 0}},
-		"not in its mani": {good, {"../extra", "", 0}},
-		"there twice":     {good, good},
-		"no regular file": {{"dir/file", "text", fs.ModeSymlink}},
+		"<nil>":              {{"dir/", "", fs.ModeDir}, good},
+		"does not exist":     {},
+		"differs":            {{"dir/file", "test", 0}},
+		"differs from":       {{"dir/file", "text, and more", 0}},
+		"not in the mani":    {good, {"../extra", "", 0}},
+		"there twice":        {good, good},
+		"not a regular file": {{"dir/file", "text", fs.ModeSymlink}},
 	} {
 		var archive bytes.Buffer
 		writer := zip.NewWriter(&archive)

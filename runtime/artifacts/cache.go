@@ -24,18 +24,18 @@ type Key struct {
 // Limits bound a cache.
 type Limits struct {
 	Bytes int64
-	TTL   time.Duration // of a tree that nobody has pinned
+	TTL   time.Duration // how long an unpinned tree stays
 }
 
-// A Cache holds verified trees in files of its own. Its methods are safe for concurrent use.
+// A Cache holds verified trees in its own directory. Its methods are safe for concurrent use.
 type Cache struct {
-	Dir string // on the file system of the sandboxes' folders
+	Dir string // on the file system of the sandboxes' directories
 
 	mu    sync.Mutex
 	trees map[Key]*Tree // guarded by mu
 }
 
-// A Tree is an artifact in the cache. It stays there while it is pinned.
+// A Tree is an artifact in the cache. The tree stays in the cache while it is pinned.
 type Tree struct {
 	cache    *Cache
 	key      Key
@@ -69,11 +69,11 @@ func (c *Cache) Add(ctx context.Context, tenant string, m *Manifest, source Sour
 		if t := c.Pin(key); t != nil {
 			return t, nil
 		}
-		t, ours, err := c.reserve(key, m, limits)
+		t, created, err := c.reserve(key, m, limits)
 		if err != nil {
 			return nil, err
 		}
-		if ours {
+		if created {
 			return t.fill(ctx, source)
 		}
 		select {
@@ -84,8 +84,8 @@ func (c *Cache) Add(ctx context.Context, tenant string, m *Manifest, source Sour
 	}
 }
 
-// reserve makes room for a tree, unless another caller has.
-func (c *Cache) reserve(key Key, m *Manifest, limits Limits) (t *Tree, ours bool, err error) {
+// reserve evicts trees until the new tree fits. If another caller has reserved the key, it returns that tree.
+func (c *Cache) reserve(key Key, m *Manifest, limits Limits) (t *Tree, created bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if t := c.trees[key]; t != nil {
@@ -101,10 +101,10 @@ func (c *Cache) reserve(key Key, m *Manifest, limits Limits) (t *Tree, ours bool
 		return trees <= maxTrees && bytes <= limits.Bytes
 	}
 	if !fits(func(t *Tree) bool { return t.pins > 0 }) {
-		return nil, false, box.ErrCapacity.Errorf("the artifact does not fit beside those in use: the cache holds %d trees and %d bytes (limits.max_artifact_cache_bytes)", maxTrees, limits.Bytes)
+		return nil, false, box.ErrCapacity.Errorf("the artifact does not fit beside the artifacts in use: the cache holds %d trees and %d bytes (limits.max_artifact_cache_bytes)", maxTrees, limits.Bytes)
 	}
 	for !fits(func(*Tree) bool { return true }) {
-		c.leastRecent().evict()
+		c.leastRecentLocked().evictLocked()
 	}
 	if c.trees == nil {
 		c.trees = map[Key]*Tree{}
@@ -114,7 +114,7 @@ func (c *Cache) reserve(key Key, m *Manifest, limits Limits) (t *Tree, ours bool
 	return t, true, nil
 }
 
-func (c *Cache) leastRecent() (oldest *Tree) {
+func (c *Cache) leastRecentLocked() (oldest *Tree) {
 	for _, t := range c.trees {
 		if t.pins == 0 && (oldest == nil || t.unpinned.Before(oldest.unpinned)) {
 			oldest = t
@@ -132,19 +132,19 @@ func (t *Tree) fill(ctx context.Context, source Source) (*Tree, error) {
 	defer t.cache.mu.Unlock()
 	defer close(t.ready)
 	if t.complete = err == nil; !t.complete {
-		t.evict()
+		t.evictLocked()
 		return nil, err
 	}
 	return t, nil
 }
 
-// evict is called with the lock held.
-func (t *Tree) evict() {
+// evictLocked removes the tree from the cache.
+func (t *Tree) evictLocked() {
 	if t.expiry != nil {
 		t.expiry.Stop()
 	}
 	delete(t.cache.trees, t.key)
-	_ = statedir.Remove(t.dir) // what stays goes with the run's folder
+	_ = statedir.Remove(t.dir) // Leftovers are removed with the run directory.
 }
 
 // Unpin undoes one Pin or Add.
@@ -163,12 +163,12 @@ func (t *Tree) Unpin() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if c.trees[t.key] == t && t.pins == 0 && time.Since(t.unpinned) >= t.ttl {
-			t.evict()
+			t.evictLocked()
 		}
 	})
 }
 
-// LinkTo makes a pinned tree appear, whole, at target. It is built of hard links at staging.
+// LinkTo builds a pinned tree from hard links at staging, and renames it to target.
 func (t *Tree) LinkTo(ctx context.Context, target, staging string) error {
 	err := t.manifest.build(ctx, staging, func(f file, path string) error { return os.Link(filepath.Join(t.dir, f.path), path) })
 	if err == nil {
@@ -182,7 +182,7 @@ func (c *Cache) Clear() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, t := range c.trees {
-		t.evict()
+		t.evictLocked()
 	}
-	_ = os.Remove(c.Dir) // it may never have been made
+	_ = os.Remove(c.Dir) // The directory may not exist.
 }

@@ -1,8 +1,7 @@
-// Package artifacts keeps read-only trees that are known by the digest of their manifest.
+// Package artifacts keeps read-only trees that are identified by the digest of their manifest.
 package artifacts
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
@@ -14,14 +13,14 @@ import (
 	"langbox/internal/loose"
 )
 
-// Bounds on an artifact.
+// Limits on an artifact.
 const (
 	MaxBytes        = 256 << 20
 	MaxArchiveBytes = 64 << 20
 	MaxManifest     = 4 << 20
 
 	maxFiles = 2048
-	maxNodes = 10_000 // files and folders
+	maxNodes = 10_000 // files and directories
 	maxDepth = 128
 )
 
@@ -41,8 +40,8 @@ type file struct {
 	executable bool
 }
 
-// written is a manifest's JSON, in which no key may be missing.
-type written struct {
+// manifestJSON is the wire form of a manifest. Its pointers show whether a key is missing.
+type manifestJSON struct {
 	Algorithm string `json:"algorithm"`
 	Files     *[]struct {
 		Path       string `json:"path"`
@@ -61,63 +60,59 @@ func invalid(format string, args ...any) error {
 func ParseManifest(text []byte, digest box.Digest) (*Manifest, error) {
 	m, err := parse(text)
 	if err == nil && m.Digest != digest {
-		return nil, invalid("its manifest has the digest %s, and not content_digest", m.Digest)
+		return nil, invalid("the manifest has the digest %s, and not content_digest", m.Digest)
 	}
 	return m, err
 }
 
 func parse(text []byte) (*Manifest, error) {
 	if len(text) > MaxManifest {
-		return nil, invalid("its manifest exceeds %d bytes", MaxManifest)
+		return nil, invalid("the manifest exceeds %d bytes", MaxManifest)
 	}
-	var w written
+	var w manifestJSON
 	switch err := loose.DecodeStrict(text, &w); {
 	case err != nil:
-		return nil, invalid("its manifest: %w", err)
+		return nil, invalid("the manifest: %w", err)
 	case w.Algorithm != algorithm || w.Files == nil || w.TotalBytes == nil:
-		return nil, invalid("its manifest needs files, total_bytes and the algorithm %s", algorithm)
+		return nil, invalid("the manifest needs files, total_bytes and the algorithm %s", algorithm)
 	case len(*w.Files) > maxFiles:
-		return nil, invalid("it has more than %d files", maxFiles)
+		return nil, invalid("the manifest has more than %d files", maxFiles)
 	}
 	m, isDir := &Manifest{}, map[string]bool{}
 	for _, f := range *w.Files {
 		if f.Size == nil || *f.Size < 0 || *f.Size > MaxBytes || f.Executable == nil || !box.IsSHA256(f.SHA256) {
 			return nil, invalid("%.200q needs a size of 0 to %d, a sha256 and executable", f.Path, MaxBytes)
 		}
-		if err := cmp.Or(checkPath(f.Path), claim(isDir, f.Path)); err != nil {
+		if err := addPath(isDir, f.Path); err != nil {
 			return nil, err
 		}
 		m.files, m.bytes = append(m.files, file{f.Path, *f.Size, f.SHA256, *f.Executable}), m.bytes+*f.Size
 	}
 	if m.bytes != *w.TotalBytes || m.bytes > MaxBytes {
-		return nil, invalid("total_bytes must be the sum of its files' sizes, and at most %d", MaxBytes)
+		return nil, invalid("total_bytes must be the sum of the file sizes, and at most %d", MaxBytes)
 	}
 	sum := sha256.Sum256(m.canonical())
 	m.Digest = box.Digest("sha256:" + hex.EncodeToString(sum[:]))
 	return m, nil
 }
 
-func checkPath(name string) error {
+// addPath checks a file's path, and records the file and its parent directories.
+func addPath(isDir map[string]bool, name string) error {
 	if !fs.ValidPath(name) || name == "." || strings.Contains(name, `\`) || strings.Count(name, "/") >= maxDepth || box.CheckPath("", "/"+name) != nil {
 		return invalid("%.200q is not a clean relative path of at most %d levels", name, maxDepth)
 	}
-	return nil
-}
-
-// claim records a file and the folders above it.
-func claim(isDir map[string]bool, name string) error {
 	if _, taken := isDir[name]; taken {
-		return invalid("%.200q is listed twice, or is a folder too", name)
+		return invalid("%.200q is listed twice, or is a directory too", name)
 	}
 	isDir[name] = false
 	for dir := path.Dir(name); dir != "." && !isDir[dir]; dir = path.Dir(dir) {
 		if _, taken := isDir[dir]; taken {
-			return invalid("%.200q is a file and a folder", dir)
+			return invalid("%.200q is a file and a directory", dir)
 		}
 		isDir[dir] = true
 	}
 	if len(isDir) > maxNodes {
-		return invalid("it has more than %d files and folders", maxNodes)
+		return invalid("the manifest has more than %d files and directories", maxNodes)
 	}
 	return nil
 }

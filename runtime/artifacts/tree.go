@@ -14,14 +14,14 @@ import (
 	"langbox/internal/zipindex"
 )
 
-// A Source opens the files that a manifest lists. Nothing that it yields is trusted.
+// A Source opens the files that a manifest lists. Their content is not trusted.
 type Source func(path string) (io.ReadCloser, error)
 
 // Zip returns the source of an archive that holds the manifest's files and no others.
 func Zip(archive *io.SectionReader, m *Manifest) (Source, error) {
 	reader, err := zipindex.Read(archive)
 	if err != nil {
-		return nil, invalid("its archive: %w", err)
+		return nil, invalid("the archive: %w", err)
 	}
 	entries := map[string]*zip.File{}
 	for _, f := range m.files {
@@ -30,8 +30,8 @@ func Zip(archive *io.SectionReader, m *Manifest) (Source, error) {
 	for _, entry := range reader.File {
 		if seen, listed := entries[entry.Name]; listed && seen == nil && entry.Mode().IsRegular() {
 			entries[entry.Name] = entry
-		} else if !entry.Mode().IsDir() { // folders follow from the files
-			return nil, invalid("%.200q in its archive is not in its manifest, is there twice, or is no regular file", entry.Name)
+		} else if !entry.Mode().IsDir() { // Directories are created from the file paths.
+			return nil, invalid("%.200q in the archive is not in the manifest, is there twice, or is not a regular file", entry.Name)
 		}
 	}
 	return func(path string) (io.ReadCloser, error) {
@@ -42,7 +42,7 @@ func Zip(archive *io.SectionReader, m *Manifest) (Source, error) {
 	}, nil
 }
 
-// build makes the tree at dir, with each of its files made by place.
+// build creates the tree at dir, and calls place to create each file.
 func (m *Manifest) build(ctx context.Context, dir string, place func(f file, path string) error) error {
 	made := map[string]bool{filepath.Dir(dir): true}
 	var makeDir func(string) error
@@ -51,19 +51,30 @@ func (m *Manifest) build(ctx context.Context, dir string, place func(f file, pat
 			return nil
 		}
 		made[name] = true
-		return cmp.Or(makeDir(filepath.Dir(name)), os.Mkdir(name, 0o755), os.Chmod(name, 0o755)) // whatever the umask
+		if err := makeDir(filepath.Dir(name)); err != nil {
+			return err
+		}
+		if err := os.Mkdir(name, 0o755); err != nil {
+			return err
+		}
+		return os.Chmod(name, 0o755) // The mode must not depend on the umask.
 	}
-	err := makeDir(dir)
-	for i := 0; i < len(m.files) && err == nil; i++ {
-		path := filepath.Join(dir, m.files[i].path)
-		if err = cmp.Or(context.Cause(ctx), makeDir(filepath.Dir(path))); err == nil {
-			err = place(m.files[i], path)
+	for _, f := range m.files {
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		path := filepath.Join(dir, f.path)
+		if err := makeDir(filepath.Dir(path)); err != nil {
+			return err
+		}
+		if err := place(f, path); err != nil {
+			return err
 		}
 	}
-	return err
+	return makeDir(dir) // A manifest may list no files.
 }
 
-// fetch writes a file from the source to path, if it is what the manifest says.
+// fetch writes a file from the source to path, and checks it against the manifest.
 func (source Source) fetch(f file, path string) error {
 	from, err := source(f.path)
 	if err != nil {
@@ -80,11 +91,14 @@ func (source Source) fetch(f file, path string) error {
 	}
 	hash := sha256.New()
 	size, err := io.Copy(io.MultiWriter(to, hash), io.LimitReader(from, f.size+1))
-	if err := cmp.Or(err, to.Chmod(mode), to.Close()); err != nil {
+	if err == nil {
+		err = to.Chmod(mode)
+	}
+	if err := cmp.Or(err, to.Close()); err != nil {
 		return invalid("%.200q: %w", f.path, err)
 	}
 	if size != f.size || hex.EncodeToString(hash.Sum(nil)) != f.sha256 {
-		return invalid("%.200q differs from its manifest", f.path)
+		return invalid("%.200q differs from the manifest", f.path)
 	}
 	return nil
 }

@@ -20,31 +20,31 @@ import (
 	"langbox/internal/zipindex"
 )
 
-// Bounds on a zip. The last two count only what is selected.
+// Limits on a zip. The last two apply only to the selected skills.
 const (
 	maxZipSize    = 20 << 20
 	maxZipEntries = 512
 	maxZipRatio   = 100
 )
 
-// From the zip format.
+// The zip format defines these values.
 const (
 	methodBzip2   = 12
 	flagEncrypted = 1 << 0
 	flagUTF8      = 1 << 11
 )
 
-const macFolder = "__MACOSX"
+const macMetadataDir = "__MACOSX"
 
-// A member is an entry of a zip.
-type member struct {
+// A zipEntry is a file or directory in a zip.
+type zipEntry struct {
 	*zip.File
 	path  string // clean, from the top of its archive; "." is the top itself
 	isDir bool
 }
 
-// An archive is a zip, or a folder in one.
-type archive []member
+// An archive is a zip, or a directory in a zip.
+type archive []zipEntry
 
 func openArchive(file *io.SectionReader) (archive, error) {
 	if file.Size() == 0 || file.Size() > maxZipSize {
@@ -56,31 +56,31 @@ func openArchive(file *io.SectionReader) (archive, error) {
 	}
 	reader.RegisterDecompressor(methodBzip2, func(r io.Reader) io.ReadCloser { return io.NopCloser(bzip2.NewReader(r)) })
 	decode := nameDecoder(reader.File)
-	var members archive
+	var entries archive
 	for _, f := range reader.File {
-		name := strings.ReplaceAll(decode(f), `\`, "/") // only now: the second byte of a GBK character can be that of \
-		m := member{f, path.Clean(name), strings.HasSuffix(name, "/")}
+		name := strings.ReplaceAll(decode(f), `\`, "/") // Decoding comes first, because the second byte of a GBK character can equal \.
+		m := zipEntry{f, path.Clean(name), strings.HasSuffix(name, "/")}
 		switch {
 		case !filepath.IsLocal(name), m.path == "." && !m.isDir, len(name) > 1 && name[1] == ':':
-			return nil, fmt.Errorf("the zip has an entry that would land outside it: %.200q", name)
-		case m.path != "." && path.Base(m.path) != ".DS_Store" && !strings.Contains("/"+m.path+"/", "/"+macFolder+"/"):
-			members = append(members, m)
+			return nil, fmt.Errorf("the zip has an entry whose path leads outside the zip: %.200q", name)
+		case m.path != "." && path.Base(m.path) != ".DS_Store" && !strings.Contains("/"+m.path+"/", "/"+macMetadataDir+"/"):
+			entries = append(entries, m)
 		}
 	}
-	return members, nil
+	return entries, nil
 }
 
-// nameDecoder reads names as the zip's maker meant them. Windows writes its
-// code page with no mark, which for LangBot's users is GBK, and macOS takes accents apart.
+// nameDecoder returns a function that decodes entry names. Windows writes names in its
+// code page, which is GBK for LangBot's users, and macOS writes them in decomposed form (NFD).
 func nameDecoder(files []*zip.File) func(*zip.File) string {
 	fromWindows := slices.ContainsFunc(files, func(f *zip.File) bool { return !utf8.ValidString(f.Name) })
-	fromMac := slices.ContainsFunc(files, func(f *zip.File) bool { return strings.HasPrefix(f.Name, macFolder+"/") })
+	fromMac := slices.ContainsFunc(files, func(f *zip.File) bool { return strings.HasPrefix(f.Name, macMetadataDir+"/") })
 	return func(f *zip.File) string {
-		// Some GBK, such as that of 目录, is valid UTF-8 too, but of two-byte letters alone.
-		doubtful := fromWindows && f.Flags&flagUTF8 == 0 && !strings.ContainsFunc(f.Name, func(r rune) bool { return utf8.RuneLen(r) > 2 })
+		// Some GBK names, such as 目录, are also valid UTF-8 that has no character longer than two bytes.
+		ambiguous := fromWindows && f.Flags&flagUTF8 == 0 && !strings.ContainsFunc(f.Name, func(r rune) bool { return utf8.RuneLen(r) > 2 })
 		switch {
-		case doubtful || !utf8.ValidString(f.Name):
-			name, _ := simplifiedchinese.GB18030.NewDecoder().String(f.Name) // it replaces what it cannot read
+		case ambiguous || !utf8.ValidString(f.Name):
+			name, _ := simplifiedchinese.GB18030.NewDecoder().String(f.Name) // The decoder replaces invalid bytes.
 			return name
 		case fromMac:
 			return norm.NFC.String(f.Name)
@@ -90,7 +90,7 @@ func nameDecoder(files []*zip.File) func(*zip.File) string {
 	}
 }
 
-// sub returns the folder dir, which is empty if there is none.
+// sub returns the entries of the directory dir, or nothing if dir does not exist.
 func (a archive) sub(dir string) (inner archive) {
 	if dir == "." {
 		return a
@@ -98,15 +98,15 @@ func (a archive) sub(dir string) (inner archive) {
 	prefix := dir + "/"
 	for _, m := range a {
 		if m.isDir && m.path == dir {
-			inner = append(inner, member{m.File, ".", true})
+			inner = append(inner, zipEntry{m.File, ".", true})
 		} else if rest, inside := strings.CutPrefix(m.path, prefix); inside {
-			inner = append(inner, member{m.File, rest, m.isDir})
+			inner = append(inner, zipEntry{m.File, rest, m.isDir})
 		}
 	}
 	return inner
 }
 
-// unwrap enters a folder that is all there is at the top.
+// unwrap enters the top-level directory, if the archive has nothing else.
 func (a archive) unwrap() archive {
 	if len(a) > 0 {
 		first, _, _ := strings.Cut(a[0].path, "/")
@@ -117,9 +117,9 @@ func (a archive) unwrap() archive {
 	return a
 }
 
-// packages returns the entry file of each package, by its folder.
-func (a archive) packages() map[string]member {
-	entries := map[string]member{}
+// packages returns the entry file of each package, by its directory.
+func (a archive) packages() map[string]zipEntry {
+	entries := map[string]zipEntry{}
 	for _, m := range a {
 		dir, name := path.Dir(m.path), path.Base(m.path)
 		if !m.isDir && strings.Count(m.path, "/") <= scanDepth && slices.Contains(entryFiles, name) && (name == defaultEntry || entries[dir].File == nil) {
@@ -138,17 +138,17 @@ func (a archive) has(name string, isDir bool) bool {
 	if isDir {
 		return len(a.sub(name)) > 0
 	}
-	return slices.ContainsFunc(a, func(m member) bool { return m.path == name && !m.isDir })
+	return slices.ContainsFunc(a, func(m zipEntry) bool { return m.path == name && !m.isDir })
 }
 
-func (m member) unixMode() uint32 { return m.ExternalAttrs >> 16 }
+func (m zipEntry) unixMode() uint32 { return m.ExternalAttrs >> 16 }
 
-func (m member) check() error {
+func (m zipEntry) check() error {
 	switch kind := m.unixMode() & unix.S_IFMT; {
 	case kind != 0 && kind != unix.S_IFREG && kind != unix.S_IFDIR:
 		return errors.New("is a link or special file")
 	case m.isDir && m.UncompressedSize64 > 0:
-		return errors.New("is a folder with content")
+		return errors.New("is a directory with content")
 	case m.Flags&flagEncrypted != 0:
 		return errors.New("is encrypted")
 	case m.Method != zip.Store && m.Method != zip.Deflate && m.Method != methodBzip2:
@@ -158,12 +158,12 @@ func (m member) check() error {
 	case m.UncompressedSize64 > maxZipRatio*m.CompressedSize64:
 		return fmt.Errorf("is compressed more than %d times", maxZipRatio)
 	case strings.Count(m.path, "/") >= maxPackageDepth:
-		return fmt.Errorf("is more than %d folders deep", maxPackageDepth)
+		return fmt.Errorf("is more than %d directories deep", maxPackageDepth)
 	}
 	return nil
 }
 
-// check judges by declared sizes. The zip package fails a read that goes past one.
+// check uses the declared sizes. That is safe, because package zip fails a read past the declared size.
 func (a archive) check() error {
 	if len(a) > maxZipEntries {
 		return fmt.Errorf("%d entries are selected from the zip, and the limit is %d", len(a), maxZipEntries)
@@ -181,14 +181,14 @@ func (a archive) check() error {
 		packed, unpacked = packed+m.CompressedSize64, unpacked+m.UncompressedSize64
 	}
 	if packed > maxZipSize || unpacked > maxPackageBytes {
-		return fmt.Errorf("what is selected from the zip exceeds %d bytes packed or %d unpacked", maxZipSize, maxPackageBytes)
+		return fmt.Errorf("the selected files of the zip exceed %d bytes packed or %d unpacked", maxZipSize, maxPackageBytes)
 	}
 	return nil
 }
 
-func (m member) read() ([]byte, error) {
+func (m zipEntry) read() ([]byte, error) {
 	if m.UncompressedSize64 > maxFileSize {
-		return nil, fmt.Errorf("it exceeds %d bytes", maxFileSize)
+		return nil, fmt.Errorf("the file exceeds %d bytes", maxFileSize)
 	}
 	content, err := m.Open()
 	if err != nil {
@@ -198,7 +198,7 @@ func (m member) read() ([]byte, error) {
 	return io.ReadAll(content)
 }
 
-func (a archive) unpack(ctx context.Context, to *draft) error {
+func (a archive) unpack(ctx context.Context, to *stagingDir) error {
 	for _, m := range a {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
@@ -210,7 +210,7 @@ func (a archive) unpack(ctx context.Context, to *draft) error {
 	return nil
 }
 
-func (m member) unpack(to *draft) error {
+func (m zipEntry) unpack(to *stagingDir) error {
 	if m.isDir {
 		return to.addDir(m.path)
 	}

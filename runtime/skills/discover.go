@@ -20,7 +20,7 @@ import (
 	"langbox/internal/hostfs"
 )
 
-// Bounds on one discovery.
+// Limits on one discovery.
 const (
 	storeDepth  = 6
 	scanDepth   = 2
@@ -37,50 +37,52 @@ var (
 
 const pythonEnv = ".venv"
 
-// A folder is a place in the tenant root or the workspace.
-type folder struct {
+// A location is a directory in the tenant root or the workspace.
+type location struct {
 	tree     *os.Root
 	treePath string
 	dir      string // clean, and "." for the top
 }
 
-func (s *Store) folder(dir string) folder { return folder{s.root, s.places.Root, dir} }
+func (s *Store) location(dir string) location { return location{s.root, s.places.Root, dir} }
 
-func (f folder) path() string { return path.Join(f.treePath, f.dir) }
+func (f location) path() string { return path.Join(f.treePath, f.dir) }
 
-func (f folder) child(name string) folder { return folder{f.tree, f.treePath, path.Join(f.dir, name)} }
+func (f location) child(name string) location {
+	return location{f.tree, f.treePath, path.Join(f.dir, name)}
+}
 
-// open returns a root that no link can leave, not even for another package.
-func (f folder) open() (*os.Root, error) { return hostfs.Descend(f.tree, f.dir) }
+// open returns a root that links cannot escape, not even into another package.
+func (f location) open() (*os.Root, error) { return hostfs.Descend(f.tree, f.dir) }
 
-// A pkg is a folder with an entry file, which may or may not load.
+// A pkg is a directory with an entry file, which may or may not load.
 type pkg struct {
-	folder
+	location
 	entry   string
 	updated time.Time
 }
 
-// discover searches breadth first. Past a limit it keeps what it has found, and logs that.
-func (s *Store) discover(ctx context.Context, start folder, depth int) (found []pkg, err error) {
-	room, cut := maxEntries, false
-	for level := []folder{start}; len(level) > 0; depth-- {
-		var next []folder
+// discover searches breadth first. At a limit, it logs a warning and returns the packages found so far.
+func (s *Store) discover(ctx context.Context, start location, depth int) (found []pkg, err error) {
+	remaining, truncated := maxEntries, false
+	for level := []location{start}; len(level) > 0; depth-- {
+		var next []location
 		for _, f := range level {
 			if ctx.Err() != nil {
 				return nil, context.Cause(ctx)
 			}
-			p, entries, err := s.examine(f, depth > 0, room+1)
+			p, entries, err := s.readPackageDir(f, depth > 0, remaining+1)
 			switch {
 			case err != nil && f == start:
 				return nil, err
 			case p != nil && len(found) == maxPackages:
-				cut = true
+				truncated = true
 			case p != nil:
 				found = append(found, *p)
-			case len(entries) > room:
-				entries, cut = entries[:room], true
+			case len(entries) > remaining:
+				entries, truncated = entries[:remaining], true
 			}
-			room -= len(entries)
+			remaining -= len(entries)
 			for _, entry := range entries {
 				if entry.IsDir() && !isStaged(f.child(entry.Name()).dir) {
 					next = append(next, f.child(entry.Name()))
@@ -89,14 +91,14 @@ func (s *Store) discover(ctx context.Context, start folder, depth int) (found []
 		}
 		level = next
 	}
-	if cut {
-		s.log.Warn("skills may be left out: the search reached a limit", "folder", start.path(), "max_packages", maxPackages, "max_entries", maxEntries)
+	if truncated {
+		s.log.Warn("skills may be missing: the search reached a limit", "directory", start.path(), "max_packages", maxPackages, "max_entries", maxEntries)
 	}
 	return found, nil
 }
 
-// examine returns the package that f is, or else, with list, up to limit of its entries.
-func (s *Store) examine(f folder, list bool, limit int) (*pkg, []fs.DirEntry, error) {
+// readPackageDir returns the package at f. If f is not a package and list is set, it returns up to limit entries of f.
+func (s *Store) readPackageDir(f location, list bool, limit int) (*pkg, []fs.DirEntry, error) {
 	root, err := f.open()
 	if err != nil {
 		return nil, nil, err
@@ -107,8 +109,8 @@ func (s *Store) examine(f folder, list bool, limit int) (*pkg, []fs.DirEntry, er
 		if err != nil || info.IsDir() {
 			continue
 		}
-		if f == s.folder(".") {
-			s.log.Warn("entry file ignored: a skill needs a folder of its own", "file", f.child(entry).path())
+		if f == s.location(".") {
+			s.log.Warn("entry file ignored: a skill needs its own directory", "file", f.child(entry).path())
 			continue
 		}
 		if !info.Mode().IsRegular() {
@@ -165,7 +167,7 @@ func readFile(root *os.Root, name string) (content []byte, stat unix.Stat_t, err
 
 func (p pkg) load() (*Skill, error) { return p.loadIf(func([]byte) bool { return true }) }
 
-// loadIf returns nil, unparsed, for an entry file that is not wanted.
+// loadIf parses the entry file only if wanted accepts it. Otherwise it returns nil.
 func (p pkg) loadIf(wanted func(content []byte) bool) (_ *Skill, err error) {
 	defer func() {
 		if err != nil {
@@ -196,7 +198,7 @@ func (p pkg) loadIf(wanted func(content []byte) bool) (_ *Skill, err error) {
 	return &Skill{document, p.path(), p.entry, python, time.Unix(stat.Ctim.Unix()), time.Unix(stat.Mtim.Unix())}, nil
 }
 
-// mayBe wants an entry file that could give p that name.
+// mayBe accepts an entry file that could give p that name.
 func (p pkg) mayBe(name string) func(content []byte) bool {
 	return func(content []byte) bool {
 		front, _, _ := split(content)
@@ -212,15 +214,15 @@ func isPythonProject(has func(name string, isDir bool) bool) bool {
 type catalog []pkg
 
 func (s *Store) catalog(ctx context.Context) (catalog, error) {
-	packages, err := s.discover(ctx, s.folder("."), storeDepth)
+	packages, err := s.discover(ctx, s.location("."), storeDepth)
 	slices.SortStableFunc(packages, func(a, b pkg) int { return b.updated.Compare(a.updated) })
 	return packages, err
 }
 
-// find returns a nil skill if none has that name. It parses only the entry files that could.
+// find returns a nil skill if none has that name. It parses only the entry files that could declare the name.
 func (c catalog) find(name string) (pkg, *Skill) {
 	for _, p := range c {
-		skill, _ := p.loadIf(p.mayBe(name)) // a listing logs the failures
+		skill, _ := p.loadIf(p.mayBe(name)) // List logs the failures.
 		if skill != nil && skill.Name == name {
 			return p, skill
 		}
@@ -228,8 +230,8 @@ func (c catalog) find(name string) (pkg, *Skill) {
 	return pkg{}, nil
 }
 
-// need is find for a skill that must exist.
-func (c catalog) need(name string) (pkg, *Skill, error) {
+// mustFind is find for a skill that must exist.
+func (c catalog) mustFind(name string) (pkg, *Skill, error) {
 	p, skill := c.find(name)
 	if skill == nil {
 		return p, nil, fmt.Errorf("skill %.80q not found", name)
@@ -246,8 +248,8 @@ func (c catalog) checkFree(name string) error {
 	return cmp.Or(checkName(name), taken)
 }
 
-// checkRoom refuses packages that a discovery would not reach.
-func (c catalog) checkRoom(more int) error {
+// checkCount refuses to add more packages than a discovery returns.
+func (c catalog) checkCount(more int) error {
 	if len(c)+more > maxPackages {
 		return fmt.Errorf("a workspace can have at most %d skills", maxPackages)
 	}

@@ -20,7 +20,7 @@ import (
 const (
 	fence          = "---"
 	maxNameLength  = 64
-	maxFrontMatter = 256 << 10 // its tree takes up to a hundred times that
+	maxFrontMatter = 256 << 10 // The parsed tree takes up to a hundred times as much memory.
 )
 
 // The keys of the front matter that the store knows.
@@ -30,20 +30,20 @@ const (
 	keyDescription = "description"
 )
 
-// A Document is what an entry file says.
+// A Document is a parsed entry file.
 type Document struct {
 	Name, DisplayName, Description, Instructions string
 
-	front []*yaml.Node // keys and values in turn, as read; a rewrite keeps those that are not ours
+	front []*yaml.Node // alternating keys and values, so that a rewrite can keep the unknown keys
 }
 
 func isNameRune(r rune) bool {
 	return unicode.IsLetter(r) || unicode.IsNumber(r) || r == '-' || r == '_'
 }
 
-// IsWord reports whether text has only the characters of a skill's name, and no more of them than one may.
+// IsWord reports whether text has only characters that a skill's name may have, and is not too long for a name.
 func IsWord(text string) bool {
-	// A skill's name becomes that of a mount point.
+	// A skill's name becomes the name of a mount point.
 	return utf8.RuneCountInString(text) <= maxNameLength && len(text) <= hostfs.MaxName && !strings.ContainsFunc(text, func(r rune) bool { return !isNameRune(r) })
 }
 
@@ -54,11 +54,11 @@ func checkName(name string) error {
 	return nil
 }
 
-// split decodes an entry file. The front matter keeps all that is before it, so that YAML's line numbers are the file's.
+// split decodes an entry file. front starts at line 1 of the file, so that YAML errors have the file's line numbers.
 func split(content []byte) (front, body string, err error) {
 	content, _, err = transform.Bytes(textunicode.BOMOverride(transform.Nop), content)
 	if err != nil || !utf8.Valid(content) {
-		return "", "", errors.New("it is not UTF-8 text; save it as UTF-8")
+		return "", "", errors.New("the file is not UTF-8 text; save it as UTF-8")
 	}
 	text := strings.ReplaceAll(strings.ReplaceAll(string(content), "\r\n", "\n"), "\r", "\n")
 	offset, opened := 0, false
@@ -87,14 +87,14 @@ func mayDeclare(front, name string) bool {
 	return strings.Contains(front, `\`) && strings.Contains(front, `"`)
 }
 
-// parse reads an entry file. Without a name of its own, the skill has that of its folder.
-func parse(content []byte, folder string) (Document, error) {
+// parse reads an entry file. A skill that declares no name is named after its directory.
+func parse(content []byte, dirName string) (Document, error) {
 	front, body, err := split(content)
 	if err != nil {
 		return Document{}, err
 	}
 	if len(front) > maxFrontMatter {
-		return Document{}, fmt.Errorf("its front matter exceeds %d bytes", maxFrontMatter)
+		return Document{}, fmt.Errorf("the front matter exceeds %d bytes", maxFrontMatter)
 	}
 	var tree yaml.Node
 	if err := yaml.Unmarshal([]byte(front), &tree); err != nil {
@@ -104,7 +104,7 @@ func parse(content []byte, folder string) (Document, error) {
 	if len(tree.Content) > 0 && tree.Content[0].Kind == yaml.MappingNode {
 		d.front = tree.Content[0].Content
 	}
-	d.Name = cmp.Or(d.text(keyName), strings.TrimSpace(folder))
+	d.Name = cmp.Or(d.text(keyName), strings.TrimSpace(dirName))
 	d.DisplayName = cmp.Or(d.text(keyDisplayName), d.Name)
 	d.Description = d.text(keyDescription)
 	return d, checkName(d.Name)
@@ -126,7 +126,7 @@ func (d *Document) text(name string) string {
 	case value == nil, value.Kind != yaml.ScalarNode && len(value.Content) == 0:
 		return ""
 	case value.Kind != yaml.ScalarNode:
-		written, _ := yaml.Marshal(value) // it has just been parsed
+		written, _ := yaml.Marshal(value) // A parsed node can always be encoded.
 		return strings.TrimSpace(string(written))
 	case value.Style == 0 && isAnyOf(value.Value, "~", "null", "false", "no", "off", "0", "0.0"):
 		return ""
@@ -137,12 +137,12 @@ func (d *Document) text(name string) string {
 
 func isAnyOf(text string, words ...string) bool { return slices.Contains(words, strings.ToLower(text)) }
 
-// render returns the entry file of d, which is certain to load.
+// render returns the entry file of d, after checking that the file loads.
 func (d *Document) render() ([]byte, error) {
 	mapping := &yaml.Node{Kind: yaml.MappingNode}
 	for _, field := range [][2]string{{keyName, d.Name}, {keyDisplayName, d.DisplayName}, {keyDescription, d.Description}} {
 		if text := strings.TrimSpace(field[1]); text != "" {
-			key, _ := d.lookUp(field[0]) // for the comment above it
+			key, _ := d.lookUp(field[0]) // The old key carries the comment above it.
 			mapping.Content = append(mapping.Content, cmp.Or(key, scalar(field[0])), scalar(text))
 		}
 	}
@@ -151,7 +151,7 @@ func (d *Document) render() ([]byte, error) {
 			mapping.Content = append(mapping.Content, pair...)
 		}
 	}
-	mend(mapping, map[*yaml.Node]bool{})
+	makeEncodable(mapping, map[*yaml.Node]bool{})
 	content := bytes.NewBufferString(fence + "\n")
 	encoder := yaml.NewEncoder(content)
 	encoder.SetIndent(2)
@@ -179,8 +179,8 @@ func scalar(text string) *yaml.Node {
 	return node
 }
 
-// mend fills in aliases whose anchor went with a replaced value, and keeps a value from looking like a fence.
-func mend(node *yaml.Node, seen map[*yaml.Node]bool) {
+// makeEncodable expands aliases whose anchor was on a replaced value, and quotes values that contain a fence.
+func makeEncodable(node *yaml.Node, seen map[*yaml.Node]bool) {
 	if target := node.Alias; target != nil && !seen[target] {
 		*node, seen[target] = *target, true
 	}
@@ -192,6 +192,6 @@ func mend(node *yaml.Node, seen map[*yaml.Node]bool) {
 		node.Style = yaml.DoubleQuotedStyle
 	}
 	for _, child := range node.Content {
-		mend(child, seen)
+		makeEncodable(child, seen)
 	}
 }

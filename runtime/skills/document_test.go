@@ -11,7 +11,7 @@ import (
 
 const clean = "---\nname: 报告\ndescription: |\n  one\n  ---\n  two\n---\n\nFirst\nSecond\n"
 
-func said(d Document) [4]string {
+func fieldsOf(d Document) [4]string {
 	return [4]string{d.Name, d.DisplayName, d.Description, d.Instructions}
 }
 
@@ -19,16 +19,16 @@ func TestAnEntryFileReadsTheSameHoweverItIsSaved(t *testing.T) {
 	wide, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(clean)
 	expect.NoError(t, err)
 	for _, text := range []string{clean, "\ufeff" + clean, strings.ReplaceAll(clean, "\n", "\r\n"), "\n" + clean, wide} {
-		d, err := parse([]byte(text), "folder")
+		d, err := parse([]byte(text), "directory")
 		expect.NoError(t, err)
-		expect.Equal(t, text, said(d), [4]string{"报告", "报告", "one\n---\ntwo", "First\nSecond\n"})
+		expect.Equal(t, text, fieldsOf(d), [4]string{"报告", "报告", "one\n---\ntwo", "First\nSecond\n"})
 	}
 }
 
 var frontMatters = map[string][4]string{
-	"no fences\n":           {"folder", "folder", "", "no fences\n"},
-	"---\nnever: closed\n":  {"folder", "folder", "", "---\nnever: closed\n"},
-	"---\n- a list\n---\nx": {"folder", "folder", "", "x"},
+	"no fences\n":           {"directory", "directory", "", "no fences\n"},
+	"---\nnever: closed\n":  {"directory", "directory", "", "---\nnever: closed\n"},
+	"---\n- a list\n---\nx": {"directory", "directory", "", "x"},
 	"---\nname: a\nname: 123\ndescription: no\n---":    {"123", "123", "", ""},
 	"---\nname: \"\\u6c49\"\ndescription: [a, b]\n---": {"汉", "汉", "[a, b]", ""},
 	"---\nname: &n a\ndisplay_name: ' A '\nk: *n\n---": {"a", "A", "", ""},
@@ -36,9 +36,9 @@ var frontMatters = map[string][4]string{
 
 func TestFrontMatter(t *testing.T) {
 	for text, want := range frontMatters {
-		d, err := parse([]byte(text), "folder")
+		d, err := parse([]byte(text), "directory")
 		expect.NoError(t, err)
-		expect.Equal(t, text, said(d), want)
+		expect.Equal(t, text, fieldsOf(d), want)
 		_, err = d.render()
 		expect.NoError(t, err)
 	}
@@ -48,7 +48,7 @@ func TestFrontMatter(t *testing.T) {
 		"\xb1\xa8\xb8\xe6":                              "not UTF-8",
 		"---\n" + strings.Repeat("#\n", 1<<18) + "---":  "exceeds",
 	} {
-		_, err := parse([]byte(text), "folder")
+		_, err := parse([]byte(text), "directory")
 		expect.Mentions(t, err, cause)
 	}
 }
@@ -70,20 +70,20 @@ func FuzzEntryFile(f *testing.F) {
 		f.Add([]byte(text))
 	}
 	f.Fuzz(func(t *testing.T, content []byte) {
-		d, err := parse(content, "folder")
+		d, err := parse(content, "directory")
 		if err != nil {
 			return
 		}
-		if front, _, _ := split(content); d.Name != "folder" && !mayDeclare(front, d.Name) {
+		if front, _, _ := split(content); d.Name != "directory" && !mayDeclare(front, d.Name) {
 			t.Errorf("a look-up would miss %q", d.Name)
 		}
 		d.Instructions = strings.TrimLeft(d.Instructions, "\n") // as below any front matter
-		want := said(d)
+		want := fieldsOf(d)
 		if content, err = d.render(); err != nil {
 			return // a refusal loses nothing
 		}
 		d, err = parse(content, "")
 		expect.NoError(t, err)
-		expect.Equal(t, string(content), said(d), want)
+		expect.Equal(t, string(content), fieldsOf(d), want)
 	})
 }

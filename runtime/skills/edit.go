@@ -17,15 +17,15 @@ import (
 	"langbox/internal/hostfs"
 )
 
-// Fields are what a client gives of a skill. Nil is absent.
+// Fields are the values that a client sets on a skill. A nil field is absent.
 type Fields struct {
 	Name                                   string
 	DisplayName, Description, Instructions *string
 	PackageRoot                            string
 }
 
-// over returns d with the fields that are given. Blank ones count only if they may clear.
-func (f Fields) over(d Document, mayClear bool) *Document {
+// applyTo returns d with the given fields. A blank field clears the value only if mayClear is set.
+func (f Fields) applyTo(d Document, mayClear bool) *Document {
 	for field, given := range map[*string]*string{&d.DisplayName: f.DisplayName, &d.Description: f.Description, &d.Instructions: f.Instructions} {
 		if given != nil && (mayClear || strings.TrimSpace(*given) != "") {
 			*field = *given
@@ -35,15 +35,15 @@ func (f Fields) over(d Document, mayClear bool) *Document {
 	return &d
 }
 
-// Create makes a skill. With a package root it adopts that package where it
-// lies in the store, or copies it from the workspace.
+// Create creates a skill. If PackageRoot is in the store, Create uses that package in place.
+// If PackageRoot is in the workspace, Create copies the package.
 func (s *Store) Create(ctx context.Context, fields Fields) (*Skill, error) {
 	return change(ctx, s, func(packages catalog) (*Skill, error) {
 		if err := packages.checkFree(fields.Name); err != nil {
 			return nil, err
 		}
 		if fields.PackageRoot == "" {
-			return s.createAnew(ctx, packages, fields.over(Document{}, true))
+			return s.createNew(ctx, packages, fields.applyTo(Document{}, true))
 		}
 		source, release, err := s.locate(fields.PackageRoot)
 		if err != nil {
@@ -53,52 +53,52 @@ func (s *Store) Create(ctx context.Context, fields Fields) (*Skill, error) {
 		if source.tree == s.root {
 			return s.adopt(ctx, packages, source, fields)
 		}
-		p, skill, err := s.solePackage(ctx, source)
+		p, skill, err := s.singlePackage(ctx, source)
 		if err != nil {
 			return nil, err
 		}
-		return s.addOne(ctx, packages, fields.over(skill.Document, false), p.entry, func(d *draft) error { return copyPackage(ctx, p, d) })
+		return s.addOne(ctx, packages, fields.applyTo(skill.Document, false), p.entry, func(d *stagingDir) error { return copyPackage(ctx, p, d) })
 	})
 }
 
-func (s *Store) createAnew(ctx context.Context, packages catalog, document *Document) (*Skill, error) {
-	target := s.folder(document.Name)
+func (s *Store) createNew(ctx context.Context, packages catalog, document *Document) (*Skill, error) {
+	target := s.location(document.Name)
 	if _, err := s.root.Lstat(target.dir); errors.Is(err, fs.ErrNotExist) {
-		return s.addOne(ctx, packages, document, defaultEntry, func(*draft) error { return nil })
+		return s.addOne(ctx, packages, document, defaultEntry, func(*stagingDir) error { return nil })
 	}
-	// The folder is there already. It will do, unless that costs another skill.
+	// The directory exists. It can be used if that hides or replaces no other skill.
 	for _, p := range packages {
 		if strings.HasPrefix(p.dir, target.dir+"/") {
 			return nil, fmt.Errorf("%s already holds the package %s", target.path(), p.dir)
 		}
 	}
-	p, _, err := s.examine(target, false, 0) // the catalog leaves out what it could not reach
+	p, _, err := s.readPackageDir(target, false, 0) // The catalog omits directories that it could not read.
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", target.path(), err)
 	}
 	if p == nil {
-		if err := packages.checkRoom(1); err != nil {
+		if err := packages.checkCount(1); err != nil {
 			return nil, err
 		}
-		return s.rewrite(ctx, pkg{folder: target, entry: defaultEntry}, document)
+		return s.rewrite(ctx, pkg{location: target, entry: defaultEntry}, document)
 	}
 	switch other, err := p.load(); {
 	case err == nil:
 		return nil, fmt.Errorf("%s already holds the skill %q", target.path(), other.Name)
-	case !isDamage(err):
+	case !isBadEntryFile(err):
 		return nil, err
 	}
 	return s.repair(ctx, *p, document)
 }
 
-// isDamage reports whether a load failed for what the entry file is or says, and not for the state of the machine.
-func isDamage(err error) bool {
+// isBadEntryFile reports whether a load failed because of the entry file, and not because of the machine.
+func isBadEntryFile(err error) bool {
 	errno, ok := errors.AsType[unix.Errno](err)
-	// These are how a socket fails to open, and a link that leads nowhere.
+	// Opening a socket or a dangling link gives one of these errors.
 	return !ok || slices.Contains([]unix.Errno{unix.ENXIO, unix.ENOENT, unix.ENOTDIR, unix.ELOOP}, errno)
 }
 
-// repair gives a new entry file to a package that does not load, which no other action can reach. It keeps the old one.
+// repair replaces an entry file that does not load, and keeps the old file. No other action can reach such a package.
 func (s *Store) repair(ctx context.Context, p pkg, document *Document) (*Skill, error) {
 	content, err := document.render()
 	if err != nil {
@@ -130,13 +130,13 @@ func (s *Store) repair(ctx context.Context, p pkg, document *Document) (*Skill, 
 	return p.load()
 }
 
-// addOne makes the package named after document, of its entry file and what fill adds.
-func (s *Store) addOne(ctx context.Context, packages catalog, document *Document, entry string, fill func(*draft) error) (*Skill, error) {
+// addOne creates a package named after document, with the entry file and the files that fill adds.
+func (s *Store) addOne(ctx context.Context, packages catalog, document *Document, entry string, fill func(*stagingDir) error) (*Skill, error) {
 	content, err := document.render()
-	if err := cmp.Or(err, packages.checkRoom(1)); err != nil {
+	if err := cmp.Or(err, packages.checkCount(1)); err != nil {
 		return nil, err
 	}
-	added, err := s.add(ctx, addition{document.Name, entry, func(d *draft) error {
+	added, err := s.add(ctx, newPackage{document.Name, entry, func(d *stagingDir) error {
 		if err := d.addFile(entry, bytes.NewReader(content), false); err != nil {
 			return err
 		}
@@ -148,22 +148,22 @@ func (s *Store) addOne(ctx context.Context, packages catalog, document *Document
 	return added[0], nil
 }
 
-func (s *Store) adopt(ctx context.Context, packages catalog, source folder, fields Fields) (*Skill, error) {
-	i := slices.IndexFunc(packages, func(p pkg) bool { return p.folder == source })
+func (s *Store) adopt(ctx context.Context, packages catalog, source location, fields Fields) (*Skill, error) {
+	i := slices.IndexFunc(packages, func(p pkg) bool { return p.location == source })
 	if i < 0 {
-		return nil, fmt.Errorf("package_root: %s is not a package of the store: a folder of its own with a %s", source.path(), defaultEntry)
+		return nil, fmt.Errorf("package_root: %s is not a package of the store: a directory with a %s", source.path(), defaultEntry)
 	}
 	skill, err := packages[i].load()
 	if err != nil {
 		return nil, err
 	}
-	return s.rewrite(ctx, packages[i], fields.over(skill.Document, false))
+	return s.rewrite(ctx, packages[i], fields.applyTo(skill.Document, false))
 }
 
 func (s *Store) rewrite(ctx context.Context, p pkg, document *Document) (*Skill, error) {
 	content, err := document.render()
 	if err == nil {
-		err = s.replaceFile(ctx, p.folder, p.entry, string(content))
+		err = s.replaceFile(ctx, p.location, p.entry, string(content))
 	}
 	if err != nil {
 		return nil, err
@@ -171,10 +171,10 @@ func (s *Store) rewrite(ctx context.Context, p pkg, document *Document) (*Skill,
 	return p.load()
 }
 
-// Update rewrites a skill's entry file. It can change neither the name nor the place.
+// Update rewrites a skill's entry file. It can change neither the name nor the directory.
 func (s *Store) Update(ctx context.Context, name string, fields Fields) (*Skill, error) {
 	return change(ctx, s, func(packages catalog) (*Skill, error) {
-		p, skill, err := packages.need(name)
+		p, skill, err := packages.mustFind(name)
 		if err != nil {
 			return nil, err
 		}
@@ -184,18 +184,18 @@ func (s *Store) Update(ctx context.Context, name string, fields Fields) (*Skill,
 		if root, err := s.resolve(cmp.Or(fields.PackageRoot, p.path())); err != nil || root != p.path() {
 			return nil, errors.New("a skill's package_root cannot be changed")
 		}
-		return s.rewrite(ctx, p, fields.over(skill.Document, true))
+		return s.rewrite(ctx, p, fields.applyTo(skill.Document, true))
 	})
 }
 
-// Delete removes a skill's package, and the folders above it that are then empty.
+// Delete removes a skill's package, and the directories above it that are then empty.
 func (s *Store) Delete(ctx context.Context, name string) error {
 	_, err := change(ctx, s, func(packages catalog) (*Skill, error) {
-		p, skill, err := packages.need(name)
+		p, skill, err := packages.mustFind(name)
 		if err != nil {
 			return nil, err
 		}
-		// It goes in one step, or a crash would leave a skill that lacks files. This needs no free space.
+		// The rename comes first, so that a crash cannot leave a partial skill. A rename needs no free space.
 		staged := stagedName()
 		if root, err := p.open(); err == nil {
 			_, _ = root.Chmod(".", 0o755), root.Close() // moving a directory needs write permission on it
@@ -210,7 +210,7 @@ func (s *Store) Delete(ctx context.Context, name string) error {
 			err = s.remove(ctx, staged)
 		}
 		if err != nil {
-			return nil, fmt.Errorf("skill %q is no longer listed, but files of it remain in %s: %w", name, s.places.Root, err)
+			return nil, fmt.Errorf("skill %q is no longer listed, but some of its files remain in %s: %w", name, s.places.Root, err)
 		}
 		return skill, nil
 	})

@@ -15,15 +15,15 @@ const (
 	maxPath   = 4096
 )
 
-// A File is an entry of a package's folder. A link is shown as an empty file, whatever it leads to.
+// A File is an entry of a package's directory. A link is shown as an empty file, whatever its target is.
 type File struct {
 	Path  string // from the package's top
 	IsDir bool
 	Size  int64
 }
 
-// A Folder is one level of a package.
-type Folder struct {
+// A DirListing is one level of a package.
+type DirListing struct {
 	Path      string
 	Files     []File
 	Truncated bool
@@ -54,7 +54,7 @@ func inPackage[T any](ctx context.Context, s *Store, skill, name string, action 
 		if err != nil {
 			return nil, err
 		}
-		p, _, err := packages.need(skill)
+		p, _, err := packages.mustFind(skill)
 		if err != nil {
 			return nil, err
 		}
@@ -67,14 +67,14 @@ func inPackage[T any](ctx context.Context, s *Store, skill, name string, action 
 	})
 }
 
-// ListFiles returns up to limit entries of a folder of a skill. Those that start with a dot need hidden.
-func (s *Store) ListFiles(ctx context.Context, skill, dir string, hidden bool, limit int) (*Folder, error) {
-	return inPackage(ctx, s, skill, dir, func(root *os.Root, dir string) (*Folder, error) {
+// ListFiles returns up to limit entries of a directory of a skill. It includes names that start with a dot only if hidden is set.
+func (s *Store) ListFiles(ctx context.Context, skill, dir string, hidden bool, limit int) (*DirListing, error) {
+	return inPackage(ctx, s, skill, dir, func(root *os.Root, dir string) (*DirListing, error) {
 		entries, err := readDir(root, dir, maxEntries+1)
 		if len(entries) > maxEntries {
 			return nil, fmt.Errorf("%s has more than %d entries", dir, maxEntries)
 		}
-		listed := &Folder{Path: dir}
+		listed := &DirListing{Path: dir}
 		for _, entry := range entries {
 			if !hidden && strings.HasPrefix(entry.Name(), ".") {
 				continue
@@ -103,7 +103,7 @@ func (s *Store) ReadFile(ctx context.Context, skill, name string) (*Text, error)
 	})
 }
 
-// WriteFile makes or replaces a file of a skill, and returns its clean path.
+// WriteFile creates or replaces a file of a skill, and returns its clean path.
 func (s *Store) WriteFile(ctx context.Context, skill, name, content string) (string, error) {
 	return change(ctx, s, func(packages catalog) (string, error) {
 		name, err := cleanPath(name)
@@ -113,10 +113,10 @@ func (s *Store) WriteFile(ctx context.Context, skill, name, content string) (str
 		if len(content) > maxFileSize {
 			return "", fmt.Errorf("the content exceeds %d bytes", maxFileSize)
 		}
-		p, _, err := packages.need(skill)
+		p, _, err := packages.mustFind(skill)
 		if err != nil {
 			return "", err
 		}
-		return name, s.replaceFile(ctx, p.folder, name, content)
+		return name, s.replaceFile(ctx, p.location, name, content)
 	})
 }

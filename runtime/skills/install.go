@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-// An Upload is a zip, and what its packages' folders are to be called.
+// An Upload is a zip, and the parts of the directory names for its packages.
 type Upload struct {
 	Zip      *io.SectionReader
 	Filename string
@@ -20,17 +20,17 @@ type Upload struct {
 	Suffix   string // may be ""
 }
 
-// An Offer is a skill in a zip, as it would be once installed.
-type Offer struct {
+// A ZipSkill is a skill in a zip, as it would be once installed.
+type ZipSkill struct {
 	*Skill
 	SourcePath string // "" for the top
 }
 
-// A candidate is a package in a zip, not yet judged.
+// A candidate is a package in a zip, not yet checked.
 type candidate struct {
 	base   archive
 	dir    string
-	entry  member
+	entry  zipEntry
 	target string
 }
 
@@ -41,11 +41,11 @@ func (c candidate) sourcePath() string {
 	return c.dir
 }
 
-func tidy(name string) string {
+func normalizePath(name string) string {
 	return strings.Trim(strings.ReplaceAll(strings.TrimSpace(name), `\`, "/"), "/")
 }
 
-// candidates returns at least one, in the order of their source paths.
+// candidates returns at least one candidate, in the order of their source paths.
 func (u Upload) candidates() ([]candidate, error) {
 	if !IsWord(u.Suffix) {
 		return nil, fmt.Errorf("target_suffix must be at most %d letters, digits, - or _", maxNameLength)
@@ -54,14 +54,14 @@ func (u Upload) candidates() ([]candidate, error) {
 	if err != nil {
 		return nil, err
 	}
-	subdir := path.Clean(tidy(u.Subdir))
+	subdir := path.Clean(normalizePath(u.Subdir))
 	base := whole.unwrap().sub(subdir)
 	entries := base.packages()
 	switch {
 	case len(base) == 0 && subdir != ".":
-		return nil, fmt.Errorf("source_subdir %.200q is not a folder of the zip", u.Subdir)
+		return nil, fmt.Errorf("source_subdir %.200q is not a directory of the zip", u.Subdir)
 	case len(entries) == 0:
-		return nil, fmt.Errorf("the zip has no %s, at the top or up to %d folders below it", defaultEntry, scanDepth)
+		return nil, fmt.Errorf("the zip has no %s, at the top or up to %d directories below it", defaultEntry, scanDepth)
 	case len(entries) > maxPackages:
 		return nil, fmt.Errorf("the zip has more than %d skills; give a source_subdir", maxPackages)
 	}
@@ -82,7 +82,7 @@ func (u Upload) candidates() ([]candidate, error) {
 
 // target returns <stem>[-<leaf>][-<suffix>].
 func (u Upload) target(leaf string) string {
-	file := path.Base(tidy(u.Filename))
+	file := path.Base(normalizePath(u.Filename))
 	stem := strings.Map(func(r rune) rune {
 		if isNameRune(r) {
 			return r
@@ -99,8 +99,8 @@ func (u Upload) target(leaf string) string {
 	return strings.TrimSpace(strings.Join(parts, "-"))
 }
 
-// judge returns the skill that c would be, or why it cannot be installed.
-func (s *Store) judge(c candidate) (*Skill, error) {
+// loadCandidate returns the skill that c would be, or why it cannot be installed.
+func (s *Store) loadCandidate(c candidate) (*Skill, error) {
 	files := c.base.sub(c.dir)
 	if err := files.check(); err != nil {
 		return nil, fmt.Errorf("the skill of %s: %w", c.entry.path, err)
@@ -114,60 +114,60 @@ func (s *Store) judge(c candidate) (*Skill, error) {
 		return nil, fmt.Errorf("%s: %w", c.entry.path, err)
 	}
 	now := time.Now()
-	return &Skill{document, s.folder(c.target).path(), path.Base(c.entry.path), isPythonProject(files.has), now, now}, nil
+	return &Skill{document, s.location(c.target).path(), path.Base(c.entry.path), isPythonProject(files.has), now, now}, nil
 }
 
-// offers returns the good candidates, and logs the rest. If none is good, the error says why.
-func (s *Store) offers(ctx context.Context, candidates []candidate) (offers []Offer, _ error) {
-	var room listing
+// loadCandidates returns the candidates that load, and logs the rest. If none loads, the error says why.
+func (s *Store) loadCandidates(ctx context.Context, candidates []candidate) (skills []ZipSkill, _ error) {
+	var size replySize
 	var first error
 	for _, c := range candidates {
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)
 		}
-		skill, err := s.judge(c)
+		skill, err := s.loadCandidate(c)
 		if err != nil {
-			s.log.Warn("skill in a zip left out", "error", err)
+			s.log.Warn("skill in a zip skipped", "error", err)
 			first = cmp.Or(first, err)
 			continue
 		}
-		if err := room.take(skill); err != nil {
+		if err := size.add(skill); err != nil {
 			return nil, err
 		}
-		offers = append(offers, Offer{skill, c.sourcePath()})
+		skills = append(skills, ZipSkill{skill, c.sourcePath()})
 	}
-	if len(offers) == 0 {
+	if len(skills) == 0 {
 		return nil, first
 	}
-	return offers, nil
+	return skills, nil
 }
 
-// Preview returns the skills that a zip offers. It writes nothing.
-func (s *Store) Preview(ctx context.Context, upload Upload) ([]Offer, error) {
-	return read(s, func() ([]Offer, error) {
+// Preview returns the skills in a zip. It writes nothing.
+func (s *Store) Preview(ctx context.Context, upload Upload) ([]ZipSkill, error) {
+	return read(s, func() ([]ZipSkill, error) {
 		candidates, err := upload.candidates()
 		if err != nil {
 			return nil, err
 		}
-		return s.offers(ctx, candidates)
+		return s.loadCandidates(ctx, candidates)
 	})
 }
 
-// choose returns the candidates at the source paths, or else the only good one.
+// choose returns the candidates at the source paths, or else the only candidate that loads.
 func (s *Store) choose(ctx context.Context, candidates []candidate, sourcePaths []string) (chosen []candidate, _ error) {
 	if len(sourcePaths) == 0 {
-		offers, err := s.offers(ctx, candidates)
+		skills, err := s.loadCandidates(ctx, candidates)
 		if err != nil {
 			return nil, err
 		}
-		if len(offers) > 1 {
-			return nil, fmt.Errorf("the zip has %d skills; choose among them with source_paths", len(offers))
+		if len(skills) > 1 {
+			return nil, fmt.Errorf("the zip has %d skills; choose among them with source_paths", len(skills))
 		}
-		sourcePaths = []string{offers[0].SourcePath}
+		sourcePaths = []string{skills[0].SourcePath}
 	}
 	taken := map[string]bool{}
 	for _, wanted := range sourcePaths {
-		if wanted = tidy(wanted); taken[wanted] {
+		if wanted = normalizePath(wanted); taken[wanted] {
 			continue
 		}
 		i := slices.IndexFunc(candidates, func(c candidate) bool { return c.sourcePath() == wanted })
@@ -190,30 +190,30 @@ func (s *Store) Install(ctx context.Context, upload Upload, sourcePaths []string
 			return nil, err
 		}
 		var selected archive
-		var additions []addition
-		var room listing
+		var newPackages []newPackage
+		var size replySize
 		names, targets := map[string]bool{}, map[string]bool{}
 		for _, c := range chosen {
-			skill, err := s.judge(c)
+			skill, err := s.loadCandidate(c)
 			if err != nil {
 				return nil, err
 			}
 			if names[skill.Name] || targets[c.target] {
-				return nil, fmt.Errorf("two of the chosen skills share the name %q or the folder %q", skill.Name, c.target)
+				return nil, fmt.Errorf("two of the chosen skills share the name %q or the directory %q", skill.Name, c.target)
 			}
 			names[skill.Name], targets[c.target] = true, true
 			files := c.base.sub(c.dir)
 			for _, m := range files {
-				selected = append(selected, member{m.File, path.Join(c.dir, m.path), m.isDir})
+				selected = append(selected, zipEntry{m.File, path.Join(c.dir, m.path), m.isDir})
 			}
-			if err := cmp.Or(context.Cause(ctx), selected.check(), packages.checkFree(skill.Name), room.take(skill)); err != nil {
+			if err := cmp.Or(context.Cause(ctx), selected.check(), packages.checkFree(skill.Name), size.add(skill)); err != nil {
 				return nil, err
 			}
-			additions = append(additions, addition{c.target, skill.EntryFile, func(d *draft) error { return files.unpack(ctx, d) }})
+			newPackages = append(newPackages, newPackage{c.target, skill.EntryFile, func(d *stagingDir) error { return files.unpack(ctx, d) }})
 		}
-		if err := packages.checkRoom(len(additions)); err != nil {
+		if err := packages.checkCount(len(newPackages)); err != nil {
 			return nil, err
 		}
-		return s.add(ctx, additions...)
+		return s.add(ctx, newPackages...)
 	})
 }

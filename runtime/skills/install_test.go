@@ -42,10 +42,10 @@ func uploadOf(content []byte) Upload {
 
 func (f *fixture) preview(upload Upload) (lines []string) {
 	f.Helper()
-	offers, err := f.Preview(f.ctx, upload)
+	skills, err := f.Preview(f.ctx, upload)
 	expect.NoError(f, err)
-	for _, offer := range offers {
-		lines = append(lines, offer.SourcePath+" "+offer.Name+" "+path.Base(offer.PackageRoot))
+	for _, skill := range skills {
+		lines = append(lines, skill.SourcePath+" "+skill.Name+" "+path.Base(skill.PackageRoot))
 	}
 	return lines
 }
@@ -68,7 +68,7 @@ func TestZipsFromWindowsAndMacOS(t *testing.T) {
 	}
 }
 
-func TestOnlyWhatIsSelectedIsJudged(t *testing.T) {
+func TestOnlyWhatIsSelectedIsChecked(t *testing.T) {
 	f := newFixture(t)
 	pairs := []string{
 		"repo/a/x/SKILL.md", entryOf("one"), "repo/b/x/SKILL.md", "", "repo/pdf/skill.md", entryOf("pdf"), "repo/pdf/in/SKILL.md", "",

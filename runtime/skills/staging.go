@@ -19,8 +19,8 @@ import (
 	"langbox/internal/hostfs"
 )
 
-// stagedPrefix marks what is on its way into or out of the store. It lies in
-// the tenant root itself, which may be a file system or a quota of its own.
+// stagedPrefix marks files that are being added or deleted. They are staged in the
+// tenant root, because a rename cannot cross into another file system or quota.
 const stagedPrefix = ".langbox-staged-"
 
 const (
@@ -32,10 +32,10 @@ func stagedName() string { return stagedPrefix + rand.Text() }
 
 func isStaged(dir string) bool { return strings.HasPrefix(dir, stagedPrefix) }
 
-// The lock is the kernel's, on the tenant root: it holds between daemons, and ends with a crash.
+// tryLock uses flock, so that the lock works between daemons and is released after a crash.
 func (s *Store) tryLock() error { return unix.Flock(int(s.top.Fd()), unix.LOCK_EX|unix.LOCK_NB) }
 
-func (s *Store) unlock() { _ = unix.Flock(int(s.top.Fd()), unix.LOCK_UN) } // Close would too
+func (s *Store) unlock() { _ = unix.Flock(int(s.top.Fd()), unix.LOCK_UN) } // Close also releases the lock.
 
 func (s *Store) lock(ctx context.Context) error {
 	for {
@@ -50,11 +50,11 @@ func (s *Store) lock(ctx context.Context) error {
 	}
 }
 
-// sweep removes what a crash has left staged. The caller holds the lock.
+// sweep removes the staged files that a crash has left. The caller holds the lock.
 func (s *Store) sweep(ctx context.Context) {
 	dir, err := hostfs.OpenDir(s.root, ".")
 	if err != nil {
-		return // the action itself reports that
+		return // The action reports the same error.
 	}
 	defer dir.Close()
 	names, _ := dir.Readdirnames(maxEntries)
@@ -65,17 +65,17 @@ func (s *Store) sweep(ctx context.Context) {
 	}
 }
 
-// remove outlives its caller, but not a sandbox that keeps refilling the tree.
+// remove ignores cancellation. It has a timeout, because a sandbox can keep adding files.
 func (s *Store) remove(ctx context.Context, staged string) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
 	defer cancel()
 	return hostfs.Remove(ctx, s.top, staged)
 }
 
-// discard removes something staged, if it is still there.
+// discard removes a staged file or directory, if it exists.
 func (s *Store) discard(ctx context.Context, staged string) {
 	if err := s.remove(ctx, staged); err != nil {
-		s.log.Warn("files left among the skills", "folder", s.places.Root, "error", err)
+		s.log.Warn("cannot remove staged skill files", "directory", s.places.Root, "error", err)
 	}
 }
 
@@ -87,7 +87,7 @@ func modeOf(head []byte, executable bool) fs.FileMode {
 	return 0o644
 }
 
-// createFile writes a new file through to the disk.
+// createFile writes and syncs a new file.
 func createFile(root *os.Root, name string, content io.Reader, mode fs.FileMode) error {
 	file, err := root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
@@ -95,7 +95,7 @@ func createFile(root *os.Root, name string, content io.Reader, mode fs.FileMode)
 	}
 	_, err = io.Copy(file, content)
 	if failure, ok := errors.AsType[*fs.PathError](err); ok {
-		err = failure.Err // its path is a staged one, which means nothing to a user
+		err = failure.Err // The staged path would mean nothing to a user.
 	}
 	if err == nil {
 		err = file.Chmod(mode)
@@ -106,9 +106,9 @@ func createFile(root *os.Root, name string, content io.Reader, mode fs.FileMode)
 	return cmp.Or(err, file.Close())
 }
 
-// replaceFile gives name in a package new content, all at once. The package's
-// folder stays the same one, so a sandbox that has it mounted sees the change.
-func (s *Store) replaceFile(ctx context.Context, f folder, name, content string) error {
+// replaceFile replaces a file of a package atomically. The package's directory
+// is not replaced, so a sandbox that has it mounted sees the change.
+func (s *Store) replaceFile(ctx context.Context, f location, name, content string) error {
 	root, err := f.open()
 	if err != nil {
 		return err
@@ -160,18 +160,18 @@ func followLinks(root *os.Root, name string) (string, fs.FileInfo, error) {
 			return "", nil, cmp.Or(err, fmt.Errorf("%s is a link that leaves the package", name))
 		}
 		parent, _ := path.Split(name)
-		name = parent + target // not cleaned: only the root knows where ".." leads
+		name = parent + target // The name is not cleaned, because ".." may follow a link.
 	}
 	return "", nil, &fs.PathError{Op: "write", Path: name, Err: unix.ELOOP}
 }
 
-// A draft is a new package, made aside.
-type draft struct {
+// A stagingDir holds a new package until it is complete.
+type stagingDir struct {
 	root *os.Root
 	dirs map[string]bool
 }
 
-func (d *draft) addDir(name string) error {
+func (d *stagingDir) addDir(name string) error {
 	if d.dirs[name] {
 		return nil
 	}
@@ -190,7 +190,7 @@ func mkdir(root *os.Root, name string) error {
 	return root.Chmod(name, 0o755)
 }
 
-func (d *draft) addFile(name string, content io.Reader, executable bool) error {
+func (d *stagingDir) addFile(name string, content io.Reader, executable bool) error {
 	buffered := bufio.NewReader(content)
 	head, err := buffered.Peek(2)
 	if err == nil || errors.Is(err, io.EOF) {
@@ -204,18 +204,18 @@ func (d *draft) addFile(name string, content io.Reader, executable bool) error {
 	return nil
 }
 
-// An addition is a package to make in the tenant root.
-type addition struct {
+// A newPackage is a package to create in the tenant root.
+type newPackage struct {
 	target, entry string
-	fill          func(*draft) error
+	fill          func(*stagingDir) error
 }
 
-// add makes all the packages or none. After a crash, each is whole or absent.
-func (s *Store) add(ctx context.Context, additions ...addition) (skills []*Skill, err error) {
-	staged := make([]string, len(additions))
-	for i, a := range additions {
+// add creates all the packages or none. After a crash, each is complete or absent.
+func (s *Store) add(ctx context.Context, newPackages ...newPackage) (skills []*Skill, err error) {
+	staged := make([]string, len(newPackages))
+	for i, a := range newPackages {
 		if _, err := s.root.Lstat(a.target); !errors.Is(err, fs.ErrNotExist) {
-			return nil, cmp.Or(err, fmt.Errorf("%s already exists", s.folder(a.target).path()))
+			return nil, cmp.Or(err, fmt.Errorf("%s already exists", s.location(a.target).path()))
 		}
 		staged[i] = stagedName()
 		defer s.discard(ctx, staged[i])
@@ -226,7 +226,7 @@ func (s *Store) add(ctx context.Context, additions ...addition) (skills []*Skill
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	for i, a := range additions {
+	for i, a := range newPackages {
 		if err := s.root.Rename(staged[i], a.target); err != nil {
 			return nil, err
 		}
@@ -235,7 +235,7 @@ func (s *Store) add(ctx context.Context, additions ...addition) (skills []*Skill
 				skills, err = nil, errors.Join(err, s.root.Rename(a.target, staged[i]))
 			}
 		}()
-		skill, err := pkg{folder: s.folder(a.target), entry: a.entry}.load()
+		skill, err := pkg{location: s.location(a.target), entry: a.entry}.load()
 		if err != nil {
 			return nil, err
 		}
@@ -244,16 +244,16 @@ func (s *Store) add(ctx context.Context, additions ...addition) (skills []*Skill
 	return skills, s.top.Sync()
 }
 
-func (s *Store) stage(staged string, fill func(*draft) error) error {
+func (s *Store) stage(staged string, fill func(*stagingDir) error) error {
 	if err := mkdir(s.root, staged); err != nil {
 		return err
 	}
-	root, err := s.folder(staged).open()
+	root, err := s.location(staged).open()
 	if err != nil {
 		return err
 	}
 	defer root.Close()
-	d := &draft{root, map[string]bool{".": true}}
+	d := &stagingDir{root, map[string]bool{".": true}}
 	if err := fill(d); err != nil {
 		return err
 	}

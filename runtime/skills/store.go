@@ -1,9 +1,9 @@
-// Package skills keeps one tenant's skills: folders with a SKILL.md, below a
+// Package skills keeps one tenant's skills: directories with a SKILL.md, below a
 // tenant root. The tree is the whole state. Sandboxed code writes to it, so
 // nothing in it is trusted, and nothing is remembered between calls.
 //
-// Every change is prepared aside and then renamed into place. Readers therefore
-// take no lock, and writers only their own tenant's.
+// Every change is staged and then renamed into place. So readers take no lock,
+// and a writer locks only its own tenant root.
 package skills
 
 import (
@@ -34,22 +34,22 @@ type Skill struct {
 
 // Places are the absolute paths that belong to a tenant.
 type Places struct {
-	Root      string // the tenant root; made if missing
+	Root      string // the tenant root; created if missing
 	Workspace string // where skills may also be scanned, and copied from
 	Workdir   string // where a client's relative paths start
 }
 
 // A Store is an open tenant root, for one call at a time. It acts with the
-// rights of its host's user. Its errors are classified by [hostfs.Errorf].
+// permissions of its host's user. Its errors are classified by [hostfs.Errorf].
 type Store struct {
 	host   *hostfs.Host
 	places Places // with Root resolved
 	root   *os.Root
-	top    *os.File // the same folder, to lock and to rename from
+	top    *os.File // the same directory, to lock and to rename from
 	log    *slog.Logger
 }
 
-// Open vets and pins a tenant root.
+// Open checks and opens a tenant root.
 func Open(host *hostfs.Host, places Places, log *slog.Logger) (*Store, error) {
 	s := &Store{host: host, places: places, log: log}
 	var err error
@@ -65,7 +65,7 @@ func Open(host *hostfs.Host, places Places, log *slog.Logger) (*Store, error) {
 // Close releases the tenant root.
 func (s *Store) Close() error { return errors.Join(s.top.Close(), s.root.Close()) }
 
-// read runs an action with the user's rights.
+// read runs an action with the user's permissions.
 func read[T any](s *Store, action func() (T, error)) (result T, err error) {
 	err = hostfs.As(s.host.User, func() error {
 		result, err = action()
@@ -77,7 +77,7 @@ func read[T any](s *Store, action func() (T, error)) (result T, err error) {
 	return result, err
 }
 
-// change is [read] for an action that writes. It gives the action the packages that there are.
+// change is [read] for an action that writes. It locks the store, and passes the current packages to the action.
 func change[T any](ctx context.Context, s *Store, action func(catalog) (T, error)) (T, error) {
 	return read(s, func() (none T, err error) {
 		if err := s.lock(ctx); err != nil {
@@ -93,7 +93,7 @@ func change[T any](ctx context.Context, s *Store, action func(catalog) (T, error
 	})
 }
 
-// List returns the skills, latest change first. What does not load or fit is logged and left out.
+// List returns the skills, latest change first. It logs and skips a skill that does not load or does not fit in the reply.
 func (s *Store) List(ctx context.Context) ([]*Skill, error) {
 	return read(s, func() (skills []*Skill, err error) {
 		if s.tryLock() == nil {
@@ -101,17 +101,17 @@ func (s *Store) List(ctx context.Context) ([]*Skill, error) {
 			s.unlock()
 		}
 		packages, err := s.catalog(ctx)
-		var room listing
+		var size replySize
 		for _, p := range packages {
 			if ctx.Err() != nil {
 				return nil, context.Cause(ctx)
 			}
 			skill, err := p.load()
 			if err == nil {
-				err = room.take(skill)
+				err = size.add(skill)
 			}
 			if err != nil {
-				s.log.Warn("skill left out", "error", err)
+				s.log.Warn("skill skipped", "error", err)
 				continue
 			}
 			skills = append(skills, skill)
@@ -120,15 +120,15 @@ func (s *Store) List(ctx context.Context) ([]*Skill, error) {
 	})
 }
 
-// A listing counts the bytes that skills will take as JSON.
-type listing int
+// A replySize counts the bytes that skills will take as JSON.
+type replySize int
 
-// take also drops what only a rewrite needs, as a listing holds many skills at once.
-func (l *listing) take(skill *Skill) error {
+// add also frees the parsed front matter, because a reply holds many skills and only a rewrite needs it.
+func (l *replySize) add(skill *Skill) error {
 	skill.front = nil
-	size := listing(512) // keys, times and flags
+	size := replySize(512) // keys, times and flags
 	for _, text := range []string{skill.Name, skill.DisplayName, skill.Description, skill.Instructions, skill.PackageRoot} {
-		size += listing(len(text))
+		size += replySize(len(text))
 		for _, r := range text {
 			switch {
 			case r == '\n' || r == '\t' || r == '"' || r == '\\':

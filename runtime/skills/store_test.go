@@ -98,7 +98,7 @@ func TestATreeOfThePythonRuntimeOpensAsItIs(t *testing.T) {
 	expect.NoError(t, err)
 	var got []string
 	for _, s := range list {
-		got = append(got, fmt.Sprintf("%q %s/%s %v", said(s.Document), strings.TrimPrefix(s.PackageRoot, f.dir), s.EntryFile, s.PythonProject))
+		got = append(got, fmt.Sprintf("%q %s/%s %v", fieldsOf(s.Document), strings.TrimPrefix(s.PackageRoot, f.dir), s.EntryFile, s.PythonProject))
 	}
 	expect.Equal(t, "the listing", got, []string{
 		`["pdf" "pdf" "" "Use it.\n"] /root/tools-pdf-upload/skill.md true`,
@@ -157,13 +157,13 @@ func TestCreateUpdateAndDeleteTouchOnlyTheirSkill(t *testing.T) {
 	}
 	adopted, err := f.Create(f.ctx, Fields{Name: "c", PackageRoot: "root/group/a", Description: new(" ")})
 	expect.NoError(t, err)
-	expect.Equal(t, "adopted", said(adopted.Document), [4]string{"c", "a", "kept", "old"})
+	expect.Equal(t, "adopted", fieldsOf(adopted.Document), [4]string{"c", "a", "kept", "old"})
 	f.refused(failure(f.Update(f.ctx, "c", Fields{Name: "d"})), "renamed")
 	f.refused(failure(f.Update(f.ctx, "c", Fields{PackageRoot: "root/taken"})), "package_root")
 	f.refused(failure(f.Update(f.ctx, "c", Fields{Instructions: new(strings.Repeat("x", maxFileSize))})), "exceed")
 	updated, err := f.Update(f.ctx, "c", Fields{Description: new(""), PackageRoot: adopted.PackageRoot})
 	expect.NoError(t, err)
-	expect.Equal(t, "updated", said(updated.Document), [4]string{"c", "a", "", "old"})
+	expect.Equal(t, "updated", fieldsOf(updated.Document), [4]string{"c", "a", "", "old"})
 	expect.Equal(t, "entry files", f.sh("ls -A root/group/a"), "skill.md")
 
 	f.sh("mkdir -p root/group/a/x/y; chmod 0 root/group/a/x")
@@ -217,10 +217,10 @@ func TestPlantedLinksAndFIFOsGainNothing(t *testing.T) {
 	expect.Equal(t, "through a link inside", f.sh("test -x root/a/..x; cat root/a/in"), "still runs")
 	listed, err := f.ListFiles(f.ctx, "a", "", false, 3)
 	expect.NoError(t, err)
-	expect.Equal(t, "the listing", listed, &Folder{".", []File{{"SKILL.md", false, int64(len(entryOf("a")))}, {Path: "abs"}, {Path: "dangling"}}, true})
+	expect.Equal(t, "the listing", listed, &DirListing{".", []File{{"SKILL.md", false, int64(len(entryOf("a")))}, {Path: "abs"}, {Path: "dangling"}}, true})
 }
 
-func TestAWriterHoldsUpOnlyItsOwnTenantsWriters(t *testing.T) {
+func TestAWriterBlocksOnlyItsOwnTenantsWriters(t *testing.T) {
 	f := newFixture(t)
 	f.put("root/a/SKILL.md", entryOf("a"))
 	f.put("root/"+stagedPrefix+"x/SKILL.md", entryOf("half-made"))
@@ -231,9 +231,9 @@ func TestAWriterHoldsUpOnlyItsOwnTenantsWriters(t *testing.T) {
 	brief, cancel := context.WithTimeout(f.ctx, 20*time.Millisecond)
 	defer cancel()
 	expect.Mentions(t, f.Delete(brief, "a"), "deadline")
-	expect.Equal(t, "a live writer's draft", f.sh("ls -A root"), stagedPrefix+"x a")
+	expect.Equal(t, "a live writer's staging directory", f.sh("ls -A root"), stagedPrefix+"x a")
 	writer.unlock()
-	expect.Equal(t, "a dead writer's draft", f.names()+" "+f.sh("ls -A root"), "a a")
+	expect.Equal(t, "a dead writer's staging directory", f.names()+" "+f.sh("ls -A root"), "a a")
 }
 
 func TestOneOfManyCreatesOfANameWins(t *testing.T) {
@@ -272,7 +272,7 @@ func TestARepairLosesNothing(t *testing.T) {
 	expect.Equal(t, "the skills", f.names(), "bad fifo gone out")
 }
 
-func TestAShortageOfDescriptorsIsNoDamage(t *testing.T) {
+func TestAShortageOfDescriptorsIsNotABadEntryFile(t *testing.T) {
 	f := newFixture(t)
 	f.put("root/good/SKILL.md", entryOf("other"))
 	for limit := range uint64(40) {
@@ -284,7 +284,7 @@ func TestAShortageOfDescriptorsIsNoDamage(t *testing.T) {
 		}
 	}
 	expect.Equal(t, "the package", f.sh("ls root/good")+" "+f.names(), "SKILL.md other")
-	expect.Equal(t, "damage", isDamage(&os.PathError{Err: unix.EMFILE}), false)
+	expect.Equal(t, "a bad entry file", isBadEntryFile(&os.PathError{Err: unix.EMFILE}), false)
 }
 
 func TestNoRootIsListedThatASandboxCanReplace(t *testing.T) {

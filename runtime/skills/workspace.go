@@ -15,7 +15,7 @@ import (
 	"langbox/internal/hostfs"
 )
 
-// Bounds on a new package, from a zip or the workspace.
+// Limits on a new package, from a zip or the workspace.
 const (
 	maxPackageFile  = 16 << 20
 	maxPackageBytes = 64 << 20
@@ -23,10 +23,10 @@ const (
 	maxCopiedFiles  = 4096
 )
 
-// langbotFolders are LangBot's own, at the top of a workspace.
-var langbotFolders = []string{".skills", ".skill-envs", ".mcp"}
+// langbotDirs are the directories that LangBot creates at the top of a workspace.
+var langbotDirs = []string{".skills", ".skill-envs", ".mcp"}
 
-// Scan returns the one skill at or below a folder of the store or the workspace.
+// Scan returns the one skill at or below a directory of the store or the workspace.
 func (s *Store) Scan(ctx context.Context, name string) (*Skill, error) {
 	return read(s, func() (*Skill, error) {
 		start, release, err := s.locate(name)
@@ -34,7 +34,7 @@ func (s *Store) Scan(ctx context.Context, name string) (*Skill, error) {
 			return nil, err
 		}
 		defer release()
-		_, skill, err := s.solePackage(ctx, start)
+		_, skill, err := s.singlePackage(ctx, start)
 		return skill, err
 	})
 }
@@ -47,14 +47,14 @@ func (s *Store) resolve(name string) (string, error) {
 }
 
 // locate finds a client's path in the store or in the tenant's own workspace.
-func (s *Store) locate(name string) (f folder, release func(), err error) {
+func (s *Store) locate(name string) (f location, release func(), err error) {
 	resolved, err := s.resolve(name)
 	if err != nil {
 		return f, nil, err
 	}
 	if box.Within(resolved, s.places.Root) {
 		if dir := relative(resolved, s.places.Root); !isStaged(dir) {
-			return s.folder(dir), func() {}, nil
+			return s.location(dir), func() {}, nil
 		}
 	}
 	workspace, err := s.resolve(s.places.Workspace)
@@ -68,20 +68,20 @@ func (s *Store) locate(name string) (f folder, release func(), err error) {
 	if err != nil {
 		return f, nil, err
 	}
-	return folder{tree, workspace, relative(resolved, workspace)}, func() { _ = tree.Close() }, nil
+	return location{tree, workspace, relative(resolved, workspace)}, func() { _ = tree.Close() }, nil
 }
 
 // relative returns the path from base to name, which lies in it.
 func relative(name, base string) string { return path.Join(".", strings.TrimPrefix(name, base)) }
 
-func (s *Store) solePackage(ctx context.Context, start folder) (pkg, *Skill, error) {
+func (s *Store) singlePackage(ctx context.Context, start location) (pkg, *Skill, error) {
 	switch found, err := s.discover(ctx, start, scanDepth); {
 	case err != nil:
 		return pkg{}, nil, err
 	case len(found) == 0:
-		return pkg{}, nil, fmt.Errorf("there is no %s in %s, or up to %d folders below it", defaultEntry, start.path(), scanDepth)
+		return pkg{}, nil, fmt.Errorf("there is no %s in %s, or up to %d directories below it", defaultEntry, start.path(), scanDepth)
 	case len(found) > 1:
-		return pkg{}, nil, fmt.Errorf("%s holds %d skills, such as %s and %s; name the folder of one", start.path(), len(found), found[0].dir, found[1].dir)
+		return pkg{}, nil, fmt.Errorf("%s holds %d skills, such as %s and %s; give the directory of one skill", start.path(), len(found), found[0].dir, found[1].dir)
 	default:
 		skill, err := found[0].load()
 		return found[0], skill, err
@@ -91,14 +91,14 @@ func (s *Store) solePackage(ctx context.Context, start folder) (pkg, *Skill, err
 // A copier copies a package that sandboxed code may be changing.
 type copier struct {
 	from    *os.Root
-	to      *draft
+	to      *stagingDir
 	skip    []string
 	entries int
 	bytes   int64
 }
 
 // copyPackage copies all but the entry file.
-func copyPackage(ctx context.Context, p pkg, to *draft) error {
+func copyPackage(ctx context.Context, p pkg, to *stagingDir) error {
 	from, err := p.open()
 	if err != nil {
 		return err
@@ -106,7 +106,7 @@ func copyPackage(ctx context.Context, p pkg, to *draft) error {
 	defer from.Close()
 	c := &copier{from: from, to: to, skip: []string{p.entry}}
 	if p.dir == "." {
-		c.skip = append(c.skip, langbotFolders...)
+		c.skip = append(c.skip, langbotDirs...)
 	}
 	return c.copyDir(ctx, ".")
 }
@@ -114,7 +114,7 @@ func copyPackage(ctx context.Context, p pkg, to *draft) error {
 func (c *copier) copyDir(ctx context.Context, dir string) error {
 	entries, err := readDir(c.from, dir, maxCopiedFiles+1)
 	if c.entries += len(entries); c.entries > maxCopiedFiles {
-		return fmt.Errorf("the package has more than %d files and folders", maxCopiedFiles)
+		return fmt.Errorf("the package has more than %d files and directories", maxCopiedFiles)
 	}
 	if err == nil {
 		err = c.to.addDir(dir)
@@ -125,7 +125,7 @@ func (c *copier) copyDir(ctx context.Context, dir string) error {
 			err = context.Cause(ctx)
 		case slices.Contains(c.skip, name):
 		case strings.Count(name, "/") >= maxPackageDepth:
-			err = fmt.Errorf("the package is more than %d folders deep", maxPackageDepth)
+			err = fmt.Errorf("the package is more than %d directories deep", maxPackageDepth)
 		case entries[i].IsDir():
 			err = c.copyDir(ctx, name)
 		case entries[i].Type() == fs.ModeSymlink:
@@ -143,7 +143,7 @@ func (c *copier) copyLink(name string) error {
 		return err
 	}
 	if _, err := c.from.Stat(name); err != nil {
-		return fmt.Errorf("%s is a link to nothing in the package; remove it, or put the file in its place", name)
+		return fmt.Errorf("%s is a link whose target is not in the package; remove it, or put the file in its place", name)
 	}
 	return c.to.root.Symlink(target, name)
 }

@@ -15,7 +15,7 @@ import (
 	"langbox/internal/hostfs"
 )
 
-// Bounds on a directory archive.
+// Limits on a directory archive.
 const (
 	maxArchiveBytes   = 20 << 20
 	maxArchiveEntries = 512
@@ -23,7 +23,7 @@ const (
 	maxArchiveDepth   = 16
 )
 
-// list returns the sorted names in a folder, and fails if there are more than limit.
+// list returns the sorted names in a directory, and fails if there are more than limit.
 func list(dir *os.Root, limit int) ([]string, error) {
 	file, err := hostfs.OpenDir(dir, ".")
 	if err != nil {
@@ -43,32 +43,32 @@ func list(dir *os.Root, limit int) ([]string, error) {
 
 var errTooMany = errors.New("too many entries")
 
-// Archive writes a zip of a folder's files, stored as they are.
+// Archive writes a zip of a directory's files, without compression.
 func Archive(ctx context.Context, root *os.Root, name string, to io.Writer) error {
-	a := archiver{zip: zip.NewWriter(&boundedWriter{to, maxArchiveBytes}), room: maxArchiveEntries}
-	err := a.addFolder(ctx, root, name, "")
+	a := archiver{zip: zip.NewWriter(&boundedWriter{to, maxArchiveBytes}), remaining: maxArchiveEntries}
+	err := a.addDir(ctx, root, name, "")
 	if err == nil {
 		err = a.zip.Close()
 	}
 	if errors.Is(err, errTooMany) {
-		return fmt.Errorf("it has more than %d files and folders", maxArchiveEntries)
+		return fmt.Errorf("the directory has more than %d files and directories", maxArchiveEntries)
 	}
 	return err
 }
 
 type archiver struct {
-	zip  *zip.Writer
-	room int // for entries
+	zip       *zip.Writer
+	remaining int // entries
 }
 
-func (a *archiver) addFolder(ctx context.Context, parent *os.Root, name, prefix string) error {
+func (a *archiver) addDir(ctx context.Context, parent *os.Root, name, prefix string) error {
 	dir, err := hostfs.Descend(parent, name)
 	if err != nil {
 		return err
 	}
 	defer dir.Close()
-	names, err := list(dir, a.room)
-	a.room -= len(names)
+	names, err := list(dir, a.remaining)
+	a.remaining -= len(names)
 	for i := 0; i < len(names) && err == nil; i++ {
 		if err = context.Cause(ctx); err == nil {
 			err = a.add(ctx, dir, names[i], path.Join(prefix, names[i]))
@@ -79,13 +79,13 @@ func (a *archiver) addFolder(ctx context.Context, parent *os.Root, name, prefix 
 
 func (a *archiver) add(ctx context.Context, dir *os.Root, name, entry string) error {
 	if strings.Count(entry, "/") >= maxArchiveDepth {
-		return fmt.Errorf("it is more than %d levels deep", maxArchiveDepth)
+		return fmt.Errorf("the directory is more than %d levels deep", maxArchiveDepth)
 	}
 	if !fs.ValidPath(entry) || strings.Contains(name, `\`) {
 		return fmt.Errorf("a zip cannot hold the name %.200q", entry)
 	}
 	if info, err := dir.Lstat(name); err == nil && info.IsDir() {
-		return a.addFolder(ctx, dir, name, entry)
+		return a.addDir(ctx, dir, name, entry)
 	}
 	file, info, err := Open(dir, name, maxArchivedFile)
 	if err != nil {
@@ -105,12 +105,12 @@ func (a *archiver) add(ctx context.Context, dir *os.Root, name, entry string) er
 
 type boundedWriter struct {
 	io.Writer
-	room int
+	remaining int
 }
 
 func (w *boundedWriter) Write(p []byte) (int, error) {
-	if w.room -= len(p); w.room < 0 {
-		return 0, fmt.Errorf("its archive exceeds %d bytes", maxArchiveBytes)
+	if w.remaining -= len(p); w.remaining < 0 {
+		return 0, fmt.Errorf("the archive exceeds %d bytes", maxArchiveBytes)
 	}
 	return w.Writer.Write(p)
 }

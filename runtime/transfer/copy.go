@@ -12,7 +12,7 @@ import (
 	"langbox/internal/hostfs"
 )
 
-// Bounds on a copied tree. A project with its node_modules fits.
+// Limits on a copied tree. A project with its node_modules fits.
 const (
 	maxCopiedEntries = 200_000
 	maxCopiedBytes   = 2 << 30
@@ -22,7 +22,7 @@ const (
 // The top-level entries that keep lists are neither copied nor removed.
 func Mirror(ctx context.Context, source, root *os.Root, name string, keep []string) error {
 	if u := Measure(ctx, source, ".", maxCopiedEntries); u.Entries > maxCopiedEntries || u.Bytes > maxCopiedBytes {
-		return fmt.Errorf("it has more than %d files or %d bytes", maxCopiedEntries, int64(maxCopiedBytes))
+		return fmt.Errorf("the directory has more than %d files or %d bytes", maxCopiedEntries, int64(maxCopiedBytes))
 	}
 	target, err := makeParents(root, name)
 	if err != nil {

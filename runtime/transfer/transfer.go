@@ -1,6 +1,6 @@
 // Package transfer moves files into and out of a workspace while sandboxed code
 // is changing it. It follows no link, and takes only regular files.
-// Names are clean and relative. Call it with the rights of the workspace's owner.
+// Names are clean and relative. Call it with the permissions of the workspace's owner.
 package transfer
 
 import (
@@ -19,18 +19,18 @@ import (
 	"langbox/internal/hostfs"
 )
 
-// Put replaces or makes a file, whole or not at all.
+// Put creates or replaces a file atomically.
 func Put(ctx context.Context, root *os.Root, name string, content io.Reader) error {
 	dir, err := makeParents(root, path.Dir(name))
 	if err != nil {
 		return err
 	}
 	defer dir.Close()
-	base, draft := path.Base(name), ".langbox-upload-"+rand.Text()
+	base, staged := path.Base(name), ".langbox-upload-"+rand.Text()
 	if old, err := dir.Lstat(base); err == nil && !old.Mode().IsRegular() {
 		return errNotRegular
 	}
-	file, err := dir.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	file, err := dir.OpenFile(staged, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
@@ -38,10 +38,10 @@ func Put(ctx context.Context, root *os.Root, name string, content io.Reader) err
 		err = file.Sync()
 	}
 	if err = cmp.Or(err, file.Close(), context.Cause(ctx)); err == nil {
-		err = dir.Rename(draft, base)
+		err = dir.Rename(staged, base)
 	}
 	if err != nil {
-		_ = dir.Remove(draft) // the sandbox may have done that
+		_ = dir.Remove(staged) // The sandbox may have removed the file.
 	}
 	return err
 }
@@ -59,9 +59,9 @@ func makeParents(root *os.Root, name string) (*os.Root, error) {
 	return makeParents(dir, rest)
 }
 
-var errNotRegular = errors.New("it is not a regular file")
+var errNotRegular = errors.New("the path is not a regular file")
 
-// Open returns a file of up to limit bytes, and what it was when it was opened.
+// Open returns a file of up to limit bytes, and its status when it was opened.
 func Open(root *os.Root, name string, limit int64) (*os.File, fs.FileInfo, error) {
 	dir, err := hostfs.Descend(root, path.Dir(name))
 	if err != nil {
@@ -83,11 +83,11 @@ func Open(root *os.Root, name string, limit int64) (*os.File, fs.FileInfo, error
 	switch {
 	case err != nil:
 	case !os.SameFile(seen, info):
-		err = errors.New("it was replaced while being opened")
+		err = errors.New("the file was replaced while being opened")
 	case links(info) > 1:
-		err = errors.New("it has several hard links")
+		err = errors.New("the file has several hard links")
 	case info.Size() > limit:
-		err = fmt.Errorf("it exceeds the limit of %d bytes", limit)
+		err = fmt.Errorf("the file exceeds the limit of %d bytes", limit)
 	}
 	if err != nil {
 		return nil, nil, errors.Join(err, file.Close())
@@ -100,7 +100,7 @@ func links(info fs.FileInfo) uint64 {
 	return uint64(stat.Nlink) //nolint:unconvert // it is narrower on other systems
 }
 
-// Remove removes a tree, if the way to it is all folders.
+// Remove removes a tree. It does nothing if a parent is missing or is not a directory.
 func Remove(ctx context.Context, root *os.Root, name string) error {
 	dir, err := hostfs.Descend(root, path.Dir(name))
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
