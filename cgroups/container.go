@@ -79,37 +79,26 @@ func (g group) limitsSwap() bool {
 }
 
 // root returns the top of the v2 hierarchy in which PID 1's init.scope is f.
-func (f folder) root() folder {
+func (f node) root() node {
 	f.Path = strings.TrimSuffix(f.Path, "/init.scope")
 	f.Controllers = f.available()
 	return f
 }
 
-// Unplace removes the empty cgroups at a container's [Placement]. A runtime that is killed as it makes them leaves some.
-func (m *Manager) Unplace(ctx context.Context, id string) {
+// Prune removes the empty cgroups that a runtime left at the [Placement] of a container.
+// With an empty id, it removes the empty parents that runtimes created for all placements.
+func (m *Manager) Prune(ctx context.Context, id string) {
 	placement, err := m.Place(ctx, id)
 	if err != nil || placement.Systemd {
 		return
 	}
 	all, _ := memberships(os.Getpid())
 	for _, own := range all {
-		if box.Within(placement.Path, own.name) {
-			_ = unix.Rmdir(path.Join(own.Path, strings.TrimPrefix(placement.Path, own.name))) // most often there is none
-		}
-	}
-}
-
-// Tidy removes the empty cgroups that a runtime made on the way to a [Placement],
-// in those v1 hierarchies where the daemon's own cgroup is higher up.
-func (m *Manager) Tidy(ctx context.Context) {
-	placement, err := m.Place(ctx, "")
-	if err != nil || placement.Systemd {
-		return
-	}
-	all, _ := memberships(os.Getpid())
-	for _, own := range all {
-		for name := path.Dir(placement.Path); name != own.name && box.Within(name, own.name); name = path.Dir(name) {
-			_ = unix.Rmdir(path.Join(own.Path, strings.TrimPrefix(name, own.name))) // refused while in use
+		for name := placement.Path; name != own.name && box.Within(name, own.name); name = path.Dir(name) {
+			_ = unix.Rmdir(path.Join(own.Path, strings.TrimPrefix(name, own.name))) // usually absent or in use
+			if id != "" {
+				break // a runtime may be creating another container in the parents
+			}
 		}
 	}
 }

@@ -3,7 +3,6 @@
 package cgroups
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,7 +11,6 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -20,9 +18,6 @@ import (
 	"langbox/internal/fds"
 	"langbox/internal/proc"
 )
-
-// killTimeout bounds the wait for killed processes, which can be stuck in the kernel.
-const killTimeout = 10 * time.Second
 
 // The controllers that we use.
 const (
@@ -34,10 +29,10 @@ const (
 
 var controllers = []string{memory, pids, cpu, cpuacct}
 
-// A group is one cgroup: a folder on v2, and one in each hierarchy on v1.
-type group []folder
+// A group is one cgroup: a directory on v2, and one in each hierarchy on v1.
+type group []node
 
-type folder struct {
+type node struct {
 	Path        string   `json:"path"`
 	Controllers []string `json:"controllers"`
 	V2          bool     `json:"v2"`
@@ -51,13 +46,13 @@ func (g group) child(name string) group {
 	return child
 }
 
-func (g group) with(controller string) (folder, bool) {
+func (g group) with(controller string) (node, bool) {
 	for _, f := range g {
 		if slices.Contains(f.Controllers, controller) {
 			return f, true
 		}
 	}
-	return folder{}, false
+	return node{}, false
 }
 
 func (g group) has(controller string) bool {
@@ -96,8 +91,8 @@ func (g group) adopt(pid int) error {
 	return nil
 }
 
-// entrances opens the files to which a single-threaded process writes "0" to move itself here.
-func (g group) entrances() (fds.List, error) {
+// procsFDs opens the files to which a single-threaded process writes "0" to move itself here.
+func (g group) procsFDs() (fds.List, error) {
 	var list fds.List
 	for _, f := range g {
 		name := "cgroup.procs"
@@ -128,22 +123,23 @@ func (g group) limit(limits box.Limits) error {
 	return errors.Join(errs...)
 }
 
-func (f folder) limitMemory(bytes int64) error {
+func (f node) limitMemory(bytes int64) error {
 	limit := strconv.FormatInt(bytes, 10)
 	// The swap files are missing where the kernel does not account for swap.
 	if f.V2 {
-		return cmp.Or(f.write("memory.max", limit), ignoreMissing(f.write("memory.swap.max", "0")))
+		return errors.Join(f.write("memory.max", limit), ignoreMissing(f.write("memory.swap.max", "0")))
 	}
-	// The limit on memory and swap together may never be the lower of the two.
-	return cmp.Or(
-		ignoreMissing(f.write("memory.memsw.limit_in_bytes", "-1")),
-		f.write("memory.limit_in_bytes", limit),
-		ignoreMissing(f.write("memory.memsw.limit_in_bytes", limit)),
-		f.write("memory.swappiness", "0"),
-	)
+	// The limit on memory plus swap must never be lower than the limit on memory.
+	if err := ignoreMissing(f.write("memory.memsw.limit_in_bytes", "-1")); err != nil {
+		return err
+	}
+	if err := f.write("memory.limit_in_bytes", limit); err != nil {
+		return err
+	}
+	return errors.Join(ignoreMissing(f.write("memory.memsw.limit_in_bytes", limit)), f.write("memory.swappiness", "0"))
 }
 
-func (f folder) limitCPU(quota int64) error {
+func (f node) limitCPU(quota int64) error {
 	if f.V2 {
 		return f.write("cpu.max", fmt.Sprint(quota, CPUPeriod))
 	}
@@ -154,45 +150,39 @@ func (f folder) limitCPU(quota int64) error {
 	return err
 }
 
-// members lists the processes directly in g.
-func (g group) members() []int {
+// signal signals the processes directly in g, and reports whether there were none. Signal 0 only looks.
+func (g group) signal(signal syscall.Signal) (empty bool, err error) {
 	if len(g) == 0 {
-		return nil
+		return true, nil
 	}
-	text, _ := os.ReadFile(g[0].Path + "/cgroup.procs") // a cgroup that is gone has none
-	var members []int
+	text, err := os.ReadFile(g[0].Path + "/cgroup.procs")
+	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENODEV) { // a removed cgroup is empty
+		return false, err
+	}
 	for field := range strings.FieldsSeq(string(text)) {
-		// A process outside our pid namespace reads as 0, which kill takes for our own group.
+		// A process outside our pid namespace is listed as 0, and kill(0) would signal our own process group.
 		if pid, _ := strconv.Atoi(field); pid > 0 {
-			members = append(members, pid)
+			_ = unix.Kill(pid, signal) // the process may have exited
 		}
 	}
-	return members
+	return len(text) == 0, nil
 }
 
-// signal signals the processes directly in g, and returns how many it found.
-func (g group) signal(signal syscall.Signal) int {
-	members := g.members()
-	for _, pid := range members {
-		_ = unix.Kill(pid, signal) // it may have exited
-	}
-	return len(members)
-}
-
-// kill ends the processes directly in g, and waits for them.
+// kill kills the processes directly in g, and waits until they have exited.
 func (g group) kill() error {
-	if g.signal(unix.SIGKILL) == 0 {
+	empty, err := g.signal(unix.SIGKILL)
+	if empty {
 		return nil
 	}
-	// Either of these keeps a fork loop from outrunning the signals.
+	// Either of these writes stops a fork loop from outrunning the signals.
 	if f, ok := g.with(pids); ok {
 		_ = f.write("pids.max", "0")
 	}
 	if g[0].V2 {
 		_ = g[0].write("cgroup.kill", "1")
 	}
-	if !proc.Await(killTimeout, func() bool { return g.signal(unix.SIGKILL) == 0 }) {
-		return fmt.Errorf("processes in %s outlived KILL for %v", g[0].Path, killTimeout)
+	if !proc.Await(proc.KillTimeout, func() bool { empty, err = g.signal(unix.SIGKILL); return empty }) {
+		return errors.Join(fmt.Errorf("processes in %s still run %v after SIGKILL", g[0].Path, proc.KillTimeout), err)
 	}
 	return nil
 }
@@ -209,22 +199,22 @@ func (g group) remove() error {
 
 // destroy kills all that is in and below g, and removes it. Any part of g may be missing.
 func (g group) destroy() error {
-	var errs []error
 	for i := range g {
-		// Start from each folder in turn: a crash can leave a child in some hierarchies only.
+		// Start from each hierarchy in turn, because a crash can leave a child in only some hierarchies.
 		rest := g[i:]
 		if rest.remove() == nil {
 			break
 		}
-		errs = append(errs, rest.destroyChildren())
-		err := rest.kill()
-		// A process leaves the list a moment before it leaves the cgroup.
-		if err == nil && !proc.Await(killTimeout, func() bool { return rest[:1].remove() == nil }) {
+		err := errors.Join(rest.destroyChildren(), rest.kill())
+		// A process leaves cgroup.procs a moment before it leaves the cgroup.
+		if err == nil && !proc.Await(proc.KillTimeout, func() bool { return rest[:1].remove() == nil }) {
 			err = rest[:1].remove()
 		}
-		errs = append(errs, err)
+		if err != nil {
+			return err
+		}
 	}
-	return errors.Join(errs...)
+	return nil
 }
 
 // destroyChildren destroys the children that g has in its first hierarchy.
@@ -241,7 +231,7 @@ func (g group) destroyChildren() error {
 
 // These files are read on every command. Raw calls spare what os.File spends on the poller.
 
-func (f folder) open(name string, flags int) (int, error) {
+func (f node) open(name string, flags int) (int, error) {
 	path := f.Path + "/" + name
 	fd, err := fds.Retry(func() (int, error) { return unix.Open(path, flags|unix.O_CLOEXEC, 0) })
 	if err != nil {
@@ -250,7 +240,7 @@ func (f folder) open(name string, flags int) (int, error) {
 	return fd, nil
 }
 
-func (f folder) write(name, value string) error {
+func (f node) write(name, value string) error {
 	fd, err := f.open(name, unix.O_WRONLY)
 	if err != nil {
 		return err

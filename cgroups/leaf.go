@@ -20,10 +20,10 @@ type Leaf struct {
 	tree    *Tree
 	name    string
 
-	before    counters    // when the command began
-	entrances fds.List    // open until it has
-	meter     *meter      // of a command, open from then until its release
-	killed    atomic.Bool // which leaves it unable to fork
+	before   counters    // when the command began
+	procsFDs fds.List    // open until it has
+	meter    *meter      // of a command, open from then until its release
+	killed   atomic.Bool // which leaves it unable to fork
 }
 
 // split sets apart a v1 hierarchy that has only the cpu controller. It tells
@@ -45,17 +45,17 @@ func (l *Leaf) Name() string { return l.name }
 // Exists reports whether there is a cgroup behind the leaf.
 func (l *Leaf) Exists() bool { return len(l.group) > 0 }
 
-// Entrances opens the files through which a new process moves itself in.
+// ProcsFDs opens the files through which a new process moves itself in.
 // They are a privilege: no code of the user's may run while it holds them.
-func (l *Leaf) Entrances() (fds.List, error) { return slices.Concat(l.group, l.shared).entrances() }
+func (l *Leaf) ProcsFDs() (fds.List, error) { return slices.Concat(l.group, l.shared).procsFDs() }
 
-// Enter calls start with the leaf's [Leaf.Entrances], which a spare has open already, and closes them.
-func (l *Leaf) Enter(start func(entrances fds.List) error) error {
-	if err := l.openEntrances(); err != nil {
+// Enter calls start with the leaf's [Leaf.ProcsFDs], which a spare has open already, and closes them.
+func (l *Leaf) Enter(start func(procsFDs fds.List) error) error {
+	if err := l.openProcsFDs(); err != nil {
 		return err
 	}
-	defer l.closeEntrances()
-	if err := start(l.entrances); err != nil {
+	defer l.closeProcsFDs()
+	if err := start(l.procsFDs); err != nil {
 		return err
 	}
 	if l.isCommand() {
@@ -66,23 +66,26 @@ func (l *Leaf) Enter(start func(entrances fds.List) error) error {
 
 func (l *Leaf) isCommand() bool { return strings.HasPrefix(l.name, commandPrefix) }
 
-func (l *Leaf) openEntrances() (err error) {
-	if l.entrances == nil {
-		l.entrances, err = l.Entrances()
+func (l *Leaf) openProcsFDs() (err error) {
+	if l.procsFDs == nil {
+		l.procsFDs, err = l.ProcsFDs()
 	}
 	return err
 }
 
-func (l *Leaf) closeEntrances() {
-	l.entrances.Close()
-	l.entrances = nil
+func (l *Leaf) closeProcsFDs() {
+	l.procsFDs.Close()
+	l.procsFDs = nil
 }
 
 // Signal signals every process in the leaf.
-func (l *Leaf) Signal(signal syscall.Signal) { l.signal(signal) }
+func (l *Leaf) Signal(signal syscall.Signal) { _, _ = l.signal(signal) }
 
 // Empty reports whether no process is in the leaf.
-func (l *Leaf) Empty() bool { return len(l.members()) == 0 }
+func (l *Leaf) Empty() bool {
+	empty, _ := l.signal(0) // false if the cgroup cannot be read
+	return empty
+}
 
 // Kill ends every process in the leaf, and waits for them.
 func (l *Leaf) Kill() error {

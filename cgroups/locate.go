@@ -18,7 +18,7 @@ import (
 
 // A membership is a process's place in one mounted hierarchy.
 type membership struct {
-	folder
+	node
 	name string // the cgroup's path as the kernel reports it
 }
 
@@ -51,25 +51,25 @@ func parseMemberships(text string, mounts []*mountinfo.Info) []membership {
 				continue
 			}
 			dir := path.Join(mount.Mountpoint, strings.TrimPrefix(name, mount.Root))
-			found = append(found, membership{folder{Path: dir, Controllers: useful(names), V2: v2}, name})
+			found = append(found, membership{node{Path: dir, Controllers: knownControllers(names), V2: v2}, name})
 			break
 		}
 	}
 	return found
 }
 
-func useful(names []string) []string {
+func knownControllers(names []string) []string {
 	return slices.DeleteFunc(names, func(name string) bool { return !slices.Contains(controllers, name) })
 }
 
 // available lists the controllers that a v2 cgroup has been given.
-func (f folder) available() []string {
+func (f node) available() []string {
 	text, _ := os.ReadFile(f.Path + "/cgroup.controllers") // unreadable is none
-	return useful(strings.Fields(string(text)))
+	return knownControllers(strings.Fields(string(text)))
 }
 
 // withUsableCPU drops the cpu controller of a kernel that has it without its quotas.
-func (f folder) withUsableCPU() folder {
+func (f node) withUsableCPU() node {
 	has := func(name string) bool { return unix.Access(f.Path+"/"+name, unix.F_OK) == nil }
 	isV2Root := f.V2 && !has("cgroup.type") // it has no limits to go by
 	if !isV2Root && !has("cpu.max") && !has("cpu.cfs_quota_us") {
@@ -104,5 +104,5 @@ func groupOf(pid int) (group, error) {
 // hierarchies where it has that name. In the others it is not ours to touch.
 func topOf(pid int, name string) (group, error) {
 	g, err := groupOf(pid)
-	return slices.DeleteFunc(g, func(f folder) bool { return path.Base(f.Path) != name }), err
+	return slices.DeleteFunc(g, func(f node) bool { return path.Base(f.Path) != name }), err
 }

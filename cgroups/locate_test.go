@@ -19,15 +19,15 @@ func TestMembershipsInAContainerOnAHybridHost(t *testing.T) {
 		{FSType: "cgroup2", Root: "/", Mountpoint: "/cg/unified"},
 	})
 	expect.Equal(t, "the memberships", found, []membership{
-		{folder{"/cg/cpu,cpuacct/sub", []string{cpu, cpuacct}, false}, "/docker/abc/sub"},
-		{folder{"/cg/unified/a:b", []string{}, true}, "/a:b"},
+		{node{"/cg/cpu,cpuacct/sub", []string{cpu, cpuacct}, false}, "/docker/abc/sub"},
+		{node{"/cg/unified/a:b", []string{}, true}, "/a:b"},
 	})
 }
 
 func TestEnvelope(t *testing.T) {
 	session := box.Limits{CPUs: 0.5, MemoryMB: 512, PIDs: 128}
-	expect.Equal(t, "two budgets", Envelope(session, session), box.Limits{CPUs: 2, MemoryMB: 1088, PIDs: 320})
-	expect.Equal(t, "with one of unlimited CPU", Envelope(session, box.Limits{PIDs: maxPIDs}), box.Limits{MemoryMB: 576, PIDs: maxPIDs})
+	expect.Equal(t, "two budgets", ParentLimits(session, session), box.Limits{CPUs: 2, MemoryMB: 1088, PIDs: 320})
+	expect.Equal(t, "with one of unlimited CPU", ParentLimits(session, box.Limits{PIDs: maxPIDs}), box.Limits{MemoryMB: 576, PIDs: maxPIDs})
 }
 
 func TestReclaimTouchesOnlyTheSandboxsOwn(t *testing.T) {

@@ -3,7 +3,6 @@
 package cgroups
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -49,31 +48,31 @@ type Manager struct {
 	once    sync.Once
 	systemd bool
 	parent  group // without systemd; empty if we may not make cgroups
-	trouble error // why not systemd, or why no parent
+	err     error // why not systemd, or why no parent
 }
 
 func (m *Manager) choose(ctx context.Context) {
 	m.once.Do(func() {
 		if m.Scopes != nil {
-			m.trouble = m.Scopes.Connect(context.WithoutCancel(ctx))
-			if m.systemd = m.trouble == nil; m.systemd {
+			m.err = m.Scopes.Connect(context.WithoutCancel(ctx))
+			if m.systemd = m.err == nil; m.systemd {
 				return
 			}
 		}
 		var err error
-		if m.parent, err = claimOwnGroup(); err != nil {
-			m.trouble = errors.Join(m.trouble, err)
+		if m.parent, err = prepareOwnGroup(); err != nil {
+			m.err = errors.Join(m.err, err)
 		}
 	})
 }
 
-// claimOwnGroup readies the daemon's cgroup to be the parent of sandboxes.
-func claimOwnGroup() (group, error) {
+// prepareOwnGroup readies the daemon's cgroup to be the parent of sandboxes.
+func prepareOwnGroup() (group, error) {
 	own, err := groupOf(os.Getpid())
 	if err != nil {
 		return nil, err
 	}
-	own = slices.DeleteFunc(own, func(f folder) bool {
+	own = slices.DeleteFunc(own, func(f node) bool {
 		return unix.Faccessat(unix.AT_FDCWD, f.Path, unix.W_OK, unix.AT_EACCESS) != nil
 	})
 	if len(own) == 0 {
@@ -86,12 +85,15 @@ func claimOwnGroup() (group, error) {
 		return own, nil
 	}
 	// Except at the root, v2 lets a cgroup have either processes or controlled children.
-	aside := own.child("daemon")
-	if err := os.MkdirAll(aside[0].Path, 0o755); err != nil {
+	daemon := own.child("daemon")
+	if err := os.MkdirAll(daemon[0].Path, 0o755); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(aside.adopt(os.Getpid()), own.delegate()); err != nil {
-		_, _ = own.adopt(os.Getpid()), aside.remove()
+	if err = daemon.adopt(os.Getpid()); err == nil {
+		err = own.delegate()
+	}
+	if err != nil {
+		_, _ = own.adopt(os.Getpid()), daemon.remove()
 		return nil, fmt.Errorf("other processes share the cgroup %s: %w", own[0].Path, err)
 	}
 	return own, nil
@@ -112,24 +114,24 @@ func (m *Manager) Explain(enforced box.Enforced) string {
 		return how
 	}
 	why := "a controller is missing or not delegated"
-	if m.trouble != nil {
-		why = strings.ReplaceAll(m.trouble.Error(), "\n", "; ")
+	if m.err != nil {
+		why = strings.ReplaceAll(m.err.Error(), "\n", "; ")
 	}
 	return fmt.Sprintf("%s: %s. Run langbox as root, or on cgroup v2 under a systemd user manager "+
 		"(loginctl enable-linger) whose user@.service has Delegate=cpu memory pids", how, why)
 }
 
-// Launch gives a new sandbox its cgroups. It calls start with the entrances of
+// Launch gives a new sandbox its cgroups. It calls start with the procsFDs of
 // the agent's leaf, or with none if the process will be moved there. Either way
 // the process must not go on to run anything until Launch has returned.
-func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(entrances fds.List) (pid int, err error)) (*Tree, error) {
+func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(procsFDs fds.List) (pid int, err error)) (*Tree, error) {
 	m.choose(ctx)
 	if m.systemd {
 		pid, err := start(nil)
 		if err != nil {
 			return nil, err
 		}
-		if err := m.Scopes.Start(ctx, unitName(plan.ID), plan.Label, pid, Envelope(plan.Limits)); err != nil {
+		if err := m.Scopes.Start(ctx, unitName(plan.ID), plan.Label, pid, ParentLimits(plan.Limits)); err != nil {
 			return nil, err
 		}
 		return m.adopt(ctx, plan, pid)
@@ -146,18 +148,22 @@ func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(entranc
 
 func (t *Tree) launch(ctx context.Context, start func(fds.List) (int, error)) error {
 	agent := t.top.child("agent")
-	if err := cmp.Or(t.top.create(), agent.create()); err != nil {
+	if err := slices.Concat(t.top, agent).create(); err != nil {
 		return err
 	}
-	entrances, err := agent.entrances()
+	procsFDs, err := agent.procsFDs()
 	if err != nil {
 		return err
 	}
-	defer entrances.Close()
-	if _, err := start(entrances); err != nil {
+	defer procsFDs.Close()
+	if _, err := start(procsFDs); err != nil {
 		return err
 	}
-	return cmp.Or(t.resize(ctx), t.furnish()) // while the process is starting up
+	// These steps overlap with the start-up of the process.
+	if err := t.resize(ctx); err != nil {
+		return err
+	}
+	return t.createChildren()
 }
 
 // adopt builds a sandbox's cgroups below the top that somebody else has put its first process in.
@@ -172,13 +178,24 @@ func (m *Manager) adopt(ctx context.Context, plan *box.Plan, pid int) (*Tree, er
 		return nil, err
 	}
 	tree, err := newTree(top, plan, owner)
-	if agent := top.child("agent"); err == nil {
-		err = cmp.Or(agent.create(), agent.adopt(pid), tree.furnish())
+	if err == nil {
+		err = tree.adopt(pid)
 	}
 	if err != nil {
 		return nil, errors.Join(err, tree.Destroy(context.WithoutCancel(ctx)))
 	}
 	return tree, nil
+}
+
+func (t *Tree) adopt(pid int) error {
+	agent := t.top.child("agent")
+	if err := agent.create(); err != nil {
+		return err
+	}
+	if err := agent.adopt(pid); err != nil {
+		return err
+	}
+	return t.createChildren()
 }
 
 func unitName(id string) string { return namePrefix + id + ".scope" }

@@ -19,9 +19,9 @@ import (
 	"langbox/internal/proc"
 )
 
-const scopePatience = 5 * time.Second
+const scopeRemovalTimeout = 5 * time.Second
 
-// readTop returns the top that a sandbox's folder records. The record is written before the cgroups are made.
+// readTop returns the top that a sandbox's directory records. The record is written before the cgroups are made.
 func readTop(dir string) (top group, err error) {
 	record, err := os.ReadFile(filepath.Join(dir, recordName))
 	if len(record) == 0 {
@@ -38,30 +38,30 @@ func readTop(dir string) (top group, err error) {
 	return top, nil
 }
 
-// Reclaim kills and removes the cgroups of a sandbox whose daemon crashed, given its folder.
+// Reclaim kills and removes the cgroups of a sandbox whose daemon crashed, given its directory.
 func Reclaim(dir string) error {
 	top, err := readTop(dir)
 	if err != nil {
 		return ignoreMissing(err)
 	}
 	if len(top) > 0 && strings.HasSuffix(top[0].Path, ".scope") {
-		top.vacate()
+		top.drainScope()
 	}
 	return top.destroy()
 }
 
-// vacate empties a scope, and gives systemd time to remove it. A scope whose
+// drainScope empties a scope, and gives systemd time to remove it. A scope whose
 // cgroup goes before systemd has seen it empty is listed as running until the next reload.
-func (g group) vacate() {
+func (g group) drainScope() {
 	_, _ = g.destroyChildren(), g.kill() // what fails here, destroy reports
-	proc.Await(scopePatience, func() bool {
+	proc.Await(scopeRemovalTimeout, func() bool {
 		_, err := os.Stat(g[0].Path)
 		return err != nil
 	})
 }
 
 // Resume returns the cgroups that an earlier daemon gave a sandbox.
-// Claim its leaves with [Tree.Leaf], and then call [Tree.Settle].
+// Claim its leaves with [Tree.Leaf], and then call [Tree.PruneLeaves].
 func (m *Manager) Resume(ctx context.Context, plan *box.Plan) (*Tree, error) {
 	top, err := readTop(plan.Dir)
 	if err != nil {
@@ -70,7 +70,7 @@ func (m *Manager) Resume(ctx context.Context, plan *box.Plan) (*Tree, error) {
 	var owner *scope
 	if unit := unitName(plan.ID); len(top) > 0 && path.Base(top[0].Path) == unit {
 		if m.choose(ctx); !m.systemd {
-			return nil, fmt.Errorf("its scope is out of reach: %w", m.trouble)
+			return nil, fmt.Errorf("its scope is out of reach: %w", m.err)
 		}
 		owner = &scope{m.Scopes, unit, plan.Label}
 	}
@@ -81,16 +81,16 @@ func (m *Manager) Resume(ctx context.Context, plan *box.Plan) (*Tree, error) {
 			return nil, err
 		}
 		for _, entry := range entries {
-			if entry.IsDir() && t.noteName(entry.Name()) && t.indexOf(entry.Name()) < 0 {
-				t.lingering = append(t.lingering, t.leaf(entry.Name()))
+			if entry.IsDir() && t.reserveName(entry.Name()) && t.indexOf(entry.Name()) < 0 {
+				t.released = append(t.released, t.leaf(entry.Name()))
 			}
 		}
 	}
 	return t, nil
 }
 
-// noteName reports whether a name is a leaf's, and keeps later leaves from having it.
-func (t *Tree) noteName(name string) bool {
+// reserveName reports whether a name is a leaf's, and keeps later leaves from having it.
+func (t *Tree) reserveName(name string) bool {
 	for _, prefix := range []string{commandPrefix, processPrefix} {
 		digits, fits := strings.CutPrefix(name, prefix)
 		if serial, err := strconv.ParseUint(digits, 10, 48); fits && err == nil {
@@ -102,7 +102,7 @@ func (t *Tree) noteName(name string) bool {
 }
 
 func (t *Tree) indexOf(name string) int {
-	return slices.IndexFunc(t.lingering, func(l *Leaf) bool { return l.name == name })
+	return slices.IndexFunc(t.released, func(l *Leaf) bool { return l.name == name })
 }
 
 // Leaf claims a leaf of a resumed tree. The name may be an agent's word: one that is not there has no cgroup behind it.
@@ -110,11 +110,11 @@ func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	i := t.indexOf(name)
-	if t.noteName(name); i < 0 {
+	if t.reserveName(name); i < 0 {
 		return &Leaf{tree: t, name: name}
 	}
-	leaf := t.lingering[i]
-	if t.lingering = slices.Delete(t.lingering, i, i+1); budget != nil {
+	leaf := t.released[i]
+	if t.released = slices.Delete(t.released, i, i+1); budget != nil {
 		t.budgets[leaf] = *budget
 	} else {
 		t.commands[leaf] = true
@@ -122,11 +122,11 @@ func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	return leaf
 }
 
-// Settle removes the leaves that were not claimed. Those of commands stay while a background child does.
-func (t *Tree) Settle(ctx context.Context) {
+// PruneLeaves removes the leaves that were not claimed. Those of commands stay while a background child does.
+func (t *Tree) PruneLeaves(ctx context.Context) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.lingering = slices.DeleteFunc(t.lingering, func(l *Leaf) bool {
+	t.released = slices.DeleteFunc(t.released, func(l *Leaf) bool {
 		if strings.HasPrefix(l.name, processPrefix) {
 			_ = l.kill() // what is stuck lingers
 		}

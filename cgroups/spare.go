@@ -7,8 +7,8 @@ import "langbox/box"
 // Making and removing a cgroup is a fifth of all the work of a short command. So
 // an idle session has the next one ready, and where it can, that is the last one.
 
-// maxCarried is how much of a command's peak memory may be an earlier command's.
-const maxCarried = 2 << 20
+// maxResidualMemory is how much of a command's peak memory may be an earlier command's.
+const maxResidualMemory = 2 << 20
 
 // commandLeaf is called with the lock held, as are idle and prepare.
 func (t *Tree) commandLeaf() (*Leaf, error) {
@@ -41,7 +41,7 @@ func (t *Tree) prepare(last *Leaf) (reused bool) {
 	} else {
 		return false
 	}
-	_ = t.spare.openEntrances()
+	_ = t.spare.openProcsFDs()
 	return reused
 }
 
@@ -54,5 +54,5 @@ func (l *Leaf) reset() bool {
 	if f, ok := l.with(memory); ok && !f.V2 && f.write(peakMemory.v1.file, "0") != nil {
 		return false
 	}
-	return l.meter.peakMemory.read() <= maxCarried
+	return l.meter.peakMemory.read() <= maxResidualMemory
 }

@@ -3,7 +3,6 @@
 package cgroups
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,7 +33,7 @@ type Tree struct {
 	mu        sync.Mutex
 	serial    int                  // guarded by mu
 	budgets   map[*Leaf]box.Limits // guarded by mu; of the managed processes
-	lingering []*Leaf              // guarded by mu; released, but not yet empty
+	released  []*Leaf              // guarded by mu; released, but not yet empty
 	commands  map[*Leaf]bool       // guarded by mu; below work/, and not yet released
 	spare     *Leaf                // guarded by mu; ready for the next command, and set only while work/ is idle
 	destroyed bool                 // guarded by mu
@@ -49,12 +48,15 @@ func newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
 	return t, statedir.WriteJSON(filepath.Join(plan.Dir, recordName), top, false)
 }
 
-// furnish builds the rest, once the agent is in its leaf.
-func (t *Tree) furnish() error {
-	if err := cmp.Or(t.top.delegate(), t.work.create()); err != nil {
+// createChildren builds the rest, once the agent is in its leaf.
+func (t *Tree) createChildren() error {
+	if err := t.top.delegate(); err != nil {
 		return err
 	}
-	return cmp.Or(t.top.child("agent").limit(agentBudget), t.work.limit(t.budget), t.work.delegate())
+	if err := t.work.create(); err != nil {
+		return err
+	}
+	return errors.Join(t.top.child("agent").limit(agentBudget), t.work.limit(t.budget), t.work.delegate())
 }
 
 // Enforced says which limits hold.
@@ -82,7 +84,14 @@ func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {
 	leaf := t.leaf(t.nextName(processPrefix))
 	own := leaf.group
 	t.budgets[leaf] = *budget
-	if err := cmp.Or(t.resize(ctx), own.create(), own.limit(*budget)); err != nil {
+	err := t.resize(ctx)
+	if err == nil {
+		err = own.create()
+	}
+	if err == nil {
+		err = own.limit(*budget)
+	}
+	if err != nil {
 		delete(t.budgets, leaf)
 		return nil, errors.Join(err, own.remove())
 	}
@@ -104,12 +113,12 @@ func (t *Tree) leaf(name string) *Leaf {
 }
 
 func (t *Tree) resize(ctx context.Context) error {
-	envelope := Envelope(append(slices.Collect(maps.Values(t.budgets)), t.budget)...)
+	limits := ParentLimits(append(slices.Collect(maps.Values(t.budgets)), t.budget)...)
 	if t.scope != nil {
 		// Written directly, the limits would last only until systemd next reloads.
-		return t.scope.resize(ctx, envelope)
+		return t.scope.resize(ctx, limits)
 	}
-	return t.top.limit(envelope)
+	return t.top.limit(limits)
 }
 
 // release removes leaf and any earlier one that background children have since left.
@@ -121,10 +130,10 @@ func (t *Tree) release(ctx context.Context, leaf *Leaf) {
 	}
 	delete(t.commands, leaf)
 	if idle := leaf.isCommand() && t.spare == nil && t.idle(); !idle || !t.prepare(leaf) {
-		t.lingering = append(t.lingering, leaf)
+		t.released = append(t.released, leaf)
 	}
 	held := len(t.budgets)
-	t.lingering = slices.DeleteFunc(t.lingering, func(l *Leaf) bool {
+	t.released = slices.DeleteFunc(t.released, func(l *Leaf) bool {
 		if l.remove() != nil {
 			return false
 		}
@@ -142,11 +151,11 @@ func (t *Tree) Destroy(ctx context.Context) error {
 	defer t.mu.Unlock()
 	t.destroyed = true
 	if t.spare != nil {
-		t.spare.closeEntrances()
+		t.spare.closeProcsFDs()
 	}
-	err := errors.Join(t.top.child("agent").destroy(), t.work.destroy())
+	err := t.top.child("agent").destroy() // first, so that no command starts meanwhile
 	if t.scope != nil {
-		return errors.Join(err, t.scope.stop(ctx))
+		return errors.Join(err, t.work.destroy(), t.scope.stop(ctx))
 	}
 	return errors.Join(err, t.top.destroy())
 }

@@ -56,7 +56,7 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	if err != nil {
 		return nil, err
 	}
-	env, err := furnish(plan, paths, b.client)
+	env, err := prepareHome(plan, paths, b.client)
 	if err == nil && plan.Patience > 0 {
 		err = statedir.WriteJSON(filepath.Join(plan.Dir, pathsName), paths, false)
 	}
@@ -70,7 +70,7 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	return &sandbox{inner, plan.Owner, paths}, nil
 }
 
-// pathsName is the file, in the plan's folder, from which the next daemon gets the translator.
+// pathsName is the file, in the plan's directory, from which the next daemon gets the translator.
 const pathsName = "paths.json"
 
 // Resume implements [box.Resumer].
@@ -89,16 +89,16 @@ func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string
 	return &sandbox{inner, plan.Owner, paths}, processes, nil
 }
 
-// furnish makes the session's own folders, and returns its environment.
-func furnish(plan *box.Plan, paths *translator, client []string) ([]string, error) {
+// prepareHome makes the session's own directories, and returns its environment.
+func prepareHome(plan *box.Plan, paths *translator, client []string) ([]string, error) {
 	home, tmp, bin := filepath.Join(paths.Dir, "home"), filepath.Join(paths.Dir, "tmp"), filepath.Join(paths.Dir, "bin")
 	for _, dir := range []string{home, tmp, bin} {
-		if err := cmp.Or(os.Mkdir(dir, 0o700), os.Chown(dir, plan.Owner.UID, plan.Owner.GID)); err != nil {
+		if err := statedir.Mkdir(dir, 0o700, &plan.Owner); err != nil {
 			return nil, err
 		}
 	}
 	search := cmp.Or(box.Getenv(client, "PATH"), "/usr/local/bin:/usr/bin:/bin")
-	// The folders are the owner's by now, and so is the PATH.
+	// The directories are the owner's by now, and so is the PATH.
 	err := hostfs.As(plan.Owner, func() error {
 		// LangBot's file tools call it `python`.
 		if python := lookPath(search, "python3"); python != "" {
@@ -163,9 +163,9 @@ func (s *sandbox) Died() <-chan struct{} { return box.Died(s.Sandbox) }
 
 func (s *sandbox) Load() box.Load { return box.LoadOf(s.Sandbox) }
 
-func (s *sandbox) Detach(patience time.Duration) error {
+func (s *sandbox) Detach(timeout time.Duration) error {
 	if inner, ok := s.Sandbox.(box.Detacher); ok {
-		return inner.Detach(patience)
+		return inner.Detach(timeout)
 	}
 	return errors.ErrUnsupported
 }

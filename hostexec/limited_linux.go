@@ -26,9 +26,9 @@ func New(shared *local.Machine) *Backend {
 	b.resume = func(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
 		return machine.Resume(ctx, plan, managed, func(context.Context) {})
 	}
-	var trial local.Trial
+	var selfTest local.SelfTest
 	b.probe = func(ctx context.Context) (box.Abilities, error) {
-		return trial.Run(ctx, &machine, b.Create, &box.Command{Script: ":", Dir: "/"})
+		return selfTest.Run(ctx, &machine, b.Create, &box.Command{Script: ":", Dir: "/"})
 	}
 	return b
 }

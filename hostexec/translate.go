@@ -18,9 +18,9 @@ import (
 
 // A translator turns the paths of a sandbox into the host's.
 type translator struct {
-	Dir      string    `json:"dir"`      // the session's folder, by a plain name
-	Borrowed bool      `json:"borrowed"` // Dir is a temporary one, as the plan's has no plain name
-	Mounts   []mapping `json:"mounts"`   // longest target first
+	Dir       string    `json:"dir"`      // the session's directory, by a plain name
+	Temporary bool      `json:"borrowed"` // Dir is a temporary one, as the plan's has no plain name
+	Mounts    []mapping `json:"mounts"`   // longest target first
 }
 
 type mapping struct {
@@ -38,8 +38,8 @@ func isPlain(path string) bool {
 }
 
 func newTranslator(plan *box.Plan) (t *translator, err error) {
-	t = &translator{Dir: plan.Dir, Borrowed: !isPlain(plan.Dir)}
-	if t.Borrowed {
+	t = &translator{Dir: plan.Dir, Temporary: !isPlain(plan.Dir)}
+	if t.Temporary {
 		if t.Dir, err = os.MkdirTemp("/tmp", "langbox-"); err != nil {
 			return nil, err
 		}
@@ -65,7 +65,7 @@ func newTranslator(plan *box.Plan) (t *translator, err error) {
 }
 
 func (t *translator) close() error {
-	if t.Borrowed {
+	if t.Temporary {
 		return statedir.Remove(t.Dir)
 	}
 	return nil
@@ -94,13 +94,13 @@ func (t *translator) rewrite(text string) string {
 
 const maxLookBack = 1024
 
-// opener matches text after which a slash begins a path, though the character before it could be part of one:
+// pathPrefix matches text after which a slash begins a path, though the character before it could be part of one:
 // an option with its value attached, a file URL, a shell's default value, or curl's @file.
-var opener = regexp.MustCompile(`(^|[\s"'])-[A-Za-z]$|file://$|:///$|:[-+]$|[\s"'=]@$`)
+var pathPrefix = regexp.MustCompile(`(^|[\s"'])-[A-Za-z]$|file://$|:///$|:[-+]$|[\s"'=]@$`)
 
 // startsPath reports whether a slash after this text begins a path, and does not continue one.
 func startsPath(before string) bool {
-	if before == "" || opener.MatchString(before[max(0, len(before)-8):]) {
+	if before == "" || pathPrefix.MatchString(before[max(0, len(before)-8):]) {
 		return true
 	}
 	last := before[len(before)-1]

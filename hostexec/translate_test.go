@@ -38,5 +38,5 @@ func TestAWorkingDirectoryStaysInItsMount(t *testing.T) {
 	}
 	got, err := paths.directory("/workspace/a/../new")
 	expect.NoError(t, err)
-	expect.Equal(t, "the folder", got, dir+"/new")
+	expect.Equal(t, "the directory", got, dir+"/new")
 }

@@ -3,13 +3,15 @@ package hostexec
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
 	"strconv"
-	"sync"
 	"syscall"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"langbox/box"
 	"langbox/internal/proc"
@@ -49,7 +51,7 @@ type groups struct {
 	dir    string
 	env    []string
 	closed chan struct{}
-	alive  sync.WaitGroup
+	alive  errgroup.Group
 }
 
 func (g *groups) Enforced() box.Enforced { return box.Enforced{} }
@@ -58,8 +60,7 @@ func (g *groups) Dead() bool { return false }
 
 func (g *groups) Close(context.Context) error {
 	close(g.closed)
-	g.alive.Wait()
-	return nil
+	return g.alive.Wait()
 }
 
 func (g *groups) Start(_ context.Context, cmd *box.Command) (_ box.Process, err error) {
@@ -99,8 +100,8 @@ func (g *groups) Start(_ context.Context, cmd *box.Command) (_ box.Process, err 
 	} else {
 		closeAll(ours[:1])
 	}
-	g.alive.Go(func() { p.reap(child) })
-	g.alive.Go(func() { p.endWith(g.closed) })
+	go p.reap(child)
+	g.alive.Go(func() error { return p.killOnClose(g.closed) })
 	return p, nil
 }
 
@@ -131,19 +132,19 @@ func (p *group) reap(child *os.Process) {
 	p.exit = box.Exit{Code: proc.ExitCode(status), Usage: box.Usage{CPUTime: state.UserTime() + state.SystemTime()}}
 }
 
-// endWith kills the group when the session closes. It watches for the group's
+// killOnClose kills the group when the session closes. It watches for the group's
 // own end meanwhile, since from then on its number may be another's.
-func (p *group) endWith(closed <-chan struct{}) {
+func (p *group) killOnClose(closed <-chan struct{}) error {
 	for exited := p.done; !p.gone(); {
 		select {
 		case <-closed:
-			_ = p.Stop(0)
-			return
+			return p.Stop(0)
 		case <-exited:
 			exited = nil
 		case <-time.After(time.Second):
 		}
 	}
+	return nil
 }
 
 func (p *group) gone() bool { return syscall.Kill(-p.id, 0) != nil }
@@ -159,12 +160,14 @@ func (p *group) Wait() (box.Exit, error) {
 }
 
 func (p *group) Stop(grace time.Duration) error {
-	// Either signal fails only if the group is gone.
+	// The wait below shows whether the signals worked.
 	_ = syscall.Kill(-p.id, syscall.SIGTERM)
 	if !proc.Await(grace, p.gone) {
 		_ = syscall.Kill(-p.id, syscall.SIGKILL)
 	}
-	<-p.done
+	if !proc.Wait(proc.KillTimeout, p.done) {
+		return fmt.Errorf("process %d still runs %v after SIGKILL", p.id, proc.KillTimeout)
+	}
 	return nil
 }
 

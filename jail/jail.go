@@ -6,7 +6,6 @@
 package jail
 
 import (
-	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/json"
@@ -37,10 +36,10 @@ const (
 
 // A Backend makes jails with one engine.
 type Backend struct {
-	machine *local.Machine
-	engine  string
-	extra   []string
-	trial   local.Trial
+	machine  *local.Machine
+	engine   string
+	extra    []string
+	selfTest local.SelfTest
 
 	restrictor       restrictor
 	warnUnrestricted sync.Once
@@ -76,7 +75,7 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	if _, err := b.nsjail(); err != nil {
 		return box.Abilities{}, err
 	}
-	abilities, err := b.trial.Run(ctx, b.machine, b.Create, &box.Command{Script: ":", Dir: "/"})
+	abilities, err := b.selfTest.Run(ctx, b.machine, b.Create, &box.Command{Script: ":", Dir: "/"})
 	if err != nil {
 		return abilities, diagnose(err, os.DirFS("/"), os.Geteuid() == 0)
 	}
@@ -108,11 +107,11 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 		return nil, err
 	}
 	spec := oci.Jail(plan, b.machine.Facts(), host.Userland)
-	order, err := b.order(plan, spec, host.links)
+	request, err := b.request(plan, spec, host.links)
 	if err != nil {
 		return nil, err
 	}
-	order.Sources, order.Detached = sources.indexes(spec.Mounts), canMount()
+	request.Sources, request.Detached = sources.indexes(spec.Mounts), canMount()
 	attr := spawn.Attr{
 		Args:       []string{"langbox-agent", link.ModeSetup},
 		Files:      sources.files,
@@ -124,10 +123,13 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 		if !plan.ReadOnlyRoot {
 			scratch = append(scratch, oci.RootDir)
 		}
-		if err := cmp.Or(local.MakeScratch(plan, scratch...), admit(pid, spec)); err != nil {
+		if err := local.MakeScratch(plan, scratch...); err != nil {
 			return err
 		}
-		return json.NewEncoder(stdin).Encode(order)
+		if err := configureProcess(pid, spec); err != nil {
+			return err
+		}
+		return json.NewEncoder(stdin).Encode(request)
 	})
 }
 
@@ -136,20 +138,20 @@ func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string
 	return b.machine.Resume(ctx, plan, managed, func(context.Context) {})
 }
 
-func (b *Backend) order(plan *box.Plan, spec *specs.Spec, links map[string]string) (order *setup.Order, err error) {
+func (b *Backend) request(plan *box.Plan, spec *specs.Spec, links map[string]string) (request *setup.Request, err error) {
 	if b.compile.Do(func() { b.invalid = b.compileFilter(spec.Linux.Seccomp) }); b.invalid != nil {
 		return nil, b.invalid
 	}
-	order = &setup.Order{
+	request = &setup.Request{
 		Spec:   setup.Extract(spec),
 		Filter: b.filter,
 		Files:  etcFiles(b.machine.Resolver(plan)),
 		Links:  links,
 	}
-	if order.Nsjail, err = b.nsjail(); order.Nsjail != "" {
-		order.NsjailConfig = nsjailConfig(spec, b.kafel)
+	if request.Nsjail, err = b.nsjail(); request.Nsjail != "" {
+		request.NsjailConfig = nsjailConfig(spec, b.kafel)
 	}
-	return order, err
+	return request, err
 }
 
 // compileFilter runs once: every spec has the same filter.
@@ -184,8 +186,8 @@ func (b *Backend) cloneFlags(namespaces []specs.LinuxNamespace) (flags uintptr) 
 	return flags
 }
 
-// admit does for the waiting stage what must be done from outside.
-func admit(pid int, spec *specs.Spec) error {
+// configureProcess does for the waiting stage what must be done from outside.
+func configureProcess(pid int, spec *specs.Spec) error {
 	write := func(name, content string) error {
 		return os.WriteFile(fmt.Sprintf("/proc/%d/%s", pid, name), []byte(content), 0)
 	}
@@ -203,5 +205,8 @@ func admit(pid int, spec *specs.Spec) error {
 	}
 	// Refused only where the daemon's own score is pinned higher, which the jail then has.
 	_ = write("oom_score_adj", strconv.Itoa(*spec.Process.OOMScoreAdj))
-	return cmp.Or(writeMap("uid_map", spec.Linux.UIDMappings), writeMap("gid_map", spec.Linux.GIDMappings))
+	if err := writeMap("uid_map", spec.Linux.UIDMappings); err != nil {
+		return err
+	}
+	return writeMap("gid_map", spec.Linux.GIDMappings)
 }

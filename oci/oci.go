@@ -38,14 +38,14 @@ func (m Machine) HasEgress(plan *box.Plan) bool {
 	return plan.Network == box.NetworkOn && !m.HostNetwork
 }
 
-// What a spec expects to find in the plan's scratch folder, unless its scratch space is in memory.
+// What a spec expects to find in the plan's scratch directory, unless its scratch space is in memory.
 const (
 	TmpDir  = "tmp"
 	HomeDir = "home"
 	RootDir = "root" // a jail's, if its root is writable
 )
 
-// What a spec expects to find in the plan's own folder.
+// What a spec expects to find in the plan's own directory.
 const (
 	ArtifactsDir = box.ArtifactsDir
 	HostsFile    = "hosts"       // a container's
@@ -93,7 +93,7 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 		Mounts: slices.Concat(systemMounts(plan, machine), own, planMounts(plan)),
 		Linux: &specs.Linux{
 			Namespaces: namespaces(plan, machine),
-			Resources:  resources(cgroups.Envelope(plan.Limits)),
+			Resources:  resources(cgroups.ParentLimits(plan.Limits)),
 			Seccomp:    filter(),
 			// The sandbox may be the host's root, which needs no capability to chmod its own devices.
 			ReadonlyPaths: devices(),
@@ -137,7 +137,7 @@ func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
 	}
 }
 
-// scratchMounts binds /tmp and /var/tmp from one folder in dir.
+// scratchMounts binds /tmp and /var/tmp from one directory in dir.
 func scratchMounts(dir string) []specs.Mount {
 	return []specs.Mount{bind(filepath.Join(dir, TmpDir), "/tmp", false), bind(filepath.Join(dir, TmpDir), "/var/tmp", false)}
 }

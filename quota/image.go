@@ -19,19 +19,19 @@ import (
 
 // An image is a sparse file with an ext4 file system that is larger than its limit. At its top:
 const (
-	dataName    = "data"    // the folder that is handed out
-	ballastName = "ballast" // allocated and never written, to take up exactly the surplus
+	dataName    = "data"    // the directory that is handed out
+	paddingName = "ballast" // allocated and never written, to take up exactly the surplus
 )
 
 const (
 	loopControl  = "/dev/loop-control"
 	mountOptions = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
 
-	// detachPatience is how long a loop device may take to let go of an unmounted image.
-	detachPatience = 10 * time.Second
+	// detachTimeout is how long a loop device may take to let go of an unmounted image.
+	detachTimeout = 10 * time.Second
 
-	// busyPatience outlasts a look at the folder, such as that of another session that is starting.
-	busyPatience = 100 * time.Millisecond
+	// busyTimeout outlasts a look at the directory, such as that of another session that is starting.
+	busyTimeout = 100 * time.Millisecond
 )
 
 func findMkfs() (string, error) {
@@ -58,7 +58,10 @@ func makeImage(file *os.File, mountPoint string, limitMB int, content size, dura
 	const overhead, reservedFiles = 32 << 20, 16
 	bytes, files := max(int64(limitMB)<<20, content.bytes), max(int64(limitMB)*filesPerMB, content.files)
 	mkfs, err := findMkfs()
-	if err := cmp.Or(err, file.Truncate(bytes+bytes/4+overhead)); err != nil {
+	if err == nil {
+		err = file.Truncate(bytes + bytes/4 + overhead)
+	}
+	if err != nil {
 		return err
 	}
 	format := exec.Command(mkfs, "-qF", "-m0", "-b", fmt.Sprint(blockSize), "-I256", "-N", fmt.Sprint(files+reservedFiles),
@@ -75,12 +78,12 @@ func makeImage(file *os.File, mountPoint string, limitMB int, content size, dura
 	if err := mountImage(file, mountPoint); err != nil {
 		return err
 	}
-	return cmp.Or(os.Chmod(mountPoint, 0o711), os.Mkdir(filepath.Join(mountPoint, dataName), 0o700))
+	return errors.Join(os.Chmod(mountPoint, 0o711), os.Mkdir(filepath.Join(mountPoint, dataName), 0o700))
 }
 
 func mountImage(file *os.File, mountPoint string) error {
 	// The loop device inherits this lock. Two devices over one image would destroy it.
-	if !proc.Await(detachPatience, func() bool { return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil }) {
+	if !proc.Await(detachTimeout, func() bool { return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil }) {
 		return fmt.Errorf("%s is still mounted in another mount namespace", file.Name())
 	}
 	device, err := attachLoop(file)
@@ -125,17 +128,17 @@ func attachLoop(file *os.File) (*os.File, error) {
 	}
 }
 
-// trim grows the ballast until only what is left of limitMB is free. A folder that
+// pad grows the padding until only what is left of limitMB is free. A directory that
 // held more than that when it was moved in thus comes down to its limit as it is emptied.
-func trim(mountPoint string, limitMB int) error {
-	ballast, err := os.OpenFile(filepath.Join(mountPoint, ballastName), os.O_WRONLY|os.O_CREATE, 0o600)
+func pad(mountPoint string, limitMB int) error {
+	padding, err := os.OpenFile(filepath.Join(mountPoint, paddingName), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
 	}
-	defer ballast.Close()
+	defer padding.Close()
 	var own unix.Stat_t
 	var disk unix.Statfs_t
-	if err := cmp.Or(unix.Fstat(int(ballast.Fd()), &own), unix.Fstatfs(int(ballast.Fd()), &disk)); err != nil {
+	if err := cmp.Or(unix.Fstat(int(padding.Fd()), &own), unix.Fstatfs(int(padding.Fd()), &disk)); err != nil {
 		return err
 	}
 	used := int64(disk.Blocks-disk.Bfree)*blockSize - own.Blocks*512
@@ -143,14 +146,14 @@ func trim(mountPoint string, limitMB int) error {
 	if surplus <= 0 {
 		return nil
 	}
-	if err := unix.Fallocate(int(ballast.Fd()), 0, own.Size, surplus); err != nil && !errors.Is(err, unix.ENOSPC) {
+	if err := unix.Fallocate(int(padding.Fd()), 0, own.Size, surplus); err != nil && !errors.Is(err, unix.ENOSPC) {
 		return os.NewSyscallError("fallocate", err)
 	}
 	return nil
 }
 
-// unmount detaches what is mounted on a folder of ours, if anything is, and removes
-// the folder. The removal also ends the copies of the mount in other namespaces.
+// unmount detaches what is mounted on a directory of ours, if anything is, and removes
+// the directory. The removal also ends the copies of the mount in other namespaces.
 func unmount(mountPoint string) error {
 	_ = unix.Unmount(mountPoint, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) // if that was needed and failed, so does the next
 	if err := unix.Rmdir(mountPoint); err != nil && !errors.Is(err, unix.ENOENT) {
@@ -164,10 +167,10 @@ func remount(mountPoint string, flags uintptr) error {
 	return os.NewSyscallError("remount", unix.Mount("", mountPoint, "", unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV|flags, ""))
 }
 
-var errBusy = errors.New("a program uses it, or something is mounted in it: `fuser -vm` on the folder lists programs")
+var errBusy = errors.New("a program uses it, or something is mounted in it: `fuser -vm` on the directory lists programs")
 
-func unlessBusy(change func() error) (err error) {
-	if !proc.Await(busyPatience, func() bool { err = change(); return !errors.Is(err, unix.EBUSY) }) {
+func retryWhileBusy(change func() error) (err error) {
+	if !proc.Await(busyTimeout, func() bool { err = change(); return !errors.Is(err, unix.EBUSY) }) {
 		return errBusy
 	}
 	return err

@@ -16,14 +16,14 @@ import (
 	"langbox/internal/fds"
 )
 
-// Processes tell each other what they do with a folder by locking bytes of one file. Each path has three.
+// Processes tell each other what they do with a directory by locking bytes of one file. Each path has three.
 const (
 	held        = ""         // shared by its holders; exclusive while one of them is alone and changes it
 	heldBelow   = "\x00held" // shared by the holders of anything in it; exclusive while it moves
-	movingBelow = "\x00move" // shared by those who move a folder in it
+	movingBelow = "\x00move" // shared by those who move a directory in it
 )
 
-var errInUse = errors.New("a session uses it, or a folder in or around it: stop LangBot, or end the session with `langbox kill`")
+var errInUse = errors.New("a session uses it, or a directory in or around it: stop LangBot, or end the session with `langbox kill`")
 
 func openLock(state string) (*os.File, error) {
 	return os.OpenFile(filepath.Join(state, "folders.lock"), os.O_RDWR|os.O_CREATE, 0o600)
@@ -59,7 +59,7 @@ func ancestors(path string) (above []string) {
 	return above
 }
 
-// claim fails if a folder in or around path is held, and else makes such holds wait until it is closed.
+// claim fails if a directory in or around path is held, and else makes such holds wait until it is closed.
 func claim(state, path string) (*os.File, error) {
 	file, err := openLock(state)
 	if err != nil {
@@ -68,7 +68,10 @@ func claim(state, path string) (*os.File, error) {
 	err = lock(file, path+heldBelow, unix.F_OFD_SETLK, unix.F_WRLCK)
 	for _, above := range ancestors(path) {
 		// A holder takes the same two steps in the other order, so at least one sees the other.
-		err = cmp.Or(err, lock(file, above+movingBelow, unix.F_OFD_SETLKW, unix.F_RDLCK), checkFree(file, above+held))
+		if err == nil {
+			err = lock(file, above+movingBelow, unix.F_OFD_SETLKW, unix.F_RDLCK)
+		}
+		err = cmp.Or(err, checkFree(file, above+held))
 	}
 	if err != nil {
 		_ = file.Close()
@@ -81,16 +84,16 @@ func awaitMovesBelow(file *os.File, path string) error {
 	return cmp.Or(lock(file, path+movingBelow, unix.F_OFD_SETLKW, unix.F_WRLCK), lock(file, path+movingBelow, unix.F_OFD_SETLK, unix.F_UNLCK))
 }
 
-// An ancestry marks the folders above those that this process holds. It has one
+// An ancestorLocks marks the directories above those that this process holds. It has one
 // lock for each, however many holds lie below: the kernel keeps locks in a list.
-type ancestry struct {
+type ancestorLocks struct {
 	mu    sync.Mutex
 	file  *os.File       // guarded by mu; open while anything is marked
 	holds map[string]int // guarded by mu
 }
 
-// mark waits for any move of a folder above path. Call unmark even if it fails.
-func (a *ancestry) mark(state, path string) (err error) {
+// mark waits for any move of a directory above path. Call unmark even if it fails.
+func (a *ancestorLocks) mark(state, path string) (err error) {
 	above := ancestors(path)
 	a.mu.Lock()
 	if a.holds == nil {
@@ -110,7 +113,7 @@ func (a *ancestry) mark(state, path string) (err error) {
 	return err
 }
 
-func (a *ancestry) unmark(path string) {
+func (a *ancestorLocks) unmark(path string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, dir := range ancestors(path) {

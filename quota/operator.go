@@ -13,14 +13,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Volume is a folder that lives in an image.
+// A Volume is a directory that lives in an image.
 type Volume struct {
 	Path    string
 	LimitMB int
 	Mounted bool
 }
 
-// Volumes lists the folders that live in images. It returns the others along with an error about one.
+// Volumes lists the directories that live in images. It returns the others along with an error about one.
 func (m *Manager) Volumes() (volumes []Volume, err error) {
 	entries, err := os.ReadDir(m.volumes())
 	if errors.Is(err, fs.ErrNotExist) {
@@ -39,29 +39,29 @@ func (m *Manager) Volumes() (volumes []Volume, err error) {
 
 // Mount puts a volume's files in their place, as after a boot.
 func (m *Manager) Mount(path string) error {
-	err := m.whileUnused(path, (*volume).settle)
+	err := m.whileUnused(path, (*volume).reconcile)
 	if errors.Is(err, errInUse) {
 		return nil // whoever uses it has done that
 	}
 	return err
 }
 
-// Release turns a volume back into a plain folder.
+// Release turns a volume back into a plain directory.
 func (m *Manager) Release(path string) error {
 	return m.whileUnused(path, func(v *volume) error {
-		if err := v.settle(); err != nil {
+		if err := v.reconcile(); err != nil {
 			return err
 		}
 		if v.limitMB == 0 {
-			return cmp.Or(v.checkPlain(), errors.New("it is a plain folder"))
+			return cmp.Or(v.checkPlain(), errors.New("it is a plain directory"))
 		}
 		claimed, err := claim(m.State, path)
 		if err != nil {
 			return err
 		}
 		defer claimed.Close()
-		if err := v.release(); err != nil {
-			return errors.Join(err, v.settle())
+		if err := v.moveOut(); err != nil {
+			return errors.Join(err, v.reconcile())
 		}
 		return nil
 	})

@@ -105,7 +105,7 @@ func ownProject(dir *os.File) (uint32, error) {
 		return 0, err
 	}
 	if project/firstProject != 1 {
-		return 0, fmt.Errorf("the folder is in project %d, whose quota is not langbox's to change", project)
+		return 0, fmt.Errorf("the directory is in project %d, whose quota is not langbox's to change", project)
 	}
 	parent, err := openIn(dir, "..", unix.O_DIRECTORY)
 	if err != nil {
@@ -130,7 +130,7 @@ func limitedProject(dir *os.File) (uint32, error) {
 	return project, nil
 }
 
-// checkOutermostProject keeps a folder from escaping its parent's limit: a file is in one project only.
+// checkOutermostProject keeps a directory from escaping its parent's limit: a file is in one project only.
 func checkOutermostProject(dir *os.File) error {
 	parent, err := openIn(dir, "..", unix.O_DIRECTORY)
 	if err != nil {
@@ -143,14 +143,14 @@ func checkOutermostProject(dir *os.File) error {
 	}
 	own, err := ownProject(dir)
 	if own != 0 { // an earlier langbox gave it one
-		err = join(dir, outer, 0, nil)
+		err = setProject(dir, outer, 0, nil)
 	}
 	return cmp.Or(err, errNested)
 }
 
 // limitProject gives dir a project of its own with that limit, or with none for 0.
-// The limit is set last, so a folder that has one has every file counted, also after a crash.
-// Quotas of folders in it give way, unless there is a claim and it fails.
+// The limit is set last, so a directory that has one has every file counted, also after a crash.
+// Quotas of directories in it give way, unless there is a claim and it fails.
 func limitProject(dir *os.File, limitMB int, mayRaise bool, claim func() (*os.File, error)) error {
 	if err := checkOutermostProject(dir); err != nil {
 		return err
@@ -176,7 +176,7 @@ func limitProject(dir *os.File, limitMB int, mayRaise bool, claim func() (*os.Fi
 				defer claimed.Close()
 			}
 		}
-		if err := join(dir, project, 0, inUse); err != nil {
+		if err := setProject(dir, project, 0, inUse); err != nil {
 			return err
 		}
 	case !mayRaise && (limitMB == 0 || limitMB > nowMB):
@@ -194,9 +194,9 @@ func unusedProject(file *os.File) (uint32, error) {
 	}
 }
 
-// join puts a tree in a project. Each folder comes before its entries, so that what is made meanwhile is in it too.
-// With inUse, it stops at a folder that has a limit of its own, on which a session may rely.
-func join(dir *os.File, project uint32, depth int, inUse error) error {
+// setProject puts a tree in a project. Each directory comes before its entries, so that what is made meanwhile is in it too.
+// With inUse, it stops at a directory that has a limit of its own, on which a session may rely.
+func setProject(dir *os.File, project uint32, depth int, inUse error) error {
 	if inUse != nil {
 		if other, err := limitedProject(dir); err != nil || other != 0 {
 			return cmp.Or(err, fmt.Errorf("%q in it has a quota of its own: %w", dir.Name(), inUse))
@@ -209,7 +209,7 @@ func join(dir *os.File, project uint32, depth int, inUse error) error {
 	return eachEntry(dir, depth, func(e *entry) error {
 		switch {
 		case e.is(unix.S_IFDIR):
-			return join(e.file, project, depth+1, inUse)
+			return setProject(e.file, project, depth+1, inUse)
 		case e.file == nil || e.isForeignLink:
 			return nil
 		}

@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package quota has the kernel limit the bytes and files in a folder: by a project
+// Package quota has the kernel limit the bytes and files in a directory: by a project
 // quota where the file system has them, and otherwise by a loop-mounted image.
 package quota
 
@@ -25,25 +25,25 @@ const projectFix = "turn on project quotas there (XFS: mount with prjquota; ext4
 
 var (
 	errNotRoot  = errors.New("only root can set a quota: run langbox as the system service")
-	errNotOwner = errors.New("the folder belongs to another user")
-	errNested   = errors.New("it lies in a folder that has a quota, and counts against that one: to give it its own, lift the other")
-	errStranded = errors.New("its files are in an image that was made under another path, which `langbox quota list` shows: " +
-		"move the folder back there, run `langbox quota release` on it, and then move it again")
+	errNotOwner = errors.New("the directory belongs to another user")
+	errNested   = errors.New("it lies in a directory that has a quota, and counts against that one: to give it its own, lift the other")
+	errMoved    = errors.New("its files are in an image that was made under another path, which `langbox quota list` shows: " +
+		"move the directory back there, run `langbox quota release` on it, and then move it again")
 )
 
 // A Manager implements [box.Quotas]. Set its fields before the first use.
 type Manager struct {
-	State      string // the state folder, which holds the images
-	Images     bool   // a client's folder may be moved into an image
+	State      string // the state directory, which holds the images
+	Images     bool   // a client's directory may be moved into an image
 	MaxImageMB int
 
-	mu      sync.Mutex
-	folders map[string]*folder // guarded by mu
-	above   ancestry
+	mu    sync.Mutex
+	dirs  map[string]*directory // guarded by mu
+	above ancestorLocks
 }
 
-// A folder is one that this process holds, or is about to.
-type folder struct {
+// A directory is one that this process holds, or is about to.
+type directory struct {
 	path  string
 	users int // guarded by Manager.mu
 
@@ -98,8 +98,8 @@ func (m *Manager) Hold(dir *os.File, owner box.User, limitMB int) (*box.Quota, e
 		}
 		return quota, nil
 	}
-	f := m.enter(dir.Name())
-	quota.Release = sync.OnceFunc(func() { m.leave(f, limitMB) })
+	f := m.ref(dir.Name())
+	quota.Release = sync.OnceFunc(func() { m.unref(f, limitMB) })
 	if err := m.hold(f, owner, limitMB, quota); err != nil {
 		quota.Release()
 		return nil, fmt.Errorf("the quota of %q: %w", f.path, err)
@@ -110,20 +110,20 @@ func (m *Manager) Hold(dir *os.File, owner box.User, limitMB int) (*box.Quota, e
 	return quota, nil
 }
 
-func (m *Manager) enter(path string) *folder {
+func (m *Manager) ref(path string) *directory {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.folders == nil {
-		m.folders = map[string]*folder{}
+	if m.dirs == nil {
+		m.dirs = map[string]*directory{}
 	}
-	if m.folders[path] == nil {
-		m.folders[path] = &folder{path: path}
+	if m.dirs[path] == nil {
+		m.dirs[path] = &directory{path: path}
 	}
-	m.folders[path].users++
-	return m.folders[path]
+	m.dirs[path].users++
+	return m.dirs[path]
 }
 
-func (m *Manager) leave(f *folder, limitMB int) {
+func (m *Manager) unref(f *directory, limitMB int) {
 	f.mu.Lock()
 	i := slices.Index(f.limits, limitMB)
 	if f.limits = slices.Delete(f.limits, i, i+1); len(f.limits) == 0 {
@@ -136,19 +136,19 @@ func (m *Manager) leave(f *folder, limitMB int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if f.users--; f.users == 0 {
-		delete(m.folders, f.path)
+		delete(m.dirs, f.path)
 	}
 }
 
-// A request is what the holders of a folder want of it together.
+// A request is what the holders of a directory want of it together.
 type request struct {
 	owner   box.User
 	limitMB int
-	alone   bool // no other process holds the folder, so a limit may be raised
+	alone   bool // no other process holds the directory, so a limit may be raised
 	idle    bool // nobody at all does
 }
 
-func (m *Manager) hold(f *folder, owner box.User, limitMB int, quota *box.Quota) (err error) {
+func (m *Manager) hold(f *directory, owner box.User, limitMB int, quota *box.Quota) (err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.limits = append(f.limits, limitMB)
@@ -169,7 +169,10 @@ func (m *Manager) hold(f *folder, owner box.User, limitMB int, quota *box.Quota)
 			return err
 		}
 	}
-	return errors.Join(awaitMovesBelow(f.lock, f.path), m.apply(f.path, r, quota), share())
+	if err = awaitMovesBelow(f.lock, f.path); err == nil {
+		err = m.apply(f.path, r, quota)
+	}
+	return errors.Join(err, share())
 }
 
 // lowest returns the lowest limit. With none, a holder that would keep the quota beats one that would lift it.
@@ -180,10 +183,10 @@ func lowest(limits []int) int {
 	return slices.Min(limits)
 }
 
-// apply fills in quota. It fails only if the folder's files are not in their place.
+// apply fills in quota. It fails only if the directory's files are not in their place.
 func (m *Manager) apply(path string, r request, quota *box.Quota) error {
 	v := m.volume(path)
-	if err := v.settle(); err != nil {
+	if err := v.reconcile(); err != nil {
 		return err
 	}
 	if v.limitMB == 0 {
@@ -196,7 +199,7 @@ func (m *Manager) apply(path string, r request, quota *box.Quota) error {
 	}
 	if quota.Bound, quota.Missing = m.limit(v, r); quota.Missing != nil {
 		quota.Bound = box.Unbounded
-		return v.settle() // which takes back a move that failed halfway
+		return v.reconcile() // which takes back a move that failed halfway
 	}
 	return nil
 }
@@ -209,7 +212,7 @@ func (m *Manager) limit(v *volume, r request) (box.Bound, error) {
 	defer dir.Close()
 	switch {
 	case v.limitMB > 0 && v.limitMB == r.limitMB:
-		return box.ByImage, trim(v.mountPoint(), v.limitMB)
+		return box.ByImage, pad(v.mountPoint(), v.limitMB)
 	case v.limitMB > 0:
 		_ = dir.Close() // it would keep the image busy
 		return m.changeImage(v, r)
@@ -221,22 +224,25 @@ func (m *Manager) limit(v *volume, r request) (box.Bound, error) {
 	if err := cmp.Or(m.checkNesting(v.path), m.mayUseImage(r.limitMB)); err != nil {
 		return box.Unbounded, err
 	}
-	return box.ByImage, m.move(v, r, func() error { return v.fill(r.limitMB, r.owner.UID) })
+	return box.ByImage, m.move(v, r, func() error { return v.moveIn(r.limitMB, r.owner.UID) })
 }
 
 func (m *Manager) changeImage(v *volume, r request) (box.Bound, error) {
 	nowMB := v.limitMB
-	switch err := m.move(v, r, v.release); {
+	switch err := m.move(v, r, v.moveOut); {
 	case err == nil:
 		return m.limit(v, r)
 	case nowMB < r.limitMB && (errors.Is(err, errInUse) || errors.Is(err, errBusy)):
-		return box.ByImage, cmp.Or(v.settle(), trim(v.mountPoint(), nowMB)) // the lower limit stands
+		if err := v.reconcile(); err != nil {
+			return box.Unbounded, err
+		}
+		return box.ByImage, pad(v.mountPoint(), nowMB) // the lower limit stays in force
 	default:
 		return box.Unbounded, fmt.Errorf("its image of %d MB stays: %w", nowMB, err)
 	}
 }
 
-// move calls do if nobody else holds the folder, nor one in or around it.
+// move calls do if nobody else holds the directory, nor one in or around it.
 func (m *Manager) move(v *volume, r request, do func() error) error {
 	var claimed *os.File
 	err := errInUse
@@ -244,7 +250,7 @@ func (m *Manager) move(v *volume, r request, do func() error) error {
 		claimed, err = claim(m.State, v.path)
 	}
 	if err != nil {
-		return fmt.Errorf("its files can move only while no session uses the folder: %w", err)
+		return fmt.Errorf("its files can move only while no session uses the directory: %w", err)
 	}
 	defer claimed.Close()
 	return do()
@@ -252,7 +258,7 @@ func (m *Manager) move(v *volume, r request, do func() error) error {
 
 // checkNesting keeps one image out of another, whose limit it would escape.
 func (m *Manager) checkNesting(path string) error {
-	volumes, _ := m.Volumes() // a damaged record must not stop every other folder
+	volumes, _ := m.Volumes() // a damaged record must not stop every other directory
 	for _, other := range volumes {
 		switch {
 		case box.Within(path, other.Path):
@@ -265,7 +271,7 @@ func (m *Manager) checkNesting(path string) error {
 }
 
 func openOwned(path string, owner int) (*os.File, error) {
-	dir, err := openFolder(path)
+	dir, err := openDir(path)
 	if err != nil {
 		return nil, err
 	}
@@ -276,7 +282,7 @@ func openOwned(path string, owner int) (*os.File, error) {
 	return dir, nil
 }
 
-// checkOwner keeps a client from changing a folder that it can only read.
+// checkOwner keeps a client from changing a directory that it can only read.
 // It takes the descriptor that is then acted on: the name may lead elsewhere by now.
 func checkOwner(dir *os.File, owner int) error {
 	var stat unix.Stat_t

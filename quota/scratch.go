@@ -3,7 +3,6 @@
 package quota
 
 import (
-	"cmp"
 	"errors"
 	"io/fs"
 	"os"
@@ -13,17 +12,18 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/internal/statedir"
 )
 
-// boundedSuffix marks, in a sandbox's folder, the top of a project or an image.
+// boundedSuffix marks, in a sandbox's directory, the top of a project or an image.
 const boundedSuffix = ".bounded"
 
 // MakeFolder implements [box.Quotas]. Its image has no name, and goes when it is unmounted.
-func (m *Manager) MakeFolder(sandboxDir, name string, limitMB int, patient bool) (string, box.Bound, error) {
+func (m *Manager) MakeFolder(sandboxDir, name string, limitMB int, allowImage bool) (string, box.Bound, error) {
 	if os.Geteuid() != 0 {
 		return "", box.Unbounded, errNotRoot
 	}
-	parent, err := openFolder(sandboxDir)
+	parent, err := openDir(sandboxDir)
 	if err != nil {
 		return "", box.Unbounded, err
 	}
@@ -32,10 +32,10 @@ func (m *Manager) MakeFolder(sandboxDir, name string, limitMB int, patient bool)
 	switch {
 	case hasProjects(parent):
 		bound, err = box.ByProject, makeProject(top, limitMB)
-	case !patient:
-		err = errors.New("the state folder's file system has no project quotas: " + projectFix)
+	case !allowImage:
+		err = errors.New("the state directory's file system has no project quotas: " + projectFix)
 	default:
-		err = m.makeNamelessImage(top, limitMB)
+		err = m.makeTempImage(top, limitMB)
 	}
 	if err != nil {
 		return "", box.Unbounded, err
@@ -49,10 +49,13 @@ func (m *Manager) FolderMethod() (box.Bound, error) {
 }
 
 func makeProject(top string, limitMB int) error {
-	if err := cmp.Or(os.Mkdir(top, 0o711), os.Chmod(top, 0o711), os.Mkdir(filepath.Join(top, dataName), 0o700)); err != nil {
+	if err := statedir.Mkdir(top, 0o711, nil); err != nil {
 		return err
 	}
-	dir, err := openFolder(top)
+	if err := os.Mkdir(filepath.Join(top, dataName), 0o700); err != nil {
+		return err
+	}
+	dir, err := openDir(top)
 	if err != nil {
 		return err
 	}
@@ -60,7 +63,7 @@ func makeProject(top string, limitMB int) error {
 	return limitProject(dir, limitMB, true, nil)
 }
 
-func (m *Manager) makeNamelessImage(top string, limitMB int) error {
+func (m *Manager) makeTempImage(top string, limitMB int) error {
 	if err := m.canMakeImage(limitMB); err != nil {
 		return err
 	}
@@ -72,7 +75,7 @@ func (m *Manager) makeNamelessImage(top string, limitMB int) error {
 	if err := makeImage(image, top, limitMB, size{}, false); err != nil {
 		return err
 	}
-	return trim(top, limitMB)
+	return pad(top, limitMB)
 }
 
 // Reclaim implements [box.Quotas].
@@ -86,17 +89,17 @@ func Reclaim(sandboxDir string) error {
 	}
 	for _, entry := range entries {
 		if top := filepath.Join(sandboxDir, entry.Name()); strings.HasSuffix(top, boundedSuffix) {
-			err = errors.Join(err, unbound(top))
+			err = errors.Join(err, removeLimit(top))
 		}
 	}
 	return err
 }
 
-func unbound(top string) error {
+func removeLimit(top string) error {
 	if isMountPoint(unix.AT_FDCWD, top) {
 		return unmount(top)
 	}
-	dir, err := openFolder(top)
+	dir, err := openDir(top)
 	if err != nil {
 		return err
 	}

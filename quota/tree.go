@@ -33,8 +33,8 @@ func openAt(dir int, name string, how *unix.OpenHow) (*os.File, error) {
 	return os.NewFile(uintptr(fd), name), nil
 }
 
-// openFolder opens a resolved path.
-func openFolder(name string) (*os.File, error) {
+// openDir opens a resolved path.
+func openDir(name string) (*os.File, error) {
 	return openAt(unix.AT_FDCWD, name, &unix.OpenHow{Flags: readFlags | unix.O_DIRECTORY, Resolve: unix.RESOLVE_NO_SYMLINKS})
 }
 
@@ -45,15 +45,15 @@ func openIn(dir *os.File, name string, flags uint64) (*os.File, error) {
 type entry struct {
 	name          string
 	stat          unix.Stat_t
-	file          *os.File // of a folder or a regular file
-	isForeignLink bool     // a further name for a file of someone other than the folder's owner
+	file          *os.File // of a directory or a regular file
+	isForeignLink bool     // a further name for a file of someone other than the directory's owner
 }
 
 func (e *entry) is(kind uint32) bool { return e.stat.Mode&unix.S_IFMT == kind }
 
 func eachEntry(dir *os.File, depth int, visit func(*entry) error) error {
 	if depth > maxDepth {
-		return fmt.Errorf("its folders are more than %d deep", maxDepth)
+		return fmt.Errorf("its directories are more than %d deep", maxDepth)
 	}
 	var own unix.Stat_t
 	_, err := dir.Seek(0, io.SeekStart)
@@ -99,8 +99,8 @@ func (s *size) add(dir *os.File, depth int) error {
 	})
 }
 
-// copyTree copies all that is in from, and what is known of from itself, to a folder that only root can enter.
-// It tells note of the folders on both sides just before others can enter the copy.
+// copyTree copies all that is in from, and what is known of from itself, to a directory that only root can enter.
+// It tells note of the directories on both sides just before others can enter the copy.
 func copyTree(from, to *os.File, note func(originals, copies []identity) error) error {
 	top := &entry{name: ".", file: from}
 	if err := unix.Fstat(int(from.Fd()), &top.stat); err != nil {
@@ -113,17 +113,23 @@ func copyTree(from, to *os.File, note func(originals, copies []identity) error) 
 	if err := note(c.originals, c.copies); err != nil {
 		return err
 	}
-	return cmp.Or(copyMetadata(top, to), copyExtended(from, to), unix.Syncfs(int(to.Fd())))
+	if err := copyMetadata(top, to); err != nil {
+		return err
+	}
+	if err := copyExtended(from, to); err != nil {
+		return err
+	}
+	return unix.Syncfs(int(to.Fd()))
 }
 
 type copier struct {
 	top    *os.File
 	linked map[uint64]string // the first copy of each file that has several names
 
-	originals, copies []identity // of folders
+	originals, copies []identity // of directories
 }
 
-func (c *copier) noteFolder(from, to *os.File) error {
+func (c *copier) recordDir(from, to *os.File) error {
 	original, fromErr := identify(from)
 	twin, toErr := identify(to)
 	c.originals, c.copies = append(c.originals, original), append(c.copies, twin)
@@ -153,12 +159,18 @@ func (c *copier) copyEntries(from, to *os.File, where string, depth int) error {
 			return err
 		}
 		defer twin.Close()
-		if e.is(unix.S_IFDIR) {
-			err = cmp.Or(c.noteFolder(e.file, twin), c.copyEntries(e.file, twin, path.Join(where, e.name), depth+1))
-		} else {
+		if !e.is(unix.S_IFDIR) {
 			err = copyContent(e, twin)
+		} else if err = c.recordDir(e.file, twin); err == nil {
+			err = c.copyEntries(e.file, twin, path.Join(where, e.name), depth+1)
 		}
-		return cmp.Or(err, copyMetadata(e, to), copyExtended(e.file, twin))
+		if err == nil {
+			err = copyMetadata(e, to)
+		}
+		if err != nil {
+			return err
+		}
+		return copyExtended(e.file, twin)
 	})
 }
 
@@ -203,7 +215,10 @@ func copyMetadata(e *entry, dir *os.File) error {
 	if err == nil && !e.is(unix.S_IFLNK) {
 		err = unix.Fchmodat(fd, e.name, e.stat.Mode&^unix.S_IFMT, 0)
 	}
-	return cmp.Or(err, unix.UtimesNanoAt(fd, e.name, []unix.Timespec{e.stat.Atim, e.stat.Mtim}, unix.AT_SYMLINK_NOFOLLOW))
+	if err != nil {
+		return err
+	}
+	return unix.UtimesNanoAt(fd, e.name, []unix.Timespec{e.stat.Atim, e.stat.Mtim}, unix.AT_SYMLINK_NOFOLLOW)
 }
 
 // copyExtended copies extended attributes and ACLs, as far as both file systems have them.

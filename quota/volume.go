@@ -19,7 +19,7 @@ import (
 	"langbox/internal/statedir"
 )
 
-// A volume is a client's folder that lives in an image. The state folder has, in volumes/<hash of its path>/:
+// A volume is a client's directory that lives in an image. The state directory has, in volumes/<hash of its path>/:
 const (
 	recordName = "volume.json"
 	imageName  = "disk.img" // while this exists the files are in it, and otherwise they are outside
@@ -30,24 +30,24 @@ const (
 const (
 	recordVersion = 1
 
-	// placeholderMode is that of the empty folder that the image is mounted over.
+	// placeholderMode is that of the empty directory that the image is mounted over.
 	// It is immutable too, so that not even root writes there while the image is away.
 	placeholderMode = 0o500
 )
 
 type record struct {
-	Version int    `json:"version"`
-	Path    string `json:"path"`
-	LimitMB int    `json:"limit_mb"`
-	Owner   int    `json:"owner,omitzero"` // the client that had it moved in
-	Aside   *aside `json:"aside,omitzero"` // while a move is under way
+	Version int      `json:"version"`
+	Path    string   `json:"path"`
+	LimitMB int      `json:"limit_mb"`
+	Owner   int      `json:"owner,omitzero"` // the client that had it moved in
+	Staging *staging `json:"aside,omitzero"` // while a move is under way
 }
 
-// Each step of a move is atomic, and settle goes on or back from any of them.
+// Each step of a move is atomic, and reconcile goes on or back from any of them.
 type volume struct {
-	path    string // of the folder
-	dir     string // in the state folder
-	limitMB int    // after settle; 0 for a plain folder
+	path    string // of the directory
+	dir     string // in the state directory
+	limitMB int    // after reconcile; 0 for a plain directory
 	record  record
 
 	crashAt func(step string) error // for tests
@@ -63,8 +63,8 @@ func (m *Manager) volume(path string) *volume {
 func (v *volume) mountPoint() string { return filepath.Join(v.dir, mountName) }
 func (v *volume) name() string       { return filepath.Base(v.path) }
 
-func (v *volume) note(a *aside) error {
-	v.record.Aside = a
+func (v *volume) saveRecord(a *staging) error {
+	v.record.Staging = a
 	return statedir.WriteJSON(filepath.Join(v.dir, recordName), v.record, true)
 }
 
@@ -80,8 +80,8 @@ func readRecord(dir string) (r record, err error) {
 	return r, nil
 }
 
-// settle leaves the folder with all its files in place: mounted, or plain.
-func (v *volume) settle() error {
+// reconcile leaves the directory with all its files in place: mounted, or plain.
+func (v *volume) reconcile() error {
 	v.limitMB = 0
 	r, err := readRecord(v.dir)
 	_, imageErr := os.Lstat(filepath.Join(v.dir, imageName))
@@ -92,38 +92,40 @@ func (v *volume) settle() error {
 		return err
 	}
 	v.record = r
-	parent, err := openFolder(filepath.Dir(v.path))
+	parent, err := openDir(filepath.Dir(v.path))
 	if errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%w: if that folder was moved, move it back; if it was removed, make it again", err)
+		return fmt.Errorf("%w: if that directory was moved, move it back; if it was removed, make it again", err)
 	} else if err != nil {
 		return err
 	}
 	defer parent.Close()
 	if errors.Is(imageErr, fs.ErrNotExist) {
-		return v.settleOutside(parent)
+		return v.reconcilePlain(parent)
 	}
-	if err := v.settleInside(parent); err != nil {
+	if err := v.reconcileImage(parent); err != nil {
 		return err
 	}
 	v.limitMB = r.LimitMB
 	return nil
 }
 
-func (v *volume) settleOutside(parent *os.File) error {
+func (v *volume) reconcilePlain(parent *os.File) error {
 	fd := int(parent.Fd())
 	setImmutable(parent, v.name(), false)
 	var err error
 	switch {
-	case isPlaceholder(parent, v.asideName()): // not yet swapped in
-		err = unix.Unlinkat(fd, v.asideName(), unix.AT_REMOVEDIR)
-	case !isPlaceholder(parent, v.name()) && (v.record.Aside == nil || !v.isAside(parent)): // they are in place
-	case v.record.Aside == nil || v.isAside(parent): // an earlier langbox noted nothing
-		err = cmp.Or(unix.Renameat(fd, v.asideName(), fd, v.name()), parent.Sync())
+	case isPlaceholder(parent, v.stagingName()): // not yet swapped in
+		err = unix.Unlinkat(fd, v.stagingName(), unix.AT_REMOVEDIR)
+	case !isPlaceholder(parent, v.name()) && (v.record.Staging == nil || !v.isStaging(parent)): // they are in place
+	case v.record.Staging == nil || v.isStaging(parent): // an earlier langbox noted nothing
+		if err = unix.Renameat(fd, v.stagingName(), fd, v.name()); err == nil {
+			err = parent.Sync()
+		}
 	default:
 		err = errors.New("that was renamed or replaced: move them into place yourself")
 	}
 	if err != nil {
-		return fmt.Errorf("put back its files from %s beside it: %w", v.asideName(), err)
+		return fmt.Errorf("put back its files from %s beside it: %w", v.stagingName(), err)
 	}
 	if err := unmount(v.mountPoint()); err != nil {
 		return err
@@ -131,34 +133,37 @@ func (v *volume) settleOutside(parent *os.File) error {
 	return statedir.Remove(v.dir)
 }
 
-func (v *volume) settleInside(parent *os.File) error {
+func (v *volume) reconcileImage(parent *os.File) error {
 	if !isMountPoint(unix.AT_FDCWD, v.mountPoint()) {
 		image, err := os.OpenFile(filepath.Join(v.dir, imageName), os.O_RDWR, 0)
 		if err != nil {
 			return err
 		}
 		defer image.Close()
-		if err := cmp.Or(unmount(v.mountPoint()), mountImage(image, v.mountPoint())); err != nil {
+		if err := unmount(v.mountPoint()); err != nil {
+			return err
+		}
+		if err := mountImage(image, v.mountPoint()); err != nil {
 			return err
 		}
 	}
-	if v.record.Aside != nil {
-		v.discardAside(parent)
+	if v.record.Staging != nil {
+		v.discardStaging(parent)
 		if err := remount(v.mountPoint(), 0); err != nil {
 			return err
 		}
-		if err := v.note(nil); err != nil {
+		if err := v.saveRecord(nil); err != nil {
 			return err
 		}
 	}
 	if isMountPoint(int(parent.Fd()), v.name()) {
 		return v.checkMount()
 	}
-	return v.cover(parent)
+	return v.mountData(parent)
 }
 
-// cover mounts the image's data over the placeholder.
-func (v *volume) cover(parent *os.File) error {
+// mountData mounts the image's data over the placeholder.
+func (v *volume) mountData(parent *os.File) error {
 	if !isPlaceholder(parent, v.name()) {
 		// It was removed, and perhaps made anew. Files in it must not be hidden.
 		if err := checkOwner(parent, v.record.Owner); err != nil {
@@ -175,7 +180,7 @@ func (v *volume) cover(parent *os.File) error {
 		return err
 	}
 	defer point.Close()
-	data, err := openFolder(filepath.Join(v.mountPoint(), dataName))
+	data, err := openDir(filepath.Join(v.mountPoint(), dataName))
 	if err != nil {
 		return err
 	}
@@ -200,24 +205,24 @@ func (v *volume) checkMount() error {
 	return err
 }
 
-// fill moves a plain folder into a new image. The folder is swapped for the
+// moveIn moves a plain directory into a new image. The directory is swapped for the
 // placeholder first, so that a write meanwhile fails instead of being lost.
-func (v *volume) fill(limitMB, owner int) error {
-	parent, err := openFolder(filepath.Dir(v.path))
+func (v *volume) moveIn(limitMB, owner int) error {
+	parent, err := openDir(filepath.Dir(v.path))
 	if err != nil {
 		return err
 	}
 	defer parent.Close()
 	files, err := openIn(parent, v.name(), unix.O_DIRECTORY)
 	if err != nil {
-		return fmt.Errorf("a folder that is a mount point cannot be moved into an image: %w", err)
+		return fmt.Errorf("a directory that is a mount point cannot be moved into an image: %w", err)
 	}
 	defer files.Close()
 	if err := checkOwner(parent, owner); err != nil { // the move renames its entries as root
 		return fmt.Errorf("its parent: %w", err)
 	}
 	top, err := identify(files)
-	if err := cmp.Or(err, checkOwner(files, owner), v.checkAsideIsFree(parent)); err != nil {
+	if err := cmp.Or(err, checkOwner(files, owner), v.checkStagingIsFree(parent)); err != nil {
 		return err
 	}
 	v.record = record{Version: recordVersion, Path: v.path, LimitMB: limitMB, Owner: owner}
@@ -227,21 +232,22 @@ func (v *volume) fill(limitMB, owner int) error {
 	}
 	fd := int(parent.Fd())
 	return v.steps(
-		step{"record", func() error { return cmp.Or(os.MkdirAll(v.dir, 0o700), v.note(&aside{Top: top})) }},
-		step{"make the placeholder", func() error { return unix.Mkdirat(fd, v.asideName(), placeholderMode) }},
+		step{"create the record's directory", func() error { return os.MkdirAll(v.dir, 0o700) }},
+		step{"record", func() error { return v.saveRecord(&staging{Top: top}) }},
+		step{"make the placeholder", func() error { return unix.Mkdirat(fd, v.stagingName(), placeholderMode) }},
 		step{"swap", func() error {
 			defer setImmutable(parent, v.name(), true)
-			return unix.Renameat2(fd, v.asideName(), fd, v.name(), unix.RENAME_EXCHANGE)
+			return unix.Renameat2(fd, v.stagingName(), fd, v.name(), unix.RENAME_EXCHANGE)
 		}},
-		step{"copy in", func() error { return v.draft(files, limitMB, content) }},
-		step{"commit", func() error {
-			return cmp.Or(parent.Sync(), os.Rename(filepath.Join(v.dir, draftName), filepath.Join(v.dir, imageName)), statedir.SyncDir(v.dir))
-		}},
-		step{"mount", v.settle},
+		step{"copy in", func() error { return v.buildImage(files, limitMB, content) }},
+		step{"sync the parent", parent.Sync},
+		step{"commit", func() error { return os.Rename(filepath.Join(v.dir, draftName), filepath.Join(v.dir, imageName)) }},
+		step{"sync the commit", func() error { return statedir.SyncDir(v.dir) }},
+		step{"mount", v.reconcile},
 	)
 }
 
-func (v *volume) draft(files *os.File, limitMB int, content size) error {
+func (v *volume) buildImage(files *os.File, limitMB int, content size) error {
 	image, err := os.OpenFile(filepath.Join(v.dir, draftName), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
@@ -250,68 +256,72 @@ func (v *volume) draft(files *os.File, limitMB int, content size) error {
 	if err := makeImage(image, v.mountPoint(), limitMB, content, true); err != nil {
 		return err
 	}
-	data, err := openFolder(filepath.Join(v.mountPoint(), dataName))
+	data, err := openDir(filepath.Join(v.mountPoint(), dataName))
 	if err != nil {
 		return err
 	}
 	defer data.Close()
 	err = copyTree(files, data, func(originals, _ []identity) error {
-		return v.note(&aside{Top: v.record.Aside.Top, Folders: originals})
+		return v.saveRecord(&staging{Top: v.record.Staging.Top, Dirs: originals})
 	})
 	if err != nil {
 		return err
 	}
-	return cmp.Or(trim(v.mountPoint(), limitMB), unix.Syncfs(int(data.Fd())))
+	if err := pad(v.mountPoint(), limitMB); err != nil {
+		return err
+	}
+	return unix.Syncfs(int(data.Fd()))
 }
 
-// release turns a settled volume back into a plain folder. The image is made
+// moveOut turns a settled volume back into a plain directory. The image is made
 // read-only first, so that a write by way of another mount fails instead of being lost.
-func (v *volume) release() error {
-	parent, err := openFolder(filepath.Dir(v.path))
+func (v *volume) moveOut() error {
+	parent, err := openDir(filepath.Dir(v.path))
 	if err != nil {
 		return err
 	}
 	defer parent.Close()
-	if err := v.checkAsideIsFree(parent); err != nil {
+	if err := v.checkStagingIsFree(parent); err != nil {
 		return err
 	}
 	return v.steps(
 		step{"unmount", func() error {
-			return unlessBusy(func() error { return unix.Unmount(inParent(parent, v.name()), unix.UMOUNT_NOFOLLOW) })
+			return retryWhileBusy(func() error { return unix.Unmount(inParent(parent, v.name()), unix.UMOUNT_NOFOLLOW) })
 		}},
-		step{"record", func() error { return v.note(&aside{}) }},
-		step{"freeze", func() error { return unlessBusy(func() error { return remount(v.mountPoint(), unix.MS_RDONLY) }) }},
+		step{"record", func() error { return v.saveRecord(&staging{}) }},
+		step{"freeze", func() error { return retryWhileBusy(func() error { return remount(v.mountPoint(), unix.MS_RDONLY) }) }},
 		step{"copy out", func() error { return v.export(parent) }},
-		step{"commit", func() error { return cmp.Or(os.Remove(filepath.Join(v.dir, imageName)), statedir.SyncDir(v.dir)) }},
-		step{"swap back", v.settle},
+		step{"commit", func() error { return os.Remove(filepath.Join(v.dir, imageName)) }},
+		step{"sync the commit", func() error { return statedir.SyncDir(v.dir) }},
+		step{"swap back", v.reconcile},
 	)
 }
 
 func (v *volume) export(parent *os.File) error {
-	data, err := openFolder(filepath.Join(v.mountPoint(), dataName))
+	data, err := openDir(filepath.Join(v.mountPoint(), dataName))
 	if err != nil {
 		return err
 	}
 	defer data.Close()
-	if err := unix.Mkdirat(int(parent.Fd()), v.asideName(), 0o700); err != nil {
+	if err := unix.Mkdirat(int(parent.Fd()), v.stagingName(), 0o700); err != nil {
 		return err
 	}
-	files, err := openIn(parent, v.asideName(), unix.O_DIRECTORY)
+	files, err := openIn(parent, v.stagingName(), unix.O_DIRECTORY)
 	if err != nil {
 		return err
 	}
 	defer files.Close()
-	if !isBare(files, 0o700) {
-		return errors.New("the new folder was replaced") // by the parent's owner, who could then redirect the copy
+	if !isEmptyRootDir(files, 0o700) {
+		return errors.New("the new directory was replaced") // by the parent's owner, who could then redirect the copy
 	}
 	top, err := identify(files)
 	if err != nil {
 		return err
 	}
-	if err := v.note(&aside{Top: top, Sealed: true}); err != nil {
+	if err := v.saveRecord(&staging{Top: top, Sealed: true}); err != nil {
 		return err
 	}
-	return copyTree(data, files, func(_, copies []identity) error { return v.note(&aside{Top: top, Folders: copies}) })
+	return copyTree(data, files, func(_, copies []identity) error { return v.saveRecord(&staging{Top: top, Dirs: copies}) })
 }
 
 type step struct {
@@ -333,20 +343,20 @@ func (v *volume) steps(steps ...step) error {
 	return nil
 }
 
-// inParent names an entry of an open folder, for a call that takes no descriptor.
+// inParent names an entry of an open directory, for a call that takes no descriptor.
 func inParent(parent *os.File, name string) string {
 	return fmt.Sprintf("/proc/self/fd/%d/%s", parent.Fd(), name)
 }
 
-// checkPlain fails if a folder with no image is the placeholder of one, as after its parent was renamed.
+// checkPlain fails if a directory with no image is the placeholder of one, as after its parent was renamed.
 func (v *volume) checkPlain() error {
-	dir, err := openFolder(v.path)
+	dir, err := openDir(v.path)
 	if err != nil {
 		return nil //nolint:nilerr // then it is no placeholder
 	}
 	defer dir.Close()
-	if isBare(dir, placeholderMode) {
-		return errStranded
+	if isEmptyRootDir(dir, placeholderMode) {
+		return errMoved
 	}
 	return nil
 }
@@ -357,11 +367,11 @@ func isPlaceholder(parent *os.File, name string) bool {
 		return false
 	}
 	defer dir.Close()
-	return isBare(dir, placeholderMode)
+	return isEmptyRootDir(dir, placeholderMode)
 }
 
-// isBare reports whether a folder is root's, empty and of that mode.
-func isBare(dir *os.File, mode uint32) bool {
+// isEmptyRootDir reports whether a directory is root's, empty and of that mode.
+func isEmptyRootDir(dir *os.File, mode uint32) bool {
 	var stat unix.Stat_t
 	if unix.Fstat(int(dir.Fd()), &stat) != nil || stat.Uid != 0 || stat.Mode&0o777 != mode {
 		return false
@@ -377,7 +387,7 @@ func setImmutable(parent *os.File, name string, on bool) {
 		return
 	}
 	defer dir.Close()
-	if isBare(dir, placeholderMode) {
+	if isEmptyRootDir(dir, placeholderMode) {
 		_ = changeAttributes(dir, func(a *attributes) {
 			if a.flags &^= immutable; on {
 				a.flags |= immutable

@@ -42,7 +42,7 @@ type fixture struct {
 	path string
 }
 
-// newFixture makes a tenant's folder with one of everything in it.
+// newFixture makes a tenant's directory with one of everything in it.
 func newFixture(t *testing.T) *fixture {
 	f := &fixture{t, &Manager{State: t.TempDir(), Images: true, MaxImageMB: 1024}, filepath.Join(t.TempDir(), "a 工作区")}
 	expect.NoError(t, os.Mkdir(f.path, 0o750))
@@ -99,20 +99,21 @@ func (f *fixture) reboot() {
 	_, _ = unix.Unmount(f.path, 0), unix.Unmount(f.volume(f.path).mountPoint(), 0)
 }
 
-// room returns how many MB more the folder takes, up to 40.
-func (f *fixture) room() string {
-	return f.shell(`dd if=/dev/zero of=big bs=64k count=640 2>/dev/null || true; echo $((($(stat -c %s big) + 524288) / 1048576)); rm big`)
+// freeMB returns how many MB more the directory takes, up to 40.
+func (f *fixture) freeMB() string {
+	return f.shell(`said=$(LC_ALL=C dd if=/dev/zero of=big bs=64k count=640 2>&1) || echo "$said" | grep -q "No space left"
+		echo $((($(stat -c %s big) + 524288) / 1048576)); rm big`)
 }
 
 func (f *fixture) expectNoLeftovers() {
-	expect.Equal(f, "what is beside the folder", f.shell("ls -A .."), filepath.Base(f.path))
+	expect.Equal(f, "what is beside the directory", f.shell("ls -A .."), filepath.Base(f.path))
 }
 
 func TestACrashAtAnyStepOfAMoveLosesNothing(t *testing.T) {
 	crash := errors.New("crash")
 	moves := map[string][]string{
-		"in":  {"record", "make the placeholder", "swap", "copy in", "commit", "mount"},
-		"out": {"unmount", "record", "freeze", "copy out", "commit", "swap back"},
+		"in":  {"record", "make the placeholder", "swap", "copy in", "sync the parent", "commit", "sync the commit", "mount"},
+		"out": {"unmount", "record", "freeze", "copy out", "commit", "sync the commit", "swap back"},
 	}
 	for direction, steps := range moves {
 		for _, step := range steps {
@@ -127,11 +128,11 @@ func TestACrashAtAnyStepOfAMoveLosesNothing(t *testing.T) {
 					return nil
 				}
 				if direction == "in" {
-					expect.Equal(t, "the move's end", v.fill(16, tenant.UID), crash)
+					expect.Equal(t, "the move's end", v.moveIn(16, tenant.UID), crash)
 				} else {
 					expect.Equal(t, "the bound", f.hold(16, true).Bound, box.ByImage)
-					expect.NoError(t, v.settle())
-					expect.Equal(t, "the move's end", v.release(), crash)
+					expect.NoError(t, v.reconcile())
+					expect.Equal(t, "the move's end", v.moveOut(), crash)
 				}
 				f.reboot()
 				expect.NoError(t, f.Mount(f.path))
@@ -143,12 +144,39 @@ func TestACrashAtAnyStepOfAMoveLosesNothing(t *testing.T) {
 	}
 }
 
+func TestAMoveIsNotCommittedAfterAFailedSync(t *testing.T) {
+	disk := filepath.Join(t.TempDir(), "disk")
+	image, err := os.Create(disk + ".img")
+	expect.NoError(t, err)
+	defer image.Close()
+	expect.NoError(t, makeImage(image, disk, 16, size{}, true))
+	f := &fixture{t, &Manager{State: t.TempDir()}, filepath.Join(disk, dataName)}
+	t.Cleanup(func() { expect.NoError(t, errors.Join(unmount(disk), unmount(f.volume(f.path).mountPoint()))) })
+	f.shell("echo kept >file")
+
+	v := f.before("sync the parent", func() error {
+		const shutdown = 0x8004587d // EXT4_IOC_SHUTDOWN makes every later sync fail
+		top, err := os.Open(disk)
+		expect.NoError(t, err)
+		defer top.Close()
+		return unix.IoctlSetPointerInt(int(top.Fd()), shutdown, 0)
+	})
+	expect.Equal(t, "the move fails with EIO", errors.Is(v.moveIn(16, 0), unix.EIO), true)
+	_, err = os.Lstat(filepath.Join(v.dir, imageName))
+	expect.Equal(t, "the image is not committed", errors.Is(err, os.ErrNotExist), true)
+
+	expect.NoError(t, unmount(disk))
+	expect.NoError(t, mountImage(image, disk))
+	expect.NoError(t, v.reconcile())
+	expect.Equal(t, "the file", f.shell("cat file"), "kept")
+}
+
 func TestAQuotaFollowsItsHolders(t *testing.T) {
 	f := newFixture(t)
 	before := f.describe()
 	first := f.hold(16, false)
 	expect.Equal(t, "the files", f.describe(), before)
-	expect.Equal(t, "the room", f.room(), "16")
+	expect.Equal(t, "the free space", f.freeMB(), "16")
 	expect.Mentions(t, f.shell(`findmnt -no OPTIONS .`), "nosuid,nodev")
 	expect.Equal(t, "the image's mode", f.shell(`stat -c '%a %u' `+f.volume(f.path).dir+"/"+imageName), "600 0")
 
@@ -156,7 +184,7 @@ func TestAQuotaFollowsItsHolders(t *testing.T) {
 	expect.Mentions(t, f.hold(8, true).Missing, "only while no session")
 	f.hold(0, true)
 	expect.Mentions(t, f.Release(f.path), "a session uses it")
-	expect.Equal(t, "the room while it is held", f.room(), "16")
+	expect.Equal(t, "the free space while it is held", f.freeMB(), "16")
 
 	first.Release()
 	other, err := f.holdAs(box.User{UID: 7, GID: 7}, 32)
@@ -164,31 +192,31 @@ func TestAQuotaFollowsItsHolders(t *testing.T) {
 	other.Release()
 	expect.Equal(t, "another user's hold", other.Missing, errNotOwner)
 	f.hold(box.KeepQuota, true)
-	expect.Equal(t, "the room after those", f.room(), "16")
+	expect.Equal(t, "the free space after those", f.freeMB(), "16")
 	f.hold(32, true)
-	expect.Equal(t, "the room after a change", f.room(), "32")
+	expect.Equal(t, "the free space after a change", f.freeMB(), "32")
 	f.hold(0, true)
-	expect.Equal(t, "the room with no quota", f.room(), "40")
+	expect.Equal(t, "the free space with no quota", f.freeMB(), "40")
 	f.expectNoLeftovers()
 }
 
-func TestAFolderInUseIsNotMoved(t *testing.T) {
+func TestADirectoryInUseIsNotMoved(t *testing.T) {
 	f := newFixture(t)
 	elsewhere := &fixture{t, &Manager{State: f.State}, f.path} // as another process
 	defer elsewhere.hold(box.KeepQuota, false).Release()
 	expect.Mentions(t, f.hold(16, true).Missing, "only while no session")
 }
 
-func TestAFolderAboveItsQuotaIsKeptAndCannotGrow(t *testing.T) {
+func TestADirectoryAboveItsQuotaIsKeptAndCannotGrow(t *testing.T) {
 	f := newFixture(t)
 	f.shell("head -c 20M /dev/zero >old; seq 2000 | xargs touch")
 	expect.Equal(t, "the bound", f.hold(4, true).Bound, box.ByImage)
 	expect.Equal(t, "what is kept", f.shell("stat -c %s old; ls [0-9]* | wc -l"), "20971520\n2000")
 	f.shell("rm [0-9]*")
-	expect.Equal(t, "the room", f.room(), "0")
+	expect.Equal(t, "the free space", f.freeMB(), "0")
 	f.shell("rm old; sync -f .")
 	f.hold(4, true)
-	expect.Equal(t, "the room once it is emptied", f.room(), "4")
+	expect.Equal(t, "the free space once it is emptied", f.freeMB(), "4")
 }
 
 func TestNothingIsWrittenWhileTheImageIsAway(t *testing.T) {
@@ -205,18 +233,18 @@ func TestNothingIsWrittenWhileTheImageIsAway(t *testing.T) {
 	f.hold(16, true)
 	expect.Equal(t, "the files", f.describe(), before)
 	expect.NoError(t, f.Release(f.path))
-	expect.Equal(t, "the plain folder's files", f.describe(), before)
-	expect.Mentions(t, f.Release(f.path), "plain folder")
+	expect.Equal(t, "the plain directory's files", f.describe(), before)
+	expect.Mentions(t, f.Release(f.path), "plain directory")
 }
 
 func (f *fixture) below(name string) *fixture {
 	return &fixture{f.T, f.Manager, filepath.Join(f.path, name)}
 }
 
-// before returns the folder's settled volume, whose moves call do before a step.
+// before returns the directory's settled volume, whose moves call do before a step.
 func (f *fixture) before(step string, do func() error) *volume {
 	v := f.volume(f.path)
-	expect.NoError(f, v.settle())
+	expect.NoError(f, v.reconcile())
 	v.crashAt = func(next string) error {
 		if next == step {
 			return do()
@@ -228,43 +256,43 @@ func (f *fixture) before(step string, do func() error) *volume {
 
 func TestAMoveIsRefusedWhileItsNameIsTaken(t *testing.T) {
 	f := newFixture(t)
-	aside := "../" + f.volume(f.path).asideName()
+	staging := "../" + f.volume(f.path).stagingName()
 	for _, limitMB := range []int{16, 32} { // going in, and going out
-		f.shell("mkdir -m 700 " + aside + "; echo kept >" + aside + "/file")
+		f.shell("mkdir -m 700 " + staging + "; echo kept >" + staging + "/file")
 		expect.Mentions(t, f.hold(limitMB, true).Missing, "rename or remove")
 		f.reboot()
 		expect.NoError(t, f.Mount(f.path))
-		expect.Equal(t, "root's file and the tenant's", f.shell("cat "+aside+"/file twin; rm -r "+aside), "kept\ntext")
+		expect.Equal(t, "root's file and the tenant's", f.shell("cat "+staging+"/file twin; rm -r "+staging), "kept\ntext")
 		expect.NoError(t, f.hold(limitMB, true).Missing)
 	}
 }
 
 func TestAMoveRemovesOnlyWhatItCopied(t *testing.T) {
 	for name, c := range map[string]struct{ meddling, kept string }{
-		"in the aside's place": {"mv $aside old; mv roots $aside", "file"},
-		"inside the aside":     {"mv roots $aside/a/", "a/roots/file"},
+		"in the staging's place": {"mv $staging old; mv roots $staging", "file"},
+		"inside the staging":     {"mv roots $staging/a/", "a/roots/file"},
 	} {
 		for _, direction := range []string{"in", "out"} {
 			t.Run(name+" going "+direction, func(t *testing.T) {
 				f, crash := newFixture(t), errors.New("crash")
-				parent, aside := f.below(".."), f.volume(f.path).asideName()
+				parent, staging := f.below(".."), f.volume(f.path).stagingName()
 				parent.shell("mkdir -m 700 roots; echo kept >roots/file")
-				meddle := func() error { parent.shell("aside=" + aside + "; " + c.meddling); return crash }
+				meddle := func() error { parent.shell("staging=" + staging + "; " + c.meddling); return crash }
 				if direction == "in" {
-					expect.Equal(t, "the move's end", f.before("mount", meddle).fill(16, tenant.UID), crash)
+					expect.Equal(t, "the move's end", f.before("mount", meddle).moveIn(16, tenant.UID), crash)
 				} else {
 					f.hold(16, true)
-					expect.Equal(t, "the move's end", f.before("commit", meddle).release(), crash)
+					expect.Equal(t, "the move's end", f.before("commit", meddle).moveOut(), crash)
 				}
 				expect.NoError(t, f.Mount(f.path))
-				expect.Equal(t, "root's file", parent.shell("cat "+aside+"/"+c.kept+"; rm -r "+aside), "kept")
+				expect.Equal(t, "root's file", parent.shell("cat "+staging+"/"+c.kept+"; rm -r "+staging), "kept")
 				expect.Equal(t, "the tenant's file", f.shell("touch new; cat twin"), "text")
 			})
 		}
 	}
 }
 
-func TestAnImageIsNotMountedInAnotherUsersFolder(t *testing.T) {
+func TestAnImageIsNotMountedInAnotherUsersDirectory(t *testing.T) {
 	f := newFixture(t)
 	f.hold(16, true)
 	f.reboot()
@@ -274,7 +302,7 @@ func TestAnImageIsNotMountedInAnotherUsersFolder(t *testing.T) {
 	expect.NoError(t, errors.Join(os.Remove(parent), os.Rename(parent+".old", parent)))
 }
 
-func TestAHoldInOrAroundAFolderKeepsItFromMoving(t *testing.T) {
+func TestAHoldInOrAroundADirectoryKeepsItFromMoving(t *testing.T) {
 	for _, name := range []string{"a/b", "a/b/file", "..", "../.."} {
 		f := newFixture(t)
 		for _, limitMB := range []int{16, 8} { // going in, and going out
@@ -291,7 +319,7 @@ func TestAHoldInOrAroundAFolderKeepsItFromMoving(t *testing.T) {
 	}
 }
 
-func TestAHoldBesideAFolderLetsItMove(t *testing.T) {
+func TestAHoldBesideADirectoryLetsItMove(t *testing.T) {
 	f := newFixture(t)
 	f.shell("mkdir ../beside")
 	defer f.below("../beside").hold(box.KeepQuota, false).Release()
@@ -302,7 +330,7 @@ func TestABusyImageStays(t *testing.T) {
 	f, elsewhere := newFixture(t), t.TempDir()
 	f.hold(16, true)
 	f.shell("mount --bind a " + elsewhere)
-	defer unix.Unmount(elsewhere, 0) //nolint:errcheck // else the folder's removal fails
+	defer unix.Unmount(elsewhere, 0) //nolint:errcheck // else the directory's removal fails
 	for _, dir := range []string{f.path + "/a", elsewhere} {
 		file, err := os.Create(dir + "/new")
 		expect.NoError(t, err)
@@ -325,10 +353,10 @@ func TestImagesDoNotNest(t *testing.T) {
 	expect.NoError(t, f.Release(f.path+"/a"))
 	f.hold(16, true)
 	expect.Equal(t, "why it has no quota", f.below("a").hold(32, true).Missing, errNested)
-	expect.Equal(t, "its room", f.below("a").room(), "16")
+	expect.Equal(t, "its free space", f.below("a").freeMB(), "16")
 }
 
-func TestARenamedFolderSaysWhereItsFilesAre(t *testing.T) {
+func TestARenamedDirectorySaysWhereItsFilesAre(t *testing.T) {
 	f := newFixture(t)
 	before := f.describe()
 	f.hold(16, true)
@@ -338,7 +366,7 @@ func TestARenamedFolderSaysWhereItsFilesAre(t *testing.T) {
 	moved := &fixture{t, f.Manager, filepath.Join(parent+".new", filepath.Base(f.path))}
 	for _, limitMB := range []int{16, 0, box.KeepQuota} {
 		_, err := moved.holdAs(tenant, limitMB)
-		expect.Mentions(t, err, "langbox quota list", "move the folder back")
+		expect.Mentions(t, err, "langbox quota list", "move the directory back")
 	}
 	expect.Mentions(t, f.Release(moved.path), "langbox quota list")
 	expect.Mentions(t, f.Release(f.path), "move it back")
@@ -350,7 +378,7 @@ func TestRemovalEntersNoMount(t *testing.T) {
 	f, tree := newFixture(t), t.TempDir()
 	before := f.describe()
 	f.shell("mkdir " + tree + "/in; mount --bind . " + tree + "/in")
-	defer unix.Unmount(tree+"/in", 0) //nolint:errcheck // else the folder's removal fails
+	defer unix.Unmount(tree+"/in", 0) //nolint:errcheck // else the directory's removal fails
 	for _, name := range []string{tree, tree + "/in"} {
 		expect.Mentions(t, hostfs.Remove(t.Context(), nil, name), "mounted")
 	}

@@ -70,7 +70,7 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 	return backend, machine.State
 }
 
-// newSandbox gives plan its id and folder, and creates it.
+// newSandbox gives plan its id and directory, and creates it.
 func newSandbox(t *testing.T, engine string, plan *box.Plan) box.Sandbox {
 	backend, state := newBackend(t, engine)
 	var err error
@@ -166,7 +166,7 @@ func TestLimitsAreSetUnderAHailOfSignals(t *testing.T) {
 }
 
 // footprint is all that a session could leave behind.
-type footprint struct{ processes, mounts, cgroups, descriptors, goroutines, folders int }
+type footprint struct{ processes, mounts, cgroups, descriptors, goroutines, dirs int }
 
 func measure(t *testing.T, state *statedir.Run) (f footprint) {
 	count := func(pattern string) int {
@@ -180,7 +180,7 @@ func measure(t *testing.T, state *statedir.Run) (f footprint) {
 	}
 	table, err := os.ReadFile("/proc/self/mountinfo")
 	expect.NoError(t, err)
-	f.mounts, f.descriptors, f.folders = strings.Count(string(table), "\n"), count("/proc/self/fd/*"), count(state.Dir+"/*")
+	f.mounts, f.descriptors, f.dirs = strings.Count(string(table), "\n"), count("/proc/self/fd/*"), count(state.Dir+"/*")
 	f.goroutines = goruntime.NumGoroutine()
 	return f
 }

@@ -103,7 +103,7 @@ greet; stat -c %U /var/lib/greet /usr/bin/env`, "hello\ngreeter\nroot", fields{"
 }
 
 func TestAnImageNeedsOnlyAShell(t *testing.T) {
-	// It has files where folders are needed, and no /etc at all.
+	// It has files where directories are needed, and no /etc at all.
 	bare := shellOnly(t, tarEntry{"workspace", nil}, tarEntry{"tmp", nil}, tarEntry{"root", nil})
 	sharedContainerd(t).load(t, bare.dockerArchive(t, "bare:1"))
 	forEach(t, containers, func(t *testing.T, s setting) {

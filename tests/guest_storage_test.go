@@ -10,7 +10,7 @@ import (
 	"langbox/internal/expect"
 )
 
-// onProjectDisk returns a setting whose folders all lie on a new file system with project quotas.
+// onProjectDisk returns a setting whose directories all lie on a new file system with project quotas.
 func onProjectDisk(t *testing.T, mkfs string, s setting) setting {
 	disk := scratch(t)
 	shell(t, `truncate -s 400M "$1/disk"; `+mkfs+` "$1/disk"; mkdir "$1/mnt"; mount -o loop,prjquota "$1/disk" "$1/mnt"`, disk)
@@ -29,18 +29,18 @@ func TestGuestProjectQuotas(t *testing.T) {
 	t.Run("ext4", func(t *testing.T) {
 		d := startDaemon(t, onProjectDisk(t, projectExt4, setting{engine: "builtin"}))
 		expectQuotaToHold(t, d, "project_quota")
-		// The owner of a folder may take it out of its project, but not from inside a user namespace.
+		// The owner of a directory may take it out of its project, but not from inside a user namespace.
 		quota := fields{"session_id": "escape", "workspace_quota_mb": 16}
 		d.prints("mkdir out; ! chattr -P -p 0 out 2>/dev/null && "+fills("out/big"), "12", quota)
 	})
 	t.Run("nested", func(t *testing.T) {
 		d := startDaemon(t, onProjectDisk(t, projectExt4, setting{engine: "builtin"}))
 		outer, inner := fields{"workspace_quota_mb": 8}, fields{"session_id": "inner", "host_path": d.workspace + "/in", "workspace_quota_mb": 32}
-		expect.Equal(t, "what bounds the inner folder", d.storage(inner).Workspace, "project_quota")
+		expect.Equal(t, "what bounds the inner directory", d.storage(inner).Workspace, "project_quota")
 		expect.Mentions(t, d.storage(outer).Error, "a quota of its own")
 		d.must("box_shutdown", fields{}, nil)
-		expect.Equal(t, "what bounds the outer folder", d.storage(outer).Workspace, "project_quota")
-		expect.Mentions(t, d.storage(inner).Error, "lies in a folder that has a quota")
+		expect.Equal(t, "what bounds the outer directory", d.storage(outer).Workspace, "project_quota")
+		expect.Mentions(t, d.storage(inner).Error, "lies in a directory that has a quota")
 		d.prints(fills("big"), "8", inner)
 	})
 	t.Run("xfs", func(t *testing.T) {

@@ -15,9 +15,12 @@ import (
 
 const withImages = "storage: {images: true}"
 
-// fills is a script that prints how many MB, up to 64, fit in a file.
+// outOfSpace is a script that succeeds if $said has the message of ENOSPC or EDQUOT.
+const outOfSpace = `echo "$said" | grep -qiE 'no space left|quota exceeded'`
+
+// fills returns a script that prints how many MB, up to 64, fit in a file. Any other error than a full disk is printed too.
 func fills(file string) string {
-	return fmt.Sprintf(`dd if=/dev/zero of=%[1]s bs=65536 count=1024 2>/dev/null; echo $((($(wc -c <%[1]s) + 524288) / 1048576))`, file)
+	return fmt.Sprintf(`said=$(dd if=/dev/zero of=%[1]s bs=65536 count=1024 2>&1) || %[2]s || echo "$said"; echo $((($(wc -c <%[1]s) + 524288) / 1048576))`, file, outOfSpace)
 }
 
 type sessionStorage struct {
@@ -63,7 +66,7 @@ func expectQuotaToHold(t *testing.T, d *daemon, method string) {
 	expect.Equal(t, "what bounds the workspace", d.storage(quota).Workspace, method)
 	sandbox := d.create(quota)
 	d.prints(fills("old/deep/big"), "12", quota)
-	d.prints("! dd if=/dev/zero of=second bs=65536 count=8 2>/dev/null", "", other)
+	d.prints("! said=$(dd if=/dev/zero of=second bs=65536 count=8 2>&1) && "+outOfSpace, "", other)
 	d.prints("rm -f old/deep/big second", "", other)
 	d.prints(`mkdir many; n=0; while [ $n -lt 9000 ] && true 2>/dev/null >many/$n; do n=$((n+1)); done; echo $(((n + 128) / 256))`, "16", quota)
 	// A skill that no longer fits must not keep out the command that makes room.
@@ -79,10 +82,10 @@ func expectQuotaToHold(t *testing.T, d *daemon, method string) {
 
 	for _, change := range []struct {
 		limit int
-		room  string
+		free  string
 	}{{24, "20"}, {0, "64"}} {
 		d.must("box_shutdown", fields{}, nil)
-		d.prints("cat from-sandbox; "+fills("big")+"; rm big", "out"+change.room, fields{"workspace_quota_mb": change.limit})
+		d.prints("cat from-sandbox; "+fills("big")+"; rm big", "out"+change.free, fields{"workspace_quota_mb": change.limit})
 	}
 
 	private := fields{"session_id": "private", "host_path": nil, "workspace_quota_mb": 8}
@@ -112,10 +115,10 @@ func TestAnImageOutlivesItsDaemonAndCanBeReleased(t *testing.T) {
 	}
 	_, err := d.quotaCommand("release", d.workspace)
 	expect.NoError(t, err)
-	expect.Equal(t, "the plain folder", shell(t, `! mountpoint -q "$1" && cat "$1"/file`, d.workspace), "kept")
+	expect.Equal(t, "the plain directory", shell(t, `! mountpoint -q "$1" && cat "$1"/file`, d.workspace), "kept")
 }
 
-func TestAFolderStaysWhileASessionHasPartOfIt(t *testing.T) {
+func TestADirectoryStaysWhileASessionHasPartOfIt(t *testing.T) {
 	d := startWithImages(t, setting{engine: "builtin"})
 	part, quota := d.workspace+"/part", fields{"session_id": "whole", "workspace_quota_mb": 16}
 	writeFile(t, part+"/file", "")
@@ -140,7 +143,7 @@ func TestAQuotaThatCannotHoldIsNotClaimed(t *testing.T) {
 			} `json:"hard_quota"`
 		}
 		if d.must("box_status", fields{}, &status); status.Quota.Available {
-			t.Skip("the tests' folder has project quotas")
+			t.Skip("the tests' directory has project quotas")
 		}
 		storage := d.storage(fields{"workspace_quota_mb": 1})
 		expect.Equal(t, "what bounds the workspace", storage.Workspace, "")

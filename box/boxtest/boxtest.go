@@ -17,15 +17,15 @@ import (
 	"langbox/box"
 )
 
-// patience bounds every wait. It is no measure of speed.
-const patience = time.Minute
+// waitTimeout bounds every wait. It is no measure of speed.
+const waitTimeout = time.Minute
 
 // A Subject is a backend under test.
 type Subject struct {
 	Backend box.Backend
 	Owner   box.User
 	Image   string
-	Dir     string // where the suite may make folders; Owner can pass through it
+	Dir     string // where the suite may make directories; Owner can pass through it
 }
 
 type testCase struct {
@@ -84,7 +84,7 @@ func newFixture(t *testing.T, subject Subject, abilities box.Abilities) *fixture
 	}
 	f.plan.Dir = filepath.Join(subject.Dir, f.plan.ID)
 	f.check(os.Mkdir(f.plan.Dir, 0o700))
-	f.workspace = f.folder("workspace")
+	f.workspace = f.mkdir("workspace")
 	f.bind(f.workspace, box.WorkspacePath, false)
 	t.Cleanup(f.close)
 	return f
@@ -97,8 +97,8 @@ func (f *fixture) check(err error) {
 	}
 }
 
-// folder makes a host folder of the owner's, as LangBot would: for the owner alone.
-func (f *fixture) folder(name string) string {
+// mkdir makes a host directory of the owner's, as LangBot would: for the owner alone.
+func (f *fixture) mkdir(name string) string {
 	dir := filepath.Join(f.Dir, f.plan.ID+"-"+name)
 	f.check(os.MkdirAll(dir, 0o700))
 	f.check(os.Chown(dir, f.Owner.UID, f.Owner.GID))
@@ -154,7 +154,7 @@ type result struct {
 func (f *fixture) finish(process box.Process) result {
 	f.Helper()
 	defer process.Release()
-	watchdog := time.AfterFunc(patience, func() { _ = process.Stop(0) })
+	watchdog := time.AfterFunc(waitTimeout, func() { _ = process.Stop(0) })
 	var stdout, stderr strings.Builder
 	var streams sync.WaitGroup
 	streams.Go(func() { _, _ = io.Copy(&stdout, process.Stdout()) })
@@ -199,7 +199,7 @@ func (f *fixture) refuse(script string) {
 
 func (f *fixture) await(what string, done func() bool) {
 	f.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(waitTimeout); !done(); time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			f.Fatalf("gave up waiting until %s", what)
 		}

@@ -77,8 +77,8 @@ print([fd for fd in range(1024) if is_open(fd)])"`, "[0, 1, 2]")
 		f.expect("tar cf t.tar --owner=1234 in && rm in && tar xf t.tar --no-same-owner && cat in", "private")
 	}},
 	{"a nested mount", always, func(f *fixture) {
-		skill := f.folder("skill")
-		f.folder("workspace/skill")
+		skill := f.mkdir("skill")
+		f.mkdir("workspace/skill")
 		f.write(filepath.Join(skill, "SKILL.md"), "hello")
 		f.bind(skill, "/workspace/skill", false)
 		f.expect("cat /workspace/skill/SKILL.md", "hello")
@@ -127,7 +127,7 @@ print(socket.gethostbyname('localhost'))`), "[1, 2]\n127.0.0.1")
 	{"stopping sends TERM, then KILL", always, func(f *fixture) {
 		polite := f.start(&box.Command{Script: "trap 'echo tidied; exit 9' TERM; touch ready; while :; do sleep 0.02; done"})
 		f.awaitFile("ready")
-		f.check(polite.Stop(patience))
+		f.check(polite.Stop(waitTimeout))
 		if got := f.finish(polite); got.Code != 9 || got.stdout != "tidied" {
 			f.Errorf("got %+v", got)
 		}

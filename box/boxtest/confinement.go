@@ -45,9 +45,9 @@ print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
 	}},
 	{"a writable mount below a read-only workspace", isolated, func(f *fixture) {
 		f.plan.Binds[0].ReadOnly = true
-		f.folder("workspace/skill")
-		f.bind(f.folder("skill"), "/workspace/skill", false)
-		notes := filepath.Join(f.folder("notes"), "notes.txt")
+		f.mkdir("workspace/skill")
+		f.bind(f.mkdir("skill"), "/workspace/skill", false)
+		notes := filepath.Join(f.mkdir("notes"), "notes.txt")
 		f.write(notes, "one file")
 		f.bind(notes, "/srv/deep/notes.txt", true)
 		f.refuse("touch /workspace/x")
@@ -55,11 +55,11 @@ print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
 		f.refuse("echo >> /srv/deep/notes.txt")
 	}},
 	{"a source swapped for a link is not followed", isolated, func(f *fixture) {
-		other := f.folder("other")
+		other := f.mkdir("other")
 		f.write(filepath.Join(other, "secret"), "secret")
 		f.check(os.Rename(f.workspace, f.workspace+"-moved"))
 		f.check(os.Symlink(other, f.workspace))
-		// Either is right: to mount the folder that was opened, or to notice and refuse.
+		// Either is right: to mount the directory that was opened, or to notice and refuse.
 		if sandbox, err := f.Backend.Create(f.Context(), &f.plan); err == nil {
 			f.sandbox = sandbox
 			f.expect("ls /workspace", "")
@@ -67,7 +67,7 @@ print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
 	}},
 	{"a mount point swapped for a link is not followed", isolated, func(f *fixture) {
 		f.check(os.Symlink("/usr", filepath.Join(f.workspace, "skill")))
-		f.bind(f.folder("skill"), "/workspace/skill", false)
+		f.bind(f.mkdir("skill"), "/workspace/skill", false)
 		if sandbox, err := f.Backend.Create(f.Context(), &f.plan); err == nil {
 			f.sandbox = sandbox
 			f.Error("the sandbox started")

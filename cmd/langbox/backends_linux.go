@@ -46,7 +46,7 @@ func (e *engine) addBackends() error {
 		}
 	}
 	e.Backends = append(e.Backends, hostexec.New(machine))
-	e.keeper = &local.Keeper{Machine: machine}
+	e.keeper = &local.FDStore{Machine: machine}
 
 	e.Protected = []string{"/var/lib/containerd", "/var/lib/docker"}
 	if socket := store.Socket(); filepath.IsAbs(socket) {

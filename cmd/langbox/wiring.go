@@ -100,7 +100,7 @@ func (e *engine) close(ctx context.Context) error {
 	e.sweeping.Wait()
 	e.release()
 	if e.keepSessions {
-		e.State.Leave()
+		e.State.Detach()
 		return err
 	}
 	return errors.Join(err, e.State.Close(reclaim))

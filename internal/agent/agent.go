@@ -21,12 +21,12 @@ import (
 	"langbox/internal/spawn"
 )
 
-// firstPatience is how long a new agent waits for the daemon that started it.
-const firstPatience = time.Minute
+// firstAcceptTimeout is how long a new agent waits for the daemon that started it.
+const firstAcceptTimeout = time.Minute
 
 // Run serves one daemon after another, and returns when the sandbox is to end.
 func Run(flags []string) error {
-	if err := shield(); err != nil {
+	if err := harden(); err != nil {
 		return err
 	}
 	listener, err := findListener(slices.Contains(flags, link.FlagHandoff))
@@ -43,16 +43,16 @@ func Run(flags []string) error {
 	if err := closeLog(); err != nil {
 		return fmt.Errorf("close the log: %w", err)
 	}
-	family := newFamily()
-	defer family.killAll()
+	children := newSupervisor()
+	defer children.killAll()
 	var linger time.Duration
-	for patience := firstPatience; patience > 0; {
-		socket, err := acceptDaemon(listener, patience)
+	for timeout := firstAcceptTimeout; timeout > 0; {
+		socket, err := acceptDaemon(listener, timeout)
 		if err != nil {
 			return fmt.Errorf("wait for the daemon: %w", err)
 		}
-		patience = serve(link.NewConn(socket, link.MaxFromDaemon), family, egress, &linger)
-		family.endCommands()
+		timeout = serve(link.NewConn(socket, link.MaxFromDaemon), children, egress, &linger)
+		children.endCommands()
 	}
 	return nil
 }
@@ -70,8 +70,8 @@ func closeLog() error {
 
 func isInit() bool { return os.Getpid() == 1 }
 
-// shield keeps commands, which run as the same user, away from the agent.
-func shield() error {
+// harden keeps commands, which run as the same user, away from the agent.
+func harden() error {
 	if isInit() {
 		// The kernel drops any signal from inside for which PID 1 has no handler.
 		// Catching them all would not do: a queued SIGSEGV still crashes a Go program.
@@ -120,17 +120,17 @@ func listenerFile(handoff bool) (*os.File, error) {
 	return os.NewFile(uintptr(m.Files[0]), "listener"), nil
 }
 
-func acceptDaemon(listener *net.UnixListener, patience time.Duration) (*net.UnixConn, error) {
-	if err := listener.SetDeadline(time.Now().Add(patience)); err != nil {
+func acceptDaemon(listener *net.UnixListener, timeout time.Duration) (*net.UnixConn, error) {
+	if err := listener.SetDeadline(time.Now().Add(timeout)); err != nil {
 		return nil, err
 	}
 	return listener.AcceptUnix()
 }
 
 // serve obeys one daemon, and returns how long to wait for the next.
-func serve(conn *link.Conn, family *family, egress fds.List, linger *time.Duration) (patience time.Duration) {
+func serve(conn *link.Conn, children *supervisor, egress fds.List, linger *time.Duration) (timeout time.Duration) {
 	defer conn.Close()
-	if family.introduce(conn, egress) != nil {
+	if children.greet(conn, egress) != nil {
 		return *linger
 	}
 	for {
@@ -139,17 +139,17 @@ func serve(conn *link.Conn, family *family, egress fds.List, linger *time.Durati
 		case err != nil:
 			return *linger
 		case m.Linger != nil:
-			*linger = m.Linger.Patience
+			*linger = m.Linger.Timeout
 		case m.Keep != nil:
-			family.keep(m.ID, m.Keep.Tag, m.Files)
+			children.keep(m.ID, m.Keep.Tag, m.Files)
 		case m.Detach != nil:
-			return m.Detach.Patience
+			return m.Detach.Timeout
 		case m.Spawn != nil:
-			family.spawn(m.ID, m.Spawn, m.Files)
+			children.spawn(m.ID, m.Spawn, m.Files)
 		case m.Signal != nil:
-			family.signal(m.ID, m.Signal.Number)
+			children.signal(m.ID, m.Signal.Number)
 		case m.Drop != nil:
-			family.drop(m.ID, m.Drop)
+			children.drop(m.ID, m.Drop)
 		}
 	}
 }

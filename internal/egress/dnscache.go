@@ -55,7 +55,7 @@ func (c *dnsCache) add(name string, aliases []string, addrs []netip.Addr, synthe
 	}
 	if !e.synthetic.IsValid() {
 		const poolSize = 1<<16 - 1<<8
-		number := binary.BigEndian.Uint32(inside.FirstStandIn.AsSlice()) + c.serial%poolSize
+		number := binary.BigEndian.Uint32(inside.FirstSyntheticAddr.AsSlice()) + c.serial%poolSize
 		e.synthetic, _ = netip.AddrFromSlice(binary.BigEndian.AppendUint32(nil, number))
 		c.serial++
 	}

@@ -15,7 +15,7 @@ const (
 
 // Extensions to the OCI spec of a jail.
 const (
-	BundleRoot  = "rootfs"               // a mount's source below this is a folder of the root itself
+	BundleRoot  = "rootfs"               // a mount's source below this is a directory of the root itself
 	RootOptions = "langbox.root.options" // the annotation with the options of a jail's tmpfs
 	NoFail      = "nofail"               // a mount option: skip the mount if the sandbox's user may not reach the mount point
 )
@@ -29,8 +29,8 @@ const (
 // Addresses, from the block set aside for benchmarks. Its lower half is left
 // to the proxies that hand out made-up addresses on the host.
 var (
-	SelfAddr     = netip.AddrFrom4([4]byte{198, 19, 0, 1})
-	HostAddr     = netip.AddrFrom4([4]byte{198, 19, 0, 2})
-	ResolverAddr = netip.AddrFrom4([4]byte{198, 19, 0, 3})
-	FirstStandIn = netip.AddrFrom4([4]byte{198, 19, 1, 0}) // for names that have no IPv4 address of their own
+	SelfAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 1})
+	HostAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 2})
+	ResolverAddr       = netip.AddrFrom4([4]byte{198, 19, 0, 3})
+	FirstSyntheticAddr = netip.AddrFrom4([4]byte{198, 19, 1, 0}) // for names that have no IPv4 address of their own
 )

@@ -17,14 +17,14 @@ import (
 // maxKept bounds what an agent may hand back, well above the managed processes and commands there can be.
 const maxKept = 4096
 
-// endPatience is how long an agent has to take the word that ends it.
-const endPatience = time.Second
+// detachTimeout is how long an agent has to take the word that ends it.
+const detachTimeout = time.Second
 
 // Errors of [Client.Spawn].
 var (
-	ErrNotSent = errors.New("the agent is gone")                    // the command has not run
-	ErrLost    = errors.New("the agent went away without a reply")  // it may have
-	ErrBadDir  = errors.New("cannot make or enter the folder here") // it has not
+	ErrNotSent = errors.New("the agent is gone")                       // the command has not run
+	ErrLost    = errors.New("the agent went away without a reply")     // it may have
+	ErrBadDir  = errors.New("cannot make or enter the directory here") // it has not
 )
 
 // A Client is the daemon's end of a link.
@@ -227,17 +227,17 @@ func (c *Client) Close() {
 }
 
 // Detach ends the link, and leaves the sandbox waiting that long for the next daemon.
-func (c *Client) Detach(patience time.Duration) error {
-	defer time.AfterFunc(endPatience, func() { _ = c.conn.Close() }).Stop()
-	err := c.conn.Send(&Message{Detach: &Detach{Patience: patience}})
+func (c *Client) Detach(timeout time.Duration) error {
+	defer time.AfterFunc(detachTimeout, func() { _ = c.conn.Close() }).Stop()
+	err := c.conn.Send(&Message{Detach: &Detach{Timeout: timeout}})
 	_ = c.conn.Close()
 	<-c.lost
 	return err
 }
 
 // Linger has the sandbox wait that long for the next daemon, should this one be killed.
-func (c *Client) Linger(patience time.Duration) error {
-	return c.conn.Send(&Message{Linger: &Detach{Patience: patience}})
+func (c *Client) Linger(timeout time.Duration) error {
+	return c.conn.Send(&Message{Linger: &Detach{Timeout: timeout}})
 }
 
 // Keep has the agent hold a copy of a descriptor, which the next daemon finds among the Inherited.

@@ -11,8 +11,8 @@ import (
 	"langbox/internal/expect"
 )
 
-// meet connects a client to an agent that the test plays, at a path too long for a socket address.
-func meet(t *testing.T, version int, play func(agent *Conn, raw *net.UnixConn)) (*Client, error) {
+// connect connects a client to an agent that the test plays, at a path too long for a socket address.
+func connect(t *testing.T, version int, play func(agent *Conn, raw *net.UnixConn)) (*Client, error) {
 	path := t.TempDir() + "/" + strings.Repeat("./", 100) + "agent.sock"
 	listener, err := Listen(path)
 	expect.NoError(t, err)
@@ -30,7 +30,7 @@ func meet(t *testing.T, version int, play func(agent *Conn, raw *net.UnixConn)) 
 }
 
 func TestAnotherVersionIsRefused(t *testing.T) {
-	_, err := meet(t, Version+1, func(*Conn, *net.UnixConn) {})
+	_, err := connect(t, Version+1, func(*Conn, *net.UnixConn) {})
 	expect.Mentions(t, err, "version")
 }
 
@@ -41,7 +41,7 @@ func TestALyingAgentLosesItsLink(t *testing.T) {
 		"an unknown child": func(agent *Conn, _ *net.UnixConn) { _ = agent.Send(&Message{ID: 9, Exited: &Exited{}}) },
 		"an order":         func(agent *Conn, _ *net.UnixConn) { _ = agent.Send(&Message{Spawn: &Spawn{}}) },
 	} {
-		client, err := meet(t, Version, lie)
+		client, err := connect(t, Version, lie)
 		expect.NoError(t, err)
 		expect.Eventually(t, "the link is lost after "+name, client.Lost)
 		_, err = client.Spawn(&Spawn{}, nil)
@@ -50,7 +50,7 @@ func TestALyingAgentLosesItsLink(t *testing.T) {
 }
 
 func TestACommandThatMayHaveRunIsNotReportedAsUnsent(t *testing.T) {
-	client, err := meet(t, Version, func(*Conn, *net.UnixConn) {})
+	client, err := connect(t, Version, func(*Conn, *net.UnixConn) {})
 	expect.NoError(t, err)
 	_, err = client.Spawn(&Spawn{}, nil)
 	expect.Equal(t, "the error", err, ErrLost)

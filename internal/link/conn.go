@@ -116,7 +116,7 @@ func filesIn(control []byte) (fds.List, error) {
 // Listen makes a socket at path, which may be longer than a socket address.
 // Closing the listener leaves the path in place.
 func Listen(path string) (*net.UnixListener, error) {
-	listener, err := viaFolder(path, func(addr *net.UnixAddr) (*net.UnixListener, error) { return net.ListenUnix("unix", addr) })
+	listener, err := viaDir(path, func(addr *net.UnixAddr) (*net.UnixListener, error) { return net.ListenUnix("unix", addr) })
 	if err != nil {
 		return nil, err
 	}
@@ -128,14 +128,14 @@ func Listen(path string) (*net.UnixListener, error) {
 }
 
 func dial(path string) (*net.UnixConn, error) {
-	return viaFolder(path, func(addr *net.UnixAddr) (*net.UnixConn, error) { return net.DialUnix("unix", nil, addr) })
+	return viaDir(path, func(addr *net.UnixAddr) (*net.UnixConn, error) { return net.DialUnix("unix", nil, addr) })
 }
 
-func viaFolder[T any](path string, use func(*net.UnixAddr) (*T, error)) (*T, error) {
-	folder, err := os.OpenFile(filepath.Dir(path), unix.O_PATH, 0)
+func viaDir[T any](path string, use func(*net.UnixAddr) (*T, error)) (*T, error) {
+	dir, err := os.OpenFile(filepath.Dir(path), unix.O_PATH, 0)
 	if err != nil {
 		return nil, err
 	}
-	defer folder.Close()
-	return use(&net.UnixAddr{Name: fmt.Sprintf("/proc/self/fd/%d/%s", folder.Fd(), filepath.Base(path))})
+	defer dir.Close()
+	return use(&net.UnixAddr{Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path))})
 }

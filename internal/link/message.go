@@ -79,9 +79,9 @@ type Drop struct {
 }
 
 // Detach makes the agent wait for another daemon once this one has gone.
-// With no patience, the sandbox ends.
+// With no timeout, the sandbox ends.
 type Detach struct {
-	Patience time.Duration `json:"patience"`
+	Timeout time.Duration `json:"patience"`
 }
 
 // Kept comes before [Hello], once for each process that an earlier daemon had not dropped.

@@ -18,8 +18,8 @@ func Clone(fd int) (int, error) {
 	return unix.OpenTree(fd, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH|unix.AT_RECURSIVE)
 }
 
-// CloneFolder is [Clone] for a folder below root, which it makes if need be.
-func CloneFolder(root int, name string) (int, error) {
+// CloneDir is [Clone] for a directory below root, which it makes if need be.
+func CloneDir(root int, name string) (int, error) {
 	fd, err := Ensure(root, name, true)
 	if err != nil {
 		return 0, err
@@ -103,7 +103,7 @@ func open(root int, name string) (int, error) {
 	})
 }
 
-// Ensure is open, but makes a missing folder or empty file, and its parents.
+// Ensure is open, but makes a missing directory or empty file, and its parents.
 func Ensure(root int, name string, isDir bool) (int, error) {
 	fd, err := open(root, name)
 	if !errors.Is(err, unix.ENOENT) || name == "/" {

@@ -34,6 +34,19 @@ func Await(timeout time.Duration, done func() bool) bool {
 	return true
 }
 
+// KillTimeout bounds the wait for a killed process, which can be stuck in the kernel.
+const KillTimeout = 10 * time.Second
+
+// Wait reports whether done is closed within timeout.
+func Wait(timeout time.Duration, done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	case <-time.After(timeout):
+		return false
+	}
+}
+
 // PathVariable, if a sandbox has it, is set to the PATH that a command is meant to have. Most systems'
 // /etc/profile overwrites PATH itself, so [RestorePath] is run after it.
 const (

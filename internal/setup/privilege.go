@@ -15,7 +15,7 @@ import (
 // Credentials, capabilities and filters are per thread. All of this acts on every thread.
 // The bounding set was emptied, and no_new_privs set, before this program began.
 
-func become(user specs.User) error {
+func setUser(user specs.User) error {
 	if groups, _ := syscall.Getgroups(); len(groups) > 0 {
 		// Refused where the daemon is unprivileged. The groups are then the owner's own.
 		if err := syscall.Setgroups(nil); err != nil && !errors.Is(err, unix.EPERM) {

@@ -22,7 +22,7 @@ import (
 	"langbox/internal/netns"
 )
 
-// firstSourceFD is the descriptor of the first of [Order.Sources].
+// firstSourceFD is the descriptor of the first of [Request.Sources].
 const firstSourceFD = link.ListenerFD + 1
 
 // Capabilities are what the stage needs in its user namespace.
@@ -30,9 +30,9 @@ func Capabilities() []uintptr {
 	return []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_DAC_OVERRIDE, unix.CAP_SETUID, unix.CAP_SETGID}
 }
 
-// An Order is what the daemon writes to the stage's standard input, once the
+// A Request is what the daemon writes to the stage's standard input, once the
 // process has its id mappings and its cgroup.
-type Order struct {
+type Request struct {
 	Spec   Spec
 	Filter []byte            // struct sock_filter, repeated
 	Files  map[string]string // to write in the root
@@ -73,36 +73,36 @@ func Extract(spec *specs.Spec) Spec {
 	}
 }
 
-// Run carries out the order on standard input. With the built-in engine it
+// Run carries out the request on standard input. With the built-in engine it
 // returns the agent's flags, in a process that has no privilege left.
 func Run() (flags []string, err error) {
-	var order Order
-	if err := json.NewDecoder(os.Stdin).Decode(&order); err != nil {
-		return nil, fmt.Errorf("read the order: %w", err)
+	var request Request
+	if err := json.NewDecoder(os.Stdin).Decode(&request); err != nil {
+		return nil, fmt.Errorf("read the request: %w", err)
 	}
-	spec := &order.Spec
+	spec := &request.Spec
 	if err := configureNetwork(spec); err != nil {
 		return nil, err
 	}
-	// Sources are opened while we are still the daemon's user, who can reach the state folder.
-	tree, err := openTree(&order)
+	// Sources are opened while we are still the daemon's user, who can reach the state directory.
+	tree, err := openTree(&request)
 	if err != nil {
 		return nil, err
 	}
 	defer tree.close()
 	steps := []func() error{
-		func() error { return become(spec.User) },
-		func() error { return tree.build(&order) },
+		func() error { return setUser(spec.User) },
+		func() error { return tree.build(&request) },
 	}
-	if order.Nsjail != "" {
-		steps = append(steps, func() error { return startNsjail(&order) })
+	if request.Nsjail != "" {
+		steps = append(steps, func() error { return startNsjail(&request) })
 	}
 	steps = append(steps,
 		tree.enter,
 		func() error { return os.NewSyscallError("sethostname", unix.Sethostname([]byte(spec.Hostname))) },
 		func() error { return setRlimits(spec.Rlimits) },
 		dropCapabilities,
-		func() error { return loadFilter(order.Filter) },
+		func() error { return loadFilter(request.Filter) },
 	)
 	for _, step := range steps {
 		if err := step(); err != nil {
@@ -119,14 +119,17 @@ func configureNetwork(spec *Spec) error {
 	return netns.Configure(slices.Contains(spec.Args, link.FlagEgress), link.HostPorts(spec.Args)...)
 }
 
-func startNsjail(order *Order) error {
+func startNsjail(request *Request) error {
 	const config = stage + "/nsjail.cfg"
-	if err := cmp.Or(os.WriteFile(config, []byte(order.NsjailConfig), 0o600), dropCapabilities()); err != nil {
+	if err := os.WriteFile(config, []byte(request.NsjailConfig), 0o600); err != nil {
+		return err
+	}
+	if err := dropCapabilities(); err != nil {
 		return err
 	}
 	// Without --rw, nsjail remounts the root with fewer flags than it has, which the kernel
 	// refuses. The mount in the config says whether the root is writable.
-	return os.NewSyscallError("exec "+order.Nsjail, syscall.Exec(order.Nsjail, []string{"nsjail", "--rw", "--config", config}, nil))
+	return os.NewSyscallError("exec "+request.Nsjail, syscall.Exec(request.Nsjail, []string{"nsjail", "--rw", "--config", config}, nil))
 }
 
 func setRlimits(limits []specs.POSIXRlimit) error {

@@ -21,7 +21,7 @@ import (
 )
 
 // The tree is built over /run, in our own mount namespace. nsjail keeps its
-// working folders there too, so that it leaves none on the host.
+// working directories there too, so that it leaves none on the host.
 const (
 	stage = "/run"
 
@@ -36,12 +36,12 @@ type tree struct {
 	devices map[string]int
 }
 
-func openTree(order *Order) (*tree, error) {
+func openTree(request *Request) (*tree, error) {
 	// Nothing that the host mounts later may appear in the jail, where it would be writable.
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return nil, os.NewSyscallError("make mounts private", err)
 	}
-	spec := order.Spec
+	spec := request.Spec
 	t := &tree{root: -1, sources: map[int]int{}, devices: map[string]int{}}
 	var err error
 	if spec.Root.Path != "" {
@@ -55,9 +55,9 @@ func openTree(order *Order) (*tree, error) {
 		}
 	}
 	for i, m := range spec.Mounts {
-		switch given := slices.Index(order.Sources, i); {
+		switch given := slices.Index(request.Sources, i); {
 		case given >= 0:
-			t.sources[i], err = cloneGiven(firstSourceFD+given, m.Source, order.Detached)
+			t.sources[i], err = cloneGiven(firstSourceFD+given, m.Source, request.Detached)
 		case m.Type == "bind" && path.IsAbs(m.Source):
 			t.sources[i], err = clonePath(m.Source)
 		}
@@ -65,7 +65,7 @@ func openTree(order *Order) (*tree, error) {
 			return nil, err
 		}
 	}
-	if order.Nsjail != "" {
+	if request.Nsjail != "" {
 		return t, nil
 	}
 	// This process goes on as the agent, and /proc/1/exe must not lead to a writable file.
@@ -108,30 +108,30 @@ func cloneGiven(given int, name string, detached bool) (int, error) {
 	return clone, nil
 }
 
-func (t *tree) build(order *Order) error {
+func (t *tree) build(request *Request) error {
 	defer unix.Umask(unix.Umask(0o022))
-	if err := t.stage(order.Spec.RootOptions, order.Nsjail != ""); err != nil {
+	if err := t.stage(request.Spec.RootOptions, request.Nsjail != ""); err != nil {
 		return fmt.Errorf("mount the root: %w", err)
 	}
-	if err := t.populate(order); err != nil {
+	if err := t.populate(request); err != nil {
 		return err
 	}
-	spec := order.Spec
-	var readOnlyAtLast []int // mount points have yet to be made in these
+	spec := request.Spec
+	var makeReadOnly []int // mount points have yet to be made in these
 	if spec.Root.Readonly {
-		readOnlyAtLast = append(readOnlyAtLast, t.root)
+		makeReadOnly = append(makeReadOnly, t.root)
 	}
 	for i, m := range spec.Mounts {
 		var err error
 		switch {
-		case m.Type == "proc" && order.Nsjail != "":
+		case m.Type == "proc" && request.Nsjail != "":
 			_, err = mounts.Ensure(t.root, m.Destination, true) // it belongs to a pid namespace yet to be made
 		case m.Destination == "/dev":
 			err = t.mountDev(i, m)
-			readOnlyAtLast = append(readOnlyAtLast, t.sources[i])
+			makeReadOnly = append(makeReadOnly, t.sources[i])
 		case m.Type == "tmpfs" && slices.Contains(m.Options, "ro"):
 			err = t.mount(i, m, unix.MOUNT_ATTR_RDONLY)
-			readOnlyAtLast = append(readOnlyAtLast, t.sources[i])
+			makeReadOnly = append(makeReadOnly, t.sources[i])
 		default:
 			err = t.mount(i, m, 0)
 		}
@@ -147,7 +147,7 @@ func (t *tree) build(order *Order) error {
 			return fmt.Errorf("mask %s: %w", name, err)
 		}
 	}
-	for _, fd := range readOnlyAtLast {
+	for _, fd := range makeReadOnly {
 		if err := mounts.SetReadOnly(fd, true); err != nil {
 			return os.NewSyscallError("make the root read-only", err)
 		}
@@ -164,7 +164,10 @@ func (t *tree) stage(options []string, forNsjail bool) (err error) {
 	point := stage
 	if forNsjail {
 		point = StagedRoot
-		if err := cmp.Or(unix.Mount("tmpfs", stage, "tmpfs", 0, "mode=700,size=1m"), os.Mkdir(point, 0o700), os.Mkdir(stage+"/user", 0o700)); err != nil {
+		if err := unix.Mount("tmpfs", stage, "tmpfs", 0, "mode=700,size=1m"); err != nil {
+			return err
+		}
+		if err := errors.Join(os.Mkdir(point, 0o700), os.Mkdir(stage+"/user", 0o700)); err != nil {
 			return err
 		}
 	}
@@ -176,16 +179,19 @@ func (t *tree) stage(options []string, forNsjail bool) (err error) {
 	return mounts.Attach(host, t.root, point, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
 }
 
-func (t *tree) populate(order *Order) error {
-	if err := cmp.Or(unix.Mkdirat(t.root, "tmp", 0o777), unix.Fchmodat(t.root, "tmp", 0o777|unix.S_ISVTX, 0)); err != nil {
-		return os.NewSyscallError("make /tmp", err)
+func (t *tree) populate(request *Request) error {
+	if err := unix.Mkdirat(t.root, "tmp", 0o777); err != nil {
+		return os.NewSyscallError("create /tmp", err)
 	}
-	for name, content := range order.Files {
+	if err := unix.Fchmodat(t.root, "tmp", 0o777|unix.S_ISVTX, 0); err != nil {
+		return os.NewSyscallError("chmod /tmp", err)
+	}
+	for name, content := range request.Files {
 		if err := t.write(name, content); err != nil {
 			return &os.PathError{Op: "write", Path: name, Err: err}
 		}
 	}
-	for name, target := range order.Links {
+	for name, target := range request.Links {
 		if err := t.symlink(name, target); err != nil {
 			return &os.PathError{Op: "link", Path: name, Err: err}
 		}
@@ -214,13 +220,13 @@ func (t *tree) symlink(name, target string) error {
 	return cmp.Or(unix.Symlinkat(target, dir, path.Base(name)), unix.Close(dir))
 }
 
-func (t *tree) mount(index int, m specs.Mount, postponed uint64) (err error) {
+func (t *tree) mount(index int, m specs.Mount, deferred uint64) (err error) {
 	attrs, options := mounts.ParseOptions(m.Options)
 	if m.Type != "bind" {
-		t.sources[index], err = mounts.New(m.Type, attrs&^postponed, options)
+		t.sources[index], err = mounts.New(m.Type, attrs&^deferred, options)
 		attrs = 0
 	} else if own, ok := strings.CutPrefix(m.Source, inside.BundleRoot); ok {
-		t.sources[index], err = mounts.CloneFolder(t.root, own)
+		t.sources[index], err = mounts.CloneDir(t.root, own)
 	}
 	if err != nil {
 		return err
@@ -244,7 +250,7 @@ func (t *tree) mountDev(index int, m specs.Mount) error {
 	)
 }
 
-// mask covers a file with /dev/null, and a folder with an empty one.
+// mask covers a file with /dev/null, and a directory with an empty one.
 func (t *tree) mask(name string) error {
 	var stat unix.Stat_t
 	err := unix.Fstatat(t.root, strings.TrimPrefix(name, "/"), &stat, 0)
@@ -275,5 +281,8 @@ func (t *tree) enter() error {
 	if err := unix.PivotRoot(".", "."); err != nil {
 		return os.NewSyscallError("pivot_root", err)
 	}
-	return os.NewSyscallError("detach the host's root", cmp.Or(unix.Unmount(".", unix.MNT_DETACH), unix.Chdir("/")))
+	if err := unix.Unmount(".", unix.MNT_DETACH); err != nil {
+		return os.NewSyscallError("detach the host's root", err)
+	}
+	return os.Chdir("/")
 }

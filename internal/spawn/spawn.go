@@ -45,7 +45,7 @@ func Start(attr *Attr) (pid int, err error) {
 	}
 	s.add("start a session", unix.SYS_SETSID)
 	s.keepCapabilities(attr.Ambient)
-	s.become(attr.User)
+	s.setUser(attr.User)
 	s.arrangeFiles(attr.Files)
 	if attr.Dir != "" {
 		s.add("enter "+attr.Dir, unix.SYS_CHDIR, s.text(attr.Dir))
@@ -126,7 +126,7 @@ func (s *script) keepCapabilities(capabilities []uintptr) {
 	s.add("set no_new_privs", unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1)
 }
 
-func (s *script) become(user *box.User) {
+func (s *script) setUser(user *box.User) {
 	if user == nil {
 		return
 	}

@@ -43,7 +43,7 @@ func (r *Run) Record(path string, value any) error {
 // Forget removes what [Run.Record] wrote, or has yet to.
 func (r *Run) Forget(path string) {
 	r.unwritten.drop(path)
-	_ = os.Remove(path) // it goes with its folder, if not now
+	_ = os.Remove(path) // it goes with its directory, if not now
 }
 
 func (b *backlog) drop(path string) {

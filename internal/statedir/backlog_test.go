@@ -11,13 +11,13 @@ import (
 func TestARecordIsNeverStaleAndComesBack(t *testing.T) {
 	run, err := Open(t.TempDir())
 	expect.NoError(t, err)
-	defer run.Leave()
+	defer run.Detach()
 	content := func(name string) string {
 		text, _ := os.ReadFile(run.Dir + name)
 		return string(text)
 	}
 	names := []string{"/same", "/changed", "/forgotten"}
-	for _, name := range names { // a folder in the way of the draft stands for a full disk
+	for _, name := range names { // a directory in the way of the temp stands for a full disk
 		expect.NoError(t, cmp.Or(run.Record(run.Dir+name, 1), os.Mkdir(run.Dir+name+".new", 0o700)))
 	}
 	expect.NoError(t, run.Record(run.Dir+"/same", 1))
@@ -38,10 +38,10 @@ func TestTheLockOfASweptRunIsLetGo(t *testing.T) {
 	root := t.TempDir()
 	first, err := OpenAs(root, "daemon")
 	expect.NoError(t, err)
-	first.Leave()
-	heir, err := OpenAs(root, "daemon")
+	first.Detach()
+	successor, err := OpenAs(root, "daemon")
 	expect.NoError(t, err)
-	defer heir.Leave()
-	expect.NoError(t, heir.Sweep(func(string) error { return nil }))
-	expect.Mentions(t, heir.crashed[0].Close(), "already closed")
+	defer successor.Detach()
+	expect.NoError(t, successor.Sweep(func(string) error { return nil }))
+	expect.Mentions(t, successor.crashed[0].Close(), "already closed")
 }

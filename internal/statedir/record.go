@@ -15,24 +15,24 @@ func WriteJSON(path string, value any, durable bool) error {
 	if err != nil {
 		return err
 	}
-	draft, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	temp, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err
 	}
-	if _, err = draft.Write(content); err == nil && durable {
-		err = draft.Sync()
+	if _, err = temp.Write(content); err == nil && durable {
+		err = temp.Sync()
 	}
-	if err := cmp.Or(err, draft.Close()); err != nil {
-		return errors.Join(err, os.Remove(draft.Name()))
+	if err := cmp.Or(err, temp.Close()); err != nil {
+		return errors.Join(err, os.Remove(temp.Name()))
 	}
-	if err := os.Rename(draft.Name(), path); err != nil || !durable {
+	if err := os.Rename(temp.Name(), path); err != nil || !durable {
 		return err
 	}
 	dir := filepath.Dir(path)
-	return cmp.Or(SyncDir(dir), SyncDir(filepath.Dir(dir))) // its folder may be new as well
+	return cmp.Or(SyncDir(dir), SyncDir(filepath.Dir(dir))) // its directory may be new as well
 }
 
-// SyncDir makes the names in a folder durable.
+// SyncDir makes the names in a directory durable.
 func SyncDir(path string) error {
 	dir, err := os.Open(path)
 	if err != nil {

@@ -1,15 +1,14 @@
 // Package statedir keeps langbox's own files:
 //
-//	id                    tells this folder's sandboxes from another's
+//	id                    tells this directory's sandboxes from another's
 //	runs/<run>/           one process of langbox, which holds a lock on it
 //	runs/<run>/role       names the daemon whose next start inherits the run
 //	runs/<run>/<sandbox>/ a sandbox's scratch space and records
 //
-// A run whose lock is free has ended, and what it left is for its heir, or else for anyone to remove.
+// A run whose lock is free has ended, and what it left is for its successor, or else for anyone to remove.
 package statedir
 
 import (
-	"cmp"
 	"crypto/rand"
 	"encoding/hex"
 	"errors"
@@ -23,21 +22,21 @@ import (
 	"time"
 )
 
-// passable lets a Host sandbox of another user reach its own folder, and list nothing.
-const passable = 0o711
+// searchOnly lets a Host sandbox of another user reach its own directory, and list nothing.
+const searchOnly = 0o711
 
 const (
-	// Patience is how long a daemon's sandboxes wait for its heir.
-	Patience = time.Minute
+	// TakeoverTimeout is how long a daemon's sandboxes wait for its successor.
+	TakeoverTimeout = time.Minute
 
-	// Sweeper is the role that inherits nothing, and leaves nothing to an heir either.
+	// Sweeper is the role that inherits nothing, and leaves nothing to an successor either.
 	Sweeper = "*"
 
 	roleName      = "role"
 	unclaimedName = "unclaimed"
 )
 
-// Default returns the state folder of a user who names none.
+// Default returns the state directory of a user who names none.
 func Default() (string, error) {
 	if os.Geteuid() == 0 {
 		return "/var/lib/langbox", nil
@@ -49,32 +48,32 @@ func Default() (string, error) {
 	return filepath.Join(home, ".local/state/langbox"), err
 }
 
-// A Run is this process's part of a state folder.
+// A Run is this process's part of a state directory.
 type Run struct {
-	Root    string // the state folder, resolved
+	Root    string // the state directory, resolved
 	StateID string
 	ID      string
 	Dir     string
 
-	// Inherited are the folders of the runs of the same role that have ended. They stay
+	// Inherited are the directories of the runs of the same role that have ended. They stay
 	// where they are, since their sandboxes know those paths, and are locked as ours.
 	Inherited []string
 
 	lock    *os.File
 	crashed []*os.File // the locks of runs that were found abandoned, the inherited ones included
-	kept    sync.Map   // the folders of sandboxes that were taken over
+	kept    sync.Map   // the directories of sandboxes that were taken over
 
 	unwritten backlog
 }
 
-// Open starts a run in the state folder root, which it makes if need be.
+// Open starts a run in the state directory root, which it makes if need be.
 func Open(root string) (*Run, error) { return OpenAs(root, "") }
 
 // OpenAs is [Open] for a daemon, which inherits from earlier ones of its role.
 func OpenAs(root, role string) (*Run, error) {
 	run, err := open(root, role)
 	if err != nil {
-		return nil, fmt.Errorf("state folder: %w (name another with --state-dir or LANGBOX_STATE_DIR)", err)
+		return nil, fmt.Errorf("state directory: %w (name another with --state-dir or LANGBOX_STATE_DIR)", err)
 	}
 	return run, nil
 }
@@ -95,7 +94,7 @@ func open(root, role string) (*Run, error) {
 	if r.StateID, err = readOrMakeID(filepath.Join(root, "id")); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(os.Mkdir(r.Dir, passable), os.Chmod(r.Dir, passable)); err != nil {
+	if err := Mkdir(r.Dir, searchOnly, nil); err != nil {
 		return nil, err
 	}
 	if r.lock, err = lock(r.Dir, 0); err != nil {
@@ -108,20 +107,20 @@ func open(root, role string) (*Run, error) {
 	}
 	others, err := guard.Readdirnames(0)
 	for _, other := range others {
-		r.consider(filepath.Join(r.runs(), other), role)
+		r.claimIfEnded(filepath.Join(r.runs(), other), role)
 	}
 	return r, err
 }
 
-// consider takes on another run if it has ended, and no other daemon is about to.
-func (r *Run) consider(dir, role string) {
+// claimIfEnded takes on another run if it has ended, and no other daemon is about to.
+func (r *Run) claimIfEnded(dir, role string) {
 	free, err := lock(dir, syscall.LOCK_NB)
 	if err != nil {
 		return
 	}
-	switch heir, _ := os.ReadFile(filepath.Join(dir, roleName)); {
-	case len(heir) == 0 || role == Sweeper:
-	case string(heir) == role:
+	switch successor, _ := os.ReadFile(filepath.Join(dir, roleName)); {
+	case len(successor) == 0 || role == Sweeper:
+	case string(successor) == role:
 		r.Inherited = append(r.Inherited, dir)
 		_ = os.Remove(filepath.Join(dir, unclaimedName)) // there is none, as a rule
 	case !longUnclaimed(dir):
@@ -139,7 +138,7 @@ func longUnclaimed(dir string) bool {
 	}
 	defer mark.Close()
 	info, err := mark.Stat()
-	return err == nil && time.Since(info.ModTime()) > 2*Patience
+	return err == nil && time.Since(info.ModTime()) > 2*TakeoverTimeout
 }
 
 // Unclaimed reports whether a run that has ended may have left a sandbox running.
@@ -156,7 +155,7 @@ func makeRoot(root string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := os.MkdirAll(runs, passable); err != nil {
+	if err := os.MkdirAll(runs, searchOnly); err != nil {
 		return "", err
 	}
 	if root, err = filepath.EvalSymlinks(filepath.Dir(runs)); err != nil {
@@ -172,7 +171,7 @@ func makeRoot(root string) (string, error) {
 			return "", fmt.Errorf("%s must belong to this user and not be writable by all", dir)
 		}
 	}
-	return root, os.Chmod(runs, passable)
+	return root, os.Chmod(runs, searchOnly)
 }
 
 func readOrMakeID(path string) (string, error) {
@@ -203,7 +202,7 @@ func lock(dir string, flags int) (*os.File, error) {
 
 func (r *Run) runs() string { return filepath.Join(r.Root, "runs") }
 
-// NewSandbox makes the folder of a sandbox.
+// NewSandbox makes the directory of a sandbox.
 func (r *Run) NewSandbox() (id, dir string, err error) {
 	id = newID()
 	dir = filepath.Join(r.Dir, id)
@@ -217,11 +216,11 @@ func (r *Run) Abandoned(id string) bool {
 	return errors.Is(err, fs.ErrNotExist) || slices.ContainsFunc(r.crashed, func(run *os.File) bool { return run.Name() == dir })
 }
 
-// Keep saves the folder of an inherited sandbox from [Run.Sweep].
+// Keep saves the directory of an inherited sandbox from [Run.Sweep].
 func (r *Run) Keep(sandboxDir string) { r.kept.Store(sandboxDir, nil) }
 
 // Sweep removes what is left of the runs that had ended when this one began. It first calls
-// reclaim on the folder of each of their sandboxes, and keeps one for which that fails.
+// reclaim on the directory of each of their sandboxes, and keeps one for which that fails.
 func (r *Run) Sweep(reclaim func(sandboxDir string) error) error {
 	var errs []error
 	for _, run := range r.crashed {
@@ -260,19 +259,19 @@ func (r *Run) sweep(dir string, reclaim func(string) error) error {
 	return Remove(dir)
 }
 
-// Close ends the run and removes its folder, with any sandbox that could not be removed before.
+// Close ends the run and removes its directory, with any sandbox that could not be removed before.
 func (r *Run) Close(reclaim func(sandboxDir string) error) error {
 	r.kept.Clear()
 	var errs []error
 	for _, dir := range append(slices.Clone(r.Inherited), r.Dir) {
 		errs = append(errs, r.sweep(dir, reclaim))
 	}
-	r.Leave()
+	r.Detach()
 	return errors.Join(errs...)
 }
 
-// Leave ends the run, and leaves all that it has to its heir.
-func (r *Run) Leave() {
+// Detach ends the run, and leaves all that it has to its successor.
+func (r *Run) Detach() {
 	r.unwritten.retry(false)
 	for _, lock := range append(r.crashed, r.lock) {
 		_ = lock.Close() // perhaps for the second time

@@ -41,7 +41,7 @@ func TestOnlyCrashedRunsAreSwept(t *testing.T) {
 	expect.Equal(t, "the runs left", len(runs), 0)
 }
 
-func TestAFolderThatOthersCanWriteIsRefused(t *testing.T) {
+func TestADirectoryThatOthersCanWriteIsRefused(t *testing.T) {
 	root := t.TempDir()
 	expect.NoError(t, os.Chmod(root, 0o777))
 	_, err := Open(root)

@@ -30,19 +30,20 @@ func adapt(ctx context.Context, dir string, env []string, owner box.User) error 
 	}
 	defer opened.Close()
 	root := imageRoot{opened}
+	// The steps do not depend on each other, and the snapshot is discarded if any fails.
 	var errs []error
 	for _, name := range []string{"/tmp", "/var/tmp", "/proc", "/sys", "/dev", oci.ContainerHome, box.WorkspacePath, box.ArtifactsPath, inside.BinDir} {
-		errs = append(errs, root.folder(name))
+		errs = append(errs, root.ensureDir(name))
 	}
 	errs = append(errs,
 		root.replace("/etc/hosts", ""),
 		root.replace("/etc/resolv.conf", ""),
 		root.replace("/etc/profile.d/00-langbox.sh", proc.RestorePath),
-		root.supply("/etc/passwd", "root:x:0:0:root:"+oci.ContainerHome+":/bin/sh\n"),
-		root.supply("/etc/group", "root:x:0:\n"),
+		root.createIfMissing("/etc/passwd", "root:x:0:0:root:"+oci.ContainerHome+":/bin/sh\n"),
+		root.createIfMissing("/etc/group", "root:x:0:\n"),
 		root.linkPython(env),
-		root.foldProfile("/etc/profile"),
-		root.foldProfile(oci.ContainerHome+"/.profile"),
+		root.optimizeProfile("/etc/profile"),
+		root.optimizeProfile(oci.ContainerHome+"/.profile"),
 	)
 	if err := cmp.Or(errs...); err != nil {
 		return err
@@ -57,28 +58,40 @@ func adapt(ctx context.Context, dir string, env []string, owner box.User) error 
 // imageRoot takes absolute names, as they are inside.
 type imageRoot struct{ *os.Root }
 
-// folder makes name a real folder, in place of anything else at it or on the way.
-func (r imageRoot) folder(name string) error {
+// ensureDir makes name a real directory, in place of anything else at it or on the way.
+func (r imageRoot) ensureDir(name string) error {
 	if name == "/" {
 		return nil
 	}
-	if err := r.folder(path.Dir(name)); err != nil {
+	if err := r.ensureDir(path.Dir(name)); err != nil {
 		return err
 	}
 	if info, err := r.Lstat("." + name); err == nil && info.IsDir() {
 		return nil
 	}
-	return cmp.Or(r.RemoveAll("."+name), r.Mkdir("."+name, 0o755), r.Chmod("."+name, 0o755))
+	if err := r.RemoveAll("." + name); err != nil {
+		return err
+	}
+	if err := r.Mkdir("."+name, 0o755); err != nil {
+		return err
+	}
+	return r.Chmod("."+name, 0o755)
 }
 
 func (r imageRoot) replace(name, content string) error {
-	if err := r.folder(path.Dir(name)); err != nil {
+	if err := r.ensureDir(path.Dir(name)); err != nil {
 		return err
 	}
-	return cmp.Or(r.RemoveAll("."+name), r.WriteFile("."+name, []byte(content), 0o644), r.Chmod("."+name, 0o644))
+	if err := r.RemoveAll("." + name); err != nil {
+		return err
+	}
+	if err := r.WriteFile("."+name, []byte(content), 0o644); err != nil {
+		return err
+	}
+	return r.Chmod("."+name, 0o644)
 }
 
-func (r imageRoot) supply(name, content string) error {
+func (r imageRoot) createIfMissing(name, content string) error {
 	if _, err := r.Lstat("." + name); !errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
@@ -90,15 +103,18 @@ func (r imageRoot) linkPython(env []string) error {
 		python := path.Join("/", dir, "python3")
 		if _, err := r.Lstat("." + python); err == nil {
 			link := "." + inside.BinDir + "/python"
-			return cmp.Or(r.RemoveAll(link), r.Symlink(python, link))
+			if err := r.RemoveAll(link); err != nil {
+				return err
+			}
+			return r.Symlink(python, link)
 		}
 	}
 	return nil
 }
 
-// foldProfile takes out of a login script the programs that Debian's and Ubuntu's run on every
+// optimizeProfile takes out of a login script the programs that Debian's and Ubuntu's run on every
 // login to no effect, as each costs as much as the shell itself. What the script does stays the same.
-func (r imageRoot) foldProfile(name string) error {
+func (r imageRoot) optimizeProfile(name string) error {
 	if info, err := r.Lstat("." + name); err != nil || !info.Mode().IsRegular() || info.Size() > 1<<20 {
 		return nil //nolint:nilerr // then there is none to fold
 	}
@@ -131,7 +147,9 @@ func remap(ctx context.Context, dir string, uids, gids []specs.LinuxIDMapping) e
 		return nil
 	})
 	for i := 0; i < len(files) && err == nil; i++ {
-		err = cmp.Or(ctx.Err(), os.Lchown(files[i].path, files[i].uid, files[i].gid))
+		if err = ctx.Err(); err == nil {
+			err = os.Lchown(files[i].path, files[i].uid, files[i].gid)
+		}
 	}
 	return err
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/errdefs"
+	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -31,25 +32,27 @@ const (
 )
 
 const (
-	answerTimeout = 5 * time.Second
-	undoTimeout   = time.Minute
+	pingTimeout    = 5 * time.Second
+	cleanupTimeout = time.Minute
 )
 
 // A Backend makes containers.
 type Backend struct {
-	machine *local.Machine
-	store   *Store
-	runtime string
-	trial   local.Trial
-	bases   bases
+	machine  *local.Machine
+	store    *Store
+	runtime  string
+	selfTest local.SelfTest
+
+	bases     sync.Map // the latest *base for each image and owner
+	preparing singleflight.Group
 
 	// shim is held exclusively to start or end the shim that all our containers share.
-	shim    sync.RWMutex
-	tasks   atomic.Int64
-	orphans sync.Map // ids of our containers that could not be removed
-	resumed sync.Map // ids of earlier runs' containers that are ours now
-	tidying sync.Mutex
-	untidy  atomic.Bool // containerd may hold something that nobody uses
+	shim       sync.RWMutex
+	tasks      atomic.Int64
+	orphans    sync.Map // ids of our containers that could not be removed
+	resumed    sync.Map // ids of earlier runs' containers that are ours now
+	sweeping   sync.Mutex
+	needsSweep atomic.Bool // containerd may hold something that nobody uses
 
 	ctx    context.Context // of work that outlives its caller
 	cancel context.CancelFunc
@@ -62,7 +65,7 @@ func New(machine *local.Machine, store *Store, runtime string) *Backend {
 	b := &Backend{machine: machine, store: store, runtime: runtime}
 	store.labels = b.labels()
 	b.ctx, b.cancel = context.WithCancel(context.Background())
-	b.untidy.Store(true)
+	b.needsSweep.Store(true)
 	return b
 }
 
@@ -88,8 +91,8 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	if os.Geteuid() != 0 {
 		return box.Abilities{}, errors.New("langbox must run as root to use containerd")
 	}
-	b.tidy(ctx, c)
-	abilities, err := b.trial.Run(ctx, b.machine, func(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	b.sweep(ctx, c)
+	abilities, err := b.selfTest.Run(ctx, b.machine, func(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
 		return b.start(ctx, c, plan, &base{})
 	}, nil)
 	abilities.Isolated = true
@@ -114,9 +117,9 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
 	sandbox, processes, err := b.machine.Resume(ctx, plan, managed, func(ctx context.Context) {
 		b.resumed.Delete(plan.ID)
-		b.untidy.Store(true)
+		b.needsSweep.Store(true)
 		if c, err := b.store.connect(ctx); err == nil {
-			b.tidy(ctx, c)
+			b.sweep(ctx, c)
 		}
 	})
 	if err == nil {
@@ -142,24 +145,24 @@ func (b *Backend) Prefetch(image string, owner box.User) {
 func (b *Backend) Close(ctx context.Context) error {
 	b.cancel()
 	b.work.Wait()
-	b.untidy.Store(true) // a stray task may have come since
+	b.needsSweep.Store(true) // a stray task may have come since
 	if b.store.wasConnected() {
 		if c, err := b.store.connect(ctx); err == nil {
-			b.tidy(ctx, c)
+			b.sweep(ctx, c)
 		}
-		b.machine.Cgroups.Tidy(ctx)
+		b.machine.Cgroups.Prune(ctx, "")
 	}
 	return b.store.Close()
 }
 
 func (b *Backend) log() *slog.Logger { return b.machine.Log.With("engine", b.Engine()) }
 
-// tidy removes what crashed runs of our state folder left, and what this run
+// sweep removes what crashed runs of our state directory left, and what this run
 // could not remove while containerd was down.
-func (b *Backend) tidy(ctx context.Context, c *client.Client) {
-	b.tidying.Lock()
-	defer b.tidying.Unlock()
-	if !b.untidy.Swap(false) {
+func (b *Backend) sweep(ctx context.Context, c *client.Client) {
+	b.sweeping.Lock()
+	defer b.sweeping.Unlock()
+	if !b.needsSweep.Swap(false) {
 		return
 	}
 	state := b.machine.State
@@ -180,7 +183,7 @@ func (b *Backend) tidy(ctx context.Context, c *client.Client) {
 		}
 	}
 	if err := errors.Join(append(errs, err)...); err != nil {
-		b.untidy.Store(true)
+		b.needsSweep.Store(true)
 		b.log().Warn("leftovers not removed", "error", err)
 	}
 }
@@ -189,7 +192,7 @@ func (b *Backend) tidy(ctx context.Context, c *client.Client) {
 func (b *Backend) remove(ctx context.Context, c *client.Client, container *containers.Container) error {
 	err := b.removeTask(ctx, c, container.ID)
 	if err == nil {
-		b.machine.Cgroups.Unplace(ctx, container.ID)
+		b.machine.Cgroups.Prune(ctx, container.ID)
 		err = ignoreNotFound(c.SnapshotService(container.Snapshotter).Remove(ctx, container.SnapshotKey))
 	}
 	if err == nil {
@@ -197,7 +200,7 @@ func (b *Backend) remove(ctx context.Context, c *client.Client, container *conta
 	}
 	if err != nil {
 		b.orphans.Store(container.ID, nil)
-		b.untidy.Store(true)
+		b.needsSweep.Store(true)
 		return fmt.Errorf("remove container %s: %w", container.ID, err)
 	}
 	b.orphans.Delete(container.ID)
@@ -230,7 +233,7 @@ func isDown(err error) bool {
 	return errdefs.IsUnavailable(err) || status.Code(err) == codes.Unavailable
 }
 
-// undoing returns a context for clean-up, which must outlive the caller's cancellation.
-func undoing(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+// cleanupContext returns a context for clean-up, which must outlive the caller's cancellation.
+func cleanupContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
 }

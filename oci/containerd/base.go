@@ -6,7 +6,6 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
-	"sync"
 
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/images"
@@ -28,67 +27,39 @@ type base struct {
 	env      []string
 }
 
-// bases holds the latest attempt for each image and owner.
-type bases struct {
-	mu       sync.Mutex
-	attempts map[baseKey]*attempt // guarded by mu
-}
-
-type baseKey struct {
-	image    string
-	uid, gid int
-}
-
-type attempt struct {
-	done chan struct{} // closed once the rest is set
-	base *base
-	err  error
-}
-
-// base returns an image's base, for which it pulls the image if need be.
-// That is done once however many wait, and goes on when they give up.
+// base returns the base of an image, and pulls the image if necessary.
+// Concurrent callers share one attempt, which continues if they give up.
 func (b *Backend) base(ctx context.Context, c *client.Client, image string, owner box.User) (*base, error) {
 	name, err := normalize(image)
 	if err != nil {
 		return nil, err
 	}
-	key := baseKey{name, owner.UID, owner.GID}
-	var stale *attempt
-	for {
-		a, fresh := b.attempt(c, key, owner, stale)
-		select {
-		case <-a.done:
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
-		if a.err != nil || fresh || b.isCurrent(ctx, c, a.base) {
-			return a.base, a.err
-		}
-		stale = a
+	key := fmt.Sprintf("%d:%d:%s", owner.UID, owner.GID, name)
+	cached := func() *base {
+		value, _ := b.bases.Load(key)
+		latest, _ := value.(*base)
+		return latest
 	}
-}
-
-// attempt returns the one under way or finished well, unless that is stale, and else starts another.
-func (b *Backend) attempt(c *client.Client, key baseKey, owner box.User, stale *attempt) (a *attempt, fresh bool) {
-	b.bases.mu.Lock()
-	defer b.bases.mu.Unlock()
-	if a = b.bases.attempts[key]; a != nil && a != stale {
-		return a, false
+	if latest := cached(); latest != nil && b.isCurrent(ctx, c, latest) {
+		return latest, nil
 	}
-	if b.bases.attempts == nil {
-		b.bases.attempts = map[baseKey]*attempt{}
-	}
-	a = &attempt{done: make(chan struct{})}
-	b.bases.attempts[key] = a
-	b.work.Go(func() {
-		defer close(a.done)
-		if a.base, a.err = b.prepare(b.ctx, c, key.image, owner); a.err != nil {
-			b.bases.mu.Lock()
-			defer b.bases.mu.Unlock()
-			delete(b.bases.attempts, key)
-		}
+	done := make(chan error, 1)
+	b.work.Go(func() { // unlike DoChan, this lets Close wait for the attempt
+		_, err, _ := b.preparing.Do(key, func() (any, error) {
+			prepared, err := b.prepare(b.ctx, c, name, owner)
+			if err == nil {
+				b.bases.Store(key, prepared)
+			}
+			return nil, err
+		})
+		done <- err
 	})
-	return a, true
+	select {
+	case err := <-done:
+		return cached(), err
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
 }
 
 // isCurrent is false once the operator has replaced or removed the image.

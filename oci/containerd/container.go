@@ -3,7 +3,6 @@
 package containerd
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -58,15 +57,15 @@ func (b *Backend) start(ctx context.Context, c *client.Client, plan *box.Plan, b
 	}}
 	sandbox, err := k.start(ctx, base)
 	if err != nil {
-		ctx, cancel := undoing(ctx)
+		ctx, cancel := cleanupContext(ctx)
 		defer cancel()
-		return nil, errors.Join(local.Explain(plan, err), k.destroy(ctx))
+		return nil, errors.Join(local.StartError(plan, err), k.destroy(ctx))
 	}
 	return sandbox, nil
 }
 
 func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) {
-	handoff, err := k.furnish()
+	handoff, err := k.prepareFiles()
 	if err != nil {
 		return nil, err
 	}
@@ -98,15 +97,19 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	return k.machine.Connect(ctx, k.plan, k.tree, env, k.destroy)
 }
 
-// furnish makes what the spec expects in the plan's folder.
-func (k *container) furnish() (*net.UnixListener, error) {
-	errs := []error{local.MakeScratch(k.plan, oci.HomeDir)}
+// prepareFiles makes what the spec expects in the plan's directory.
+func (k *container) prepareFiles() (*net.UnixListener, error) {
+	if err := local.MakeScratch(k.plan, oci.HomeDir); err != nil {
+		return nil, err
+	}
 	for name, content := range map[string]string{oci.HostsFile: oci.Hosts(), oci.ResolverFile: k.machine.Resolver(k.plan)} {
 		path := filepath.Join(k.plan.Dir, name)
-		errs = append(errs, os.WriteFile(path, []byte(content), 0o644), os.Chmod(path, 0o644))
-	}
-	if err := cmp.Or(errs...); err != nil {
-		return nil, err
+		if err := os.WriteFile(path, []byte(content), 0o644); err != nil {
+			return nil, err
+		}
+		if err := os.Chmod(path, 0o644); err != nil {
+			return nil, err
+		}
 	}
 	path := filepath.Join(k.plan.Dir, oci.HandoffFile)
 	handoff, err := link.Listen(path)
@@ -217,7 +220,10 @@ func (k *container) destroy(ctx context.Context) error {
 		k.tasks.Add(-1)
 	}
 	if removeErr := k.remove(ctx, k.client, &k.record); removeErr != nil {
-		k.log().Warn("container left for later", "error", removeErr)
+		k.log().Warn("cannot remove the container now; will try again", "error", removeErr)
+		if k.tree != nil && k.tree.Enforced() == (box.Enforced{}) {
+			err = errors.Join(err, removeErr) // without cgroups, only containerd can kill the processes
+		}
 	}
 	return err
 }

@@ -3,7 +3,6 @@
 package containerd
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -41,14 +40,17 @@ func finish(pid int, plan *box.Plan, machine oci.Machine) error {
 	}
 	home, err := openHome(plan)
 	if err != nil {
-		return fmt.Errorf("make room for %s: %w", oci.ContainerHome, err)
+		return fmt.Errorf("create scratch space for %s: %w", oci.ContainerHome, err)
 	}
 	defer home.Close()
 	return thread.Disposable(func() error {
 		if err := configureNetwork(process, plan, machine); err != nil {
 			return err
 		}
-		if err := cmp.Or(unix.Unshare(unix.CLONE_FS), unix.Setns(process, unix.CLONE_NEWNS)); err != nil {
+		if err := unix.Unshare(unix.CLONE_FS); err != nil {
+			return os.NewSyscallError("unshare", err)
+		}
+		if err := unix.Setns(process, unix.CLONE_NEWNS); err != nil {
 			return os.NewSyscallError("enter the container", err)
 		}
 		unix.Umask(0o022)
@@ -73,7 +75,10 @@ func attach(plan *box.Plan, trees, home fds.List) error {
 	}
 	defer unix.Close(root)
 	if plan.ReadOnlyRoot {
-		if err := cmp.Or(mounts.SetReadOnly(root, false), mountHome(root, home)); err != nil {
+		if err := mounts.SetReadOnly(root, false); err != nil {
+			return os.NewSyscallError("make the root writable", err)
+		}
+		if err := mountHome(root, home); err != nil {
 			return fmt.Errorf("mount %s: %w", oci.ContainerHome, err)
 		}
 	}

@@ -3,7 +3,6 @@
 package containerd
 
 import (
-	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -13,6 +12,7 @@ import (
 	"langbox/box"
 	"langbox/internal/fds"
 	"langbox/internal/mounts"
+	"langbox/internal/statedir"
 	"langbox/oci"
 )
 
@@ -38,27 +38,35 @@ func openHome(plan *box.Plan) (fds.List, error) {
 
 // mountHome keeps HOME writable. Empty scratch space in its place would hide
 // what the image keeps there, such as uv and pip's configuration, so it is laid over that.
-func mountHome(root int, room fds.List) error {
+func mountHome(root int, scratch fds.List) error {
 	const restrictions = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
-	own, err := mounts.CloneFolder(root, oci.ContainerHome)
+	own, err := mounts.CloneDir(root, oci.ContainerHome)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(own)
-	if len(room) == 0 {
+	if len(scratch) == 0 {
 		return mounts.Attach(root, own, oci.ContainerHome, restrictions)
 	}
-	// An overlay takes only folders that are mounted here.
+	// An overlay takes only directories that are mounted here.
 	const stage = box.PrivatePath + "/home"
 	const upper, work = stage + "/upper", stage + "/work"
 	var stat unix.Stat_t
-	if err := cmp.Or(unix.Fstat(own, &stat), mounts.Attach(root, room[0], stage, restrictions)); err != nil {
+	if err := unix.Fstat(own, &stat); err != nil {
 		return err
 	}
-	return cmp.Or(
-		os.Mkdir(work, 0o700), os.Mkdir(upper, os.FileMode(stat.Mode).Perm()), os.Chown(upper, int(stat.Uid), int(stat.Gid)),
-		os.NewSyscallError("overlay", unix.Mount("overlay", oci.ContainerHome, "overlay", unix.MS_NOSUID|unix.MS_NODEV,
-			fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,volatile", oci.ContainerHome, upper, work))),
-		unix.Unmount(stage, unix.MNT_DETACH),
-	)
+	if err := mounts.Attach(root, scratch[0], stage, restrictions); err != nil {
+		return err
+	}
+	if err := os.Mkdir(work, 0o700); err != nil {
+		return err
+	}
+	if err := statedir.Mkdir(upper, os.FileMode(stat.Mode).Perm(), &box.User{UID: int(stat.Uid), GID: int(stat.Gid)}); err != nil {
+		return err
+	}
+	layers := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,volatile", oci.ContainerHome, upper, work)
+	if err := unix.Mount("overlay", oci.ContainerHome, "overlay", unix.MS_NOSUID|unix.MS_NODEV, layers); err != nil {
+		return os.NewSyscallError("overlay", err)
+	}
+	return unix.Unmount(stage, unix.MNT_DETACH)
 }

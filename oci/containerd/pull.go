@@ -105,13 +105,13 @@ func (t *tracker) received(n int) {
 // A watchedTransport counts what arrives, and gives up on a registry that goes silent.
 type watchedTransport struct {
 	http.RoundTripper
-	patience time.Duration
-	tracker  *tracker
+	timeout time.Duration
+	tracker *tracker
 }
 
 func (w *watchedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(request.Context())
-	timer := time.AfterFunc(w.patience, func() { cancel(fmt.Errorf("stalled: %s sent nothing for %v", request.URL.Host, w.patience)) })
+	timer := time.AfterFunc(w.timeout, func() { cancel(fmt.Errorf("stalled: %s sent nothing for %v", request.URL.Host, w.timeout)) })
 	defer timer.Stop()
 	response, err := w.RoundTripper.RoundTrip(request.WithContext(ctx))
 	if err != nil {
@@ -131,7 +131,7 @@ type watchedBody struct {
 
 // Read runs the timer only while it waits, so that a slow disk is not taken for a stall.
 func (b *watchedBody) Read(p []byte) (int, error) {
-	b.timer.Reset(b.transport.patience)
+	b.timer.Reset(b.transport.timeout)
 	n, err := b.ReadCloser.Read(p)
 	b.timer.Stop()
 	b.transport.tracker.received(n)

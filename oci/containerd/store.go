@@ -26,8 +26,8 @@ import (
 // namespace is ours in containerd.
 const namespace = "langbox"
 
-// leaseLife is how long the pieces of an import or pull outlive a killed `langbox image`.
-const leaseLife = 24 * time.Hour
+// leaseExpiry is how long the pieces of an import or pull outlive a killed `langbox image`.
+const leaseExpiry = 24 * time.Hour
 
 // A Store is a containerd and the images in it. Set its fields before the first use.
 type Store struct {
@@ -42,7 +42,7 @@ type Store struct {
 	address string         // guarded by mu
 }
 
-func usualSockets() []string {
+func defaultSockets() []string {
 	return []string{"/run/containerd/containerd.sock", "/run/docker/containerd/containerd.sock"}
 }
 
@@ -50,7 +50,7 @@ func usualSockets() []string {
 func (s *Store) connect(ctx context.Context) (*client.Client, error) {
 	c, address, err := s.dial()
 	if err == nil {
-		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+		ctx, cancel := context.WithTimeout(ctx, pingTimeout)
 		defer cancel()
 		_, err = c.Version(ctx)
 		if conn, ok := c.Conn().(*grpc.ClientConn); ok && isDown(err) {
@@ -104,12 +104,12 @@ func (s *Store) Socket() string {
 	if s.Address != "" {
 		return strings.TrimPrefix(s.Address, "unix://")
 	}
-	for _, socket := range usualSockets() {
+	for _, socket := range defaultSockets() {
 		if _, err := os.Stat(socket); err == nil {
 			return socket
 		}
 	}
-	return usualSockets()[0]
+	return defaultSockets()[0]
 }
 
 func (s *Store) wasConnected() bool {
@@ -136,12 +136,12 @@ func (s *Store) Close() error {
 
 // leased runs do under a lease. What it makes and does not tie to an image is gone when leased returns.
 func (s *Store) leased(ctx context.Context, c *client.Client, do func(context.Context) error) error {
-	lease, err := c.LeasesService().Create(ctx, leases.WithRandomID(), leases.WithLabels(s.labels), leases.WithExpiration(leaseLife))
+	lease, err := c.LeasesService().Create(ctx, leases.WithRandomID(), leases.WithLabels(s.labels), leases.WithExpiration(leaseExpiry))
 	if err != nil {
 		return err
 	}
 	err = do(leases.WithLease(ctx, lease.ID))
-	ctx, cancel := undoing(ctx)
+	ctx, cancel := cleanupContext(ctx)
 	defer cancel()
 	return errors.Join(err, c.LeasesService().Delete(ctx, lease, leases.SynchronousDelete))
 }

@@ -17,14 +17,15 @@ import (
 	"langbox/box"
 	"langbox/internal/fds"
 	"langbox/internal/link"
+	"langbox/internal/proc"
 	"langbox/internal/spawn"
 )
 
 const (
 	startTimeout = time.Minute
-	exitPatience = 2 * time.Second // for an agent that has lost its link
+	exitGrace    = 2 * time.Second // for an agent that has lost its link
 
-	// LogName is the file, in the plan's folder, that gets the agent's standard error.
+	// LogName is the file, in the plan's directory, that gets the agent's standard error.
 	LogName = "agent.log"
 
 	socketName = "agent.sock"
@@ -40,15 +41,15 @@ func Listen(plan *box.Plan) (*os.File, error) {
 	return listener.File()
 }
 
-// Explain adds to err what the agent or the stage before it had to say.
-func Explain(plan *box.Plan, err error) error {
+// StartError adds to err what the agent or the stage before it had to say.
+func StartError(plan *box.Plan, err error) error {
 	log, openErr := os.Open(filepath.Join(plan.Dir, LogName))
 	if openErr != nil {
 		return err
 	}
 	defer log.Close()
-	if said, _ := io.ReadAll(io.LimitReader(log, 2000)); len(said) > 0 {
-		return errors.New(strings.Join(strings.Fields(string(said)), " "))
+	if text, _ := io.ReadAll(io.LimitReader(log, 2000)); len(text) > 0 {
+		return errors.New(strings.Join(strings.Fields(string(text)), " "))
 	}
 	return err
 }
@@ -60,14 +61,14 @@ type Release func(pid int, stdin io.Writer) error
 // It fills in attr's Path, Env, Dir and Cgroups, and puts its Files after the listener.
 // Commands get env.
 func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, env []string, release Release) (box.Sandbox, error) {
-	stdin, order, err := os.Pipe()
+	stdin, request, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}
-	defer order.Close()
+	defer request.Close()
 	var child *os.Process
-	tree, err := m.Cgroups.Launch(ctx, plan, func(entrances fds.List) (int, error) {
-		if child, err = m.spawn(plan, attr, stdin, entrances); err != nil {
+	tree, err := m.Cgroups.Launch(ctx, plan, func(procsFDs fds.List) (int, error) {
+		if child, err = m.spawn(plan, attr, stdin, procsFDs); err != nil {
 			return 0, err
 		}
 		return child.Pid, nil
@@ -75,26 +76,25 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, e
 	_ = stdin.Close()
 	if err != nil {
 		if child != nil {
-			reap(child, 0)
+			err = errors.Join(err, reap(child, 0))
 		}
 		return nil, err
 	}
-	teardown := func(ctx context.Context, patience time.Duration) error {
-		reap(child, patience)
-		return tree.Destroy(ctx)
+	teardown := func(ctx context.Context, grace time.Duration) error {
+		return errors.Join(reap(child, grace), tree.Destroy(ctx))
 	}
-	err = release(child.Pid, order)
+	err = release(child.Pid, request)
 	var sandbox box.Sandbox
 	if err == nil {
-		sandbox, err = m.Connect(ctx, plan, tree, env, func(ctx context.Context) error { return teardown(ctx, exitPatience) })
+		sandbox, err = m.Connect(ctx, plan, tree, env, func(ctx context.Context) error { return teardown(ctx, exitGrace) })
 	}
 	if err != nil {
-		return nil, errors.Join(teardown(context.WithoutCancel(ctx), 0), Explain(plan, err))
+		return nil, errors.Join(teardown(context.WithoutCancel(ctx), 0), StartError(plan, err))
 	}
 	return sandbox, nil
 }
 
-func (m *Machine) spawn(plan *box.Plan, attr spawn.Attr, stdin *os.File, entrances fds.List) (*os.Process, error) {
+func (m *Machine) spawn(plan *box.Plan, attr spawn.Attr, stdin *os.File, procsFDs fds.List) (*os.Process, error) {
 	listener, err := Listen(plan)
 	if err != nil {
 		return nil, err
@@ -105,7 +105,7 @@ func (m *Machine) spawn(plan *box.Plan, attr spawn.Attr, stdin *os.File, entranc
 		return nil, fmt.Errorf("open the agent's log: %w", err)
 	}
 	defer unix.Close(log)
-	attr.Path, attr.Env, attr.Dir, attr.Cgroups = m.Agent, link.AgentEnv(), "/", entrances
+	attr.Path, attr.Env, attr.Dir, attr.Cgroups = m.Agent, link.AgentEnv(), "/", procsFDs
 	attr.Files = append(fds.List{int(stdin.Fd()), log, log, int(listener.Fd())}, attr.Files...)
 	pid, err := spawn.Start(&attr)
 	if err != nil {
@@ -114,8 +114,18 @@ func (m *Machine) spawn(plan *box.Plan, attr spawn.Attr, stdin *os.File, entranc
 	return os.FindProcess(pid)
 }
 
-// reap waits for a child, and kills it if that takes longer than patience.
-func reap(child *os.Process, patience time.Duration) {
-	defer time.AfterFunc(patience, func() { _ = child.Kill() }).Stop()
-	_, _ = child.Wait() // how it ended is of no interest
+// reap waits for a child, and kills the child if it has not exited after grace.
+func reap(child *os.Process, grace time.Duration) error {
+	exited := make(chan struct{})
+	go func() {
+		defer close(exited)
+		_, _ = child.Wait() // the exit status is not needed
+	}()
+	if proc.Wait(grace, exited) {
+		return nil
+	}
+	if err := child.Kill(); !proc.Wait(proc.KillTimeout, exited) {
+		return errors.Join(fmt.Errorf("the agent still runs %v after SIGKILL", proc.KillTimeout), err)
+	}
+	return nil
 }

@@ -5,7 +5,6 @@
 package local
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -65,32 +64,32 @@ func (m *Machine) Resolver(plan *box.Plan) string {
 	return string(host)
 }
 
-// MakeScratch makes a sandbox's artifact folder and, unless they are in memory, its /tmp and others that belong to its owner.
+// MakeScratch makes a sandbox's artifact directory and, unless they are in memory, its /tmp and others that belong to its owner.
 func MakeScratch(plan *box.Plan, others ...string) error {
 	artifacts := filepath.Join(plan.Dir, oci.ArtifactsDir)
-	errs := []error{os.Mkdir(artifacts, 0o755), os.Chmod(artifacts, 0o755)}
-	if plan.Scratch.Bound == box.ByMemory {
-		return cmp.Or(errs...)
+	if err := statedir.Mkdir(artifacts, 0o755, nil); err != nil || plan.Scratch.Bound == box.ByMemory {
+		return err
 	}
-	for _, name := range append(others, oci.TmpDir) {
-		dir := filepath.Join(plan.ScratchDir(), name)
-		errs = append(errs, os.Mkdir(dir, 0o755), os.Chown(dir, plan.Owner.UID, plan.Owner.GID))
+	for _, name := range others {
+		if err := statedir.Mkdir(filepath.Join(plan.ScratchDir(), name), 0o755, &plan.Owner); err != nil {
+			return err
+		}
 	}
-	return cmp.Or(append(errs, os.Chmod(filepath.Join(plan.ScratchDir(), oci.TmpDir), 0o777|os.ModeSticky))...)
+	return statedir.Mkdir(filepath.Join(plan.ScratchDir(), oci.TmpDir), 0o777|os.ModeSticky, &plan.Owner)
 }
 
-// A Trial proves once that a backend works, by running a sandbox on it.
-type Trial struct {
+// A SelfTest proves once that a backend works, by running a sandbox on it.
+type SelfTest struct {
 	mu        sync.Mutex
 	abilities *box.Abilities // guarded by mu; set by the first success
 }
 
 // Run returns the abilities that a sandbox from create had. If cmd is not nil, it must succeed there.
-func (t *Trial) Run(ctx context.Context, m *Machine, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (box.Abilities, error) {
+func (t *SelfTest) Run(ctx context.Context, m *Machine, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (box.Abilities, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.abilities == nil {
-		enforced, err := m.try(ctx, create, cmd)
+		enforced, err := m.runSelfTest(ctx, create, cmd)
 		if err != nil {
 			return box.Abilities{}, err
 		}
@@ -99,7 +98,7 @@ func (t *Trial) Run(ctx context.Context, m *Machine, create func(context.Context
 	return *t.abilities, nil
 }
 
-func (m *Machine) try(ctx context.Context, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (enforced box.Enforced, err error) {
+func (m *Machine) runSelfTest(ctx context.Context, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (enforced box.Enforced, err error) {
 	spec := box.DefaultSpec()
 	plan := &box.Plan{Label: "probe", Owner: m.Owner, Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true}
 	if plan.ID, plan.Dir, err = m.State.NewSandbox(); err != nil {

@@ -4,6 +4,7 @@ package local
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"os"
 	"time"
@@ -17,8 +18,8 @@ import (
 	"langbox/internal/proc"
 )
 
-// reportPatience is how long an agent has to report the end of a killed process.
-const reportPatience = 10 * time.Second
+// reportTimeout is how long an agent has to report the end of a killed process.
+const reportTimeout = 10 * time.Second
 
 type process struct {
 	sandbox        *sandbox
@@ -88,35 +89,31 @@ func (p *process) Stop(grace time.Duration) (err error) {
 		proc.Await(grace, p.leaf.Empty)
 		err = p.leaf.Kill()
 	} else {
-		// All that can be reached is the process group. The rest ends with the sandbox.
+		// Without a cgroup, only the process group can be reached. Other descendants end with the sandbox.
 		p.child.Signal(unix.SIGTERM)
-		p.waitFor(grace)
+		proc.Wait(grace, p.done)
 		p.child.Signal(unix.SIGKILL)
 	}
-	if !p.waitFor(reportPatience) {
-		p.sandbox.agent.Close()
-		<-p.done
+	if err == nil && proc.Wait(reportTimeout, p.done) {
+		return nil
 	}
+	if !p.leaf.Exists() {
+		err = fmt.Errorf("the agent did not confirm within %v that the process was killed", reportTimeout)
+	}
+	// Ending the sandbox is the last way to end the process, and it releases all who wait for the process.
+	p.sandbox.agent.Close()
+	<-p.done
 	return err
 }
 
-func (p *process) waitFor(timeout time.Duration) bool {
-	select {
-	case <-p.done:
-		return true
-	case <-time.After(timeout):
-		return false
-	}
-}
+// Release cleans up in the background, so that the reply to the client is not delayed.
+func (p *process) Release() { p.sandbox.cleanup.Go(p.release) }
 
-func (p *process) Release() {
+func (p *process) release() {
 	if p.stdin != nil {
-		_ = p.stdin.Close() // perhaps for the second time
+		_ = p.stdin.Close() // the caller may have closed it already
 	}
-	// The reply need not wait for this.
-	p.sandbox.tidying.Go(func() {
-		stdout, stderr := p.stdout.Close(), p.stderr.Close()
-		p.child.Drop(link.Drop{Drain: stdout || stderr})
-		p.leaf.Release(context.Background())
-	})
+	stdout, stderr := p.stdout.Close(), p.stderr.Close()
+	p.child.Drop(link.Drop{Drain: stdout || stderr})
+	p.leaf.Release(context.Background())
 }

@@ -16,13 +16,13 @@ import (
 )
 
 const (
-	// envName is the file, in the plan's folder, with the environment of the sandbox's commands.
+	// envName is the file, in the plan's directory, with the environment of the sandbox's commands.
 	envName = "env.json"
 
 	// resumeTimeout keeps one stuck agent from delaying the start of a daemon for long.
 	resumeTimeout = 10 * time.Second
 
-	strayGrace = 2 * time.Second
+	orphanGrace = 2 * time.Second
 )
 
 // Resume is [box.Resumer.Resume] for every local backend. Closing the sandbox
@@ -54,9 +54,9 @@ func (m *Machine) Resume(ctx context.Context, plan *box.Plan, managed map[string
 			continue
 		}
 		inherited.Files.Close()
-		s.endStray(s.inherit(inherited, tree.Leaf(inherited.Tag, nil)))
+		s.stopOrphan(s.inherit(inherited, tree.Leaf(inherited.Tag, nil)))
 	}
-	tree.Settle(ctx)
+	tree.PruneLeaves(ctx)
 	return s, processes, nil
 }
 
@@ -66,14 +66,14 @@ func (s *sandbox) inherit(inherited link.Inherited, leaf *cgroups.Leaf) *process
 	return p
 }
 
-// endStray ends a process that nobody waits for any more.
-func (s *sandbox) endStray(p *process) {
+// stopOrphan ends a process that nobody waits for any more.
+func (s *sandbox) stopOrphan(p *process) {
 	go func() {
 		<-p.child.Done()
 		close(p.done)
 	}()
-	s.tidying.Go(func() {
-		_ = p.Stop(strayGrace) // what is stuck goes with the session
+	s.cleanup.Go(func() {
+		_ = p.Stop(orphanGrace) // what is stuck goes with the session
 		p.child.Drop(link.Drop{})
 		p.leaf.Release(context.Background())
 	})

@@ -32,8 +32,8 @@ type sandbox struct {
 	gateway  *egress.Gateway // nil unless the network is on
 	teardown func(context.Context) error
 
-	starting sync.Mutex // makes the check for a free PID good until the command holds it
-	tidying  sync.WaitGroup
+	starting chan struct{} // a lock, held from the check for a free PID until the command has taken that PID
+	cleanup  sync.WaitGroup
 }
 
 // Connect returns the sandbox whose agent listens, or is about to, on the socket from [Listen].
@@ -60,7 +60,7 @@ func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 	if err != nil {
 		return nil, fmt.Errorf("reach the agent: %w", err)
 	}
-	s := &sandbox{dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown}
+	s := &sandbox{dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown, starting: make(chan struct{}, 1)}
 	if want.Egress {
 		s.gateway, err = egress.Serve(m.Egress, agent.Egress, m.Log.With("session", plan.Label))
 	}
@@ -85,12 +85,12 @@ func (s *sandbox) Died() <-chan struct{} { return s.agent.Done() }
 
 func (s *sandbox) Dead() bool { return s.agent.Lost() }
 
-func (s *sandbox) Detach(patience time.Duration) error {
-	err := s.agent.Detach(patience)
+func (s *sandbox) Detach(timeout time.Duration) error {
+	err := s.agent.Detach(timeout)
 	if s.gateway != nil {
 		s.gateway.Close()
 	}
-	s.tidying.Wait()
+	s.cleanup.Wait()
 	return err
 }
 
@@ -107,17 +107,49 @@ func (s *sandbox) newProcess() *process {
 	return p
 }
 
+// Start returns as soon as ctx is cancelled. If the agent starts the command after that, the command is killed.
 func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
+	p, started := s.newProcess(), make(chan error)
+	select {
+	case s.starting <- struct{}{}:
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+	go func(cmd box.Command) {
+		err := s.start(ctx, p, &cmd)
+		<-s.starting
+		select {
+		case started <- err:
+		case <-ctx.Done():
+			if err == nil {
+				_ = p.Stop(0) // Close reports a process that survives
+				p.release()
+			}
+		}
+	}(*cmd)
+	select {
+	case err := <-started:
+		if err != nil {
+			return nil, err
+		}
+		return p, nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+func (s *sandbox) start(ctx context.Context, p *process, cmd *box.Command) error {
+	if err := context.Cause(ctx); err != nil {
+		return err
+	}
 	args, script, err := proc.ShellArgs(cmd, s.dir)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if script != nil {
-		defer script.Close()
-	}
+	defer script.Close()
 	theirs, ours, err := s.pipes(cmd.Stdin)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer theirs.Close()
 	files := slices.Clip(theirs)
@@ -125,28 +157,25 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 		files = append(files, int(script.Fd()))
 	}
 	request := &link.Spawn{Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](proc.Environ(s.env, cmd.Env)), Dir: cmd.Dir, Lasting: cmd.Budget != nil}
-	p := s.newProcess()
 	if err := s.spawn(ctx, p, request, cmd.Budget, files, ours); err != nil {
 		ours.Close()
-		return nil, s.classify(err, cmd)
+		return s.classify(err, cmd)
 	}
 	p.watch(ours)
-	return p, nil
+	return nil
 }
 
 func (s *sandbox) spawn(ctx context.Context, p *process, request *link.Spawn, budget *box.Limits, files, kept fds.List) (err error) {
-	s.starting.Lock()
-	defer s.starting.Unlock()
 	if p.leaf, err = s.tree.NewLeaf(ctx, budget); err != nil {
 		return err
 	}
-	err = p.leaf.Enter(func(entrances fds.List) (err error) {
-		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(entrances), len(kept)
-		p.child, err = s.agent.Spawn(request, slices.Concat(files, entrances, kept))
+	err = p.leaf.Enter(func(procsFDs fds.List) (err error) {
+		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(procsFDs), len(kept)
+		p.child, err = s.agent.Spawn(request, slices.Concat(files, procsFDs, kept))
 		return err
 	})
 	if err != nil {
-		p.leaf.Release(ctx)
+		p.leaf.Release(context.WithoutCancel(ctx))
 	}
 	return err
 }

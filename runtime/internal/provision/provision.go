@@ -147,7 +147,7 @@ func (s *Sandbox) plan() *box.Plan {
 		Image: r.Spec.Image, Network: r.Spec.Network, Limits: box.Limits(s.Layout.Limits), ReadOnlyRoot: r.Spec.ReadOnlyRoot,
 	}
 	if r.Resumable {
-		plan.Patience = statedir.Patience
+		plan.Patience = statedir.TakeoverTimeout
 	}
 	return plan
 }
@@ -177,7 +177,7 @@ func (s *Sandbox) Detach() error {
 	if !ok {
 		return errors.ErrUnsupported
 	}
-	err := inner.Detach(statedir.Patience)
+	err := inner.Detach(statedir.TakeoverTimeout)
 	if err == nil {
 		s.release()
 	}

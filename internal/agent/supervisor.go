@@ -22,10 +22,10 @@ import (
 	"langbox/internal/spawn"
 )
 
-// family is the agent's children.
-type family struct {
-	shell string
-	born  chan struct{} // wakes a reaper that had run out of children
+// supervisor is the agent's children.
+type supervisor struct {
+	shell   string
+	spawned chan struct{} // wakes a reaper that had run out of children
 
 	mu       sync.Mutex
 	daemon   *link.Conn        // guarded by mu
@@ -58,77 +58,77 @@ func (c *child) drain() {
 	c.kept = nil
 }
 
-func newFamily() *family {
-	f := &family{shell: "/bin/sh", born: make(chan struct{}, 1), children: map[uint64]*child{}}
-	if unix.Access(f.shell, unix.X_OK) != nil {
+func newSupervisor() *supervisor {
+	s := &supervisor{shell: "/bin/sh", spawned: make(chan struct{}, 1), children: map[uint64]*child{}}
+	if unix.Access(s.shell, unix.X_OK) != nil {
 		if found, err := exec.LookPath("sh"); err == nil {
-			f.shell = found
+			s.shell = found
 		}
 	}
-	go f.reap()
-	return f
+	go s.reap()
+	return s
 }
 
-// introduce hands a newly connected daemon all that the agent holds for it.
-func (f *family) introduce(daemon *link.Conn, egress fds.List) error {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.daemon = daemon
-	for id, c := range f.children {
+// greet hands a newly connected daemon all that the agent holds for it.
+func (s *supervisor) greet(daemon *link.Conn, egress fds.List) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.daemon = daemon
+	for id, c := range s.children {
 		if err := daemon.Send(&link.Message{ID: id, Kept: &link.Kept{Tag: c.tag, Exited: c.exited}, Files: c.kept}); err != nil {
 			return err
 		}
 	}
-	return daemon.Send(&link.Message{Hello: &link.Hello{Version: link.Version, LastID: f.lastID}, Files: egress})
+	return daemon.Send(&link.Message{Hello: &link.Hello{Version: link.Version, LastID: s.lastID}, Files: egress})
 }
 
 // endCommands tells those under way to end, as their callers have gone with the daemon.
 // The next daemon sees to it that they do. The background children of finished ones live on.
-func (f *family) endCommands() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for id, c := range f.children {
+func (s *supervisor) endCommands() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for id, c := range s.children {
 		if c.lasting {
 			continue
 		}
 		if c.drain(); c.exited != nil {
-			delete(f.children, id)
+			delete(s.children, id)
 		} else {
 			_ = unix.Kill(-c.pid, unix.SIGTERM)
 		}
 	}
 }
 
-// tell ignores failure, which the receiving side of the link sees too.
-func (f *family) tell(m *link.Message) { _ = f.daemon.Send(m) }
+// send ignores failure, which the receiving side of the link sees too.
+func (s *supervisor) send(m *link.Message) { _ = s.daemon.Send(m) }
 
-func (f *family) spawn(id uint64, request *link.Spawn, files fds.List) {
+func (s *supervisor) spawn(id uint64, request *link.Spawn, files fds.List) {
 	// The lock keeps the reaper from reporting an end before the start.
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.lastID = id
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.lastID = id
 	used, kept := files[:len(files)-request.Keep], files[len(files)-request.Keep:]
-	pid, started := f.start(request, used)
+	pid, started := s.start(request, used)
 	used.Close()
-	f.tell(&link.Message{ID: id, Started: started})
+	s.send(&link.Message{ID: id, Started: started})
 	if started.Error != "" {
 		kept.Close()
 		return
 	}
-	f.children[id] = &child{pid: pid, tag: request.Tag, kept: kept, lasting: request.Lasting}
+	s.children[id] = &child{pid: pid, tag: request.Tag, kept: kept, lasting: request.Lasting}
 	select {
-	case f.born <- struct{}{}:
+	case s.spawned <- struct{}{}:
 	default:
 	}
 }
 
-func (f *family) start(request *link.Spawn, files fds.List) (int, *link.Started) {
+func (s *supervisor) start(request *link.Spawn, files fds.List) (int, *link.Started) {
 	if err := os.MkdirAll(request.Dir, 0o777); err != nil {
 		return 0, &link.Started{Error: err.Error(), BadDir: true}
 	}
 	own := len(files) - request.Cgroups
 	pid, err := spawn.Start(&spawn.Attr{
-		Path:    f.shell,
+		Path:    s.shell,
 		Args:    link.Convert[string](request.Args),
 		Env:     link.Convert[string](request.Env),
 		Dir:     request.Dir,
@@ -141,39 +141,39 @@ func (f *family) start(request *link.Spawn, files fds.List) (int, *link.Started)
 	return pid, &link.Started{}
 }
 
-func (f *family) keep(id uint64, tag string, files fds.List) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.children[id] = &child{tag: tag, kept: files, lasting: true}
+func (s *supervisor) keep(id uint64, tag string, files fds.List) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.children[id] = &child{tag: tag, kept: files, lasting: true}
 }
 
-func (f *family) signal(id uint64, signal syscall.Signal) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if c := f.children[id]; c != nil && c.pid > 0 {
+func (s *supervisor) signal(id uint64, signal syscall.Signal) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.children[id]; c != nil && c.pid > 0 {
 		_ = unix.Kill(-c.pid, signal) // the group may be gone
 	}
 }
 
-func (f *family) drop(id uint64, request *link.Drop) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	switch c := f.children[id]; {
+func (s *supervisor) drop(id uint64, request *link.Drop) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch c := s.children[id]; {
 	case c == nil:
 	case !request.StdinOnly:
 		if request.Drain {
 			c.drain()
 		}
 		c.kept.Close()
-		delete(f.children, id)
+		delete(s.children, id)
 	case len(c.kept) > outputs:
 		c.kept[outputs:].Close()
 		c.kept = c.kept[:outputs]
 	}
 }
 
-func (f *family) reap() {
-	for range f.born {
+func (s *supervisor) reap() {
+	for range s.spawned {
 		for {
 			var status syscall.WaitStatus
 			pid, err := syscall.Wait4(-1, &status, 0, nil)
@@ -181,26 +181,26 @@ func (f *family) reap() {
 				break
 			}
 			if err == nil {
-				f.report(pid, &link.Exited{Code: proc.ExitCode(status)})
+				s.report(pid, &link.Exited{Code: proc.ExitCode(status)})
 			}
 		}
 	}
 }
 
-func (f *family) report(pid int, exited *link.Exited) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for id, c := range f.children {
+func (s *supervisor) report(pid int, exited *link.Exited) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for id, c := range s.children {
 		if c.pid == pid && c.exited == nil {
 			c.exited = exited
-			f.tell(&link.Message{ID: id, Exited: exited})
+			s.send(&link.Message{ID: id, Exited: exited})
 		}
 	}
 }
 
 // killAll does on Host what the kernel does when PID 1 exits. Each orphan
 // becomes the agent's child, so killing children until none is left ends them all.
-func (f *family) killAll() {
+func (s *supervisor) killAll() {
 	if isInit() {
 		return
 	}

@@ -22,8 +22,8 @@ const (
 // CPUPeriod is the period of a CPU quota, in microseconds.
 const CPUPeriod = 100_000
 
-// Envelope returns the limits of a top that holds the given budgets.
-func Envelope(budgets ...box.Limits) box.Limits {
+// ParentLimits returns the limits of a top that holds the given budgets.
+func ParentLimits(budgets ...box.Limits) box.Limits {
 	sum := agentBudget
 	unlimitedCPU := false
 	for _, budget := range budgets {

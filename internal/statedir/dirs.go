@@ -1,0 +1,25 @@
+package statedir
+
+import (
+	"context"
+	"os"
+
+	"langbox/box"
+	"langbox/internal/hostfs"
+)
+
+// Mkdir creates a directory with exactly that mode, whatever the umask is. A nil owner means this process's user.
+func Mkdir(dir string, mode os.FileMode, owner *box.User) error {
+	err := os.Mkdir(dir, 0o700)
+	if err == nil && owner != nil {
+		err = os.Chown(dir, owner.UID, owner.GID)
+	}
+	if err != nil {
+		return err
+	}
+	return os.Chmod(dir, mode)
+}
+
+// Remove removes a tree that sandboxed code has written and no longer runs in.
+// Unlike [os.RemoveAll], it copes with directories of mode 0 and with any depth.
+func Remove(dir string) error { return hostfs.Remove(context.Background(), nil, dir) }

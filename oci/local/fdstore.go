@@ -1,0 +1,132 @@
+//go:build linux
+
+package local
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+
+	"langbox/box"
+	"langbox/internal/link"
+	"langbox/internal/spawn"
+	"langbox/internal/statedir"
+)
+
+// fdStoreMarker is a file in the directory of a keeper.
+const fdStoreMarker = "keeper"
+
+// An FDStore implements [box.FDStore] with an agent that runs nothing, and is started when it is first needed.
+// A sandbox's own agent would not do: a socket of the host's network is a way out.
+type FDStore struct {
+	Machine *Machine
+
+	mu      sync.Mutex
+	sandbox *sandbox // guarded by mu
+	closed  bool     // guarded by mu
+}
+
+// Keep implements [box.FDStore].
+func (f *FDStore) Keep(name string, conn syscall.Conn) (release func(), err error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	switch {
+	case f.closed:
+		err = net.ErrClosed
+	case f.sandbox != nil && f.sandbox.Dead():
+		if err := f.destroy(context.Background()); err != nil {
+			f.Machine.Log.Warn("cannot remove the dead descriptor store", "error", err)
+		}
+		fallthrough
+	case f.sandbox == nil:
+		f.sandbox, err = f.launch()
+	}
+	if err != nil {
+		return nil, err
+	}
+	controlErr := raw.Control(func(fd uintptr) { release, err = f.sandbox.agent.Keep(name, int(fd)) })
+	return release, cmp.Or(controlErr, err)
+}
+
+func (f *FDStore) launch() (s *sandbox, err error) {
+	plan := &box.Plan{Label: "langbox descriptor store", Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, Patience: statedir.TakeoverTimeout}
+	if plan.ID, plan.Dir, err = f.Machine.State.NewSandbox(); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, statedir.Remove(plan.Dir))
+		}
+	}()
+	if err := os.WriteFile(filepath.Join(plan.Dir, fdStoreMarker), nil, 0o600); err != nil {
+		return nil, err
+	}
+	attr := spawn.Attr{Args: []string{"langbox-agent", link.ModeAgent}}
+	launched, err := f.Machine.Launch(context.Background(), plan, attr, nil, func(int, io.Writer) error { return nil })
+	s, _ = launched.(*sandbox)
+	return s, err
+}
+
+// Inherit passes each connection that earlier daemons have left to take, oldest first, and then ends their keepers.
+func (f *FDStore) Inherit(ctx context.Context, take func(name string, conn net.Conn)) {
+	ctx, cancel := context.WithTimeout(ctx, resumeTimeout)
+	defer cancel()
+	for _, run := range f.Machine.State.Inherited {
+		entries, _ := os.ReadDir(run) // then there is nothing to inherit
+		for _, entry := range entries {
+			dir := filepath.Join(run, entry.Name())
+			if _, err := os.Lstat(filepath.Join(dir, fdStoreMarker)); err != nil {
+				continue
+			}
+			if agent, err := link.Dial(ctx, filepath.Join(dir, socketName), link.Greeting{Kept: syscall.S_IFSOCK}); err == nil {
+				takeConns(agent, take)
+				agent.Close()
+			}
+		}
+	}
+}
+
+func takeConns(agent *link.Client, take func(string, net.Conn)) {
+	slices.SortFunc(agent.Inherited, link.ByAge)
+	for _, kept := range agent.Inherited {
+		for _, fd := range kept.Files {
+			file := os.NewFile(uintptr(fd), kept.Tag)
+			if conn, err := net.FileConn(file); errors.Join(err, file.Close()) == nil {
+				take(kept.Tag, conn)
+			}
+		}
+	}
+}
+
+// Close ends the keeper or, with handOver, leaves it to the next daemon.
+func (f *FDStore) Close(ctx context.Context, handOver bool) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	switch f.closed = true; {
+	case f.sandbox == nil:
+		return nil
+	case handOver && f.sandbox.Detach(statedir.TakeoverTimeout) == nil:
+		return nil
+	}
+	return f.destroy(ctx)
+}
+
+func (f *FDStore) destroy(ctx context.Context) error {
+	s := f.sandbox
+	f.sandbox = nil
+	if err := s.Close(ctx); err != nil {
+		return err // the directory stays, so that a sweep finds the cgroups
+	}
+	return statedir.Remove(s.dir)
+}

@@ -1,0 +1,110 @@
+//go:build linux
+
+package tests
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/expect"
+	"langbox/oci/local"
+)
+
+// pidsIn lists the processes in the cgroups of a sandbox whose names match a pattern.
+func pidsIn(t *testing.T, sandboxID, pattern string) (pids []int) {
+	for field := range strings.FieldsSeq(shell(t, `shift; for top; do find "$top" -path "$top/`+pattern+`/cgroup.procs" -exec cat {} +; done | sort -u`, append([]string{""}, cgroupsOf(t, sandboxID)...)...)) {
+		pid, err := strconv.Atoi(field)
+		expect.NoError(t, err)
+		pids = append(pids, pid)
+	}
+	return pids
+}
+
+func TestStartReturnsWhenItIsCancelled(t *testing.T) {
+	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	sandbox := newSandbox(t, "builtin", plan)
+	agent := pidsIn(t, plan.ID, "agent")[0]
+	expect.NoError(t, unix.Kill(agent, unix.SIGSTOP))
+	expect.Eventually(t, "the agent has stopped", func() bool {
+		return shell(t, `cut -d' ' -f3 /proc/$1/task/*/stat | sort -u`, strconv.Itoa(agent)) == "T"
+	})
+
+	// The first command waits for the agent, and the second waits for the first.
+	for _, script := range []string{"sleep 300", "touch /tmp/queued"} {
+		ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+		_, err := sandbox.Start(ctx, &box.Command{Script: script, Dir: "/"})
+		cancel()
+		expect.Equal(t, "the error of "+script, err, context.DeadlineExceeded)
+	}
+	expect.NoError(t, unix.Kill(agent, unix.SIGCONT))
+
+	process, err := sandbox.Start(t.Context(), &box.Command{Script: "test ! -e /tmp/queued", Dir: "/"})
+	expect.NoError(t, err)
+	defer process.Release()
+	exit, err := process.Wait()
+	expect.NoError(t, err)
+	expect.Equal(t, "the status of the check that the queued command never ran", exit.Code, 0)
+	expect.Eventually(t, "the cancelled command is killed", func() bool { return len(pidsIn(t, plan.ID, "work/*")) == 0 })
+}
+
+// A process that the v1 freezer holds does not act on SIGKILL.
+func TestAKillThatFailsIsReported(t *testing.T) {
+	own := shell(t, `sed -n 's/^[0-9]*:freezer://p' /proc/self/cgroup`)
+	if own == "" {
+		t.Skip("this needs the freezer of cgroup v1")
+	}
+	backend, state := newBackend(t, "host")
+	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits}
+	var err error
+	plan.ID, plan.Dir, err = state.NewSandbox()
+	expect.NoError(t, err)
+	sandbox, err := backend.Create(t.Context(), plan)
+	expect.NoError(t, err)
+	process, err := sandbox.Start(t.Context(), &box.Command{Script: "exec sleep 300", Dir: "/"})
+	expect.NoError(t, err)
+
+	freezer := filepath.Join("/sys/fs/cgroup/freezer", own, "frozen-"+plan.ID)
+	expect.NoError(t, os.Mkdir(freezer, 0o755))
+	t.Cleanup(func() {
+		writeFile(t, freezer+"/freezer.state", "THAWED")
+		expect.Eventually(t, "the freezer is empty", func() bool { return os.Remove(freezer) == nil })
+	})
+	writeFile(t, freezer+"/cgroup.procs", strconv.Itoa(pidsIn(t, plan.ID, "work/*")[0]))
+	writeFile(t, freezer+"/freezer.state", "FROZEN")
+	expect.Eventually(t, "the process is frozen", func() bool { return shell(t, `cat "$1"/freezer.state`, freezer) == "FROZEN" })
+
+	expect.Mentions(t, process.Stop(0), "after SIGKILL")
+	process.Release()
+	expect.Mentions(t, sandbox.Close(t.Context()), "after SIGKILL")
+}
+
+func TestADeadDescriptorStoreIsRemoved(t *testing.T) {
+	machine := newMachine(t)
+	store := &local.FDStore{Machine: machine}
+	socket, err := net.ListenUnix("unix", &net.UnixAddr{Name: scratch(t) + "/socket"})
+	expect.NoError(t, err)
+	defer socket.Close()
+	keep := func() []string {
+		_, _ = store.Keep("name", socket) // it fails until the daemon has seen the agent's death
+		dirs, _ := filepath.Glob(machine.State.Dir + "/*")
+		return dirs
+	}
+	first := keep()[0]
+	agent := pidsIn(t, filepath.Base(first), "agent")[0]
+	expect.NoError(t, unix.Kill(agent, unix.SIGKILL))
+
+	expect.Eventually(t, "a new store has replaced the dead one", func() bool { dirs := keep(); return len(dirs) == 1 && dirs[0] != first })
+	expect.Equal(t, "the dead agent is reaped", errors.Is(unix.Kill(agent, 0), unix.ESRCH), true)
+	expect.Equal(t, "its cgroups", len(cgroupsOf(t, filepath.Base(first))), 0)
+	expect.NoError(t, store.Close(t.Context(), false))
+}
