@@ -18,7 +18,7 @@ import (
 // Slice is the systemd slice that holds every sandbox.
 const Slice = "langbox.slice"
 
-// A Placement tells a container runtime where to make the top of a sandbox.
+// A Placement tells a container runtime where to create the top cgroup of a sandbox.
 type Placement struct {
 	Path        string // linux.cgroupsPath of the OCI spec
 	Systemd     bool   // the runtime must use its systemd driver
@@ -41,12 +41,12 @@ func (m *Manager) Place(ctx context.Context, id string) (Placement, error) {
 	if err != nil {
 		return Placement{}, err
 	}
-	// A runtime takes one path for all hierarchies, and the longest of ours is below the rest.
+	// A runtime takes one path for all hierarchies. The daemon's longest path is below its paths in the other hierarchies.
 	parent := "/"
 	for _, own := range all {
 		name := own.name
 		if own.V2 && len(m.parent) > 0 && m.parent[0].V2 && own.Path != m.parent[0].Path {
-			name = path.Dir(name) // we have stepped aside
+			name = path.Dir(name) // the daemon has moved itself into a child cgroup
 		}
 		if len(name) > len(parent) {
 			parent = name
@@ -55,7 +55,7 @@ func (m *Manager) Place(ctx context.Context, id string) (Placement, error) {
 	return Placement{Path: path.Join(parent, namePrefix+id), Controllers: m.parent.enforced(), Swap: m.parent.limitsSwap()}, nil
 }
 
-// Adopt builds a container's cgroups below the top that its runtime has made at the placement.
+// Adopt creates a container's cgroups below the top cgroup that the runtime created at the placement.
 func (m *Manager) Adopt(ctx context.Context, plan *box.Plan, pid int, placement Placement) (*Tree, error) {
 	tree, err := m.adopt(ctx, plan, pid)
 	if err != nil {
@@ -78,7 +78,7 @@ func (g group) limitsSwap() bool {
 	return ok && (f.V2 || unix.Access(f.Path+"/memory.memsw.limit_in_bytes", unix.F_OK) == nil)
 }
 
-// root returns the top of the v2 hierarchy in which PID 1's init.scope is f.
+// root returns the root of the v2 hierarchy, given the cgroup of PID 1.
 func (f node) root() node {
 	f.Path = strings.TrimSuffix(f.Path, "/init.scope")
 	f.Controllers = f.available()

@@ -73,7 +73,7 @@ func (g group) create() error {
 	return nil
 }
 
-// delegate hands g's controllers to its children. On v2, g must hold no process.
+// delegate enables g's controllers for its children. On v2, g must contain no process.
 func (g group) delegate() error {
 	if len(g) == 0 || !g[0].V2 || len(g[0].Controllers) == 0 {
 		return nil
@@ -81,7 +81,7 @@ func (g group) delegate() error {
 	return g[0].write("cgroup.subtree_control", "+"+strings.Join(g[0].Controllers, " +"))
 }
 
-// adopt moves a process here. After a pause, that waits some 10 ms for a kernel lock.
+// adopt moves a process into g. The first move after an idle period waits about 10 ms for a kernel lock.
 func (g group) adopt(pid int) error {
 	for _, f := range g {
 		if err := f.write("cgroup.procs", strconv.Itoa(pid)); err != nil {
@@ -91,7 +91,7 @@ func (g group) adopt(pid int) error {
 	return nil
 }
 
-// procsFDs opens the files to which a single-threaded process writes "0" to move itself here.
+// procsFDs opens the files to which a single-threaded process writes "0" to move itself into g.
 func (g group) procsFDs() (fds.List, error) {
 	var list fds.List
 	for _, f := range g {
@@ -145,7 +145,7 @@ func (f node) limitCPU(quota int64) error {
 	}
 	err := f.write("cpu.cfs_quota_us", strconv.FormatInt(quota, 10))
 	if errors.Is(err, unix.EINVAL) {
-		return nil // v1 refuses a quota above an ancestor's, which then is the one that holds
+		return nil // v1 refuses a quota above an ancestor's quota, and the ancestor's quota then applies
 	}
 	return err
 }
@@ -197,7 +197,7 @@ func (g group) remove() error {
 	return nil
 }
 
-// destroy kills all that is in and below g, and removes it. Any part of g may be missing.
+// destroy kills all processes in and below g, and removes the cgroups. Any part of g may be missing.
 func (g group) destroy() error {
 	for i := range g {
 		// Start from each hierarchy in turn, because a crash can leave a child in only some hierarchies.
@@ -219,7 +219,7 @@ func (g group) destroy() error {
 
 // destroyChildren destroys the children that g has in its first hierarchy.
 func (g group) destroyChildren() error {
-	entries, _ := os.ReadDir(g[0].Path) // a cgroup that is gone has none
+	entries, _ := os.ReadDir(g[0].Path) // a removed cgroup has no children
 	var errs []error
 	for _, entry := range entries {
 		if entry.IsDir() {
@@ -229,7 +229,7 @@ func (g group) destroyChildren() error {
 	return errors.Join(errs...)
 }
 
-// These files are read on every command. Raw calls spare what os.File spends on the poller.
+// Every command uses these files. Raw system calls avoid the cost of registering an os.File with the poller.
 
 func (f node) open(name string, flags int) (int, error) {
 	path := f.Path + "/" + name

@@ -12,7 +12,7 @@ import (
 	"langbox/internal/fds"
 )
 
-// A Leaf is the cgroup of one command and all that descends from it.
+// A Leaf is the cgroup of one command and its descendants.
 type Leaf struct {
 	group
 	shared  group // the hierarchies in which the command joins work/ itself
@@ -20,14 +20,14 @@ type Leaf struct {
 	tree    *Tree
 	name    string
 
-	before   counters    // when the command began
-	procsFDs fds.List    // open until it has
-	meter    *meter      // of a command, open from then until its release
-	killed   atomic.Bool // which leaves it unable to fork
+	before   counters    // the values when the command started
+	procsFDs fds.List    // open until the command has started
+	meter    *meter      // only for a command; open from its start until its release
+	killed   atomic.Bool // after a kill, pids.max is 0, so the leaf cannot be reused
 }
 
-// split sets apart a v1 hierarchy that has only the cpu controller. It tells
-// nothing about one command, so making a cgroup there for each would be waste.
+// split separates a v1 hierarchy that has only the cpu controller. That hierarchy measures nothing for a single command, so
+// commands need no cgroup of their own there.
 func (g group) split() (measured, shared group) {
 	for _, f := range g {
 		if len(g) > 1 && slices.Equal(f.Controllers, []string{cpu}) {
@@ -39,17 +39,17 @@ func (g group) split() (measured, shared group) {
 	return measured, shared
 }
 
-// Name is unique in the tree, whether or not there is a cgroup behind the leaf.
+// Name is unique in the tree, even if the leaf has no cgroup.
 func (l *Leaf) Name() string { return l.name }
 
-// Exists reports whether there is a cgroup behind the leaf.
+// Exists reports whether the leaf has a cgroup.
 func (l *Leaf) Exists() bool { return len(l.group) > 0 }
 
-// ProcsFDs opens the files through which a new process moves itself in.
-// They are a privilege: no code of the user's may run while it holds them.
+// ProcsFDs opens the files through which a new process moves itself into the leaf. A process must close them before it runs
+// untrusted code, which could use them to move between cgroups.
 func (l *Leaf) ProcsFDs() (fds.List, error) { return slices.Concat(l.group, l.shared).procsFDs() }
 
-// Enter calls start with the leaf's [Leaf.ProcsFDs], which a spare has open already, and closes them.
+// Enter calls start with the leaf's [Leaf.ProcsFDs], and then closes them. A spare leaf has opened them in advance.
 func (l *Leaf) Enter(start func(procsFDs fds.List) error) error {
 	if err := l.openProcsFDs(); err != nil {
 		return err
@@ -59,7 +59,7 @@ func (l *Leaf) Enter(start func(procsFDs fds.List) error) error {
 		return err
 	}
 	if l.isCommand() {
-		l.meter = l.openMeter() // now, while the shell is loading, and not once it has ended
+		l.meter = l.openMeter() // this overlaps with the start-up of the shell
 	}
 	return nil
 }
@@ -93,7 +93,7 @@ func (l *Leaf) Kill() error {
 	return l.kill()
 }
 
-// Release gives up the leaf, which is removed or used again once its last process has gone.
+// Release returns the leaf to the tree. The tree removes or reuses the leaf after its last process has exited.
 func (l *Leaf) Release(ctx context.Context) {
 	l.tree.release(ctx, l)
 	if l.meter != nil {

@@ -1,8 +1,8 @@
 // Package cgroups limits, measures and kills the process trees of a sandbox,
 // on cgroup v2 and v1. Every sandbox has this layout:
 //
-//	top           the sum of the budgets below, and head-room
-//	├─ agent/     apart, so that a full pids.max cannot starve the agent
+//	top           limited to the sum of the budgets below
+//	├─ agent/     separate, so that a full pids.max cannot starve the agent
 //	├─ work/      the session's budget
 //	│  └─ cmd-N/  one command
 //	└─ proc-N/    one managed process, with a budget of its own
@@ -10,7 +10,7 @@ package cgroups
 
 import "langbox/box"
 
-// agentBudget caps the agent, and is the head-room of the top.
+// agentBudget limits the agent. The top cgroup's limits include this budget.
 var agentBudget = box.Limits{CPUs: 1, MemoryMB: 64, PIDs: 64}
 
 // The kernel's bounds.
@@ -22,7 +22,7 @@ const (
 // CPUPeriod is the period of a CPU quota, in microseconds.
 const CPUPeriod = 100_000
 
-// ParentLimits returns the limits of a top that holds the given budgets.
+// ParentLimits returns the limits of a top cgroup that contains the agent and the given budgets.
 func ParentLimits(budgets ...box.Limits) box.Limits {
 	sum := agentBudget
 	unlimitedCPU := false
@@ -38,5 +38,5 @@ func ParentLimits(budgets ...box.Limits) box.Limits {
 	return sum
 }
 
-// CPUQuota returns the microseconds of each [CPUPeriod] that cpus stands for.
+// CPUQuota converts a number of CPUs to microseconds per [CPUPeriod].
 func CPUQuota(cpus float64) int64 { return max(int64(cpus*CPUPeriod), minCPUQuota) }

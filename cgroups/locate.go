@@ -64,14 +64,14 @@ func knownControllers(names []string) []string {
 
 // available lists the controllers that a v2 cgroup has been given.
 func (f node) available() []string {
-	text, _ := os.ReadFile(f.Path + "/cgroup.controllers") // unreadable is none
+	text, _ := os.ReadFile(f.Path + "/cgroup.controllers") // an unreadable file means no controllers
 	return knownControllers(strings.Fields(string(text)))
 }
 
-// withUsableCPU drops the cpu controller of a kernel that has it without its quotas.
+// withUsableCPU drops the cpu controller if the kernel was built without CPU quotas.
 func (f node) withUsableCPU() node {
 	has := func(name string) bool { return unix.Access(f.Path+"/"+name, unix.F_OK) == nil }
-	isV2Root := f.V2 && !has("cgroup.type") // it has no limits to go by
+	isV2Root := f.V2 && !has("cgroup.type") // the root has no limit files to check
 	if !isV2Root && !has("cpu.max") && !has("cpu.cfs_quota_us") {
 		f.Controllers = slices.DeleteFunc(f.Controllers, func(name string) bool { return name == cpu })
 	}
@@ -100,8 +100,8 @@ func groupOf(pid int) (group, error) {
 	return v2, nil
 }
 
-// topOf returns the cgroup that somebody else made for a process, in those
-// hierarchies where it has that name. In the others it is not ours to touch.
+// topOf returns the cgroup that systemd or a runtime created for a process. It leaves out the hierarchies in which the cgroup
+// has another name, because langbox does not own those cgroups.
 func topOf(pid int, name string) (group, error) {
 	g, err := groupOf(pid)
 	return slices.DeleteFunc(g, func(f node) bool { return path.Base(f.Path) != name }), err

@@ -24,7 +24,7 @@ func TestMembershipsInAContainerOnAHybridHost(t *testing.T) {
 	})
 }
 
-func TestEnvelope(t *testing.T) {
+func TestParentLimits(t *testing.T) {
 	session := box.Limits{CPUs: 0.5, MemoryMB: 512, PIDs: 128}
 	expect.Equal(t, "two budgets", ParentLimits(session, session), box.Limits{CPUs: 2, MemoryMB: 1088, PIDs: 320})
 	expect.Equal(t, "with one of unlimited CPU", ParentLimits(session, box.Limits{PIDs: maxPIDs}), box.Limits{MemoryMB: 576, PIDs: maxPIDs})

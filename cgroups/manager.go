@@ -17,7 +17,7 @@ import (
 	"langbox/internal/fds"
 )
 
-// Scopes is systemd, as far as the top of a sandbox needs it.
+// Scopes is the part of systemd that manages the top cgroup of a sandbox.
 type Scopes interface {
 	// Connect fails if the manager cannot be reached.
 	Connect(ctx context.Context) error
@@ -40,15 +40,15 @@ func (s *scope) resize(ctx context.Context, limits box.Limits) error {
 
 func (s *scope) stop(ctx context.Context) error { return s.Stop(ctx, s.unit) }
 
-// A Manager gives sandboxes their top cgroup: a systemd scope where it can,
-// and otherwise a cgroup below the daemon's own. The zero Manager has no systemd.
+// A Manager gives each sandbox a top cgroup. It uses a systemd scope if possible, and otherwise a cgroup below the daemon's
+// cgroup. The zero Manager does not use systemd.
 type Manager struct {
 	Scopes Scopes // nil where systemd does not run
 
 	once    sync.Once
 	systemd bool
 	parent  group // without systemd; empty if we may not make cgroups
-	err     error // why not systemd, or why no parent
+	err     error // the reason why systemd or parent is unavailable
 }
 
 func (m *Manager) choose(ctx context.Context) {
@@ -99,7 +99,7 @@ func prepareOwnGroup() (group, error) {
 	return own, nil
 }
 
-// Explain says what enforces limits, and how to get those that enforced lacks.
+// Explain says what enforces the limits. If some limits are not enforced, it also gives the fix.
 func (m *Manager) Explain(enforced box.Enforced) string {
 	how := "no cgroups"
 	switch {
@@ -121,9 +121,8 @@ func (m *Manager) Explain(enforced box.Enforced) string {
 		"(loginctl enable-linger) whose user@.service has Delegate=cpu memory pids", how, why)
 }
 
-// Launch gives a new sandbox its cgroups. It calls start with the procsFDs of
-// the agent's leaf, or with none if the process will be moved there. Either way
-// the process must not go on to run anything until Launch has returned.
+// Launch creates the cgroups of a new sandbox. It calls start with the procs descriptors of the agent's cgroup, or with none if
+// the process is moved there afterwards. The process must run no command until Launch has returned.
 func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(procsFDs fds.List) (pid int, err error)) (*Tree, error) {
 	m.choose(ctx)
 	if m.systemd {
@@ -166,7 +165,7 @@ func (t *Tree) launch(ctx context.Context, start func(fds.List) (int, error)) er
 	return t.createChildren()
 }
 
-// adopt builds a sandbox's cgroups below the top that somebody else has put its first process in.
+// adopt creates a sandbox's cgroups below an existing top cgroup, which contains the sandbox's first process.
 func (m *Manager) adopt(ctx context.Context, plan *box.Plan, pid int) (*Tree, error) {
 	name, owner := namePrefix+plan.ID, (*scope)(nil)
 	if m.systemd {

@@ -13,13 +13,16 @@ import (
 	"langbox/box"
 )
 
-// A source is where the kernel tells a number: after a key in a file, or alone in it.
+// Every command reads these counters, so they are read from files that are kept open. The containerd/cgroups
+// library reopens and parses every file of a controller, which takes about 20 times as long.
+
+// A source locates a number in a cgroup file. The number follows key, or is the whole file if key is empty.
 type source struct {
 	file, key string
 	unit      int64
 }
 
-// A quantity is told in one place on v1, and in another on v2.
+// A quantity has one source on v1, and another on v2.
 type quantity struct {
 	controller string
 	v1, v2     source
@@ -35,7 +38,7 @@ var (
 	cpuTime      = quantity{cpuacct, source{"cpuacct.usage", "", 1}, source{"cpu.stat", "usage_usec", int64(time.Microsecond)}}
 )
 
-// A gauge is a source held open. It reads 0 where the kernel does not tell, and once closed.
+// A gauge is an open source. It reads 0 if the kernel lacks the source, or if the gauge is closed.
 type gauge struct {
 	source
 	open *os.File
@@ -95,7 +98,7 @@ type meter struct {
 	limiterRefusedForks, limiterThrottles       gauge
 }
 
-// counters only ever rise.
+// counters never decrease.
 type counters struct{ cpuTime, oomKills, refusedForks, throttles int64 }
 
 func (l *Leaf) openMeter() *meter {
@@ -106,7 +109,7 @@ func (l *Leaf) openMeter() *meter {
 }
 
 func (m *meter) count() counters {
-	// Kernels differ on whether a refused fork counts where it was tried or where the limit is.
+	// Some kernels count a refused fork in the process's cgroup, and others in the cgroup that has the limit.
 	return counters{m.cpuTime.read(), m.oomKills.read(), m.refusedForks.read() + m.limiterRefusedForks.read(), m.limiterThrottles.read()}
 }
 

@@ -21,7 +21,7 @@ import (
 
 const scopeRemovalTimeout = 5 * time.Second
 
-// readTop returns the top that a sandbox's directory records. The record is written before the cgroups are made.
+// readTop returns the top cgroup that is recorded in a sandbox's directory. The record is written before the cgroups exist.
 func readTop(dir string) (top group, err error) {
 	record, err := os.ReadFile(filepath.Join(dir, recordName))
 	if len(record) == 0 {
@@ -32,7 +32,7 @@ func readTop(dir string) (top group, err error) {
 	}
 	for _, f := range top {
 		if !strings.HasPrefix(path.Base(f.Path), namePrefix+filepath.Base(dir)) {
-			return nil, fmt.Errorf("%s names %q, which is not this sandbox's", recordName, f.Path)
+			return nil, fmt.Errorf("%s names %q, which does not belong to this sandbox", recordName, f.Path)
 		}
 	}
 	return top, nil
@@ -50,10 +50,10 @@ func Reclaim(dir string) error {
 	return top.destroy()
 }
 
-// drainScope empties a scope, and gives systemd time to remove it. A scope whose
-// cgroup goes before systemd has seen it empty is listed as running until the next reload.
+// drainScope empties a scope, and waits for systemd to remove the scope. If langbox removed the cgroup first, systemd would
+// list the scope as running until the next reload.
 func (g group) drainScope() {
-	_, _ = g.destroyChildren(), g.kill() // what fails here, destroy reports
+	_, _ = g.destroyChildren(), g.kill() // destroy reports any failure afterwards
 	proc.Await(scopeRemovalTimeout, func() bool {
 		_, err := os.Stat(g[0].Path)
 		return err != nil
@@ -70,7 +70,7 @@ func (m *Manager) Resume(ctx context.Context, plan *box.Plan) (*Tree, error) {
 	var owner *scope
 	if unit := unitName(plan.ID); len(top) > 0 && path.Base(top[0].Path) == unit {
 		if m.choose(ctx); !m.systemd {
-			return nil, fmt.Errorf("its scope is out of reach: %w", m.err)
+			return nil, fmt.Errorf("cannot reach systemd, which owns the sandbox's scope: %w", m.err)
 		}
 		owner = &scope{m.Scopes, unit, plan.Label}
 	}
@@ -89,7 +89,7 @@ func (m *Manager) Resume(ctx context.Context, plan *box.Plan) (*Tree, error) {
 	return t, nil
 }
 
-// reserveName reports whether a name is a leaf's, and keeps later leaves from having it.
+// reserveName reports whether name is the name of a leaf, and stops later leaves from using that name.
 func (t *Tree) reserveName(name string) bool {
 	for _, prefix := range []string{commandPrefix, processPrefix} {
 		digits, fits := strings.CutPrefix(name, prefix)
@@ -105,7 +105,7 @@ func (t *Tree) indexOf(name string) int {
 	return slices.IndexFunc(t.released, func(l *Leaf) bool { return l.name == name })
 }
 
-// Leaf claims a leaf of a resumed tree. The name may be an agent's word: one that is not there has no cgroup behind it.
+// Leaf claims a leaf of a resumed tree. The name may come from an untrusted agent, so an unknown name gives a leaf with no cgroup.
 func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -122,15 +122,15 @@ func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	return leaf
 }
 
-// PruneLeaves removes the leaves that were not claimed. Those of commands stay while a background child does.
+// PruneLeaves removes the leaves that were not claimed. The leaf of a command stays while a background child runs in it.
 func (t *Tree) PruneLeaves(ctx context.Context) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.released = slices.DeleteFunc(t.released, func(l *Leaf) bool {
 		if strings.HasPrefix(l.name, processPrefix) {
-			_ = l.kill() // what is stuck lingers
+			_ = l.kill() // a leaf that survives is removed later
 		}
 		return l.remove() == nil
 	})
-	_ = t.resize(ctx) // a top that stays too large loosens no budget below it
+	_ = t.resize(ctx) // if the top cgroup stays too large, the limits below it still apply
 }

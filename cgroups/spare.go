@@ -4,10 +4,10 @@ package cgroups
 
 import "langbox/box"
 
-// Making and removing a cgroup is a fifth of all the work of a short command. So
-// an idle session has the next one ready, and where it can, that is the last one.
+// Creating and removing a cgroup is a fifth of the cost of a short command. An idle session therefore keeps a spare leaf, and
+// reuses the last command's leaf for that if possible.
 
-// maxResidualMemory is how much of a command's peak memory may be an earlier command's.
+// maxResidualMemory is how much memory of earlier commands a reused leaf may add to the next command's peak.
 const maxResidualMemory = 2 << 20
 
 // commandLeaf is called with the lock held, as are idle and prepare.
@@ -16,7 +16,7 @@ func (t *Tree) commandLeaf() (*Leaf, error) {
 		t.spare = nil
 		return spare, nil
 	}
-	// A process that moves itself in is not held to pids.max.
+	// The kernel does not check pids.max when a process moves itself into a cgroup.
 	if t.work.has(pids) && t.work.read(pidsInUse) >= int64(t.budget.PIDs) {
 		return nil, box.ErrCapacity.Errorf("the session already runs the %d processes that pids_limit allows", t.budget.PIDs)
 	}
@@ -25,13 +25,13 @@ func (t *Tree) commandLeaf() (*Leaf, error) {
 	return leaf, leaf.create()
 }
 
-// idle reports that nothing runs in work/ or is about to, so that its counters stand still.
+// idle reports whether no process runs or is starting in work/. The counters of an idle tree do not change.
 func (t *Tree) idle() bool {
 	return len(t.commands) == 0 && t.work.has(pids) && t.work.read(pidsInUse) == 0
 }
 
-// prepare makes the spare of an idle tree, and reports whether it took the last leaf for that.
-// If it fails, the next command meets the error itself.
+// prepare creates the spare leaf of an idle tree, and reports whether it reused the last leaf. It ignores errors, because the
+// next command repeats the same steps and reports them.
 func (t *Tree) prepare(last *Leaf) (reused bool) {
 	if reused = last.reset(); reused {
 		t.spare = t.leaf(last.name)
@@ -45,12 +45,12 @@ func (t *Tree) prepare(last *Leaf) (reused bool) {
 	return reused
 }
 
-// reset reports whether an empty leaf is as good as new.
+// reset prepares an empty leaf for reuse, and reports whether that worked.
 func (l *Leaf) reset() bool {
 	if l.meter == nil || l.killed.Load() {
 		return false
 	}
-	// The peak falls to what is still charged, such as cached files. On v2 it stays.
+	// On v1, the write lowers the peak to the current charge, such as cached files. On v2, the peak stays.
 	if f, ok := l.with(memory); ok && !f.V2 && f.write(peakMemory.v1.file, "0") != nil {
 		return false
 	}

@@ -23,8 +23,8 @@ const (
 	recordName    = "cgroup.json"
 )
 
-// A Tree is the cgroups of one sandbox. Where nothing can enforce limits it is
-// empty: its methods then do nothing, and Enforced says so.
+// A Tree is the cgroups of one sandbox. If the machine cannot enforce limits, the tree is empty, its methods do nothing, and
+// Enforced reports no limit.
 type Tree struct {
 	top, work group
 	budget    box.Limits
@@ -48,7 +48,7 @@ func newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
 	return t, statedir.WriteJSON(filepath.Join(plan.Dir, recordName), top, false)
 }
 
-// createChildren builds the rest, once the agent is in its leaf.
+// createChildren creates work/ and sets the limits. The agent must already be in its cgroup.
 func (t *Tree) createChildren() error {
 	if err := t.top.delegate(); err != nil {
 		return err
@@ -66,8 +66,8 @@ func (t *Tree) Enforced() box.Enforced {
 	return enforced
 }
 
-// NewLeaf makes the cgroup of one command. With a budget, the top grows by it
-// until the leaf is released; without, the command shares the session's.
+// NewLeaf creates the cgroup of one command. With a budget, the top cgroup grows by that budget until the leaf is released.
+// Without a budget, the command shares the session's limits.
 func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -115,13 +115,13 @@ func (t *Tree) leaf(name string) *Leaf {
 func (t *Tree) resize(ctx context.Context) error {
 	limits := ParentLimits(append(slices.Collect(maps.Values(t.budgets)), t.budget)...)
 	if t.scope != nil {
-		// Written directly, the limits would last only until systemd next reloads.
+		// systemd overwrites limits that were written directly, at its next reload.
 		return t.scope.resize(ctx, limits)
 	}
 	return t.top.limit(limits)
 }
 
-// release removes leaf and any earlier one that background children have since left.
+// release removes leaf, and any earlier leaf whose background children have exited.
 func (t *Tree) release(ctx context.Context, leaf *Leaf) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -141,7 +141,7 @@ func (t *Tree) release(ctx context.Context, leaf *Leaf) {
 		return true
 	})
 	if len(t.budgets) < held {
-		_ = t.resize(ctx) // a top that stays too large loosens no budget below it
+		_ = t.resize(ctx) // if the top cgroup stays too large, the limits below it still apply
 	}
 }
 

@@ -1,5 +1,5 @@
-// Package hostexec is the Host backend: commands run directly on the machine,
-// with no isolation. Mount paths in them are rewritten to the host's.
+// Package hostexec is the Host backend. Commands run directly on the machine, with no isolation. The backend replaces mount
+// paths in a command with the host's paths.
 package hostexec
 
 import (
@@ -17,7 +17,7 @@ import (
 	"langbox/internal/statedir"
 )
 
-// inherited are the only variables of the client's that a command gets.
+// inherited lists the only environment variables that a command gets from the client.
 var inherited = []string{"PATH", "LANG", "LC_ALL", "LC_CTYPE", "TERM"}
 
 // A Backend runs commands on the host.
@@ -25,7 +25,7 @@ type Backend struct {
 	start  func(ctx context.Context, plan *box.Plan, env []string) (box.Sandbox, error)
 	probe  func(context.Context) (box.Abilities, error)
 	resume func(context.Context, *box.Plan, map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) // may be nil
-	client []string                                                                                             // its environment
+	client []string                                                                                             // the client's environment
 }
 
 // Family implements [box.Backend].
@@ -89,7 +89,7 @@ func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string
 	return &sandbox{inner, plan.Owner, paths}, processes, nil
 }
 
-// prepareHome makes the session's own directories, and returns its environment.
+// prepareHome creates the session's directories, and returns the session's environment.
 func prepareHome(plan *box.Plan, paths *translator, client []string) ([]string, error) {
 	home, tmp, bin := filepath.Join(paths.Dir, "home"), filepath.Join(paths.Dir, "tmp"), filepath.Join(paths.Dir, "bin")
 	for _, dir := range []string{home, tmp, bin} {
@@ -98,9 +98,9 @@ func prepareHome(plan *box.Plan, paths *translator, client []string) ([]string, 
 		}
 	}
 	search := cmp.Or(box.Getenv(client, "PATH"), "/usr/local/bin:/usr/bin:/bin")
-	// The directories are the owner's by now, and so is the PATH.
+	// The owner controls these directories and the PATH, so this step runs with the owner's permissions.
 	err := hostfs.As(plan.Owner, func() error {
-		// LangBot's file tools call it `python`.
+		// LangBot's file tools run `python`, and many systems have only `python3`.
 		if python := lookPath(search, "python3"); python != "" {
 			if err := os.Symlink(python, filepath.Join(bin, "python")); err != nil {
 				return err
@@ -148,7 +148,7 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	for _, arg := range cmd.Args {
 		translated.Args = append(translated.Args, s.paths.rewrite(arg))
 	}
-	// Links in it are followed, and what is found shows in the error.
+	// This step follows links and its error reveals their targets, so it runs with the owner's permissions.
 	err := hostfs.As(s.owner, func() (err error) {
 		translated.Dir, err = s.paths.directory(cmd.Dir)
 		return err

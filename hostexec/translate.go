@@ -18,15 +18,15 @@ import (
 
 // A translator turns the paths of a sandbox into the host's.
 type translator struct {
-	Dir       string    `json:"dir"`      // the session's directory, by a plain name
-	Temporary bool      `json:"borrowed"` // Dir is a temporary one, as the plan's has no plain name
+	Dir       string    `json:"dir"`      // the session's directory; its name needs no quoting
+	Temporary bool      `json:"borrowed"` // Dir is under /tmp, because the name of the plan's directory needs quoting
 	Mounts    []mapping `json:"mounts"`   // longest target first
 }
 
 type mapping struct {
 	Target string `json:"target"`
 	Real   string `json:"real"`
-	Plain  string `json:"plain"` // Real, or a link to it that means the same in and out of a shell's quotes
+	Plain  string `json:"plain"` // Real, or a link to Real whose name needs no quoting in a shell
 }
 
 func isNameByte(c byte) bool {
@@ -94,8 +94,8 @@ func (t *translator) rewrite(text string) string {
 
 const maxLookBack = 1024
 
-// pathPrefix matches text after which a slash begins a path, though the character before it could be part of one:
-// an option with its value attached, a file URL, a shell's default value, or curl's @file.
+// pathPrefix matches text that ends in a path character, but after which a slash still begins a path: an option with an
+// attached value, a file URL, a shell's default value, or curl's @file.
 var pathPrefix = regexp.MustCompile(`(^|[\s"'])-[A-Za-z]$|file://$|:///$|:[-+]$|[\s"'=]@$`)
 
 // startsPath reports whether a slash after this text begins a path, and does not continue one.
@@ -105,7 +105,7 @@ func startsPath(before string) bool {
 	}
 	last := before[len(before)-1]
 	if last == '"' || last == '\'' {
-		// As in "$HOME"/workspace, but not f'/workspace' or -C"/workspace": only a closing quote continues a path.
+		// Only a closing quote continues a path. "$HOME"/workspace is one path, but f'/workspace' and -C"/workspace" begin one.
 		line := before[max(0, len(before)-maxLookBack):]
 		line = line[strings.LastIndexByte(line, '\n')+1:]
 		return strings.Count(line, string(last))%2 == 1 || startsPath(strings.TrimRight(before, `"'`))

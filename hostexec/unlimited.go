@@ -19,8 +19,8 @@ import (
 
 const shell = "/bin/sh"
 
-// NewUnlimited returns the Host backend for systems without cgroups, such as macOS.
-// It enforces no limit, and can end only what has stayed in a command's process group.
+// NewUnlimited returns the Host backend for systems without cgroups, such as macOS. It enforces no limit, and can kill only the
+// processes that stay in a command's process group.
 func NewUnlimited() *Backend {
 	hideInheritedFiles()
 	return &Backend{
@@ -36,7 +36,8 @@ func NewUnlimited() *Backend {
 	}
 }
 
-// hideInheritedFiles keeps from commands what the daemon's parent left open. Go's own files close on exec already.
+// hideInheritedFiles stops commands from inheriting the descriptors that the daemon's parent left open. Files that Go opens
+// already close on exec.
 func hideInheritedFiles() {
 	open, _ := os.ReadDir("/dev/fd")
 	for _, entry := range open {
@@ -46,7 +47,7 @@ func hideInheritedFiles() {
 	}
 }
 
-// groups is a session whose commands are process groups and nothing more.
+// groups is a session that tracks each command only by its process group.
 type groups struct {
 	dir    string
 	env    []string
@@ -107,7 +108,7 @@ func (g *groups) Start(_ context.Context, cmd *box.Command) (_ box.Process, err 
 
 func closeAll(files []*os.File) {
 	for _, file := range files {
-		_ = file.Close() // nil is refused harmlessly
+		_ = file.Close() // closing a nil file is harmless
 	}
 }
 
@@ -132,8 +133,8 @@ func (p *group) reap(child *os.Process) {
 	p.exit = box.Exit{Code: proc.ExitCode(status), Usage: box.Usage{CPUTime: state.UserTime() + state.SystemTime()}}
 }
 
-// killOnClose kills the group when the session closes. It watches for the group's
-// own end meanwhile, since from then on its number may be another's.
+// killOnClose kills the process group when the session closes. It returns early if the group ends, because the kernel may then
+// reuse the group's id.
 func (p *group) killOnClose(closed <-chan struct{}) error {
 	for exited := p.done; !p.gone(); {
 		select {

@@ -20,7 +20,7 @@ func diagnose(err error, root fs.FS, privileged bool) error {
 		return err == nil
 	}
 	var fix string
-	// The stage's errors reach us as text.
+	// Errors of the setup stage arrive as text, so errors.Is cannot find the errno.
 	says := func(errno syscall.Errno) bool { return strings.Contains(strings.ToLower(err.Error()), errno.Error()) }
 	switch {
 	case says(syscall.ENOSYS):

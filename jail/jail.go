@@ -1,8 +1,7 @@
 //go:build linux
 
-// Package jail runs sandboxes over the host's own programs, with nothing to
-// install. The built-in engine applies the spec from package oci by itself.
-// The nsjail engine builds the same file tree, and leaves the rest to nsjail.
+// Package jail runs sandboxes on the host's own programs, and needs no image. The built-in engine applies the spec from package
+// oci directly. The nsjail engine builds the same file tree, and then starts nsjail in that tree.
 package jail
 
 import (
@@ -154,7 +153,7 @@ func (b *Backend) request(plan *box.Plan, spec *specs.Spec, links map[string]str
 	return request, err
 }
 
-// compileFilter runs once: every spec has the same filter.
+// compileFilter runs once, because every spec has the same filter.
 func (b *Backend) compileFilter(spec *specs.LinuxSeccomp) error {
 	policy, err := seccomp.Parse(spec)
 	if err != nil {
@@ -171,7 +170,7 @@ func (b *Backend) compileFilter(spec *specs.LinuxSeccomp) error {
 	return err
 }
 
-// cloneFlags gives the namespaces that the set-up stage starts in. nsjail makes the others itself.
+// cloneFlags returns the namespaces in which the setup stage starts. nsjail creates the other namespaces.
 func (b *Backend) cloneFlags(namespaces []specs.LinuxNamespace) (flags uintptr) {
 	kinds := map[specs.LinuxNamespaceType]uintptr{
 		specs.UserNamespace: unix.CLONE_NEWUSER, specs.MountNamespace: unix.CLONE_NEWNS, specs.NetworkNamespace: unix.CLONE_NEWNET,
@@ -186,7 +185,7 @@ func (b *Backend) cloneFlags(namespaces []specs.LinuxNamespace) (flags uintptr) 
 	return flags
 }
 
-// configureProcess does for the waiting stage what must be done from outside.
+// configureProcess writes the id mappings and the OOM score, which the waiting setup stage cannot set for itself.
 func configureProcess(pid int, spec *specs.Spec) error {
 	write := func(name, content string) error {
 		return os.WriteFile(fmt.Sprintf("/proc/%d/%s", pid, name), []byte(content), 0)
@@ -203,7 +202,7 @@ func configureProcess(pid int, spec *specs.Spec) error {
 			return err
 		}
 	}
-	// Refused only where the daemon's own score is pinned higher, which the jail then has.
+	// The kernel refuses only if the daemon's minimum score is higher. The jail then inherits the daemon's score.
 	_ = write("oom_score_adj", strconv.Itoa(*spec.Process.OOMScoreAdj))
 	if err := writeMap("uid_map", spec.Linux.UIDMappings); err != nil {
 		return err

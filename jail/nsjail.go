@@ -14,7 +14,7 @@ import (
 	"langbox/internal/setup"
 )
 
-// nsjailConfig has nsjail enter the tree that the set-up stage built, and start the agent.
+// nsjailConfig tells nsjail to enter the tree that the setup stage built, and to start the agent.
 func nsjailConfig(spec *specs.Spec, kafel string) string {
 	var config strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&config, format+"\n", args...) }
@@ -25,13 +25,13 @@ func nsjailConfig(spec *specs.Spec, kafel string) string {
 	line("hostname: %s", quote(spec.Hostname))
 	line("cwd: %s", quote(process.Cwd))
 	line("pass_fd: %d", link.ListenerFD)
-	line("clone_newnet: false") // the stage has made it
+	line("clone_newnet: false") // the setup stage has created the network namespace
 	line("clone_newcgroup: false")
 	line(`uidmap { inside_id: "%[1]d" outside_id: "%[1]d" }`, process.User.UID)
 	line(`gidmap { inside_id: "%[1]d" outside_id: "%[1]d" }`, process.User.GID)
 
-	// nsjail's defaults would kill Node for its address space, cut files at 1 MiB,
-	// end the session after ten minutes and run it at the lowest priority.
+	// With its defaults, nsjail would limit the address space so that Node cannot start, limit files to 1 MiB, end the session
+	// after ten minutes, and run the session at the lowest priority.
 	line("time_limit: 0")
 	line("nice_level: 0")
 	for _, resource := range []string{"as", "cpu", "fsize"} {
@@ -53,7 +53,7 @@ func nsjailConfig(spec *specs.Spec, kafel string) string {
 		case info.IsDir():
 			line(`mount { dst: %s fstype: "tmpfs" }`, quote(path))
 		default:
-			// nsjail can mount only over a file that it can open. One that it cannot, no command can.
+			// nsjail can mount only over a file that it can open. If nsjail cannot open the file, commands cannot either.
 			line(`mount { src: %s dst: %s is_bind: true mandatory: false }`, quote(setup.StagedRoot+"/dev/null"), quote(path))
 		}
 	}
@@ -70,7 +70,7 @@ func nsjailConfig(spec *specs.Spec, kafel string) string {
 	return config.String()
 }
 
-// quote makes a string of protobuf's text format.
+// quote returns a string literal in protobuf's text format.
 func quote(text string) string {
 	quoted := []byte{'"'}
 	for _, c := range []byte(text) {

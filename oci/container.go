@@ -18,8 +18,8 @@ import (
 // ContainerHome is the home of a container's user, which is root, as images expect.
 const ContainerHome = "/root"
 
-// An image's other users live in this range of host ids, which is above those
-// that useradd and systemd hand out, and below 2^31, which some programs take as negative.
+// The other users of an image map to this range of host ids. The range is above the ids that useradd and systemd assign. It is
+// below 2^31, because some programs treat higher ids as negative.
 const (
 	imageIDs     = 1 << 16
 	imageIDsBase = 0x7f00_0000
@@ -45,7 +45,7 @@ func Container(plan *box.Plan, machine Machine, imageEnv []string) *specs.Spec {
 	spec.Process.Env = containerEnv(imageEnv)
 	spec.Linux.UIDMappings, spec.Linux.GIDMappings = ContainerIDs(plan.Owner)
 	if !plan.ReadOnlyRoot {
-		// What a package manager needs. They hold within the user namespace only.
+		// Package managers need these capabilities. They apply only inside the user namespace.
 		capabilities := []string{"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_KILL", "CAP_SETGID", "CAP_SETUID"}
 		spec.Process.Capabilities = &specs.LinuxCapabilities{Bounding: capabilities, Permitted: capabilities, Effective: capabilities}
 	}
@@ -57,8 +57,8 @@ func ContainerShares(megabytes int) (tmp, varTmp, home int) {
 	return megabytes / 2, megabytes / 8, megabytes * 3 / 8
 }
 
-// ContainerIDs maps a container's root to its owner. For the host's root
-// nothing moves, so that images can be used as they are.
+// ContainerIDs maps a container's root to the owner. If the owner is the host's root, the mapping is the identity, so the files
+// of an image need no new owners.
 func ContainerIDs(owner box.User) (uids, gids []specs.LinuxIDMapping) {
 	mapping := func(id int) []specs.LinuxIDMapping {
 		if owner.UID == 0 && owner.GID == 0 {
@@ -70,7 +70,7 @@ func ContainerIDs(owner box.User) (uids, gids []specs.LinuxIDMapping) {
 }
 
 func containerEnv(imageEnv []string) []string {
-	// As root, tar would give files in the workspace to users that LangBot is not.
+	// When tar runs as root, it restores file owners. LangBot could then not change those files in the workspace.
 	env := []string{"USER=root", "LANG=C.UTF-8", "TAR_OPTIONS=--no-same-owner", proc.PathVariable + "="}
 	for _, entry := range imageEnv {
 		switch name, value, _ := strings.Cut(entry, "="); name {

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// allowed is what ordinary programs need, on amd64 and arm64 together.
+// allowed lists the system calls that ordinary programs need, on amd64 and arm64.
 const allowed = `
 	read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close close_range
 	dup dup2 dup3 pipe pipe2 fcntl flock ioctl sendfile splice tee copy_file_range
@@ -48,9 +48,8 @@ const allowed = `
 	bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
 	sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg`
 
-// forbidden fail with EPERM, which says more than the ENOSYS of all that is
-// not listed. ENOSYS is what makes a library fall back from clone3, openat2
-// and io_uring, whose arguments a filter cannot see.
+// forbidden lists the calls that fail with EPERM, which gives a clear message. Unlisted calls fail with ENOSYS. A filter cannot
+// inspect the arguments of clone3, openat2 and io_uring, and ENOSYS makes libraries use the older calls.
 const forbidden = `
 	mount umount2 pivot_root chroot setns ptrace process_vm_readv process_vm_writev pidfd_getfd kcmp
 	bpf perf_event_open userfaultfd keyctl add_key request_key sethostname setdomainname`
@@ -62,11 +61,10 @@ const (
 		unix.CLONE_NEWIPC | unix.CLONE_NEWUTS | unix.CLONE_NEWCGROUP
 )
 
-// filter is the seccomp policy. No two of its rules that match a call disagree,
-// so their order does not matter.
+// filter returns the seccomp policy. Rules that match the same call always agree, so their order does not matter.
 func filter() *specs.LinuxSeccomp {
 	rules := []specs.LinuxSyscall{allow(allowed), refuse(forbidden)}
-	// A file with a set-id bit, left in the workspace, would be a way to the host's root.
+	// A set-id file in the workspace would let a user of the host become the workspace's owner, who may be root.
 	rules = append(rules, without("chmod fchmod mknod creat", 1, setID)...)
 	rules = append(rules, without("fchmodat fchmodat2 mknodat", 2, setID)...)
 	rules = append(rules, opening("open", 1)...)
@@ -102,8 +100,7 @@ func without(names string, index uint, bits uint64) []specs.LinuxSyscall {
 	return rules
 }
 
-// opening looks at the mode, which follows the flags, only if a file is being made:
-// otherwise it is whatever the register held.
+// opening checks the mode argument only if the flags create a file. Otherwise the argument is an arbitrary value.
 func opening(name string, flags uint) []specs.LinuxSyscall {
 	return []specs.LinuxSyscall{allow(name, masked(flags, creating, 0)), allow(name, masked(flags+1, setID, 0))}
 }

@@ -24,7 +24,7 @@ const (
 type Userland struct {
 	Shared []string // files and directories, each mounted at its own path
 	Hidden []string // directories inside Shared that appear empty, except for the Shared paths inside them
-	Path   []string // to go first on PATH
+	Path   []string // directories that go first on PATH
 }
 
 // mounts returns parents before children.
@@ -45,7 +45,7 @@ func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
 	inMemory := plan.Scratch.Bound == box.ByMemory
 	own := append(scratchMounts(plan.ScratchDir()), bind(filepath.Join(plan.ScratchDir(), HomeDir), JailHome, false))
 	if inMemory {
-		// All are parts of the root's tmpfs, so that any one of them can use the room.
+		// These directories share the root's tmpfs, so that any of them can use all the scratch space.
 		own = append(scratchMounts(inside.BundleRoot), bind(inside.BundleRoot+JailHome, JailHome, false))
 	}
 	spec := base(plan, machine, append(own, userland.mounts()...))
@@ -59,7 +59,7 @@ func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
 	spec.Process.Env = []string{
 		joinPath(append(append([]string(nil), userland.Path...), systemPath)...),
 		"HOME=" + JailHome, "USER=" + JailUser, "LOGNAME=" + JailUser, "LANG=C.UTF-8",
-		"PYTHONUNBUFFERED=1", // as in the Python runtime's jail: what a script has printed survives its timeout
+		"PYTHONUNBUFFERED=1", // keeps what a script printed before a timeout, as the Python runtime does
 	}
 	spec.Linux.UIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.UID), Size: 1}}
 	spec.Linux.GIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.GID), Size: 1}}

@@ -1,8 +1,7 @@
 //go:build linux
 
-// Package oci turns a sandbox's plan into an OCI runtime spec. It is the one
-// description of a sandbox, which every isolating engine applies, and it is a
-// pure function of its arguments.
+// Package oci turns a sandbox's plan into an OCI runtime spec. Every isolating engine applies this one description of a
+// sandbox. The functions are pure.
 package oci
 
 import (
@@ -38,22 +37,22 @@ func (m Machine) HasEgress(plan *box.Plan) bool {
 	return plan.Network == box.NetworkOn && !m.HostNetwork
 }
 
-// What a spec expects to find in the plan's scratch directory, unless its scratch space is in memory.
+// A spec expects these directories in the plan's scratch directory, unless the scratch space is in memory.
 const (
 	TmpDir  = "tmp"
 	HomeDir = "home"
-	RootDir = "root" // a jail's, if its root is writable
+	RootDir = "root" // only for a jail with a writable root
 )
 
-// What a spec expects to find in the plan's own directory.
+// A spec expects these entries in the plan's directory.
 const (
 	ArtifactsDir = box.ArtifactsDir
-	HostsFile    = "hosts"       // a container's
-	ResolverFile = "resolv.conf" // a container's
-	HandoffFile  = "handoff"     // a container's
+	HostsFile    = "hosts"       // only for a container
+	ResolverFile = "resolv.conf" // only for a container
+	HandoffFile  = "handoff"     // only for a container
 )
 
-// devices are the nodes that OCI has every runtime provide.
+// devices returns the device nodes that every OCI runtime must provide.
 func devices() []string {
 	return []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
 }
@@ -61,15 +60,15 @@ func devices() []string {
 const (
 	systemPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-	// When the machine runs out of memory, sandboxes should go before LangBot does.
+	// When the machine runs out of memory, the kernel should kill sandboxes before LangBot.
 	oomScoreAdjustment = 500
 
 	// A full tmpfs stays charged to the session, so /dev/shm gets a fraction of its memory.
 	shmShare = 4
 )
 
-// base is what jails and containers have in common. The plan's binds come
-// last among the mounts, so that an engine can attach them by descriptor.
+// base returns the part of a spec that jails and containers share. The plan's binds are the last mounts, so that an engine can
+// attach them by descriptor.
 func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 	args := []string{inside.Agent, link.ModeAgent}
 	if machine.HasEgress(plan) {
@@ -106,7 +105,7 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 	}
 }
 
-// namespaces are those that a sandbox has of its own.
+// namespaces returns the namespaces that a sandbox does not share with the host.
 func namespaces(plan *box.Plan, machine Machine) []specs.LinuxNamespace {
 	own := []specs.LinuxNamespace{
 		{Type: specs.UserNamespace}, {Type: specs.MountNamespace}, {Type: specs.PIDNamespace},
@@ -124,13 +123,13 @@ func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
 		return specs.Mount{Type: kind, Source: kind, Destination: target, Options: options}
 	}
 	return []specs.Mount{
-		// Read-only throughout: much of /proc trusts the host's root by its id alone.
+		// All of /proc is read-only, because many of its files check only for uid 0, and not for a capability.
 		fresh("proc", "/proc", append([]string{"ro", "nosuid", "nodev", "noexec"}, machine.ProcAtime...)...),
 		fresh("tmpfs", "/dev", "ro", "nosuid", "noexec", "mode=755", "size=64k"),
 		fresh("devpts", "/dev/pts", "nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "max=64"),
 		fresh("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777", fmt.Sprintf("size=%dm", plan.Limits.MemoryMB/shmShare), "nr_inodes=4096"),
-		// Numeric libraries count processors here. The rest of /sys stays out.
-		// The host has it noexec, which runc may not leave out when it remounts in a user namespace.
+		// Numeric libraries count processors here. The rest of /sys is not mounted. The host mounts /sys with noexec, and runc must
+		// repeat that option when it remounts in a user namespace.
 		{Type: "bind", Source: processors, Destination: processors, Options: append(BindOptions(true), "noexec")},
 		bind(machine.Agent, inside.Agent, true),
 		bind(filepath.Join(plan.Dir, ArtifactsDir), box.ArtifactsPath, true),
@@ -142,10 +141,10 @@ func scratchMounts(dir string) []specs.Mount {
 	return []specs.Mount{bind(filepath.Join(dir, TmpDir), "/tmp", false), bind(filepath.Join(dir, TmpDir), "/var/tmp", false)}
 }
 
-// TmpfsSize returns the options that bound a tmpfs. Each file costs memory that its size does not count.
+// TmpfsSize returns the options that limit a tmpfs. They also limit the number of files, because each inode uses memory.
 func TmpfsSize(megabytes int) []string {
 	const filesPerMB = 128
-	megabytes = max(megabytes, 1) // 0 would be no bound at all
+	megabytes = max(megabytes, 1) // a size of 0 means unlimited
 	return []string{fmt.Sprintf("size=%dm", megabytes), fmt.Sprint("nr_inodes=", (megabytes+1)*filesPerMB)}
 }
 

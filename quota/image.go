@@ -17,20 +17,20 @@ import (
 	"langbox/internal/proc"
 )
 
-// An image is a sparse file with an ext4 file system that is larger than its limit. At its top:
+// An image is a sparse file with an ext4 file system that is larger than the limit. Its root directory has these entries.
 const (
-	dataName    = "data"    // the directory that is handed out
-	paddingName = "ballast" // allocated and never written, to take up exactly the surplus
+	dataName    = "data"    // the directory that the client sees
+	paddingName = "ballast" // a file that is allocated and never written, to fill the space above the limit
 )
 
 const (
 	loopControl  = "/dev/loop-control"
 	mountOptions = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
 
-	// detachTimeout is how long a loop device may take to let go of an unmounted image.
+	// detachTimeout is how long a loop device may take to release an unmounted image.
 	detachTimeout = 10 * time.Second
 
-	// busyTimeout outlasts a look at the directory, such as that of another session that is starting.
+	// busyTimeout is longer than a brief use of the directory, such as by another session that is starting.
 	busyTimeout = 100 * time.Millisecond
 )
 
@@ -52,8 +52,8 @@ func checkImageTools() error {
 	return errors.Join(err, control.Close())
 }
 
-// makeImage formats file with room for limitMB, or for content if that is more, and mounts it.
-// One that is not durable has no journal, and is worthless after a crash of the machine.
+// makeImage formats file with space for limitMB, or for content if that is larger, and mounts the image. Without durable, the
+// image has no journal and does not survive a crash of the machine.
 func makeImage(file *os.File, mountPoint string, limitMB int, content size, durable bool) error {
 	const overhead, reservedFiles = 32 << 20, 16
 	bytes, files := max(int64(limitMB)<<20, content.bytes), max(int64(limitMB)*filesPerMB, content.files)
@@ -102,7 +102,7 @@ func mountImage(file *os.File, mountPoint string) error {
 	return os.NewSyscallError("mount on "+mountPoint, unix.MoveMount(tree, "", unix.AT_FDCWD, mountPoint, unix.MOVE_MOUNT_F_EMPTY_PATH))
 }
 
-// attachLoop returns a device that goes by itself once nothing uses it.
+// attachLoop returns a loop device that the kernel detaches after its last use.
 func attachLoop(file *os.File) (*os.File, error) {
 	control, err := os.OpenFile(loopControl, os.O_RDWR, 0)
 	if err != nil {
@@ -122,14 +122,14 @@ func attachLoop(file *os.File) (*os.File, error) {
 		if err = unix.IoctlLoopConfigure(int(device.Fd()), &config); err == nil {
 			return device, nil
 		}
-		if _ = device.Close(); !errors.Is(err, unix.EBUSY) { // somebody was quicker
+		if _ = device.Close(); !errors.Is(err, unix.EBUSY) { // on EBUSY, another process took the device first
 			return nil, err
 		}
 	}
 }
 
-// pad grows the padding until only what is left of limitMB is free. A directory that
-// held more than that when it was moved in thus comes down to its limit as it is emptied.
+// pad grows the padding file until the free space is limitMB minus the used space. If a directory was larger than its limit
+// when it moved into the image, later calls shrink the image's capacity as files are deleted.
 func pad(mountPoint string, limitMB int) error {
 	padding, err := os.OpenFile(filepath.Join(mountPoint, paddingName), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
@@ -152,10 +152,10 @@ func pad(mountPoint string, limitMB int) error {
 	return nil
 }
 
-// unmount detaches what is mounted on a directory of ours, if anything is, and removes
-// the directory. The removal also ends the copies of the mount in other namespaces.
+// unmount detaches any mount on one of langbox's directories, and removes the directory. The removal also detaches the copies
+// of the mount in other namespaces.
 func unmount(mountPoint string) error {
-	_ = unix.Unmount(mountPoint, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) // if that was needed and failed, so does the next
+	_ = unix.Unmount(mountPoint, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) // if a mount remains, rmdir reports that
 	if err := unix.Rmdir(mountPoint); err != nil && !errors.Is(err, unix.ENOENT) {
 		return &os.PathError{Op: "unmount", Path: mountPoint, Err: err}
 	}
@@ -167,7 +167,7 @@ func remount(mountPoint string, flags uintptr) error {
 	return os.NewSyscallError("remount", unix.Mount("", mountPoint, "", unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV|flags, ""))
 }
 
-var errBusy = errors.New("a program uses it, or something is mounted in it: `fuser -vm` on the directory lists programs")
+var errBusy = errors.New("a program uses the directory, or the directory contains a mount: run `fuser -vm` on the directory to list the programs")
 
 func retryWhileBusy(change func() error) (err error) {
 	if !proc.Await(busyTimeout, func() bool { err = change(); return !errors.Is(err, unix.EBUSY) }) {

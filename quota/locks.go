@@ -16,14 +16,14 @@ import (
 	"langbox/internal/fds"
 )
 
-// Processes tell each other what they do with a directory by locking bytes of one file. Each path has three.
+// Processes coordinate their use of a directory by locking bytes of one file. Each path has three such locks.
 const (
-	held        = ""         // shared by its holders; exclusive while one of them is alone and changes it
-	heldBelow   = "\x00held" // shared by the holders of anything in it; exclusive while it moves
-	movingBelow = "\x00move" // shared by those who move a directory in it
+	held        = ""         // shared by the directory's holders; exclusive while a sole holder changes the quota
+	heldBelow   = "\x00held" // shared by the holders of subdirectories; exclusive while the directory moves
+	movingBelow = "\x00move" // shared by the processes that move a subdirectory
 )
 
-var errInUse = errors.New("a session uses it, or a directory in or around it: stop LangBot, or end the session with `langbox kill`")
+var errInUse = errors.New("a session uses the directory, a parent or a subdirectory: stop LangBot, or end the session with `langbox kill`")
 
 func openLock(state string) (*os.File, error) {
 	return os.OpenFile(filepath.Join(state, "folders.lock"), os.O_RDWR|os.O_CREATE, 0o600)
@@ -59,7 +59,7 @@ func ancestors(path string) (above []string) {
 	return above
 }
 
-// claim fails if a directory in or around path is held, and else makes such holds wait until it is closed.
+// claim fails if an ancestor or a descendant of path is held. Otherwise, new holds on those wait until the file is closed.
 func claim(state, path string) (*os.File, error) {
 	file, err := openLock(state)
 	if err != nil {
@@ -67,7 +67,7 @@ func claim(state, path string) (*os.File, error) {
 	}
 	err = lock(file, path+heldBelow, unix.F_OFD_SETLK, unix.F_WRLCK)
 	for _, above := range ancestors(path) {
-		// A holder takes the same two steps in the other order, so at least one sees the other.
+		// A holder does the same two steps in the opposite order, so at least one side sees the other.
 		if err == nil {
 			err = lock(file, above+movingBelow, unix.F_OFD_SETLKW, unix.F_RDLCK)
 		}
@@ -84,8 +84,8 @@ func awaitMovesBelow(file *os.File, path string) error {
 	return cmp.Or(lock(file, path+movingBelow, unix.F_OFD_SETLKW, unix.F_WRLCK), lock(file, path+movingBelow, unix.F_OFD_SETLK, unix.F_UNLCK))
 }
 
-// An ancestorLocks marks the directories above those that this process holds. It has one
-// lock for each, however many holds lie below: the kernel keeps locks in a list.
+// ancestorLocks locks the ancestors of the directories that this process holds. It takes only one lock for each ancestor,
+// because the kernel keeps locks in a linear list.
 type ancestorLocks struct {
 	mu    sync.Mutex
 	file  *os.File       // guarded by mu; open while anything is marked
@@ -123,7 +123,7 @@ func (a *ancestorLocks) unmark(path string) {
 		}
 	}
 	if len(a.holds) == 0 {
-		_ = a.file.Close() // nil is refused harmlessly
+		_ = a.file.Close() // closing a nil file is harmless
 		a.file = nil
 	}
 }

@@ -13,14 +13,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Volume is a directory that lives in an image.
+// A Volume is a directory whose files are stored in an image.
 type Volume struct {
 	Path    string
 	LimitMB int
 	Mounted bool
 }
 
-// Volumes lists the directories that live in images. It returns the others along with an error about one.
+// Volumes lists the volumes. If a record is damaged, it returns the other volumes together with an error.
 func (m *Manager) Volumes() (volumes []Volume, err error) {
 	entries, err := os.ReadDir(m.volumes())
 	if errors.Is(err, fs.ErrNotExist) {
@@ -37,11 +37,11 @@ func (m *Manager) Volumes() (volumes []Volume, err error) {
 	return volumes, err
 }
 
-// Mount puts a volume's files in their place, as after a boot.
+// Mount mounts a volume on its directory, for example after a boot.
 func (m *Manager) Mount(path string) error {
 	err := m.whileUnused(path, (*volume).reconcile)
 	if errors.Is(err, errInUse) {
-		return nil // whoever uses it has done that
+		return nil // the holder has already mounted the volume
 	}
 	return err
 }
@@ -53,7 +53,7 @@ func (m *Manager) Release(path string) error {
 			return err
 		}
 		if v.limitMB == 0 {
-			return cmp.Or(v.checkPlain(), errors.New("it is a plain directory"))
+			return cmp.Or(v.checkPlain(), errors.New("this is a plain directory, with no image"))
 		}
 		claimed, err := claim(m.State, path)
 		if err != nil {

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Our projects have ids from here to twice this, far above those that people type.
+// langbox's project ids range from firstProject to twice that value, far above the ids that administrators choose.
 const firstProject = 1 << 30
 
 // From linux/quota.h, linux/dqblk_xfs.h and linux/fs.h.
@@ -88,7 +88,7 @@ func hasProjects(file *os.File) bool {
 
 func usageOf(file *os.File, project uint32) (u usage, err error) {
 	if err = quotactl(file, getQuota, project, unsafe.Pointer(&u)); errors.Is(err, unix.ENOENT) {
-		return usage{}, nil // XFS knows nothing of an unused project
+		return usage{}, nil // XFS has no record of an unused project
 	}
 	return u, err
 }
@@ -105,7 +105,7 @@ func ownProject(dir *os.File) (uint32, error) {
 		return 0, err
 	}
 	if project/firstProject != 1 {
-		return 0, fmt.Errorf("the directory is in project %d, whose quota is not langbox's to change", project)
+		return 0, fmt.Errorf("the directory is in project %d, which langbox did not create and will not change", project)
 	}
 	parent, err := openIn(dir, "..", unix.O_DIRECTORY)
 	if err != nil {
@@ -130,7 +130,7 @@ func limitedProject(dir *os.File) (uint32, error) {
 	return project, nil
 }
 
-// checkOutermostProject keeps a directory from escaping its parent's limit: a file is in one project only.
+// checkOutermostProject stops a directory from escaping its parent's limit. A file can be in only one project.
 func checkOutermostProject(dir *os.File) error {
 	parent, err := openIn(dir, "..", unix.O_DIRECTORY)
 	if err != nil {
@@ -142,15 +142,15 @@ func checkOutermostProject(dir *os.File) error {
 		return err
 	}
 	own, err := ownProject(dir)
-	if own != 0 { // an earlier langbox gave it one
+	if own != 0 { // an earlier version of langbox gave the directory its own project
 		err = setProject(dir, outer, 0, nil)
 	}
 	return cmp.Or(err, errNested)
 }
 
-// limitProject gives dir a project of its own with that limit, or with none for 0.
-// The limit is set last, so a directory that has one has every file counted, also after a crash.
-// Quotas of directories in it give way, unless there is a claim and it fails.
+// limitProject gives dir its own project with that limit, where 0 means unlimited. The limit is set last, so a limited
+// directory has every file counted, even after a crash. The new project replaces the quotas of subdirectories, unless claim
+// fails.
 func limitProject(dir *os.File, limitMB int, mayRaise bool, claim func() (*os.File, error)) error {
 	if err := checkOutermostProject(dir); err != nil {
 		return err
@@ -194,12 +194,12 @@ func unusedProject(file *os.File) (uint32, error) {
 	}
 }
 
-// setProject puts a tree in a project. Each directory comes before its entries, so that what is made meanwhile is in it too.
-// With inUse, it stops at a directory that has a limit of its own, on which a session may rely.
+// setProject puts a tree in a project. It changes each directory before its entries, so that files created meanwhile inherit
+// the project. If inUse is set, it fails at a subdirectory with its own limit, because a session may rely on that limit.
 func setProject(dir *os.File, project uint32, depth int, inUse error) error {
 	if inUse != nil {
 		if other, err := limitedProject(dir); err != nil || other != 0 {
-			return cmp.Or(err, fmt.Errorf("%q in it has a quota of its own: %w", dir.Name(), inUse))
+			return cmp.Or(err, fmt.Errorf("the subdirectory %q has a quota of its own: %w", dir.Name(), inUse))
 		}
 	}
 	err := changeAttributes(dir, func(a *attributes) { a.project, a.flags = project, a.flags|projectInherit })

@@ -1,7 +1,7 @@
 //go:build linux
 
-// Package quota has the kernel limit the bytes and files in a directory: by a project
-// quota where the file system has them, and otherwise by a loop-mounted image.
+// Package quota makes the kernel limit the bytes and files in a directory. It uses a project quota if the file system supports
+// that, and otherwise a loop-mounted image.
 package quota
 
 import (
@@ -18,7 +18,7 @@ import (
 	"langbox/box"
 )
 
-// filesPerMB lets a quota fill up with files of one block each, and no more.
+// filesPerMB is the number of one-block files that fit in a megabyte.
 const filesPerMB = 256
 
 const projectFix = "turn on project quotas there (XFS: mount with prjquota; ext4: tune2fs -O project,quota, and mount with prjquota)"
@@ -26,8 +26,8 @@ const projectFix = "turn on project quotas there (XFS: mount with prjquota; ext4
 var (
 	errNotRoot  = errors.New("only root can set a quota: run langbox as the system service")
 	errNotOwner = errors.New("the directory belongs to another user")
-	errNested   = errors.New("it lies in a directory that has a quota, and counts against that one: to give it its own, lift the other")
-	errMoved    = errors.New("its files are in an image that was made under another path, which `langbox quota list` shows: " +
+	errNested   = errors.New("a parent directory has a quota, which also covers this directory: remove the parent's quota to set a separate quota")
+	errMoved    = errors.New("the files are in an image that was created for another path, which `langbox quota list` shows: " +
 		"move the directory back there, run `langbox quota release` on it, and then move it again")
 )
 
@@ -42,7 +42,7 @@ type Manager struct {
 	above ancestorLocks
 }
 
-// A directory is one that this process holds, or is about to.
+// A directory has the state of a path that this process holds or is about to hold.
 type directory struct {
 	path  string
 	users int // guarded by Manager.mu
@@ -105,7 +105,7 @@ func (m *Manager) Hold(dir *os.File, owner box.User, limitMB int) (*box.Quota, e
 		return nil, fmt.Errorf("the quota of %q: %w", f.path, err)
 	}
 	if limitMB <= 0 {
-		quota.Bound, quota.Missing = box.Unbounded, nil // any limit is another holder's, and may go with it
+		quota.Bound, quota.Missing = box.Unbounded, nil // any limit belongs to another holder, and may end when that holder leaves
 	}
 	return quota, nil
 }
@@ -127,7 +127,7 @@ func (m *Manager) unref(f *directory, limitMB int) {
 	f.mu.Lock()
 	i := slices.Index(f.limits, limitMB)
 	if f.limits = slices.Delete(f.limits, i, i+1); len(f.limits) == 0 {
-		_ = f.lock.Close() // nil is refused harmlessly
+		_ = f.lock.Close() // closing a nil file is harmless
 		f.lock = nil
 		m.above.unmark(f.path)
 	}
@@ -140,12 +140,12 @@ func (m *Manager) unref(f *directory, limitMB int) {
 	}
 }
 
-// A request is what the holders of a directory want of it together.
+// A request combines what all holders of a directory ask for.
 type request struct {
 	owner   box.User
 	limitMB int
 	alone   bool // no other process holds the directory, so a limit may be raised
-	idle    bool // nobody at all does
+	idle    bool // this is the only hold, in any process
 }
 
 func (m *Manager) hold(f *directory, owner box.User, limitMB int, quota *box.Quota) (err error) {
@@ -175,7 +175,7 @@ func (m *Manager) hold(f *directory, owner box.User, limitMB int, quota *box.Quo
 	return errors.Join(err, share())
 }
 
-// lowest returns the lowest limit. With none, a holder that would keep the quota beats one that would lift it.
+// lowest returns the lowest positive limit. If there is none, [box.KeepQuota] takes precedence over 0, which lifts the quota.
 func lowest(limits []int) int {
 	if set := slices.DeleteFunc(slices.Clone(limits), func(limit int) bool { return limit <= 0 }); len(set) > 0 {
 		return slices.Min(set)
@@ -183,7 +183,7 @@ func lowest(limits []int) int {
 	return slices.Min(limits)
 }
 
-// apply fills in quota. It fails only if the directory's files are not in their place.
+// apply fills in quota. It fails only if the directory does not show its files.
 func (m *Manager) apply(path string, r request, quota *box.Quota) error {
 	v := m.volume(path)
 	if err := v.reconcile(); err != nil {
@@ -199,7 +199,7 @@ func (m *Manager) apply(path string, r request, quota *box.Quota) error {
 	}
 	if quota.Bound, quota.Missing = m.limit(v, r); quota.Missing != nil {
 		quota.Bound = box.Unbounded
-		return v.reconcile() // which takes back a move that failed halfway
+		return v.reconcile() // this undoes a move that failed halfway
 	}
 	return nil
 }
@@ -214,7 +214,7 @@ func (m *Manager) limit(v *volume, r request) (box.Bound, error) {
 	case v.limitMB > 0 && v.limitMB == r.limitMB:
 		return box.ByImage, pad(v.mountPoint(), v.limitMB)
 	case v.limitMB > 0:
-		_ = dir.Close() // it would keep the image busy
+		_ = dir.Close() // an open descriptor would keep the image busy
 		return m.changeImage(v, r)
 	case hasProjects(dir):
 		return box.ByProject, limitProject(dir, r.limitMB, r.alone, func() (*os.File, error) { return claim(m.State, v.path) })
@@ -238,11 +238,11 @@ func (m *Manager) changeImage(v *volume, r request) (box.Bound, error) {
 		}
 		return box.ByImage, pad(v.mountPoint(), nowMB) // the lower limit stays in force
 	default:
-		return box.Unbounded, fmt.Errorf("its image of %d MB stays: %w", nowMB, err)
+		return box.Unbounded, fmt.Errorf("cannot replace the image of %d MB: %w", nowMB, err)
 	}
 }
 
-// move calls do if nobody else holds the directory, nor one in or around it.
+// move calls do if nobody else holds the directory, an ancestor or a descendant.
 func (m *Manager) move(v *volume, r request, do func() error) error {
 	var claimed *os.File
 	err := errInUse
@@ -250,13 +250,13 @@ func (m *Manager) move(v *volume, r request, do func() error) error {
 		claimed, err = claim(m.State, v.path)
 	}
 	if err != nil {
-		return fmt.Errorf("its files can move only while no session uses the directory: %w", err)
+		return fmt.Errorf("the files can be moved only while no session uses the directory: %w", err)
 	}
 	defer claimed.Close()
 	return do()
 }
 
-// checkNesting keeps one image out of another, whose limit it would escape.
+// checkNesting refuses an image inside another image, because the inner image would escape the outer limit.
 func (m *Manager) checkNesting(path string) error {
 	volumes, _ := m.Volumes() // a damaged record must not stop every other directory
 	for _, other := range volumes {
@@ -264,7 +264,7 @@ func (m *Manager) checkNesting(path string) error {
 		case box.Within(path, other.Path):
 			return errNested
 		case box.Within(other.Path, path):
-			return fmt.Errorf("%q in it has an image of its own: release that first", other.Path)
+			return fmt.Errorf("the subdirectory %q has an image of its own: run `langbox quota release` on it first", other.Path)
 		}
 	}
 	return nil
@@ -282,8 +282,8 @@ func openOwned(path string, owner int) (*os.File, error) {
 	return dir, nil
 }
 
-// checkOwner keeps a client from changing a directory that it can only read.
-// It takes the descriptor that is then acted on: the name may lead elsewhere by now.
+// checkOwner stops a client from changing a directory that the client can only read. It checks the descriptor that the caller
+// goes on to use, because the path may have been replaced.
 func checkOwner(dir *os.File, owner int) error {
 	var stat unix.Stat_t
 	if err := unix.Fstat(int(dir.Fd()), &stat); err != nil || owner == 0 || int(stat.Uid) == owner {

@@ -15,10 +15,10 @@ import (
 	"langbox/internal/statedir"
 )
 
-// boundedSuffix marks, in a sandbox's directory, the top of a project or an image.
+// boundedSuffix marks an entry of a sandbox's directory as the root of a project or an image.
 const boundedSuffix = ".bounded"
 
-// MakeFolder implements [box.Quotas]. Its image has no name, and goes when it is unmounted.
+// MakeFolder implements [box.Quotas]. The image is an unnamed file, which disappears when it is unmounted.
 func (m *Manager) MakeFolder(sandboxDir, name string, limitMB int, allowImage bool) (string, box.Bound, error) {
 	if os.Geteuid() != 0 {
 		return "", box.Unbounded, errNotRoot
@@ -43,7 +43,7 @@ func (m *Manager) MakeFolder(sandboxDir, name string, limitMB int, allowImage bo
 	return filepath.Join(top, dataName), bound, nil
 }
 
-// FolderMethod implements [box.Quotas]. These images are ours alone, and so need no leave.
+// FolderMethod implements [box.Quotas]. These images hold no client's directory, so they do not need storage.images.
 func (m *Manager) FolderMethod() (box.Bound, error) {
 	return (&Manager{Images: true}).Method(m.State)
 }
@@ -81,7 +81,7 @@ func (m *Manager) makeTempImage(top string, limitMB int) error {
 // Reclaim implements [box.Quotas].
 func (m *Manager) Reclaim(sandboxDir string) error { return Reclaim(sandboxDir) }
 
-// Reclaim undoes [Manager.MakeFolder], also that of a daemon that crashed.
+// Reclaim undoes [Manager.MakeFolder], also after a crash of the daemon.
 func Reclaim(sandboxDir string) error {
 	entries, err := os.ReadDir(sandboxDir)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// An identity tells a directory from the others of its mount, whatever it is called.
-// It has no device number, which a reboot can change, but a time of birth, as inode numbers are reused.
+// An identity identifies a directory within its mount, even after a rename. It has no device number, because a reboot can
+// change that. It includes the birth time, because inode numbers are reused.
 type identity struct {
 	Inode uint64 `json:"inode"`
 	Born  int64  `json:"born"`
@@ -24,12 +24,13 @@ func identify(dir *os.File) (identity, error) {
 	return identity{stat.Ino, stat.Btime.Sec*1e9 + int64(stat.Btime.Nsec)}, os.NewSyscallError("statx", err)
 }
 
-// An staging is the tree that a move keeps beside the directory: the old files going in, their copy going out.
-// The parent's owner can give its name to anything, and move anything into it, so root acts only on what is noted here.
+// A staging describes the temporary tree beside the directory during a move: the old files when moving into an image, and their
+// copy when moving out. The parent's owner can rename any directory to that name, or into that tree. So root deletes only the
+// directories that are recorded here.
 type staging struct {
-	Top    identity   `json:"top"`              // zero while it is being made
-	Sealed bool       `json:"sealed,omitzero"`  // nobody but root has been able to enter it
-	Dirs   []identity `json:"folders,omitzero"` // otherwise, those in it that the image has too
+	Top    identity   `json:"top"`              // zero while the tree is being created
+	Sealed bool       `json:"sealed,omitzero"`  // only root has been able to enter the tree
+	Dirs   []identity `json:"folders,omitzero"` // unless Sealed, the subdirectories that are also in the image
 }
 
 func (v *volume) stagingName() string { return ".langbox-move-" + filepath.Base(v.dir) }
@@ -40,12 +41,12 @@ func (v *volume) checkStagingIsFree(parent *os.File) error {
 		return nil
 	}
 	if err == nil {
-		return fmt.Errorf("its files cannot move while %s is beside it: rename or remove that", v.stagingName())
+		return fmt.Errorf("the files cannot be moved while %s exists in the parent directory: rename or remove it", v.stagingName())
 	}
 	return os.NewSyscallError("stat", err)
 }
 
-// openStaging returns nil unless the name is that of the tree that was noted.
+// openStaging returns nil unless the staging name still refers to the recorded tree.
 func (v *volume) openStaging(parent *os.File) *os.File {
 	dir, err := openIn(parent, v.stagingName(), unix.O_DIRECTORY)
 	if err != nil {
@@ -60,8 +61,8 @@ func (v *volume) openStaging(parent *os.File) *os.File {
 
 func (v *volume) isStaging(parent *os.File) bool { return v.openStaging(parent).Close() == nil }
 
-// discardStaging removes the tree, whose files are all in the image. What is not known
-// to be stays, and is named by the next move: it must not keep the image from being mounted.
+// discardStaging removes the staging tree, whose files are all in the image. Unrecorded directories stay, and the next move
+// reports them. They must not stop the image from being mounted.
 func (v *volume) discardStaging(parent *os.File) {
 	a := v.record.Staging
 	if dir := v.openStaging(parent); dir != nil {
@@ -74,7 +75,7 @@ func (v *volume) discardStaging(parent *os.File) {
 	} else if a.Top != (identity{}) {
 		return
 	}
-	_ = unix.Unlinkat(int(parent.Fd()), v.stagingName(), unix.AT_REMOVEDIR) // only if it is empty
+	_ = unix.Unlinkat(int(parent.Fd()), v.stagingName(), unix.AT_REMOVEDIR) // this fails unless the directory is empty
 }
 
 func removeEntries(dir *os.File, depth int, mayEnter func(identity) bool) error {
@@ -89,7 +90,7 @@ func removeEntries(dir *os.File, depth int, mayEnter func(identity) bool) error 
 			}
 			flags = unix.AT_REMOVEDIR
 		}
-		_ = unix.Unlinkat(int(dir.Fd()), e.name, flags) // what stays must not keep the rest
+		_ = unix.Unlinkat(int(dir.Fd()), e.name, flags) // one failure must not stop the removal of other entries
 		return nil
 	})
 }

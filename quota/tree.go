@@ -16,8 +16,8 @@ import (
 	"langbox/internal/fds"
 )
 
-// These walks run as root in trees that others can change meanwhile. So they go
-// by descriptors, follow no link, cross no mount and wait on no FIFO.
+// These walks run as root in trees that other users can change at the same time. They therefore use descriptors, follow no
+// link, cross no mount and never block on a FIFO.
 
 const (
 	maxDepth  = 1024
@@ -46,14 +46,14 @@ type entry struct {
 	name          string
 	stat          unix.Stat_t
 	file          *os.File // of a directory or a regular file
-	isForeignLink bool     // a further name for a file of someone other than the directory's owner
+	isForeignLink bool     // a hard link to a file that does not belong to the directory's owner
 }
 
 func (e *entry) is(kind uint32) bool { return e.stat.Mode&unix.S_IFMT == kind }
 
 func eachEntry(dir *os.File, depth int, visit func(*entry) error) error {
 	if depth > maxDepth {
-		return fmt.Errorf("its directories are more than %d deep", maxDepth)
+		return fmt.Errorf("the tree is more than %d directories deep", maxDepth)
 	}
 	var own unix.Stat_t
 	_, err := dir.Seek(0, io.SeekStart)
@@ -69,7 +69,7 @@ func eachEntry(dir *os.File, depth int, visit func(*entry) error) error {
 		} else if errors.Is(err, unix.ENOENT) {
 			err = nil
 		}
-		_ = e.file.Close() // nil is refused harmlessly
+		_ = e.file.Close() // closing a nil file is harmless
 	}
 	return err
 }
@@ -79,14 +79,14 @@ func (e *entry) open(dir *os.File) (err error) {
 		return err
 	}
 	if e.file, err = openIn(dir, e.name, 0); errors.Is(err, unix.EXDEV) {
-		return fmt.Errorf("something is mounted on %q in it", e.name)
+		return fmt.Errorf("%q in the directory is a mount point", e.name)
 	} else if err != nil {
 		return err
 	}
 	return unix.Fstat(int(e.file.Fd()), &e.stat)
 }
 
-// A size is the room that a tree takes.
+// A size is the space that a tree uses.
 type size struct{ bytes, files int64 }
 
 func (s *size) add(dir *os.File, depth int) error {
@@ -99,8 +99,8 @@ func (s *size) add(dir *os.File, depth int) error {
 	})
 }
 
-// copyTree copies all that is in from, and what is known of from itself, to a directory that only root can enter.
-// It tells note of the directories on both sides just before others can enter the copy.
+// copyTree copies the contents and metadata of from to a directory that only root can enter. It calls note with the
+// subdirectories of both trees, just before other users get access to the copy.
 func copyTree(from, to *os.File, note func(originals, copies []identity) error) error {
 	top := &entry{name: ".", file: from}
 	if err := unix.Fstat(int(from.Fd()), &top.stat); err != nil {

@@ -19,10 +19,11 @@ import (
 	"langbox/internal/statedir"
 )
 
-// A volume is a client's directory that lives in an image. The state directory has, in volumes/<hash of its path>/:
+// A volume is a client's directory whose files are stored in an image. These entries are in volumes/<hash of the path>/ in the
+// state directory.
 const (
 	recordName = "volume.json"
-	imageName  = "disk.img" // while this exists the files are in it, and otherwise they are outside
+	imageName  = "disk.img" // the client's files are in the image exactly while this file exists
 	draftName  = "draft.img"
 	mountName  = "mnt"
 )
@@ -30,8 +31,8 @@ const (
 const (
 	recordVersion = 1
 
-	// placeholderMode is that of the empty directory that the image is mounted over.
-	// It is immutable too, so that not even root writes there while the image is away.
+	// placeholderMode is the mode of the empty directory that the image is mounted on. The placeholder is also immutable, so that
+	// even root cannot write there while the image is unmounted.
 	placeholderMode = 0o500
 )
 
@@ -39,18 +40,18 @@ type record struct {
 	Version int      `json:"version"`
 	Path    string   `json:"path"`
 	LimitMB int      `json:"limit_mb"`
-	Owner   int      `json:"owner,omitzero"` // the client that had it moved in
+	Owner   int      `json:"owner,omitzero"` // the uid of the client that requested the image
 	Staging *staging `json:"aside,omitzero"` // while a move is under way
 }
 
-// Each step of a move is atomic, and reconcile goes on or back from any of them.
+// A volume moves a directory into an image and back. Each step is atomic, and reconcile can finish or undo a move after any step.
 type volume struct {
-	path    string // of the directory
-	dir     string // in the state directory
+	path    string // the client's directory
+	dir     string // the volume's directory in the state directory
 	limitMB int    // after reconcile; 0 for a plain directory
 	record  record
 
-	crashAt func(step string) error // for tests
+	crashAt func(step string) error // lets tests interrupt a move
 }
 
 func (m *Manager) volumes() string { return filepath.Join(m.State, "volumes") }
@@ -75,12 +76,12 @@ func readRecord(dir string) (r record, err error) {
 		return r, err
 	}
 	if err := json.Unmarshal(content, &r); err != nil || r.Version != recordVersion {
-		return r, fmt.Errorf("%s is damaged, or of a later langbox", path)
+		return r, fmt.Errorf("%s is damaged, or was written by a newer langbox", path)
 	}
 	return r, nil
 }
 
-// reconcile leaves the directory with all its files in place: mounted, or plain.
+// reconcile makes the directory show all its files, either mounted from the image or as a plain directory.
 func (v *volume) reconcile() error {
 	v.limitMB = 0
 	r, err := readRecord(v.dir)
@@ -94,7 +95,7 @@ func (v *volume) reconcile() error {
 	v.record = r
 	parent, err := openDir(filepath.Dir(v.path))
 	if errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%w: if that directory was moved, move it back; if it was removed, make it again", err)
+		return fmt.Errorf("%w: if that directory was moved, move it back; if it was removed, create it again", err)
 	} else if err != nil {
 		return err
 	}
@@ -114,18 +115,18 @@ func (v *volume) reconcilePlain(parent *os.File) error {
 	setImmutable(parent, v.name(), false)
 	var err error
 	switch {
-	case isPlaceholder(parent, v.stagingName()): // not yet swapped in
+	case isPlaceholder(parent, v.stagingName()): // the placeholder has not been swapped in
 		err = unix.Unlinkat(fd, v.stagingName(), unix.AT_REMOVEDIR)
-	case !isPlaceholder(parent, v.name()) && (v.record.Staging == nil || !v.isStaging(parent)): // they are in place
-	case v.record.Staging == nil || v.isStaging(parent): // an earlier langbox noted nothing
+	case !isPlaceholder(parent, v.name()) && (v.record.Staging == nil || !v.isStaging(parent)): // the files are already in place
+	case v.record.Staging == nil || v.isStaging(parent): // earlier versions of langbox recorded no staging tree
 		if err = unix.Renameat(fd, v.stagingName(), fd, v.name()); err == nil {
 			err = parent.Sync()
 		}
 	default:
-		err = errors.New("that was renamed or replaced: move them into place yourself")
+		err = errors.New("that directory was renamed or replaced: move the files back by hand")
 	}
 	if err != nil {
-		return fmt.Errorf("put back its files from %s beside it: %w", v.stagingName(), err)
+		return fmt.Errorf("restore the files from %s in the parent directory: %w", v.stagingName(), err)
 	}
 	if err := unmount(v.mountPoint()); err != nil {
 		return err
@@ -165,13 +166,13 @@ func (v *volume) reconcileImage(parent *os.File) error {
 // mountData mounts the image's data over the placeholder.
 func (v *volume) mountData(parent *os.File) error {
 	if !isPlaceholder(parent, v.name()) {
-		// It was removed, and perhaps made anew. Files in it must not be hidden.
+		// The placeholder was removed, and perhaps recreated. The mount must not hide files that were written there.
 		if err := checkOwner(parent, v.record.Owner); err != nil {
-			return fmt.Errorf("its files are in an image of user %d, and its parent was replaced: %w", v.record.Owner, err)
+			return fmt.Errorf("the files are in an image of user %d, but the parent directory was replaced: %w", v.record.Owner, err)
 		}
 		_ = unix.Unlinkat(int(parent.Fd()), v.name(), unix.AT_REMOVEDIR)
 		if err := unix.Mkdirat(int(parent.Fd()), v.name(), placeholderMode); err != nil {
-			return fmt.Errorf("its files are in an image, and others are in the way: move them off: %w", err)
+			return fmt.Errorf("the image cannot be mounted, because the directory contains other files: move those files away: %w", err)
 		}
 	}
 	setImmutable(parent, v.name(), true)
@@ -200,13 +201,13 @@ func (v *volume) checkMount() error {
 	}
 	ours, err := os.Lstat(filepath.Join(v.mountPoint(), dataName))
 	if err == nil && !os.SameFile(there, ours) {
-		return errors.New("its files are in an image, and something else is mounted in their place")
+		return errors.New("the image cannot be mounted, because something else is mounted on the directory")
 	}
 	return err
 }
 
-// moveIn moves a plain directory into a new image. The directory is swapped for the
-// placeholder first, so that a write meanwhile fails instead of being lost.
+// moveIn moves a plain directory into a new image. It first swaps the directory with the placeholder, so that a concurrent
+// write fails and is not lost.
 func (v *volume) moveIn(limitMB, owner int) error {
 	parent, err := openDir(filepath.Dir(v.path))
 	if err != nil {
@@ -218,8 +219,8 @@ func (v *volume) moveIn(limitMB, owner int) error {
 		return fmt.Errorf("a directory that is a mount point cannot be moved into an image: %w", err)
 	}
 	defer files.Close()
-	if err := checkOwner(parent, owner); err != nil { // the move renames its entries as root
-		return fmt.Errorf("its parent: %w", err)
+	if err := checkOwner(parent, owner); err != nil { // the move renames entries of the parent as root
+		return fmt.Errorf("check the parent directory: %w", err)
 	}
 	top, err := identify(files)
 	if err := cmp.Or(err, checkOwner(files, owner), v.checkStagingIsFree(parent)); err != nil {
@@ -273,8 +274,8 @@ func (v *volume) buildImage(files *os.File, limitMB int, content size) error {
 	return unix.Syncfs(int(data.Fd()))
 }
 
-// moveOut turns a settled volume back into a plain directory. The image is made
-// read-only first, so that a write by way of another mount fails instead of being lost.
+// moveOut turns a reconciled volume back into a plain directory. It first makes the image read-only, so that a write through
+// another mount fails and is not lost.
 func (v *volume) moveOut() error {
 	parent, err := openDir(filepath.Dir(v.path))
 	if err != nil {
@@ -312,7 +313,7 @@ func (v *volume) export(parent *os.File) error {
 	}
 	defer files.Close()
 	if !isEmptyRootDir(files, 0o700) {
-		return errors.New("the new directory was replaced") // by the parent's owner, who could then redirect the copy
+		return errors.New("the new directory was replaced") // the parent's owner could otherwise redirect the copy
 	}
 	top, err := identify(files)
 	if err != nil {
@@ -337,7 +338,7 @@ func (v *volume) steps(steps ...step) error {
 			}
 		}
 		if err := s.do(); err != nil {
-			return fmt.Errorf("move its files: %s: %w", s.name, err)
+			return fmt.Errorf("move the files: %s: %w", s.name, err)
 		}
 	}
 	return nil
@@ -348,7 +349,7 @@ func inParent(parent *os.File, name string) string {
 	return fmt.Sprintf("/proc/self/fd/%d/%s", parent.Fd(), name)
 }
 
-// checkPlain fails if a directory with no image is the placeholder of one, as after its parent was renamed.
+// checkPlain fails if a directory has no image but is a placeholder. That happens after its parent was renamed.
 func (v *volume) checkPlain() error {
 	dir, err := openDir(v.path)
 	if err != nil {
@@ -370,7 +371,7 @@ func isPlaceholder(parent *os.File, name string) bool {
 	return isEmptyRootDir(dir, placeholderMode)
 }
 
-// isEmptyRootDir reports whether a directory is root's, empty and of that mode.
+// isEmptyRootDir reports whether a directory is empty, belongs to root and has that mode.
 func isEmptyRootDir(dir *os.File, mode uint32) bool {
 	var stat unix.Stat_t
 	if unix.Fstat(int(dir.Fd()), &stat) != nil || stat.Uid != 0 || stat.Mode&0o777 != mode {
@@ -380,7 +381,8 @@ func isEmptyRootDir(dir *os.File, mode uint32) bool {
 	return len(names) == 0
 }
 
-// setImmutable marks the placeholder. Where the file system has no such mark, its mode stops all but root.
+// setImmutable sets or clears the placeholder's immutable flag. On a file system without that flag, the placeholder's mode
+// still stops every user except root.
 func setImmutable(parent *os.File, name string, on bool) {
 	dir, err := openIn(parent, name, unix.O_DIRECTORY)
 	if err != nil {

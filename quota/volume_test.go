@@ -183,7 +183,7 @@ func TestAQuotaFollowsItsHolders(t *testing.T) {
 	expect.Equal(t, "a looser holder's bound", f.hold(32, true).Bound, box.ByImage)
 	expect.Mentions(t, f.hold(8, true).Missing, "only while no session")
 	f.hold(0, true)
-	expect.Mentions(t, f.Release(f.path), "a session uses it")
+	expect.Mentions(t, f.Release(f.path), "a session uses the directory")
 	expect.Equal(t, "the free space while it is held", f.freeMB(), "16")
 
 	first.Release()
@@ -310,7 +310,7 @@ func TestAHoldInOrAroundADirectoryKeepsItFromMoving(t *testing.T) {
 				other := (&fixture{t, manager, filepath.Join(f.path, name)}).hold(box.KeepQuota, false)
 				expect.Mentions(t, f.hold(limitMB, true).Missing, "only while no session")
 				if limitMB == 8 {
-					expect.Mentions(t, f.Release(f.path), "a session uses it")
+					expect.Mentions(t, f.Release(f.path), "a session uses the directory")
 				}
 				other.Release()
 			}
@@ -334,8 +334,8 @@ func TestABusyImageStays(t *testing.T) {
 	for _, dir := range []string{f.path + "/a", elsewhere} {
 		file, err := os.Create(dir + "/new")
 		expect.NoError(t, err)
-		expect.Mentions(t, f.Release(f.path), "a program uses it")
-		expect.Mentions(t, f.hold(8, true).Missing, "a program uses it")
+		expect.Mentions(t, f.Release(f.path), "a program uses the directory")
+		expect.Mentions(t, f.hold(8, true).Missing, "a program uses the directory")
 		expect.Equal(t, "a looser holder's bound", f.hold(32, true).Bound, box.ByImage)
 		_, err = file.WriteString("late")
 		expect.NoError(t, errors.Join(err, file.Close()))

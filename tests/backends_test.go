@@ -141,7 +141,7 @@ func TestConformanceAsOrdinaryUser(t *testing.T) {
 }
 
 // The kernel gives up on writing a v1 memory limit if any signal is pending, and Go sends itself many.
-func TestLimitsAreSetUnderAHailOfSignals(t *testing.T) {
+func TestLimitsAreSetWhileSignalsArrive(t *testing.T) {
 	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits}
 	sandbox := newSandbox(t, "host", plan)
 	expect.NoError(t, thread.Disposable(func() error {

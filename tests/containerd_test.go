@@ -181,5 +181,5 @@ func TestContainersComeAndGoSideBySide(t *testing.T) {
 			t.Error(err)
 		}
 	}
-	expect.Equal(t, "anything was left for later", strings.Contains(d.log(), "left for later"), false)
+	expect.Equal(t, "a removal failed", strings.Contains(d.log(), "cannot remove"), false)
 }

@@ -40,7 +40,7 @@ func TestGuestProjectQuotas(t *testing.T) {
 		expect.Mentions(t, d.storage(outer).Error, "a quota of its own")
 		d.must("box_shutdown", fields{}, nil)
 		expect.Equal(t, "what bounds the outer directory", d.storage(outer).Workspace, "project_quota")
-		expect.Mentions(t, d.storage(inner).Error, "lies in a directory that has a quota")
+		expect.Mentions(t, d.storage(inner).Error, "a parent directory has a quota")
 		d.prints(fills("big"), "8", inner)
 	})
 	t.Run("xfs", func(t *testing.T) {

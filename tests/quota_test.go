@@ -103,7 +103,7 @@ func TestAnImageOutlivesItsDaemonAndCanBeReleased(t *testing.T) {
 	d := startWithImages(t, setting{engine: "builtin"})
 	d.prints("echo kept >file", "", quota)
 	output, _ := d.quotaCommand("release", d.workspace)
-	expect.Mentions(t, output, "a session uses it")
+	expect.Mentions(t, output, "a session uses the directory")
 	d.stop()
 
 	shell(t, `umount "$1" "$2"/state/volumes/*/mnt`, d.workspace, d.dir) // as a reboot does

@@ -168,7 +168,7 @@ func expectNetworkAndQuotaAfterTakeover(t *testing.T, settings []setting) {
 		d = startDaemon(t, d.setting)
 		d.prints("cat /tmp/mark; curl -sS http://www.example.test; echo; "+fills("big"), "kept\nhello\n16", online, quota)
 		output, _ = d.quotaCommand("release", "--all")
-		expect.Mentions(t, output, "a session uses it")
+		expect.Mentions(t, output, "a session uses the directory")
 		sandbox := d.create(online, quota)
 		d.end(syscall.SIGTERM)
 		expect.Equal(t, "the status of a sweep", d.invoke(t, "", "sweep").code, 0)

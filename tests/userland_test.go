@@ -61,9 +61,10 @@ func TestAJailOfRootCannotUseRootsFilesOrSockets(t *testing.T) {
 	for _, engine := range []string{jail.Builtin, jail.Nsjail} {
 		for _, filesystem := range []string{"native", "overlay"} {
 			t.Run(engine+"/"+filesystem, func(t *testing.T) {
+				overlayOver(t, "/etc")
+				expect.NoError(t, os.MkdirAll("/etc/ssl/certs", 0o755))
 				if filesystem == "overlay" {
 					overlayOver(t, "/usr")
-					overlayOver(t, "/etc")
 				} else {
 					mountOver(t, "/usr/share/doc", "--bind", scratch(t))
 					mountOver(t, "/etc/ssl/certs", "--bind", scratch(t))
@@ -87,9 +88,9 @@ func TestAJailOfRootCannotUseRootsFilesOrSockets(t *testing.T) {
 				}
 				got := runInJail(t, engine, nil, []string{"/usr/share/doc/closed/bot"}, `for dir in `+strings.Join(dirs, " ")+`; do
 					cd $dir; cat public owner group private/file 2>/dev/null; ls private 2>/dev/null
-					python3 -c "import socket; print(socket.socket(socket.AF_UNIX).connect_ex('socket') in (13, 111))"
+					perl -MSocket -le 'socket S, AF_UNIX, SOCK_STREAM, 0; print connect(S, pack_sockaddr_un "socket") ? "connected" : $!{EACCES} || $!{ECONNREFUSED} ? "refused" : $!'
 				done; cat /usr/share/doc/mounted`)
-				expect.Equal(t, "what the jail reads, and whether connect is refused", got, strings.Repeat("public True ", len(dirs))+"mounted")
+				expect.Equal(t, "what the jail reads, and whether connect is refused", got, strings.Repeat("public refused ", len(dirs))+"mounted")
 			})
 		}
 	}
@@ -108,7 +109,7 @@ func TestAJailDoesNotSeeItsClientsDirectories(t *testing.T) {
 		script, want          string
 	}{
 		"under /usr":             {nil, bot, "a; ls -A /usr/local/bot; touch /usr/local/bot/x 2>/dev/null || echo read-only", "a read-only"},
-		"among the programs":     {nil, []string{"/", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/usr/local/bin", "/usr/local/bot/data"}, "a; python3 -c 'print(1)'; ls -A /usr/local/bot/data", "a 1"},
+		"among the programs":     {nil, []string{"/", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/usr/local/bin", "/usr/local/bot/data"}, "a; perl -le 'print 1'; ls -A /usr/local/bot/data", "a 1"},
 		"around a shared path":   {[]string{"/usr/local/bot/tools"}, bot, "b; ls /usr/local/bot; find /usr/local -name secret", "b tools"},
 		"around a link's target": {[]string{"/usr/local/tools"}, bot, "b; find /usr/local -name secret", "b"},
 		"behind a shared link":   {[]string{outside + "/link"}, []string{outside + "/real", outside + "/real/bin", outside + "/real/data"}, "c; ls -A " + outside + "/link/data", "c"},

@@ -17,7 +17,7 @@ import (
 	"langbox/box"
 )
 
-// waitTimeout bounds every wait. It is no measure of speed.
+// waitTimeout bounds every wait. It does not test speed.
 const waitTimeout = time.Minute
 
 // A Subject is a backend under test.
@@ -97,7 +97,7 @@ func (f *fixture) check(err error) {
 	}
 }
 
-// mkdir makes a host directory of the owner's, as LangBot would: for the owner alone.
+// mkdir creates a host directory that only the owner can enter, as LangBot does.
 func (f *fixture) mkdir(name string) string {
 	dir := filepath.Join(f.Dir, f.plan.ID+"-"+name)
 	f.check(os.MkdirAll(dir, 0o700))
@@ -185,7 +185,7 @@ func (f *fixture) expect(script, want string) {
 	f.expectFrom(&box.Command{Script: script}, want)
 }
 
-// refuse expects a script to fail with one of the usual ways to say no, and not for a typo.
+// refuse expects a script to fail with a refusal from the kernel, and not because of a mistake in the script.
 func (f *fixture) refuse(script string) {
 	f.Helper()
 	got := f.run(script)

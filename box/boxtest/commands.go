@@ -13,7 +13,7 @@ import (
 	"langbox/box"
 )
 
-// holdLock is a process whose life shows as a lock on a file.
+// holdLock is a command that holds a file lock for as long as it runs.
 const holdLock = `python3 -c "import fcntl, time; f = open('lock', 'w'); fcntl.flock(f, fcntl.LOCK_EX); open('locked', 'w'); time.sleep(300)"`
 
 // lockIsHeld can ask a remote sandbox only while it is open.
@@ -112,7 +112,7 @@ print(socket.gethostbyname('localhost'))`), "[1, 2]\n127.0.0.1")
 	{"a background child lives until the sandbox closes", always, func(f *fixture) {
 		f.expect("(until [ -e go ]; do sleep 0.02; done; head -c 300000 /dev/zero && "+holdLock+") & echo started", "started")
 		f.expect("touch go", "")
-		f.awaitFile("locked") // so its output was neither refused nor left to block it
+		f.awaitFile("locked") // the child's output was neither refused nor blocked
 		if !f.lockIsHeld() {
 			f.Error("the child has ended early")
 		}

@@ -27,7 +27,7 @@ var confinementCases = []testCase{
 		for _, path := range []string{"/x", "/usr/x", "/etc/x", "/dev/x"} {
 			f.refuse("touch " + path)
 		}
-		// The same mode as they have, in case it should work.
+		// These are the files' current modes, so an unexpected success does no harm.
 		f.refuse("chmod 666 /dev/null")
 		f.refuse("chmod 555 /.langbox/agent")
 		f.refuse("chmod 444 /proc/cpuinfo")
@@ -41,7 +41,7 @@ var confinementCases = []testCase{
 			f.Errorf("%s appeared on the host", name)
 		}
 		f.expect(python(`bits = int(next(l for l in open('/proc/self/status') if l.startswith('CapBnd')).split()[1], 16)
-print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
+print(bits & ~0b11101011)`), "0") // only the capabilities for files, ids and signals remain
 	}},
 	{"a writable mount below a read-only workspace", isolated, func(f *fixture) {
 		f.plan.Binds[0].ReadOnly = true
@@ -59,7 +59,7 @@ print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
 		f.write(filepath.Join(other, "secret"), "secret")
 		f.check(os.Rename(f.workspace, f.workspace+"-moved"))
 		f.check(os.Symlink(other, f.workspace))
-		// Either is right: to mount the directory that was opened, or to notice and refuse.
+		// A backend may either mount the directory that was opened, or refuse to start.
 		if sandbox, err := f.Backend.Create(f.Context(), &f.plan); err == nil {
 			f.sandbox = sandbox
 			f.expect("ls /workspace", "")
@@ -73,10 +73,10 @@ print(bits & ~0b11101011)`), "0") // none but those over files, ids and signals
 			f.Error("the sandbox started")
 		}
 	}},
-	{"the host is out of sight", isolated, func(f *fixture) {
+	{"the host's files are hidden", isolated, func(f *fixture) {
 		f.refuse("ls " + f.Dir)
 	}},
-	{"the host's name, kernel and processes are out of sight", confined, func(f *fixture) {
+	{"the host's name, kernel and processes are hidden", confined, func(f *fixture) {
 		f.expect("hostname", "langbox")
 		f.expect("cat /proc/cmdline /proc/kallsyms; ls /sys", "devices")
 		f.expect("set -- /proc/[0-9]*; echo $#", "2") // the agent and this shell
@@ -105,7 +105,7 @@ for signal in range(1, 65):
 		f.check(err)
 		defer host.Close()
 		_, port, _ := net.SplitHostPort(host.Addr().String())
-		// It can bind the very port that the host has taken.
+		// The sandbox can bind the same port that the host is using.
 		f.expect(python(fmt.Sprintf(`import socket
 server = socket.create_server(('127.0.0.1', %s))
 socket.create_connection(server.getsockname())

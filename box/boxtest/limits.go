@@ -54,7 +54,7 @@ var limitCases = []testCase{
 			f.Errorf("a hog used %+v, and an empty command %+v", big, small)
 		}
 	}},
-	{"what one command ran into is not held against the next", limited, func(f *fixture) {
+	{"a limit that one command hit is not reported for the next", limited, func(f *fixture) {
 		f.plan.Limits.MemoryMB, f.plan.Limits.PIDs = 64, 16
 		stopped := func() result {
 			process := f.start(&box.Command{Script: ": > started; sleep 300"})
@@ -95,7 +95,7 @@ for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd i
 		if made, _ := strconv.Atoi(got.stdout); made != 15 || got.Usage.LimitHit != box.PIDs {
 			f.Errorf("a fork loop gave %+v, want 15 children", got)
 		}
-		f.await("there is room again", func() bool {
+		f.await("a PID is free again", func() bool {
 			process, err := f.box().Start(f.Context(), &box.Command{Script: "echo alive", Dir: "/"})
 			return err == nil && f.finish(process).stdout == "alive"
 		})

@@ -1,11 +1,10 @@
 //go:build linux
 
-// The processors that the agent uses are fixed, so it need not read its cgroup.
+// The agent's GOMAXPROCS is fixed, so the Go runtime does not need to read the cgroup.
 //go:debug containermaxprocs=0
 //go:debug updatemaxprocs=0
 
-// Command langbox-agent is the small binary that langbox carries inside itself
-// and starts in every sandbox. It is apart so that it starts fast and stays small.
+// Command langbox-agent is the first process of every sandbox. It is a separate binary so that it stays small and starts fast.
 package main
 
 import (

@@ -24,7 +24,7 @@ import (
 // firstAcceptTimeout is how long a new agent waits for the daemon that started it.
 const firstAcceptTimeout = time.Minute
 
-// Run serves one daemon after another, and returns when the sandbox is to end.
+// Run serves one daemon after another, and returns when the sandbox must end.
 func Run(flags []string) error {
 	if err := harden(); err != nil {
 		return err
@@ -70,11 +70,11 @@ func closeLog() error {
 
 func isInit() bool { return os.Getpid() == 1 }
 
-// harden keeps commands, which run as the same user, away from the agent.
+// harden protects the agent from commands, which run as the same user.
 func harden() error {
 	if isInit() {
-		// The kernel drops any signal from inside for which PID 1 has no handler.
-		// Catching them all would not do: a queued SIGSEGV still crashes a Go program.
+		// The kernel drops a signal from inside the sandbox if PID 1 has no handler for it. Catching all signals would not work,
+		// because a queued SIGSEGV still crashes a Go program.
 		spawn.DefaultSignals()
 	}
 	return cmp.Or(
@@ -99,8 +99,8 @@ func findListener(handoff bool) (*net.UnixListener, error) {
 	return nil, errors.New("not a unix socket")
 }
 
-// listenerFile fetches the listener where it cannot be inherited, as under
-// containerd. Either way the agent's own socket has no name inside the sandbox.
+// listenerFile returns the inherited listener, or receives the listener from the daemon under containerd. In both cases, the
+// agent's socket has no path inside the sandbox.
 func listenerFile(handoff bool) (*os.File, error) {
 	if !handoff {
 		return os.NewFile(link.ListenerFD, "listener"), nil
@@ -127,7 +127,7 @@ func acceptDaemon(listener *net.UnixListener, timeout time.Duration) (*net.UnixC
 	return listener.AcceptUnix()
 }
 
-// serve obeys one daemon, and returns how long to wait for the next.
+// serve handles the messages of one daemon, and returns how long to wait for the next daemon.
 func serve(conn *link.Conn, children *supervisor, egress fds.List, linger *time.Duration) (timeout time.Duration) {
 	defer conn.Close()
 	if children.greet(conn, egress) != nil {

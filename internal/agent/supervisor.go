@@ -22,10 +22,10 @@ import (
 	"langbox/internal/spawn"
 )
 
-// supervisor is the agent's children.
+// A supervisor starts, tracks and reaps the agent's children.
 type supervisor struct {
 	shell   string
-	spawned chan struct{} // wakes a reaper that had run out of children
+	spawned chan struct{} // wakes the reaper when it has no children to wait for
 
 	mu       sync.Mutex
 	daemon   *link.Conn        // guarded by mu
@@ -41,10 +41,10 @@ type child struct {
 	exited  *link.Exited
 }
 
-// outputs is how many of a child's files are.
+// outputs is the number of kept descriptors that are output pipes. They come first.
 const outputs = 2
 
-// drain keeps what still runs from dying of a closed pipe, whether or not there is a daemon.
+// drain discards the child's output, so that background processes do not get SIGPIPE.
 func (c *child) drain() {
 	for i, fd := range c.kept {
 		pipe := os.NewFile(uintptr(fd), "pipe")
@@ -69,7 +69,7 @@ func newSupervisor() *supervisor {
 	return s
 }
 
-// greet hands a newly connected daemon all that the agent holds for it.
+// greet sends a newly connected daemon every descriptor that the agent keeps.
 func (s *supervisor) greet(daemon *link.Conn, egress fds.List) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -82,8 +82,8 @@ func (s *supervisor) greet(daemon *link.Conn, egress fds.List) error {
 	return daemon.Send(&link.Message{Hello: &link.Hello{Version: link.Version, LastID: s.lastID}, Files: egress})
 }
 
-// endCommands tells those under way to end, as their callers have gone with the daemon.
-// The next daemon sees to it that they do. The background children of finished ones live on.
+// endCommands sends SIGTERM to running commands, because their callers left with the daemon. The next daemon kills any that
+// remain. Background children of finished commands keep running.
 func (s *supervisor) endCommands() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -99,7 +99,7 @@ func (s *supervisor) endCommands() {
 	}
 }
 
-// send ignores failure, which the receiving side of the link sees too.
+// send ignores errors, because the receive loop also sees a broken link.
 func (s *supervisor) send(m *link.Message) { _ = s.daemon.Send(m) }
 
 func (s *supervisor) spawn(id uint64, request *link.Spawn, files fds.List) {
@@ -198,8 +198,8 @@ func (s *supervisor) report(pid int, exited *link.Exited) {
 	}
 }
 
-// killAll does on Host what the kernel does when PID 1 exits. Each orphan
-// becomes the agent's child, so killing children until none is left ends them all.
+// killAll does for the Host backend what the kernel does when PID 1 exits. Each orphan becomes the agent's child, so killing
+// children until none is left kills all descendants.
 func (s *supervisor) killAll() {
 	if isInit() {
 		return

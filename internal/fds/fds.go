@@ -1,5 +1,5 @@
-// Package fds holds descriptors that are only passed on. An [os.File] would
-// join the poller, and wake its holder whenever the real reader has work.
+// Package fds holds descriptors that this process only passes on. An [os.File] would register with the poller, and wake this
+// process whenever the real reader has data.
 package fds
 
 import (
@@ -10,7 +10,7 @@ import (
 // A List is a list of open descriptors.
 type List []int
 
-// Close closes them all. Nothing was written through them, so no error matters.
+// Close closes every descriptor. Errors do not matter, because this process wrote nothing through the descriptors.
 func (l List) Close() {
 	for _, fd := range l {
 		_ = syscall.Close(fd)

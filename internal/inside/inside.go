@@ -1,4 +1,4 @@
-// Package inside names what every isolated sandbox finds around it.
+// Package inside defines the paths, names and addresses inside every isolated sandbox.
 package inside
 
 import (
@@ -26,8 +26,7 @@ const (
 	HostAlias = "host.langbox.internal" // the real host, on the ports that the operator opens
 )
 
-// Addresses, from the block set aside for benchmarks. Its lower half is left
-// to the proxies that hand out made-up addresses on the host.
+// These addresses are in 198.18.0.0/15, which is reserved for benchmarks. The lower half is left for fake-IP proxies on the host.
 var (
 	SelfAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 1})
 	HostAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 2})

@@ -14,17 +14,17 @@ import (
 	"langbox/internal/fds"
 )
 
-// maxKept bounds what an agent may hand back, well above the managed processes and commands there can be.
+// maxKept bounds the number of processes in a greeting. It is well above the number that a session can have.
 const maxKept = 4096
 
-// detachTimeout is how long an agent has to take the word that ends it.
+// detachTimeout is how long the daemon tries to send a [Detach] message.
 const detachTimeout = time.Second
 
 // Errors of [Client.Spawn].
 var (
-	ErrNotSent = errors.New("the agent is gone")                       // the command has not run
-	ErrLost    = errors.New("the agent went away without a reply")     // it may have
-	ErrBadDir  = errors.New("cannot make or enter the directory here") // it has not
+	ErrNotSent = errors.New("the agent is gone")                                   // the command has not run
+	ErrLost    = errors.New("the agent disconnected without a reply")              // the command may have run
+	ErrBadDir  = errors.New("cannot create or enter the directory in the sandbox") // the command has not run
 )
 
 // A Client is the daemon's end of a link.
@@ -42,14 +42,14 @@ type Client struct {
 	running map[uint64]*Child // guarded by mu; nil once the link is lost
 }
 
-// Inherited is a process that an earlier daemon started, with the files that it had the agent keep.
+// Inherited is a process that an earlier daemon started, with the descriptors that the agent kept for the process.
 type Inherited struct {
 	*Child
 	Tag   string
 	Files fds.List
 }
 
-// ByAge orders what was inherited, oldest first.
+// ByAge orders inherited processes, oldest first.
 func ByAge(a, b Inherited) int { return cmp.Compare(a.id, b.id) }
 
 // A Child is a process that the agent started.
@@ -117,7 +117,7 @@ func (c *Client) greet(want Greeting) error {
 }
 
 func (c *Client) track(id uint64) *Child {
-	if c.running[id] != nil { // an agent has lied about its ids
+	if c.running[id] != nil { // the agent has sent the same id twice
 		c.finish(id, nil)
 	}
 	child := &Child{id: id, client: c, started: make(chan *Started, 1), done: make(chan struct{})}
@@ -153,7 +153,7 @@ func (c *Client) listen() {
 	c.running = nil
 }
 
-// deliver reports whether m was due, so that an agent cannot keep the daemon busy.
+// deliver reports whether m was expected. An unexpected message ends the link, so that an agent cannot keep the daemon busy.
 func (c *Client) deliver(m *Message) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -173,7 +173,7 @@ func (c *Client) deliver(m *Message) bool {
 	return true
 }
 
-// Spawn starts a process. An agent that stays silent is given up, link and all.
+// Spawn starts a process. If the agent does not reply in time, Spawn closes the link.
 func (c *Client) Spawn(spawn *Spawn, files fds.List) (*Child, error) {
 	c.mu.Lock()
 	if c.running == nil {
@@ -223,10 +223,10 @@ func (c *Client) Lost() bool {
 
 // Close ends the link, and with it the sandbox.
 func (c *Client) Close() {
-	_ = c.Detach(0) // an agent that has not heard this is killed with its cgroup
+	_ = c.Detach(0) // if the message is lost, the agent is killed with its cgroup
 }
 
-// Detach ends the link, and leaves the sandbox waiting that long for the next daemon.
+// Detach ends the link. The sandbox then waits up to timeout for the next daemon.
 func (c *Client) Detach(timeout time.Duration) error {
 	defer time.AfterFunc(detachTimeout, func() { _ = c.conn.Close() }).Stop()
 	err := c.conn.Send(&Message{Detach: &Detach{Timeout: timeout}})
@@ -235,12 +235,12 @@ func (c *Client) Detach(timeout time.Duration) error {
 	return err
 }
 
-// Linger has the sandbox wait that long for the next daemon, should this one be killed.
+// Linger sets how long the sandbox waits for the next daemon if this daemon is killed.
 func (c *Client) Linger(timeout time.Duration) error {
 	return c.conn.Send(&Message{Linger: &Detach{Timeout: timeout}})
 }
 
-// Keep has the agent hold a copy of a descriptor, which the next daemon finds among the Inherited.
+// Keep makes the agent hold a copy of a descriptor. The next daemon finds the descriptor in [Client.Inherited].
 func (c *Client) Keep(tag string, fd int) (drop func(), err error) {
 	c.mu.Lock()
 	c.lastID++
@@ -266,7 +266,7 @@ func (c *Child) Signal(signal syscall.Signal) {
 	_ = c.client.conn.Send(&Message{ID: c.id, Signal: &Signal{Number: signal}})
 }
 
-// Drop has the agent close files that it keeps for the process.
+// Drop makes the agent close the descriptors that it keeps for the process.
 func (c *Child) Drop(drop Drop) {
 	_ = c.client.conn.Send(&Message{ID: c.id, Drop: &drop})
 }

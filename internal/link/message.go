@@ -18,14 +18,14 @@ const Version = 1
 // How the agent is started, as its first argument and the flags after it.
 const (
 	ModeAgent = "agent"
-	ModeSetup = "setup" // the jail's set-up stage, which ends as ModeAgent begins
+	ModeSetup = "setup" // the jail's setup stage, which then continues as the agent
 
 	FlagEgress  = "--egress"  // open the sockets to which the network is redirected
 	FlagHandoff = "--handoff" // fetch the listener from HandoffPath instead of inheriting ListenerFD
 )
 
-// AgentEnv is the environment of the small binary. Commands get theirs with each [Spawn].
-// It has one processor for the link, and one for the reaper, which blocks in the kernel.
+// AgentEnv is the agent's environment. Commands get their environment from [Spawn]. The agent needs two threads: one for the
+// link, and one for the reaper, which blocks in the kernel.
 func AgentEnv() []string { return []string{"GOMAXPROCS=2"} }
 
 // Where the agent finds the socket on which it listens.
@@ -36,15 +36,15 @@ const (
 
 // A Message has exactly one of its pointers set.
 type Message struct {
-	ID uint64 `json:"id,omitempty"` // the process that it is about
+	ID uint64 `json:"id,omitempty"` // the process that the message is about
 
 	// From the daemon.
 	Spawn  *Spawn  `json:"spawn,omitempty"`
 	Signal *Signal `json:"signal,omitempty"`
 	Drop   *Drop   `json:"drop,omitempty"`
 	Detach *Detach `json:"detach,omitempty"`
-	Linger *Detach `json:"linger,omitempty"` // what a lost connection is to count as
-	Keep   *Kept   `json:"keep,omitempty"`   // files to hold like those of a process, until they are dropped
+	Linger *Detach `json:"linger,omitempty"` // how long to wait for the next daemon if the connection is lost
+	Keep   *Kept   `json:"keep,omitempty"`   // descriptors to hold until they are dropped
 
 	// From the agent.
 	Kept    *Kept    `json:"kept,omitempty"`
@@ -55,19 +55,19 @@ type Message struct {
 	Files fds.List `json:"-"`
 }
 
-// Spawn starts `sh` and is answered by [Started]. Its files are the process's
-// own, then the ways into its cgroup, then those for the agent to keep.
+// Spawn starts `sh`, and the agent replies with [Started]. Its descriptors are in this order: those of the process, the
+// cgroup's procs files, and those that the agent keeps.
 type Spawn struct {
-	Args    [][]byte `json:"args"` // bytes, as JSON strings cannot hold all that an argument can
+	Args    [][]byte `json:"args"` // bytes, because an argument need not be valid UTF-8
 	Env     [][]byte `json:"env"`
 	Dir     string   `json:"dir"`
 	Tag     string   `json:"tag,omitempty"` // comes back in [Kept]
 	Cgroups int      `json:"cgroups,omitempty"`
 	Keep    int      `json:"keep,omitempty"`    // the daemon's ends of stdout, stderr and stdin
-	Lasting bool     `json:"lasting,omitempty"` // it goes on when the daemon has gone
+	Lasting bool     `json:"lasting,omitempty"` // the process keeps running without a daemon
 }
 
-// Signal signals a process's group. It serves where there is no cgroup.
+// Signal signals a process's group. The daemon uses it if there is no cgroup.
 type Signal struct {
 	Number syscall.Signal `json:"number"`
 }
@@ -75,17 +75,16 @@ type Signal struct {
 // Drop closes files that the agent kept for a process.
 type Drop struct {
 	StdinOnly bool `json:"stdin_only,omitempty"`
-	Drain     bool `json:"drain,omitempty"` // first empty its output until the last writer has gone
+	Drain     bool `json:"drain,omitempty"` // discard the output until the last writer has closed the pipe
 }
 
-// Detach makes the agent wait for another daemon once this one has gone.
-// With no timeout, the sandbox ends.
+// Detach makes the agent wait for the next daemon. With a zero Timeout, the sandbox ends.
 type Detach struct {
 	Timeout time.Duration `json:"patience"`
 }
 
-// Kept comes before [Hello], once for each process that an earlier daemon had not dropped.
-// One that comes with no files is a command whose caller has gone.
+// Kept comes before [Hello], once for each process that an earlier daemon had not dropped. A Kept with no descriptors is a
+// command whose caller has left.
 type Kept struct {
 	Tag    string  `json:"tag,omitempty"`
 	Exited *Exited `json:"exited,omitempty"`

@@ -18,7 +18,7 @@ func Clone(fd int) (int, error) {
 	return unix.OpenTree(fd, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH|unix.AT_RECURSIVE)
 }
 
-// CloneDir is [Clone] for a directory below root, which it makes if need be.
+// CloneDir is [Clone] for a directory below root. It creates the directory if necessary.
 func CloneDir(root int, name string) (int, error) {
 	fd, err := Ensure(root, name, true)
 	if err != nil {
@@ -76,8 +76,8 @@ func ParseOptions(options []string) (attrs uint64, rest []string) {
 	return attrs, rest
 }
 
-// Attach mounts a detached tree at target below root, making the mount point if
-// need be. The attributes apply to every mount in the tree.
+// Attach mounts a detached tree at target below root, and creates the mount point if necessary. The attributes apply to every
+// mount in the tree.
 func Attach(root, tree int, target string, attrs uint64) error {
 	attr := unix.MountAttr{Attr_set: attrs, Propagation: unix.MS_PRIVATE}
 	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
@@ -103,7 +103,7 @@ func open(root int, name string) (int, error) {
 	})
 }
 
-// Ensure is open, but makes a missing directory or empty file, and its parents.
+// Ensure opens a path below root without following links. It creates a missing directory or empty file, and its parents.
 func Ensure(root int, name string, isDir bool) (int, error) {
 	fd, err := open(root, name)
 	if !errors.Is(err, unix.ENOENT) || name == "/" {

@@ -1,4 +1,4 @@
-// Package proc is what every local backend does alike to a command's processes.
+// Package proc has the process handling that all local backends share.
 package proc
 
 import (
@@ -22,7 +22,7 @@ func ExitCode(status syscall.WaitStatus) int {
 	return status.ExitStatus()
 }
 
-// Await polls until done reports true or timeout has passed, and returns its last report.
+// Await polls until done returns true or timeout has passed, and returns the last result.
 func Await(timeout time.Duration, done func() bool) bool {
 	deadline := time.Now().Add(timeout)
 	for pause := 200 * time.Microsecond; !done(); pause = min(2*pause, 20*time.Millisecond) {
@@ -47,14 +47,14 @@ func Wait(timeout time.Duration, done <-chan struct{}) bool {
 	}
 }
 
-// PathVariable, if a sandbox has it, is set to the PATH that a command is meant to have. Most systems'
-// /etc/profile overwrites PATH itself, so [RestorePath] is run after it.
+// PathVariable carries a copy of a command's PATH, in sandboxes that define the variable. On most systems /etc/profile
+// overwrites PATH, so [RestorePath] runs after the profile.
 const (
 	PathVariable = "LANGBOX_PATH"
 	RestorePath  = `[ -z "$` + PathVariable + `" ] || PATH=$` + PathVariable + "\nunset " + PathVariable + "\n"
 )
 
-// Environ lays a command's variables over the sandbox's own.
+// Environ returns the sandbox's environment, overridden by a command's variables.
 func Environ(base []string, over map[string]string) []string {
 	values := make(map[string]string, len(base)+len(over)+1)
 	for _, entry := range base {
@@ -84,9 +84,9 @@ func ShellArgs(cmd *box.Command, scratch string) (args []string, script *os.File
 	if err != nil {
 		return nil, nil, err
 	}
-	// On the script's first line, so that error messages count lines as they would otherwise.
+	// The prefix shares the script's first line, so that line numbers in error messages stay correct.
 	_, err = script.WriteAt([]byte("exec 3<&-; "+cmd.Script), 0)
-	// The shell may be another user, and opens the file anew.
+	// The shell reopens the file, and may run as another user.
 	if err := cmp.Or(os.Remove(script.Name()), err, script.Chmod(0o444)); err != nil {
 		return nil, nil, errors.Join(err, script.Close())
 	}

@@ -31,7 +31,7 @@ type rule struct {
 	tests []test
 }
 
-// A test holds if an argument's low word, masked, is want.
+// A test is true if the low word of an argument, after masking, equals want.
 type test struct{ index, mask, want uint32 }
 
 // Parse resolves the names of a policy. Those that this architecture lacks are skipped.
@@ -66,7 +66,7 @@ func Parse(spec *specs.LinuxSeccomp) (*Policy, error) {
 
 func numberOf(info *arch.Info, name string) (int, bool) {
 	if name == "newfstatat" && info == arch.AARCH64 {
-		name = "fstatat" // the table's name for it there
+		name = "fstatat" // the library's name for this call on arm64
 	}
 	number, ok := info.SyscallNames[name]
 	return number, ok
@@ -90,8 +90,7 @@ const (
 	argsOffset   = 16
 )
 
-// BPF returns the filter as the kernel takes it. Neighbouring calls with the
-// same verdict share one test, as loading a filter takes time by its length.
+// BPF returns the filter as a BPF program. Consecutive calls with the same verdict share one test, because a shorter filter loads faster.
 func (p *Policy) BPF() ([]bpf.RawInstruction, error) {
 	program := []bpf.Instruction{
 		bpf.LoadAbsolute{Off: archOffset, Size: 4},

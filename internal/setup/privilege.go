@@ -12,12 +12,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Credentials, capabilities and filters are per thread. All of this acts on every thread.
-// The bounding set was emptied, and no_new_privs set, before this program began.
+// Credentials, capabilities and filters are per thread, so these functions act on every thread. The daemon emptied the bounding
+// set and set no_new_privs before this program started.
 
 func setUser(user specs.User) error {
 	if groups, _ := syscall.Getgroups(); len(groups) > 0 {
-		// Refused where the daemon is unprivileged. The groups are then the owner's own.
+		// The kernel refuses if the daemon is unprivileged. The groups then belong to the owner anyway.
 		if err := syscall.Setgroups(nil); err != nil && !errors.Is(err, unix.EPERM) {
 			return os.NewSyscallError("setgroups", err)
 		}
@@ -34,7 +34,7 @@ func setUser(user specs.User) error {
 
 func dropCapabilities() error {
 	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	none := new([2]unix.CapUserData) // the ambient set empties with these
+	none := new([2]unix.CapUserData) // this also empties the ambient set
 	if _, _, errno := capsetSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(none)), 0); errno != 0 {
 		return os.NewSyscallError("capset", errno)
 	}

@@ -1,8 +1,7 @@
 //go:build linux
 
-// Package setup is the privileged stage of a jail. It runs in the new
-// namespaces, builds the file tree and the network there, gives up its
-// capabilities, and either goes on as the agent or is replaced by nsjail.
+// Package setup is the privileged stage of a jail. It runs in the new namespaces, builds the file tree and the network, and
+// drops its capabilities. It then continues as the agent, or executes nsjail.
 package setup
 
 import (
@@ -35,20 +34,19 @@ func Capabilities() []uintptr {
 type Request struct {
 	Spec   Spec
 	Filter []byte            // struct sock_filter, repeated
-	Files  map[string]string // to write in the root
-	Links  map[string]string // to make there
+	Files  map[string]string // files to write in the root, by path
+	Links  map[string]string // links to create in the root, by path
 
 	// Sources has an index into Spec.Mounts for each source that comes as a descriptor. If Detached,
 	// each descriptor is a detached mount. Otherwise it is the file that the source's path must still name.
 	Sources  []int
 	Detached bool
 
-	Nsjail       string // if set, the program that takes over from the finished tree
+	Nsjail       string // if set, the path of nsjail, which runs after the tree is built
 	NsjailConfig string
 }
 
-// Spec is the part of an OCI spec that is applied from inside. Decoding the
-// whole would cost each start a millisecond, spent on reflecting over its types.
+// Spec is the part of an OCI spec that the stage applies. Decoding a whole spec would add a millisecond of reflection to each start.
 type Spec struct {
 	Hostname      string
 	Root          specs.Root
@@ -73,8 +71,7 @@ func Extract(spec *specs.Spec) Spec {
 	}
 }
 
-// Run carries out the request on standard input. With the built-in engine it
-// returns the agent's flags, in a process that has no privilege left.
+// Run executes the request on standard input. With the built-in engine, it drops all privileges and returns the agent's flags.
 func Run() (flags []string, err error) {
 	var request Request
 	if err := json.NewDecoder(os.Stdin).Decode(&request); err != nil {

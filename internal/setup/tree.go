@@ -20,8 +20,7 @@ import (
 	"langbox/internal/mounts"
 )
 
-// The tree is built over /run, in our own mount namespace. nsjail keeps its
-// working directories there too, so that it leaves none on the host.
+// The tree is built over /run, in the stage's mount namespace. nsjail keeps its working directories there too, so it leaves none on the host.
 const (
 	stage = "/run"
 
@@ -29,15 +28,15 @@ const (
 	StagedRoot = stage + "/root"
 )
 
-// A tree is the jail's root and the detached mounts that are to go in it.
+// A tree is the jail's root, and the detached mounts that will be attached to the root.
 type tree struct {
-	root    int         // -1 for an empty one
+	root    int         // -1 until the tmpfs of an empty root is created
 	sources map[int]int // by index in the spec's mounts
 	devices map[string]int
 }
 
 func openTree(request *Request) (*tree, error) {
-	// Nothing that the host mounts later may appear in the jail, where it would be writable.
+	// Later mounts of the host must not propagate into the jail, where they would be writable.
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return nil, os.NewSyscallError("make mounts private", err)
 	}
@@ -73,7 +72,7 @@ func openTree(request *Request) (*tree, error) {
 	return t, os.NewSyscallError("make the host's mounts read-only", err)
 }
 
-// close leaves the agent no handle on the tree.
+// close closes the descriptors, so that the agent does not inherit them.
 func (t *tree) close() {
 	fds.List(slices.Concat(slices.Collect(maps.Values(t.sources)), slices.Collect(maps.Values(t.devices)), []int{t.root})).Close()
 }
@@ -86,8 +85,8 @@ func clonePath(name string) (int, error) {
 	return fd, nil
 }
 
-// cloneGiven reopens a source by name, as the kernel binds nothing from another
-// mount namespace, and checks that it is still the file that the daemon vetted.
+// cloneGiven reopens a source by name, because the kernel cannot bind a file from another mount namespace. It then checks that
+// the name still refers to the file that the daemon opened.
 func cloneGiven(given int, name string, detached bool) (int, error) {
 	if detached {
 		unix.CloseOnExec(given)
@@ -117,7 +116,7 @@ func (t *tree) build(request *Request) error {
 		return err
 	}
 	spec := request.Spec
-	var makeReadOnly []int // mount points have yet to be made in these
+	var makeReadOnly []int // these stay writable until their mount points exist
 	if spec.Root.Readonly {
 		makeReadOnly = append(makeReadOnly, t.root)
 	}
@@ -125,7 +124,7 @@ func (t *tree) build(request *Request) error {
 		var err error
 		switch {
 		case m.Type == "proc" && request.Nsjail != "":
-			_, err = mounts.Ensure(t.root, m.Destination, true) // it belongs to a pid namespace yet to be made
+			_, err = mounts.Ensure(t.root, m.Destination, true) // nsjail mounts /proc after it creates the pid namespace
 		case m.Destination == "/dev":
 			err = t.mountDev(i, m)
 			makeReadOnly = append(makeReadOnly, t.sources[i])
@@ -255,7 +254,7 @@ func (t *tree) mask(name string) error {
 	var stat unix.Stat_t
 	err := unix.Fstatat(t.root, strings.TrimPrefix(name, "/"), &stat, 0)
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EACCES) {
-		return nil // we are the sandbox's user by now, so it cannot get there either
+		return nil // the stage already runs as the sandbox's user, so commands cannot reach the path either
 	}
 	if err != nil {
 		return err
@@ -273,7 +272,7 @@ func (t *tree) mask(name string) error {
 	return mounts.Attach(t.root, cover, name, unix.MOUNT_ATTR_RDONLY)
 }
 
-// enter makes the tree the root, and lets go of the host's.
+// enter makes the tree the root, and detaches the host's root.
 func (t *tree) enter() error {
 	if err := unix.Fchdir(t.root); err != nil {
 		return os.NewSyscallError("enter the root", err)

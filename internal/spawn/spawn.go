@@ -71,7 +71,7 @@ func vfork(flags uintptr, calls *call) int
 type script struct {
 	calls    []call
 	purposes []string
-	pinned   []any // keeps on the heap, and alive, all that calls point at
+	pinned   []any // keeps every argument of the calls alive and on the heap
 	err      error
 }
 
@@ -119,7 +119,7 @@ func (s *script) keepCapabilities(capabilities []uintptr) {
 	for _, c := range capabilities {
 		s.add("keep capabilities", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, c)
 	}
-	// Both are per thread, and so cheapest while there is only one.
+	// The bounding set and no_new_privs are per thread, so they are cheapest to set while there is only one thread.
 	for c := uintptr(0); unix.Prctl(unix.PR_CAPBSET_READ, c, 0, 0, 0) == nil; c++ {
 		s.add("empty the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, c)
 	}
@@ -140,7 +140,7 @@ func (s *script) setUser(user *box.User) {
 }
 
 func (s *script) arrangeFiles(files fds.List) {
-	// Go by way of numbers above them all, so that no move overwrites a later source.
+	// Copy the descriptors to unused numbers first, so that no move overwrites a later source.
 	above := uintptr(max(slices.Max(files), len(files)) + 1)
 	for i, fd := range files {
 		s.add("arrange descriptors", unix.SYS_DUP3, uintptr(fd), above+uintptr(i))
@@ -169,14 +169,13 @@ func (s *script) resetSignals() {
 	s.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, zero, 0, sigsetSize)
 }
 
-// defaulted spares each child the resetting of what it inherits that way.
+// defaulted is set once all signals have their default action. Children then need not reset them.
 var defaulted atomic.Bool
 
-// DefaultSignals gives every signal of this process its default action,
-// behind the Go runtime's back.
+// DefaultSignals gives every signal of this process its default action, without telling the Go runtime.
 func DefaultSignals() {
 	for signal := uintptr(1); signal <= lastSignal; signal++ {
-		// KILL and STOP refuse, and have no other action anyway.
+		// The call fails for SIGKILL and SIGSTOP, which always have their default action.
 		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, signal, uintptr(unsafe.Pointer(&zeroes)), 0, sigsetSize, 0, 0)
 	}
 	defaulted.Store(true)
@@ -203,7 +202,7 @@ func (s *script) run(namespaces uintptr) (int, error) {
 	}
 	for i, c := range s.calls {
 		if c.errno != 0 {
-			_, _ = unix.Wait4(pid, nil, 0, nil) // a reaper of the caller's may have come first
+			_, _ = unix.Wait4(pid, nil, 0, nil) // the caller's reaper may have reaped the child already
 			return 0, fmt.Errorf("%s: %w", s.purposes[i], c.errno)
 		}
 	}

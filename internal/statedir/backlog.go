@@ -13,14 +13,14 @@ import (
 
 const retryInterval = 250 * time.Millisecond
 
-// A backlog holds the records that a full disk has refused, until it takes them.
+// A backlog holds the records that could not be written, for example on a full disk, and retries them.
 type backlog struct {
 	mu      sync.Mutex
 	records map[string]json.RawMessage // guarded by mu; by path
 }
 
-// Record is [WriteJSON] for a file that must never be out of date. What cannot be
-// written is missing instead, until there is room for it or the run ends.
+// Record is [WriteJSON] for a file that must never be out of date. If the write fails, Record removes the old file, and retries
+// in the background until the run ends.
 func (r *Run) Record(path string, value any) error {
 	r.unwritten.drop(path)
 	if WriteJSON(path, value, false) == nil {
@@ -30,7 +30,7 @@ func (r *Run) Record(path string, value any) error {
 	if old, readErr := os.ReadFile(path); readErr == nil && bytes.Equal(old, content) {
 		return nil
 	}
-	_ = os.Remove(path) // there may be none; if there is, this makes room
+	_ = os.Remove(path) // removing the old file also frees space for the retry
 	if err != nil {
 		return err
 	}
@@ -40,10 +40,10 @@ func (r *Run) Record(path string, value any) error {
 	return err
 }
 
-// Forget removes what [Run.Record] wrote, or has yet to.
+// Forget removes a file that [Run.Record] wrote, and cancels any retry.
 func (r *Run) Forget(path string) {
 	r.unwritten.drop(path)
-	_ = os.Remove(path) // it goes with its directory, if not now
+	_ = os.Remove(path) // on failure, the file is removed with its directory later
 }
 
 func (b *backlog) drop(path string) {

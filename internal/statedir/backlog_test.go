@@ -26,7 +26,7 @@ func TestARecordIsNeverStaleAndComesBack(t *testing.T) {
 	}
 	run.Forget(run.Dir + "/forgotten")
 	all := func() []string { return []string{content(names[0]), content(names[1]), content(names[2])} }
-	expect.Equal(t, "the records with no room", all(), []string{"1", "", ""})
+	expect.Equal(t, "the records that could not be written", all(), []string{"1", "", ""})
 	for _, name := range []string{"/forgotten", "/changed"} {
 		expect.NoError(t, os.Remove(run.Dir+name+".new"))
 	}

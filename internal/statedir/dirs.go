@@ -20,6 +20,5 @@ func Mkdir(dir string, mode os.FileMode, owner *box.User) error {
 	return os.Chmod(dir, mode)
 }
 
-// Remove removes a tree that sandboxed code has written and no longer runs in.
-// Unlike [os.RemoveAll], it copes with directories of mode 0 and with any depth.
+// Remove removes a tree that a stopped sandbox has written. Unlike [os.RemoveAll], it handles directories of mode 0 and any depth.
 func Remove(dir string) error { return hostfs.Remove(context.Background(), nil, dir) }

@@ -8,8 +8,7 @@ import (
 	"path/filepath"
 )
 
-// WriteJSON replaces a file that only we can read and only one of us writes, whole or not at all.
-// With durable, that holds across a crash of the machine too, and not only of this process.
+// WriteJSON atomically replaces a private file that has only one writer. With durable, the result also survives a crash of the machine.
 func WriteJSON(path string, value any, durable bool) error {
 	content, err := json.Marshal(value)
 	if err != nil {
@@ -29,7 +28,7 @@ func WriteJSON(path string, value any, durable bool) error {
 		return err
 	}
 	dir := filepath.Dir(path)
-	return cmp.Or(SyncDir(dir), SyncDir(filepath.Dir(dir))) // its directory may be new as well
+	return cmp.Or(SyncDir(dir), SyncDir(filepath.Dir(dir))) // the directory may also be new
 }
 
 // SyncDir makes the names in a directory durable.

@@ -1,11 +1,11 @@
 // Package statedir keeps langbox's own files:
 //
-//	id                    tells this directory's sandboxes from another's
+//	id                    distinguishes this state directory from others
 //	runs/<run>/           one process of langbox, which holds a lock on it
 //	runs/<run>/role       names the daemon whose next start inherits the run
 //	runs/<run>/<sandbox>/ a sandbox's scratch space and records
 //
-// A run whose lock is free has ended, and what it left is for its successor, or else for anyone to remove.
+// A run has ended if its lock is free. The next daemon of the same role inherits its sandboxes. Otherwise any run removes them.
 package statedir
 
 import (
@@ -22,21 +22,21 @@ import (
 	"time"
 )
 
-// searchOnly lets a Host sandbox of another user reach its own directory, and list nothing.
+// searchOnly lets another user's Host sandbox reach its own directory, but not list the other directories.
 const searchOnly = 0o711
 
 const (
-	// TakeoverTimeout is how long a daemon's sandboxes wait for its successor.
+	// TakeoverTimeout is how long a daemon's sandboxes wait for the next daemon.
 	TakeoverTimeout = time.Minute
 
-	// Sweeper is the role that inherits nothing, and leaves nothing to an successor either.
+	// Sweeper is the role of a run that removes all ended runs, including those that wait for a successor.
 	Sweeper = "*"
 
 	roleName      = "role"
 	unclaimedName = "unclaimed"
 )
 
-// Default returns the state directory of a user who names none.
+// Default returns the state directory to use if none is configured.
 func Default() (string, error) {
 	if os.Geteuid() == 0 {
 		return "/var/lib/langbox", nil
@@ -55,8 +55,8 @@ type Run struct {
 	ID      string
 	Dir     string
 
-	// Inherited are the directories of the runs of the same role that have ended. They stay
-	// where they are, since their sandboxes know those paths, and are locked as ours.
+	// Inherited lists the directories of ended runs with the same role. This run holds their locks. The directories do not move,
+	// because their sandboxes use those paths.
 	Inherited []string
 
 	lock    *os.File
@@ -66,10 +66,10 @@ type Run struct {
 	unwritten backlog
 }
 
-// Open starts a run in the state directory root, which it makes if need be.
+// Open starts a run in the state directory root, and creates that directory if necessary.
 func Open(root string) (*Run, error) { return OpenAs(root, "") }
 
-// OpenAs is [Open] for a daemon, which inherits from earlier ones of its role.
+// OpenAs is [Open] for a daemon. The run inherits the ended runs that have the same role.
 func OpenAs(root, role string) (*Run, error) {
 	run, err := open(root, role)
 	if err != nil {
@@ -85,7 +85,7 @@ func open(root, role string) (*Run, error) {
 	}
 	r := &Run{Root: root, ID: newID()}
 	r.Dir = filepath.Join(r.runs(), r.ID)
-	// Until our own lock is taken, this one keeps a sweep from mistaking us for a crash.
+	// This lock stops a sweep from treating the new run as crashed before the run has taken its own lock.
 	guard, err := lock(r.runs(), 0)
 	if err != nil {
 		return nil, err
@@ -112,7 +112,7 @@ func open(root, role string) (*Run, error) {
 	return r, err
 }
 
-// claimIfEnded takes on another run if it has ended, and no other daemon is about to.
+// claimIfEnded takes the lock of another run that has ended, unless that run waits for a daemon of another role.
 func (r *Run) claimIfEnded(dir, role string) {
 	free, err := lock(dir, syscall.LOCK_NB)
 	if err != nil {
@@ -122,7 +122,7 @@ func (r *Run) claimIfEnded(dir, role string) {
 	case len(successor) == 0 || role == Sweeper:
 	case string(successor) == role:
 		r.Inherited = append(r.Inherited, dir)
-		_ = os.Remove(filepath.Join(dir, unclaimedName)) // there is none, as a rule
+		_ = os.Remove(filepath.Join(dir, unclaimedName)) // the file usually does not exist
 	case !longUnclaimed(dir):
 		_ = free.Close()
 		return
@@ -130,7 +130,7 @@ func (r *Run) claimIfEnded(dir, role string) {
 	r.crashed = append(r.crashed, free)
 }
 
-// longUnclaimed counts from when a run was first seen to have ended.
+// longUnclaimed reports whether the run's successor is overdue. The time counts from when the run was first seen to have ended.
 func longUnclaimed(dir string) bool {
 	mark, err := os.OpenFile(filepath.Join(dir, unclaimedName), os.O_CREATE, 0o600)
 	if err != nil {
@@ -161,7 +161,7 @@ func makeRoot(root string) (string, error) {
 	if root, err = filepath.EvalSymlinks(filepath.Dir(runs)); err != nil {
 		return "", err
 	}
-	// Whoever can write here can replace the agent.
+	// A user who can write to these directories can replace the agent.
 	for _, dir := range []string{root, runs} {
 		var stat syscall.Stat_t
 		if err := syscall.Stat(dir, &stat); err != nil {
@@ -216,11 +216,11 @@ func (r *Run) Abandoned(id string) bool {
 	return errors.Is(err, fs.ErrNotExist) || slices.ContainsFunc(r.crashed, func(run *os.File) bool { return run.Name() == dir })
 }
 
-// Keep saves the directory of an inherited sandbox from [Run.Sweep].
+// Keep protects the directory of an inherited sandbox from [Run.Sweep].
 func (r *Run) Keep(sandboxDir string) { r.kept.Store(sandboxDir, nil) }
 
-// Sweep removes what is left of the runs that had ended when this one began. It first calls
-// reclaim on the directory of each of their sandboxes, and keeps one for which that fails.
+// Sweep removes the runs that had ended when this run began. It first calls reclaim on each sandbox's directory, and keeps the
+// directory if reclaim fails.
 func (r *Run) Sweep(reclaim func(sandboxDir string) error) error {
 	var errs []error
 	for _, run := range r.crashed {
@@ -235,7 +235,7 @@ func (r *Run) Sweep(reclaim func(sandboxDir string) error) error {
 func (r *Run) sweep(dir string, reclaim func(string) error) error {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil // it was closing, not crashed
+		return nil // the run was closing normally
 	}
 	inUse := false
 	for _, entry := range entries {
@@ -270,10 +270,10 @@ func (r *Run) Close(reclaim func(sandboxDir string) error) error {
 	return errors.Join(errs...)
 }
 
-// Detach ends the run, and leaves all that it has to its successor.
+// Detach ends the run, and leaves its files and sandboxes for the next daemon.
 func (r *Run) Detach() {
 	r.unwritten.retry(false)
 	for _, lock := range append(r.crashed, r.lock) {
-		_ = lock.Close() // perhaps for the second time
+		_ = lock.Close() // the lock may be closed already
 	}
 }

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Disposable runs do on a thread that ends with it, so that no other goroutine inherits its changes.
+// Disposable runs do on a thread that exits afterwards, so that no other goroutine inherits changes to the thread.
 func Disposable(do func() error) error {
 	result := make(chan error)
 	go func() {
@@ -18,7 +18,7 @@ func Disposable(do func() error) error {
 			result <- do()
 			return
 		}
-		// The main thread cannot end, and /proc/self speaks of it. Hold it, and use another.
+		// The main thread cannot exit, and /proc/self refers to it. Keep the main thread locked, so that the next attempt gets another thread.
 		defer runtime.UnlockOSThread()
 		result <- Disposable(do)
 	}()

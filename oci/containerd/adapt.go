@@ -21,8 +21,7 @@ import (
 	"langbox/oci"
 )
 
-// adapt changes a mounted image so that every session can count on the same
-// things, whatever the image holds, and so that its root is the owner's.
+// adapt changes a mounted image so that it has the files that every session needs, and so that the image's root user maps to owner.
 func adapt(ctx context.Context, dir string, env []string, owner box.User) error {
 	opened, err := os.OpenRoot(dir)
 	if err != nil {
@@ -55,10 +54,10 @@ func adapt(ctx context.Context, dir string, env []string, owner box.User) error 
 	return remap(ctx, dir, uids, gids)
 }
 
-// imageRoot takes absolute names, as they are inside.
+// imageRoot has methods that take absolute paths inside the image.
 type imageRoot struct{ *os.Root }
 
-// ensureDir makes name a real directory, in place of anything else at it or on the way.
+// ensureDir makes name and its parents real directories, and replaces any other kind of file at those paths.
 func (r imageRoot) ensureDir(name string) error {
 	if name == "/" {
 		return nil
@@ -112,8 +111,8 @@ func (r imageRoot) linkPython(env []string) error {
 	return nil
 }
 
-// optimizeProfile takes out of a login script the programs that Debian's and Ubuntu's run on every
-// login to no effect, as each costs as much as the shell itself. What the script does stays the same.
+// optimizeProfile removes the calls to id and mesg that the login scripts of Debian and Ubuntu make. Each call costs as much as
+// starting the shell. The script's effect does not change.
 func (r imageRoot) optimizeProfile(name string) error {
 	if info, err := r.Lstat("." + name); err != nil || !info.Mode().IsRegular() || info.Size() > 1<<20 {
 		return nil //nolint:nilerr // then there is none to fold
@@ -154,7 +153,7 @@ func remap(ctx context.Context, dir string, uids, gids []specs.LinuxIDMapping) e
 	return err
 }
 
-// onHost gives a file whose owner is beyond the mapping to the container's root.
+// onHost maps an id of the image to the host. An id outside the mappings becomes the container's root.
 func onHost(id uint32, mappings []specs.LinuxIDMapping) int {
 	for _, m := range mappings {
 		if id-m.ContainerID < m.Size {

@@ -25,7 +25,7 @@ import (
 	"langbox/oci/local"
 )
 
-// Labels that say whose a container or a lease is.
+// These labels name the state directory and the run that own a container or a lease.
 const (
 	stateLabel = "langbox.state"
 	runLabel   = "langbox.run"
@@ -50,17 +50,17 @@ type Backend struct {
 	shim       sync.RWMutex
 	tasks      atomic.Int64
 	orphans    sync.Map // ids of our containers that could not be removed
-	resumed    sync.Map // ids of earlier runs' containers that are ours now
+	resumed    sync.Map // ids of containers that this run took over
 	sweeping   sync.Mutex
-	needsSweep atomic.Bool // containerd may hold something that nobody uses
+	needsSweep atomic.Bool // containerd may hold unused containers or leases
 
-	ctx    context.Context // of work that outlives its caller
+	ctx    context.Context // for work that outlives its caller
 	cancel context.CancelFunc
 	work   sync.WaitGroup
 }
 
-// New returns a backend on the containerd of store, which it closes in the end.
-// The runtime is the path or name of runc's replacement, or "".
+// New returns a backend on the containerd of store. Closing the backend closes the store. The runtime is the path or name of a
+// replacement for runc, or "".
 func New(machine *local.Machine, store *Store, runtime string) *Backend {
 	b := &Backend{machine: machine, store: store, runtime: runtime}
 	store.labels = b.labels()
@@ -82,7 +82,7 @@ func (b *Backend) labels() map[string]string {
 	return map[string]string{stateLabel: b.machine.State.StateID, runLabel: b.machine.State.ID}
 }
 
-// Probe implements [box.Backend]. Its trial needs no image: the agent runs in an empty root.
+// Probe implements [box.Backend]. The self-test needs no image, because the agent runs in an empty root.
 func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	c, err := b.store.connect(ctx)
 	if err != nil {
@@ -113,7 +113,7 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	return sandbox, b.store.explain(err)
 }
 
-// Resume implements [box.Resumer]. It must come before the first Probe, and needs no word from containerd.
+// Resume implements [box.Resumer]. It must be called before the first Probe, and works while containerd is down.
 func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
 	sandbox, processes, err := b.machine.Resume(ctx, plan, managed, func(ctx context.Context) {
 		b.resumed.Delete(plan.ID)
@@ -136,7 +136,7 @@ func (b *Backend) Prefetch(image string, owner box.User) {
 			_, err = b.base(b.ctx, c, image, owner)
 		}
 		if err != nil && b.ctx.Err() == nil {
-			b.log().Warn("image not ready", "error", err)
+			b.log().Warn("cannot prepare the image", "error", err)
 		}
 	})
 }
@@ -145,7 +145,7 @@ func (b *Backend) Prefetch(image string, owner box.User) {
 func (b *Backend) Close(ctx context.Context) error {
 	b.cancel()
 	b.work.Wait()
-	b.needsSweep.Store(true) // a stray task may have come since
+	b.needsSweep.Store(true) // a stray task may have appeared since the last sweep
 	if b.store.wasConnected() {
 		if c, err := b.store.connect(ctx); err == nil {
 			b.sweep(ctx, c)
@@ -157,8 +157,8 @@ func (b *Backend) Close(ctx context.Context) error {
 
 func (b *Backend) log() *slog.Logger { return b.machine.Log.With("engine", b.Engine()) }
 
-// sweep removes what crashed runs of our state directory left, and what this run
-// could not remove while containerd was down.
+// sweep removes what crashed runs of this state directory left behind. It also removes what this run could not remove while
+// containerd was down.
 func (b *Backend) sweep(ctx context.Context, c *client.Client) {
 	b.sweeping.Lock()
 	defer b.sweeping.Unlock()
@@ -184,7 +184,7 @@ func (b *Backend) sweep(ctx context.Context, c *client.Client) {
 	}
 	if err := errors.Join(append(errs, err)...); err != nil {
 		b.needsSweep.Store(true)
-		b.log().Warn("leftovers not removed", "error", err)
+		b.log().Warn("cannot remove unused containers or leases", "error", err)
 	}
 }
 

@@ -19,7 +19,7 @@ import (
 // baseVersion is in the name of a base's snapshot. Raise it when [adapt] changes.
 const baseVersion = 2
 
-// A base is an image made ready for one owner: the snapshot from which its containers start.
+// A base is the snapshot from which containers start. It is an image that was adapted for one owner.
 type base struct {
 	image    string
 	target   string // the digest that the image's name stood for
@@ -103,7 +103,7 @@ func (b *Backend) derive(ctx context.Context, c *client.Client, image client.Ima
 	variant := func(version int) string { return fmt.Sprintf("langbox-v%d-%d-%d", version, owner.UID, owner.GID) }
 	derived := &base{image: image.Name(), target: image.Target().Digest.String(), snapshot: variant(baseVersion) + "-" + layers, env: config.Config.Env}
 
-	// The label makes the snapshot live as long as the image does. Those of earlier versions are taken off.
+	// The label keeps the snapshot for as long as the image exists. The update removes the labels of earlier versions.
 	label := func(version int) string {
 		return "containerd.io/gc.ref.snapshot." + b.store.Snapshotter + "/" + variant(version)
 	}
@@ -122,7 +122,7 @@ func (b *Backend) derive(ctx context.Context, c *client.Client, image client.Ima
 	if err := image.Unpack(ctx, b.store.Snapshotter); err != nil {
 		return nil, err
 	}
-	draft := "langbox-draft-" + rand.Text() // the lease takes it away if we fail
+	draft := "langbox-draft-" + rand.Text() // on failure, the end of the lease removes this snapshot
 	mounts, err := snapshots.Prepare(ctx, draft, layers)
 	if err != nil {
 		return nil, err
@@ -133,5 +133,5 @@ func (b *Backend) derive(ctx context.Context, c *client.Client, image client.Ima
 	if err := snapshots.Commit(ctx, derived.snapshot, draft); !errdefs.IsAlreadyExists(err) {
 		return derived, err
 	}
-	return derived, nil // another daemon was quicker
+	return derived, nil // another daemon committed the same snapshot first
 }

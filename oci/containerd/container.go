@@ -28,16 +28,16 @@ import (
 )
 
 const (
-	// groupAnnotation makes containers share one shim, which saves each some 4 MB.
+	// groupAnnotation makes containers share one shim, which saves about 4 MB for each container.
 	groupAnnotation = "io.containerd.runc.v2.group"
 
-	// Left to itself, crun makes the container a child of its systemd scope.
+	// Without subgroupAnnotation, crun puts the container in a child cgroup of its systemd scope.
 	subgroupAnnotation = "run.oci.systemd.subgroup"
 
 	startTimeout = 2 * time.Minute
 )
 
-// A container is one sandbox's, from before it exists until it is removed.
+// A container holds the containerd resources of one sandbox, from creation to removal.
 type container struct {
 	*Backend
 	client *client.Client
@@ -49,7 +49,7 @@ type container struct {
 
 // start makes a container from base, whose zero value is an empty root.
 func (b *Backend) start(ctx context.Context, c *client.Client, plan *box.Plan, base *base) (box.Sandbox, error) {
-	// A call that is abandoned halfway would go on in containerd, behind the back of our clean-up.
+	// containerd would continue a cancelled call, and could create resources after the clean-up has run.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), startTimeout)
 	defer cancel()
 	k := &container{Backend: b, client: c, plan: plan, record: containers.Container{
@@ -76,11 +76,11 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	}
 	spec := k.spec(base, placement)
 	env := spec.Process.Env
-	spec.Process.Env = link.AgentEnv() // an image's GODEBUG is not meant for it
+	spec.Process.Env = link.AgentEnv() // variables of the image, such as GODEBUG, must not affect the agent
 	if err := k.create(ctx, spec, base, placement); err != nil {
 		return nil, err
 	}
-	// The runtime has set the container up and now waits: this is our privileged stage.
+	// The runtime has created the container and waits for Start. Privileged setup happens now.
 	pid := int(k.task.Pid())
 	if err := finish(pid, k.plan, k.machine.Facts()); err != nil {
 		return nil, err
@@ -128,7 +128,7 @@ func (k *container) spec(base *base, placement cgroups.Placement) *specs.Spec {
 	spec.Mounts = spec.Mounts[:len(spec.Mounts)-len(k.plan.Binds)]
 	spec.Annotations = map[string]string{groupAnnotation: "langbox-" + k.machine.State.ID, subgroupAnnotation: ""}
 	spec.Linux.CgroupsPath = placement.Path
-	// A runtime fails on a limit that the machine cannot enforce. The sandbox reports what it got.
+	// A runtime fails on a limit that the machine cannot enforce, so such limits are left out. The sandbox reports which limits apply.
 	resources := spec.Linux.Resources
 	if !placement.Controllers.CPU {
 		resources.CPU = nil
@@ -145,7 +145,7 @@ func (k *container) spec(base *base, placement cgroups.Placement) *specs.Spec {
 }
 
 func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, placement cgroups.Placement) error {
-	// The record comes first: it keeps the snapshot from the garbage collector, and leads a sweep to it.
+	// The record is created first. It protects the snapshot from garbage collection, and lets a sweep find the snapshot.
 	created, err := k.client.NewContainer(ctx, k.plan.ID,
 		client.WithRuntime(plugins.RuntimeRuncV2, &options.Options{
 			BinaryName:    k.runtime,
@@ -158,7 +158,7 @@ func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, pl
 		client.WithImageName(k.record.Image),
 		client.WithSnapshotter(k.record.Snapshotter),
 		func(_ context.Context, _ *client.Client, c *containers.Container) error {
-			c.SnapshotKey = k.record.SnapshotKey // the library's option wants it to exist
+			c.SnapshotKey = k.record.SnapshotKey // client.WithSnapshot would require the snapshot to exist already
 			return nil
 		},
 	)
@@ -180,8 +180,8 @@ func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, pl
 	return nil
 }
 
-// lockShim lets tasks be created side by side once the shim is known to run.
-// containerd 1.6 loses the race between two first tasks, or a first and the last one's end.
+// lockShim allows concurrent task creation only while the shim is known to run. containerd 1.6 has a race between two first
+// tasks, and between a first task and the deletion of the last task.
 func (k *container) lockShim() (unlock func()) {
 	k.shim.RLock()
 	if k.tasks.Load() > 0 {
@@ -192,7 +192,7 @@ func (k *container) lockShim() (unlock func()) {
 	return k.shim.Unlock
 }
 
-// handOff gives the agent its listener. The one socket that has a name inside is closed before any command runs.
+// handOff sends the agent its listener. The handoff socket has a path inside the sandbox, so it is closed before any command runs.
 func (k *container) handOff(handoff *net.UnixListener) error {
 	if err := handoff.SetDeadline(time.Now().Add(startTimeout / 4)); err != nil {
 		return err
@@ -210,7 +210,7 @@ func (k *container) handOff(handoff *net.UnixListener) error {
 	return link.NewConn(socket, link.MaxFromAgent).Send(&link.Message{Files: fds.List{int(listener.Fd())}})
 }
 
-// destroy ends the processes itself, so that it works while containerd is down.
+// destroy kills the processes through their cgroups, so that it works while containerd is down.
 func (k *container) destroy(ctx context.Context) error {
 	var err error
 	if k.tree != nil {

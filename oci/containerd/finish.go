@@ -18,8 +18,8 @@ import (
 	"langbox/oci"
 )
 
-// finish does in a created container what its runtime cannot: it attaches the
-// plan's binds by descriptor, opens HOME for writing, and redirects the network.
+// finish does the setup that the runtime cannot do in a created container. It attaches the plan's binds by descriptor, makes
+// HOME writable, and redirects the network.
 func finish(pid int, plan *box.Plan, machine oci.Machine) error {
 	process, err := unix.PidfdOpen(pid, 0)
 	if err == nil {
@@ -27,7 +27,7 @@ func finish(pid int, plan *box.Plan, machine oci.Machine) error {
 	}
 	table, _ := os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid))
 	if err != nil || !strings.Contains(string(table), plan.ID) {
-		return errors.New("the container's process is not to be found here: langbox must share containerd's pid namespace")
+		return errors.New("cannot find the container's process: langbox must share containerd's pid namespace")
 	}
 	var trees fds.List
 	defer func() { trees.Close() }()

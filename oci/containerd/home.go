@@ -16,8 +16,8 @@ import (
 	"langbox/oci"
 )
 
-// openHome returns the detached tree that takes the writes to HOME under a
-// read-only root, or none if they go to the container's own layer.
+// openHome returns the detached mount that receives writes to HOME under a read-only root. It returns no mount if those writes
+// go to the container's own layer.
 func openHome(plan *box.Plan) (fds.List, error) {
 	var tree int
 	var err error
@@ -36,8 +36,8 @@ func openHome(plan *box.Plan) (fds.List, error) {
 	return fds.List{tree}, nil
 }
 
-// mountHome keeps HOME writable. Empty scratch space in its place would hide
-// what the image keeps there, such as uv and pip's configuration, so it is laid over that.
+// mountHome makes HOME writable with an overlay. An empty directory would hide the files that the image has there, such as uv
+// and pip's configuration.
 func mountHome(root int, scratch fds.List) error {
 	const restrictions = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
 	own, err := mounts.CloneDir(root, oci.ContainerHome)
@@ -48,7 +48,7 @@ func mountHome(root int, scratch fds.List) error {
 	if len(scratch) == 0 {
 		return mounts.Attach(root, own, oci.ContainerHome, restrictions)
 	}
-	// An overlay takes only directories that are mounted here.
+	// The layers of an overlay must be mounted in this namespace.
 	const stage = box.PrivatePath + "/home"
 	const upper, work = stage + "/upper", stage + "/work"
 	var stat unix.Stat_t

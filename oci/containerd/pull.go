@@ -24,7 +24,7 @@ const parallelDownloads = 3
 // Progress is how far a pull has come.
 type Progress struct {
 	Received int64 // bytes
-	Total    int64 // of all the image's parts, those held already included; 0 until known
+	Total    int64 // bytes in the whole image, including parts that are already stored; 0 until known
 }
 
 // Pull fetches and unpacks an image, and returns its full name. It calls report often, one call at a time.
@@ -49,7 +49,7 @@ func (s *Store) pull(ctx context.Context, c *client.Client, name string, report 
 	})
 	if err == nil {
 		err = s.leased(ctx, c, func(ctx context.Context) error {
-			// The image gets its name last, once it is whole.
+			// containerd names the image only after the image is complete.
 			image, err = c.Pull(ctx, name,
 				client.WithResolver(docker.NewResolver(docker.ResolverOptions{Hosts: hosts})),
 				client.WithImageHandlerWrapper(t.follow),
@@ -68,7 +68,7 @@ func (s *Store) pull(ctx context.Context, c *client.Client, name string, report 
 	return image, nil
 }
 
-// A tracker knows how much of a pull is done, and which step a failure is of.
+// A tracker records the progress of a pull, and the step to name in an error.
 type tracker struct {
 	report func(Progress)
 
@@ -86,7 +86,7 @@ func (t *tracker) follow(download images.Handler) images.Handler {
 		case err != nil && !errors.Is(err, context.Canceled):
 			t.step = "download"
 		case t.step == "resolve":
-			t.step = "unpack" // it runs beside the downloads, and is to blame unless one of them fails
+			t.step = "unpack" // unpacking runs during the downloads, so any other failure belongs to this step
 		}
 		for _, child := range children {
 			t.progress.Total += child.Size
@@ -102,7 +102,7 @@ func (t *tracker) received(n int) {
 	t.report(t.progress)
 }
 
-// A watchedTransport counts what arrives, and gives up on a registry that goes silent.
+// A watchedTransport counts the received bytes, and cancels a request if the registry stops sending.
 type watchedTransport struct {
 	http.RoundTripper
 	timeout time.Duration

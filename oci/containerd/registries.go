@@ -25,11 +25,11 @@ import (
 
 const dockerHub = "docker.io"
 
-// Registries says how registries are reached. The files are read anew for each
-// pull. Credentials come from Docker's config.json, and proxies from the environment.
+// Registries configures access to registries. Each pull reads the files again. Credentials come from Docker's config.json, and
+// proxies from the environment.
 type Registries struct {
-	HostsDirs    []string      // of hosts.toml files and certificates; the first that has the registry counts
-	DaemonJSON   string        // Docker's, for its mirrors and insecure registries
+	HostsDirs    []string      // directories of hosts.toml files and certificates; the first match is used
+	DaemonJSON   string        // Docker's daemon.json, for its mirrors and insecure registries
 	StallTimeout time.Duration // 0 is a minute
 }
 
@@ -90,7 +90,7 @@ func (r *Registries) hosts(ctx context.Context, update config.UpdateClientFunc) 
 				mirrors = append(mirrors, h)
 			}
 		}
-		// After the mirrors of hosts.toml, and before the registry itself.
+		// Docker's mirrors come after the mirrors of hosts.toml, and before the registry itself.
 		return slices.Insert(hosts, max(len(hosts)-1, 0), mirrors...), nil
 	}, nil
 }

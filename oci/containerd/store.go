@@ -23,7 +23,7 @@ import (
 	"langbox/box"
 )
 
-// namespace is ours in containerd.
+// namespace is langbox's namespace in containerd.
 const namespace = "langbox"
 
 // leaseExpiry is how long the pieces of an import or pull outlive a killed `langbox image`.
@@ -31,7 +31,7 @@ const leaseExpiry = 24 * time.Hour
 
 // A Store is a containerd and the images in it. Set its fields before the first use.
 type Store struct {
-	Address     string // "" takes the system's, or else the one that dockerd starts for itself
+	Address     string // "" means the system's containerd, or else the containerd that dockerd starts
 	Snapshotter string
 	Registries  Registries
 
@@ -54,7 +54,7 @@ func (s *Store) connect(ctx context.Context) (*client.Client, error) {
 		defer cancel()
 		_, err = c.Version(ctx)
 		if conn, ok := c.Conn().(*grpc.ClientConn); ok && isDown(err) {
-			// It may be back since the last attempt.
+			// containerd may have restarted since the last attempt.
 			if err = reach(address); err == nil {
 				conn.ResetConnectBackoff()
 				err = awaitServing(ctx, c)
@@ -90,7 +90,7 @@ func (s *Store) dial() (*client.Client, string, error) {
 	if err := reach(address); err != nil {
 		return nil, address, err
 	}
-	// The library's own dialler waits for a missing socket. Ours fails at once.
+	// The library's dialer waits for a missing socket. This dialer fails at once.
 	dialer := grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", address)
 	})
@@ -118,7 +118,7 @@ func (s *Store) wasConnected() bool {
 	return s.client != nil
 }
 
-// explain says so if err comes of containerd having gone away.
+// explain turns a lost connection to containerd into [box.ErrUnavailable].
 func (s *Store) explain(err error) error {
 	if isDown(err) {
 		return box.ErrUnavailable.Errorf("containerd stopped answering: %w", err)
@@ -134,7 +134,7 @@ func (s *Store) Close() error {
 	return s.client.Close()
 }
 
-// leased runs do under a lease. What it makes and does not tie to an image is gone when leased returns.
+// leased runs do under a lease. When leased returns, containerd has removed all new content that no image refers to.
 func (s *Store) leased(ctx context.Context, c *client.Client, do func(context.Context) error) error {
 	lease, err := c.LeasesService().Create(ctx, leases.WithRandomID(), leases.WithLabels(s.labels), leases.WithExpiration(leaseExpiry))
 	if err != nil {
@@ -159,7 +159,7 @@ func normalize(image string) (string, error) {
 type Image struct {
 	Name   string
 	Digest string
-	Size   int64 // packed
+	Size   int64 // compressed
 }
 
 // List returns the images in our namespace.
@@ -177,8 +177,8 @@ func (s *Store) List(ctx context.Context) ([]Image, error) {
 	return list, err
 }
 
-// Import reads what `docker save` wrote, or an OCI archive, either perhaps compressed,
-// and returns the names of its images. If name is not "", it names an image that has none.
+// Import reads the output of `docker save` or an OCI archive, which may be compressed. It returns the names of the images. If
+// name is not "", an unnamed image gets that name.
 func (s *Store) Import(ctx context.Context, archive io.Reader, name string) (names []string, err error) {
 	if name != "" {
 		if name, err = normalize(name); err != nil {
@@ -217,7 +217,7 @@ func (s *Store) Import(ctx context.Context, archive io.Reader, name string) (nam
 	return names, s.explain(err)
 }
 
-// fullName returns "" for what an OCI archive often has in place of a name: a bare tag.
+// fullName returns "" for a bare tag, which OCI archives often have in place of a name.
 func fullName(ref string) string {
 	if !strings.ContainsAny(ref, ":/") {
 		return ""

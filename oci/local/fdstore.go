@@ -20,11 +20,11 @@ import (
 	"langbox/internal/statedir"
 )
 
-// fdStoreMarker is a file in the directory of a keeper.
+// fdStoreMarker is the file that marks a sandbox's directory as a descriptor store.
 const fdStoreMarker = "keeper"
 
-// An FDStore implements [box.FDStore] with an agent that runs nothing, and is started when it is first needed.
-// A sandbox's own agent would not do: a socket of the host's network is a way out.
+// An FDStore implements [box.FDStore] with an agent that runs no command. The agent starts on first use. A sandbox's own agent
+// cannot do this job, because a socket in the host's network would let the sandbox escape.
 type FDStore struct {
 	Machine *Machine
 
@@ -78,12 +78,12 @@ func (f *FDStore) launch() (s *sandbox, err error) {
 	return s, err
 }
 
-// Inherit passes each connection that earlier daemons have left to take, oldest first, and then ends their keepers.
+// Inherit calls take with each connection that earlier daemons stored, oldest first. It then ends their stores.
 func (f *FDStore) Inherit(ctx context.Context, take func(name string, conn net.Conn)) {
 	ctx, cancel := context.WithTimeout(ctx, resumeTimeout)
 	defer cancel()
 	for _, run := range f.Machine.State.Inherited {
-		entries, _ := os.ReadDir(run) // then there is nothing to inherit
+		entries, _ := os.ReadDir(run) // an unreadable run has nothing to inherit
 		for _, entry := range entries {
 			dir := filepath.Join(run, entry.Name())
 			if _, err := os.Lstat(filepath.Join(dir, fdStoreMarker)); err != nil {
@@ -109,7 +109,7 @@ func takeConns(agent *link.Client, take func(string, net.Conn)) {
 	}
 }
 
-// Close ends the keeper or, with handOver, leaves it to the next daemon.
+// Close ends the store. With handOver, it leaves the store running for the next daemon.
 func (f *FDStore) Close(ctx context.Context, handOver bool) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()

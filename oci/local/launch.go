@@ -31,7 +31,7 @@ const (
 	socketName = "agent.sock"
 )
 
-// Listen makes the socket on which a sandbox's agent is to listen. It has no name inside.
+// Listen creates the socket on which a sandbox's agent listens. The socket has no path inside the sandbox.
 func Listen(plan *box.Plan) (*os.File, error) {
 	listener, err := link.Listen(filepath.Join(plan.Dir, socketName))
 	if err != nil {
@@ -41,7 +41,7 @@ func Listen(plan *box.Plan) (*os.File, error) {
 	return listener.File()
 }
 
-// StartError adds to err what the agent or the stage before it had to say.
+// StartError returns the error that the agent or the setup stage logged. If the log is empty, it returns err.
 func StartError(plan *box.Plan, err error) error {
 	log, openErr := os.Open(filepath.Join(plan.Dir, LogName))
 	if openErr != nil {
@@ -57,9 +57,8 @@ func StartError(plan *box.Plan, err error) error {
 // A Release is called once a new process is in its cgroup, and may write to its standard input.
 type Release func(pid int, stdin io.Writer) error
 
-// Launch starts a sandbox whose first process is the small binary, as our own child.
-// It fills in attr's Path, Env, Dir and Cgroups, and puts its Files after the listener.
-// Commands get env.
+// Launch starts a sandbox whose agent is a child of the daemon. It sets Path, Env, Dir and Cgroups in attr, and puts attr.Files
+// after the listener. Commands get the environment env.
 func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, env []string, release Release) (box.Sandbox, error) {
 	stdin, request, err := os.Pipe()
 	if err != nil {

@@ -1,7 +1,7 @@
 //go:build linux
 
-// Package local is a sandbox on this machine: an agent, its cgroups and its
-// network. The local backends differ only in how they start the agent.
+// Package local runs a sandbox on this machine: the agent, its cgroups and its network. The local backends differ only in how
+// they start the agent.
 package local
 
 import (
@@ -28,7 +28,7 @@ const maxOpenFiles = 65536
 // A Machine is what the local backends share.
 type Machine struct {
 	Agent       string   // the agent's binary
-	Owner       box.User // of the sandboxes that probe a backend
+	Owner       box.User // the owner of self-test sandboxes
 	State       *statedir.Run
 	Cgroups     *cgroups.Manager
 	Egress      *netpolicy.Policy
@@ -60,11 +60,12 @@ func (m *Machine) Resolver(plan *box.Plan) string {
 	if !m.Facts().SharesNetwork(plan) {
 		return oci.Resolver()
 	}
-	host, _ := os.ReadFile("/etc/resolv.conf") // with none, the sandbox has the host's defaults too
+	host, _ := os.ReadFile("/etc/resolv.conf") // without this file, the sandbox uses the same defaults as the host
 	return string(host)
 }
 
-// MakeScratch makes a sandbox's artifact directory and, unless they are in memory, its /tmp and others that belong to its owner.
+// MakeScratch creates a sandbox's artifact directory. Unless the scratch space is in memory, it also creates /tmp and the other
+// named directories, which belong to the sandbox's owner.
 func MakeScratch(plan *box.Plan, others ...string) error {
 	artifacts := filepath.Join(plan.Dir, oci.ArtifactsDir)
 	if err := statedir.Mkdir(artifacts, 0o755, nil); err != nil || plan.Scratch.Bound == box.ByMemory {
@@ -78,13 +79,13 @@ func MakeScratch(plan *box.Plan, others ...string) error {
 	return statedir.Mkdir(filepath.Join(plan.ScratchDir(), oci.TmpDir), 0o777|os.ModeSticky, &plan.Owner)
 }
 
-// A SelfTest proves once that a backend works, by running a sandbox on it.
+// A SelfTest checks that a backend works by running a sandbox, and remembers the first success.
 type SelfTest struct {
 	mu        sync.Mutex
 	abilities *box.Abilities // guarded by mu; set by the first success
 }
 
-// Run returns the abilities that a sandbox from create had. If cmd is not nil, it must succeed there.
+// Run returns the abilities of a sandbox from create. If cmd is not nil, the command must succeed in that sandbox.
 func (t *SelfTest) Run(ctx context.Context, m *Machine, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (box.Abilities, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

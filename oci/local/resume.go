@@ -19,14 +19,14 @@ const (
 	// envName is the file, in the plan's directory, with the environment of the sandbox's commands.
 	envName = "env.json"
 
-	// resumeTimeout keeps one stuck agent from delaying the start of a daemon for long.
+	// resumeTimeout limits how long a stuck agent can delay the start of a daemon.
 	resumeTimeout = 10 * time.Second
 
 	orphanGrace = 2 * time.Second
 )
 
-// Resume is [box.Resumer.Resume] for every local backend. Closing the sandbox
-// destroys its cgroups, and with them an agent that is no child of ours, and then calls after.
+// Resume implements [box.Resumer.Resume] for every local backend. The agent is not a child of this daemon, so closing the
+// sandbox kills the agent through its cgroups, and then calls after.
 func (m *Machine) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits, after func(context.Context)) (box.Sandbox, map[string]box.Process, error) {
 	ctx, cancel := context.WithTimeout(ctx, resumeTimeout)
 	defer cancel()
@@ -48,7 +48,7 @@ func (m *Machine) Resume(ctx context.Context, plan *box.Plan, managed map[string
 		if outputs := len(inherited.Files); known && processes[inherited.Tag] == nil && (outputs == 2 || outputs == 3) {
 			p := s.inherit(inherited, tree.Leaf(inherited.Tag, &budget))
 			if p.watch(inherited.Files); p.stdin == nil {
-				p.stdin = &stdin{child: p.child} // it was being stopped; a nil file refuses writes harmlessly
+				p.stdin = &stdin{child: p.child} // the process was being stopped; writes to a nil file fail harmlessly
 			}
 			processes[inherited.Tag] = p
 			continue
@@ -66,14 +66,14 @@ func (s *sandbox) inherit(inherited link.Inherited, leaf *cgroups.Leaf) *process
 	return p
 }
 
-// stopOrphan ends a process that nobody waits for any more.
+// stopOrphan stops a process whose caller has left.
 func (s *sandbox) stopOrphan(p *process) {
 	go func() {
 		<-p.child.Done()
 		close(p.done)
 	}()
 	s.cleanup.Go(func() {
-		_ = p.Stop(orphanGrace) // what is stuck goes with the session
+		_ = p.Stop(orphanGrace) // Close reports a process that survives
 		p.child.Drop(link.Drop{})
 		p.leaf.Release(context.Background())
 	})

@@ -36,8 +36,8 @@ type sandbox struct {
 	cleanup  sync.WaitGroup
 }
 
-// Connect returns the sandbox whose agent listens, or is about to, on the socket from [Listen].
-// Closing it ends the link, and then calls teardown.
+// Connect connects to the agent on the socket from [Listen], and returns the sandbox. Closing the sandbox ends the link, and
+// then calls teardown.
 func (m *Machine) Connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tree, env []string, teardown func(context.Context) error) (box.Sandbox, error) {
 	if plan.Patience > 0 {
 		if err := statedir.WriteJSON(filepath.Join(plan.Dir, envName), env, false); err != nil {
@@ -95,7 +95,7 @@ func (s *sandbox) Detach(timeout time.Duration) error {
 }
 
 func (s *sandbox) Close(ctx context.Context) error {
-	_ = s.Detach(0) // teardown kills an agent that has not heard
+	_ = s.Detach(0) // if the message is lost, teardown kills the agent
 	return s.teardown(ctx)
 }
 
@@ -185,7 +185,7 @@ func (s *sandbox) classify(err error, cmd *box.Command) error {
 	case errors.Is(err, link.ErrBadDir):
 		return box.ErrInvalid.Errorf("working directory %q: %w", cmd.Dir, err)
 	case errors.Is(err, link.ErrLost):
-		return fmt.Errorf("start the command: %w", err) // it may have run, so must not be retried
+		return fmt.Errorf("start the command: %w", err) // the command may have run, so the caller must not retry it
 	case s.Dead():
 		return box.ErrSandboxDead
 	default:
@@ -200,7 +200,7 @@ func (s *sandbox) pipes(wantStdin bool) (theirs, ours fds.List, err error) {
 		var ends [2]int
 		if err = unix.Pipe2(ends[:], unix.O_CLOEXEC); err == nil {
 			all = append(all, ends[:]...)
-			// /dev/stdout opens the pipe anew, which only its owner may do.
+			// Opening /dev/stdout reopens the pipe, and only the pipe's owner may do that.
 			if s.owner.UID != os.Geteuid() {
 				err = unix.Fchown(ends[0], s.owner.UID, s.owner.GID)
 			}
