@@ -34,7 +34,7 @@ func TestReclaimTouchesOnlyTheSandboxsOwn(t *testing.T) {
 	dir, other := t.TempDir(), t.TempDir()
 	expect.NoError(t, Reclaim(dir))
 	expect.NoError(t, os.WriteFile(dir+"/"+recordName, []byte(`[{"path": "`+other+`"}]`), 0o600))
-	expect.Mentions(t, Reclaim(dir), "not this sandbox's")
+	expect.Mentions(t, Reclaim(dir), "does not belong to this sandbox")
 	_, err := os.Stat(other)
 	expect.NoError(t, err)
 }

@@ -96,6 +96,16 @@ func TestAJailOfRootCannotUseRootsFilesOrSockets(t *testing.T) {
 	}
 }
 
+func TestADaemonThatCannotRestrictRootsJailSaysSo(t *testing.T) {
+	mountOver(t, "/usr/share/doc", "--bind", scratch(t))
+	shell(t, "umask 077; printf readable > /usr/share/doc/owner")
+	for want, wrapper := range map[string][]string{"denied": nil, "readable": {"setpriv", "--bounding-set", "-sys_admin"}} {
+		d := startDaemon(t, setting{engine: jail.Builtin, wrapper: wrapper})
+		d.prints("cat /usr/share/doc/owner 2>/dev/null || printf denied", want)
+		expect.Equal(t, "the log has the warning", strings.Contains(d.log(), "jails of root can read root-only files"), want == "readable")
+	}
+}
+
 func TestAJailDoesNotSeeItsClientsDirectories(t *testing.T) {
 	mountOver(t, "/usr/local", "--bind", scratch(t))
 	outside := scratch(t)
