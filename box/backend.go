@@ -135,6 +135,7 @@ type Command struct {
 	Args   []string          // $0, $1 and so on
 	Dir    string            // made if missing
 	Env    map[string]string // overrides the sandbox's own variables
+	Shell  string            // if set, and the sandbox has this program, it is used in place of sh
 	Stdin  bool              // if false, standard input is empty
 	Budget *Limits           // if set, limits of its own instead of a share of the session's
 }
@@ -183,7 +184,13 @@ const (
 type Exit struct {
 	Code    int // 128 plus the signal, if one ended it
 	Usage   Usage
-	Refused []string // what the network policy refused in the sandbox meanwhile
+	Refused []string // what the network policy refused to the command's tree
+
+	// Shared says that other processes ran in the sandbox at the same time, such as a server in the background.
+	Shared bool
+
+	// NoRoute says that a process of the sandbox tried to use the network at the time, although the network is off.
+	NoRoute bool
 }
 
 // Usage is what a command's tree used. A zero field means that the kernel does not report it.

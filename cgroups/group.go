@@ -150,22 +150,31 @@ func (f node) limitCPU(quota int64) error {
 	return err
 }
 
-// signal signals the processes directly in g, and reports whether there were none. Signal 0 only looks.
-func (g group) signal(signal syscall.Signal) (empty bool, err error) {
+// list returns the processes directly in g. Those outside our pid namespace are left out, but count for empty.
+func (g group) list() (list []int, empty bool, err error) {
 	if len(g) == 0 {
-		return true, nil
+		return nil, true, nil
 	}
 	text, err := os.ReadFile(g[0].Path + "/cgroup.procs")
 	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENODEV) { // a removed cgroup is empty
-		return false, err
+		return nil, false, err
 	}
 	for field := range strings.FieldsSeq(string(text)) {
 		// A process outside our pid namespace is listed as 0, and kill(0) would signal our own process group.
 		if pid, _ := strconv.Atoi(field); pid > 0 {
-			_ = unix.Kill(pid, signal) // the process may have exited
+			list = append(list, pid)
 		}
 	}
-	return len(text) == 0, nil
+	return list, len(text) == 0, nil
+}
+
+// signal signals the processes directly in g, and reports whether there were none. Signal 0 only looks.
+func (g group) signal(signal syscall.Signal) (empty bool, err error) {
+	list, empty, err := g.list()
+	for _, pid := range list {
+		_ = unix.Kill(pid, signal) // the process may have exited
+	}
+	return empty, err
 }
 
 // kill kills the processes directly in g, and waits until they have exited.

@@ -81,6 +81,12 @@ func (l *Leaf) closeProcsFDs() {
 // Signal signals every process in the leaf.
 func (l *Leaf) Signal(signal syscall.Signal) { _, _ = l.signal(signal) }
 
+// PIDs returns the processes in the leaf.
+func (l *Leaf) PIDs() []int {
+	list, _, _ := l.list() // a cgroup that cannot be read shows no process
+	return list
+}
+
 // Empty reports whether no process is in the leaf.
 func (l *Leaf) Empty() bool {
 	empty, _ := l.signal(0) // false if the cgroup cannot be read

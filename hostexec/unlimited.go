@@ -89,7 +89,8 @@ func (g *groups) Start(_ context.Context, cmd *box.Command) (_ box.Process, err 
 		}
 		theirs, ours = append(theirs, writer), append(ours, reader)
 	}
-	child, err := os.StartProcess(shell, args, &os.ProcAttr{
+	program, args := proc.ChooseShell(cmd.Shell, shell, args)
+	child, err := os.StartProcess(program, args, &os.ProcAttr{
 		Dir: cmd.Dir, Env: proc.Environ(g.env, cmd.Env), Files: append(theirs, script), Sys: &syscall.SysProcAttr{Setsid: true},
 	})
 	if err != nil {

@@ -23,6 +23,10 @@
 # full (also its first 4096 bytes, with any secret in them), or off (no record).
 #audit: digest
 
+# The shell that runs commands. Models write bash. A sandbox that lacks this
+# program uses sh, which is also the default without this line.
+shell: bash
+
 # Control by WebSocket, for langbox-tcp.socket.
 #tcp:
   # A file with LangBot's LANGBOT_BOX_CONTROL_TOKEN, of at least 32 characters.

@@ -53,7 +53,7 @@ func (m *Manager) Release(path string) error {
 			return err
 		}
 		if v.limitMB == 0 {
-			return cmp.Or(v.checkPlain(), errors.New("this is a plain directory, with no image"))
+			return cmp.Or(m.checkPlain(v.path), errors.New("this is a plain directory, with no image"))
 		}
 		claimed, err := claim(m.State, path)
 		if err != nil {

@@ -190,7 +190,7 @@ func (m *Manager) apply(path string, r request, quota *box.Quota) error {
 		return err
 	}
 	if v.limitMB == 0 {
-		if err := v.checkPlain(); err != nil {
+		if err := m.checkPlain(path); err != nil {
 			return err
 		}
 	}

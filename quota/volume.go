@@ -12,6 +12,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -350,13 +351,18 @@ func inParent(parent *os.File, name string) string {
 }
 
 // checkPlain fails if a directory has no image but is a placeholder. That happens after its parent was renamed.
-func (v *volume) checkPlain() error {
-	dir, err := openDir(v.path)
+// A sandbox of root can make a directory look like a placeholder, so an image must also have lost its own.
+func (m *Manager) checkPlain(path string) error {
+	dir, err := openDir(path)
 	if err != nil {
 		return nil //nolint:nilerr // then it is no placeholder
 	}
 	defer dir.Close()
-	if isEmptyRootDir(dir, placeholderMode) {
+	if !isEmptyRootDir(dir, placeholderMode) {
+		return nil
+	}
+	volumes, _ := m.Volumes() // a damaged record must not stop every other directory
+	if slices.ContainsFunc(volumes, func(v Volume) bool { return !v.Mounted && filepath.Base(v.Path) == filepath.Base(path) }) {
 		return errMoved
 	}
 	return nil

@@ -2,6 +2,7 @@ package remote
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -70,11 +71,15 @@ func launcher(cmd *box.Command, token string) (launch string, files []upload) {
 	if path, ok := cmd.Env["PATH"]; ok {
 		words = append(words, proc.PathVariable+"="+path)
 	}
-	if words = append(append(words, "/bin/sh", "-lc", script), cmd.Args...); len(cmd.Args) == 0 {
+	shell := len(words)
+	if words = append(append(words, cmp.Or(cmd.Shell, "/bin/sh"), "-lc", script), cmd.Args...); len(cmd.Args) == 0 {
 		words = append(words, "sh")
 	}
 	for i, word := range words {
 		words[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+	}
+	if cmd.Shell != "" {
+		words[shell] = `"$(command -v ` + words[shell] + ` || echo /bin/sh)"`
 	}
 	launch = "unset " + launchVariable + "; exec env -- " + proc.PathVariable + `="$PATH" ` + strings.Join(words, " ")
 	if !cmd.Stdin {

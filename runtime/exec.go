@@ -29,19 +29,20 @@ func (w *Workspace) Exec(ctx context.Context, sessionID string, spec *box.Spec, 
 		w.principal.RefuseCommand(w.scope, sessionID, cmd, err)
 		return nil, err
 	}
+	cmd.Shell = string(w.principal.runtime.Operator.Shell)
 	var stdout, stderr session.Capture
-	outcome, err := w.Run(ctx, &Job{
+	s, outcome, err := w.runJob(ctx, &Job{
 		Session: sessionID, Spec: spec, Command: cmd, Timeout: time.Duration(timeoutSec) * time.Second, Stdout: &stdout, Stderr: &stderr,
 	})
 	if err != nil {
 		return nil, err
 	}
-	errorText := stderr.String()
-	if errorText == "" && outcome.TimedOut {
-		errorText = fmt.Sprintf("Command timed out after %d seconds.", timeoutSec)
+	r := &Result{outcome, stdout.String(), stderr.String()}
+	if r.Stderr == "" && r.TimedOut {
+		r.Stderr = fmt.Sprintf("Command timed out after %d seconds.", timeoutSec)
 	}
-	errorText = strings.Join(append([]string{errorText}, outcome.Notes(spec.Limits)...), "\n")
-	return &Result{outcome, stdout.String(), strings.TrimPrefix(errorText, "\n")}, nil
+	r.Stderr = strings.TrimPrefix(strings.Join(append([]string{r.Stderr}, w.notesFor(s, r)...), "\n"), "\n")
+	return r, nil
 }
 
 // A Job is a command to run in a session, which is created if it does not exist.
@@ -66,24 +67,29 @@ type Outcome struct {
 // Run runs a job, and writes its audit record. A timeout or a cancelled ctx kills the command's whole tree.
 // A timeout also deletes the session, unless something else is running in it.
 func (w *Workspace) Run(ctx context.Context, job *Job) (*Outcome, error) {
+	_, outcome, err := w.runJob(ctx, job)
+	return outcome, err
+}
+
+func (w *Workspace) runJob(ctx context.Context, job *Job) (*session.Session, *Outcome, error) {
 	asked := time.Now()
-	s, result, err := w.run(ctx, job)
+	s, result, err := w.runInSession(ctx, job)
 	if result == nil {
 		w.principal.RefuseCommand(w.scope, job.Session, job.Command, err)
-		return nil, err
+		return nil, nil, err
 	}
 	w.principal.audit.Record(&audit.Event{
 		Source: s.Source, Command: job.Command, Sandbox: s.Sandbox().ID, Engine: s.Backend.Engine(),
 		Wait: result.Started.Sub(asked), Duration: result.Duration, Exit: result.Exit, TimedOut: result.TimedOut, Err: result.Err,
 	})
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return &Outcome{Exit: result.Exit, TimedOut: result.TimedOut, Duration: result.Duration, Backend: s.Backend}, nil
+	return s, &Outcome{Exit: result.Exit, TimedOut: result.TimedOut, Duration: result.Duration, Backend: s.Backend}, nil
 }
 
-// run tries a second time if the sandbox dies just before the command starts.
-func (w *Workspace) run(ctx context.Context, job *Job) (*session.Session, *session.Result, error) {
+// runInSession tries a second time if the sandbox dies just before the command starts.
+func (w *Workspace) runInSession(ctx context.Context, job *Job) (*session.Session, *session.Result, error) {
 	if err := cmp.Or(job.Spec.CheckWorkdir(job.Command.Dir), job.Command.Validate()); err != nil {
 		return nil, nil, err
 	}
@@ -102,18 +108,4 @@ func (w *Workspace) run(ctx context.Context, job *Job) (*session.Session, *sessi
 // RefuseCommand writes the audit record of a command that never ran.
 func (p *Principal) RefuseCommand(scope Scope, sessionID string, cmd *box.Command, why error) {
 	p.audit.Record(&audit.Event{Source: p.source(scope, sessionID), Command: cmd, Err: why})
-}
-
-// Notes returns what the author of the command should be told beyond its output.
-func (o *Outcome) Notes(limits box.Limits) (notes []string) {
-	switch {
-	case o.Usage.LimitHit == box.Memory:
-		notes = append(notes, fmt.Sprintf("[langbox] Out of memory: a process was killed for exceeding the limit of %d MB (memory_mb).", limits.MemoryMB))
-	case o.Usage.LimitHit == box.PIDs && o.Code != 0:
-		notes = append(notes, fmt.Sprintf("[langbox] The limit of %d processes and threads (pids_limit) was reached.", limits.PIDs))
-	}
-	for _, refusal := range o.Refused {
-		notes = append(notes, "[langbox] Network access refused: "+refusal+".")
-	}
-	return notes
 }

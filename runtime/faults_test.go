@@ -205,8 +205,12 @@ func TestALocalMCPServerGetsItsFiles(t *testing.T) {
 	expect.Equal(t, "after the stop", f.sh("ls -A "+spec.Workspace.HostPath+"/.mcp"), "")
 
 	f.sh("mkdir outside; ln -s $PWD/outside " + spec.Workspace.HostPath + "/.mcp/id-1")
-	_, err = f.StartProcess(t.Context(), "mcp-shared", &ProcessSpec{ID: "id-1", Command: "cat", Dir: dir})
-	f.expectClass("a copy through a link", err, box.ErrInvalid)
+	expect.Equal(t, "with a link in the way", run("mcp-shared", "ls"), "new")
+	f.expectClass("stopping a server that never started", f.StopProcess(t.Context(), "mcp-shared", "id-1"), box.ErrNoProcess)
+	expect.Equal(t, "the copy is left", f.sh("ls "+spec.Workspace.HostPath+"/.mcp | grep -x id-1 || :"), "")
+	run("mcp-shared", ":")
+	expect.NoError(t, f.Delete(t.Context(), "mcp-shared"))
+	expect.Equal(t, "the copy outlives its session", f.sh("ls "+spec.Workspace.HostPath+"/.mcp | grep -x id-1 || :"), "")
 	outside, _ := os.ReadDir(f.dir + "/outside")
 	expect.Equal(t, "the files behind the link", len(outside), 0)
 }

@@ -123,10 +123,10 @@ func TestATimeoutDeletesOnlyASessionThatNothingElseUses(t *testing.T) {
 
 func TestOutputIsDecodedTrimmedAndClipped(t *testing.T) {
 	f := newFixture(t)
-	result, err := f.exec("s", f.spec(), `printf ' a\377\376b\344\270 \n'; head -c 1048586 /dev/zero | tr '\0' x >&2`, 300)
+	result, err := f.exec("s", f.spec(), `printf ' a\377\376b\344\270 \n'; { echo start; head -c 1048577 /dev/zero | tr '\0' x; printf end; } >&2`, 300)
 	expect.NoError(t, err)
 	expect.Equal(t, "stdout", result.Stdout, "a\uFFFD\uFFFDb\uFFFD")
-	expect.Equal(t, "stderr", result.Stderr, strings.Repeat("x", 1<<20)+"\n... [raw output clipped at 1048576 bytes, 10 bytes discarded]")
+	expect.Equal(t, "stderr", result.Stderr, "start\n"+strings.Repeat("x", 1<<19-6)+"\n...\n"+strings.Repeat("x", 1<<19-3)+"end\n... [raw output clipped at 1048576 bytes, 10 bytes discarded]")
 }
 
 func TestTheGenerationFence(t *testing.T) {

@@ -36,7 +36,7 @@ type newest struct {
 }
 
 // startNewest returns a client that has not sent box_init yet.
-func startNewest(t *testing.T, s setting, stdio bool) *newest {
+func startNewest(t testing.TB, s setting, stdio bool) *newest {
 	n := &newest{received: map[string][]byte{}, chunk: 16 << 10}
 	var transport wire.Transport
 	if stdio {
@@ -50,7 +50,7 @@ func startNewest(t *testing.T, s setting, stdio bool) *newest {
 	return n
 }
 
-func launchOnStdio(t *testing.T, s setting) (*daemon, wire.Transport) {
+func launchOnStdio(t testing.TB, s setting) (*daemon, wire.Transport) {
 	s.env = append(slices.Clip(s.env), "LANGBOT_BOX_TRUSTED_INSTANCE_UUID="+instance)
 	s.prepare(t)
 	d := &daemon{TB: t, setting: s, process: s.command("box", "-s", "--ws-control-port", "0")}

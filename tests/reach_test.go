@@ -82,3 +82,9 @@ func TestAFullWorkspaceKeepsItsSession(t *testing.T) {
 	d.prints("rm 1 2 && echo removed", "removed", spec)
 	d.prints("ls .skills/report", "file", spec)
 }
+
+func TestACommandCannotMakeItsWorkspaceLookLikeAMovedImage(t *testing.T) {
+	d := startDaemon(t, setting{engine: "builtin"})
+	d.prints("chmod 500 /workspace && echo changed", "changed")
+	d.prints("echo started", "started", fields{"session_id": "next"})
+}

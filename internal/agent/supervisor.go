@@ -39,6 +39,9 @@ type child struct {
 	kept    fds.List // stdout, stderr and, while it is open, stdin
 	lasting bool
 	exited  *link.Exited
+
+	shared   bool   // the sandbox had other processes at its start
+	noRoutes string // the count at its start, if the daemon asked for that
 }
 
 // outputs is the number of kept descriptors that are output pipes. They come first.
@@ -108,14 +111,19 @@ func (s *supervisor) spawn(id uint64, request *link.Spawn, files fds.List) {
 	defer s.mu.Unlock()
 	s.lastID = id
 	used, kept := files[:len(files)-request.Keep], files[len(files)-request.Keep:]
-	pid, started := s.start(request, used)
+	c := &child{tag: request.Tag, kept: kept, lasting: request.Lasting, shared: hasChildren()}
+	if request.Offline {
+		c.noRoutes = noRoutes()
+	}
+	var started *link.Started
+	c.pid, started = s.start(request, used)
 	used.Close()
 	s.send(&link.Message{ID: id, Started: started})
 	if started.Error != "" {
 		kept.Close()
 		return
 	}
-	s.children[id] = &child{pid: pid, tag: request.Tag, kept: kept, lasting: request.Lasting}
+	s.children[id] = c
 	select {
 	case s.spawned <- struct{}{}:
 	default:
@@ -126,10 +134,11 @@ func (s *supervisor) start(request *link.Spawn, files fds.List) (int, *link.Star
 	if err := os.MkdirAll(request.Dir, 0o777); err != nil {
 		return 0, &link.Started{Error: err.Error(), BadDir: true}
 	}
+	shell, args := proc.ChooseShell(request.Shell, s.shell, link.Convert[string](request.Args))
 	own := len(files) - request.Cgroups
 	pid, err := spawn.Start(&spawn.Attr{
-		Path:    s.shell,
-		Args:    link.Convert[string](request.Args),
+		Path:    shell,
+		Args:    args,
 		Env:     link.Convert[string](request.Env),
 		Dir:     request.Dir,
 		Files:   files[:own],
@@ -192,10 +201,16 @@ func (s *supervisor) report(pid int, exited *link.Exited) {
 	defer s.mu.Unlock()
 	for id, c := range s.children {
 		if c.pid == pid && c.exited == nil {
+			exited.Shared, exited.NoRoute = c.shared || id != s.lastID, c.noRoutes != "" && c.noRoutes != noRoutes()
 			c.exited = exited
 			s.send(&link.Message{ID: id, Exited: exited})
 		}
 	}
+}
+
+// hasChildren reports whether any process of a command is left. The agent is the parent of every orphan.
+func hasChildren() bool {
+	return !errors.Is(unix.Waitid(unix.P_ALL, 0, nil, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil), unix.ECHILD)
 }
 
 // killAll does for the Host backend what the kernel does when PID 1 exits. Each orphan becomes the agent's child, so killing
@@ -205,7 +220,7 @@ func (s *supervisor) killAll() {
 		return
 	}
 	for deadline := time.Now().Add(5 * time.Second); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if errors.Is(unix.Waitid(unix.P_ALL, 0, nil, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil), unix.ECHILD) {
+		if !hasChildren() {
 			return
 		}
 		lists, _ := filepath.Glob("/proc/self/task/*/children")

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"sort"
 	"strconv"
@@ -44,6 +45,7 @@ type Operator struct {
 	AllowHost     loose.Bool   `json:"allow_host"`
 	RequireLimits loose.Bool   `json:"require_limits"`
 	Audit         loose.String `json:"audit"`
+	Shell         loose.String `json:"shell"`
 	TCP           TCP          `json:"tcp"`
 	Max           Ceiling      `json:"max"`
 	Jail          Jail         `json:"jail"`
@@ -162,6 +164,7 @@ func (o *Operator) check() error {
 		oneOf("jail.engine (or LANGBOX_JAIL_ENGINE)", cmp.Or(o.Jail.Engine, "builtin"), "builtin", "nsjail"),
 		oneOf("network.mode", o.Network.Mode, networkFiltered, NetworkHost, NetworkOff),
 		oneOf("audit", o.Audit, auditDigest, AuditFull, AuditOff),
+		o.checkShell(),
 		o.TCP.check(),
 		o.checkUser(),
 		cleanPaths("mount_roots", o.MountRoots),
@@ -173,6 +176,18 @@ func (o *Operator) check() error {
 		box.CheckRange("max.pids_limit", int(o.Max.PIDs), 1, box.MaxPIDs),
 		box.CheckRange("max.timeout_sec", int(o.Max.TimeoutSec), 1, MaxTimeoutSec),
 	)
+}
+
+var shellName = regexp.MustCompile(`^((/[\w.+-]+)+|[a-z0-9]*)$`)
+
+func (o *Operator) checkShell() error {
+	if !strings.HasPrefix(string(o.Shell), "/") {
+		o.Shell = loose.String(strings.ToLower(string(o.Shell)))
+	}
+	if !shellName.MatchString(string(o.Shell)) {
+		return fmt.Errorf("shell must be a name such as bash, or an absolute path, with no options, not %.40q", o.Shell)
+	}
+	return nil
 }
 
 func (o *Operator) checkUser() error {

@@ -43,7 +43,7 @@ func (g *Gateway) serveDNSUDP(ctx context.Context, socket net.PacketConn) {
 		slots <- struct{}{} // While this blocks, queries wait in the socket's buffer.
 		g.work.Go(func() {
 			defer func() { <-slots }()
-			if reply := g.answer(ctx, query, maxDatagram); reply != nil {
+			if reply := g.answer(ctx, from, query, maxDatagram); reply != nil {
 				_, _ = socket.WriteTo(reply, from)
 			}
 		})
@@ -60,7 +60,7 @@ func (g *Gateway) serveDNSTCP(ctx context.Context, conn net.Conn) {
 		if _, err := io.ReadFull(conn, query); err != nil {
 			return
 		}
-		reply := g.answer(ctx, query, 1<<16-1)
+		reply := g.answer(ctx, conn.RemoteAddr(), query, 1<<16-1)
 		if reply == nil {
 			return
 		}
@@ -72,7 +72,7 @@ func (g *Gateway) serveDNSTCP(ctx context.Context, conn net.Conn) {
 
 // answer makes a new query to the host's resolver and does not forward the packet.
 // Only the name leaves the machine, and the host's /etc/hosts applies.
-func (g *Gateway) answer(ctx context.Context, query []byte, limit int) []byte {
+func (g *Gateway) answer(ctx context.Context, from net.Addr, query []byte, limit int) []byte {
 	var parser dns.Parser
 	header, err := parser.Start(query)
 	if err != nil || header.Response {
@@ -86,7 +86,7 @@ func (g *Gateway) answer(ctx context.Context, query []byte, limit int) []byte {
 		Header:    dns.Header{ID: header.ID, Response: true, RecursionDesired: header.RecursionDesired, RecursionAvailable: true},
 		Questions: []dns.Question{question},
 	}
-	bodies, err := g.lookup(ctx, netpolicy.CanonicalName(question.Name.String()), question.Type)
+	bodies, err := g.lookup(ctx, from, netpolicy.CanonicalName(question.Name.String()), question.Type)
 	if notFound(err) {
 		reply.RCode = dns.RCodeNameError
 	} else if err != nil {
@@ -108,7 +108,7 @@ func notFound(err error) bool {
 	return ok && failure.IsNotFound
 }
 
-func (g *Gateway) lookup(ctx context.Context, name string, kind dns.Type) ([]dns.ResourceBody, error) {
+func (g *Gateway) lookup(ctx context.Context, from net.Addr, name string, kind dns.Type) ([]dns.ResourceBody, error) {
 	isAlias := name == inside.HostAlias || name == "host.docker.internal"
 	switch {
 	case isAlias && kind == dns.TypeA:
@@ -120,7 +120,7 @@ func (g *Gateway) lookup(ctx context.Context, name string, kind dns.Type) ([]dns
 	}
 	aliases := searchAliases(name)
 	if err := g.policy.CheckName(name, aliases); err != nil {
-		g.report(name, err)
+		g.report(from, name, err)
 		return nil, errNoSuchName // A resolver would retry any other failure.
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)

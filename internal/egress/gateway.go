@@ -13,7 +13,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"sync"
 	"time"
 
@@ -29,7 +28,6 @@ import (
 const (
 	dialTimeout   = 15 * time.Second
 	maxDialTries  = 3
-	maxRefusals   = 8
 	logsPerSecond = 1
 	logBurst      = 20
 
@@ -45,16 +43,13 @@ type Gateway struct {
 	logLimit *rate.Limiter
 	limiter  *rate.Limiter
 	names    dnsCache
+	refused  func(from net.Addr, text string)
 	stop     context.CancelFunc
 	work     sync.WaitGroup
-
-	mu       sync.Mutex
-	refusals []string // guarded by mu; the latest
-	refused  int      // guarded by mu; all so far
 }
 
-// Serve takes over the sockets that [netns.Listen] opened.
-func Serve(policy *netpolicy.Policy, sockets fds.List, log *slog.Logger) (*Gateway, error) {
+// Serve takes over the sockets that [netns.Listen] opened. It calls refused before it answers a request that the policy refuses.
+func Serve(policy *netpolicy.Policy, sockets fds.List, refused func(from net.Addr, text string), log *slog.Logger) (*Gateway, error) {
 	if len(sockets) != 2 {
 		sockets.Close()
 		return nil, errors.New("the agent did not send the two sockets for the network")
@@ -71,7 +66,7 @@ func Serve(policy *netpolicy.Policy, sockets fds.List, log *slog.Logger) (*Gatew
 		return nil, errors.Join(err, listener.Close())
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	g := &Gateway{policy: policy, log: log, logLimit: rate.NewLimiter(logsPerSecond, logBurst), stop: stop}
+	g := &Gateway{policy: policy, refused: refused, log: log, logLimit: rate.NewLimiter(logsPerSecond, logBurst), stop: stop}
 	g.names.serial = rand.Uint32() // After a takeover, an address that a program has cached must not mean another name.
 	g.limiter = rate.NewLimiter(requestsPerSecond, requestsPerSecond)
 	g.work.Go(func() { g.acceptLoop(ctx, listener) })
@@ -89,30 +84,10 @@ func (g *Gateway) Close() {
 	g.work.Wait()
 }
 
-// Watch returns a function that lists the latest refusals since this call.
-func (g *Gateway) Watch() func() []string {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	before := g.refused
-	return func() (distinct []string) {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		for _, text := range g.refusals[max(0, len(g.refusals)-(g.refused-before)):] {
-			if !slices.Contains(distinct, text) {
-				distinct = append(distinct, text)
-			}
-		}
-		return distinct
-	}
-}
-
-func (g *Gateway) report(target string, err error) {
+func (g *Gateway) report(from net.Addr, target string, err error) {
 	_, refused := errors.AsType[netpolicy.Refusal](err)
 	if refused {
-		g.mu.Lock()
-		g.refused++
-		g.refusals = append(g.refusals[max(0, len(g.refusals)-maxRefusals+1):], fmt.Sprintf("%s: %v", target, err))
-		g.mu.Unlock()
+		g.refused(from, fmt.Sprintf("%s: %v", target, err))
 	}
 	switch {
 	case !g.logLimit.Allow():
@@ -142,7 +117,7 @@ func (g *Gateway) acceptLoop(ctx context.Context, listener net.Listener) {
 				g.serveConn(ctx, conn)
 			})
 		default:
-			g.report(fmt.Sprintf("connection %d", g.policy.MaxConnections+1), netpolicy.Refusal{Reason: netpolicy.TooMany, Fix: "raise network.max_connections"})
+			g.report(conn.RemoteAddr(), fmt.Sprintf("connection %d", g.policy.MaxConnections+1), netpolicy.Refusal{Reason: netpolicy.TooMany, Fix: "raise network.max_connections"})
 			reset(conn)
 		}
 	}
@@ -161,7 +136,7 @@ func (g *Gateway) serveConn(ctx context.Context, conn *net.TCPConn) {
 	}
 	outside, target, err := g.connect(ctx, original)
 	if err != nil {
-		g.report(target.String(), err)
+		g.report(conn.RemoteAddr(), target.String(), err)
 		reset(conn)
 		return
 	}

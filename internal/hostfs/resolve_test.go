@@ -42,6 +42,7 @@ func TestOnlyTheOperatorsLinksAreFollowed(t *testing.T) {
 		file, err := host.Open(dir+"/"+name, true)
 		expect.NoError(t, err)
 		expect.Equal(t, name, file.Name(), dir+"/"+want)
+		expect.Equal(t, "the status of "+name, host.Stat(dir+"/"+name).Ino, host.Stat(file.Name()).Ino)
 		expect.NoError(t, file.Close())
 	}
 	for _, name := range []string{
@@ -50,6 +51,7 @@ func TestOnlyTheOperatorsLinksAreFollowed(t *testing.T) {
 		_, err := host.Open(dir+"/"+name, true)
 		expect.Equal(t, "the class of opening "+name, box.ClassOf(err), box.ErrInvalid)
 		expect.Mentions(t, err, "is a link")
+		expect.Equal(t, "the inode of "+name, host.Stat(dir+"/"+name).Ino, 0)
 	}
 	_, err := host.Open(dir+"/loop", false)
 	expect.Mentions(t, err, syscall.ELOOP.Error())

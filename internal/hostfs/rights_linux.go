@@ -2,6 +2,7 @@ package hostfs
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"runtime"
@@ -79,4 +80,13 @@ func withinQuota(do func() error) error {
 		defer unix.Capset(header, &before[0]) //nolint:errcheck // it is still permitted
 	}
 	return do()
+}
+
+// statWithoutLinks fills in stat, unless the path is missing or may have a link in it.
+func statWithoutLinks(name string, stat *unix.Stat_t) (hasLink bool) {
+	fd, err := unix.Openat2(unix.AT_FDCWD, name, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	if err == nil {
+		_, _ = unix.Fstat(fd, stat), unix.Close(fd)
+	}
+	return err != nil && !errors.Is(err, unix.ENOENT)
 }

@@ -32,3 +32,5 @@ func As(user box.User, do func() error) error {
 	}
 	return do()
 }
+
+func statWithoutLinks(string, *unix.Stat_t) (hasLink bool) { return true }

@@ -252,13 +252,13 @@ func (c *Client) Keep(tag string, fd int) (drop func(), err error) {
 // Done is closed when the process has exited or the link is lost.
 func (c *Child) Done() <-chan struct{} { return c.done }
 
-// Wait returns the exit code, or false if the link was lost first.
-func (c *Child) Wait() (code int, ok bool) {
+// Wait returns how the process ended, or false if the link was lost first.
+func (c *Child) Wait() (exited Exited, ok bool) {
 	<-c.done
 	if c.exited == nil {
-		return 0, false
+		return exited, false
 	}
-	return c.exited.Code, true
+	return *c.exited, true
 }
 
 // Signal signals the process's group. Like Drop, it can fail only if the sandbox has ended.

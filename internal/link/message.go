@@ -65,6 +65,8 @@ type Spawn struct {
 	Cgroups int      `json:"cgroups,omitempty"`
 	Keep    int      `json:"keep,omitempty"`    // the daemon's ends of stdout, stderr and stdin
 	Lasting bool     `json:"lasting,omitempty"` // the process keeps running without a daemon
+	Shell   string   `json:"shell,omitempty"`   // replaces sh, if the sandbox has it
+	Offline bool     `json:"offline,omitempty"` // asks for [Exited.NoRoute]
 }
 
 // Signal signals a process's group. The daemon uses it if there is no cgroup.
@@ -104,7 +106,9 @@ type Started struct {
 
 // Exited reports the end of a spawned process.
 type Exited struct {
-	Code int `json:"code"`
+	Code    int  `json:"code"`
+	Shared  bool `json:"shared,omitempty"`   // see [box.Exit]
+	NoRoute bool `json:"no_route,omitempty"` // see [box.Exit]
 }
 
 // Convert turns strings into byte slices, or back.

@@ -6,10 +6,13 @@ import (
 	"errors"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"langbox/box"
 )
@@ -91,4 +94,18 @@ func ShellArgs(cmd *box.Command, scratch string) (args []string, script *os.File
 		return nil, nil, errors.Join(err, script.Close())
 	}
 	return append([]string{"sh", "-lc", ". /dev/fd/3"}, cmd.Args...), script, nil
+}
+
+// ChooseShell returns the path and the arguments for [ShellArgs]: those of the wanted shell if this system has it, and otherwise sh's.
+func ChooseShell(wanted, sh string, args []string) (string, []string) {
+	for _, dir := range []string{"/bin", "/usr/bin", "/usr/local/bin"} {
+		path := wanted
+		if !filepath.IsAbs(wanted) {
+			path = filepath.Join(dir, wanted)
+		}
+		if wanted != "" && unix.Access(path, unix.X_OK) == nil {
+			return path, append([]string{filepath.Base(path)}, args[1:]...)
+		}
+	}
+	return sh, args
 }

@@ -27,7 +27,6 @@ type process struct {
 	leaf           *cgroups.Leaf
 	stdin          io.WriteCloser
 	stdout, stderr *proc.Output
-	refused        func() []string
 	done           chan struct{}
 }
 
@@ -76,11 +75,11 @@ func (p *process) Suspend() {
 
 func (p *process) Wait() (box.Exit, error) {
 	<-p.done
-	code, reported := p.child.Wait()
+	exited, reported := p.child.Wait()
 	if !reported {
 		return box.Exit{}, box.ErrSandboxDead
 	}
-	return box.Exit{Code: code, Usage: p.leaf.Usage(), Refused: p.refused()}, nil
+	return box.Exit{Code: exited.Code, Usage: p.leaf.Usage(), Refused: p.sandbox.refusals.of(p.leaf), Shared: exited.Shared, NoRoute: exited.NoRoute}, nil
 }
 
 func (p *process) Stop(grace time.Duration) (err error) {
@@ -115,5 +114,6 @@ func (p *process) release() {
 	}
 	stdout, stderr := p.stdout.Close(), p.stderr.Close()
 	p.child.Drop(link.Drop{Drain: stdout || stderr})
+	p.sandbox.refusals.forget(p.leaf)
 	p.leaf.Release(context.Background())
 }

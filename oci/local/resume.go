@@ -51,6 +51,7 @@ func (m *Machine) Resume(ctx context.Context, plan *box.Plan, managed map[string
 				p.stdin = &stdin{child: p.child} // the process was being stopped; writes to a nil file fail harmlessly
 			}
 			processes[inherited.Tag] = p
+			s.refusals.watch(p.leaf)
 			continue
 		}
 		inherited.Files.Close()

@@ -30,6 +30,8 @@ type sandbox struct {
 	agent    *link.Client
 	tree     *cgroups.Tree
 	gateway  *egress.Gateway // nil unless the network is on
+	refusals *refusals
+	offline  bool
 	teardown func(context.Context) error
 
 	starting chan struct{} // a lock, held from the check for a free PID until the command has taken that PID
@@ -61,8 +63,9 @@ func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 		return nil, fmt.Errorf("reach the agent: %w", err)
 	}
 	s := &sandbox{dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown, starting: make(chan struct{}, 1)}
+	s.refusals, s.offline = newRefusals(), plan.Network == box.NetworkOff
 	if want.Egress {
-		s.gateway, err = egress.Serve(m.Egress, agent.Egress, m.Log.With("session", plan.Label))
+		s.gateway, err = egress.Serve(m.Egress, agent.Egress, s.refusals.add, m.Log.With("session", plan.Label))
 	}
 	if err == nil && plan.Patience > 0 {
 		err = agent.Linger(plan.Patience)
@@ -100,11 +103,7 @@ func (s *sandbox) Close(ctx context.Context) error {
 }
 
 func (s *sandbox) newProcess() *process {
-	p := &process{sandbox: s, done: make(chan struct{}), refused: func() []string { return nil }}
-	if s.gateway != nil {
-		p.refused = s.gateway.Watch()
-	}
-	return p
+	return &process{sandbox: s, done: make(chan struct{})}
 }
 
 // Start returns as soon as ctx is cancelled. If the agent starts the command after that, the command is killed.
@@ -156,7 +155,10 @@ func (s *sandbox) start(ctx context.Context, p *process, cmd *box.Command) error
 	if script != nil {
 		files = append(files, int(script.Fd()))
 	}
-	request := &link.Spawn{Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](proc.Environ(s.env, cmd.Env)), Dir: cmd.Dir, Lasting: cmd.Budget != nil}
+	request := &link.Spawn{
+		Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](proc.Environ(s.env, cmd.Env)), Dir: cmd.Dir,
+		Lasting: cmd.Budget != nil, Shell: cmd.Shell, Offline: s.offline,
+	}
 	if err := s.spawn(ctx, p, request, cmd.Budget, files, ours); err != nil {
 		ours.Close()
 		return s.classify(err, cmd)
@@ -169,12 +171,14 @@ func (s *sandbox) spawn(ctx context.Context, p *process, request *link.Spawn, bu
 	if p.leaf, err = s.tree.NewLeaf(ctx, budget); err != nil {
 		return err
 	}
+	s.refusals.watch(p.leaf)
 	err = p.leaf.Enter(func(procsFDs fds.List) (err error) {
 		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(procsFDs), len(kept)
 		p.child, err = s.agent.Spawn(request, slices.Concat(files, procsFDs, kept))
 		return err
 	})
 	if err != nil {
+		s.refusals.forget(p.leaf)
 		p.leaf.Release(context.WithoutCancel(ctx))
 	}
 	return err

@@ -31,7 +31,7 @@ func (s *Sandbox) openMounts(plan *box.Plan) (*box.Quota, error) {
 			return nil, err
 		}
 	}
-	s.Layout.Mounts = fingerprint(spec)
+	s.Layout.Mounts = s.fingerprint(spec)
 	return quota, nil
 }
 
@@ -153,28 +153,32 @@ func open(host *hostfs.Host, m box.Mount, create bool) (*os.File, error) {
 
 // HasMounts reports whether a new sandbox for spec would get the mounts that this sandbox has.
 func (s *Sandbox) HasMounts(spec *box.Spec) bool {
-	return s.Layout.Mounts == fingerprint(spec) && !slices.ContainsFunc(s.Layout.Skipped, s.hasRoomFor)
+	return s.Layout.Mounts == s.fingerprint(spec) && !slices.ContainsFunc(s.Layout.Skipped, s.hasRoomFor)
 }
 
 // hasRoomFor reports whether the mount point of a skipped mount can now be made.
 func (s *Sandbox) hasRoomFor(target string) bool {
 	name, inside := strings.CutPrefix(target, path.Clean(s.request.Spec.Workspace.MountPath)+"/")
-	workspace, err := s.request.Host.Open(s.Layout.Workspace, false)
+	return inside && s.makeDir(name) == nil
+}
+
+// makeDir makes a directory in a workspace of the host, and renames whatever a command has put in its way.
+func (s *Sandbox) makeDir(name string) error {
+	workspace, err := s.request.Host.Open(s.Layout.Workspace, true)
 	if err != nil {
-		return false
+		return err
 	}
 	defer workspace.Close()
-	return inside && s.request.Host.MakeMountPoint(workspace, name, true) == nil
+	return s.request.Host.MakeMountPoint(workspace, name, true)
 }
 
 // fingerprint changes when a sandbox's mounts are no longer what spec asks for.
 // A mount holds a directory and not its name, so the fingerprint also changes when a skill
 // is reinstalled at the same path, and when another session removes a mount point.
-func fingerprint(spec *box.Spec) string {
+func (s *Sandbox) fingerprint(spec *box.Spec) string {
 	var text []byte
 	identify := func(name string) {
-		var stat syscall.Stat_t
-		_ = syscall.Stat(name, &stat) // a missing file has the identity 0
+		stat := s.request.Host.Stat(name)
 		text = fmt.Appendln(text, stat.Dev, stat.Ino, stat.Mode&hostfs.Enterable)
 	}
 	workspace := path.Clean(spec.Workspace.MountPath)

@@ -8,6 +8,7 @@ import (
 	"path"
 	"path/filepath"
 	"regexp"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -19,7 +20,10 @@ import (
 // but mounts only <default_workspace>/tenants/<namespace>. langbox copies the files once more, into the mount.
 // Mounting LangBot's copy would be unsafe: LangBot rewrites that directory by name, and follows links in it.
 
-var projectDir = regexp.MustCompile(`^/workspace/\.mcp/([\w-]+)/workspace$`)
+// removeTimeout keeps a sandbox that refills a copy from delaying its removal for ever.
+const removeTimeout = 10 * time.Second
+
+var projectDir = regexp.MustCompile(`^/workspace/\.mcp/[\w-]+/workspace$`)
 
 // generatedNames are what LangBot's Python bootstrap makes in a project, and what a new copy keeps.
 var generatedNames = []string{".venv", "venv", "env", ".cache", ".tmp", ".langbot"}
@@ -30,23 +34,12 @@ type projectStamp struct {
 	changed unix.Timespec
 }
 
-// projectID returns the process id in a project's working directory, or "" if dir is not one.
-func (s *Sandbox) projectID(dir string) string {
-	if s.request.ProjectsDir == "" {
-		return ""
-	}
-	if match := projectDir.FindStringSubmatch(dir); match != nil {
-		return match[1]
-	}
-	return ""
-}
-
 // CopyProject puts the files of a local MCP server into the workspace, if dir is that server's working directory.
 func (s *Sandbox) CopyProject(ctx context.Context, dir string) error {
-	id := s.projectID(dir)
-	if id == "" {
+	if s.request.ProjectsDir == "" || !projectDir.MatchString(dir) {
 		return nil
 	}
+	id := path.Base(path.Dir(dir))
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	source, resolved, err := s.request.Host.OpenRoot(filepath.Join(s.request.ProjectsDir, id, "workspace"), false)
@@ -65,29 +58,45 @@ func (s *Sandbox) CopyProject(ctx context.Context, dir string) error {
 	if s.projects[id] == stamp {
 		return nil // a second copy would remove what the bootstrap has built since the first
 	}
-	err = s.InWorkspace(func(root *os.Root) error {
-		return transfer.Mirror(ctx, source, root, path.Join(".mcp", id, "workspace"), generatedNames)
-	})
+	s.projects[id] = projectStamp{} // a partial copy must be removed too
+	name := path.Join(".mcp", id, "workspace")
+	if err = s.makeDir(name); err == nil {
+		err = s.InWorkspace(func(root *os.Root) error { return transfer.Mirror(ctx, source, root, name, generatedNames) })
+	}
 	if err != nil {
 		return hostfs.Errorf("copy the MCP server's files from %q: %w", resolved, err)
-	}
-	if s.projects == nil {
-		s.projects = map[string]projectStamp{}
 	}
 	s.projects[id] = stamp
 	return nil
 }
 
-// RemoveProject removes what [Sandbox.CopyProject] made. LangBot removes its own copy when it stops a server.
-func (s *Sandbox) RemoveProject(ctx context.Context, dir string) {
-	id := s.projectID(dir)
+// RemoveProject removes the copy for a process id, if there is one. LangBot removes its own copy when it stops a server.
+func (s *Sandbox) RemoveProject(ctx context.Context, id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if _, copied := s.projects[id]; !copied {
 		return
 	}
 	delete(s.projects, id)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
+	defer cancel()
 	if err := s.InWorkspace(func(root *os.Root) error { return transfer.Remove(ctx, root, path.Join(".mcp", id)) }); err != nil {
 		s.log.Warn("the files of a stopped MCP server were not removed", "session", s.request.Label, "error", err)
+	}
+}
+
+// findProjects lists the copies that an earlier daemon made.
+func (s *Sandbox) findProjects() {
+	if s.request.ProjectsDir == "" {
+		return
+	}
+	root, _, err := s.request.Host.OpenRoot(s.request.ProjectsDir, false)
+	if err != nil {
+		return
+	}
+	defer root.Close()
+	entries, _ := fs.ReadDir(root.FS(), ".") // a copy that is not listed only stays longer
+	for _, entry := range entries {
+		s.projects[entry.Name()] = projectStamp{}
 	}
 }

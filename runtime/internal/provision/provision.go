@@ -86,7 +86,7 @@ type Sandbox struct {
 }
 
 func (p *Provisioner) newSandbox(r *Request, dir string, layout Layout) *Sandbox {
-	return &Sandbox{ID: filepath.Base(dir), Dir: dir, Layout: layout, request: r, storage: p.Storage, log: p.Log}
+	return &Sandbox{ID: filepath.Base(dir), Dir: dir, Layout: layout, request: r, storage: p.Storage, log: p.Log, projects: map[string]projectStamp{}}
 }
 
 // Create starts a sandbox. On failure, nothing of it is left.
@@ -168,6 +168,7 @@ func (p *Provisioner) Resume(ctx context.Context, r *Request, dir string, layout
 		s.release()
 		return nil, err
 	}
+	s.findProjects()
 	return s, nil
 }
 
@@ -193,6 +194,9 @@ func (s *Sandbox) Close(ctx context.Context) error {
 		if err := s.Inner.Close(ctx); err != nil {
 			return err // the directory stays, with the records that a sweep needs
 		}
+	}
+	for id := range s.projects {
+		s.RemoveProject(ctx, id)
 	}
 	return s.storage.remove(s.Dir)
 }

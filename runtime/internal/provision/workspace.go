@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"langbox/box"
 	"langbox/internal/hostfs"
@@ -38,6 +41,12 @@ func (s *Sandbox) CheckUsage(ctx context.Context, root *os.Root, maxEntries int,
 	if !s.Layout.Metered {
 		return nil
 	}
+	if s.Layout.Bounds.Workspace != box.Unbounded {
+		// The kernel limits the bytes, and counts the inodes. Its count may include others, so only a walk can prove a breach.
+		if stat, err := statfs(root); err == nil && stat.Files > 0 && stat.Files-stat.Ffree <= uint64(maxEntries) {
+			return nil
+		}
+	}
 	switch u, quotaMB := transfer.MeasureAll(ctx, root, ".", maxEntries), s.request.Spec.WorkspaceQuotaMB; {
 	case u.Entries > maxEntries:
 		return fmt.Errorf("%w: it has more than %d files and directories (limits.max_workspace_entries)", ErrOverQuota, maxEntries)
@@ -47,6 +56,41 @@ func (s *Sandbox) CheckUsage(ctx context.Context, root *os.Root, maxEntries int,
 		s.log.Warn("a part of the workspace could not be measured", "session", s.request.Label)
 	}
 	return context.Cause(ctx)
+}
+
+// statfs reports the quota of a directory that has one, and otherwise its file system.
+func statfs(root *os.Root) (stat unix.Statfs_t, err error) {
+	dir, err := hostfs.OpenDir(root, ".")
+	if err != nil {
+		return stat, err
+	}
+	defer dir.Close()
+	err = unix.Fstatfs(int(dir.Fd()), &stat)
+	return stat, err
+}
+
+// StorageLimit names the bound that a command has reached if it ran out of space. It returns "" if that bound is not langbox's.
+func (s *Sandbox) StorageLimit() string {
+	const fullBytes = 1 << 20
+	bounds, full := s.Layout.Bounds, false
+	_ = s.InWorkspace(func(root *os.Root) error { // a workspace that is gone was not the cause
+		stat, err := statfs(root)
+		full = err == nil && (stat.Bavail*uint64(stat.Bsize) < fullBytes || stat.Files > 0 && stat.Ffree == 0)
+		return err
+	})
+	var limits []string
+	if bounds.Scratch != box.Unbounded && !full {
+		limit := fmt.Sprintf("/tmp and HOME can hold %d MB (storage.scratch_mb)", bounds.ScratchMB)
+		if bounds.Scratch == box.ByMemory {
+			limit = fmt.Sprintf("/tmp and HOME are in memory, and can hold %d MB (half of memory_mb, at most storage.scratch_mb)", bounds.ScratchMB)
+		}
+		limits = append(limits, limit)
+	}
+	// A program may have removed its partial file, so a workspace with room can still have been the cause.
+	if spec := s.request.Spec; bounds.Workspace != box.Unbounded {
+		limits = append(limits, fmt.Sprintf("%s can hold %d MB (workspace_quota_mb)", spec.Workspace.MountPath, spec.WorkspaceQuotaMB))
+	}
+	return strings.Join(limits, ", and ")
 }
 
 // Meter is [Sandbox.CheckUsage] for the time before and after a command.

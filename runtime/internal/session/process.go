@@ -201,25 +201,27 @@ func (l *Lease) lockID(ctx context.Context, id string) (unlock func(), err error
 
 // StopProcess ends a managed process, and removes it from the history.
 func (l *Lease) StopProcess(ctx context.Context, id string) error {
-	return l.withProcess(ctx, id, func(p *Process) error {
-		defer l.sandbox.RemoveProject(ctx, p.saved.Dir)
+	unlock, err := l.lockID(ctx, id)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	defer l.sandbox.RemoveProject(ctx, id) // also if its bootstrap failed, and it never started
+	if p := l.Process(id); p != nil {
 		return l.removeProcess(p)
-	})
+	}
+	return NoProcess(l.ID, id)
 }
 
 // KillProcess ends a managed process. The process stays in the history, so that its client sees it exit.
 func (l *Lease) KillProcess(ctx context.Context, id string) error {
-	return l.withProcess(ctx, id, func(p *Process) error { return killError(p.Stop(stopGrace)) })
-}
-
-func (l *Lease) withProcess(ctx context.Context, id string, use func(*Process) error) error {
 	unlock, err := l.lockID(ctx, id)
 	if err != nil {
 		return err
 	}
 	defer unlock()
 	if p := l.Process(id); p != nil {
-		return use(p)
+		return killError(p.Stop(stopGrace))
 	}
 	return NoProcess(l.ID, id)
 }

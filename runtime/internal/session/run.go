@@ -66,7 +66,7 @@ func (l *Lease) stopAfter(result *Result, err error) bool {
 	switch {
 	case errors.Is(err, box.ErrSandboxDead), errors.Is(err, box.ErrKillFailed), errors.Is(err, provision.ErrOverQuota):
 		return l.setStateLocked(Stopping, err) // no later command could repair any of these
-	case result != nil && result.TimedOut && l.leases == 1 && len(l.processes) == 0:
+	case result != nil && result.TimedOut && !result.Shared && l.leases == 1 && len(l.processes) == 0:
 		return l.setStateLocked(Stopping, errTimedOut)
 	}
 	return false
@@ -124,3 +124,6 @@ func killError(err error) error {
 	}
 	return nil
 }
+
+// FirstResult reports true to the first caller only. It is for what must be said once in a session.
+func (s *Session) FirstResult() bool { return !s.answered.Swap(true) }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"langbox/box"
@@ -57,6 +58,8 @@ type Session struct {
 	startErr error
 	stopped  chan struct{} // closed once stopErr is set
 	stopErr  error
+
+	answered atomic.Bool
 
 	saving sync.Mutex // keeps an older record from replacing a newer one; taken before mu
 
