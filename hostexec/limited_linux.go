@@ -11,9 +11,9 @@ import (
 	"langbox/oci/local"
 )
 
-// New returns the Host backend with limits. Each session has an agent, as in a jail. The agent keeps the session's scope alive,
+// NewBackend returns the Host backend with limits. Each session has an agent, as in a jail. The agent keeps the session's scope alive,
 // and ends the session if the daemon is killed.
-func New(shared *local.Machine) *Backend {
+func NewBackend(shared *local.Machine) *Backend {
 	machine := *shared
 	machine.HostNetwork = true // commands use the host's network, so no gateway is started
 	b := &Backend{start: func(ctx context.Context, plan *box.Plan, env []string) (box.Sandbox, error) {

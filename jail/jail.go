@@ -49,8 +49,8 @@ type Backend struct {
 	invalid error
 }
 
-// New returns a backend whose jails also see the given host paths, read-only.
-func New(machine *local.Machine, engine string, readOnlyPaths []string) *Backend {
+// NewBackend returns a backend whose jails also see the given host paths, read-only.
+func NewBackend(machine *local.Machine, engine string, readOnlyPaths []string) *Backend {
 	return &Backend{machine: machine, engine: engine, extra: readOnlyPaths, restrictor: restrictor{agent: machine.Agent}}
 }
 

@@ -57,14 +57,14 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 	var backend box.Backend
 	switch engine {
 	case "host":
-		backend = hostexec.New(machine)
+		backend = hostexec.NewBackend(machine)
 	case "containerd":
-		backend = containerd.New(machine, sharedContainerd(tb).store(), "")
+		backend = containerd.NewBackend(machine, sharedContainerd(tb).store(), "")
 	case jail.Nsjail:
 		needNsjail(tb)
 		fallthrough
 	default:
-		backend = jail.New(machine, engine, nil)
+		backend = jail.NewBackend(machine, engine, nil)
 	}
 	tb.Cleanup(func() { expect.NoError(tb, backend.Close(context.Background())) })
 	return backend, machine.State

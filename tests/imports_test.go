@@ -23,6 +23,7 @@ var rows = [][]string{
 	{"service"},
 	{"rpc/..."},
 	{"runtime/...", "jail", "oci/containerd", "hostexec", "remote/..."},
+	{"internal/local"},
 	{"oci/local"},
 	{"oci"},
 	{"systemd"},

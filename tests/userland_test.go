@@ -39,7 +39,7 @@ func runInJail(t *testing.T, engine string, readOnlyPaths, hidden []string, scri
 		needNsjail(t)
 	}
 	machine := newMachine(t)
-	backend := jail.New(machine, engine, readOnlyPaths)
+	backend := jail.NewBackend(machine, engine, readOnlyPaths)
 	defer backend.Close(context.Background())
 	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true, Hidden: hidden}
 	var err error

@@ -39,13 +39,13 @@ func (e *engine) addBackends() error {
 		machine.Cgroups.Scopes, e.release = scopes, scopes.Close
 	}
 	store := newStore(operator)
-	e.Backends = append(e.Backends, containerd.New(machine, store, string(operator.Containerd.Runtime)))
+	e.Backends = append(e.Backends, containerd.NewBackend(machine, store, string(operator.Containerd.Runtime)))
 	for _, name := range []string{jail.Nsjail, jail.Builtin} {
 		if forced := string(operator.Jail.Engine); forced == "" || forced == name {
-			e.Backends = append(e.Backends, jail.New(machine, name, operator.Jail.ReadOnlyPaths))
+			e.Backends = append(e.Backends, jail.NewBackend(machine, name, operator.Jail.ReadOnlyPaths))
 		}
 	}
-	e.Backends = append(e.Backends, hostexec.New(machine))
+	e.Backends = append(e.Backends, hostexec.NewBackend(machine))
 	e.keeper = &local.FDStore{Machine: machine}
 
 	e.Protected = []string{"/var/lib/containerd", "/var/lib/docker"}

@@ -59,9 +59,9 @@ type Backend struct {
 	work   sync.WaitGroup
 }
 
-// New returns a backend on the containerd of store. Closing the backend closes the store. The runtime is the path or name of a
+// NewBackend returns a backend on the containerd of store. Closing the backend closes the store. The runtime is the path or name of a
 // replacement for runc, or "".
-func New(machine *local.Machine, store *Store, runtime string) *Backend {
+func NewBackend(machine *local.Machine, store *Store, runtime string) *Backend {
 	b := &Backend{machine: machine, store: store, runtime: runtime}
 	store.labels = b.labels()
 	b.ctx, b.cancel = context.WithCancel(context.Background())
