@@ -5,6 +5,8 @@
 #   rootfs  a tar of a small Debian, the layer of the test image
 #   guest   a directory with the kernel and disk of the test VM
 #   linters a small Debian to chroot into, with what checks the packages
+#   programs a Debian with the large programs that agents run, and uv from conda-forge
+#   debs    an apt repository with packages that set set-id bits, and all that they need beyond rootfs
 set -euo pipefail
 cache=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}
 mkdir -p "$cache"
@@ -73,7 +75,14 @@ linters() {
 	mv "$tmp/root" "$1"
 }
 
-[[ $# == 1 && $1 =~ ^(rootfs|guest|linters)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linters" >&2; exit 2; }
+programs() {
+	bootstrap "$tmp/root" chromium,libreoffice-writer-nogui,ffmpeg,python3-pandas,python3-matplotlib,python3-pip,python3-venv,libopenblas0-pthread,fonts-wqy-microhei,git,gcc,libc6-dev,make,golang-go,maven,ghostscript,nodejs,npm,curl,ca-certificates
+	micromamba create -qy -p "$tmp/uv" -c conda-forge --override-channels --no-deps uv >&2
+	install -t "$tmp/root/usr/local/bin" "$tmp"/uv/bin/uv{,x}
+	mv "$tmp/root" "$1"
+}
+
+[[ $# == 1 && $1 =~ ^(rootfs|guest|linters|programs|debs)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linters|programs|debs" >&2; exit 2; }
 # A change to the recipe changes the name, so a stale fixture is never used.
 path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
 { flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"
