@@ -16,7 +16,7 @@ const allowed = `
 	sync syncfs fsync fdatasync sync_file_range fallocate fadvise64 readahead truncate ftruncate
 	stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 getdents getdents64
 	getcwd chdir fchdir mkdir mkdirat rmdir rename renameat renameat2 link linkat unlink unlinkat
-	symlink symlinkat readlink readlinkat chown lchown fchown fchownat umask
+	symlink symlinkat readlink readlinkat chown lchown fchown fchownat chmod fchmod fchmodat fchmodat2 umask
 	utime utimes utimensat futimesat getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr
 	setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr
 	inotify_init inotify_init1 inotify_add_watch inotify_rm_watch
@@ -65,8 +65,9 @@ const (
 func filter() *specs.LinuxSeccomp {
 	rules := []specs.LinuxSyscall{allow(allowed), refuse(forbidden)}
 	// A set-id file in the workspace would let a user of the host become the workspace's owner, who may be root.
-	rules = append(rules, without("chmod fchmod mknod creat", 1, setID)...)
-	rules = append(rules, without("fchmodat fchmodat2 mknodat", 2, setID)...)
+	// These rules cover new files. The agent adds a filter for chmod, which directories need: see package setid.
+	rules = append(rules, without("mknod creat", 1, setID)...)
+	rules = append(rules, without("mknodat", 2, setID)...)
 	rules = append(rules, opening("open", 1)...)
 	rules = append(rules, opening("openat", 2)...)
 	rules = append(rules, without("clone unshare", 0, namespace)...)

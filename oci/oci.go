@@ -70,7 +70,7 @@ const (
 // base returns the part of a spec that jails and containers share. The plan's binds are the last mounts, so that an engine can
 // attach them by descriptor.
 func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
-	args := []string{inside.Agent, link.ModeAgent}
+	args := []string{inside.Agent, link.ModeAgent, link.FlagSetID}
 	if machine.HasEgress(plan) {
 		args = append(append(args, link.FlagEgress), link.HostPortFlags(machine.HostPorts)...)
 	}

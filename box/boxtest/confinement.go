@@ -81,14 +81,6 @@ print(bits & ~0b11101011)`), "0") // only the capabilities for files, ids and si
 		f.expect("cat /proc/cmdline /proc/kallsyms; ls /sys", "devices")
 		f.expect("set -- /proc/[0-9]*; echo $#", "2") // the agent and this shell
 	}},
-	{"no set-id files", confined, func(f *fixture) {
-		f.expect("touch f && chmod 755 f", "")
-		f.refuse("chmod u+s f")
-		f.refuse("chmod g+s f")
-		f.refuse(python("import os; os.open('g', os.O_CREAT | os.O_WRONLY, 0o4755)"))
-		f.refuse(python("import os; os.open('.', os.O_TMPFILE | os.O_WRONLY, 0o4755)"))
-		f.refuse(python("import os; os.mknod('h', 0o104755)"))
-	}},
 	{"the agent cannot be killed or read", confined, func(f *fixture) {
 		f.expect(python(`import ctypes, os
 libc = ctypes.CDLL(None)

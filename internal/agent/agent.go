@@ -18,6 +18,7 @@ import (
 	"langbox/internal/fds"
 	"langbox/internal/link"
 	"langbox/internal/netns"
+	"langbox/internal/setid"
 	"langbox/internal/spawn"
 )
 
@@ -28,6 +29,11 @@ const firstAcceptTimeout = time.Minute
 func Run(flags []string) error {
 	if err := harden(); err != nil {
 		return err
+	}
+	if slices.Contains(flags, link.FlagSetID) {
+		if err := setid.Intercept(); err != nil {
+			return fmt.Errorf("filter set-id bits: %w", err)
+		}
 	}
 	listener, err := findListener(slices.Contains(flags, link.FlagHandoff))
 	if err != nil {

@@ -21,6 +21,7 @@ const (
 	ModeSetup = "setup" // the jail's setup stage, which then continues as the agent
 
 	FlagEgress  = "--egress"  // open the sockets to which the network is redirected
+	FlagSetID   = "--set-id"  // keep chmod from making set-id programs
 	FlagHandoff = "--handoff" // fetch the listener from HandoffPath instead of inheriting ListenerFD
 )
 
