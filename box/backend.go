@@ -33,6 +33,15 @@ type ImageFetcher interface {
 	Prefetch(image string, owner User)
 }
 
+// An ImageChecker is a [Backend] that knows whether it can run an image. The family [Local] takes it only if it can.
+type ImageChecker interface {
+	Backend
+	ImageFetcher
+
+	// CheckImage returns why no sandbox could start from the image without a download. It starts no download.
+	CheckImage(ctx context.Context, image string) error
+}
+
 // Abilities says what is really in force in a backend's sandboxes.
 type Abilities struct {
 	Isolated bool // files, processes and network are apart from the host's

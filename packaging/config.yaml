@@ -60,6 +60,8 @@ shell: bash
   # Where mirrors and certificates of registries are set.
   #hosts_dirs: [/etc/containerd/certs.d, /etc/docker/certs.d]
   #docker_daemon_json: /etc/docker/daemon.json
+  # Images that Docker holds are copied, and not pulled. '' turns that off.
+  #docker_socket: /run/docker.sock
 
 # What a sandbox with `network: on` can reach. This machine and its containers are blocked.
 network:

@@ -106,6 +106,7 @@ func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*ses
 		return nil, err
 	}
 	if err = lease.WaitStarted(ctx); err == nil {
+		p.recordStart(spec.Backend, choice.Backend)
 		err = w.admit(id, spec) // the grant may have ended during the start
 	}
 	if err != nil {

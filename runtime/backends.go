@@ -19,7 +19,7 @@ func (p *Principal) Backend(ctx context.Context) Choice { return p.choose(ctx, "
 // choose returns the backend for a family and a remote account. Zero values stand for those of the config.
 func (p *Principal) choose(ctx context.Context, family box.Family, account box.Account) Choice {
 	p.mu.Lock()
-	rules, configErr := p.rules(), p.configErr
+	rules, configErr, configured := p.rules(), p.configErr, p.configured || p.inherited
 	if len(p.sessions) == 0 {
 		p.family = rules.Config.Backend
 	}
@@ -32,6 +32,8 @@ func (p *Principal) choose(ctx context.Context, family box.Family, account box.A
 		return Choice{Err: box.ErrUnavailable.Errorf("Box is turned off: box.enabled is false")}
 	case err != nil:
 		return Choice{Err: err}
+	case family == box.Local:
+		return p.backends.ChooseLocal(ctx, backends.Client{User: p.identity.User, Image: rules.Config.Image, Fetch: configured, HasSession: p.hasSession})
 	case !family.Traits().Remote:
 		return p.backends.Choose(ctx, family)
 	}
@@ -40,6 +42,27 @@ func (p *Principal) choose(ctx context.Context, family box.Family, account box.A
 		return backends.Unavailable(family, err)
 	}
 	return p.backends.ChooseRemote(ctx, family, site)
+}
+
+func (p *Principal) hasSession(engine string) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for s := range p.sessions {
+		if s.Backend.Engine() == engine {
+			return true
+		}
+	}
+	return false
+}
+
+// recordStart tells the choice for `local` that a session which asked for family runs on backend.
+func (p *Principal) recordStart(family box.Family, backend box.Backend) {
+	p.mu.Lock()
+	family = cmp.Or(family, p.family)
+	p.mu.Unlock()
+	if family == box.Local && family.Includes(backend) {
+		p.backends.RecordLocal(p.identity.User.UID, backend)
+	}
 }
 
 func checkTemplate(ctx context.Context, choice Choice) error {

@@ -74,7 +74,7 @@ func (p *Principal) setConfig(sections config.Sections, c *config.Box) error {
 		c.InstanceID, c.Admission = cmp.Or(old.InstanceID, c.InstanceID), c.Admission.After(old.Admission)
 	}
 	p.config.Store(c)
-	p.sections, p.configErr, p.inherited = sections, nil, false
+	p.sections, p.configErr, p.inherited, p.configured = sections, nil, false, true
 	if (c.Admission.Required || old.Admission.Required) && c.Admission.Policy != old.Admission.Policy {
 		p.stopAllLocked(box.ErrNotAdmitted.Errorf("the policy of managed mode changed"))
 	}

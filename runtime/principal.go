@@ -79,6 +79,7 @@ type Principal struct {
 	sections   config.Sections
 	configErr  error      // set while the config from start-up is bad
 	family     box.Family // in effect; it follows the config once no session is left
+	configured bool       // Configure has succeeded, so the config names the image that the client wants
 	inherited  bool       // the config is an earlier daemon's, and does not restrict the next config
 	note       json.RawMessage
 	workspaces map[string]*Workspace           // the current generations, by namespace

@@ -86,9 +86,14 @@ func (r *Runtime) parts() *parts {
 	return &r.shared
 }
 
-// Choose returns the backend for a family. The first backend that works stays the choice.
+// Choose returns the backend for a family, whatever images it has. The first backend that works stays the choice.
 func (r *Runtime) Choose(ctx context.Context, family box.Family) Choice {
 	return r.parts().backends.Choose(ctx, family)
+}
+
+// ChooseLocal returns the backend that `local` stands for if a user's config names image. It starts no download.
+func (r *Runtime) ChooseLocal(ctx context.Context, user box.User, image string) Choice {
+	return r.parts().backends.ChooseLocal(ctx, backends.Client{User: user, Image: image})
 }
 
 // Probe returns a recent answer of a backend, checked against the operator's file.

@@ -159,6 +159,7 @@ func (p *Principal) resume(ctx context.Context, dir string, record *store.Sessio
 	if err := lease.WaitStarted(ctx); err != nil {
 		return err
 	}
+	p.recordStart("", backend)
 	for _, process := range lease.Processes() {
 		if process.Inherited() {
 			p.runtime.inherited.Store(process.Name(), process.Process)

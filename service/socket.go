@@ -44,6 +44,7 @@ type Health struct {
 	Engine  string `json:"engine"` // the engine that `local` selects; "" if no engine works
 	Limits  bool   `json:"limits"` // all limits are enforced
 	Problem string `json:"problem"`
+	Interim string `json:"interim,omitempty"` // why a preferred engine cannot run the image yet
 }
 
 // ServeSocket serves bridges and operators on a unix socket until ctx ends.
@@ -53,8 +54,8 @@ func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, versi
 	mux.Handle("GET "+pathSessions, r.handle(r.serveSessions))
 	mux.Handle("DELETE "+pathSessions, r.handle(r.serveKill))
 	mux.Handle("GET /metrics", rpc.Metrics(r.runtime))
-	mux.Handle("GET "+pathHealth, r.handle(func(w http.ResponseWriter, request *http.Request, _ box.User) error {
-		return json.NewEncoder(w).Encode(r.health(request.Context(), version))
+	mux.Handle("GET "+pathHealth, r.handle(func(w http.ResponseWriter, request *http.Request, user box.User) error {
+		return json.NewEncoder(w).Encode(r.health(request.Context(), user, version))
 	}))
 	return rpc.Serve(ctx, &userListener{Listener: listener, refused: r.runtime.CountRefusal, open: map[int]int{}}, mux, r.runtime.Log)
 }
@@ -73,12 +74,30 @@ func (r *Registry) handle(serve func(http.ResponseWriter, *http.Request, box.Use
 	})
 }
 
-func (r *Registry) health(ctx context.Context, version string) Health {
-	choice := r.runtime.Choose(ctx, box.Local)
+// chooseLocal uses the image of a LangBot that the user can see, and prefers one that is waiting for its image.
+func (r *Registry) chooseLocal(ctx context.Context, user box.User) (choice runtime.Choice) {
+	for _, p := range r.visibleTo(user.UID) {
+		if c := p.Config(); c.Backend == box.Local && !choice.Interim {
+			if own := p.Backend(ctx); own.Backend != nil {
+				choice = own
+			}
+		}
+	}
+	if choice.Backend == nil {
+		return r.runtime.ChooseLocal(ctx, user, box.DefaultImage)
+	}
+	return choice
+}
+
+func (r *Registry) health(ctx context.Context, user box.User, version string) Health {
+	choice := r.chooseLocal(ctx, user)
 	if choice.Err != nil {
 		return Health{Version: version, Problem: choice.Err.Error()}
 	}
 	health := Health{Version: version, Engine: choice.Backend.Engine(), Limits: choice.Abilities.Enforced.All()}
+	if choice.Interim {
+		health.Interim = choice.Passed
+	}
 	if !health.Limits {
 		health.Problem = choice.Abilities.Cgroups
 	}

@@ -3,6 +3,7 @@ package main
 import (
 	"io"
 	"path/filepath"
+	"strings"
 
 	containerdlog "github.com/containerd/log"
 
@@ -59,8 +60,9 @@ func newStore(operator *config.Operator) *containerd.Store {
 	containerdlog.L.Logger.SetOutput(io.Discard) // The library also returns each error that it logs.
 	c := operator.Containerd
 	return &containerd.Store{
-		Address:     string(c.Address),
-		Snapshotter: string(c.Snapshotter),
-		Registries:  containerd.Registries{HostsDirs: c.HostsDirs, DaemonJSON: string(c.DockerFile)},
+		Address:      string(c.Address),
+		Snapshotter:  string(c.Snapshotter),
+		DockerSocket: strings.TrimPrefix(string(c.DockerSocket), "unix://"),
+		Registries:   containerd.Registries{HostsDirs: c.HostsDirs, DaemonJSON: string(c.DockerFile)},
 	}
 }

@@ -9,14 +9,16 @@ import (
 
 	"github.com/urfave/cli/v3"
 
+	"langbox/box"
 	"langbox/cmd/langbox/internal/doctor"
 )
 
 func doctorCommand() *cli.Command {
+	imageFlag := &cli.StringFlag{Name: "image", Usage: "check for `IMAGE`, the value of LangBot's box.local.image", Value: box.DefaultImage}
 	return &cli.Command{
 		Name:   "doctor",
 		Usage:  "check this machine, and print a fix for each problem",
-		Flags:  []cli.Flag{jsonFlag(), &cli.StringFlag{Name: "langbot", Usage: "also check the hook of the LangBot at `PATH`"}},
+		Flags:  []cli.Flag{jsonFlag(), imageFlag, &cli.StringFlag{Name: "langbot", Usage: "also check the hook of the LangBot at `PATH`"}},
 		Action: examine,
 	}
 }
@@ -27,7 +29,7 @@ func examine(ctx context.Context, cmd *cli.Command) (err error) {
 		report = doctor.CannotStart(openErr)
 	} else {
 		defer func() { err = errors.Join(err, e.close(ctx)) }()
-		report = doctor.Examine(ctx, e.Runtime, e.owner)
+		report = doctor.Examine(ctx, e.Runtime, e.owner, cmd.String("image"))
 		report.ExamineOperator(ctx, e.Operator)
 	}
 	report.ExamineService(ctx, socketOf(cmd), version)

@@ -74,6 +74,12 @@ func runOnce(ctx context.Context, cmd *cli.Command) (code int, err error) {
 	}
 	defer func() { err = errors.Join(err, e.close(ctx)) }()
 	e.Storage.Guest = true
+	if cmd.IsSet("image") && spec.Backend == box.Local {
+		// The user has asked for this image, so the command waits for a pull and does not run in a jail meanwhile.
+		if choice := e.Choose(ctx, box.Local); choice.Err == nil {
+			spec.Backend = choice.Backend.Family()
+		}
+	}
 	principal := e.NewPrincipal(runtime.Identity{User: e.owner, Workdir: workdir}, sections)
 	defer principal.Close()
 	workspace, err := principal.Enter(ctx, runtime.Scope{Generation: 1})
@@ -120,6 +126,6 @@ func specFor(cmd *cli.Command, sections config.Sections, workdir string) (*box.S
 		}
 	}
 	// The workspace is also the host_root of this run, so that a directory under /root can be mounted.
-	local, err := json.Marshal(map[string]string{"host_root": spec.Workspace.HostPath})
+	local, err := json.Marshal(map[string]string{"host_root": spec.Workspace.HostPath, "image": spec.Image})
 	return &spec, sections.With(config.Sections{"local": local}), err
 }

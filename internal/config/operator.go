@@ -73,11 +73,12 @@ type Jail struct {
 
 // Containerd configures the containerd backend.
 type Containerd struct {
-	Address     loose.String `json:"address"`
-	Runtime     loose.String `json:"runtime"`
-	Snapshotter loose.String `json:"snapshotter"`
-	HostsDirs   loose.List   `json:"hosts_dirs"`
-	DockerFile  loose.String `json:"docker_daemon_json"`
+	Address      loose.String `json:"address"`
+	Runtime      loose.String `json:"runtime"`
+	Snapshotter  loose.String `json:"snapshotter"`
+	HostsDirs    loose.List   `json:"hosts_dirs"`
+	DockerFile   loose.String `json:"docker_daemon_json"`
+	DockerSocket loose.String `json:"docker_socket"`
 }
 
 // DefaultOperator returns the settings of a machine with no operator's file.
@@ -89,9 +90,10 @@ func DefaultOperator() *Operator {
 		E2B:       E2BCeiling{Allow: new(loose.Bool(true))},
 		Max:       Ceiling{Sessions: maxSessions, Processes: 1024, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
 		Containerd: Containerd{
-			Snapshotter: "overlayfs",
-			HostsDirs:   loose.List{"/etc/containerd/certs.d", "/etc/docker/certs.d"},
-			DockerFile:  "/etc/docker/daemon.json",
+			Snapshotter:  "overlayfs",
+			HostsDirs:    loose.List{"/etc/containerd/certs.d", "/etc/docker/certs.d"},
+			DockerFile:   "/etc/docker/daemon.json",
+			DockerSocket: "/run/docker.sock",
 		},
 		Network: Network{Mode: networkFiltered, AllowPrivate: true, MaxConnections: 256},
 	}

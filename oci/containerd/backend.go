@@ -43,8 +43,11 @@ type Backend struct {
 	runtime  string
 	selfTest local.SelfTest
 
-	bases     sync.Map // the latest *base for each image and owner
-	preparing singleflight.Group
+	bases       sync.Map // the latest *base for each image and owner
+	preparing   singleflight.Group
+	prefetching sync.Map // the keys of bases that Prefetch waits for
+	pulls       sync.Map // the *runningPull of each image
+	failures    sync.Map // the latest failure of each image that is not ready
 
 	// shim is held exclusively to start or end the shim that all our containers share.
 	shim       sync.RWMutex
@@ -126,19 +129,6 @@ func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string
 		b.resumed.Store(plan.ID, nil)
 	}
 	return sandbox, processes, err
-}
-
-// Prefetch implements [box.ImageFetcher].
-func (b *Backend) Prefetch(image string, owner box.User) {
-	b.work.Go(func() {
-		c, err := b.store.connect(b.ctx)
-		if err == nil {
-			_, err = b.base(b.ctx, c, image, owner)
-		}
-		if err != nil && b.ctx.Err() == nil {
-			b.log().Warn("cannot prepare the image", "error", err)
-		}
-	})
 }
 
 // Close implements [box.Backend].

@@ -27,14 +27,18 @@ type base struct {
 	env      []string
 }
 
-// base returns the base of an image, and pulls the image if necessary.
+func baseKey(name string, owner box.User) string {
+	return fmt.Sprintf("%d:%d:%s", owner.UID, owner.GID, name)
+}
+
+// base returns the base of an image, and gets the image if necessary.
 // Concurrent callers share one attempt, which continues if they give up.
 func (b *Backend) base(ctx context.Context, c *client.Client, image string, owner box.User) (*base, error) {
 	name, err := normalize(image)
 	if err != nil {
 		return nil, err
 	}
-	key := fmt.Sprintf("%d:%d:%s", owner.UID, owner.GID, name)
+	key := baseKey(name, owner)
 	cached := func() *base {
 		value, _ := b.bases.Load(key)
 		latest, _ := value.(*base)
@@ -72,22 +76,16 @@ func (b *Backend) isCurrent(ctx context.Context, c *client.Client, base *base) b
 	return err == nil
 }
 
-func (b *Backend) prepare(ctx context.Context, c *client.Client, name string, owner box.User) (*base, error) {
-	image, err := c.GetImage(ctx, name)
-	if errdefs.IsNotFound(err) {
-		b.log().Info("pulling", "image", name)
-		if image, err = b.store.pull(ctx, c, name, func(Progress) {}); err != nil {
-			return nil, err
-		}
-		b.log().Info("pulled", "image", name)
+func (b *Backend) prepare(ctx context.Context, c *client.Client, name string, owner box.User) (prepared *base, err error) {
+	image, source, err := b.obtain(ctx, c, name)
+	defer func() { b.recordAttempt(name, source, err) }()
+	if err != nil {
+		return nil, err
 	}
-	var prepared *base
-	if err == nil {
-		err = b.store.leased(ctx, c, func(ctx context.Context) error {
-			prepared, err = b.derive(ctx, c, image, owner)
-			return err
-		})
-	}
+	err = b.store.leased(ctx, c, func(ctx context.Context) error {
+		prepared, err = b.derive(ctx, c, image, owner)
+		return err
+	})
 	if err != nil {
 		return nil, fmt.Errorf("image %s: prepare: %w", name, err)
 	}

@@ -31,11 +31,13 @@ const leaseExpiry = 24 * time.Hour
 
 // A Store is a containerd and the images in it. Set its fields before the first use.
 type Store struct {
-	Address     string // "" means the system's containerd, or else the containerd that dockerd starts
-	Snapshotter string
-	Registries  Registries
+	Address      string // "" means the system's containerd, or else the containerd that dockerd starts
+	Snapshotter  string
+	Registries   Registries
+	DockerSocket string // of dockerd; "" means that no image is taken from Docker
 
-	labels map[string]string // of leases
+	labels   map[string]string // of leases
+	failedAt sync.Map          // the time at which each endpoint last failed, by URL
 
 	mu      sync.Mutex
 	client  *client.Client // guarded by mu

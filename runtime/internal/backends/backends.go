@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"langbox/box"
 	"langbox/internal/config"
@@ -24,6 +25,7 @@ type Choice struct {
 	Backend   box.Backend // nil if none has worked yet
 	Abilities box.Abilities
 	Passed    string // why stronger or preferred backends were not chosen
+	Interim   bool   // Backend is used only until a preferred backend can run the image
 	Err       error  // a [box.ErrUnavailable] if Backend cannot be used now
 }
 
@@ -36,9 +38,17 @@ type Set struct {
 	ctx       context.Context // of the probes; ends at Close
 	cancel    context.CancelFunc
 
+	hadImage atomic.Bool // `local` has stood for a backend that runs images
+
 	mu      sync.Mutex
-	chosen  map[box.Family]*chosen // guarded by mu
-	remotes []*entry               // guarded by mu; the least recently used first
+	chosen  map[request]*chosen // guarded by mu
+	users   map[int]user        // guarded by mu
+	remotes []*entry            // guarded by mu; the least recently used first
+}
+
+type request struct {
+	family  box.Family
+	noImage bool // leave out the backends that need an image
 }
 
 type chosen struct {
@@ -48,7 +58,7 @@ type chosen struct {
 
 // New returns a set that prefers the backends in the given order. newRemote may be nil.
 func New(local []box.Backend, newRemote func(box.Site) box.Remote, operator *config.Operator, log *slog.Logger) *Set {
-	s := &Set{newRemote: newRemote, operator: operator, log: log, chosen: map[box.Family]*chosen{}}
+	s := &Set{newRemote: newRemote, operator: operator, log: log, chosen: map[request]*chosen{}, users: map[int]user{}}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	for _, backend := range local {
 		s.local = append(s.local, &entry{backend: backend})
@@ -59,8 +69,12 @@ func New(local []box.Backend, newRemote func(box.Site) box.Remote, operator *con
 // Choose returns the backend for a family. The first backend that works stays the choice.
 // If it fails later, that is an error, and no reason to use a weaker backend.
 func (s *Set) Choose(ctx context.Context, family box.Family) Choice {
+	return s.choose(ctx, request{family: family})
+}
+
+func (s *Set) choose(ctx context.Context, r request) Choice {
 	s.mu.Lock()
-	earlier := s.chosen[family]
+	earlier := s.chosen[r]
 	s.mu.Unlock()
 	if earlier != nil {
 		choice := earlier.Choice
@@ -71,7 +85,7 @@ func (s *Set) Choose(ctx context.Context, family box.Family) Choice {
 	}
 	var reasons []string
 	for _, e := range s.local {
-		if !family.Includes(e.backend) {
+		if !r.family.Includes(e.backend) || r.noImage && needsImage(e.backend) {
 			continue
 		}
 		abilities, err := s.check(ctx, e)
@@ -79,11 +93,15 @@ func (s *Set) Choose(ctx context.Context, family box.Family) Choice {
 			return Choice{Err: context.Cause(ctx)}
 		}
 		if err == nil {
-			return s.remember(family, &chosen{Choice{Backend: e.backend, Abilities: abilities, Passed: strings.Join(reasons, "; ")}, e})
+			return s.remember(r, &chosen{Choice{Backend: e.backend, Abilities: abilities, Passed: joinReasons(reasons...)}, e})
 		}
 		reasons = append(reasons, fmt.Sprintf("%s: %v", e.backend.Engine(), err))
 	}
-	return Unavailable(family, errors.New(cmp.Or(strings.Join(reasons, "; "), unsupported)))
+	return Unavailable(r.family, errors.New(cmp.Or(joinReasons(reasons...), unsupported)))
+}
+
+func joinReasons(reasons ...string) string {
+	return strings.Join(slices.DeleteFunc(reasons, func(reason string) bool { return reason == "" }), "; ")
 }
 
 const unsupported = "it is not supported on this system"
@@ -93,16 +111,18 @@ func Unavailable(family box.Family, why error) Choice {
 	return Choice{Err: box.ErrUnavailable.Errorf("backend %s cannot be used: %w", family, why)}
 }
 
-func (s *Set) remember(family box.Family, c *chosen) Choice {
+func (s *Set) remember(r request, c *chosen) Choice {
 	s.mu.Lock()
-	first := cmp.Or(s.chosen[family], c)
-	s.chosen[family] = first
+	first := cmp.Or(s.chosen[r], c)
+	s.chosen[r] = first
 	s.mu.Unlock()
 	if first != c {
 		return first.Choice
 	}
 	log := s.log.With("backend", c.Backend.Family(), "engine", c.Backend.Engine())
-	log.Info("backend chosen", "for", family, "passed_over", c.Passed)
+	if r.family != box.Local || !needsImage(c.Backend) { // Otherwise the image has yet to be checked.
+		log.Info("backend chosen", "for", r.family, "passed_over", c.Passed)
+	}
 	if !c.Abilities.Enforced.All() {
 		log.Warn("some limits are not enforced", "enforced", c.Abilities.Enforced, "why", c.Abilities.Cgroups)
 	}

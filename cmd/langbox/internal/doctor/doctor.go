@@ -51,24 +51,30 @@ func CannotStart(err error) *Report {
 }
 
 // Examine probes every backend, and then checks the backend that `local` selects in detail.
-func Examine(ctx context.Context, r *runtime.Runtime, owner box.User) *Report {
+func Examine(ctx context.Context, r *runtime.Runtime, owner box.User, image string) *Report {
 	report := &Report{OK: true}
 	report.add("state", OK, "%s", r.State.Root)
 	for _, backend := range r.Backends {
 		if abilities, err := r.Probe(ctx, backend); err != nil {
 			report.add("engine."+backend.Engine(), Info, "%v", err)
+		} else if err := checkImage(ctx, backend, image); err != nil {
+			report.add("engine."+backend.Engine(), Warning, "%v: run `sudo langbox image pull %s`, or import the image with `sudo langbox image import FILE`", err, image)
 		} else if abilities.Isolated {
 			report.add("engine."+backend.Engine(), OK, "works, as backend %s", backend.Family())
 		} else {
 			report.add("engine."+backend.Engine(), OK, "works, but has no isolation; it is used only if box.backend is host")
 		}
 	}
-	choice := r.Choose(ctx, box.Local)
+	choice := r.ChooseLocal(ctx, owner, image)
 	if choice.Err != nil {
 		report.add("local", Error, "no engine with isolation works: fix one of the engines above")
 		return report
 	}
-	report.add("local", OK, "backend local uses %s", choice.Backend.Engine())
+	if choice.Interim {
+		report.add("local", Warning, "backend local uses %s for now: %s", choice.Backend.Engine(), choice.Passed)
+	} else {
+		report.add("local", OK, "backend local uses %s", choice.Backend.Engine())
+	}
 	if enforced := choice.Abilities.Enforced; enforced.All() {
 		report.add("limits", OK, "memory, PIDs and CPU are enforced by %s", choice.Abilities.Cgroups)
 	} else {
@@ -80,6 +86,13 @@ func Examine(ctx context.Context, r *runtime.Runtime, owner box.User) *Report {
 		examineJail(ctx, r, owner, report)
 	}
 	return report
+}
+
+func checkImage(ctx context.Context, backend box.Backend, image string) error {
+	if checker, ok := backend.(box.ImageChecker); ok {
+		return checker.CheckImage(ctx, image)
+	}
+	return nil
 }
 
 func examineJail(ctx context.Context, r *runtime.Runtime, owner box.User, report *Report) {

@@ -31,6 +31,8 @@ func (r *Report) ExamineService(ctx context.Context, socket service.Socket, vers
 		r.add("service", Error, "the service answers on %s, but no engine with isolation works: %s", socket, health.Problem)
 	case !health.Limits:
 		r.add("service", Warning, "the service answers on %s with %s, but cannot enforce every limit: %s", socket, health.Engine, health.Problem)
+	case health.Interim != "":
+		r.add("service", Warning, "the service answers on %s, and uses %s for now: %s", socket, health.Engine, health.Interim)
 	case health.Version != version:
 		r.add("service", Warning, "the service has version %s, but this program has version %s: run `systemctl restart langbox`", health.Version, version)
 	default:
