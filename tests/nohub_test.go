@@ -266,3 +266,19 @@ func TestProxiesAndInsecureRegistriesOfDaemonJSON(t *testing.T) {
 		expect.Equal(t, "with "+entry+", success and a bad certificate", []bool{got.code == 0, strings.Contains(got.stderr, "certificate")}, []bool{works, !works})
 	}
 }
+
+func TestDoctorAsksTheServiceAboutLangBotsImage(t *testing.T) {
+	r, c, s := withoutImage(t)
+	c.load(t, shellOnly(t).dockerArchive(t, box.DefaultImage))
+	d, site := startService(t, s)
+	doctor := func(args ...string) string {
+		return site.says(superuser, append([]string{"--state-dir", d.dir + "/state", "doctor"}, args...)...)
+	}
+	expect.Mentions(t, doctor(), "with containerd and every limit")
+	b := site.startBot(t, alice, "nsjail")
+	b.must("box_init", fields{"backend": "local", "local": fields{"host_root": b.dir + "/box", "image": r.host() + "/missing"}}, nil)
+	expect.Mentions(t, doctor(), "uses builtin for now", r.host()+"/missing")
+
+	s.dir = ""
+	expect.Mentions(t, s.invoke(t, "", "doctor", "--image", "mine").stdout, "docker.io/library/mine:latest is not downloaded")
+}
