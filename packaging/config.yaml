@@ -93,3 +93,5 @@ network:
   #allow: true
   # If this list is not empty, clients can use only these E2B addresses.
   #addresses: []
+  # CubeSandbox gives its sandboxes no envd access token. Accept that only on a network that you trust.
+  #allow_no_token: false

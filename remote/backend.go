@@ -40,6 +40,9 @@ type Backend struct {
 	// Filtered says that the operator has rules for `network: on`. E2B cannot apply them, so `network: on` is refused.
 	Filtered bool
 
+	// AllowNoToken accepts a sandbox whose envd has no access token, as on CubeSandbox.
+	AllowNoToken bool
+
 	site    box.Site
 	control control
 	state   *statedir.Run
@@ -154,14 +157,20 @@ func (b *Backend) envdOf(m machine) (envd, error) {
 	switch {
 	case !isName(m.ID) || strings.ContainsAny(domain, "/@?#"):
 		return envd{}, errors.New("the control plane returned an invalid sandbox ID or domain")
-	case m.Token == "":
-		return envd{}, box.ErrUnavailable.Errorf("the sandbox has no access token, so anyone who knows its ID could use it: the cluster must support `secure`")
+	case m.Token == "" && !b.AllowNoToken:
+		return envd{}, box.ErrUnavailable.Errorf("the sandbox has no access token, so anyone who knows its ID might use it: " +
+			"for a cluster that sends none, such as CubeSandbox, set e2b.allow_no_token: true in the operator's file")
 	case b.site.SandboxURL == "" && domain == "":
 		return envd{}, box.ErrUnavailable.Errorf("the control plane returned no domain for its sandboxes: set box.e2b.sandbox_url or E2B_DOMAIN")
 	}
 	base := cmp.Or(b.site.SandboxURL, "https://"+envdPort+"-"+m.ID+"."+domain)
-	header := http.Header{"E2b-Sandbox-Id": {m.ID}, "E2b-Sandbox-Port": {envdPort}, "X-Access-Token": {m.Token}, "Connect-Protocol-Version": {"1"}}
-	return envd{endpoint{b.control.client, base, header, m.Token}}, nil
+	header := http.Header{"E2b-Sandbox-Id": {m.ID}, "E2b-Sandbox-Port": {envdPort}, "Connect-Protocol-Version": {"1"}}
+	if m.Token != "" {
+		header.Set("X-Access-Token", m.Token)
+	} else if m.Traffic != "" {
+		header.Set("E2b-Traffic-Access-Token", m.Traffic) // CubeSandbox's proxy requires this token on every port, including envd's.
+	}
+	return envd{endpoint{b.control.client, base, header, cmp.Or(m.Token, m.Traffic)}}, nil
 }
 
 // Close closes the idle connections.

@@ -27,6 +27,7 @@ type machine struct {
 	ID       string            `json:"sandboxID"`
 	Domain   string            `json:"domain"`
 	Token    string            `json:"envdAccessToken"`
+	Traffic  string            `json:"trafficAccessToken"`
 	State    string            `json:"state"`
 	Metadata map[string]string `json:"metadata"`
 }

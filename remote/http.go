@@ -96,7 +96,10 @@ func (e *endpoint) send(ctx context.Context, method, path string, body io.Reader
 	defer reply.Body.Close()
 	var parsed struct{ Message string }
 	_ = json.NewDecoder(io.LimitReader(reply.Body, maxReply)).Decode(&parsed) // A load balancer may answer in HTML.
-	failure := &statusError{status: reply.StatusCode, message: printable(strings.ReplaceAll(parsed.Message, e.secret, "***"))}
+	if e.secret != "" {
+		parsed.Message = strings.ReplaceAll(parsed.Message, e.secret, "***")
+	}
+	failure := &statusError{status: reply.StatusCode, message: printable(parsed.Message)}
 	if after := reply.Header.Get("Retry-After"); after != "" {
 		seconds, _ := strconv.ParseUint(after, 10, 16)
 		failure.retryAfter = time.Duration(max(seconds, 1)) * time.Second

@@ -162,3 +162,19 @@ func BenchmarkE2BExec(b *testing.B) {
 		b.Errorf("a warm exec makes %.1f requests", perExec)
 	}
 }
+
+func TestAClusterWithoutAccessTokensNeedsTheOperatorsPermission(t *testing.T) {
+	s, service := onE2B(t)
+	refusing := startDaemon(t, s)
+	s.operator = "e2b: {allow_no_token: true}"
+	accepting := startDaemon(t, s)
+	for _, auth := range []e2btest.Auth{e2btest.NoToken, e2btest.TrafficToken} {
+		service.SetAuth(auth)
+		_, err := refusing.try("true")
+		expect.Mentions(t, err, "no access token", "e2b.allow_no_token: true")
+		expect.Equal(t, "the sandboxes left", len(service.Sandboxes()), 0)
+		accepting.prints("echo made >file; cat file", "made")
+		expect.Equal(t, "the file on the host", shell(t, `cat "$1/file"; rm "$1/file"`, accepting.workspace), "made")
+		accepting.must("box_delete_session", fields{"session_id": "s"}, nil)
+	}
+}

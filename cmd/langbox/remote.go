@@ -10,6 +10,7 @@ func (e *engine) addRemote() {
 	e.Remotes.New = func(site box.Site) box.Remote {
 		backend := remote.New(site, e.State, e.Log)
 		backend.Filtered = e.Operator.Network.RestrictsInternet()
+		backend.AllowNoToken = bool(e.Operator.E2B.AllowNoToken)
 		return backend
 	}
 }

@@ -144,6 +144,8 @@ func baseURL(text string) (string, error) {
 type E2BCeiling struct {
 	Allow     *loose.Bool `json:"allow"`     // nil is true
 	Addresses loose.List  `json:"addresses"` // If there are any, no other address may be used.
+
+	AllowNoToken loose.Bool `json:"allow_no_token"` // accepts a cluster that gives its sandboxes no access token
 }
 
 func (e *E2BCeiling) check() (err error) {

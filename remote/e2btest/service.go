@@ -37,11 +37,22 @@ type Service struct {
 
 	mu        sync.Mutex
 	sandboxes map[string]*Sandbox // guarded by mu
+	auth      Auth                // guarded by mu
 	capacity  int                 // guarded by mu
 	requests  []string            // guarded by mu
 	faults    []*Fault            // guarded by mu
 	streams   map[*exchange]bool  // guarded by mu
 }
+
+// An Auth is the way in which a cluster protects envd.
+type Auth int
+
+// The ways to protect envd.
+const (
+	EnvdToken    Auth = iota // E2B: envd checks envdAccessToken.
+	TrafficToken             // newer CubeSandbox: the proxy checks trafficAccessToken.
+	NoToken                  // older CubeSandbox
+)
 
 // A Sandbox is what a create asked for, and the result.
 type Sandbox struct {
@@ -55,6 +66,7 @@ type Sandbox struct {
 		Public bool `json:"allowPublicTraffic"`
 	} `json:"network"`
 
+	auth    Auth
 	token   string
 	started time.Time
 	ends    time.Time
@@ -117,6 +129,13 @@ func (s *Service) SetCapacity(n int) {
 	s.capacity = n
 }
 
+// SetAuth sets how new sandboxes are protected.
+func (s *Service) SetAuth(auth Auth) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.auth = auth
+}
+
 // Kill ends a sandbox without telling its client.
 func (s *Service) Kill(id string) {
 	s.mu.Lock()
@@ -156,7 +175,9 @@ func (s *Service) route(w http.ResponseWriter, r *http.Request) {
 		s.control.ServeHTTP(w, r)
 	case b == nil:
 		reply(w, http.StatusBadGateway, object{"sandboxId": id, "message": "The sandbox was not found", "code": http.StatusBadGateway})
-	case r.URL.Path != "/health" && b.Secure && r.Header.Get("X-Access-Token") != b.token:
+	case b.auth == TrafficToken && !b.Network.Public && r.Header.Get("E2b-Traffic-Access-Token") != b.token:
+		refuse(w, http.StatusForbidden, "forbidden")
+	case b.auth == EnvdToken && r.URL.Path != "/health" && b.Secure && r.Header.Get("X-Access-Token") != b.token:
 		refuse(w, http.StatusUnauthorized, "unauthorized access, please provide a valid access token")
 	default:
 		if key != "" {
@@ -185,7 +206,7 @@ func (s *Service) create(w http.ResponseWriter, r *http.Request) {
 	err := json.NewDecoder(r.Body).Decode(b)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch {
+	switch b.auth = s.auth; {
 	case err != nil || b.Timeout <= 0 || b.Timeout > 3600 || !b.Network.Public && !b.Secure:
 		refuse(w, http.StatusBadRequest, "invalid request")
 	case b.Template != "base" && b.Template != "other":
@@ -220,8 +241,11 @@ func (b *Sandbox) describe(withToken bool) object {
 		"sandboxID": b.ID, "templateID": b.Template, "clientID": "0", "envdVersion": "0.6.13", "state": "running", "metadata": b.Metadata,
 		"startedAt": b.started, "endAt": b.ends, "cpuCount": 2, "memoryMB": 512, "diskSizeMB": 1024,
 	}
-	if withToken && b.Secure {
+	switch {
+	case withToken && b.auth == EnvdToken && b.Secure:
 		described["envdAccessToken"] = b.token
+	case withToken && b.auth == TrafficToken && !b.Network.Public:
+		described["trafficAccessToken"] = b.token
 	}
 	return described
 }
