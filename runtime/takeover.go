@@ -88,9 +88,6 @@ func (c *SavedClient) Restore(ctx context.Context, identity Identity, sections c
 		clear(saved.Sessions) // an init had tried to turn managed mode off
 	}
 	records, fences := saved.Open(r.State, r.Log)
-	if records == nil {
-		return p
-	}
 	p.store.Store(records)
 	p.mu.Lock()
 	p.note, p.inherited = c.Note, len(saved.Sessions) > 0

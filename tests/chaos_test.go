@@ -253,8 +253,8 @@ func (c *chaos) spawn() {
 	c.starts++
 }
 
-// tryStart reports whether a daemon has started to serve.
-func (c *chaos) tryStart() bool {
+func (c *chaos) start() {
+	began := time.Now()
 	c.spawn()
 	probe := &connection{daemon: c.daemon}
 	defer probe.cut()
@@ -262,12 +262,7 @@ func (c *chaos) tryStart() bool {
 		_, err := probe.open(c.Context())
 		return err == nil || c.hasExited()
 	})
-	return !c.hasExited()
-}
-
-func (c *chaos) start() {
-	began := time.Now()
-	if !c.tryStart() {
+	if c.hasExited() {
 		c.Fatal("the daemon did not start")
 	}
 	c.startup = time.Since(began)
@@ -348,7 +343,7 @@ func (c *chaos) churn() (stop func()) {
 	}
 }
 
-// fillDisk may restart the daemon while the disk is full. That daemon may fail to start.
+// fillDisk may restart the daemon while the disk is full.
 func (c *chaos) fillDisk() {
 	defer c.churn()()
 	filler, err := os.Create(c.dir + pick(c.random, []string{"/state", "/state", "/box"}) + "/filler")
@@ -363,13 +358,9 @@ func (c *chaos) fillDisk() {
 	}
 	pick(c.random, c.conns).cut()
 	if c.awaitProgress(); c.random.IntN(2) == 0 {
-		c.end(syscall.SIGKILL)
-		c.tryStart()
+		c.restart(syscall.SIGKILL)
 	}
 	expect.NoError(c, cmp.Or(filler.Close(), os.Remove(filler.Name())))
-	if c.hasExited() {
-		c.start()
-	}
 }
 
 // stall has the daemon write to a control connection and a relay that nobody reads, and may stop it meanwhile.

@@ -32,7 +32,8 @@ func (e *engine) addBackends() error {
 	if machine.Egress, err = operator.Network.Policy(); err != nil {
 		return err
 	}
-	if machine.Agent, err = agentbin.Install(e.State.Dir); err != nil {
+	machine.Agent = agentbin.Path(e.State.Dir)
+	if err := e.State.Populate(agentbin.Install); err != nil {
 		return err
 	}
 	if systemd.Running() {

@@ -77,6 +77,9 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 	}
 	defer func() { err = errors.Join(err, e.close(ctx)) }()
 	e.Audit = newHandler(cmd, slog.LevelInfo)
+	if err := e.State.Prepare(); err != nil {
+		e.Log.Error("no new session can start", "error", err)
+	}
 
 	sockets, err := e.openListeners(cmd, &credentials, stdio)
 	if err != nil {

@@ -59,9 +59,14 @@ type Run struct {
 	// because their sandboxes use those paths.
 	Inherited []string
 
-	lock    *os.File
+	role    string
 	crashed []*os.File // the locks of runs that were found abandoned, the inherited ones included
 	kept    sync.Map   // the directories of sandboxes that were taken over
+
+	mu       sync.Mutex
+	lock     *os.File               // guarded by mu; nil until Dir exists
+	populate func(dir string) error // guarded by mu; nil once it has succeeded
+	ended    bool                   // guarded by mu
 
 	unwritten backlog
 }
@@ -83,33 +88,32 @@ func open(root, role string) (*Run, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Run{Root: root, ID: newID()}
+	r := &Run{Root: root, ID: newID(), role: role}
 	r.Dir = filepath.Join(r.runs(), r.ID)
-	// This lock stops a sweep from treating the new run as crashed before the run has taken its own lock.
+	if err = r.claimEndedRuns(); err == nil {
+		err = r.createDir()
+	}
+	if err != nil {
+		r.Detach()
+	}
+	return r, err
+}
+
+// claimEndedRuns also reads the id, because the same lock lets only one process create it.
+func (r *Run) claimEndedRuns() error {
 	guard, err := lock(r.runs(), 0)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer guard.Close()
-	if r.StateID, err = readOrMakeID(filepath.Join(root, "id")); err != nil {
-		return nil, err
-	}
-	if err := Mkdir(r.Dir, searchOnly, nil); err != nil {
-		return nil, err
-	}
-	if r.lock, err = lock(r.Dir, 0); err != nil {
-		return nil, err
-	}
-	if role != "" {
-		if err := os.WriteFile(filepath.Join(r.Dir, roleName), []byte(role), 0o600); err != nil {
-			return nil, err
-		}
+	if r.StateID, err = readOrMakeID(filepath.Join(r.Root, "id")); err != nil {
+		return err
 	}
 	others, err := guard.Readdirnames(0)
 	for _, other := range others {
-		r.claimIfEnded(filepath.Join(r.runs(), other), role)
+		r.claimIfEnded(filepath.Join(r.runs(), other), r.role)
 	}
-	return r, err
+	return err
 }
 
 // claimIfEnded takes the lock of another run that has ended, unless that run waits for a daemon of another role.
@@ -204,6 +208,9 @@ func (r *Run) runs() string { return filepath.Join(r.Root, "runs") }
 
 // NewSandbox makes the directory of a sandbox.
 func (r *Run) NewSandbox() (id, dir string, err error) {
+	if err := r.Prepare(); err != nil {
+		return "", "", err
+	}
 	id = newID()
 	dir = filepath.Join(r.Dir, id)
 	return id, dir, os.Mkdir(dir, 0o700)
@@ -216,8 +223,8 @@ func (r *Run) Abandoned(id string) bool {
 	return errors.Is(err, fs.ErrNotExist) || slices.ContainsFunc(r.crashed, func(run *os.File) bool { return run.Name() == dir })
 }
 
-// Keep protects the directory of an inherited sandbox from [Run.Sweep].
-func (r *Run) Keep(sandboxDir string) { r.kept.Store(sandboxDir, nil) }
+// Keep protects a directory in an inherited run from [Run.Sweep].
+func (r *Run) Keep(dir string) { r.kept.Store(dir, nil) }
 
 // Sweep removes the runs that had ended when this run began. It first calls reclaim on each sandbox's directory, and keeps the
 // directory if reclaim fails.
@@ -273,6 +280,9 @@ func (r *Run) Close(reclaim func(sandboxDir string) error) error {
 // Detach ends the run, and leaves its files and sandboxes for the next daemon.
 func (r *Run) Detach() {
 	r.unwritten.retry(false)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.ended = true
 	for _, lock := range append(r.crashed, r.lock) {
 		_ = lock.Close() // the lock may be closed already
 	}

@@ -91,6 +91,10 @@ func (t *SelfTest) Run(ctx context.Context, m *Machine, create func(context.Cont
 	defer t.mu.Unlock()
 	if t.abilities == nil {
 		enforced, err := m.runSelfTest(ctx, create, cmd)
+		if stat := (unix.Statfs_t{}); err != nil && unix.Statfs(m.Agent, &stat) == nil && stat.Flags&unix.ST_NOEXEC != 0 {
+			err = fmt.Errorf("%w; the state directory %s is on a noexec mount, so the agent cannot run: "+
+				"name another with --state-dir or LANGBOX_STATE_DIR", err, m.State.Root)
+		}
 		if err != nil {
 			return box.Abilities{}, err
 		}

@@ -130,11 +130,13 @@ func Load(run *statedir.Run, log *slog.Logger) (clients []*Saved) {
 	return clients
 }
 
-// Open moves a saved client's records into this run, and returns its store and fences. The store is nil on failure.
+// Open moves a saved client's records into this run, and returns its store and fences.
 func (saved *Saved) Open(run *statedir.Run, log *slog.Logger) (s *Store, fences []Fence) {
 	s = &Store{run: run, dir: filepath.Join(run.Dir, filepath.Base(saved.dir)), log: log}
-	if damaged(log, saved.dir, os.Rename(saved.dir, s.dir)) {
-		return nil, nil
+	if os.Rename(saved.dir, s.dir) != nil {
+		// On a full disk this run has no directory yet. The next daemon also finds the records where they are.
+		s.dir = saved.dir
+		run.Keep(s.dir)
 	}
 	entries, err := os.ReadDir(s.dir)
 	damaged(log, s.dir, err)

@@ -23,25 +23,31 @@ const name = "langbox-agent"
 // a Host session from tracing the agent, even before the agent has protected itself.
 const mode = 0o511
 
-// Install writes the agent into dir, and returns its path.
-func Install(dir string) (string, error) {
+// Path returns the path of the agent in dir.
+func Path(dir string) string { return filepath.Join(dir, name) }
+
+// Install writes the agent into dir, or leaves no file.
+func Install(dir string) error {
 	source, err := built.Open("built/" + runtime.GOARCH + "/" + name)
 	if err != nil {
 		source, err = openBesideExecutable()
 	}
 	if err != nil {
-		return "", fmt.Errorf("%w: build both programs with `go install ./cmd/...`, or use `make build`", err)
+		return fmt.Errorf("%w: build both programs with `go install ./cmd/...`, or use `make build`", err)
 	}
 	defer source.Close()
-	path := filepath.Join(dir, name)
+	path := Path(dir)
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
-		return "", err
+		return err
 	}
 	if _, err = io.Copy(file, source); err == nil {
 		err = file.Chmod(mode)
 	}
-	return path, errors.Join(err, file.Close())
+	if err = errors.Join(err, file.Close()); err != nil {
+		return errors.Join(err, os.Remove(path))
+	}
+	return nil
 }
 
 func openBesideExecutable() (fs.File, error) {
@@ -49,7 +55,7 @@ func openBesideExecutable() (fs.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	path := filepath.Join(filepath.Dir(self), name)
+	path := Path(filepath.Dir(self))
 	var own, agent syscall.Stat_t
 	// In a directory such as /tmp, another user could have made the file.
 	if syscall.Lstat(path, &agent) != nil || syscall.Stat(self, &own) != nil || agent.Uid != own.Uid {

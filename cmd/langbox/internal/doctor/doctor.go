@@ -53,6 +53,10 @@ func CannotStart(err error) *Report {
 // Examine probes every backend, and then checks the backend that `local` selects in detail.
 func Examine(ctx context.Context, r *runtime.Runtime, owner box.User, image string) *Report {
 	report := &Report{OK: true}
+	if err := r.State.Prepare(); err != nil {
+		report.add("state", Error, "%v", err)
+		return report
+	}
 	report.add("state", OK, "%s", r.State.Root)
 	for _, backend := range r.Backends {
 		if abilities, err := r.Probe(ctx, backend); err != nil {
