@@ -117,6 +117,7 @@ func (s *Server) resources() resourcesReply {
 }
 
 func (s *Server) serveHealth(w http.ResponseWriter, _ *http.Request) {
+	w.Header().Set("Server", "langbox") // `langbox doctor` tells langbox from the original by this header.
 	writeJSON(w, http.StatusOK, struct {
 		Live      bool           `json:"live"`
 		Resources resourcesReply `json:"resources"`

@@ -40,7 +40,7 @@ type doctorReport struct {
 type finding struct{ Code, Severity, Text string }
 
 func (s *setting) examine(t *testing.T) (doctorReport, map[string]finding) {
-	got := s.invoke(t, "", "doctor", "--json")
+	got := s.invoke(t, "", "doctor", "--json", "--langbot", "")
 	var report doctorReport
 	expect.NoError(t, json.Unmarshal([]byte(got.stdout), &report))
 	expect.Equal(t, "doctor's success", got.code == 0, report.OK)

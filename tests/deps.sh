@@ -1,9 +1,9 @@
 #!/bin/bash
-# Installs the Debian packages that the tests need, if any is missing, and E2B's own client.
+# Installs the Debian packages that the tests need, if any is missing, E2B's own client, and uv.
 set -euo pipefail
 packages=(
 	containerd runc docker-registry mmdebstrap qemu-system-x86 e2fsprogs systemd
-	bash-completion iproute2 gcc libc6-dev curl ca-certificates python3 python3-pip
+	bash-completion iproute2 gcc libc6-dev curl ca-certificates python3 python3-pip python3-venv pipx
 )
 [[ -x /usr/bin/node ]] || packages+=(nodejs)
 command -v npm >/dev/null || packages+=(npm)
@@ -20,10 +20,20 @@ if ((${#missing[@]})); then
 fi
 
 pinned=$(dirname "$0")/testdata/e2b
-client=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}/e2b-client
+cache=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}
+client=$cache/e2b-client
 if ! cmp -s "$pinned/package-lock.json" "$client/installed.json"; then
 	mkdir -p "$client"
 	cp "$pinned"/package{,-lock}.json "$client"
 	npm ci --prefix "$client" --ignore-scripts --no-audit --no-fund
 	cp "$client"/{package-lock,installed}.json
+fi
+
+# Debian 12 has no uv. Without either source, the tests that need uv are skipped.
+if [[ ! -e $cache/uv/bin/uvx ]]; then
+	if uv=$(command -v uv); then
+		install -D -t "$cache/uv/bin" "$uv" "${uv}x"
+	elif command -v micromamba >/dev/null; then
+		micromamba create --quiet --yes --prefix "$cache/uv" --channel conda-forge uv
+	fi
 fi

@@ -11,6 +11,9 @@ import (
 )
 
 func TestHook(t *testing.T) {
+	if !inOwnPIDNamespace(t) {
+		return
+	}
 	_, site := startService(t, setting{})
 	home := scratch(t)
 	bot := home + "/Lang Bot"
@@ -55,6 +58,9 @@ func TestHook(t *testing.T) {
 }
 
 func TestRootAddsLangBotsUserToTheGroup(t *testing.T) {
+	if !inOwnPIDNamespace(t) {
+		return
+	}
 	d, bot := launchDaemon(t, setting{engine: "builtin"}, "--socket", service.SystemSocket), scratch(t) // /run is the tests' own
 	expect.NoError(t, os.Chown(service.SystemSocket, -1, memberGroup))
 	shell(t, `python3 -m venv --without-pip "$1"; cd "$1"/lib/*/site-packages; mkdir langbot_plugin; chown -hR 54321 "$1"`, bot)
@@ -77,7 +83,7 @@ func TestMakeInstallFromAClone(t *testing.T) {
 	installed := site{prefix + "/bin/langbox", []string{"LANGBOX_STATE_DIR=" + dir + "/state", "CONTAINERD_ADDRESS=" + dir + "/absent"}}
 	expect.Mentions(t, installed.says(superuser, "run", "--", "whoami"), "sandbox\n")
 	expect.Mentions(t, shell(t, `cat "$1/lib/systemd/system/langbox.service"`, prefix), `ExecStart="`+installed.binary+`" serve`)
-	expect.Mentions(t, shell(t, `cat "$1/share/man/man1/langbox.1"`, prefix), "langbox langbot install PATH", `\-\-ws\-control\-port`)
+	expect.Mentions(t, shell(t, `cat "$1/share/man/man1/langbox.1"`, prefix), "langbox langbot install [PATH]", `\-\-ws\-control\-port`)
 	for typed, want := range map[string]string{"langbot un": "uninstall", "ps --j": "--json", "--log-level debug st": "stdio"} {
 		const script = `PATH=$0/bin:$PATH; . /usr/share/bash-completion/bash_completion; . "$0/share/bash-completion/completions/langbox"
 			COMP_WORDS=(langbox "$@") COMP_CWORD=$# COMP_LINE="langbox $*"; COMP_POINT=${#COMP_LINE}

@@ -147,7 +147,7 @@ func TestAQuotaThatCannotHoldIsNotClaimed(t *testing.T) {
 		}
 		storage := d.storage(fields{"workspace_quota_mb": 1})
 		expect.Equal(t, "what bounds the workspace", storage.Workspace, "")
-		doctor, err := d.command("doctor").Output()
+		doctor, err := d.command("doctor", "--langbot", "").Output()
 		expect.NoError(t, err)
 		for _, text := range []string{status.Quota.Error, storage.Error, string(doctor), d.log()} {
 			expect.Mentions(t, text, fix)

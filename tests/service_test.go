@@ -200,7 +200,7 @@ func TestABridgeEndsWithItsService(t *testing.T) {
 	d, site := startService(t, setting{})
 	b := site.startBot(t, alice, "nsjail")
 	b.create()
-	expect.Mentions(t, site.says(superuser, "--state-dir", d.dir+"/state", "doctor"), "answers on", "builtin and every limit")
+	expect.Mentions(t, site.says(superuser, "--state-dir", d.dir+"/state", "doctor", "--langbot", ""), "answers on", "builtin and every limit")
 	d.stop()
 	expect.Mentions(t, b.process.Wait(), "exit status 1")
 	expect.Mentions(t, b.log(), "the service closed the connection")

@@ -23,7 +23,7 @@ func TestControlCharactersDoNotReachTheTerminal(t *testing.T) {
 		"ps":        site.says(alice, "ps"),
 		"ps --json": site.says(alice, "ps", "--json"),
 		"kill":      site.says(alice, "kill", sandbox, "no-such-process"),
-		"doctor":    site.says(superuser, "doctor", "--operator-config", d.dir+"/"+name),
+		"doctor":    site.says(superuser, "doctor", "--langbot", "", "--operator-config", d.dir+"/"+name),
 		"the log":   d.log(),
 	} {
 		expect.Mentions(t, text, "组")

@@ -18,7 +18,7 @@ func doctorCommand() *cli.Command {
 	return &cli.Command{
 		Name:   "doctor",
 		Usage:  "check this machine, and print a fix for each problem",
-		Flags:  []cli.Flag{jsonFlag(), imageFlag, &cli.StringFlag{Name: "langbot", Usage: "also check the hook of the LangBot at `PATH`"}},
+		Flags:  []cli.Flag{jsonFlag(), imageFlag, &cli.StringFlag{Name: "langbot", Usage: "check only the LangBot at `PATH`, or none if PATH is empty", DefaultText: "every LangBot that langbox finds"}},
 		Action: examine,
 	}
 }
@@ -33,7 +33,7 @@ func examine(ctx context.Context, cmd *cli.Command) (err error) {
 		report.ExamineOperator(ctx, e.Operator)
 	}
 	report.ExamineService(ctx, socketOf(cmd), version)
-	if path := cmd.String("langbot"); path != "" {
+	if path := cmd.String("langbot"); path != "" || !cmd.IsSet("langbot") {
 		binary, err := os.Executable()
 		if err != nil {
 			return err

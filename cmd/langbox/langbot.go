@@ -21,18 +21,19 @@ func langbotCommand() *cli.Command {
 		Name:  "langbot",
 		Usage: "switch LangBot to langbox, or back to its own runtime",
 		Commands: []*cli.Command{
-			{Name: "install", Usage: "make LangBot start langbox; PATH is LangBot's directory, virtual environment or Python", ArgsUsage: "PATH", Action: withEnvironment(installHook)},
-			{Name: "uninstall", Usage: "make LangBot start its own runtime again", ArgsUsage: "PATH", Action: withEnvironment(removeHook)},
+			{
+				Name: "install", Usage: "make LangBot start langbox", ArgsUsage: "[PATH]", Action: withEnvironment(installHook),
+				Description: "PATH is LangBot's directory, virtual environment or Python. Without PATH, langbox looks for a running LangBot,\n" +
+					"then for one that uv or pipx has installed, and for a checkout in the working directory or in ~/LangBot.",
+			},
+			{Name: "uninstall", Usage: "make LangBot start its own runtime again", ArgsUsage: "[PATH]", Action: withEnvironment(removeHook)},
 		},
 	}
 }
 
 func withEnvironment(action func(context.Context, *cli.Command, *hook.Environment) error) cli.ActionFunc {
 	return func(ctx context.Context, cmd *cli.Command) error {
-		if cmd.NArg() != 1 {
-			return errors.New("name LangBot's directory, its virtual environment or its Python")
-		}
-		env, err := hook.Find(ctx, cmd.Args().First())
+		env, err := findEnvironment(ctx, cmd)
 		if err != nil {
 			return err
 		}
@@ -40,7 +41,25 @@ func withEnvironment(action func(context.Context, *cli.Command, *hook.Environmen
 	}
 }
 
+func findEnvironment(ctx context.Context, cmd *cli.Command) (*hook.Environment, error) {
+	switch {
+	case cmd.NArg() > 1:
+		return nil, errors.New("name only one path: LangBot's directory, its virtual environment or its Python")
+	case cmd.NArg() == 1:
+		return hook.Find(ctx, cmd.Args().First())
+	}
+	env, err := hook.Choose(hook.Discover())
+	if err != nil {
+		return nil, err
+	}
+	fmt.Fprintf(cmd.Root().Writer, "Found LangBot: %v, of the user %s.\n", env, userName(env.Owner.UID))
+	return env, env.Inspect(ctx)
+}
+
 func installHook(ctx context.Context, cmd *cli.Command, env *hook.Environment) error {
+	if env.Cached() {
+		return errors.New("this LangBot runs from the cache of uvx or pipx, where the next upgrade would lose the hook: " + hook.InstallAsTool)
+	}
 	binary, err := os.Executable()
 	if err != nil {
 		return err
@@ -48,10 +67,23 @@ func installHook(ctx context.Context, cmd *cli.Command, env *hook.Environment) e
 	if err := addToGroup(ctx, cmd, env); err != nil {
 		return err
 	}
-	if err := env.Install(ctx, binary); err != nil {
+	engine, err := env.Install(ctx, binary)
+	if err != nil {
 		return err
 	}
-	fmt.Fprintf(cmd.Root().Writer, "Wrote and tested %s. Restart LangBot to switch it to langbox.\n", printable(env.File))
+	fmt.Fprintf(cmd.Root().Writer, "Wrote and tested %s. Commands will run on the engine %s.\n", printable(env.File), printable(engine))
+	if bypass := env.Bypass(); bypass != nil {
+		return errors.New("LangBot will not start the hook, because " + bypass.Reason)
+	}
+	how := ""
+	if env.IsUVTool() {
+		how = ` Start it with "langbot", because "uvx langbot" may run a copy in uv's cache, which has no hook.`
+	}
+	fmt.Fprintf(cmd.Root().Writer, `Next:
+  1. Restart LangBot, in the same directory as before.%s
+  2. Run "sudo langbox doctor". Its line "hook" must say "LangBot uses langbox". Check again after each upgrade of LangBot.
+  3. Ask the bot to run a command. "sudo langbox ps" then shows the session.
+`, how)
 	return nil
 }
 

@@ -73,7 +73,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		Name:  "langbox",
 		Usage: "sandboxes for LangBot",
 		Description: "langbox runs the commands, skills and stdio MCP servers of LangBot in sandboxes.\n" +
-			"Run `langbox doctor` to check this machine. Then run `langbox langbot install PATH`, and restart LangBot.",
+			"Run `langbox doctor` to check this machine. Then run `langbox langbot install`, and restart LangBot.",
 		Reader:    stdin,
 		Writer:    escapingWriter{stdout},
 		ErrWriter: escapingWriter{stderr},

@@ -3,13 +3,11 @@ package doctor
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
 	"strings"
 
-	"langbox/cmd/langbox/internal/hook"
 	"langbox/internal/config"
 	"langbox/rpc"
 	"langbox/service"
@@ -84,22 +82,4 @@ func unitGivesToken(ctx context.Context) bool {
 		}
 	}
 	return false
-}
-
-// ExamineLangBot says whether the LangBot at path starts binary.
-func (r *Report) ExamineLangBot(ctx context.Context, path, binary string) {
-	env, err := hook.Find(ctx, path)
-	if err != nil {
-		r.add("hook", Warning, "%v", err)
-		return
-	}
-	fix := fmt.Sprintf("run `langbox langbot install %s`", path)
-	switch present, current := env.Installed(binary); {
-	case current:
-		r.add("hook", OK, "LangBot starts %s", binary)
-	case present:
-		r.add("hook", Warning, "%q starts a program other than %s: %s", env.File, binary, fix)
-	default:
-		r.add("hook", Warning, "the hook is missing, so LangBot starts its own runtime (rebuilding a Python environment removes the hook): %s", fix)
-	}
 }

@@ -4,10 +4,15 @@ package hook
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
+	"log/slog"
+	"maps"
 	"os"
 	"os/exec"
 	"os/user"
@@ -20,80 +25,69 @@ import (
 
 	"langbox/box"
 	"langbox/internal/hostfs"
+	"langbox/rpc/wire"
 )
 
 const (
 	fileName = "langbox.pth"
 	module   = "langbot_plugin.cli.__init__"
 	timeout  = time.Minute
+
+	maxFileSize = 64 << 10
 )
 
 // An Environment is the Python that runs LangBot.
 type Environment struct {
-	Python string
-	File   string // the hook's path; the file may not exist
+	Python  string
+	File    string   // the hook's path; the file may not exist
+	Process *Process // nil if LangBot is not running
 
 	// Owner is the user who runs Python and writes the hook. Root acts as the owner of the
-	// directory, because that owner could otherwise make root run any code.
+	// environment, because that owner could otherwise make root run any code.
 	Owner box.User
 }
 
-// Find returns the environment at path, which is LangBot's directory, a virtual environment or a Python executable.
-func Find(ctx context.Context, path string) (*Environment, error) {
-	path, err := filepath.Abs(path)
-	if err != nil {
-		return nil, err
+func (e *Environment) String() string {
+	if e.Process == nil {
+		return strconv.QuoteToGraphic(e.Python)
 	}
-	if _, err := os.Stat(path); err != nil {
-		return nil, err
-	}
-	for _, below := range []string{".venv/bin/python", "venv/bin/python", "bin/python", "bin/python3", ""} {
-		// Symbolic links are not resolved, because Python finds its virtual environment by the path of the link.
-		python := filepath.Join(path, below)
-		if info, err := os.Stat(python); err == nil && info.Mode().IsRegular() {
-			env := &Environment{Python: python}
-			return env, env.inspect(ctx)
-		}
-	}
-	return nil, fmt.Errorf("%s has no .venv, venv or bin/python: name the Python that runs LangBot", path)
+	return fmt.Sprintf("%s (process %d)", strconv.QuoteToGraphic(e.Python), e.Process.PID)
 }
 
-func (e *Environment) inspect(ctx context.Context) (err error) {
-	if e.Owner, err = ownerOf(e.Python); err != nil {
-		return err
-	}
-	const script = `import importlib.util, sys, sysconfig
+// Inspect asks Python whether it has LangBot, and sets File.
+func (e *Environment) Inspect(ctx context.Context) error {
+	const script = `import importlib.util, site, sys, sysconfig
 if sys.version_info < (3, 11): sys.exit("LangBot needs Python 3.11 or later, so this is not its Python")
-if not importlib.util.find_spec("langbot_plugin"): sys.exit("langbot_plugin is not installed there, so this is not LangBot's Python")
-print(sysconfig.get_path("purelib"))`
-	out, err := e.run(ctx, "", "-c", script)
+sdk = importlib.util.find_spec("langbot_plugin") or sys.exit("langbot_plugin is not installed there, so this is not LangBot's Python")
+own = site.getusersitepackages()
+print(own if any(path.startswith(own) for path in sdk.submodule_search_locations) else sysconfig.get_path("purelib"))`
+	out, err := e.output(ctx, "-c", script)
 	e.File = filepath.Join(strings.TrimSpace(out), fileName)
 	return err
 }
 
-// ownerOf returns the owner of the deepest part of path that root does not own. If there is no such
-// part, or if this process is not root, ownerOf returns the current user.
-func ownerOf(path string) (box.User, error) {
-	self := box.CurrentUser()
-	if self.UID != 0 {
-		return self, nil
-	}
-	resolved, err := filepath.EvalSymlinks(path)
-	if err != nil {
-		return self, err
-	}
-	for _, name := range []string{path, resolved} {
-		for ; name != "/"; name = filepath.Dir(name) {
+// ownerOf returns the first owner other than root of a path, of its parents, or of what a link among them names.
+func ownerOf(paths []string) box.User {
+	seen := map[string]bool{"/": true}
+	for i := 0; i < len(paths); i++ {
+		for name := paths[i]; !seen[name]; name = filepath.Dir(name) {
+			seen[name] = true
 			var stat syscall.Stat_t
-			if err := syscall.Lstat(name, &stat); err != nil {
-				return self, &fs.PathError{Op: "stat", Path: name, Err: err}
+			if syscall.Lstat(name, &stat) == nil && stat.Uid != 0 {
+				return lookUp(int(stat.Uid), int(stat.Gid))
 			}
-			if stat.Uid != 0 {
-				return lookUp(int(stat.Uid), int(stat.Gid)), nil
+			if target, err := os.Readlink(name); err == nil {
+				if parent, _ := filepath.EvalSymlinks(filepath.Dir(name)); !filepath.IsAbs(target) {
+					target = filepath.Join(parent, target)
+				}
+				paths = append(paths, target)
 			}
 		}
+		if resolved, err := filepath.EvalSymlinks(paths[i]); err == nil && !seen[resolved] {
+			paths = append(paths, resolved)
+		}
 	}
-	return self, nil
+	return box.CurrentUser()
 }
 
 // lookUp returns a user with the groups of a new login. A user who has no account gets only gid.
@@ -125,25 +119,37 @@ func line(binary string) string {
 		"and os.execv(b'%[2]s', ['langbox', 'stdio', *sys.orig_argv[4:]])\n", module, literal)
 }
 
-// Install writes a hook that starts binary, and tests the hook. If the test fails, Install restores the previous file.
-func (e *Environment) Install(ctx context.Context, binary string) error {
-	var before []byte
-	err := hostfs.As(e.Owner, func() error {
-		before, _ = os.ReadFile(e.File) // The file may not exist.
-		return e.write([]byte(line(binary)))
-	})
-	if err != nil {
-		return err
+// Install writes a hook that starts binary, tests the hook, and returns the engine that
+// LangBot will get. If the test fails, Install restores the previous file.
+func (e *Environment) Install(ctx context.Context, binary string) (engine string, err error) {
+	before := e.read()
+	if err := hostfs.As(e.Owner, func() error { return e.write([]byte(line(binary))) }); err != nil {
+		return "", fmt.Errorf("write the hook as user %d: %w; if another user owns the environment, name its path and use sudo", e.Owner.UID, err)
 	}
-	if err = e.check(ctx); err == nil {
-		return nil
+	if engine, err = e.check(ctx); err == nil {
+		return engine, nil
 	}
-	return errors.Join(fmt.Errorf("the hook does not work, and was not kept: %w", err), hostfs.As(e.Owner, func() error {
+	return "", errors.Join(fmt.Errorf("the hook was not kept: %w", err), hostfs.As(e.Owner, func() error {
 		if before == nil {
 			return os.Remove(e.File)
 		}
 		return e.write(before)
 	}))
+}
+
+// read returns the start of the hook's file, or nil if there is no file.
+func (e *Environment) read() (content []byte) {
+	_ = hostfs.As(e.Owner, func() error {
+		file, err := os.OpenFile(e.File, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		_ = file.SetDeadline(time.Now().Add(time.Second)) // Only a FIFO has a deadline.
+		content, err = io.ReadAll(io.LimitReader(file, maxFileSize))
+		return err
+	})
+	return content
 }
 
 // write replaces the file atomically, so that a starting Python never reads half a line.
@@ -158,26 +164,36 @@ func (e *Environment) write(content []byte) error {
 	return os.Rename(staging, e.File)
 }
 
-func (e *Environment) check(ctx context.Context) error {
+// check starts the runtime as LangBot does, and returns the engine of LangBot's backend. The runtime tries a sandbox for that answer.
+func (e *Environment) check(ctx context.Context) (engine string, err error) {
 	child := []string{"-m", module, "box", "-s"}
-	if help, err := e.run(ctx, "", append(child, "--help")...); err != nil || !strings.Contains(help, "langbox stdio") {
-		return errors.Join(errors.New("the hook did not start langbox: check that LangBot's user can run the langbox binary"), err)
+	if help, err := e.output(ctx, append(child, "--help")...); err != nil || !strings.Contains(help, "langbox stdio") {
+		return "", errors.Join(errors.New("it did not start langbox: check that LangBot's user can run the langbox binary"), err)
 	}
-	reply, err := e.run(ctx, `{"seq_id":1,"action":"__ping"}`+"\n", append(child, "--ws-control-port", "0")...)
-	if err == nil && !strings.Contains(reply, `"code":0`) {
-		return fmt.Errorf("langbox answered a ping with %.200q", reply)
+	sections := e.boxSection()
+	maps.DeleteFunc(sections, func(key string, _ json.RawMessage) bool { return key != "backend" && key != "e2b" })
+	settings, _ := json.Marshal(sections) // The sections were decoded from JSON.
+	variables := append(withPrefix(e.environ(), "E2B_"), "LANGBOT_BOX_CONFIG="+string(settings))
+
+	var backend struct {
+		Available     bool
+		Engine, Error string
 	}
-	return err
+	err = e.run(ctx, append(child, "--ws-control-port", "0"), variables, func(ctx context.Context, stdout io.Reader, stdin io.Writer) error {
+		peer := &wire.Peer{Transport: wire.Stdio(stdout, stdin), Log: slog.New(slog.DiscardHandler)}
+		go func() { _ = peer.Serve(ctx) }() // Call reports a failure.
+		return peer.Call(ctx, "box_get_backend_info", nil, struct{}{}, &backend)
+	})
+	if err == nil && !backend.Available {
+		err = fmt.Errorf("no engine works on this machine: %.2000s; see `langbox doctor`", backend.Error)
+	}
+	return backend.Engine, err
 }
 
 // Installed reports whether there is a hook, and whether it starts binary.
 func (e *Environment) Installed(binary string) (present, current bool) {
-	var content []byte
-	err := hostfs.As(e.Owner, func() (err error) {
-		content, err = os.ReadFile(e.File)
-		return err
-	})
-	return err == nil, string(content) == line(binary)
+	content := e.read()
+	return content != nil, string(content) == line(binary)
 }
 
 // Uninstall removes the hook, and reports whether there was one.
@@ -189,31 +205,56 @@ func (e *Environment) Uninstall() (bool, error) {
 	return err == nil, err
 }
 
-func (e *Environment) run(ctx context.Context, stdin string, args ...string) (string, error) {
+func (e *Environment) output(ctx context.Context, args ...string) (string, error) {
+	var out []byte
+	err := e.run(ctx, args, nil, func(_ context.Context, stdout io.Reader, _ io.Writer) (err error) {
+		out, err = io.ReadAll(io.LimitReader(stdout, maxFileSize))
+		return err
+	})
+	return string(out), err
+}
+
+// run runs Python as the owner. Python's input stays open until talk returns.
+func (e *Environment) run(ctx context.Context, args, variables []string, talk func(ctx context.Context, stdout io.Reader, stdin io.Writer) error) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, e.Python, args...)
-	cmd.Dir, cmd.Stdin, cmd.Stderr, cmd.WaitDelay = "/", strings.NewReader(stdin), &stderr, time.Second
-	cmd.Env = os.Environ()
+	cmd.Dir, cmd.Env, cmd.Stderr, cmd.WaitDelay = "/", os.Environ(), &stderr, time.Second
+	if os.Geteuid() == 0 {
+		// Another user must not get root's variables. Root must not load code from the HOME or PYTHONPATH that sudo has kept.
+		cmd.Env = withPrefix(cmd.Env, "PATH=", "LANGBOX_", "CONTAINERD_ADDRESS=")
+		if account, err := user.LookupId(strconv.Itoa(e.Owner.UID)); err == nil {
+			cmd.Env = append(cmd.Env, "HOME="+account.HomeDir)
+		}
+	}
 	if e.Owner.UID != os.Geteuid() {
 		credential := &syscall.Credential{Uid: uint32(e.Owner.UID), Gid: uint32(e.Owner.GID)}
 		for _, gid := range e.Owner.Groups {
 			credential.Groups = append(credential.Groups, uint32(gid))
 		}
-		// The user must not get root's terminal or root's environment variables.
-		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: credential, Setsid: true}
-		cmd.Env = slices.DeleteFunc(cmd.Env, func(entry string) bool {
-			return !strings.HasPrefix(entry, "PATH=") && !strings.HasPrefix(entry, "LANGBOX_")
-		})
-		if account, err := user.LookupId(strconv.Itoa(e.Owner.UID)); err == nil {
-			cmd.Env = append(cmd.Env, "HOME="+account.HomeDir)
-		}
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: credential, Setsid: true} // The user must not get root's terminal.
 	}
-	cmd.Env = append(cmd.Env, "LANGBOT_BOX_TRUSTED_INSTANCE_UUID=langbox-hook-check", "LANGBOX_LOG_LEVEL=error")
-	out, err := cmd.Output()
-	if err != nil {
-		return "", fmt.Errorf("%s: %w: %.1000q", e.Python, err, bytes.TrimSpace(stderr.Bytes()))
+	cmd.Env = slices.Concat(cmd.Env, variables, []string{"LANGBOT_BOX_TRUSTED_INSTANCE_UUID=langbox-hook-check", "LANGBOX_LOG_LEVEL=error"})
+	stdin, inErr := cmd.StdinPipe()
+	stdout, outErr := cmd.StdoutPipe()
+	if err := errors.Join(inErr, outErr); err != nil {
+		return err
 	}
-	return string(out), nil
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, func() { _ = stdout.Close() })() // A child of Python may keep the pipe open.
+	err := talk(ctx, stdout, stdin)
+	_ = stdin.Close()
+	if err := cmp.Or(cmd.Wait(), err); err != nil {
+		return fmt.Errorf("%s: %w: %.1000q", e.Python, err, bytes.TrimSpace(stderr.Bytes()))
+	}
+	return nil
+}
+
+func withPrefix(environ []string, prefixes ...string) []string {
+	return slices.DeleteFunc(slices.Clone(environ), func(entry string) bool {
+		return !slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(entry, prefix) })
+	})
 }
