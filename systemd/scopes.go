@@ -21,6 +21,10 @@ import (
 const (
 	callTimeout = 30 * time.Second
 	maxLabel    = 120
+
+	// stopTimeout is the time from SIGTERM to SIGKILL when systemd stops a scope, as it does at a reboot.
+	// The wait always lasts this long, because the agent is PID 1 of its namespace and ignores SIGTERM.
+	stopTimeout = 2 * time.Second
 )
 
 // Running reports whether systemd is this machine's init.
@@ -50,6 +54,7 @@ func (m *Manager) Start(ctx context.Context, unit, label string, pid int, limits
 		// scope. OOMPolicy would too, but systemd 249 rejects it here.
 		property("Delegate", true),
 		property("CollectMode", "inactive-or-failed"),
+		property("TimeoutStopUSec", uint64(stopTimeout.Microseconds())),
 	)
 	return m.job(ctx, "start "+unit, func(ctx context.Context, conn *sd.Conn, result chan<- string) (int, error) {
 		return conn.StartTransientUnitContext(ctx, unit, "fail", properties, result)
