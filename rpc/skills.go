@@ -93,13 +93,14 @@ type skillReply struct {
 	CreatedAt     string  `json:"created_at"`
 	UpdatedAt     string  `json:"updated_at"`
 	SourcePath    *string `json:"source_path,omitempty"` // in a preview
+	Error         string  `json:"error,omitempty"`       // in a preview, for a skill that cannot be installed
 }
 
 func newSkillReply(s *skills.Skill) *skillReply {
 	if s == nil {
 		return nil
 	}
-	return &skillReply{s.Name, s.DisplayName, s.Description, s.Instructions, s.PackageRoot, s.EntryFile, s.PythonProject, fileTime(s.Created), fileTime(s.Updated), nil}
+	return &skillReply{s.Name, s.DisplayName, s.Description, s.Instructions, s.PackageRoot, s.EntryFile, s.PythonProject, fileTime(s.Created), fileTime(s.Updated), nil, ""}
 }
 
 // fileTime writes a time as Python's isoformat does.
@@ -265,6 +266,9 @@ func (c skillCall) preview(ctx context.Context, _ *zipRequest, upload skills.Upl
 	for _, preview := range previews {
 		reply := newSkillReply(preview.Skill)
 		reply.SourcePath = &preview.SourcePath
+		if preview.Err != nil {
+			reply.Error = preview.Description
+		}
 		out.Skills = append(out.Skills, reply)
 	}
 	return out, err

@@ -36,6 +36,21 @@ func TestSkillRepliesHaveLangBotsShapes(t *testing.T) {
 	expect.Equal(t, "times", fileTime(time.Unix(0, 999))+" "+fileTime(time.Unix(0, 1e8)), "1970-01-01T00:00:00+00:00 1970-01-01T00:00:00.100000+00:00")
 }
 
+func TestAWorkspaceKeepsItsSkillIndexBetweenCalls(t *testing.T) {
+	f := newFixture(t, "i")
+	made, _ := f.must("box_create_skill", `{"skill": {"name": "a"}}`)["skill"].(object)
+	get := func() { f.must("box_get_skill", `{"name": "a"}`) }
+	alone := testing.AllocsPerRun(20, get)
+	for i := range 200 {
+		dir := fmt.Sprint(made["package_root"], i)
+		expect.NoError(t, os.Mkdir(dir, 0o755))
+		expect.NoError(t, os.WriteFile(dir+"/SKILL.md", nil, 0o644))
+	}
+	if many := testing.AllocsPerRun(20, get); many > 1.5*alone {
+		t.Errorf("getting a skill allocates %v times alone, and %v times among 200", alone, many)
+	}
+}
+
 func TestAnUploadIsWholeAndInOrder(t *testing.T) {
 	f := newFixture(t, "i")
 	send := func(key string, index, amount any, size int) error {

@@ -32,6 +32,7 @@ func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *s
 		return err
 	}
 	defer store.Close()
+	store.Index = &w.skillIndex
 	return use(ctx, store)
 }
 

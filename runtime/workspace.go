@@ -14,6 +14,7 @@ import (
 	"langbox/runtime/admission"
 	"langbox/runtime/internal/policy"
 	"langbox/runtime/internal/session"
+	"langbox/runtime/skills"
 )
 
 var errStale = box.ErrForbidden.Errorf("Stale Box placement generation")
@@ -38,6 +39,8 @@ type Workspace struct {
 	ctx       context.Context // ends when a newer generation arrives
 	cancel    context.CancelCauseFunc
 	ready     chan struct{} // closed once its record is written, and the older generations' sessions have stopped
+
+	skillIndex skills.Index
 
 	mu       sync.Mutex // guards the rest
 	sessions map[string]*session.Session

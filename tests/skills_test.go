@@ -36,10 +36,10 @@ func (d *daemon) skillMounts() fields {
 	return fields{"extra_mounts": mounts}
 }
 
-// uploadSkill sends a zip of the skill "zipped" and the given number of other files, and returns the data that installs it.
+// uploadSkill sends a zip of a skill whose derived name is "zipped", and the given number of other files, and returns the data that installs it.
 func (d *daemon) uploadSkill(files, size int) fields {
 	d.Helper()
-	contents := map[string]string{"SKILL.md": "---\nname: zipped\n---\n"}
+	contents := map[string]string{"SKILL.md": "---\nname: ../Zipped!\ndescription: Use when: asked\n---\n"}
 	for i := range files {
 		contents[fmt.Sprint("data/", i)] = strings.Repeat("x", size)
 	}

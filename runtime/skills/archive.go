@@ -2,10 +2,12 @@ package skills
 
 import (
 	"archive/zip"
+	"cmp"
 	"compress/bzip2"
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"path"
 	"path/filepath"
@@ -23,7 +25,7 @@ import (
 // Limits on a zip. The last two apply only to the selected skills.
 const (
 	maxZipSize    = 20 << 20
-	maxZipEntries = 512
+	maxZipEntries = maxCopiedFiles
 	maxZipRatio   = 100
 )
 
@@ -67,7 +69,25 @@ func openArchive(file *io.SectionReader) (archive, error) {
 			entries = append(entries, m)
 		}
 	}
+	entries.copyLinkedFiles()
 	return entries, nil
+}
+
+// copyLinkedFiles turns each link to a regular file of the zip, such as CLAUDE.md -> AGENTS.md, into a copy of that file.
+func (a archive) copyLinkedFiles() {
+	files := map[string]*zip.File{}
+	for _, m := range a {
+		if !m.isDir && !m.isLink() {
+			files[m.path] = m.File
+		}
+	}
+	for i, m := range a {
+		if m.isLink() && m.UncompressedSize64 <= maxPath {
+			if target, err := m.read(); err == nil && !path.IsAbs(string(target)) {
+				a[i].File = cmp.Or(files[path.Join(path.Dir(m.path), string(target))], m.File)
+			}
+		}
+	}
 }
 
 // nameDecoder returns a function that decodes entry names. Windows writes names in its
@@ -121,17 +141,32 @@ func (a archive) unwrap() archive {
 func (a archive) packages() map[string]zipEntry {
 	entries := map[string]zipEntry{}
 	for _, m := range a {
-		dir, name := path.Dir(m.path), path.Base(m.path)
-		if !m.isDir && strings.Count(m.path, "/") <= scanDepth && slices.Contains(entryFiles, name) && (name == defaultEntry || entries[dir].File == nil) {
+		dir, rank := path.Dir(m.path), slices.Index(entryFiles, path.Base(m.path))
+		if m.isDir || rank < 0 || strings.Count(m.path, "/") >= maxPackageDepth {
+			continue
+		}
+		if other, ok := entries[dir]; !ok || rank < slices.Index(entryFiles, path.Base(other.path)) {
 			entries[dir] = m
 		}
 	}
 	for dir := range entries {
-		if dir != "." && (entries[path.Dir(dir)].File != nil || entries["."].File != nil) {
-			delete(entries, dir)
+		for parent := dir; parent != "."; {
+			if parent = path.Dir(parent); entries[parent].File != nil {
+				delete(entries, dir) // It is a part of the package above it.
+			}
 		}
 	}
 	return entries
+}
+
+// checksum is equal for two copies of a directory, whatever the order of their entries.
+func (a archive) checksum() (sum uint64) {
+	for _, m := range a {
+		if !m.isDir {
+			sum += uint64(crc32.Update(m.CRC32, crc32.IEEETable, []byte(m.path)))
+		}
+	}
+	return sum
 }
 
 func (a archive) has(name string, isDir bool) bool {
@@ -143,10 +178,12 @@ func (a archive) has(name string, isDir bool) bool {
 
 func (m zipEntry) unixMode() uint32 { return m.ExternalAttrs >> 16 }
 
+func (m zipEntry) isLink() bool { return m.unixMode()&unix.S_IFMT == unix.S_IFLNK }
+
 func (m zipEntry) check() error {
 	switch kind := m.unixMode() & unix.S_IFMT; {
 	case kind != 0 && kind != unix.S_IFREG && kind != unix.S_IFDIR:
-		return errors.New("is a link or special file")
+		return errors.New("is a special file, or a link whose target is not a file in the zip")
 	case m.isDir && m.UncompressedSize64 > 0:
 		return errors.New("is a directory with content")
 	case m.Flags&flagEncrypted != 0:

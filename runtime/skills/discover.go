@@ -1,7 +1,6 @@
 package skills
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,7 +22,7 @@ import (
 // Limits on one discovery.
 const (
 	storeDepth  = 6
-	scanDepth   = 2
+	nearDepth   = 2 // In a scan or a zip, packages down to this depth are preferred to deeper ones.
 	maxPackages = 1000
 	maxEntries  = 10_000
 )
@@ -31,7 +30,7 @@ const (
 const defaultEntry = "SKILL.md"
 
 var (
-	entryFiles      = []string{defaultEntry, "skill.md"}
+	entryFiles      = []string{defaultEntry, "skill.md", "Skill.md", "SKILL.MD"} // in order of preference
 	pythonManifests = []string{"requirements.txt", "pyproject.toml", "setup.py", "setup.cfg"}
 )
 
@@ -165,10 +164,7 @@ func readFile(root *os.Root, name string) (content []byte, stat unix.Stat_t, err
 	return content, stat, err
 }
 
-func (p pkg) load() (*Skill, error) { return p.loadIf(func([]byte) bool { return true }) }
-
-// loadIf parses the entry file only if wanted accepts it. Otherwise it returns nil.
-func (p pkg) loadIf(wanted func(content []byte) bool) (_ *Skill, err error) {
+func (p pkg) load() (_ *Skill, err error) {
 	defer func() {
 		if err != nil {
 			err = fmt.Errorf("%s: %w", p.child(p.entry).path(), err)
@@ -184,7 +180,7 @@ func (p pkg) loadIf(wanted func(content []byte) bool) (_ *Skill, err error) {
 	}
 	defer root.Close()
 	content, stat, err := readFile(root, p.entry)
-	if err != nil || !wanted(content) {
+	if err != nil {
 		return nil, err
 	}
 	document, err := parse(content, path.Base(p.path()))
@@ -198,60 +194,6 @@ func (p pkg) loadIf(wanted func(content []byte) bool) (_ *Skill, err error) {
 	return &Skill{document, p.path(), p.entry, python, time.Unix(stat.Ctim.Unix()), time.Unix(stat.Mtim.Unix())}, nil
 }
 
-// mayBe accepts an entry file that could give p that name.
-func (p pkg) mayBe(name string) func(content []byte) bool {
-	return func(content []byte) bool {
-		front, _, _ := split(content)
-		return strings.TrimSpace(path.Base(p.dir)) == name || mayDeclare(front, name)
-	}
-}
-
 func isPythonProject(has func(name string, isDir bool) bool) bool {
 	return has(pythonEnv, true) || slices.ContainsFunc(pythonManifests, func(name string) bool { return has(name, false) })
-}
-
-// A catalog is the packages of a store, latest change first.
-type catalog []pkg
-
-func (s *Store) catalog(ctx context.Context) (catalog, error) {
-	packages, err := s.discover(ctx, s.location("."), storeDepth)
-	slices.SortStableFunc(packages, func(a, b pkg) int { return b.updated.Compare(a.updated) })
-	return packages, err
-}
-
-// find returns a nil skill if none has that name. It parses only the entry files that could declare the name.
-func (c catalog) find(name string) (pkg, *Skill) {
-	for _, p := range c {
-		skill, _ := p.loadIf(p.mayBe(name)) // List logs the failures.
-		if skill != nil && skill.Name == name {
-			return p, skill
-		}
-	}
-	return pkg{}, nil
-}
-
-// mustFind is find for a skill that must exist.
-func (c catalog) mustFind(name string) (pkg, *Skill, error) {
-	p, skill := c.find(name)
-	if skill == nil {
-		return p, nil, fmt.Errorf("skill %.80q not found", name)
-	}
-	return p, skill, nil
-}
-
-// checkFree refuses a name that is not valid, or is taken.
-func (c catalog) checkFree(name string) error {
-	var taken error
-	if p, skill := c.find(name); skill != nil {
-		taken = fmt.Errorf("skill %q already exists, in %s", name, p.path())
-	}
-	return cmp.Or(checkName(name), taken)
-}
-
-// checkCount refuses to add more packages than a discovery returns.
-func (c catalog) checkCount(more int) error {
-	if len(c)+more > maxPackages {
-		return fmt.Errorf("a workspace can have at most %d skills", maxPackages)
-	}
-	return nil
 }

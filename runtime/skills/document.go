@@ -13,14 +13,14 @@ import (
 	"go.yaml.in/yaml/v3"
 	textunicode "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+	"golang.org/x/text/unicode/norm"
 
 	"langbox/internal/hostfs"
 )
 
 const (
-	fence          = "---"
-	maxNameLength  = 64
-	maxFrontMatter = 256 << 10 // The parsed tree takes up to a hundred times as much memory.
+	fence         = "---"
+	maxNameLength = 64
 )
 
 // The keys of the front matter that the store knows.
@@ -76,36 +76,38 @@ func split(content []byte) (front, body string, err error) {
 	return "", text, nil
 }
 
-// mayDeclare reports, at a fraction of a parse's cost, whether front matter could give that name:
-// it has to spell it as a word, or hide it behind an escape in double quotes.
-func mayDeclare(front, name string) bool {
-	for word := range strings.FieldsFuncSeq(front, func(r rune) bool { return !isNameRune(r) }) {
-		if word == name {
-			return true
-		}
+// deriveName returns text if it is a valid name. Otherwise it joins the words of text with hyphens, in lower case.
+func deriveName(text string) string {
+	if checkName(text) == nil {
+		return text
 	}
-	return strings.Contains(front, `\`) && strings.Contains(front, `"`)
+	text = strings.Map(func(r rune) rune {
+		if r == '\'' || r == '’' || unicode.IsMark(r) { // These are parts of a word.
+			return -1
+		}
+		return unicode.ToLower(r)
+	}, norm.NFC.String(text))
+	words := strings.FieldsFunc(text, func(r rune) bool { return r == '-' || !isNameRune(r) })
+	return strings.Trim(fmt.Sprintf("%.*s", maxNameLength, strings.Join(words, "-")), "-_")
 }
 
-// parse reads an entry file. A skill that declares no name is named after its directory.
+// parse reads an entry file. A skill that declares no usable name is named after its directory.
 func parse(content []byte, dirName string) (Document, error) {
 	front, body, err := split(content)
 	if err != nil {
 		return Document{}, err
 	}
-	if len(front) > maxFrontMatter {
-		return Document{}, fmt.Errorf("the front matter exceeds %d bytes", maxFrontMatter)
-	}
-	var tree yaml.Node
-	if err := yaml.Unmarshal([]byte(front), &tree); err != nil {
-		return Document{}, fmt.Errorf("%s (in the front matter; put a value that has \": \" or starts with a symbol in quotes)", strings.TrimPrefix(err.Error(), "yaml: "))
+	tree, err := parseFrontMatter(front)
+	if err != nil {
+		return Document{}, err
 	}
 	d := Document{Instructions: body}
 	if len(tree.Content) > 0 && tree.Content[0].Kind == yaml.MappingNode {
 		d.front = tree.Content[0].Content
 	}
-	d.Name = cmp.Or(d.text(keyName), strings.TrimSpace(dirName))
-	d.DisplayName = cmp.Or(d.text(keyDisplayName), d.Name)
+	declared := cmp.Or(d.text(keyName), strings.TrimSpace(dirName))
+	d.Name = cmp.Or(deriveName(declared), deriveName(dirName), declared)
+	d.DisplayName = cmp.Or(d.text(keyDisplayName), declared)
 	d.Description = d.text(keyDescription)
 	return d, checkName(d.Name)
 }

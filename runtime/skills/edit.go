@@ -38,12 +38,16 @@ func (f Fields) applyTo(d Document, mayClear bool) *Document {
 // Create creates a skill. If PackageRoot is in the store, Create uses that package in place.
 // If PackageRoot is in the workspace, Create copies the package.
 func (s *Store) Create(ctx context.Context, fields Fields) (*Skill, error) {
-	return change(ctx, s, func(packages catalog) (*Skill, error) {
-		if err := packages.checkFree(fields.Name); err != nil {
+	return change(ctx, s, func() (*Skill, error) {
+		existing, err := s.search(ctx, nil)
+		if err != nil {
+			return nil, err
+		}
+		if err := existing.checkFree(fields.Name); err != nil {
 			return nil, err
 		}
 		if fields.PackageRoot == "" {
-			return s.createNew(ctx, packages, fields.applyTo(Document{}, true))
+			return s.createNew(ctx, existing, fields.applyTo(Document{}, true))
 		}
 		source, release, err := s.locate(fields.PackageRoot)
 		if err != nil {
@@ -51,23 +55,23 @@ func (s *Store) Create(ctx context.Context, fields Fields) (*Skill, error) {
 		}
 		defer release()
 		if source.tree == s.root {
-			return s.adopt(ctx, packages, source, fields)
+			return s.adopt(ctx, existing, source, fields)
 		}
 		p, skill, err := s.singlePackage(ctx, source)
 		if err != nil {
 			return nil, err
 		}
-		return s.addOne(ctx, packages, fields.applyTo(skill.Document, false), p.entry, func(d *stagingDir) error { return copyPackage(ctx, p, d) })
+		return s.addOne(ctx, existing, fields.applyTo(skill.Document, false), p.entry, func(d *stagingDir) error { return copyPackage(ctx, p, d) })
 	})
 }
 
-func (s *Store) createNew(ctx context.Context, packages catalog, document *Document) (*Skill, error) {
+func (s *Store) createNew(ctx context.Context, existing catalog, document *Document) (*Skill, error) {
 	target := s.location(document.Name)
 	if _, err := s.root.Lstat(target.dir); errors.Is(err, fs.ErrNotExist) {
-		return s.addOne(ctx, packages, document, defaultEntry, func(*stagingDir) error { return nil })
+		return s.addOne(ctx, existing, document, defaultEntry, func(*stagingDir) error { return nil })
 	}
 	// The directory exists. It can be used if that hides or replaces no other skill.
-	for _, p := range packages {
+	for _, p := range existing.packages {
 		if strings.HasPrefix(p.dir, target.dir+"/") {
 			return nil, fmt.Errorf("%s already holds the package %s", target.path(), p.dir)
 		}
@@ -77,7 +81,7 @@ func (s *Store) createNew(ctx context.Context, packages catalog, document *Docum
 		return nil, fmt.Errorf("%s: %w", target.path(), err)
 	}
 	if p == nil {
-		if err := packages.checkCount(1); err != nil {
+		if err := existing.checkCount(1); err != nil {
 			return nil, err
 		}
 		return s.rewrite(ctx, pkg{location: target, entry: defaultEntry}, document)
@@ -131,9 +135,9 @@ func (s *Store) repair(ctx context.Context, p pkg, document *Document) (*Skill, 
 }
 
 // addOne creates a package named after document, with the entry file and the files that fill adds.
-func (s *Store) addOne(ctx context.Context, packages catalog, document *Document, entry string, fill func(*stagingDir) error) (*Skill, error) {
+func (s *Store) addOne(ctx context.Context, existing catalog, document *Document, entry string, fill func(*stagingDir) error) (*Skill, error) {
 	content, err := document.render()
-	if err := cmp.Or(err, packages.checkCount(1)); err != nil {
+	if err := cmp.Or(err, existing.checkCount(1)); err != nil {
 		return nil, err
 	}
 	added, err := s.add(ctx, newPackage{document.Name, entry, func(d *stagingDir) error {
@@ -148,16 +152,16 @@ func (s *Store) addOne(ctx context.Context, packages catalog, document *Document
 	return added[0], nil
 }
 
-func (s *Store) adopt(ctx context.Context, packages catalog, source location, fields Fields) (*Skill, error) {
-	i := slices.IndexFunc(packages, func(p pkg) bool { return p.location == source })
+func (s *Store) adopt(ctx context.Context, existing catalog, source location, fields Fields) (*Skill, error) {
+	i := slices.IndexFunc(existing.packages, func(p pkg) bool { return p.location == source })
 	if i < 0 {
 		return nil, fmt.Errorf("package_root: %s is not a package of the store: a directory with a %s", source.path(), defaultEntry)
 	}
-	skill, err := packages[i].load()
+	skill, err := existing.packages[i].load()
 	if err != nil {
 		return nil, err
 	}
-	return s.rewrite(ctx, packages[i], fields.applyTo(skill.Document, false))
+	return s.rewrite(ctx, existing.packages[i], fields.applyTo(skill.Document, false))
 }
 
 func (s *Store) rewrite(ctx context.Context, p pkg, document *Document) (*Skill, error) {
@@ -173,8 +177,8 @@ func (s *Store) rewrite(ctx context.Context, p pkg, document *Document) (*Skill,
 
 // Update rewrites a skill's entry file. It can change neither the name nor the directory.
 func (s *Store) Update(ctx context.Context, name string, fields Fields) (*Skill, error) {
-	return change(ctx, s, func(packages catalog) (*Skill, error) {
-		p, skill, err := packages.mustFind(name)
+	return change(ctx, s, func() (*Skill, error) {
+		p, skill, err := s.mustFind(ctx, name)
 		if err != nil {
 			return nil, err
 		}
@@ -190,8 +194,8 @@ func (s *Store) Update(ctx context.Context, name string, fields Fields) (*Skill,
 
 // Delete removes a skill's package, and the directories above it that are then empty.
 func (s *Store) Delete(ctx context.Context, name string) error {
-	_, err := change(ctx, s, func(packages catalog) (*Skill, error) {
-		p, skill, err := packages.mustFind(name)
+	_, err := change(ctx, s, func() (*Skill, error) {
+		p, skill, err := s.mustFind(ctx, name)
 		if err != nil {
 			return nil, err
 		}

@@ -50,11 +50,7 @@ func inPackage[T any](ctx context.Context, s *Store, skill, name string, action 
 		if err != nil {
 			return nil, err
 		}
-		packages, err := s.catalog(ctx)
-		if err != nil {
-			return nil, err
-		}
-		p, _, err := packages.mustFind(skill)
+		p, _, err := s.mustFind(ctx, skill)
 		if err != nil {
 			return nil, err
 		}
@@ -105,7 +101,7 @@ func (s *Store) ReadFile(ctx context.Context, skill, name string) (*Text, error)
 
 // WriteFile creates or replaces a file of a skill, and returns its clean path.
 func (s *Store) WriteFile(ctx context.Context, skill, name, content string) (string, error) {
-	return change(ctx, s, func(packages catalog) (string, error) {
+	return change(ctx, s, func() (string, error) {
 		name, err := cleanPath(name)
 		if err != nil {
 			return "", err
@@ -113,7 +109,7 @@ func (s *Store) WriteFile(ctx context.Context, skill, name, content string) (str
 		if len(content) > maxFileSize {
 			return "", fmt.Errorf("the content exceeds %d bytes", maxFileSize)
 		}
-		p, _, err := packages.mustFind(skill)
+		p, _, err := s.mustFind(ctx, skill)
 		if err != nil {
 			return "", err
 		}

@@ -24,11 +24,12 @@ type Upload struct {
 type ZipSkill struct {
 	*Skill
 	SourcePath string // "" for the top
+	Err        error  // why the skill cannot be installed; Skill is then a placeholder that shows the reason
 }
 
 // A candidate is a package in a zip, not yet checked.
 type candidate struct {
-	base   archive
+	files  archive
 	dir    string
 	entry  zipEntry
 	target string
@@ -40,6 +41,8 @@ func (c candidate) sourcePath() string {
 	}
 	return c.dir
 }
+
+func isDeep(dir string) bool { return strings.Count(dir, "/") >= nearDepth }
 
 func normalizePath(name string) string {
 	return strings.Trim(strings.ReplaceAll(strings.TrimSpace(name), `\`, "/"), "/")
@@ -61,23 +64,40 @@ func (u Upload) candidates() ([]candidate, error) {
 	case len(base) == 0 && subdir != ".":
 		return nil, fmt.Errorf("source_subdir %.200q is not a directory of the zip", u.Subdir)
 	case len(entries) == 0:
-		return nil, fmt.Errorf("the zip has no %s, at the top or up to %d directories below it", defaultEntry, scanDepth)
+		return nil, fmt.Errorf("the zip has no %s", defaultEntry)
 	case len(entries) > maxPackages:
 		return nil, fmt.Errorf("the zip has more than %d skills; give a source_subdir", maxPackages)
 	}
-	leaves := map[string]int{}
-	for dir := range entries {
-		leaves[path.Base(dir)]++
-	}
 	var found []candidate
 	for _, dir := range slices.Sorted(maps.Keys(entries)) {
-		leaf := path.Base(dir)
+		found = append(found, candidate{files: base.sub(dir), dir: dir, entry: entries[dir]})
+	}
+	found = withoutCopies(found)
+	leaves := map[string]int{}
+	for _, c := range found {
+		leaves[path.Base(c.dir)]++
+	}
+	for i, c := range found {
+		leaf := path.Base(c.dir)
 		if leaves[leaf] > 1 {
-			leaf = strings.ReplaceAll(dir, "/", "-")
+			leaf = strings.ReplaceAll(c.dir, "/", "-")
 		}
-		found = append(found, candidate{base, dir, entries[dir], u.target(leaf)})
+		found[i].target = u.target(leaf)
 	}
 	return found, nil
+}
+
+// withoutCopies drops each deep candidate that is a copy of another. Many repositories
+// copy their skills into a directory for each agent, such as .claude/skills.
+func withoutCopies(candidates []candidate) []candidate {
+	identity := func(c candidate) string { return fmt.Sprint(path.Base(c.dir), "/", c.files.checksum()) }
+	originals := map[string]string{}
+	for _, c := range candidates {
+		if id := identity(c); originals[id] == "" || !isDeep(c.dir) {
+			originals[id] = c.dir
+		}
+	}
+	return slices.DeleteFunc(candidates, func(c candidate) bool { return isDeep(c.dir) && originals[identity(c)] != c.dir })
 }
 
 // target returns <stem>[-<leaf>][-<suffix>].
@@ -101,8 +121,7 @@ func (u Upload) target(leaf string) string {
 
 // loadCandidate returns the skill that c would be, or why it cannot be installed.
 func (s *Store) loadCandidate(c candidate) (*Skill, error) {
-	files := c.base.sub(c.dir)
-	if err := files.check(); err != nil {
+	if err := c.files.check(); err != nil {
 		return nil, fmt.Errorf("the skill of %s: %w", c.entry.path, err)
 	}
 	var document Document
@@ -113,36 +132,41 @@ func (s *Store) loadCandidate(c candidate) (*Skill, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.entry.path, err)
 	}
-	now := time.Now()
-	return &Skill{document, s.location(c.target).path(), path.Base(c.entry.path), isPythonProject(files.has), now, now}, nil
+	return s.plannedSkill(c, document), nil
 }
 
-// loadCandidates returns the candidates that load, and logs the rest. If none loads, the error says why.
+// plannedSkill returns the skill that c would be, if its entry file said document.
+func (s *Store) plannedSkill(c candidate, document Document) *Skill {
+	now := time.Now()
+	return &Skill{document, s.location(c.target).path(), path.Base(c.entry.path), isPythonProject(c.files.has), now, now}
+}
+
+// loadCandidates returns a result for each candidate. It fails if none loads.
 func (s *Store) loadCandidates(ctx context.Context, candidates []candidate) (skills []ZipSkill, _ error) {
 	var size replySize
-	var first error
 	for _, c := range candidates {
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)
 		}
 		skill, err := s.loadCandidate(c)
 		if err != nil {
-			s.log.Warn("skill in a zip skipped", "error", err)
-			first = cmp.Or(first, err)
-			continue
+			s.log.Warn("a skill in a zip cannot be installed", "error", err)
+			// LangBot's preview shows the display name and the description, and has no place for an error.
+			notice := Document{Name: deriveName(c.target), DisplayName: "Cannot be installed: " + path.Base(c.dir), Description: fmt.Sprintf("%.500s", err)}
+			skill = s.plannedSkill(c, notice)
 		}
 		if err := size.add(skill); err != nil {
 			return nil, err
 		}
-		skills = append(skills, ZipSkill{skill, c.sourcePath()})
+		skills = append(skills, ZipSkill{skill, c.sourcePath(), err})
 	}
-	if len(skills) == 0 {
-		return nil, first
+	if !slices.ContainsFunc(skills, func(z ZipSkill) bool { return z.Err == nil }) {
+		return nil, skills[0].Err
 	}
 	return skills, nil
 }
 
-// Preview returns the skills in a zip. It writes nothing.
+// Preview returns the skills in a zip, including those that cannot be installed. It writes nothing.
 func (s *Store) Preview(ctx context.Context, upload Upload) ([]ZipSkill, error) {
 	return read(s, func() ([]ZipSkill, error) {
 		candidates, err := upload.candidates()
@@ -154,11 +178,16 @@ func (s *Store) Preview(ctx context.Context, upload Upload) ([]ZipSkill, error) 
 }
 
 // choose returns the candidates at the source paths, or else the only candidate that loads.
+// A deep candidate is chosen only if no other loads.
 func (s *Store) choose(ctx context.Context, candidates []candidate, sourcePaths []string) (chosen []candidate, _ error) {
 	if len(sourcePaths) == 0 {
 		skills, err := s.loadCandidates(ctx, candidates)
 		if err != nil {
 			return nil, err
+		}
+		skills = slices.DeleteFunc(skills, func(z ZipSkill) bool { return z.Err != nil })
+		if slices.ContainsFunc(skills, func(z ZipSkill) bool { return !isDeep(z.SourcePath) }) {
+			skills = slices.DeleteFunc(skills, func(z ZipSkill) bool { return isDeep(z.SourcePath) })
 		}
 		if len(skills) > 1 {
 			return nil, fmt.Errorf("the zip has %d skills; choose among them with source_paths", len(skills))
@@ -181,7 +210,11 @@ func (s *Store) choose(ctx context.Context, candidates []candidate, sourcePaths 
 
 // Install adds the skills at the source paths of a zip, all or none. It never overwrites.
 func (s *Store) Install(ctx context.Context, upload Upload, sourcePaths []string) ([]*Skill, error) {
-	return change(ctx, s, func(packages catalog) ([]*Skill, error) {
+	return change(ctx, s, func() ([]*Skill, error) {
+		existing, err := s.search(ctx, nil)
+		if err != nil {
+			return nil, err
+		}
 		chosen, err := upload.candidates()
 		if err == nil {
 			chosen, err = s.choose(ctx, chosen, sourcePaths)
@@ -192,26 +225,25 @@ func (s *Store) Install(ctx context.Context, upload Upload, sourcePaths []string
 		var selected archive
 		var newPackages []newPackage
 		var size replySize
-		names, targets := map[string]bool{}, map[string]bool{}
+		names, targets := map[string]string{}, map[string]string{}
 		for _, c := range chosen {
 			skill, err := s.loadCandidate(c)
 			if err != nil {
 				return nil, err
 			}
-			if names[skill.Name] || targets[c.target] {
-				return nil, fmt.Errorf("two of the chosen skills share the name %q or the directory %q", skill.Name, c.target)
+			if other := cmp.Or(names[skill.Name], targets[c.target]); other != "" {
+				return nil, fmt.Errorf("%.200q and %.200q share the name %q or the directory %q; choose one of them", other, c.dir, skill.Name, c.target)
 			}
-			names[skill.Name], targets[c.target] = true, true
-			files := c.base.sub(c.dir)
-			for _, m := range files {
+			names[skill.Name], targets[c.target] = c.dir, c.dir
+			for _, m := range c.files {
 				selected = append(selected, zipEntry{m.File, path.Join(c.dir, m.path), m.isDir})
 			}
-			if err := cmp.Or(context.Cause(ctx), selected.check(), packages.checkFree(skill.Name), size.add(skill)); err != nil {
+			if err := cmp.Or(context.Cause(ctx), selected.check(), existing.checkFree(skill.Name), size.add(skill)); err != nil {
 				return nil, err
 			}
-			newPackages = append(newPackages, newPackage{c.target, skill.EntryFile, func(d *stagingDir) error { return files.unpack(ctx, d) }})
+			newPackages = append(newPackages, newPackage{c.target, skill.EntryFile, func(d *stagingDir) error { return c.files.unpack(ctx, d) }})
 		}
-		if err := packages.checkCount(len(newPackages)); err != nil {
+		if err := existing.checkCount(len(newPackages)); err != nil {
 			return nil, err
 		}
 		return s.add(ctx, newPackages...)

@@ -72,16 +72,17 @@ func TestOnlyWhatIsSelectedIsChecked(t *testing.T) {
 	f := newFixture(t)
 	pairs := []string{
 		"repo/a/x/SKILL.md", entryOf("one"), "repo/b/x/SKILL.md", "", "repo/pdf/skill.md", entryOf("pdf"), "repo/pdf/in/SKILL.md", "",
-		"repo/same/SKILL.md", entryOf("pdf"), "repo/bad/SKILL.md", "---\na: b: c\n---\n", "repo/link@", "/", "repo/zeros", strings.Repeat("0", 1<<20),
+		"repo/same/SKILL.md", entryOf("pdf"), "repo/bad/SKILL.md", "---\na: b\nc\n---\n", "repo/link@", "/", "repo/zeros", strings.Repeat("0", 1<<20),
 	}
 	for i := range maxZipEntries {
 		pairs = append(pairs, fmt.Sprint("repo/docs/", i), "")
 	}
 	upload := f.zipOf(pairs...)
 	expect.Equal(t, "the preview", f.preview(upload), []string{
-		"a/x one my-tools-a-x-upload", "b/x my-tools-b-x-upload my-tools-b-x-upload", "pdf pdf my-tools-pdf-upload", "same pdf my-tools-same-upload",
+		"a/x one my-tools-a-x-upload", "b/x my-tools-b-x-upload my-tools-b-x-upload", "bad my-tools-bad-upload my-tools-bad-upload",
+		"pdf pdf my-tools-pdf-upload", "same pdf my-tools-same-upload",
 	})
-	for cause, paths := range map[string][]string{"4 skills": nil, "bad/SKILL.md: line 2": {"pdf", "bad"}, "share the name": {"pdf", "same"}, "no skill at": {"."}} {
+	for cause, paths := range map[string][]string{"4 skills": nil, "bad/SKILL.md: line 3": {"pdf", "bad"}, "share the name": {"pdf", "same"}, "no skill at": {"."}} {
 		f.refused(failure(f.Install(f.ctx, upload, paths)), cause)
 	}
 	expect.NoError(t, failure(f.Install(f.ctx, upload, []string{"pdf", `\b\x\`, "pdf/"})))
@@ -93,6 +94,46 @@ func TestOnlyWhatIsSelectedIsChecked(t *testing.T) {
 	f.refused(failure(f.Preview(f.ctx, upload)), "target_suffix")
 }
 
+func TestAPreviewSaysWhyASkillCannotBeInstalled(t *testing.T) {
+	f := newFixture(t)
+	skills, err := f.Preview(f.ctx, f.zipOf("bad/SKILL.md", "\xff", "good/SKILL.md", ""))
+	expect.NoError(t, err)
+	expect.Mentions(t, skills[0].Err, "not UTF-8")
+	expect.Mentions(t, skills[0].DisplayName+" "+skills[0].Description, "Cannot be installed: bad bad/SKILL.md: the file is not UTF-8")
+	expect.NoError(t, skills[1].Err)
+}
+
+func TestSkillsInAnAgentsDirectoryAreFound(t *testing.T) {
+	f := newFixture(t)
+	pairs := []string{
+		"repo/README.md", "", "repo/.claude/skills/x/SKILL.md", entryOf("x"), "repo/.codex/skills/x/SKILL.md", entryOf("x"),
+		"repo/plugins/p/skills/y/Skill.md", entryOf("y"), "repo/plugins/p/skills/y/a/b/SKILL.md", entryOf("inner"),
+	}
+	expect.Equal(t, "the preview", f.preview(f.zipOf(pairs...)), []string{".claude/skills/x x my-tools-x-upload", "plugins/p/skills/y y my-tools-y-upload"})
+	expect.NoError(t, failure(f.Install(f.ctx, f.zipOf(pairs...), []string{"plugins/p/skills/y"})))
+	expect.NoError(t, failure(f.Install(f.ctx, f.zipOf(append(pairs, "repo/skills/x/SKILL.md", entryOf("x"))...), nil)))
+	expect.Equal(t, "the skills", f.names()+" "+f.sh("ls root"), "x y my-tools-x-upload my-tools-y-upload")
+
+	for _, dir := range []string{".claude/skills/deep", "skills/near"} {
+		f.put("work/"+dir+"/SKILL.md", "")
+		skill, err := f.Scan(f.ctx, "work")
+		expect.NoError(t, err)
+		expect.Equal(t, "the scanned skill", skill.Name, path.Base(dir))
+	}
+}
+
+func TestALinkToAFileOfTheZipBecomesACopy(t *testing.T) {
+	f := newFixture(t)
+	with := func(target string) Upload {
+		return f.zipOf("a/SKILL.md", "", "a/link@", target, "a/dir/", "", "LICENSE", "terms")
+	}
+	for _, target := range []string{"../../secret", "/../LICENSE", "dir", "link@", "nothing"} {
+		f.refused(failure(f.Install(f.ctx, with(target), nil)), "link@")
+	}
+	expect.NoError(t, failure(f.Install(f.ctx, with("../LICENSE"), nil)))
+	expect.Equal(t, "the copy", f.sh("cd root/*; test ! -L link@; cat link@"), "terms")
+}
+
 func TestABadZipLeavesNothing(t *testing.T) {
 	f := newFixture(t)
 	with := func(pairs ...string) Upload { return f.zipOf(append(pairs, "SKILL.md", "")...) }
@@ -100,14 +141,14 @@ func TestABadZipLeavesNothing(t *testing.T) {
 	expect.NoError(t, err)
 	var many, index []string
 	for i := range maxZipEntries {
-		many, index = append(many, fmt.Sprint(i), ""), append(index, fmt.Sprint(i, strings.Repeat("n", 9000)), "")
+		many, index = append(many, fmt.Sprint(i), ""), append(index, fmt.Sprint(i, strings.Repeat("n", 1100)), "")
 	}
 	for cause, upload := range map[string]Upload{
 		"1 to": uploadOf(nil), "as a zip": uploadOf([]byte("text")), "no SKILL.md": f.zipOf("a", ""),
 		`"../x"`: with(`..\x`, ""), `"/x"`: with("/x", ""), `"C:/x"`: with(`C:\x`, ""),
 		"link": with("x@", "/"), "twice": with("x", "", "./x", ""), "write x/y": with("x", "", "x/y", ""),
 		"100 times": with("x", strings.Repeat("0", 1<<20)), "deep": with(strings.Repeat("d/", 40)+"x", ""),
-		"513 entries": with(many...), "list of entries": with(index...),
+		"4097 entries": with(many...), "list of entries": with(index...),
 		"checksum": uploadOf(bytes.Replace(damaged, []byte("good"), []byte("evil"), 1)),
 	} {
 		f.refused(failure(f.Install(f.ctx, upload, nil)), cause)

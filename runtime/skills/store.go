@@ -1,6 +1,6 @@
 // Package skills keeps one tenant's skills: directories with a SKILL.md, below a
 // tenant root. The tree is the whole state. Sandboxed code writes to it, so
-// nothing in it is trusted, and nothing is remembered between calls.
+// nothing in it is trusted, and every call reads it again.
 //
 // Every change is staged and then renamed into place. So readers take no lock,
 // and a writer locks only its own tenant root.
@@ -42,6 +42,8 @@ type Places struct {
 // A Store is an open tenant root, for one call at a time. It acts with the
 // permissions of its host's user. Its errors are classified by [hostfs.Errorf].
 type Store struct {
+	Index *Index // Set it to share one index among the calls of a tenant.
+
 	host   *hostfs.Host
 	places Places // with Root resolved
 	root   *os.Root
@@ -51,7 +53,7 @@ type Store struct {
 
 // Open checks and opens a tenant root.
 func Open(host *hostfs.Host, places Places, log *slog.Logger) (*Store, error) {
-	s := &Store{host: host, places: places, log: log}
+	s := &Store{Index: new(Index), host: host, places: places, log: log}
 	var err error
 	if s.root, s.places.Root, err = host.OpenRoot(places.Root, true); err != nil {
 		return nil, fmt.Errorf("local.skills_root %w", err)
@@ -77,19 +79,15 @@ func read[T any](s *Store, action func() (T, error)) (result T, err error) {
 	return result, err
 }
 
-// change is [read] for an action that writes. It locks the store, and passes the current packages to the action.
-func change[T any](ctx context.Context, s *Store, action func(catalog) (T, error)) (T, error) {
+// change is [read] for an action that writes. It locks the store.
+func change[T any](ctx context.Context, s *Store, action func() (T, error)) (T, error) {
 	return read(s, func() (none T, err error) {
 		if err := s.lock(ctx); err != nil {
 			return none, err
 		}
 		defer s.unlock()
 		s.sweep(ctx)
-		packages, err := s.catalog(ctx)
-		if err != nil {
-			return none, err
-		}
-		return action(packages)
+		return action()
 	})
 }
 
@@ -100,22 +98,17 @@ func (s *Store) List(ctx context.Context) ([]*Skill, error) {
 			s.sweep(ctx)
 			s.unlock()
 		}
-		packages, err := s.catalog(ctx)
 		var size replySize
-		for _, p := range packages {
-			if ctx.Err() != nil {
-				return nil, context.Cause(ctx)
-			}
-			skill, err := p.load()
+		_, err = s.search(ctx, func(skill *Skill, err error) {
 			if err == nil {
 				err = size.add(skill)
 			}
 			if err != nil {
 				s.log.Warn("skill skipped", "error", err)
-				continue
+				return
 			}
 			skills = append(skills, skill)
-		}
+		})
 		return skills, err
 	})
 }
@@ -145,11 +138,10 @@ func (l *replySize) add(skill *Skill) error {
 	return nil
 }
 
-// Get returns the first skill of a listing that has that name, or nil.
+// Get returns the skill that has that name, or nil. If the index knows the name, Get reads no other package.
 func (s *Store) Get(ctx context.Context, name string) (*Skill, error) {
 	return read(s, func() (*Skill, error) {
-		packages, err := s.catalog(ctx)
-		_, skill := packages.find(name)
+		_, skill, err := s.find(ctx, name)
 		return skill, err
 	})
 }

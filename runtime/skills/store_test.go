@@ -111,7 +111,7 @@ func TestOneBadPackageHidesNoOther(t *testing.T) {
 	f := newFixture(t)
 	f.put("root/SKILL.md", entryOf("top"))
 	f.put("root/good/SKILL.md", entryOf("good"))
-	f.put("root/bad/SKILL.md", "---\nname: bad\ndescription: Use when: x\n---\n")
+	f.put("root/bad/SKILL.md", "---\nname: bad\n  description: indented\n---\n")
 	f.sh("cd root; mkdir fifo link flood; mkfifo fifo/SKILL.md; ln -s ../../secret link/SKILL.md; cd flood; seq 10001 | xargs touch")
 	expect.Equal(t, "the skills", f.names(), "good")
 	expect.Mentions(t, f.logged.String(), "bad/SKILL.md: line 3", "fifo/SKILL.md", "link/SKILL.md", "reached a limit", "entry file ignored")
@@ -128,23 +128,6 @@ func TestAFullListingFitsInAMessage(t *testing.T) {
 	}
 	expect.Equal(t, "skills listed", len(strings.Fields(f.names())), 2)
 	expect.Mentions(t, f.logged.String(), "together exceed")
-}
-
-func TestALookUpAmongAThousandParsesOne(t *testing.T) {
-	f := newFixture(t)
-	for i := range maxPackages {
-		f.put(fmt.Sprintf("root/d%d/SKILL.md", i), entryOf(fmt.Sprint("s", i)))
-	}
-	packages, err := f.catalog(f.ctx)
-	expect.NoError(t, err)
-	var parsed []string
-	for _, p := range packages {
-		if skill, _ := p.loadIf(p.mayBe("s1")); skill != nil {
-			parsed = append(parsed, skill.Name)
-		}
-	}
-	expect.Equal(t, "parsed", parsed, []string{"s1"})
-	f.refused(failure(f.Create(f.ctx, Fields{Name: "more"})), "at most 1000")
 }
 
 func TestCreateUpdateAndDeleteTouchOnlyTheirSkill(t *testing.T) {
@@ -258,12 +241,12 @@ func (f *fixture) createUnder(resource int, limit uint64, name string) error {
 
 func TestARepairLosesNothing(t *testing.T) {
 	f := newFixture(t)
-	f.put("root/bad/SKILL.md", "---\na: b: second\n---\n")
+	f.put("root/bad/SKILL.md", "---\na: b\nsecond\n---\n")
 	f.put("root/bad/SKILL.md.broken", "first")
 	f.refused(f.createUnder(unix.RLIMIT_FSIZE, 1, "bad"), "write SKILL.md")
 	expect.Equal(t, "after a failed write", f.sh("ls -A root root/bad"), "root: bad root/bad: SKILL.md SKILL.md.broken")
 	expect.NoError(t, failure(f.Create(f.ctx, Fields{Name: "bad"})))
-	expect.Equal(t, "what is kept", f.sh("cat root/bad/SKILL.md.broken-* root/bad/SKILL.md.broken"), "--- a: b: second --- first")
+	expect.Equal(t, "what is kept", f.sh("cat root/bad/SKILL.md.broken-* root/bad/SKILL.md.broken"), "--- a: b second --- first")
 
 	f.sh("cd root; mkdir fifo out gone; mkfifo fifo/SKILL.md; ln -s ../../secret out/SKILL.md; ln -s nothing gone/SKILL.md")
 	for _, name := range []string{"fifo", "out", "gone"} {

@@ -75,11 +75,15 @@ func (s *Store) locate(name string) (f location, release func(), err error) {
 func relative(name, base string) string { return path.Join(".", strings.TrimPrefix(name, base)) }
 
 func (s *Store) singlePackage(ctx context.Context, start location) (pkg, *Skill, error) {
-	switch found, err := s.discover(ctx, start, scanDepth); {
+	found, err := s.discover(ctx, start, nearDepth)
+	if err == nil && len(found) == 0 {
+		found, err = s.discover(ctx, start, storeDepth)
+	}
+	switch {
 	case err != nil:
 		return pkg{}, nil, err
 	case len(found) == 0:
-		return pkg{}, nil, fmt.Errorf("there is no %s in %s, or up to %d directories below it", defaultEntry, start.path(), scanDepth)
+		return pkg{}, nil, fmt.Errorf("there is no %s in %s, or up to %d directories below it", defaultEntry, start.path(), storeDepth)
 	case len(found) > 1:
 		return pkg{}, nil, fmt.Errorf("%s holds %d skills, such as %s and %s; give the directory of one skill", start.path(), len(found), found[0].dir, found[1].dir)
 	default:
