@@ -18,7 +18,7 @@ SHELL       := bash
 .NOTPARALLEL:
 
 .PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
-.PHONY: test test-local test-vm test-boxcheck test-release guest-kit bench stress fuzz
+.PHONY: test test-local test-vm test-linux510 test-boxcheck test-release guest-kit bench stress fuzz
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -80,7 +80,7 @@ SUITE := ./watch.sh go test -count=1 -timeout 0 -v
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
-test test-local test-vm test-boxcheck test-release bench stress lint-packages:
+test test-local test-vm test-linux510 test-boxcheck test-release bench stress lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
@@ -97,6 +97,11 @@ test-local: deps
 
 test-vm: deps guest-kit
 	tests/vm/vmrun bin/guest
+
+# The conformance suite and the promises about mounts and quotas, on the oldest supported kernel.
+test-linux510: export LANGBOX_TEST_VM    = linux510
+test-linux510: export LANGBOX_TEST_GUEST ?= TestGuestScopes|TestGuestNetwork|TestGuestProjectQuotas|TestMountsBelow|TestAJailOfRoot|TestConformance$$/builtin
+test-linux510: test-vm
 
 test-boxcheck: deps
 	cd tests && CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestBoxcheck$$'

@@ -24,7 +24,7 @@ func diagnose(err error, root fs.FS, privileged bool) error {
 	says := func(errno syscall.Errno) bool { return strings.Contains(strings.ToLower(err.Error()), errno.Error()) }
 	switch {
 	case says(syscall.ENOSYS):
-		fix = "the jail needs Linux 5.12 or later"
+		fix = "this kernel is new enough, so a seccomp filter or a sandbox around langbox hides a system call"
 	case is("proc/sys/user/max_user_namespaces", "0"):
 		fix = "user namespaces are turned off: run `sysctl -w user.max_user_namespaces=15000`"
 	case !says(syscall.EPERM) && !says(syscall.EACCES):

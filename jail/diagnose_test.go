@@ -18,7 +18,7 @@ func TestAFailedProbeNamesItsFix(t *testing.T) {
 	} {
 		machine := fstest.MapFS{path: {Data: []byte(c.value)}}
 		expect.Mentions(t, diagnose(syscall.EPERM, machine, false), "not permitted", c.fix)
-		expect.Mentions(t, diagnose(syscall.ENOSYS, machine, false), "Linux 5.12")
+		expect.Mentions(t, diagnose(syscall.ENOSYS, machine, false), "seccomp filter")
 		expect.Equal(t, "another kind of failure", diagnose(syscall.EIO, machine, false), error(syscall.EIO))
 	}
 }

@@ -46,7 +46,7 @@ func (r *restrictor) restrict(dir *os.File, empty string) (fd int, recursive boo
 // unsupported reports whether the kernel or a security module refuses this kind of mount.
 func unsupported(err error) bool {
 	errno, _ := errors.AsType[syscall.Errno](err)
-	return slices.Contains([]syscall.Errno{unix.EINVAL, unix.EPERM, unix.EACCES, unix.ENODEV, unix.ELOOP}, errno)
+	return slices.Contains([]syscall.Errno{unix.ENOSYS, unix.EINVAL, unix.EPERM, unix.EACCES, unix.ENODEV, unix.ELOOP}, errno)
 }
 
 // idmap clones dir with every owner unmapped. The kernel grants no write permission

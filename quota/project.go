@@ -10,6 +10,7 @@ import (
 	"os"
 	"unsafe"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -48,7 +49,15 @@ type attributes struct {
 }
 
 func quotactl(file *os.File, command, project uint32, argument unsafe.Pointer) error {
-	if _, _, errno := unix.Syscall6(unix.SYS_QUOTACTL_FD, file.Fd(), uintptr(command<<8|projectQuota), uintptr(project), uintptr(argument), 0, 0); errno != 0 {
+	_, _, errno := unix.Syscall6(unix.SYS_QUOTACTL_FD, file.Fd(), uintptr(command<<8|projectQuota), uintptr(project), uintptr(argument), 0, 0)
+	if errno == unix.ENOSYS { // before Linux 5.14, the call needs the block device
+		device, err := blockDevice(file)
+		if err != nil {
+			return err
+		}
+		_, _, errno = unix.Syscall6(unix.SYS_QUOTACTL, uintptr(command<<8|projectQuota), uintptr(unsafe.Pointer(device)), uintptr(project), uintptr(argument), 0, 0)
+	}
+	if errno != 0 {
 		return os.NewSyscallError("quotactl", errno)
 	}
 	return nil
@@ -215,4 +224,20 @@ func setProject(dir *os.File, project uint32, depth int, inUse error) error {
 		}
 		return changeAttributes(e.file, func(a *attributes) { a.project = project })
 	})
+}
+
+// blockDevice returns the path of the device that holds a file, as a C string.
+func blockDevice(file *os.File) (*byte, error) {
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(file.Fd()), &stat); err != nil {
+		return nil, err
+	}
+	found, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
+		match := unix.Mkdev(uint32(m.Major), uint32(m.Minor)) == stat.Dev
+		return !match, match
+	})
+	if len(found) == 0 {
+		return nil, cmp.Or(err, error(unix.ENODEV))
+	}
+	return unix.BytePtrFromString(found[0].Source)
 }

@@ -4,6 +4,7 @@
 # packages, as root, if the cache does not have it yet.
 #   rootfs  a tar of a small Debian, the layer of the test image
 #   guest   a directory with the kernel and disk of the test VM
+#   linux510 the same VM with the oldest supported kernel
 #   linters a small Debian to chroot into, with what checks the packages
 #   programs a Debian with the large programs that agents run, and uv from conda-forge
 #   debs    an apt repository with packages that set set-id bits, and all that they need beyond rootfs
@@ -82,7 +83,29 @@ programs() {
 	mv "$tmp/root" "$1"
 }
 
-[[ $# == 1 && $1 =~ ^(rootfs|guest|linters|programs|debs)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linters|programs|debs" >&2; exit 2; }
+# Debian 11's kernel is fetched with an apt state of its own, so the machine's sources do not change.
+# The guest also gets the programs of rootfs, because the conformance suite needs Python.
+linux510() {
+	local apt=(apt-get -qq -o "Dir::State=$tmp/apt" -o "Dir::State::status=$tmp/apt/status" -o "Dir::Cache=$tmp/apt"
+		-o "Dir::Etc::SourceList=$tmp/apt/sources" -o Dir::Etc::SourceParts=- -o APT::Sandbox::User=root -o Debug::NoLocking=1)
+	mkdir -p "$tmp"/{apt/{lists,archives}/partial,root}
+	: >"$tmp/apt/status"
+	# shellcheck disable=SC2016
+	apt-get indextargets --format 'deb $(REPO_URI) bullseye main' 'Label: Debian' | sed -n 1p >"$tmp/apt/sources"
+	{ "${apt[@]}" update && "${apt[@]}" -y --download-only --no-install-recommends install linux-image-cloud-amd64; } >&2
+	dpkg-deb -x "$tmp"/apt/archives/linux-image-5.10*.deb "$tmp/kernel"
+	cp -r --sparse=always "$("$0" guest)" "$tmp/guest"
+	cp "$tmp"/kernel/boot/vmlinuz-* "$tmp/guest/vmlinuz"
+	unshare --mount bash -e >&2 <<-INSTALL
+		mount -o loop "$tmp/guest/root.img" "$tmp/root"
+		cp -a "$tmp"/kernel/lib/modules/* "$tmp/root/usr/lib/modules"
+		chroot "$tmp/root" depmod "$(ls "$tmp/kernel/lib/modules")"
+		tar -C "$tmp/root" --keep-directory-symlink --skip-old-files -xf "$("$0" rootfs)" ./usr
+	INSTALL
+	mv "$tmp/guest" "$1"
+}
+
+[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|linters|programs|debs)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|linters|programs|debs" >&2; exit 2; }
 # A change to the recipe changes the name, so a stale fixture is never used.
 path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
 { flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"

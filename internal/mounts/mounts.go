@@ -2,6 +2,8 @@
 
 // Package mounts builds a sandbox's file tree through descriptors, so that a
 // link planted by sandboxed code can redirect neither a source nor a target.
+//
+// The functions that change mounts may also change the working directory, so only a thread with its own may call them.
 package mounts
 
 import (
@@ -79,8 +81,9 @@ func ParseOptions(options []string) (attrs uint64, rest []string) {
 // Attach mounts a detached tree at target below root, and creates the mount point if necessary. The attributes apply to every
 // mount in the tree.
 func Attach(root, tree int, target string, attrs uint64) error {
-	attr := unix.MountAttr{Attr_set: attrs, Propagation: unix.MS_PRIVATE}
-	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
+	err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: attrs, Propagation: unix.MS_PRIVATE})
+	oldKernel := errors.Is(err, unix.ENOSYS)
+	if err != nil && !oldKernel {
 		return err
 	}
 	var stat unix.Stat_t
@@ -92,7 +95,10 @@ func Attach(root, tree int, target string, attrs uint64) error {
 		return fmt.Errorf("make the mount point: %w", err)
 	}
 	defer unix.Close(point)
-	return unix.MoveMount(tree, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+	if err := unix.MoveMount(tree, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH); err != nil || !oldKernel {
+		return err
+	}
+	return remountTree(attached{tree, root, target}, attrs)
 }
 
 // open opens a path below root, with no link followed.
@@ -127,11 +133,23 @@ func Ensure(root int, name string, isDir bool) (int, error) {
 	return open(root, name)
 }
 
-// SetReadOnly changes the one mount at fd.
+// SetReadOnly changes the one mount whose root is the directory fd.
 func SetReadOnly(fd int, readOnly bool) error {
 	attr := unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY}
 	if readOnly {
 		attr = unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}
 	}
-	return unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH, &attr)
+	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH, &attr); !errors.Is(err, unix.ENOSYS) {
+		return err
+	}
+	return attached{fd: fd}.remount(attr.Attr_set, attr.Attr_clr)
+}
+
+// ProtectExecutable makes the mount that holds this program read-only, in the caller's mount namespace.
+func ProtectExecutable() error {
+	err := unix.MountSetattr(unix.AT_FDCWD, "/", unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+	if !errors.Is(err, unix.ENOSYS) {
+		return err
+	}
+	return remountExecutable()
 }

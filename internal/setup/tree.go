@@ -68,8 +68,7 @@ func openTree(request *Request) (*tree, error) {
 		return t, nil
 	}
 	// This process goes on as the agent, and /proc/1/exe must not lead to a writable file.
-	err = unix.MountSetattr(unix.AT_FDCWD, "/", unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
-	return t, os.NewSyscallError("make the host's mounts read-only", err)
+	return t, os.NewSyscallError("make the host's mounts read-only", mounts.ProtectExecutable())
 }
 
 // close closes the descriptors, so that the agent does not inherit them.
@@ -129,8 +128,9 @@ func (t *tree) build(request *Request) error {
 			err = t.mountDev(i, m)
 			makeReadOnly = append(makeReadOnly, t.sources[i])
 		case m.Type == "tmpfs" && slices.Contains(m.Options, "ro"):
-			err = t.mount(i, m, unix.MOUNT_ATTR_RDONLY)
-			makeReadOnly = append(makeReadOnly, t.sources[i])
+			if err = t.mount(i, m, unix.MOUNT_ATTR_RDONLY); err == nil {
+				makeReadOnly = append(makeReadOnly, t.sources[i])
+			}
 		default:
 			err = t.mount(i, m, 0)
 		}

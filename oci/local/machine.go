@@ -90,6 +90,9 @@ func (t *SelfTest) Run(ctx context.Context, m *Machine, create func(context.Cont
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.abilities == nil {
+		if err := checkKernel(); err != nil {
+			return box.Abilities{}, err
+		}
 		enforced, err := m.runSelfTest(ctx, create, cmd)
 		if stat := (unix.Statfs_t{}); err != nil && unix.Statfs(m.Agent, &stat) == nil && stat.Flags&unix.ST_NOEXEC != 0 {
 			err = fmt.Errorf("%w; the state directory %s is on a noexec mount, so the agent cannot run: "+
