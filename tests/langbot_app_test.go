@@ -257,7 +257,7 @@ func (l *langBot) chat(calls []toolCall, attachments ...messagePart) (results []
 	ctx, cancel := context.WithTimeout(l.Context(), expect.Timeout)
 	defer cancel()
 	l.model.load(calls)
-	message := append(attachments, messagePart{Type: "Plain", Text: "Please do the next job."})
+	message := append(slices.Clip(attachments), messagePart{Type: "Plain", Text: "Please do the next job."})
 	expect.NoError(l, wsjson.Write(ctx, l.conn, fields{"type": "message", "stream": false, "message": message}))
 	for !slices.Contains(reply, messagePart{Type: "Plain", Text: "done"}) {
 		var event struct {
