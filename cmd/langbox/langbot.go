@@ -71,7 +71,7 @@ func installHook(ctx context.Context, cmd *cli.Command, env *hook.Environment) e
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(cmd.Root().Writer, "Wrote and tested %s. Commands will run on the engine %s.\n", printable(env.File), printable(engine))
+	fmt.Fprintf(cmd.Root().Writer, "Wrote and tested %s. The engine %s works.\n", printable(env.File), printable(engine))
 	if bypass := env.Bypass(); bypass != nil {
 		return errors.New("LangBot will not start the hook, because " + bypass.Reason)
 	}

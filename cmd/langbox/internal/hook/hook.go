@@ -6,13 +6,13 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"log/slog"
-	"maps"
 	"os"
 	"os/exec"
 	"os/user"
@@ -25,6 +25,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/hostfs"
+	"langbox/internal/loose"
 	"langbox/rpc/wire"
 )
 
@@ -170,10 +171,19 @@ func (e *Environment) check(ctx context.Context) (engine string, err error) {
 	if help, err := e.output(ctx, append(child, "--help")...); err != nil || !strings.Contains(help, "langbox stdio") {
 		return "", errors.Join(errors.New("it did not start langbox: check that LangBot's user can run the langbox binary"), err)
 	}
+	// Only the settings that choose an engine are sent, because LangBot's paths are relative to its own directory.
+	var settings struct {
+		Backend json.RawMessage `json:"backend,omitempty"`
+		E2B     json.RawMessage `json:"e2b,omitempty"`
+		Local   struct {
+			Image json.RawMessage `json:"image,omitempty"`
+		} `json:"local"`
+	}
 	sections := e.boxSection()
-	maps.DeleteFunc(sections, func(key string, _ json.RawMessage) bool { return key != "backend" && key != "e2b" })
-	settings, _ := json.Marshal(sections) // The sections were decoded from JSON.
-	variables := append(withPrefix(e.environ(), "E2B_"), "LANGBOT_BOX_CONFIG="+string(settings))
+	settings.Backend, settings.E2B = sections["backend"], sections["e2b"]
+	_ = loose.Decode(sections["local"], &settings.Local) // A bad section keeps the default image.
+	text, _ := json.Marshal(settings)                    // The values were decoded from JSON.
+	variables := append(withPrefix(e.environ(), "E2B_"), "LANGBOT_BOX_CONFIG="+string(text), "LANGBOT_BOX_CONTROL_TOKEN="+rand.Text()+rand.Text())
 
 	var backend struct {
 		Available     bool
