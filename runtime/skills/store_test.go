@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
 	"os"
@@ -240,6 +241,13 @@ func (f *fixture) createUnder(resource int, limit uint64, name string) error {
 }
 
 func TestARepairLosesNothing(t *testing.T) {
+	// The file size limit would also break the log that go test keeps for its cache, so run again without that log.
+	if flag.Lookup("test.testlogfile").Value.String() != "" {
+		if output, err := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$").CombinedOutput(); err != nil {
+			t.Fatalf("%v: %s", err, output)
+		}
+		return
+	}
 	f := newFixture(t)
 	f.put("root/bad/SKILL.md", "---\na: b\nsecond\n---\n")
 	f.put("root/bad/SKILL.md.broken", "first")
