@@ -81,11 +81,17 @@ func prepareOwnGroup() (group, error) {
 	if !own[0].V2 {
 		return own, nil
 	}
+	if root := namespaceRoot(); root != nil {
+		if err := root.evacuate(); err != nil {
+			return nil, err
+		}
+		return root, nil
+	}
 	if own.delegate() == nil {
 		return own, nil
 	}
 	// Except at the root, v2 lets a cgroup have either processes or controlled children.
-	daemon := own.child("daemon")
+	daemon := own.child(daemonGroup)
 	if err := os.MkdirAll(daemon[0].Path, 0o755); err != nil {
 		return nil, err
 	}
@@ -118,7 +124,7 @@ func (m *Manager) Explain(enforced box.Enforced) string {
 		why = strings.ReplaceAll(m.err.Error(), "\n", "; ")
 	}
 	return fmt.Sprintf("%s: %s. Run langbox as root, or on cgroup v2 under a systemd user manager "+
-		"(loginctl enable-linger) whose user@.service has Delegate=cpu memory pids", how, why)
+		"(loginctl enable-linger) whose user@.service has Delegate=cpu memory pids. In a container, /sys/fs/cgroup must be writable", how, why)
 }
 
 // Launch creates the cgroups of a new sandbox. It calls start with the procs descriptors of the agent's cgroup, or with none if
