@@ -46,7 +46,7 @@ func findMkfs() (string, error) {
 func checkImageTools() error {
 	control, err := os.OpenFile(loopControl, os.O_RDWR, 0)
 	if err != nil {
-		return fmt.Errorf("an image needs loop devices (modprobe loop; in a container, --privileged and the host's /dev): %w", err)
+		return fmt.Errorf("an image needs loop devices (modprobe loop; in a container, allow the devices c 10:237 and b 7:*): %w", err)
 	}
 	_, err = findMkfs()
 	return errors.Join(err, control.Close())
@@ -114,7 +114,7 @@ func attachLoop(file *os.File) (*os.File, error) {
 		if err != nil {
 			return nil, err
 		}
-		device, err := os.OpenFile(fmt.Sprint("/dev/loop", number), os.O_RDWR, 0)
+		device, err := openLoop(number)
 		if err != nil {
 			return nil, err
 		}
@@ -126,6 +126,26 @@ func attachLoop(file *os.File) (*os.File, error) {
 			return nil, err
 		}
 	}
+}
+
+// openLoop creates the device's node if it is missing. The kernel adds new nodes to the host's /dev, but not to a container's.
+func openLoop(number int) (*os.File, error) {
+	path := fmt.Sprint("/dev/loop", number)
+	if device, err := os.OpenFile(path, os.O_RDWR, 0); !errors.Is(err, os.ErrNotExist) {
+		return device, err
+	}
+	text, err := os.ReadFile(fmt.Sprintf("/sys/block/loop%d/dev", number))
+	if err != nil {
+		return nil, err
+	}
+	var major, minor uint32
+	if _, err := fmt.Sscanf(string(text), "%d:%d", &major, &minor); err != nil {
+		return nil, err
+	}
+	if err := unix.Mknod(path, unix.S_IFBLK|0o600, int(unix.Mkdev(major, minor))); err != nil && !errors.Is(err, unix.EEXIST) {
+		return nil, &os.PathError{Op: "mknod", Path: path, Err: err}
+	}
+	return os.OpenFile(path, os.O_RDWR, 0)
 }
 
 // pad grows the padding file until the free space is limitMB minus the used space. If a directory was larger than its limit

@@ -119,7 +119,7 @@ func (s *Sandbox) create(ctx context.Context) (err error) {
 	if err := s.storage.require(r.RequireQuota, "the workspace", quota); err != nil {
 		return err
 	}
-	plan.Scratch = s.storage.scratch(plan, r.Resources.ScratchMB)
+	plan.Scratch = s.storage.scratch(plan, r.Resources.ScratchMB, s.log)
 	if s.Layout.Bounds = boundsOf(traits, plan, quota); s.Layout.Bounds.Missing != "" {
 		s.log.Warn("workspace_quota_mb is not enforced by the kernel", "session", r.Label, "why", s.Layout.Bounds.Missing)
 	}

@@ -2,6 +2,7 @@ package provision
 
 import (
 	"errors"
+	"log/slog"
 	"os"
 	"path/filepath"
 
@@ -124,13 +125,17 @@ func (s *Storage) makeWorkspace(plan *box.Plan, limitMB int) (*os.File, *box.Quo
 
 // scratch finds room for a sandbox's /tmp and HOME: on disk where that can be bounded, and otherwise
 // in a part of its memory. Only a session that is likely to install programs waits for an image.
-func (s *Storage) scratch(plan *box.Plan, limitMB int) box.Scratch {
+func (s *Storage) scratch(plan *box.Plan, limitMB int, log *slog.Logger) box.Scratch {
 	if limitMB == 0 {
 		return box.Scratch{}
 	}
 	installs := plan.Network == box.NetworkOn || !plan.ReadOnlyRoot
-	if dir, bound, err := s.makeDir(plan.Dir, "scratch", limitMB, installs); err == nil {
+	dir, bound, err := s.makeDir(plan.Dir, "scratch", limitMB, installs)
+	if err == nil {
 		return box.Scratch{Bound: bound, Dir: dir, MB: limitMB}
+	}
+	if installs && os.Geteuid() == 0 {
+		log.Warn("/tmp and HOME are in memory, not on disk", "session", plan.Label, "why", err)
 	}
 	return box.Scratch{Bound: box.ByMemory, MB: min(limitMB, plan.Limits.MemoryMB/2)}
 }
