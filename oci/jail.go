@@ -57,7 +57,7 @@ func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
 	}
 	spec.Process.User = specs.User{UID: JailID, GID: JailID}
 	spec.Process.Env = []string{
-		joinPath(append(append([]string(nil), userland.Path...), systemPath)...),
+		joinPath(append(slices.Clone(userland.Path), systemPath, JailHome+"/.local/bin")...), // pip and uv install programs in HOME
 		"HOME=" + JailHome, "USER=" + JailUser, "LOGNAME=" + JailUser, "LANG=C.UTF-8",
 		"PYTHONUNBUFFERED=1", // keeps what a script printed before a timeout, as the Python runtime does
 	}
