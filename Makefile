@@ -18,7 +18,7 @@ SHELL       := bash
 .NOTPARALLEL:
 
 .PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
-.PHONY: test test-local test-vm test-linux510 test-boxcheck test-release guest-kit bench stress fuzz
+.PHONY: test test-local test-vm test-linux510 test-compose test-boxcheck test-release guest-kit bench stress fuzz
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -80,7 +80,7 @@ SUITE := ./watch.sh go test -count=1 -timeout 0 -v
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
-test test-local test-vm test-linux510 test-boxcheck test-release bench stress lint-packages:
+test test-local test-vm test-linux510 test-compose test-boxcheck test-release bench stress lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
@@ -102,6 +102,18 @@ test-vm: deps guest-kit
 test-linux510: export LANGBOX_TEST_VM    = linux510
 test-linux510: export LANGBOX_TEST_GUEST ?= TestGuestScopes|TestGuestNetwork|TestGuestProjectQuotas|TestMountsBelow|TestAJailOfRoot|TestConformance$$/builtin
 test-linux510: test-vm
+
+# Builds the container image, and follows the manual's two Compose sections in a VM with Docker. It needs micromamba.
+test-compose: deps manual
+	tests/deps.sh buildah jq
+	rm -rf bin/compose
+	tests/compose/image.sh bin/compose/docker
+	cp -r tests/compose/{guest.sh,docker-compose.yaml,boxcheck.py} docs/install.md packaging/container bin/compose
+	[[ -z $$LANGBOX_TEST_BOXCHECK ]] || cp -r "$$(dirname "$$LANGBOX_TEST_BOXCHECK")" bin/compose/boxcheck
+	printf %s "$$LANGBOX_TEST_GUEST" >bin/compose/pattern
+	$(MAKE) -s package OUT=bin/compose/langbox DIST=bin/compose/deb FORMATS=deb PACKAGE_VERSION=1
+	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/compose/tests ./tests
+	LANGBOX_TEST_VM=docker tests/vm/vmrun bin/compose
 
 test-boxcheck: deps
 	cd tests && CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestBoxcheck$$'

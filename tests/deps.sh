@@ -1,9 +1,10 @@
 #!/bin/bash
 # Installs the Debian packages that the tests need, if any is missing, E2B's own client, and uv.
+# Arguments name more packages.
 set -euo pipefail
 packages=(
 	containerd runc docker-registry mmdebstrap qemu-system-x86 e2fsprogs systemd
-	bash-completion iproute2 gcc libc6-dev curl ca-certificates python3 python3-pip python3-venv pipx
+	bash-completion iproute2 gcc libc6-dev curl ca-certificates python3 python3-pip python3-venv pipx "$@"
 )
 [[ -x /usr/bin/node ]] || packages+=(nodejs)
 command -v npm >/dev/null || packages+=(npm)

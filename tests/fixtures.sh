@@ -8,6 +8,9 @@
 #   linters a small Debian to chroot into, with what checks the packages
 #   programs a Debian with the large programs that agents run, and uv from conda-forge
 #   debs    an apt repository with packages that set set-id bits, and all that they need beyond rootfs
+#   docker  the test VM with Docker and Compose
+#   base    a directory with stand-ins for what a build of the container image downloads
+# The last two also need micromamba, for the programs that Debian 12 has no recent version of.
 set -euo pipefail
 cache=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}
 mkdir -p "$cache"
@@ -105,7 +108,45 @@ linux510() {
 	mv "$tmp/guest" "$1"
 }
 
-[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|linters|programs|debs)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|linters|programs|debs" >&2; exit 2; }
+conda() {
+	micromamba create --quiet --yes --prefix "$1" --channel conda-forge "${@:2}" >&2
+}
+
+docker() {
+	cp -r --sparse=always "$("$0" guest)" "$tmp/guest"
+	conda "$tmp/conda" docker-compose
+	mkdir "$tmp/root"
+	unshare --mount bash -e >&2 <<-INSTALL
+		mount -o loop "$tmp/guest/root.img" "$tmp/root" && cd "$tmp/root"
+		mount -t proc proc proc && mount --bind /etc/resolv.conf etc/resolv.conf && mount --bind /etc/hosts etc/hosts
+		chroot . sh -c 'apt-get -qq update && apt-get -qqy --no-install-recommends install docker.io apparmor openssl' </dev/null >/dev/null
+		systemctl --quiet --root=. disable docker.service docker.socket apparmor.service
+		install -D "\$(find -L "$tmp/conda" -name docker-compose -type f -print -quit)" usr/libexec/docker/cli-plugins/docker-compose
+	INSTALL
+	mv "$tmp/guest" "$1"
+}
+
+# root.tar stands in for node:22-trixie-slim, and wheels/ for a Python package index that has uv.
+base() {
+	mkdir -p "$tmp/base/wheels" "$tmp/wheel/uv-0.data/scripts" "$tmp/wheel/uv-0.dist-info"
+	# shellcheck disable=SC2016
+	mmdebstrap --quiet --variant=apt --format=directory --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' \
+		trixie "$tmp/root" "$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)" >&2
+	conda "$tmp/root/usr/local/node" nodejs=22
+	ln -s ../node/bin/{node,npm,npx} "$tmp/root/usr/local/bin"
+	tar -C "$tmp/root" -cf "$tmp/base/root.tar" .
+	conda "$tmp/conda" uv
+	cp "$tmp"/conda/bin/{uv,uvx} "$tmp/wheel/uv-0.data/scripts"
+	printf 'Metadata-Version: 2.1\nName: uv\nVersion: 0\n' >"$tmp/wheel/uv-0.dist-info/METADATA"
+	printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: false\n' >"$tmp/wheel/uv-0.dist-info/WHEEL"
+	: >"$tmp/wheel/uv-0.dist-info/RECORD"
+	mkdir "$tmp/base/wheels/uv"
+	python3 -m zipfile -c "$tmp/base/wheels/uv/uv-0-py3-none-any.whl" "$tmp"/wheel/*
+	echo '<a href="uv-0-py3-none-any.whl">uv</a>' >"$tmp/base/wheels/uv/index.html"
+	mv "$tmp/base" "$1"
+}
+
+[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|linters|programs|debs|docker|base)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|linters|programs|debs|docker|base" >&2; exit 2; }
 # A change to the recipe changes the name, so a stale fixture is never used.
 path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
 { flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"

@@ -1,28 +1,29 @@
-# Replaces the langbot_box service of LangBot's docker-compose.yaml.
-# Build the image with the Containerfile beside this one, and then, in LangBot's docker directory:
-#
-#   export LANGBOT_BOX_CONTROL_TOKEN=$(openssl rand -hex 32)
-#   docker compose -f docker-compose.yaml -f /path/to/this/compose.yaml --profile box up -d
-#
-# !override needs Compose 2.24.4 or later.
+# Runs langbox as the langbot_box service of LangBot's docker-compose.yaml.
+# Save this file beside that one, as docker-compose.override.yaml. It needs Compose 2.24.4 or later.
 services:
   langbot_box:
     image: langbox
     pull_policy: never
     command: [serve, --host, 0.0.0.0]
-    # The daemon needs namespaces and mounts, and a writable /sys/fs/cgroup to enforce limits.
-    # This gives the daemon root on the host, as Docker's socket does for the original. Sandboxes get no privileges.
-    privileged: true
-    # The daemon divides the container's cgroup, so it must be alone there at its start: no init, no health check.
-    cgroup: private
-    init: false
-    environment: !override
-      LANGBOT_BOX_CONTROL_TOKEN: ${LANGBOT_BOX_CONTROL_TOKEN:?set it to the output of openssl rand -hex 32}
+    profiles: !reset []
+    restart: unless-stopped
+    init: true
+    environment:
+      LANGBOT_BOX_CONTROL_TOKEN: ${LANGBOT_BOX_CONTROL_TOKEN:?add it to the file .env, with the output of openssl rand -hex 32}
+    # This list replaces LangBot's, which has Docker's socket.
     volumes: !override
       - ${LANGBOT_BOX_ROOT:-${PWD}/data/box}:${LANGBOT_BOX_ROOT:-${PWD}/data/box}
       - langbox_state:/var/lib/langbox
-      # The image's operator file sets `allow_private: false`. To change it, mount a copy of packaging/config.yaml:
       # - ./langbox.yaml:/etc/langbox/config.yaml:ro
+
+    # The rest is for the daemon. Sandboxes get none of these privileges.
+    cgroup: private
+    cap_add: [SYS_ADMIN] # to mount, and to make the container's cgroups writable
+    security_opt:
+      - apparmor=unconfined # Docker's profile forbids mount
+      - seccomp=unconfined # Docker's filter forbids pivot_root
+      - systempaths=unconfined # a sandbox can mount its /proc only if nothing covers a part of the container's
+    device_cgroup_rules: ['c 10:237 rwm', 'b 7:* rwm'] # loop devices, for /tmp on disk
 
 volumes:
   langbox_state:

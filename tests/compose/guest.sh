@@ -1,0 +1,12 @@
+#!/bin/bash
+# Runs as root inside the VM, in a copy of the kit.
+set -euo pipefail
+# The paths and the sudo of the manual's commands.
+mkdir -p /path/to/LangBot/docker /path/to/langbox/packaging
+cp docker-compose.yaml /path/to/LangBot/docker
+cp -r container /path/to/langbox/packaging
+ln -s /usr/bin/env /usr/local/bin/sudo
+
+echo "{\"data-root\": \"$PWD/docker\"}" | install -D /dev/stdin /etc/docker/daemon.json
+systemctl start docker
+LANGBOX_TEST_KIT=$PWD ./tests -test.v -test.run "^TestCompose$/$(cat pattern)"
