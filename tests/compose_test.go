@@ -90,7 +90,7 @@ func dialFromLangBot(_ context.Context, _, address string) (net.Conn, error) {
 }
 
 // connectAsLangBot returns a client with the network, the token and the settings of LangBot's container.
-func connectAsLangBot(t *testing.T) *daemon {
+func connectAsLangBot(t *testing.T, backend string) *daemon {
 	settings := strings.Fields(shell(t, "docker exec langbot printenv LANGBOT_BOX_CONTROL_TOKEN BOX__LOCAL__HOST_ROOT"))
 	proxy := httptest.NewServer(&httputil.ReverseProxy{
 		Transport: &http.Transport{DialContext: dialFromLangBot},
@@ -102,7 +102,7 @@ func connectAsLangBot(t *testing.T) *daemon {
 	t.Cleanup(proxy.Close)
 	d := &daemon{TB: t, address: proxy.Listener.Addr().String(), workspace: settings[1] + "/default/tenants/" + scope.Namespace()}
 	d.connect()
-	d.must("box_init", fields{"backend": "local", "local": fields{"host_root": settings[1], "default_workspace": "default"}}, nil)
+	d.must("box_init", fields{"backend": backend, "local": fields{"host_root": settings[1], "default_workspace": "default"}}, nil)
 	return d
 }
 
@@ -118,7 +118,7 @@ func testComposeLimits(t *testing.T) {
 		shell(t, `docker inspect -f '{{println .HostConfig.Privileged}}{{range .Mounts}}{{println .Destination}}{{end}}' langbot_box | sort | xargs`),
 		hostRoot+" /var/lib/langbox false")
 	expect.Mentions(t, shell(t, "docker exec langbot_box cat /proc/1/comm"), "init")
-	d := connectAsLangBot(t)
+	d := connectAsLangBot(t, "local")
 	d.create(small)
 	expect.Mentions(t, shell(t, "docker exec langbot_box langbox ps"), "builtin")
 	// A second langbox in the container has limits too.
@@ -130,7 +130,7 @@ func testComposeLimits(t *testing.T) {
 }
 
 func testComposeFiles(t *testing.T) {
-	d := connectAsLangBot(t)
+	d := connectAsLangBot(t, "local")
 	// LangBot cannot see host_root, so its file tools are Python scripts that run in the sandbox.
 	d.prints(`python -c 'open("/workspace/文件", "w").write("kept")'`, "")
 	d.must("box_delete_session", fields{"session_id": "s"}, nil)
@@ -149,7 +149,7 @@ func testComposeFiles(t *testing.T) {
 }
 
 func testComposeNetwork(t *testing.T) {
-	d := connectAsLangBot(t)
+	d := connectAsLangBot(t, "local")
 	addresses := strings.Fields(shell(t, `docker inspect -f '{{range .NetworkSettings.Networks}}{{.IPAddress}} {{.Gateway}}{{end}}' langbot langbot_box`))
 	langBot, gateway, own := addresses[0], addresses[1], addresses[2]
 	// The host publishes LangBot's port on all of its addresses.
@@ -184,10 +184,10 @@ func testComposeRestart(t *testing.T) {
 		sed -i 's/# - /- /; /init: true/d' docker-compose.override.yaml
 		docker compose up -d`)
 	awaitHealthy(t)
-	connectAsLangBot(t).prints("curl -fsS http://langbot:5300/healthz", "", fields{"network": "on"})
+	connectAsLangBot(t, "local").prints("curl -fsS http://langbot:5300/healthz", "", fields{"network": "on"})
 	compose(t, "docker compose kill langbot_box; docker compose up -d")
 	awaitHealthy(t)
-	expectLimitsToHold(t, connectAsLangBot(t))
+	expectLimitsToHold(t, connectAsLangBot(t, "local"))
 	compose(t, "docker compose down")
 	expect.Eventually(t, "the loop devices are free", func() bool { return shell(t, "losetup") == "" })
 }
@@ -195,7 +195,7 @@ func testComposeRestart(t *testing.T) {
 func testComposeWithLangboxOnTheHost(t *testing.T) {
 	compose(t, `rm docker-compose.override.yaml; docker compose --profile box up -d; dpkg -i "$1"/deb/*.deb`, kit(""))
 	followManual(t, "LangBot in Compose, langbox on the host")
-	d := connectAsLangBot(t)
+	d := connectAsLangBot(t, "nsjail") // The VM has no sandbox image for containerd.
 	expect.Equal(t, "what enforces limits", d.status().Backend.Cgroups, "systemd scopes")
 	expectLimitsToHold(t, d)
 	d.startProcess("p", "cat")
