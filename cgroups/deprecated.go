@@ -33,3 +33,10 @@ func (m *Manager) Unplace(ctx context.Context, id string) { m.Prune(ctx, id) }
 //
 // Deprecated: Use [Manager.Prune] with an empty id.
 func (m *Manager) Tidy(ctx context.Context) { m.Prune(ctx, "") }
+
+// Launch is [Manager.Start] for a process with no cgroup namespace.
+//
+// Deprecated: Use [Manager.Start].
+func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(procsFDs fds.List) (pid int, err error)) (*Tree, error) {
+	return m.Start(ctx, plan, Starter{Spawn: func(_, agent fds.List) (int, error) { return start(agent) }})
+}

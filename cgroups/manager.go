@@ -127,23 +127,37 @@ func (m *Manager) Explain(enforced box.Enforced) string {
 		"(loginctl enable-linger) whose user@.service has Delegate=cpu memory pids. In a container, /sys/fs/cgroup must be writable", how, why)
 }
 
-// Launch creates the cgroups of a new sandbox. It calls start with the procs descriptors of the agent's cgroup, or with none if
-// the process is moved there afterwards. The process must run no command until Launch has returned.
-func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(procsFDs fds.List) (pid int, err error)) (*Tree, error) {
+// A Starter starts the first process of a sandbox.
+type Starter struct {
+	// Spawn gets the procs descriptors of the agent's cgroup, or none if the process is moved there afterwards.
+	// If Unshare is set, Spawn also gets those of the top, where the process must first create its cgroup namespace.
+	Spawn func(top, agent fds.List) (pid int, err error)
+
+	// Unshare, if set, makes the running process create its cgroup namespace. It is called only if systemd moves the process.
+	Unshare func() error
+}
+
+// Start creates the cgroups of a new sandbox. The first process must run no command until Start has returned.
+func (m *Manager) Start(ctx context.Context, plan *box.Plan, first Starter) (*Tree, error) {
 	m.choose(ctx)
 	if m.systemd {
-		pid, err := start(nil)
+		pid, err := first.Spawn(nil, nil)
 		if err != nil {
 			return nil, err
 		}
 		if err := m.Scopes.Start(ctx, unitName(plan.ID), plan.Label, pid, ParentLimits(plan.Limits)); err != nil {
 			return nil, err
 		}
+		if first.Unshare != nil {
+			if err := first.Unshare(); err != nil {
+				return nil, err
+			}
+		}
 		return m.adopt(ctx, plan, pid)
 	}
 	tree, err := newTree(m.parent.child(namePrefix+plan.ID), plan, nil)
 	if err == nil {
-		err = tree.launch(ctx, start)
+		err = tree.launch(ctx, first)
 	}
 	if err != nil {
 		return nil, errors.Join(err, tree.Destroy(context.WithoutCancel(ctx)))
@@ -151,7 +165,7 @@ func (m *Manager) Launch(ctx context.Context, plan *box.Plan, start func(procsFD
 	return tree, nil
 }
 
-func (t *Tree) launch(ctx context.Context, start func(fds.List) (int, error)) error {
+func (t *Tree) launch(ctx context.Context, first Starter) error {
 	agent := t.top.child("agent")
 	if err := slices.Concat(t.top, agent).create(); err != nil {
 		return err
@@ -161,7 +175,14 @@ func (t *Tree) launch(ctx context.Context, start func(fds.List) (int, error)) er
 		return err
 	}
 	defer procsFDs.Close()
-	if _, err := start(procsFDs); err != nil {
+	var topFDs fds.List
+	if first.Unshare != nil {
+		if topFDs, err = t.top.procsFDs(); err != nil {
+			return err
+		}
+		defer topFDs.Close()
+	}
+	if _, err := first.Spawn(topFDs, procsFDs); err != nil {
 		return err
 	}
 	// These steps overlap with the start-up of the process.

@@ -22,7 +22,10 @@ func (t *Tree) commandLeaf() (*Leaf, error) {
 	}
 	leaf := t.leaf(t.nextName(commandPrefix))
 	leaf.before = counters{refusedForks: t.work.read(refusedForks), throttles: t.work.read(throttles)}
-	return leaf, leaf.create()
+	if err := leaf.create(); err != nil {
+		return nil, err
+	}
+	return leaf, t.showLimits(leaf)
 }
 
 // idle reports whether no process runs or is starting in work/. The counters of an idle tree do not change.

@@ -66,6 +66,9 @@ func (t *Tree) Enforced() box.Enforced {
 	return enforced
 }
 
+// Budget returns the session's limits.
+func (t *Tree) Budget() box.Limits { return t.budget }
+
 // NewLeaf creates the cgroup of one command. With a budget, the top cgroup grows by that budget until the leaf is released.
 // Without a budget, the command shares the session's limits.
 func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {

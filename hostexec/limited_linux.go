@@ -2,7 +2,6 @@ package hostexec
 
 import (
 	"context"
-	"io"
 	"os"
 
 	"langbox/box"
@@ -21,7 +20,7 @@ func NewBackend(shared *local.Machine) *Backend {
 		if plan.Owner.UID != os.Geteuid() || plan.Owner.GID != os.Getegid() {
 			attr.User = &plan.Owner
 		}
-		return machine.Launch(ctx, plan, attr, env, func(int, io.Writer) error { return nil })
+		return machine.Launch(ctx, plan, attr, env, nil)
 	}}
 	b.resume = func(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
 		return machine.Resume(ctx, plan, managed, func(context.Context) {})

@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/cgroups"
 	"langbox/internal/link"
 	"langbox/internal/seccomp"
 	"langbox/internal/setup"
@@ -117,7 +118,7 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 		Namespaces: b.cloneFlags(spec.Linux.Namespaces),
 		Ambient:    setup.Capabilities(),
 	}
-	return b.machine.Launch(ctx, plan, attr, spec.Process.Env, func(pid int, stdin io.Writer) error {
+	return b.machine.Launch(ctx, plan, attr, spec.Process.Env, func(pid int, tree *cgroups.Tree, stdin io.Writer) error {
 		scratch := []string{oci.HomeDir}
 		if !plan.ReadOnlyRoot {
 			scratch = append(scratch, oci.RootDir)
@@ -128,6 +129,11 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 		if err := configureProcess(pid, spec); err != nil {
 			return err
 		}
+		view, err := tree.View(pid, plan.Dir)
+		if err != nil {
+			return err
+		}
+		request.Spec.Mounts = append(request.Spec.Mounts, oci.CgroupMounts(view)...)
 		return json.NewEncoder(stdin).Encode(request)
 	})
 }
@@ -175,6 +181,7 @@ func (b *Backend) cloneFlags(namespaces []specs.LinuxNamespace) (flags uintptr) 
 	kinds := map[specs.LinuxNamespaceType]uintptr{
 		specs.UserNamespace: unix.CLONE_NEWUSER, specs.MountNamespace: unix.CLONE_NEWNS, specs.NetworkNamespace: unix.CLONE_NEWNET,
 		specs.PIDNamespace: unix.CLONE_NEWPID, specs.IPCNamespace: unix.CLONE_NEWIPC, specs.UTSNamespace: unix.CLONE_NEWUTS,
+		specs.CgroupNamespace: unix.CLONE_NEWCGROUP,
 	}
 	for _, namespace := range namespaces {
 		flags |= kinds[namespace.Type]

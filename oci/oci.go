@@ -109,7 +109,7 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 func namespaces(plan *box.Plan, machine Machine) []specs.LinuxNamespace {
 	own := []specs.LinuxNamespace{
 		{Type: specs.UserNamespace}, {Type: specs.MountNamespace}, {Type: specs.PIDNamespace},
-		{Type: specs.IPCNamespace}, {Type: specs.UTSNamespace},
+		{Type: specs.IPCNamespace}, {Type: specs.UTSNamespace}, {Type: specs.CgroupNamespace},
 	}
 	if machine.SharesNetwork(plan) {
 		return own
@@ -134,6 +134,14 @@ func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
 		bind(machine.Agent, inside.Agent, true),
 		bind(filepath.Join(plan.Dir, ArtifactsDir), box.ArtifactsPath, true),
 	}
+}
+
+// CgroupMounts show a sandbox its limits. They are not part of a spec, because the cgroups are created after the spec.
+func CgroupMounts(view []cgroups.Bind) (mounts []specs.Mount) {
+	for _, b := range view {
+		mounts = append(mounts, specs.Mount{Type: "bind", Source: b.Source, Destination: b.Target, Options: append(BindOptions(true), "noexec")})
+	}
+	return mounts
 }
 
 // scratchMounts binds /tmp and /var/tmp from one directory in dir.

@@ -78,7 +78,7 @@ print(bits & ~0b11101011)`), "0") // only the capabilities for files, ids and si
 	}},
 	{"the host's name, kernel and processes are hidden", confined, func(f *fixture) {
 		f.expect("hostname", "langbox")
-		f.expect("cat /proc/cmdline /proc/kallsyms; ls /sys", "devices")
+		f.expect("cat /proc/cmdline /proc/kallsyms; ls /sys | grep -vx fs", "devices")
 		f.expect("set -- /proc/[0-9]*; echo $#", "2") // the agent and this shell
 	}},
 	{"the agent cannot be killed or read", confined, func(f *fixture) {

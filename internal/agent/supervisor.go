@@ -143,6 +143,7 @@ func (s *supervisor) start(request *link.Spawn, files fds.List) (int, *link.Star
 		Dir:     request.Dir,
 		Files:   files[:own],
 		Cgroups: files[own:],
+		CPUs:    request.CPUs,
 	})
 	if err != nil {
 		return 0, &link.Started{Error: err.Error(), BadDir: unix.Access(request.Dir, unix.X_OK) != nil}

@@ -25,6 +25,9 @@ const (
 	FlagHandoff = "--handoff" // fetch the listener from HandoffPath instead of inheriting ListenerFD
 )
 
+// UnshareCgroups may come first on the setup stage's standard input. The stage creates a cgroup namespace, and sends the byte back.
+const UnshareCgroups = 'C'
+
 // AgentEnv is the agent's environment. Commands get their environment from [Spawn]. The agent needs two threads: one for the
 // link, and one for the reaper, which blocks in the kernel.
 func AgentEnv() []string { return []string{"GOMAXPROCS=2"} }
@@ -62,7 +65,8 @@ type Spawn struct {
 	Args    [][]byte `json:"args"` // bytes, because an argument need not be valid UTF-8
 	Env     [][]byte `json:"env"`
 	Dir     string   `json:"dir"`
-	Tag     string   `json:"tag,omitempty"` // comes back in [Kept]
+	Tag     string   `json:"tag,omitempty"`  // comes back in [Kept]
+	CPUs    []int    `json:"cpus,omitempty"` // which of the agent's CPUs the process may use, counted from 0
 	Cgroups int      `json:"cgroups,omitempty"`
 	Keep    int      `json:"keep,omitempty"`    // the daemon's ends of stdout, stderr and stdin
 	Lasting bool     `json:"lasting,omitempty"` // the process keeps running without a daemon

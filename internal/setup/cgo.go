@@ -14,7 +14,7 @@ import (
 // dropped on one thread, and that thread then calls exec, which ends the other threads.
 
 //go:uintptrescapes
-func capsetSyscall(trap, a1, a2, a3 uintptr) (r1, r2 uintptr, errno syscall.Errno) {
+func allThreadsSyscall(trap, a1, a2, a3 uintptr) (r1, r2 uintptr, errno syscall.Errno) {
 	runtime.LockOSThread() //nolint:forbidigo // the thread is never unlocked
 	return syscall.RawSyscall(trap, a1, a2, a3)
 }

@@ -5,7 +5,7 @@ package setup
 import "syscall"
 
 //go:uintptrescapes
-func capsetSyscall(trap, a1, a2, a3 uintptr) (r1, r2 uintptr, errno syscall.Errno) {
+func allThreadsSyscall(trap, a1, a2, a3 uintptr) (r1, r2 uintptr, errno syscall.Errno) {
 	return syscall.AllThreadsSyscall(trap, a1, a2, a3)
 }
 

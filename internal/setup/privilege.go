@@ -35,7 +35,7 @@ func setUser(user specs.User) error {
 func dropCapabilities() error {
 	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	none := new([2]unix.CapUserData) // this also empties the ambient set
-	if _, _, errno := capsetSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(none)), 0); errno != 0 {
+	if _, _, errno := allThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(none)), 0); errno != 0 {
 		return os.NewSyscallError("capset", errno)
 	}
 	return nil

@@ -5,6 +5,7 @@
 package setup
 
 import (
+	"bufio"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -73,8 +74,12 @@ func Extract(spec *specs.Spec) Spec {
 
 // Run executes the request on standard input. With the built-in engine, it drops all privileges and returns the agent's flags.
 func Run() (flags []string, err error) {
+	stdin := bufio.NewReader(os.Stdin)
+	if err := unshareCgroups(stdin); err != nil {
+		return nil, err
+	}
 	var request Request
-	if err := json.NewDecoder(os.Stdin).Decode(&request); err != nil {
+	if err := json.NewDecoder(stdin).Decode(&request); err != nil {
 		return nil, fmt.Errorf("read the request: %w", err)
 	}
 	spec := &request.Spec
@@ -107,6 +112,19 @@ func Run() (flags []string, err error) {
 		}
 	}
 	return spec.Args, endPrivilegedThreads(spec.Args)
+}
+
+// unshareCgroups creates the cgroup namespace if the daemon asks for that. See [link.UnshareCgroups].
+func unshareCgroups(stdin *bufio.Reader) error {
+	if next, _ := stdin.Peek(1); string(next) != string(link.UnshareCgroups) {
+		return nil
+	}
+	if _, _, errno := allThreadsSyscall(unix.SYS_UNSHARE, unix.CLONE_NEWCGROUP, 0, 0); errno != 0 {
+		return os.NewSyscallError("create a cgroup namespace", errno)
+	}
+	_, _ = stdin.Discard(1) // the byte is in the buffer
+	_, err := os.Stdin.Write([]byte{link.UnshareCgroups})
+	return err
 }
 
 func configureNetwork(spec *Spec) error {

@@ -32,6 +32,8 @@ type Attr struct {
 	Files fds.List // its descriptors, from 0 up; it inherits no other
 
 	Cgroups    fds.List  // each an open cgroup.procs or tasks file, to which it adds itself
+	CgroupRoot fds.List  // like Cgroups, but entered first, to become the root of a new cgroup namespace
+	CPUs       []int     // which of the caller's CPUs it may use, counted from 0; empty for all
 	Namespaces uintptr   // CLONE_NEW* flags
 	Ambient    []uintptr // capabilities to carry across exec, in a new user namespace; it can gain no others
 	User       *box.User // nil keeps the caller's
@@ -40,9 +42,12 @@ type Attr struct {
 // Start returns once the new process has called exec. The caller must reap it.
 func Start(attr *Attr) (pid int, err error) {
 	var s script
-	for _, cgroup := range attr.Cgroups {
-		s.add("enter the cgroup", unix.SYS_WRITE, uintptr(cgroup), pin(&s, new(byte('0'))), 1)
+	if len(attr.CgroupRoot) > 0 {
+		s.enterCgroups(attr.CgroupRoot)
+		s.add("create a cgroup namespace", unix.SYS_UNSHARE, unix.CLONE_NEWCGROUP)
 	}
+	s.enterCgroups(attr.Cgroups)
+	s.setAffinity(attr.CPUs)
 	s.add("start a session", unix.SYS_SETSID)
 	s.keepCapabilities(attr.Ambient)
 	s.setUser(attr.User)
@@ -101,6 +106,12 @@ func (s *script) texts(texts []string) uintptr {
 		pointers[i] = s.text(text)
 	}
 	return pin(s, &pointers[0])
+}
+
+func (s *script) enterCgroups(cgroups fds.List) {
+	for _, cgroup := range cgroups {
+		s.add("enter the cgroup", unix.SYS_WRITE, uintptr(cgroup), pin(s, new(byte('0'))), 1)
+	}
 }
 
 func (s *script) keepCapabilities(capabilities []uintptr) {

@@ -82,10 +82,19 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	}
 	// The runtime has created the container and waits for Start. Privileged setup happens now.
 	pid := int(k.task.Pid())
-	if err := finish(pid, k.plan, k.machine.Facts()); err != nil {
+	process, err := openProcess(pid, k.plan)
+	if err != nil {
 		return nil, err
 	}
+	defer process.Close()
 	if k.tree, err = k.machine.Cgroups.Adopt(ctx, k.plan, pid, placement); err != nil {
+		return nil, err
+	}
+	view, err := k.tree.View(pid, k.plan.Dir)
+	if err != nil {
+		return nil, err
+	}
+	if err := finish(int(process.Fd()), k.plan, k.machine.Facts(), oci.CgroupMounts(view)); err != nil {
 		return nil, err
 	}
 	if err := k.task.Start(ctx); err != nil {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"strings"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
@@ -18,25 +19,36 @@ import (
 	"langbox/oci"
 )
 
-// finish does the setup that the runtime cannot do in a created container. It attaches the plan's binds by descriptor, makes
-// HOME writable, and redirects the network.
-func finish(pid int, plan *box.Plan, machine oci.Machine) error {
-	process, err := unix.PidfdOpen(pid, 0)
+// openProcess returns a pidfd of the container's first process.
+func openProcess(pid int, plan *box.Plan) (*os.File, error) {
+	fd, err := unix.PidfdOpen(pid, 0)
 	if err == nil {
-		defer unix.Close(process)
+		if table, _ := os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid)); strings.Contains(string(table), plan.ID) {
+			return os.NewFile(uintptr(fd), "pidfd"), nil
+		}
+		_ = unix.Close(fd)
 	}
-	table, _ := os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid))
-	if err != nil || !strings.Contains(string(table), plan.ID) {
-		return errors.New("cannot find the container's process: langbox must share containerd's pid namespace")
-	}
+	return nil, errors.New("cannot find the container's process: langbox must share containerd's pid namespace")
+}
+
+// finish does the steps that a runtime cannot do. It attaches the cgroups and the plan's binds, makes HOME writable, and
+// redirects the network.
+func finish(process int, plan *box.Plan, machine oci.Machine, binds []specs.Mount) error {
 	var trees fds.List
 	defer func() { trees.Close() }()
+	for _, bind := range binds {
+		tree, err := unix.OpenTree(unix.AT_FDCWD, bind.Source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+		if err != nil {
+			return &os.PathError{Op: "bind", Path: bind.Source, Err: err}
+		}
+		trees = append(trees, tree)
+	}
 	for _, bind := range plan.Binds {
 		tree, err := mounts.Clone(int(bind.Source.Fd()))
 		if err != nil {
 			return &os.PathError{Op: "bind", Path: bind.Source.Name(), Err: err}
 		}
-		trees = append(trees, tree)
+		trees, binds = append(trees, tree), append(binds, specs.Mount{Destination: bind.Target, Options: oci.BindOptions(bind.ReadOnly)})
 	}
 	home, err := openHome(plan)
 	if err != nil {
@@ -54,7 +66,7 @@ func finish(pid int, plan *box.Plan, machine oci.Machine) error {
 			return os.NewSyscallError("enter the container", err)
 		}
 		unix.Umask(0o022)
-		return attach(plan, trees, home)
+		return attach(plan, binds, trees, home)
 	})
 }
 
@@ -68,7 +80,7 @@ func configureNetwork(process int, plan *box.Plan, machine oci.Machine) error {
 	return netns.Configure(machine.HasEgress(plan), machine.HostPorts...)
 }
 
-func attach(plan *box.Plan, trees, home fds.List) error {
+func attach(plan *box.Plan, binds []specs.Mount, trees, home fds.List) error {
 	root, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return os.NewSyscallError("open the container's root", err)
@@ -82,10 +94,10 @@ func attach(plan *box.Plan, trees, home fds.List) error {
 			return fmt.Errorf("mount %s: %w", oci.ContainerHome, err)
 		}
 	}
-	for i, bind := range plan.Binds {
-		attrs, _ := mounts.ParseOptions(oci.BindOptions(bind.ReadOnly))
-		if err := mounts.Attach(root, trees[i], bind.Target, attrs); err != nil {
-			return fmt.Errorf("mount %q: %w", bind.Target, err)
+	for i, bind := range binds {
+		attrs, _ := mounts.ParseOptions(bind.Options)
+		if err := mounts.Attach(root, trees[i], bind.Destination, attrs); err != nil {
+			return fmt.Errorf("mount %q: %w", bind.Destination, err)
 		}
 	}
 	return os.NewSyscallError("make the root read-only", mounts.SetReadOnly(root, plan.ReadOnlyRoot))

@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io"
 	"net"
 	"os"
 	"path/filepath"
@@ -73,7 +72,7 @@ func (f *FDStore) launch() (s *sandbox, err error) {
 		return nil, err
 	}
 	attr := spawn.Attr{Args: []string{"langbox-agent", link.ModeAgent}}
-	launched, err := f.Machine.Launch(context.Background(), plan, attr, nil, func(int, io.Writer) error { return nil })
+	launched, err := f.Machine.Launch(context.Background(), plan, attr, nil, nil)
 	s, _ = launched.(*sandbox)
 	return s, err
 }

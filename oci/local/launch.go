@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/cgroups"
 	"langbox/internal/fds"
 	"langbox/internal/link"
 	"langbox/internal/proc"
@@ -55,24 +56,33 @@ func StartError(plan *box.Plan, err error) error {
 }
 
 // A Release is called once a new process is in its cgroup, and may write to its standard input.
-type Release func(pid int, stdin io.Writer) error
+type Release func(pid int, tree *cgroups.Tree, stdin io.Writer) error
 
 // Launch starts a sandbox whose agent is a child of the daemon. It sets Path, Env, Dir and Cgroups in attr, and puts attr.Files
 // after the listener. Commands get the environment env.
 func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, env []string, release Release) (box.Sandbox, error) {
-	stdin, request, err := os.Pipe()
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return nil, err
+		return nil, os.NewSyscallError("socketpair", err)
 	}
+	_ = unix.SetNonblock(ends[1], true) // fails only on a bad descriptor
+	stdin, request := os.NewFile(uintptr(ends[0]), "stdin"), os.NewFile(uintptr(ends[1]), "stdin")
 	defer request.Close()
 	var child *os.Process
-	tree, err := m.Cgroups.Launch(ctx, plan, func(procsFDs fds.List) (int, error) {
-		if child, err = m.spawn(plan, attr, stdin, procsFDs); err != nil {
+	first := cgroups.Starter{Spawn: func(top, agent fds.List) (int, error) {
+		defer stdin.Close()
+		attr.CgroupRoot, attr.Cgroups = top, agent
+		if child, err = m.spawn(plan, attr, stdin); err != nil {
 			return 0, err
 		}
 		return child.Pid, nil
-	})
-	_ = stdin.Close()
+	}}
+	if attr.Namespaces&unix.CLONE_NEWCGROUP != 0 {
+		attr.Namespaces &^= unix.CLONE_NEWCGROUP // the process is not yet in its cgroup when it is cloned
+		first.Unshare = func() error { return unshareCgroups(request) }
+	}
+	tree, err := m.Cgroups.Start(ctx, plan, first)
+	_ = stdin.Close() // Spawn may not have been called
 	if err != nil {
 		if child != nil {
 			err = errors.Join(err, reap(child, 0))
@@ -82,7 +92,9 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, e
 	teardown := func(ctx context.Context, grace time.Duration) error {
 		return errors.Join(reap(child, grace), tree.Destroy(ctx))
 	}
-	err = release(child.Pid, request)
+	if release != nil {
+		err = release(child.Pid, tree, request)
+	}
 	var sandbox box.Sandbox
 	if err == nil {
 		sandbox, err = m.Connect(ctx, plan, tree, env, func(ctx context.Context) error { return teardown(ctx, exitGrace) })
@@ -93,7 +105,22 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, e
 	return sandbox, nil
 }
 
-func (m *Machine) spawn(plan *box.Plan, attr spawn.Attr, stdin *os.File, procsFDs fds.List) (*os.Process, error) {
+// unshareCgroups asks the setup stage to create its cgroup namespace, and waits for the answer.
+func unshareCgroups(stage *os.File) error {
+	if err := stage.SetDeadline(time.Now().Add(startTimeout)); err != nil {
+		return err
+	}
+	_, err := stage.Write([]byte{link.UnshareCgroups})
+	if err == nil {
+		_, err = stage.Read(make([]byte, 1))
+	}
+	if err != nil {
+		return fmt.Errorf("create a cgroup namespace: %w", err)
+	}
+	return nil
+}
+
+func (m *Machine) spawn(plan *box.Plan, attr spawn.Attr, stdin *os.File) (*os.Process, error) {
 	listener, err := Listen(plan)
 	if err != nil {
 		return nil, err
@@ -104,7 +131,7 @@ func (m *Machine) spawn(plan *box.Plan, attr spawn.Attr, stdin *os.File, procsFD
 		return nil, fmt.Errorf("open the agent's log: %w", err)
 	}
 	defer unix.Close(log)
-	attr.Path, attr.Env, attr.Dir, attr.Cgroups = m.Agent, link.AgentEnv(), "/", procsFDs
+	attr.Path, attr.Env, attr.Dir = m.Agent, link.AgentEnv(), "/"
 	attr.Files = append(fds.List{int(stdin.Fd()), log, log, int(listener.Fd())}, attr.Files...)
 	pid, err := spawn.Start(&attr)
 	if err != nil {

@@ -27,6 +27,7 @@ type process struct {
 	leaf           *cgroups.Leaf
 	stdin          io.WriteCloser
 	stdout, stderr *proc.Output
+	freeCPUs       func()
 	done           chan struct{}
 }
 
@@ -44,6 +45,7 @@ func (p *process) watch(ends fds.List) {
 		<-p.child.Done()
 		p.stdout.Cut()
 		p.stderr.Cut()
+		p.freeCPUs()
 		close(p.done)
 	}()
 }

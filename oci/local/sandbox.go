@@ -3,6 +3,7 @@
 package local
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -103,7 +104,7 @@ func (s *sandbox) Close(ctx context.Context) error {
 }
 
 func (s *sandbox) newProcess() *process {
-	return &process{sandbox: s, done: make(chan struct{})}
+	return &process{sandbox: s, done: make(chan struct{}), freeCPUs: func() {}}
 }
 
 // Start returns as soon as ctx is cancelled. If the agent starts the command after that, the command is killed.
@@ -172,6 +173,10 @@ func (s *sandbox) spawn(ctx context.Context, p *process, request *link.Spawn, bu
 		return err
 	}
 	s.refusals.watch(p.leaf)
+	request.CPUs, p.freeCPUs = cpus.pick(s.cpuQuota(budget))
+	if budget != nil {
+		p.freeCPUs() // a managed process is idle most of the time
+	}
 	err = p.leaf.Enter(func(procsFDs fds.List) (err error) {
 		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(procsFDs), len(kept)
 		p.child, err = s.agent.Spawn(request, slices.Concat(files, procsFDs, kept))
@@ -179,9 +184,18 @@ func (s *sandbox) spawn(ctx context.Context, p *process, request *link.Spawn, bu
 	})
 	if err != nil {
 		s.refusals.forget(p.leaf)
+		p.freeCPUs()
 		p.leaf.Release(context.WithoutCancel(ctx))
 	}
 	return err
+}
+
+// cpuQuota returns the CPU limit that is in force for a new process, or 0.
+func (s *sandbox) cpuQuota(budget *box.Limits) float64 {
+	if !s.tree.Enforced().CPU {
+		return 0
+	}
+	return cmp.Or(budget, new(s.tree.Budget())).CPUs
 }
 
 func (s *sandbox) classify(err error, cmd *box.Command) error {
