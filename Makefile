@@ -18,7 +18,7 @@ SHELL       := bash
 .NOTPARALLEL:
 
 .PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
-.PHONY: test test-local test-vm test-linux510 test-compose test-boxcheck test-release guest-kit bench stress fuzz
+.PHONY: test test-local test-vm test-linux510 test-compose test-boxcheck test-programs test-release guest-kit bench stress fuzz
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -80,7 +80,7 @@ SUITE := ./watch.sh go test -count=1 -timeout 0 -v
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
-test test-local test-vm test-linux510 test-compose test-boxcheck test-release bench stress lint-packages:
+test test-local test-vm test-linux510 test-compose test-boxcheck test-programs test-release bench stress lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
@@ -117,6 +117,10 @@ test-compose: deps manual
 
 test-boxcheck: deps
 	cd tests && CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestBoxcheck$$'
+
+# Runs Chromium, LibreOffice and other large programs in every engine. Building their fixture needs micromamba, for uv.
+test-programs: deps
+	programs=$$(tests/fixtures.sh programs) && cd tests && LANGBOX_TEST_PROGRAMS=$$programs CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestLargePrograms$$'
 
 # Checks that the last release's sessions are taken over, and that programs which import its packages still compile.
 RELEASE ?= 12772aa

@@ -44,7 +44,7 @@ type Quota struct {
 	Release func()
 }
 
-// Scratch is the storage behind a sandbox's /tmp, HOME and, in a jail, writable root.
+// Scratch is the storage behind a sandbox's /tmp, HOME and writable root. See [Traits.RootInScratch].
 type Scratch struct {
 	Bound Bound
 	Dir   string // if a quota or an image bounds it; else that is the plan's own directory

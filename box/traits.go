@@ -13,6 +13,14 @@ type Traits struct {
 
 	// HostPrograms says that a sandbox runs the host's programs, and that its writable root is in its scratch space.
 	HostPrograms bool
+
+	// OverlayRoot says that changes to a writable root go to the scratch space, if that is a bounded directory.
+	OverlayRoot bool
+}
+
+// RootInScratch reports whether the bound of the scratch space also holds for a writable root.
+func (t Traits) RootInScratch(scratch Scratch) bool {
+	return t.HostPrograms && scratch.Bound != Unbounded || t.OverlayRoot && scratch.Dir != ""
 }
 
 // Confined reports whether sandboxes run on this machine and can write only where langbox lets them.

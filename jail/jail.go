@@ -119,7 +119,7 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 		Ambient:    setup.Capabilities(),
 	}
 	return b.machine.Launch(ctx, plan, attr, spec.Process.Env, func(pid int, tree *cgroups.Tree, stdin io.Writer) error {
-		scratch := []string{oci.HomeDir}
+		scratch := []string{oci.HomeDir, oci.HomeDir + "/.local", oci.HomeDir + "/.local/lib"} // npx needs the last
 		if !plan.ReadOnlyRoot {
 			scratch = append(scratch, oci.RootDir)
 		}
@@ -152,6 +152,9 @@ func (b *Backend) request(plan *box.Plan, spec *specs.Spec, links map[string]str
 		Filter: b.filter,
 		Files:  etcFiles(b.machine.Resolver(plan)),
 		Links:  links,
+	}
+	if plan.Scratch.Bound == box.ByMemory {
+		request.Files[oci.JailPrefix+"/lib/.keep"] = "" // HOME is part of the root, and npx needs this directory
 	}
 	if request.Nsjail, err = b.nsjail(); request.Nsjail != "" {
 		request.NsjailConfig = nsjailConfig(spec, b.kafel)

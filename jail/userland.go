@@ -26,7 +26,17 @@ var etcAllowed = []string{
 	"alternatives", "ld.so.cache", "ld-musl-*", "os-release", "localtime", "timezone",
 	"mime.types", "protocols", "services", "terminfo", "fonts", "ImageMagick-*", "matplotlibrc",
 	"python3.*", "perl", "java*", "R", "texmf", "libreoffice", "ca-certificates", "crypto-policies",
+	"chromium", "chromium.d", "ghostscript", "papersize", "groff",
 }
+
+// programData lists other files that the programs in /usr link to, or read.
+var programData = []string{
+	"/etc/maven/m2.conf", "/etc/maven/logging", "/var/cache/fontconfig",
+	"/var/lib/ghostscript", "/var/lib/libreoffice", "/var/lib/texmf", "/var/lib/aspell", "/var/lib/dictionaries-common",
+}
+
+// withheld lists files that programs link to but run without, and that often hold a password.
+var withheld = []string{"/etc/maven/settings.xml", "/etc/maven/toolchains.xml", "/etc/npmrc"}
 
 // trustStores are listed one by one, because private keys are stored beside them.
 var trustStores = []string{
@@ -102,7 +112,7 @@ func etcPaths() ([]string, error) {
 		return nil, err
 	}
 	defer etc.Close()
-	paths := slices.Clone(trustStores)
+	paths := slices.Concat(trustStores, programData)
 	names, err := etc.Readdirnames(0)
 	for _, name := range names {
 		if slices.ContainsFunc(etcAllowed, func(pattern string) bool {

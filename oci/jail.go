@@ -18,6 +18,9 @@ const (
 	JailUser = "sandbox"
 	JailID   = 1000
 	JailHome = "/home/" + JailUser
+
+	// JailPrefix is where pip and npm install packages.
+	JailPrefix = JailHome + "/.local"
 )
 
 // Userland is the part of the host that a jail sees, always read-only.
@@ -57,8 +60,10 @@ func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
 	}
 	spec.Process.User = specs.User{UID: JailID, GID: JailID}
 	spec.Process.Env = []string{
-		joinPath(append(slices.Clone(userland.Path), systemPath, JailHome+"/.local/bin")...), // pip and uv install programs in HOME
+		joinPath(slices.Concat([]string{JailPrefix + "/bin"}, userland.Path, []string{systemPath})...),
 		"HOME=" + JailHome, "USER=" + JailUser, "LOGNAME=" + JailUser, "LANG=C.UTF-8",
+		// The host's directories are read-only, so pip falls back to the prefix, and cannot break the system's packages.
+		"PIP_BREAK_SYSTEM_PACKAGES=1", "NPM_CONFIG_PREFIX=" + JailPrefix,
 		"PYTHONUNBUFFERED=1", // keeps what a script printed before a timeout, as the Python runtime does
 	}
 	spec.Linux.UIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.UID), Size: 1}}

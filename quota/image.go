@@ -52,9 +52,23 @@ func checkImageTools() error {
 	return errors.Join(err, control.Close())
 }
 
-// makeImage formats file with space for limitMB, or for content if that is larger, and mounts the image. Without durable, the
-// image has no journal and does not survive a crash of the machine.
-func makeImage(file *os.File, mountPoint string, limitMB int, content size, durable bool) error {
+// makeImage formats file with space for limitMB, or for content if that is larger, and mounts the image.
+func makeImage(file *os.File, mountPoint string, limitMB int, content size) error {
+	if err := format(file, limitMB, content, true); err != nil {
+		return err
+	}
+	if err := mountImage(file, mountPoint); err != nil {
+		return err
+	}
+	return makeData(mountPoint)
+}
+
+func makeData(top string) error {
+	return errors.Join(os.Chmod(top, 0o711), os.Mkdir(filepath.Join(top, dataName), 0o700))
+}
+
+// format writes the file system. Without durable, the image has no journal and does not survive a crash of the machine.
+func format(file *os.File, limitMB int, content size, durable bool) error {
 	const overhead, reservedFiles = 32 << 20, 16
 	bytes, files := max(int64(limitMB)<<20, content.bytes), max(int64(limitMB)*filesPerMB, content.files)
 	mkfs, err := findMkfs()
@@ -64,42 +78,52 @@ func makeImage(file *os.File, mountPoint string, limitMB int, content size, dura
 	if err != nil {
 		return err
 	}
-	format := exec.Command(mkfs, "-qF", "-m0", "-b", fmt.Sprint(blockSize), "-I256", "-N", fmt.Sprint(files+reservedFiles),
+	cmd := exec.Command(mkfs, "-qF", "-m0", "-b", fmt.Sprint(blockSize), "-I256", "-N", fmt.Sprint(files+reservedFiles),
 		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard")
 	if durable {
-		format.Args = append(format.Args, "-O", "^resize_inode", "-J", "size=8", "/proc/self/fd/3")
+		cmd.Args = append(cmd.Args, "-O", "^resize_inode", "-J", "size=8", "/proc/self/fd/3")
 	} else {
-		format.Args = append(format.Args, "-O", "^resize_inode,^has_journal", "/proc/self/fd/3")
+		cmd.Args = append(cmd.Args, "-O", "^resize_inode,^has_journal", "/proc/self/fd/3")
 	}
-	format.ExtraFiles, format.Env = []*os.File{file}, []string{}
-	if output, err := format.CombinedOutput(); err != nil {
+	cmd.ExtraFiles, cmd.Env = []*os.File{file}, []string{}
+	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("mkfs.ext4: %w: %s", err, output)
 	}
-	if err := mountImage(file, mountPoint); err != nil {
-		return err
-	}
-	return errors.Join(os.Chmod(mountPoint, 0o711), os.Mkdir(filepath.Join(mountPoint, dataName), 0o700))
+	return nil
 }
 
 func mountImage(file *os.File, mountPoint string) error {
+	mount, err := openImage(file)
+	if err != nil {
+		return err
+	}
+	defer mount.Close()
+	return attach(mount, mountPoint)
+}
+
+// openImage returns a detached mount of the image.
+func openImage(file *os.File) (*os.File, error) {
 	// The loop device inherits this lock. Two devices over one image would destroy it.
 	if !proc.Await(detachTimeout, func() bool { return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil }) {
-		return fmt.Errorf("%s is still mounted in another mount namespace", file.Name())
+		return nil, fmt.Errorf("%s is still mounted in another mount namespace", file.Name())
 	}
 	device, err := attachLoop(file)
 	if err != nil {
-		return fmt.Errorf("attach a loop device: %w", err)
+		return nil, fmt.Errorf("attach a loop device: %w", err)
 	}
 	defer device.Close()
 	tree, err := mounts.New("ext4", mountOptions, []string{"source=" + device.Name(), "discard", "noinit_itable"})
 	if err != nil {
-		return fmt.Errorf("mount %s: %w", file.Name(), err)
+		return nil, fmt.Errorf("mount %s: %w", file.Name(), err)
 	}
-	defer unix.Close(tree)
+	return os.NewFile(uintptr(tree), file.Name()), nil
+}
+
+func attach(mount *os.File, mountPoint string) error {
 	if err := os.MkdirAll(mountPoint, 0o700); err != nil {
 		return err
 	}
-	return os.NewSyscallError("mount on "+mountPoint, unix.MoveMount(tree, "", unix.AT_FDCWD, mountPoint, unix.MOVE_MOUNT_F_EMPTY_PATH))
+	return os.NewSyscallError("mount on "+mountPoint, unix.MoveMount(int(mount.Fd()), "", unix.AT_FDCWD, mountPoint, unix.MOVE_MOUNT_F_EMPTY_PATH))
 }
 
 // attachLoop returns a loop device that the kernel detaches after its last use.

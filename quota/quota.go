@@ -36,6 +36,9 @@ type Manager struct {
 	State      string // the state directory, which holds the images
 	Images     bool   // a client's directory may be moved into an image
 	MaxImageMB int
+	SpareMB    int // if set, empty images of this size are kept ready for MakeFolder, once it has needed one
+
+	spares spares
 
 	mu    sync.Mutex
 	dirs  map[string]*directory // guarded by mu

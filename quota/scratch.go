@@ -35,7 +35,7 @@ func (m *Manager) MakeFolder(sandboxDir, name string, limitMB int, allowImage bo
 	case !allowImage:
 		err = errors.New("the state directory's file system has no project quotas: " + projectFix)
 	default:
-		err = m.makeTempImage(top, limitMB)
+		err = m.mountTempImage(top, limitMB)
 	}
 	if err != nil {
 		return "", box.Unbounded, err
@@ -63,32 +63,20 @@ func makeProject(top string, limitMB int) error {
 	return limitProject(dir, limitMB, true, nil)
 }
 
-func (m *Manager) makeTempImage(top string, limitMB int) error {
-	if err := m.canMakeImage(limitMB); err != nil {
-		return err
-	}
-	image, err := os.OpenFile(filepath.Dir(top), os.O_RDWR|unix.O_TMPFILE, 0o600)
-	if err != nil {
-		return err
-	}
-	defer image.Close()
-	if err := makeImage(image, top, limitMB, size{}, false); err != nil {
-		return err
-	}
-	return pad(top, limitMB)
-}
-
 // Reclaim implements [box.Quotas].
-func (m *Manager) Reclaim(sandboxDir string) error { return Reclaim(sandboxDir) }
+func (m *Manager) Reclaim(sandboxDir string) error { return reclaim(sandboxDir, m.recycle) }
 
 // Reclaim undoes [Manager.MakeFolder], also after a crash of the daemon.
-func Reclaim(sandboxDir string) error {
+func Reclaim(sandboxDir string) error { return reclaim(sandboxDir, func(string) {}) }
+
+func reclaim(sandboxDir string, recycle func(top string)) error {
 	entries, err := os.ReadDir(sandboxDir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	for _, entry := range entries {
 		if top := filepath.Join(sandboxDir, entry.Name()); strings.HasSuffix(top, boundedSuffix) {
+			recycle(top)
 			err = errors.Join(err, removeLimit(top))
 		}
 	}

@@ -255,7 +255,7 @@ func (v *volume) buildImage(files *os.File, limitMB int, content size) error {
 		return err
 	}
 	defer image.Close()
-	if err := makeImage(image, v.mountPoint(), limitMB, content, true); err != nil {
+	if err := makeImage(image, v.mountPoint(), limitMB, content); err != nil {
 		return err
 	}
 	data, err := openDir(filepath.Join(v.mountPoint(), dataName))

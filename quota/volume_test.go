@@ -149,7 +149,7 @@ func TestAMoveIsNotCommittedAfterAFailedSync(t *testing.T) {
 	image, err := os.Create(disk + ".img")
 	expect.NoError(t, err)
 	defer image.Close()
-	expect.NoError(t, makeImage(image, disk, 16, size{}, true))
+	expect.NoError(t, makeImage(image, disk, 16, size{}))
 	f := &fixture{t, &Manager{State: t.TempDir()}, filepath.Join(disk, dataName)}
 	t.Cleanup(func() { expect.NoError(t, errors.Join(unmount(disk), unmount(f.volume(f.path).mountPoint()))) })
 	f.shell("echo kept >file")

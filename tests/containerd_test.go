@@ -92,7 +92,7 @@ greet; stat -c %U /var/lib/greet /usr/bin/env`, "hello\ngreeter\nroot", fields{"
 
 		var bases int
 		for _, line := range shared.list(t, "snapshots") {
-			if strings.HasPrefix(line, "langbox-v2-54321-") {
+			if strings.HasPrefix(line, "langbox-v3-54321-") {
 				bases++
 			}
 		}

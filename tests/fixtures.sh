@@ -108,6 +108,20 @@ linux510() {
 	mv "$tmp/guest" "$1"
 }
 
+debs() {
+	tar -xOf "$("$0" rootfs)" ./var/lib/dpkg/status >"$tmp/status"
+	mkdir -p "$tmp/debs/partial"
+	apt-get install -qqy --download-only --no-install-recommends -o APT::Sandbox::User=root -o Debug::NoLocking=1 \
+		-o Dir::State::status="$tmp/status" -o Dir::Cache="$tmp" -o Dir::Cache::archives="$tmp/debs" fontconfig openssh-client >&2
+	for deb in "$tmp"/debs/*.deb; do
+		sum=$(sha256sum <"$deb" | cut -c1-64)
+		dpkg-deb --field "$deb"
+		printf 'Filename: %s.deb\nSize: %s\nSHA256: %s\n\n' "$sum" "$(stat -c %s "$deb")" "$sum"
+		mv "$deb" "$tmp/debs/$sum.deb"
+	done >"$tmp/debs/Packages"
+	mv "$tmp/debs" "$1"
+}
+
 conda() {
 	micromamba create --quiet --yes --prefix "$1" --channel conda-forge "${@:2}" >&2
 }

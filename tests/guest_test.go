@@ -37,6 +37,10 @@ func expectLimitsToHold(t *testing.T, d *daemon) {
 	expect.Equal(t, "what is enforced", fmt.Sprint(d.status().Backend.Enforced), "map[cpus:true memory_mb:true pids_limit:true]")
 	sandbox := d.create(small)
 
+	d.prints(`cd /sys/fs/cgroup; own=.$(cut -d: -f3 /proc/self/cgroup); cat memory.max $own/memory.max cpu.max pids.max; nproc; dirname $own
+		mkdir work/mine 2>&1 | grep -o Read-only; mkdir /tmp/d; chmod 2775 /tmp/d; stat -c %a /tmp/d`,
+		"67108864\n67108864\n50000 100000\n20\n1\n./work\nRead-only\n2775", small)
+
 	hog := d.exec(shellHog, small)
 	expect.Equal(t, "the hog's status", hog.ExitCode, 137)
 	expect.Equal(t, "the limit that the hog hit", hog.LimitHit, "memory")

@@ -33,9 +33,10 @@ func (d *daemon) metric(name string) float64 {
 type openResources struct{ goroutines, descriptors int }
 
 // openResources does not count the locks on run directories, because a daemon keeps those that it took over until it exits.
+// Nor does it count the spare images, whose number varies.
 func (d *daemon) openResources() openResources {
 	runs, _ := filepath.Glob(d.dir + "/state/runs/*")
-	return openResources{int(d.metric("go_goroutines")), int(d.metric("process_open_fds")) - len(runs)}
+	return openResources{int(d.metric("go_goroutines")), int(d.metric("process_open_fds")) - len(runs) - d.spareImages()}
 }
 
 // expectToShrinkTo expects a daemon with no sessions to hold no more than it did before.

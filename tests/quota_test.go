@@ -161,16 +161,13 @@ func TestEveryWritablePlaceHasABound(t *testing.T) {
 		d := startDaemon(t, s)
 		for _, readOnly := range []bool{true, false} {
 			spec := fields{"session_id": fmt.Sprint(readOnly), "read_only_rootfs": readOnly, "memory_mb": 128}
-			want := sessionStorage{Scratch: "memory", ScratchMB: 24, Root: readOnly || s.engine != "containerd"}
-			if !readOnly && s.daemon == nil {
+			want := sessionStorage{Scratch: "memory", ScratchMB: 24, Root: true}
+			if s.daemon == nil {
 				want.Scratch = "image"
 			}
 			expect.Equal(t, "the bounds", d.storage(spec), want)
-			places := []string{"/tmp", "/var/tmp", "/dev/shm"}
-			if want.Root {
-				places = append(places, "$HOME")
-			}
-			if want.Root && !readOnly {
+			places := []string{"/tmp", "/var/tmp", "/dev/shm", "$HOME"}
+			if !readOnly {
 				places = append(places, "/etc")
 			}
 			for _, place := range places {

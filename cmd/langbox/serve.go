@@ -76,6 +76,7 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, e.close(ctx)) }()
+	e.keepSpareImages()
 	e.Audit = newHandler(cmd, slog.LevelInfo)
 	if err := e.State.Prepare(); err != nil {
 		e.Log.Error("no new session can start", "error", err)

@@ -25,6 +25,11 @@ func (e *engine) addStorage() {
 	e.Storage.AllowSoft = bool(soft)
 }
 
+// keepSpareImages is for a process that starts many sessions.
+func (e *engine) keepSpareImages() {
+	e.Storage.Quotas.(*quota.Manager).SpareMB = int(e.Operator.Storage.ScratchMB)
+}
+
 func storageCommands() []*cli.Command {
 	return []*cli.Command{{
 		Name:  "quota",

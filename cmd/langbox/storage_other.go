@@ -8,3 +8,5 @@ import "github.com/urfave/cli/v3"
 func (e *engine) addStorage() {}
 
 func storageCommands() []*cli.Command { return nil }
+
+func (e *engine) keepSpareImages() {}

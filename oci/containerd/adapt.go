@@ -48,7 +48,7 @@ func adapt(ctx context.Context, dir string, env []string, owner box.User) error 
 		return err
 	}
 	if owner.UID == 0 && owner.GID == 0 {
-		return nil
+		return dropSetID(ctx, dir) // for other owners, chown drops the bits
 	}
 	uids, gids := oci.ContainerIDs(owner)
 	return remap(ctx, dir, uids, gids)
@@ -127,6 +127,22 @@ func (r imageRoot) optimizeProfile(name string) error {
 		"\nmesg n 2> /dev/null || true\n", "\nif [ -t 0 ] || [ -t 1 ]; then mesg n 2> /dev/null || true; fi\n",
 	).Replace(string(profile))
 	return r.WriteFile("."+name, []byte(folded), 0o644)
+}
+
+// dropSetID removes the set-id bits of the image's programs. The bits do nothing in a sandbox,
+// but a change to such a program would copy them to the writable layer, which is a directory of the host.
+func dropSetID(ctx context.Context, dir string) error {
+	const bits = fs.ModeSetuid | fs.ModeSetgid
+	return filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		if err := cmp.Or(err, ctx.Err()); err != nil || !entry.Type().IsRegular() {
+			return err
+		}
+		info, err := entry.Info()
+		if err != nil || info.Mode()&bits == 0 {
+			return err
+		}
+		return os.Chmod(path, info.Mode()&^bits)
+	})
 }
 
 // remap gives every file to the host id that its owner is mapped to.

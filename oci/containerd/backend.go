@@ -79,7 +79,9 @@ func (b *Backend) Family() box.Family { return box.Docker }
 func (b *Backend) Engine() string { return "containerd" }
 
 // Traits implements [box.Describer].
-func (b *Backend) Traits() box.Traits { return box.Traits{Isolated: true, Container: true} }
+func (b *Backend) Traits() box.Traits {
+	return box.Traits{Isolated: true, Container: true, OverlayRoot: b.store.Snapshotter == overlayfs}
+}
 
 func (b *Backend) labels() map[string]string {
 	return map[string]string{stateLabel: b.machine.State.StateID, runLabel: b.machine.State.ID}

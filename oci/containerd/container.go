@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/containerd/containerd/api/types/runc/options"
@@ -74,7 +75,7 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	if err != nil {
 		return nil, err
 	}
-	spec := k.spec(base, placement)
+	spec, binds := k.spec(base, placement)
 	env := spec.Process.Env
 	spec.Process.Env = link.AgentEnv() // variables of the image, such as GODEBUG, must not affect the agent
 	if err := k.create(ctx, spec, base, placement); err != nil {
@@ -94,7 +95,7 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	if err != nil {
 		return nil, err
 	}
-	if err := finish(int(process.Fd()), k.plan, k.machine.Facts(), oci.CgroupMounts(view)); err != nil {
+	if err := finish(int(process.Fd()), k.plan, k.machine.Facts(), append(binds, oci.CgroupMounts(view)...)); err != nil {
 		return nil, err
 	}
 	if err := k.task.Start(ctx); err != nil {
@@ -131,10 +132,19 @@ func (k *container) prepareFiles() (*net.UnixListener, error) {
 	return handoff, nil
 }
 
-func (k *container) spec(base *base, placement cgroups.Placement) *specs.Spec {
-	spec := oci.Container(k.plan, k.machine.Facts(), base.env)
+// spec returns the spec for the runtime, and the binds that are left to [finish].
+func (k *container) spec(base *base, placement cgroups.Placement) (spec *specs.Spec, binds []specs.Mount) {
+	spec = oci.Container(k.plan, k.machine.Facts(), base.env)
 	// A runtime would mount these by name, and follow a link that another sandbox has swapped in.
 	spec.Mounts = spec.Mounts[:len(spec.Mounts)-len(k.plan.Binds)]
+	// A runtime in another mount namespace would not see the image that holds the scratch space.
+	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool {
+		inImage := k.plan.Scratch.Bound == box.ByImage && box.Within(m.Source, k.plan.Scratch.Dir)
+		if inImage {
+			binds = append(binds, m)
+		}
+		return inImage
+	})
 	spec.Annotations = map[string]string{groupAnnotation: "langbox-" + k.machine.State.ID, subgroupAnnotation: ""}
 	spec.Linux.CgroupsPath = placement.Path
 	// A runtime fails on a limit that the machine cannot enforce, so such limits are left out. The sandbox reports which limits apply.
@@ -150,7 +160,7 @@ func (k *container) spec(base *base, placement cgroups.Placement) *specs.Spec {
 	} else if !placement.Swap {
 		resources.Memory.Swap = nil
 	}
-	return spec
+	return spec, binds
 }
 
 func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, placement cgroups.Placement) error {
@@ -178,11 +188,14 @@ func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, pl
 	if err == nil && base.snapshot == "" {
 		err = mount.WithTempMount(ctx, root, func(dir string) error { return os.Chown(dir, k.plan.Owner.UID, k.plan.Owner.GID) })
 	}
+	if err == nil {
+		root, err = k.boundedRoot(root)
+	}
 	if err != nil {
 		return fmt.Errorf("prepare the container's snapshot: %w", err)
 	}
 	defer k.lockShim()()
-	if k.task, err = created.NewTask(ctx, cio.LogFile(filepath.Join(k.plan.Dir, local.LogName))); err != nil {
+	if k.task, err = created.NewTask(ctx, cio.LogFile(filepath.Join(k.plan.Dir, local.LogName)), client.WithRootFS(root)); err != nil {
 		return fmt.Errorf("create the container's task: %w", err)
 	}
 	k.tasks.Add(1)

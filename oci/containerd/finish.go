@@ -31,7 +31,7 @@ func openProcess(pid int, plan *box.Plan) (*os.File, error) {
 	return nil, errors.New("cannot find the container's process: langbox must share containerd's pid namespace")
 }
 
-// finish does the steps that a runtime cannot do. It attaches the cgroups and the plan's binds, makes HOME writable, and
+// finish does the steps that a runtime cannot do. It attaches binds and the plan's binds, makes HOME writable, and
 // redirects the network.
 func finish(process int, plan *box.Plan, machine oci.Machine, binds []specs.Mount) error {
 	var trees fds.List

@@ -33,10 +33,18 @@ func (s *Storage) Method(dir string) (box.Bound, error) {
 	return s.Quotas.Method(dir)
 }
 
+// ScratchMethod returns what would bound a directory of a sandbox's own, or why nothing can and the fix.
+func (s *Storage) ScratchMethod() (box.Bound, error) {
+	if s.Quotas == nil {
+		return box.Unbounded, errNoQuotas
+	}
+	return s.Quotas.FolderMethod()
+}
+
 // QuotaMethod returns what would bound a client's workspace, or why nothing can and the fix.
 func (p *Provisioner) QuotaMethod(c *config.Box) (box.Bound, error) {
-	if c.NetworkMode && p.Storage.Quotas != nil {
-		return p.Storage.Quotas.FolderMethod()
+	if c.NetworkMode {
+		return p.Storage.ScratchMethod()
 	}
 	return p.Storage.Method(c.DefaultWorkspace)
 }
@@ -96,11 +104,11 @@ func (s *Storage) require(required bool, what string, quota *box.Quota) error {
 	return nil
 }
 
-func (s *Storage) makeDir(sandboxDir, name string, limitMB int, allowImage bool) (string, box.Bound, error) {
+func (s *Storage) makeDir(sandboxDir, name string, limitMB int) (string, box.Bound, error) {
 	if s.Quotas == nil {
 		return "", box.Unbounded, errNoQuotas
 	}
-	return s.Quotas.MakeFolder(sandboxDir, name, limitMB, allowImage)
+	return s.Quotas.MakeFolder(sandboxDir, name, limitMB, true)
 }
 
 // makeWorkspace makes a workspace that lives as long as its sandbox.
@@ -108,7 +116,7 @@ func (s *Storage) makeWorkspace(plan *box.Plan, limitMB int) (*os.File, *box.Quo
 	var dir string
 	quota := &box.Quota{Release: func() {}}
 	if limitMB > 0 {
-		dir, quota.Bound, quota.Missing = s.makeDir(plan.Dir, "workspace", limitMB, true)
+		dir, quota.Bound, quota.Missing = s.makeDir(plan.Dir, "workspace", limitMB)
 	}
 	if dir == "" {
 		dir = filepath.Join(plan.Dir, "workspace")
@@ -123,18 +131,16 @@ func (s *Storage) makeWorkspace(plan *box.Plan, limitMB int) (*os.File, *box.Quo
 	return file, quota, err
 }
 
-// scratch finds room for a sandbox's /tmp and HOME: on disk where that can be bounded, and otherwise
-// in a part of its memory. Only a session that is likely to install programs waits for an image.
+// scratch finds room for a sandbox's /tmp and HOME: on disk where that can be bounded, and otherwise in a part of its memory.
 func (s *Storage) scratch(plan *box.Plan, limitMB int, log *slog.Logger) box.Scratch {
 	if limitMB == 0 {
 		return box.Scratch{}
 	}
-	installs := plan.Network == box.NetworkOn || !plan.ReadOnlyRoot
-	dir, bound, err := s.makeDir(plan.Dir, "scratch", limitMB, installs)
+	dir, bound, err := s.makeDir(plan.Dir, "scratch", limitMB)
 	if err == nil {
 		return box.Scratch{Bound: bound, Dir: dir, MB: limitMB}
 	}
-	if installs && os.Geteuid() == 0 {
+	if installs := plan.Network == box.NetworkOn || !plan.ReadOnlyRoot; installs && os.Geteuid() == 0 {
 		log.Warn("/tmp and HOME are in memory, not on disk", "session", plan.Label, "why", err)
 	}
 	return box.Scratch{Bound: box.ByMemory, MB: min(limitMB, plan.Limits.MemoryMB/2)}
@@ -170,6 +176,6 @@ func boundsOf(traits box.Traits, plan *box.Plan, quota *box.Quota) Bounds {
 	case !traits.Isolated && quota.Bound == box.ByProject:
 		b.Workspace, b.Missing = box.Unbounded, "a project quota cannot bind commands that have no isolation"
 	}
-	b.Root = traits.Confined() && (plan.ReadOnlyRoot || traits.HostPrograms && plan.Scratch.Bound != box.Unbounded)
+	b.Root = traits.Confined() && (plan.ReadOnlyRoot || traits.RootInScratch(plan.Scratch))
 	return b
 }

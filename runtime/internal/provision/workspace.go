@@ -81,6 +81,9 @@ func (s *Sandbox) StorageLimit() string {
 	var limits []string
 	if bounds.Scratch != box.Unbounded && !full {
 		limit := fmt.Sprintf("/tmp and HOME can hold %d MB (storage.scratch_mb)", bounds.ScratchMB)
+		if bounds.Root && !s.request.Spec.ReadOnlyRoot {
+			limit = "the root, " + limit
+		}
 		if bounds.Scratch == box.ByMemory {
 			limit = fmt.Sprintf("/tmp and HOME are in memory, and can hold %d MB (half of memory_mb, at most storage.scratch_mb)", bounds.ScratchMB)
 		}

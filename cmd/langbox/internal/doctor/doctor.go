@@ -133,6 +133,15 @@ func examineJail(ctx context.Context, r *runtime.Runtime, owner box.User, report
 		report.add("programs", severity, "not found in a jail: %s. Install under /usr, or add the directory to jail.read_only_paths", missing)
 	}
 
+	if jail, ok := r.Choose(ctx, box.Nsjail).Backend.(interface{ MissingPaths() ([]string, error) }); ok {
+		if paths, err := jail.MissingPaths(); err != nil {
+			report.add("links", Warning, "%v", err)
+		} else if len(paths) > 0 {
+			report.add("links", Info, "some programs link to paths that a jail does not see: %s. "+
+				"If a sandbox needs such a program, and the path holds no secret, add the path to jail.read_only_paths", strings.Join(paths, ", "))
+		}
+	}
+
 	switch r.Operator.Network.Mode {
 	case config.NetworkOff:
 		report.add("network", Info, "network.mode is off, so sessions that ask for the network are refused")

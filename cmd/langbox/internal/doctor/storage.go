@@ -1,11 +1,17 @@
 package doctor
 
 import (
+	"cmp"
+	"errors"
 	"os"
 
 	"langbox/box"
 	"langbox/runtime"
 )
+
+const unboundedRoot = "the writable root of a container (read_only_rootfs: false) has no size limit: keep containerd's directory on a separate file system"
+
+var errScratchTooLarge = errors.New("storage.scratch_mb is above storage.max_image_mb")
 
 // examineStorage checks the state directory and the working directory. Users are told to run doctor in LangBot's directory.
 func examineStorage(r *runtime.Runtime, report *Report) {
@@ -20,15 +26,16 @@ func examineStorage(r *runtime.Runtime, report *Report) {
 	}
 
 	limit := r.Operator.Storage.ScratchMB
-	switch method, _ := r.Storage.Method(r.State.Root); {
+	switch method, err := r.Storage.ScratchMethod(); {
 	case limit == 0:
-		report.add("scratch", Warning, "a sandbox can fill the disk through /tmp and HOME: set storage.scratch_mb above 0")
-	case method == box.ByProject:
-		report.add("scratch", OK, "/tmp and HOME hold %d MB, on disk", limit)
-	case os.Geteuid() == 0:
-		report.add("scratch", OK, "/tmp and HOME hold half of a session's memory_mb; with the network on or a writable root, %d MB in an image if loop devices work", limit)
+		report.add("scratch", Warning, "a sandbox can fill the disk through /tmp, HOME and a writable root: set storage.scratch_mb above 0")
+	case err != nil || method == box.ByImage && limit > r.Operator.Storage.MaxImageMB:
+		report.add("scratch", Info, "/tmp and HOME are in memory, and hold half of a session's memory_mb: %v", cmp.Or(err, errScratchTooLarge))
+		report.add("container_root", Info, "%s", unboundedRoot)
+	case r.Operator.Containerd.Snapshotter != "overlayfs":
+		report.add("container_root", Info, "%s, or use the snapshotter overlayfs", unboundedRoot)
+		fallthrough
 	default:
-		report.add("scratch", Info, "/tmp and HOME are in memory, and hold half of a session's memory_mb: run langbox as the system service to store them on disk")
+		report.add("scratch", OK, "/tmp and HOME hold %d MB, on disk", limit)
 	}
-	report.add("container_root", Info, "the writable root of a container (read_only_rootfs: false) has no size limit: keep containerd's directory on a separate file system")
 }
