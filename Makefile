@@ -152,12 +152,12 @@ endif
 deps:
 	tests/deps.sh
 
-# What the VM runs: langbox, two versions of its package, the tests, and nsjail if this machine has it.
+# What the VM runs: langbox, two versions of its packages, the tests, and nsjail if this machine has it.
 guest-kit: manual
 	rm -rf bin/guest
 	install -D -t bin/guest tests/vm/guest.sh
 	printf %s "$$LANGBOX_TEST_GUEST" >bin/guest/pattern
-	for version in 1 2; do $(MAKE) -s package OUT=bin/guest/langbox DIST=bin/guest/deb FORMATS=deb PACKAGE_VERSION=$$version || exit; done
+	for version in 1 2; do $(MAKE) -s package OUT=bin/guest/langbox DIST=bin/guest/packages PACKAGE_VERSION=$$version || exit; done
 	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/guest/tests ./tests
 	if nsjail=$$(command -v nsjail); then \
 		cp "$$nsjail" bin/guest && install -D -t bin/guest/lib $$(ldd "$$nsjail" | awk '$$3 ~ "^/" { print $$3 }'); \

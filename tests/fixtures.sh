@@ -36,7 +36,7 @@ rootfs() {
 
 guest() {
 	local root=$tmp/root
-	bootstrap "$root" linux-image-cloud-amd64,tiny-initramfs,kmod,systemd-sysv,dbus,dbus-user-session,containerd,runc,crun,busybox-static,iproute2,procps,e2fsprogs,xfsprogs
+	bootstrap "$root" linux-image-cloud-amd64,tiny-initramfs,kmod,systemd-sysv,dbus,dbus-user-session,containerd,runc,crun,busybox-static,iproute2,procps,e2fsprogs,xfsprogs,rpm
 	echo guest >"$root/etc/hostname"
 	echo '127.0.0.1 localhost guest' >"$root/etc/hosts"
 	: >"$root/etc/resolv.conf"

@@ -17,7 +17,7 @@ import (
 
 const operatorFile = "/etc/langbox/config.yaml"
 
-// packaged is the machine with the deb installed.
+// packaged is the machine with a package installed.
 type packaged struct {
 	site
 	member box.User // tester, in the group
@@ -33,15 +33,13 @@ func unitState(t *testing.T, units ...string) string {
 	return strings.Join(strings.Fields(shell(t, `systemctl show --value -p ActiveState "$@"`, units...)), " ")
 }
 
-// TestPackaged follows one package from its installation to its purge. To test more, add a step.
+// TestPackaged follows the deb from its installation to its purge, and then the rpm. To test more, add a step.
 func TestPackaged(t *testing.T) {
 	// The drop-in shortens the watchdog's period, and loads the token that the TCP step writes.
 	writeFile(t, "/run/token", "")
 	writeFile(t, "/run/systemd/system/langbox.service.d/test.conf", "[Service]\nWatchdogSec=30\nLoadCredential=token:/run/token")
-	shell(t, `dpkg -i "$1"/deb/langbox_1-1_*.deb`, kit(""))
-	gid, err := strconv.Atoi(shell(t, "getent group langbox | cut -d: -f3"))
-	expect.NoError(t, err)
-	p := &packaged{site{binary: "/usr/bin/langbox"}, box.User{UID: tester.UID, GID: tester.GID, Groups: []int{gid}}}
+	shell(t, `dpkg -i "$1"/packages/langbox_1-1_*.deb`, kit(""))
+	p := &packaged{site{binary: "/usr/bin/langbox"}, box.User{UID: tester.UID, GID: tester.GID, Groups: []int{packageGroup(t)}}}
 	for _, step := range []struct {
 		name string
 		run  func(*testing.T)
@@ -52,7 +50,9 @@ func TestPackaged(t *testing.T) {
 		{"a quota", p.testAQuota},
 		{"TCP", p.testTCP},
 		{"user units", p.testUserUnits},
+		{"a shutdown", p.testAShutdown},
 		{"upgrade, remove and purge", p.testTheEnd},
+		{"rpm", p.testTheRPM},
 	} {
 		if !t.Run(step.name, step.run) {
 			t.Log(shell(t, "journalctl --no-pager -n 40 -u 'langbox*'"))
@@ -64,6 +64,7 @@ func (p *packaged) testUnits(t *testing.T) {
 	expect.Equal(t, "systemd-analyze", shell(t, `systemd-analyze verify --man=no /usr/lib/systemd/system/langbox*`), "")
 	expect.Equal(t, "what is enabled", shell(t, "systemctl is-enabled langbox.socket langbox-quota.service langbox-tcp.socket"), "enabled\nenabled\ndisabled")
 	expect.Equal(t, "the socket and the service", unitState(t, "langbox.socket", "langbox.service"), "active inactive")
+	expect.Mentions(t, shell(t, "systemctl show --value -p After langbox.service"), "containerd.service", "docker.service")
 	shell(t, "systemctl start langbox-quota.service")
 }
 
@@ -140,13 +141,29 @@ func (p *packaged) testUserUnits(t *testing.T) {
 	own.systemctl(t, "stop", "langbox.socket")
 }
 
-func (p *packaged) testTheEnd(t *testing.T) {
+// testAShutdown stops the daemon and the scopes in one transaction, as a reboot does.
+func (p *packaged) testAShutdown(t *testing.T) {
+	p.configure(t, "")
+	b := p.startBot(t, p.member, "local")
+	scope := "langbox-" + b.create() + ".scope"
+	b.startProcess("p", "trap 'touch told' TERM; touch ready; while :; do sleep 300 & wait; done", fields{"cwd": "/workspace"})
+	expect.Eventually(t, "the process is ready", func() bool { return exists(b.workspace + "/ready") })
+	expect.Equal(t, "how long systemd waits for the scope", shell(t, `systemctl show --value -p TimeoutStopUSec "$1"`, scope), "2s")
+	shell(t, "systemctl stop langbox.service langbox.slice")
+	_ = b.process.Wait()
+	expect.Equal(t, "whether the process got SIGTERM", exists(b.workspace+"/told"), true)
+	expect.Equal(t, "the scopes left", shell(t, "systemctl list-units --all --no-legend 'langbox-*.scope'"), "")
+	expect.Equal(t, "the sessions of the next daemon", len(p.ps(t, p.member)), 0)
+}
+
+// upgradeAndRemove expects that a session outlives the upgrade, and that nothing runs after the removal. It returns the workspace.
+func (p *packaged) upgradeAndRemove(t *testing.T, upgrade, remove string) string {
 	p.configure(t, "max: {sessions: 7}")
 	b := p.startBot(t, p.member, "local")
 	b.prints("echo kept | tee file >/tmp/mark", "")
 	b.startProcess("p", "cat", fields{"memory_mb": 100})
 	relay, sandbox, before := b.relay(), b.create(), shell(t, "systemctl show --value -p MainPID langbox")
-	shell(t, `dpkg -i "$1"/deb/langbox_2-1_*.deb`, kit(""))
+	shell(t, upgrade, kit("packages"))
 	expect.Equal(t, "whether the daemon is the same", shell(t, "systemctl show --value -p MainPID langbox") == before, false)
 	expect.Equal(t, "the operator's file after an upgrade", shell(t, "cat "+operatorFile), "max: {sessions: 7}")
 	for _, next := range []string{"systemctl kill -s KILL --kill-who=main langbox", ":"} {
@@ -159,12 +176,35 @@ func (p *packaged) testTheEnd(t *testing.T) {
 		shell(t, next)
 	}
 
-	shell(t, "dpkg --remove langbox")
+	shell(t, remove)
 	_ = b.process.Wait()
 	expect.Equal(t, "the units left running", shell(t, "systemctl list-units --no-legend --state=running,listening 'langbox*'"), "")
-	expect.Equal(t, "the socket and the operator's file are there", []bool{exists("/run/langbox.sock"), exists(operatorFile)}, []bool{false, true})
+	expect.Equal(t, "whether the socket is there", exists("/run/langbox.sock"), false)
+	return b.workspace
+}
+
+func (p *packaged) testTheEnd(t *testing.T) {
+	workspace := p.upgradeAndRemove(t, `dpkg -i "$1"/langbox_2-1_*.deb`, "dpkg --remove langbox")
+	expect.Equal(t, "whether the operator's file is there", exists(operatorFile), true)
 	writeFile(t, "/var/lib/langbox/kept", "")
 	shell(t, "dpkg --purge langbox")
 	expect.Equal(t, "what is left", shell(t, "ls /var/lib/langbox; find /etc -name 'langbox*'"), "kept")
-	expect.Equal(t, "the workspace", shell(t, `cat "$1/file"`, b.workspace), "kept")
+	expect.Equal(t, "the workspace", shell(t, `cat "$1/file"`, workspace), "kept")
+}
+
+// testTheRPM uses Debian's rpm, whose database does not know that the guest has a shell.
+func (p *packaged) testTheRPM(t *testing.T) {
+	const rpm = "rpm --force-debian --nodeps "
+	shell(t, "groupdel langbox; "+rpm+`-i "$1"/langbox-1-1.*.rpm; rpm --verify --nodeps langbox`, kit("packages"))
+	p.member.Groups = []int{packageGroup(t)}
+	p.testUnits(t)
+	workspace := p.upgradeAndRemove(t, rpm+`-U "$1"/langbox-2-1.*.rpm; systemctl is-enabled langbox.socket`, rpm+"-e langbox")
+	expect.Equal(t, "what is left", shell(t, "find /etc /usr -ipath '*langbox*' | sort; ls /var/lib/langbox/runs"), "/etc/langbox\n/etc/langbox/config.yaml.rpmsave")
+	expect.Equal(t, "the workspace", shell(t, `cat "$1/file"`, workspace), "kept")
+}
+
+func packageGroup(t *testing.T) int {
+	gid, err := strconv.Atoi(shell(t, "getent group langbox | cut -d: -f3"))
+	expect.NoError(t, err)
+	return gid
 }
