@@ -42,10 +42,8 @@ func (e *engine) openListeners(cmd *cli.Command, credentials *rpc.Credentials, s
 			return l, nil
 		}
 		// A mistake in the TCP settings must not stop the service for the clients of the unix socket.
-		if err = e.loadTCPSettings(l, credentials); err == nil {
-			err = e.checkActivatedTCP(credentials.Token)
-		}
-		if err != nil {
+		loadErr := e.loadTCPSettings(l, credentials)
+		if err := errors.Join(loadErr, e.checkActivatedTCP(credentials.Token)); err != nil {
 			e.Log.Error("control over TCP is refused", "error", err)
 			l.disabled = true
 		}
