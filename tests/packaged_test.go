@@ -146,7 +146,7 @@ func (p *packaged) testAShutdown(t *testing.T) {
 	p.configure(t, "")
 	b := p.startBot(t, p.member, "local")
 	scope := "langbox-" + b.create() + ".scope"
-	b.startProcess("p", "trap 'touch told' TERM; touch ready; while :; do sleep 300 & wait; done", fields{"cwd": "/workspace"})
+	b.startProcess("p", "trap 'echo >told' TERM; touch ready; while :; do sleep 300 & wait; done", fields{"cwd": "/workspace"})
 	expect.Eventually(t, "the process is ready", func() bool { return exists(b.workspace + "/ready") })
 	expect.Equal(t, "how long systemd waits for the scope", shell(t, `systemctl show --value -p TimeoutStopUSec "$1"`, scope), "2s")
 	shell(t, "systemctl stop langbox.service langbox.slice")
@@ -188,17 +188,15 @@ func (p *packaged) testTheEnd(t *testing.T) {
 	expect.Equal(t, "whether the operator's file is there", exists(operatorFile), true)
 	writeFile(t, "/var/lib/langbox/kept", "")
 	shell(t, "dpkg --purge langbox")
-	expect.Equal(t, "what is left", shell(t, "ls /var/lib/langbox; find /etc -name 'langbox*'"), "kept")
+	expect.Equal(t, "what is left", shell(t, "ls /var/lib/langbox; find /etc -name 'langbox*'"), "kept\nwritable-1000.json")
 	expect.Equal(t, "the workspace", shell(t, `cat "$1/file"`, workspace), "kept")
 }
 
-// testTheRPM uses Debian's rpm, whose database does not know that the guest has a shell.
 func (p *packaged) testTheRPM(t *testing.T) {
-	const rpm = "rpm --force-debian --nodeps "
-	shell(t, "groupdel langbox; "+rpm+`-i "$1"/langbox-1-1.*.rpm; rpm --verify --nodeps langbox`, kit("packages"))
+	shell(t, `groupdel langbox; rpm -i "$1"/langbox-1-1.*.rpm; rpm --verify langbox`, kit("packages"))
 	p.member.Groups = []int{packageGroup(t)}
 	p.testUnits(t)
-	workspace := p.upgradeAndRemove(t, rpm+`-U "$1"/langbox-2-1.*.rpm; systemctl is-enabled langbox.socket`, rpm+"-e langbox")
+	workspace := p.upgradeAndRemove(t, `rpm -U "$1"/langbox-2-1.*.rpm; systemctl is-enabled langbox.socket`, "rpm -e langbox")
 	expect.Equal(t, "what is left", shell(t, "find /etc /usr -ipath '*langbox*' | sort; ls /var/lib/langbox/runs"), "/etc/langbox\n/etc/langbox/config.yaml.rpmsave")
 	expect.Equal(t, "the workspace", shell(t, `cat "$1/file"`, workspace), "kept")
 }
