@@ -9,4 +9,5 @@ ln -s /usr/bin/env /usr/local/bin/sudo
 
 echo "{\"data-root\": \"$PWD/docker\"}" | install -D /dev/stdin /etc/docker/daemon.json
 systemctl start docker
+[[ -s pattern ]] || LANGBOX_TEST_KIT=$PWD ./tests -test.v -test.run '^TestRealDocker$'
 LANGBOX_TEST_KIT=$PWD ./tests -test.v -test.run "^TestCompose$/($(cat pattern))"
