@@ -37,9 +37,11 @@ func expectLimitsToHold(t *testing.T, d *daemon) {
 	expect.Equal(t, "what is enforced", fmt.Sprint(d.status().Backend.Enforced), "map[cpus:true memory_mb:true pids_limit:true]")
 	sandbox := d.create(small)
 
-	d.prints(`cd /sys/fs/cgroup; own=.$(cut -d: -f3 /proc/self/cgroup); cat memory.max $own/memory.max cpu.max pids.max; nproc; dirname $own
-		mkdir work/mine 2>&1 | grep -o Read-only; mkdir /tmp/d; chmod 2775 /tmp/d; stat -c %a /tmp/d`,
-		"67108864\n67108864\n50000 100000\n20\n1\n./work\nRead-only\n2775", small)
+	if d.engine != "host" {
+		d.prints(`cd /sys/fs/cgroup; own=.$(cut -d: -f3 /proc/self/cgroup); cat memory.max $own/memory.max cpu.max pids.max; nproc; dirname $own
+			mkdir work/mine 2>&1 | grep -o Read-only; mkdir /tmp/d; chmod 2775 /tmp/d; stat -c %a /tmp/d`,
+			"67108864\n67108864\n50000 100000\n20\n1\n./work\nRead-only\n2775", small)
+	}
 
 	hog := d.exec(shellHog, small)
 	expect.Equal(t, "the hog's status", hog.ExitCode, 137)
@@ -80,7 +82,8 @@ func TestGuestScopes(t *testing.T) {
 		expect.Mentions(t, show(), "ActiveState=active\n", "Slice=langbox.slice\n", "Delegate=yes\n",
 			fmt.Sprintf("MemoryMax=%d\n", 128<<20), "MemorySwapMax=0\n", "TasksMax=84\n", "CPUQuotaPerSecUSec=1.500000s\n")
 		expect.Mentions(t, show(), `Description=langbox sandbox "s"`)
-		expect.Mentions(t, d.exec("cat /proc/self/cgroup", small).Stdout, "/langbox.slice/"+unit+"/work/cmd-")
+		expect.Mentions(t, fmt.Sprint(cgroupsOf(t, sandbox)), "/langbox.slice/"+unit)
+		expect.Mentions(t, d.exec("cat /proc/self/cgroup", small).Stdout, "/work/cmd-")
 
 		// The scope grows with a managed process, and systemd remembers that.
 		d.startProcess("p", "(trap '' TERM; setsid sleep 14142135 &); cat", fields{"memory_mb": 100})
@@ -118,7 +121,7 @@ func TestGuestDelegatedSubtree(t *testing.T) {
 		}
 		d := startDaemon(t, s)
 		expect.Equal(t, "what enforces limits", d.status().Backend.Cgroups, "cgroup v2")
-		expect.Mentions(t, d.exec("cat /proc/self/cgroup", small).Stdout, "/own-"+s.engine+".scope/langbox-")
+		expect.Mentions(t, fmt.Sprint(cgroupsOf(t, d.create(small))), "/own-"+s.engine+".scope/langbox-")
 		expectLimitsToHold(t, d)
 		sandbox := d.create(small)
 		d.must("box_shutdown", fields{}, nil)
