@@ -27,7 +27,7 @@ type Quotas interface {
 	Hold(dir *os.File, owner User, limitMB int) (*Quota, error)
 
 	// MakeFolder makes a bounded directory in the directory of a sandbox, or says why it cannot.
-	// An image costs milliseconds, so it makes one only with allowImage.
+	// It makes an image only with allowImage.
 	MakeFolder(sandboxDir, name string, limitMB int, allowImage bool) (path string, bound Bound, err error)
 
 	// FolderMethod is Method for the directories that MakeFolder makes with allowImage.

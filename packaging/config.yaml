@@ -84,7 +84,7 @@ network:
   # If the file system has no project quotas, store each workspace that has a quota in a disk image.
   #images: false
   #max_image_mb: 65536
-  # The size limit for a session's /tmp and HOME. 0 means no limit.
+  # The size limit for a session's /tmp, HOME and writable root. 0 means no limit.
   #scratch_mb: 4096
   # The size limit for each tenant's skills, in managed mode.
   #skills_mb: 256
