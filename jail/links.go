@@ -10,6 +10,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"langbox/box"
 )
 
 // maxLinkDepth is how far below /usr [Backend.MissingPaths] looks. Packages keep their links near the top.
@@ -39,7 +41,8 @@ func (b *Backend) MissingPaths() ([]string, error) {
 		case entry.Type() == fs.ModeSymlink:
 			target, _ := filepath.EvalSymlinks(path) // a link that is broken on the host too has no target
 			dir := packageDir.FindString(target)
-			if dir == "" || host.visible(target) || slices.Contains(withheld, target) {
+			partlyShared := func(shared string) bool { return box.Within(shared, target) }
+			if dir == "" || host.visible(target) || slices.ContainsFunc(host.Shared, partlyShared) {
 				break
 			}
 			if info, err := os.Stat(target); err == nil && info.Mode()&0o004 != 0 {

@@ -29,14 +29,11 @@ var etcAllowed = []string{
 	"chromium", "chromium.d", "ghostscript", "papersize", "groff",
 }
 
-// programData lists other files that the programs in /usr link to, or read.
+// programData lists other files that the programs in /usr link to, or read. Maven's settings.xml is left out, because it often holds passwords.
 var programData = []string{
 	"/etc/maven/m2.conf", "/etc/maven/logging", "/var/cache/fontconfig",
 	"/var/lib/ghostscript", "/var/lib/libreoffice", "/var/lib/texmf", "/var/lib/aspell", "/var/lib/dictionaries-common",
 }
-
-// withheld lists files that programs link to but run without, and that often hold a password.
-var withheld = []string{"/etc/maven/settings.xml", "/etc/maven/toolchains.xml", "/etc/npmrc"}
 
 // trustStores are listed one by one, because private keys are stored beside them.
 var trustStores = []string{
