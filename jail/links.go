@@ -33,9 +33,9 @@ func (b *Backend) MissingPaths() ([]string, error) {
 		return nil, err
 	}
 	missing := map[string]string{}
-	err = filepath.WalkDir("/usr", func(path string, entry fs.DirEntry, err error) error {
+	err = filepath.WalkDir("/usr", func(path string, entry fs.DirEntry, _ error) error { // a jail cannot read an unreadable directory either
 		switch {
-		case err != nil: // a jail cannot read this directory either
+		case entry == nil:
 		case entry.IsDir() && (strings.Count(path, "/") > maxLinkDepth || unusedDir.MatchString(path)):
 			return fs.SkipDir
 		case entry.Type() == fs.ModeSymlink:
