@@ -99,7 +99,9 @@ test-vm: deps guest-kit
 	tests/vm/vmrun bin/guest
 
 # The conformance suite and the promises about mounts and quotas, on the oldest supported kernel.
+# With two emulated processors this kernel can lock up.
 test-linux510: export LANGBOX_TEST_VM    = linux510
+test-linux510: export LANGBOX_TEST_VM_CPUS = 1
 test-linux510: export LANGBOX_TEST_GUEST ?= TestGuestScopes|TestGuestNetwork|TestGuestProjectQuotas|TestMountsBelow|TestAJailOfRoot|TestConformance$$/builtin
 test-linux510: test-vm
 
@@ -158,6 +160,7 @@ guest-kit: manual
 	install -D -t bin/guest tests/vm/guest.sh
 	printf %s "$$LANGBOX_TEST_GUEST" >bin/guest/pattern
 	for version in 1 2; do $(MAKE) -s package OUT=bin/guest/langbox DIST=bin/guest/packages PACKAGE_VERSION=$$version || exit; done
+	cp cmd/langbox/internal/agentbin/built/*/langbox-agent bin/guest
 	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/guest/tests ./tests
 	if nsjail=$$(command -v nsjail); then \
 		cp "$$nsjail" bin/guest && install -D -t bin/guest/lib $$(ldd "$$nsjail" | awk '$$3 ~ "^/" { print $$3 }'); \

@@ -124,6 +124,15 @@ func overlayAsNobody(dir *os.File, empty string) (fd int, err error) {
 				return unix.EPERM
 			}
 		}
+		// Before Linux 5.11, overlayfs opens a file only for its owner or with CAP_FOWNER, which gives no permission to read.
+		header, sets := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
+		if err := unix.Capget(header, &sets[0]); err != nil {
+			return err
+		}
+		sets[0].Effective |= sets[0].Permitted & (1 << unix.CAP_FOWNER)
+		if err := unix.Capset(header, &sets[0]); err != nil {
+			return err
+		}
 		fd, err = mounts.New("overlay", 0, []string{fmt.Sprintf("lowerdir=/proc/self/fd/%d:/proc/self/fd/%d", dir.Fd(), second.Fd())})
 		return err
 	})
