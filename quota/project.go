@@ -51,7 +51,7 @@ type attributes struct {
 func quotactl(file *os.File, command, project uint32, argument unsafe.Pointer) error {
 	_, _, errno := unix.Syscall6(unix.SYS_QUOTACTL_FD, file.Fd(), uintptr(command<<8|projectQuota), uintptr(project), uintptr(argument), 0, 0)
 	if errno == unix.ENOSYS { // before Linux 5.14, the call needs the block device
-		device, err := blockDevice(file)
+		device, err := xfsDevice(file)
 		if err != nil {
 			return err
 		}
@@ -226,14 +226,15 @@ func setProject(dir *os.File, project uint32, depth int, inUse error) error {
 	})
 }
 
-// blockDevice returns the path of the device that holds a file, as a C string.
-func blockDevice(file *os.File) (*byte, error) {
+// xfsDevice returns the path of the device that holds a file, as a C string, if the file system is XFS.
+// On these kernels ext4 lets a sandbox take a directory out of its project, so its quotas are not used.
+func xfsDevice(file *os.File) (*byte, error) {
 	var stat unix.Stat_t
 	if err := unix.Fstat(int(file.Fd()), &stat); err != nil {
 		return nil, err
 	}
 	found, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
-		match := unix.Mkdev(uint32(m.Major), uint32(m.Minor)) == stat.Dev
+		match := unix.Mkdev(uint32(m.Major), uint32(m.Minor)) == stat.Dev && m.FSType == "xfs"
 		return !match, match
 	})
 	if len(found) == 0 {

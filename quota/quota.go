@@ -21,7 +21,7 @@ import (
 // filesPerMB is the number of one-block files that fit in a megabyte.
 const filesPerMB = 256
 
-const projectFix = "turn on project quotas there (XFS: mount with prjquota; ext4: tune2fs -O project,quota, and mount with prjquota)"
+const projectFix = "turn on project quotas there (XFS: mount with prjquota; ext4, from Linux 5.14: tune2fs -O project,quota, and mount with prjquota)"
 
 var (
 	errNotRoot  = errors.New("only root can set a quota: run langbox as the system service")

@@ -91,7 +91,8 @@ func conform(t *testing.T, engine string, owner box.User) {
 	if !abilities.Enforced.All() {
 		t.Fatalf("not all limits are enforced: %s", abilities.Cgroups)
 	}
-	boxtest.Run(t, boxtest.Subject{Backend: backend, Owner: owner, Image: box.DefaultImage, Dir: scratch(t)})
+	noPeak := exists("/sys/fs/cgroup/cgroup.controllers") && kernelBefore(t, "5.19")
+	boxtest.Run(t, boxtest.Subject{Backend: backend, Owner: owner, Image: box.DefaultImage, Dir: scratch(t), NoPeakMemory: noPeak})
 }
 
 func TestConformance(t *testing.T) {

@@ -25,16 +25,27 @@ const (
 	projectXFS  = "mkfs.xfs -qf"
 )
 
+// expectNoEscape checks that a directory stays in its project. Its owner may take it out, but not from inside a user namespace.
+func expectNoEscape(d *daemon) {
+	d.prints("mkdir out; chattr -P out 2>/dev/null; ! chattr -P -p 0 out 2>/dev/null && "+fills("out/big"), "12", fields{"session_id": "escape", "workspace_quota_mb": 16})
+}
+
 func TestGuestProjectQuotas(t *testing.T) {
+	oldExt4, nested := kernelBefore(t, "5.14"), projectExt4
+	if oldExt4 {
+		nested = projectXFS
+	}
 	t.Run("ext4", func(t *testing.T) {
 		d := startDaemon(t, onProjectDisk(t, projectExt4, setting{engine: "builtin"}))
+		if oldExt4 {
+			expect.Mentions(t, d.storage(fields{"workspace_quota_mb": 8}).Error, "from Linux 5.14")
+			return
+		}
 		expectQuotaToHold(t, d, "project_quota")
-		// The owner of a directory may take it out of its project, but not from inside a user namespace.
-		quota := fields{"session_id": "escape", "workspace_quota_mb": 16}
-		d.prints("mkdir out; ! chattr -P -p 0 out 2>/dev/null && "+fills("out/big"), "12", quota)
+		expectNoEscape(d)
 	})
 	t.Run("nested", func(t *testing.T) {
-		d := startDaemon(t, onProjectDisk(t, projectExt4, setting{engine: "builtin"}))
+		d := startDaemon(t, onProjectDisk(t, nested, setting{engine: "builtin"}))
 		outer, inner := fields{"workspace_quota_mb": 8}, fields{"session_id": "inner", "host_path": d.workspace + "/in", "workspace_quota_mb": 32}
 		expect.Equal(t, "what bounds the inner directory", d.storage(inner).Workspace, "project_quota")
 		expect.Mentions(t, d.storage(outer).Error, "a quota of its own")
@@ -46,6 +57,7 @@ func TestGuestProjectQuotas(t *testing.T) {
 	t.Run("xfs", func(t *testing.T) {
 		d := startDaemon(t, onProjectDisk(t, projectXFS, setting{engine: "builtin", owner: &tester, operator: "storage: {scratch_mb: 8}"}))
 		expectQuotaToHold(t, d, "project_quota")
+		expectNoEscape(d)
 		expect.Equal(t, "what bounds /tmp", d.storage(fields{"session_id": "tmp"}).Scratch, "project_quota")
 		d.prints(fills("/tmp/big"), "8", fields{"session_id": "tmp"})
 	})

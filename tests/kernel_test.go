@@ -67,3 +67,7 @@ func TestWithTheSystemCallsOfLinux510(t *testing.T) {
 		t.Errorf("%v\n%s", err, output)
 	}
 }
+
+func kernelBefore(t *testing.T, version string) bool {
+	return shell(t, `printf '%s\n' "$1" "$(uname -r)" | sort -V | head -n 1`, version) != version
+}

@@ -26,6 +26,8 @@ type Subject struct {
 	Owner   box.User
 	Image   string
 	Dir     string // where the suite may make directories; Owner can pass through it
+
+	NoPeakMemory bool // the kernel does not report it, so it must be 0
 }
 
 type testCase struct {

@@ -50,7 +50,8 @@ var limitCases = []testCase{
 	}},
 	{"usage is the command's own", limited, func(f *fixture) {
 		big, small := f.run(hog).Usage, f.run(":").Usage
-		if big.PeakMemory < 200<<20 || small.PeakMemory > 50<<20 || big.CPUTime <= small.CPUTime || small.CPUTime <= 0 {
+		if !f.NoPeakMemory && big.PeakMemory < 200<<20 || f.NoPeakMemory && big.PeakMemory != 0 ||
+			small.PeakMemory > 50<<20 || big.CPUTime <= small.CPUTime || small.CPUTime <= 0 {
 			f.Errorf("a hog used %+v, and an empty command %+v", big, small)
 		}
 	}},
