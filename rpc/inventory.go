@@ -44,14 +44,14 @@ func (c call) getBackends(ctx context.Context, in *backendsRequest) (out backend
 	if err != nil {
 		return out, err
 	}
-	for _, offer := range c.principal.BackendStatuses(ctx, runtime.BackendQuery{Refresh: bool(in.Refresh), Account: account, CheckTemplate: bool(in.CheckTemplate)}) {
-		reply := backendStatusReply{Name: offer.Family, Engine: offer.Engine, Available: offer.Err == nil, Reason: orNull(offer.Reason), Processes: offer.Processes}
-		if offer.Err != nil {
-			reply.Error = offer.Err.Error()
+	for _, status := range c.principal.BackendStatuses(ctx, runtime.BackendQuery{Refresh: bool(in.Refresh), Account: account, CheckTemplate: bool(in.CheckTemplate)}) {
+		reply := backendStatusReply{Name: status.Family, Engine: status.Engine, Available: status.Err == nil, Reason: orNull(status.Reason), Processes: status.Processes}
+		if status.Err != nil {
+			reply.Error = status.Err.Error()
 		}
 		// The runtime enforces these three limits itself, on every backend.
 		reply.Limits.Timeout, reply.Limits.IdleTTL, reply.Limits.Sessions = true, true, true
-		reply.Limits.enforcedReply, reply.Limits.Quota = enforcedReply(offer.Enforced), offer.Quota
+		reply.Limits.enforcedReply, reply.Limits.Quota = enforcedReply(status.Enforced), status.Quota
 		out.Backends = append(out.Backends, reply)
 	}
 	return out, nil

@@ -71,12 +71,12 @@ func (r *Registry) Attach(client Client, sections config.Sections) (*Conn, error
 
 // Inherit restores a client of an earlier daemon, as if its bridge had just disconnected. It
 // reports false if the saved client did not come from a registry.
-func (r *Registry) Inherit(ctx context.Context, bequest *runtime.SavedClient) bool {
+func (r *Registry) Inherit(ctx context.Context, saved *runtime.SavedClient) bool {
 	var client *Client
-	if json.Unmarshal(bequest.Note, &client) != nil || client == nil {
+	if json.Unmarshal(saved.Note, &client) != nil || client == nil {
 		return false
 	}
-	attached, err := r.attach(*client, func(identity runtime.Identity) *runtime.Principal { return bequest.Restore(ctx, identity, nil) })
+	attached, err := r.attach(*client, func(identity runtime.Identity) *runtime.Principal { return saved.Restore(ctx, identity, nil) })
 	if err != nil {
 		r.runtime.Log.Warn("client not taken over", "uid", client.Identity.User.UID, "error", err)
 		return true

@@ -305,7 +305,7 @@ func TestAWorkspacesOwnE2B(t *testing.T) {
 		changed[key] = value
 		return changed
 	}
-	offer := func(n *newest, account fields) string {
+	availability := func(n *newest, account fields) string {
 		var reply struct {
 			Backends []fields `json:"backends"`
 		}
@@ -314,9 +314,9 @@ func TestAWorkspacesOwnE2B(t *testing.T) {
 	}
 	n := startNewest(t, setting{engine: "builtin"}, false)
 	n.init("network")
-	expect.Equal(t, "a good account", offer(n, account), "true <nil>")
-	expect.Equal(t, "a wrong key", offer(n, with("api_key", "e2b_0bad")), "false authentication_failed")
-	expect.Equal(t, "a missing template", offer(n, with("template", "missing")), "false environment_unavailable")
+	expect.Equal(t, "a good account", availability(n, account), "true <nil>")
+	expect.Equal(t, "a wrong key", availability(n, with("api_key", "e2b_0bad")), "false authentication_failed")
+	expect.Equal(t, "a missing template", availability(n, with("template", "missing")), "false environment_unavailable")
 	own := later(fields{"backend": "e2b", "e2b_config": account, "host_path_mode": "none"})
 	expect.Equal(t, "the engine beside the configured one", n.exec("true", own).Engine, "e2b")
 	expect.Equal(t, "the configured one", n.exec("true", later(fields{"session_id": "other"})).Engine, "builtin")
@@ -326,7 +326,7 @@ func TestAWorkspacesOwnE2B(t *testing.T) {
 
 	n = startNewest(t, setting{engine: "builtin", operator: "e2b: {addresses: [e2b.invalid]}"}, false)
 	n.init("network")
-	expect.Equal(t, "an address that the operator has not listed", offer(n, account), "false policy_restricted")
+	expect.Equal(t, "an address that the operator has not listed", availability(n, account), "false policy_restricted")
 	_, err = n.try("true", own)
 	expect.Mentions(t, err, "e2b.addresses")
 }

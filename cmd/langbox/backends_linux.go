@@ -48,7 +48,7 @@ func (e *engine) addBackends() error {
 		}
 	}
 	e.Backends = append(e.Backends, hostexec.NewBackend(machine))
-	e.keeper = &local.FDStore{Machine: machine}
+	e.fdStore = &local.FDStore{Machine: machine}
 
 	e.Protected = []string{"/var/lib/containerd", "/var/lib/docker"}
 	if socket := store.Socket(); filepath.IsAbs(socket) {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
+	"langbox/box"
 	"langbox/cmd/langbox/internal/manual"
 	"langbox/internal/config"
 	"langbox/service"
@@ -56,6 +57,9 @@ func main() {
 type signalError struct{ os.Signal }
 
 func (s signalError) Error() string { return "langbox received the signal " + s.String() }
+
+// Unwrap gives the calls that a signal interrupts the class of a shutdown.
+func (signalError) Unwrap() error { return box.ErrShuttingDown }
 
 func untilSignal(stopSignals []os.Signal) context.Context {
 	ctx, stop := context.WithCancelCause(context.Background())

@@ -132,14 +132,14 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 // restore takes over the sessions of the previous daemon. It returns the principal for this daemon's own listeners.
 func (e *engine) restore(ctx context.Context, registry *service.Registry, identity runtime.Identity, sections config.Sections) (own *runtime.Principal) {
 	ctx = context.WithoutCancel(ctx) // Cancelling a takeover would destroy the sessions.
-	for _, bequest := range e.SavedClients() {
-		if !registry.Inherit(ctx, bequest) && own == nil {
-			own = bequest.Restore(ctx, identity, sections)
+	for _, saved := range e.SavedClients() {
+		if !registry.Inherit(ctx, saved) && own == nil {
+			own = saved.Restore(ctx, identity, sections)
 		}
 	}
-	if processes := e.InheritedProcesses(); e.keeper != nil {
-		e.Keeper = e.keeper
-		e.keeper.Inherit(ctx, func(name string, conn net.Conn) { rpc.ResumeRelay(e.Runtime, processes[name], conn) })
+	if processes := e.InheritedProcesses(); e.fdStore != nil {
+		e.Keeper = e.fdStore
+		e.fdStore.Inherit(ctx, func(name string, conn net.Conn) { rpc.ResumeRelay(e.Runtime, processes[name], conn) })
 	}
 	e.sweep()
 	if own == nil {

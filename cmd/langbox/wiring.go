@@ -23,11 +23,11 @@ type engine struct {
 	owner        box.User
 	keepSessions bool // The state directory and the sandboxes stay for the next daemon.
 	sweeping     sync.WaitGroup
-	keeper       keeper // nil where sandboxes end with the daemon
-	release      func() // closes the connection to systemd, if there is one
+	fdStore      fdStore // nil where sandboxes end with the daemon
+	release      func()  // closes the connection to systemd, if there is one
 }
 
-type keeper interface {
+type fdStore interface {
 	box.FDStore
 	Inherit(ctx context.Context, take func(name string, conn net.Conn))
 	Close(ctx context.Context, handOver bool) error
@@ -94,8 +94,8 @@ func stateDir(cmd *cli.Command) (string, error) {
 
 func (e *engine) close(ctx context.Context) error {
 	err := e.Close(context.WithoutCancel(ctx))
-	if e.keeper != nil {
-		err = errors.Join(err, e.keeper.Close(context.WithoutCancel(ctx), e.keepSessions))
+	if e.fdStore != nil {
+		err = errors.Join(err, e.fdStore.Close(context.WithoutCancel(ctx), e.keepSessions))
 	}
 	e.sweeping.Wait()
 	e.release()
