@@ -42,6 +42,7 @@ func TestCompose(t *testing.T) {
 		{"limits", testComposeLimits},
 		{"files", testComposeFiles},
 		{"network", testComposeNetwork},
+		{"privileges", testComposePrivileges},
 		{"boxcheck", testComposeBoxcheck},
 		{"restart", testComposeRestart},
 		{"host", testComposeWithLangboxOnTheHost},
@@ -166,6 +167,17 @@ func testComposeNetwork(t *testing.T) {
 		if got.ExitCode == 0 || !strings.Contains(got.Stderr, reason) {
 			t.Errorf("a request to %s gave %+v, want a refusal that mentions %q", target, got, reason)
 		}
+	}
+}
+
+// Without any one of the container's privileges, a sandbox does not start, or has no cgroup, or has /tmp in memory.
+func testComposePrivileges(t *testing.T) {
+	for _, removed := range []string{"no line", "cap_add:", "apparmor=", "seccomp=", "systempaths=", "device_cgroup_rules:"} {
+		output := compose(t, `grep -v "$1" docker-compose.override.yaml >fewer.yaml
+			docker compose -f docker-compose.yaml -f fewer.yaml run --rm -T langbot_box run --state-dir /var/lib/langbox/other --profile network_basic -- \
+				sh -c 'grep -q /work/ /proc/self/cgroup && grep -q " /tmp ext4 " /proc/mounts && echo all of it works' 2>&1 || true`, removed)
+		t.Logf("without %s\n%s", removed, output)
+		expect.Equal(t, "whether a sandbox works without "+removed, strings.HasSuffix(output, "all of it works"), removed == "no line")
 	}
 }
 
