@@ -68,6 +68,9 @@ func expectLimitsToHold(t *testing.T, d *daemon) {
 
 func TestGuestScopes(t *testing.T) {
 	crun := setting{engine: "containerd", owner: &tester, operator: "containerd: {runtime: crun}"}
+	if kernelBefore(t, "5.12") {
+		crun.operator = "" // there only runc can mount from the state directory for an ordinary user
+	}
 	forEach(t, []setting{
 		{engine: "builtin"}, {engine: "builtin", daemon: &tester},
 		{engine: "host"}, {engine: "host", daemon: &tester},

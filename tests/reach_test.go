@@ -88,3 +88,19 @@ func TestACommandCannotMakeItsWorkspaceLookLikeAMovedImage(t *testing.T) {
 	d.prints("chmod 500 /workspace && echo changed", "changed")
 	d.prints("echo started", "started", fields{"session_id": "next"})
 }
+
+func TestATakenOverSessionRemovesOnlyItsOwnServersFiles(t *testing.T) {
+	d := startDaemon(t, setting{engine: "builtin"})
+	tenant := d.dir + "/box/default/tenants/" + scope.Namespace()
+	for _, id := range []string{"a", "b"} {
+		writeFile(t, d.dir+"/box/default/.mcp/"+id+"/workspace/server", "")
+		d.create(fields{"session_id": "mcp-shared-" + id, "persistent": true, "host_path": tenant})
+		d.must("box_start_managed_process", fields{
+			"session_id": "mcp-shared-" + id, "spec": fields{"process_id": id, "command": "cat", "cwd": "/workspace/.mcp/" + id + "/workspace"},
+		}, nil)
+	}
+	d.kill()
+	d = startDaemon(t, d.setting)
+	d.must("box_delete_session", fields{"session_id": "mcp-shared-b"}, nil)
+	expect.Equal(t, "the copies", shell(t, `cd "$1/.mcp"; find . -type f`, tenant), "./a/workspace/server")
+}

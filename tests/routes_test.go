@@ -262,6 +262,20 @@ func TestAProcessInAnotherNamespaceIsNotLangBot(t *testing.T) {
 	expect.Mentions(t, h.sudo("langbot", "install"), "found no LangBot")
 }
 
+func TestAProcessOfRootThatOnlyNamesPythonIsNotLangBot(t *testing.T) {
+	if !inOwnPIDNamespace(t) {
+		return
+	}
+	h, dir := newUserHome(t), scratch(t)
+	writeFile(t, dir+"/bin/langbot", "echo started; read -r line")
+	impostor := &exec.Cmd{Path: "/bin/sh", Args: []string{"/usr/bin/python3", dir + "/bin/langbot"}}
+	input, err := impostor.StdinPipe()
+	expect.NoError(t, err)
+	expect.NoError(t, impostor.Start())
+	expect.Mentions(t, h.sudo("langbot", "install"), "found no LangBot")
+	_, _ = input.Close(), impostor.Wait()
+}
+
 func TestRootActsAsTheOwnerOfAnyPartOfTheEnvironment(t *testing.T) {
 	if !inOwnPIDNamespace(t) {
 		return

@@ -99,6 +99,10 @@ func addToGroup(ctx context.Context, cmd *cli.Command, env *hook.Environment) er
 		return err
 	}
 	name := userName(env.Owner.UID)
+	if !cmd.Args().Present() && name != os.Getenv("SUDO_USER") { // Any user can run a program that looks like LangBot.
+		return fmt.Errorf("this would add the user %s to the group %s. If that is your LangBot, run the command again with the path %s",
+			printable(name), service.Group, strconv.QuoteToGraphic(env.Python))
+	}
 	if output, err := exec.CommandContext(ctx, "usermod", "-aG", service.Group, "--", name).CombinedOutput(); err != nil {
 		return fmt.Errorf("add %s to the group %s: %w: %s", name, service.Group, err, output)
 	}

@@ -55,6 +55,9 @@ func (m attached) remount(set, unset uint64) error {
 		return err
 	}
 	want := (uint64(stat.Flags) | set) &^ unset & restrictions
+	if uint64(stat.Flags)&restrictions == want {
+		return nil // So every call below must change this mount, and the check sees if a link has redirected the call.
+	}
 	if err := m.mount(unix.MS_REMOUNT | unix.MS_BIND | uintptr(want)); err != nil {
 		return err
 	}

@@ -3,13 +3,16 @@
 package local
 
 import (
+	"bytes"
 	"fmt"
+	"maps"
 	"net"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/time/rate"
 
@@ -19,21 +22,26 @@ import (
 const (
 	maxRefusals = 8 // that one command is told of
 
-	// A search for a socket's owner is the daemon's work, outside the sandbox's CPU limit, so it is bounded.
-	searchesPerSecond = 50
-	maxSearchedFDs    = 4096
+	// The search for a socket's owner is the daemon's work, outside the sandbox's CPU limit, so it has a budget.
+	// One step is about one readlink, and the rate is a few percent of a processor.
+	stepsPerSecond = 20_000
+	maxSteps       = 3 * stepsPerSecond
+	stepsPerFile   = 10
+	stepsPerTable  = 200
+	maxSearchedFDs = 4096
 )
 
 // refusals gives each refusal of the gateway to the command whose process was refused.
 type refusals struct {
-	limiter *rate.Limiter
+	searching sync.Mutex // taken before mu; makes one search pay before the next starts
+	budget    *rate.Limiter
 
 	mu     sync.Mutex
 	byLeaf map[*cgroups.Leaf][]string // guarded by mu; for the commands and managed processes that are not released
 }
 
 func newRefusals() *refusals {
-	return &refusals{limiter: rate.NewLimiter(searchesPerSecond, searchesPerSecond), byLeaf: map[*cgroups.Leaf][]string{}}
+	return &refusals{budget: rate.NewLimiter(stepsPerSecond, maxSteps), byLeaf: map[*cgroups.Leaf][]string{}}
 }
 
 func (r *refusals) watch(leaf *cgroups.Leaf) {
@@ -56,29 +64,41 @@ func (r *refusals) of(leaf *cgroups.Leaf) []string {
 
 // add is called while the refused process still waits for its answer, and so still holds its socket.
 func (r *refusals) add(from net.Addr, text string) {
+	r.searching.Lock()
+	defer r.searching.Unlock()
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	for leaf, texts := range r.byLeaf {
+	watched := maps.Clone(r.byLeaf)
+	r.mu.Unlock()
+	for leaf, texts := range watched {
 		// Without cgroups, the processes of one command cannot be told from those of another.
-		if !slices.Contains(texts, text) && (!leaf.Exists() || r.owns(leaf.PIDs(), from)) {
+		if slices.Contains(texts, text) || leaf.Exists() && !r.owns(leaf, from) {
+			continue
+		}
+		r.mu.Lock()
+		if _, still := r.byLeaf[leaf]; still {
 			r.byLeaf[leaf] = append(texts[max(0, len(texts)-maxRefusals+1):], text)
 		}
+		r.mu.Unlock()
 	}
 }
 
-// owns reports whether one of the processes has the socket with that local address.
-func (r *refusals) owns(pids []int, from net.Addr) bool {
-	if len(pids) == 0 || !r.limiter.Allow() {
+func (r *refusals) spend(steps int) { r.budget.ReserveN(time.Now(), min(steps, maxSteps)) }
+
+// owns reports whether a process of the leaf has the socket with that local address.
+func (r *refusals) owns(leaf *cgroups.Leaf, from net.Addr) bool {
+	if r.budget.Tokens() <= 0 {
 		return false
 	}
-	inodes, holder := socketInodes(pids)
-	if len(inodes) == 0 {
+	pids := leaf.PIDs()
+	inodes, holder, searched := socketInodes(pids)
+	if r.spend((1+len(pids))*stepsPerFile + searched); len(inodes) == 0 {
 		return false
 	}
 	_, portText, _ := net.SplitHostPort(from.String())
 	port, _ := strconv.Atoi(portText)
 	for _, table := range []string{from.Network(), from.Network() + "6"} {
 		content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/%s", holder, table)) // the process may have ended
+		r.spend(stepsPerTable + bytes.Count(content, []byte("\n")))
 		for line := range strings.Lines(string(content)) {
 			const localAddress, inode = 1, 9
 			if row := strings.Fields(line); len(row) > inode && strings.HasSuffix(row[localAddress], fmt.Sprintf(":%04X", port)) && inodes[row[inode]] {
@@ -89,8 +109,8 @@ func (r *refusals) owns(pids []int, from net.Addr) bool {
 	return false
 }
 
-// socketInodes returns the sockets that the processes have open, and one of the processes that has any.
-func socketInodes(pids []int) (inodes map[string]bool, holder int) {
+// socketInodes returns the sockets that the processes have open, one of the processes that has any, and how many descriptors it read.
+func socketInodes(pids []int) (inodes map[string]bool, holder, searched int) {
 	inodes, left := map[string]bool{}, maxSearchedFDs
 	for _, pid := range pids {
 		dir, err := os.Open(fmt.Sprintf("/proc/%d/fd", pid))
@@ -109,5 +129,5 @@ func socketInodes(pids []int) (inodes map[string]bool, holder int) {
 			break
 		}
 	}
-	return inodes, holder
+	return inodes, holder, maxSearchedFDs - left
 }

@@ -85,18 +85,15 @@ func (s *Sandbox) RemoveProject(ctx context.Context, id string) {
 	}
 }
 
-// findProjects lists the copies that an earlier daemon made.
-func (s *Sandbox) findProjects() {
-	if s.request.ProjectsDir == "" {
+// AdoptProject takes over the copy for a process of an earlier daemon, if dir is the working directory of a local MCP server.
+func (s *Sandbox) AdoptProject(dir string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.request.ProjectsDir == "" || !projectDir.MatchString(dir) {
 		return
 	}
-	root, _, err := s.request.Host.OpenRoot(s.request.ProjectsDir, false)
-	if err != nil {
-		return
-	}
-	defer root.Close()
-	entries, _ := fs.ReadDir(root.FS(), ".") // a copy that is not listed only stays longer
-	for _, entry := range entries {
-		s.projects[entry.Name()] = projectStamp{}
+	// Without a source, LangBot itself has put the files in the workspace.
+	if id := path.Base(path.Dir(dir)); s.request.Host.Stat(filepath.Join(s.request.ProjectsDir, id)).Ino != 0 {
+		s.projects[id] = projectStamp{}
 	}
 }

@@ -168,7 +168,6 @@ func (p *Provisioner) Resume(ctx context.Context, r *Request, dir string, layout
 		s.release()
 		return nil, err
 	}
-	s.findProjects()
 	return s, nil
 }
 

@@ -120,6 +120,7 @@ func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInf
 // adopt continues with a process of an earlier daemon.
 func (s *Session) adopt(saved store.Process) {
 	if inner := s.sandbox.Inherited[saved.Handle]; inner != nil {
+		s.sandbox.AdoptProject(saved.Dir)
 		s.supervise(inner, saved, s.Capacity.AddProcess())
 		return
 	}

@@ -122,9 +122,13 @@ var globEscaper = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`
 func (e *Environment) prefix() string { return filepath.Dir(filepath.Dir(e.Python)) }
 
 func (e *Environment) sameAs(python string) bool {
-	ours, _ := os.Stat(filepath.Dir(e.Python))
-	theirs, _ := os.Stat(filepath.Dir(python))
-	return os.SameFile(ours, theirs)
+	return sameFile(filepath.Dir(e.Python), filepath.Dir(python))
+}
+
+func sameFile(a, b string) bool {
+	first, _ := os.Stat(a)
+	second, _ := os.Stat(b)
+	return os.SameFile(first, second)
 }
 
 // Cached reports whether the environment is an entry of a cache, which the next upgrade replaces.

@@ -74,7 +74,11 @@ func ownerOf(paths []string) box.User {
 		for name := paths[i]; !seen[name]; name = filepath.Dir(name) {
 			seen[name] = true
 			var stat syscall.Stat_t
-			if syscall.Lstat(name, &stat) == nil && stat.Uid != 0 {
+			if syscall.Lstat(name, &stat) != nil {
+				const nobody = 65534
+				return box.User{UID: nobody, GID: nobody} // Any user might create the missing file.
+			}
+			if stat.Uid != 0 {
 				return lookUp(int(stat.Uid), int(stat.Gid))
 			}
 			if target, err := os.Readlink(name); err == nil {

@@ -46,8 +46,10 @@ func runningLangBots() (found []*Process) {
 		case hasPrefix(p.args[1:], "-m", module, "box"):
 			runtimes[p.parent] = Original
 		case p.isLangBot():
-			p.env = readList(dir + "/environ")
-			found = append(found, p)
+			// Any user can choose the arguments of a set-user-id program, so root's process must really run that Python.
+			if p.env = readList(dir + "/environ"); p.uid != 0 || sameFile(p.python(), dir+"/exe") {
+				found = append(found, p)
+			}
 		}
 	}
 	for _, p := range found {
