@@ -3,4 +3,4 @@ package box
 // Keeper is the earlier name of [FDStore].
 //
 // Deprecated: Use [FDStore].
-type Keeper = FDStore
+type Keeper interface{ FDStore }

@@ -10,14 +10,15 @@ import (
 
 	"langbox/box"
 	"langbox/runtime/internal/backends"
-	"langbox/runtime/internal/readiness"
 )
 
 // Backend returns the backend of a session that does not name one.
-func (p *Principal) Backend(ctx context.Context) Choice { return p.choose(ctx, "", box.Account{}) }
+func (p *Principal) Backend(ctx context.Context) Choice {
+	return Choice(p.choose(ctx, "", box.Account{}))
+}
 
 // choose returns the backend for a family and a remote account. Zero values stand for those of the config.
-func (p *Principal) choose(ctx context.Context, family box.Family, account box.Account) Choice {
+func (p *Principal) choose(ctx context.Context, family box.Family, account box.Account) backends.Choice {
 	p.mu.Lock()
 	rules, configErr, configured := p.rules(), p.configErr, p.configured || p.inherited
 	if len(p.sessions) == 0 {
@@ -27,11 +28,11 @@ func (p *Principal) choose(ctx context.Context, family box.Family, account box.A
 	p.mu.Unlock()
 	switch err := rules.CheckIsolation(family.Traits()); {
 	case configErr != nil:
-		return Choice{Err: box.ErrUnavailable.Errorf("bad box config: %w", configErr)}
+		return backends.Choice{Err: box.ErrUnavailable.Errorf("bad box config: %w", configErr)}
 	case !rules.Config.Enabled:
-		return Choice{Err: box.ErrUnavailable.Errorf("Box is turned off: box.enabled is false")}
+		return backends.Choice{Err: box.ErrUnavailable.Errorf("Box is turned off: box.enabled is false")}
 	case err != nil:
-		return Choice{Err: err}
+		return backends.Choice{Err: err}
 	case family == box.Local:
 		return p.backends.ChooseLocal(ctx, backends.Client{User: p.identity.User, Image: rules.Config.Image, Fetch: configured, HasSession: p.hasSession})
 	case !family.Traits().Remote:
@@ -65,7 +66,7 @@ func (p *Principal) recordStart(family box.Family, backend box.Backend) {
 	}
 }
 
-func checkTemplate(ctx context.Context, choice Choice) error {
+func checkTemplate(ctx context.Context, choice backends.Choice) error {
 	if remote, ok := choice.Backend.(box.Remote); ok {
 		return remote.CheckTemplate(ctx)
 	}
@@ -74,15 +75,6 @@ func checkTemplate(ctx context.Context, choice Choice) error {
 
 // QuotaMethod returns what would bound a workspace, or why nothing can and the fix.
 func (p *Principal) QuotaMethod() (box.Bound, error) { return p.provisioner.QuotaMethod(p.Config()) }
-
-// Readiness returns the state of managed mode under the config in force, no older than its readiness_cache_sec.
-func (p *Principal) Readiness(ctx context.Context) *Readiness {
-	rules := p.rules()
-	return p.readiness.Check(ctx, readiness.Subject{
-		Rules: rules, Host: p.host(rules.Config), Hidden: p.ownDirs(rules.Config),
-		Choose: p.Backend, MakeWorkspace: func() error { return p.makeDefaultWorkspace(rules.Config) },
-	})
-}
 
 // statusTimeout keeps the list of backends within the time that LangBot waits for it. A slower probe continues.
 const statusTimeout = 20 * time.Second
@@ -144,7 +136,7 @@ func (p *Principal) backendStatus(ctx context.Context, family box.Family, query 
 	}
 	choice := p.choose(ctx, family, query.Account)
 	if choice.Err == nil && rules.Managed() {
-		choice.Err = p.Readiness(ctx).Err()
+		choice.Err = p.checkReadiness(ctx).Err()
 	}
 	if choice.Err == nil && query.CheckTemplate {
 		choice.Err = checkTemplate(ctx, choice)

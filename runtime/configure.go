@@ -96,7 +96,7 @@ func (p *Principal) warmUp(c *config.Box) {
 		p.runtime.Log.Warn("no backend", "error", choice.Err)
 	}
 	if c.Admission.Required {
-		p.Readiness(p.ctx)
+		p.checkReadiness(p.ctx)
 	}
 	if fetcher, ok := choice.Backend.(box.ImageFetcher); ok && choice.Err == nil {
 		fetcher.Prefetch(c.Image, p.identity.User)

@@ -25,7 +25,7 @@ type Order = Request
 // Bequest is the earlier name of [SavedClient].
 //
 // Deprecated: Use [SavedClient].
-type Bequest = SavedClient
+type Bequest SavedClient
 
 // Offers is the earlier name of [Principal.BackendStatuses].
 //
@@ -54,13 +54,18 @@ func (p *Principal) Bequeath(note any) { p.Persist(note) }
 // Bequests is the earlier name of [Runtime.SavedClients].
 //
 // Deprecated: Use [Runtime.SavedClients].
-func (r *Runtime) Bequests() []*SavedClient { return r.SavedClients() }
+func (r *Runtime) Bequests() (clients []*Bequest) {
+	for _, client := range r.SavedClients() {
+		clients = append(clients, (*Bequest)(client))
+	}
+	return clients
+}
 
 // Claim is the earlier name of [SavedClient.Restore].
 //
 // Deprecated: Use [SavedClient.Restore].
-func (c *SavedClient) Claim(ctx context.Context, identity Identity, sections config.Sections) *Principal {
-	return c.Restore(ctx, identity, sections)
+func (c *Bequest) Claim(ctx context.Context, identity Identity, sections config.Sections) *Principal {
+	return (*SavedClient)(c).Restore(ctx, identity, sections)
 }
 
 // CheckTemplate reports whether an E2B account can start its template. The zero account stands for the config's.

@@ -164,7 +164,7 @@ func (w *Workspace) Admit(ctx context.Context) error {
 	if !w.principal.rules().Managed() {
 		return nil
 	}
-	if err := w.principal.Readiness(ctx).Err(); err != nil {
+	if err := w.principal.checkReadiness(ctx).Err(); err != nil {
 		return err
 	}
 	w.mu.Lock()

@@ -9,8 +9,12 @@ import (
 
 	"langbox/box"
 	"langbox/runtime/internal/audit"
+	"langbox/runtime/internal/provision"
 	"langbox/runtime/internal/session"
 )
+
+// Bounds says what limits the size of each writable place of a session.
+type Bounds provision.Bounds
 
 // SessionInfo describes a session.
 type SessionInfo struct {
@@ -32,7 +36,7 @@ type SessionInfo struct {
 func describe(s *session.Session, status session.Status) SessionInfo {
 	sandbox := s.Sandbox()
 	return SessionInfo{
-		ID: s.ID, SandboxID: sandbox.ID, Engine: s.Backend.Engine(), Spec: s.Spec, Enforced: sandbox.Inner.Enforced(), Bounds: sandbox.Layout.Bounds,
+		ID: s.ID, SandboxID: sandbox.ID, Engine: s.Backend.Engine(), Spec: s.Spec, Enforced: sandbox.Inner.Enforced(), Bounds: Bounds(sandbox.Layout.Bounds),
 		Folder: sandbox.Layout.Workspace, Busy: status.Leases > 0, Closing: status.State != session.Running,
 		CreatedAt: s.Created, LastUsedAt: status.LastUsed, Running: status.Processes,
 	}
@@ -46,7 +50,7 @@ func (w *Workspace) Session(id string) (SessionInfo, error) {
 	}
 	info := describe(s, s.Status())
 	for _, process := range s.Processes() {
-		info.Processes = append(info.Processes, process.Info())
+		info.Processes = append(info.Processes, ProcessInfo(process.Info()))
 	}
 	return info, nil
 }

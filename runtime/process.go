@@ -13,6 +13,14 @@ import (
 	"langbox/runtime/managed"
 )
 
+// A ProcessSpec describes a managed process to start.
+type ProcessSpec session.ProcessSpec
+
+func (spec *ProcessSpec) command() *box.Command { return (*session.ProcessSpec)(spec).BoxCommand() }
+
+// ProcessInfo describes a managed process that has been started.
+type ProcessInfo session.ProcessInfo
+
 // StartProcess starts a managed process in an existing session, in place of any process with the same id.
 func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *ProcessSpec) (info ProcessInfo, err error) {
 	defer func() {
@@ -20,7 +28,7 @@ func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *Pr
 			w.principal.RefuseProcess(w.scope, sessionID, spec, err)
 		}
 	}()
-	if err := w.principal.rules().CheckProcess(spec.ID, session.ProcessCommand(spec), spec.MemoryMB); err != nil {
+	if err := w.principal.rules().CheckProcess(spec.ID, spec.command(), spec.MemoryMB); err != nil {
 		return info, err
 	}
 	lease, err := w.acquireExisting(SessionRef{ID: sessionID})
@@ -28,12 +36,13 @@ func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *Pr
 		return info, err
 	}
 	defer lease.Release(true)
-	return lease.StartProcess(ctx, spec)
+	started, err := lease.StartProcess(ctx, (*session.ProcessSpec)(spec))
+	return ProcessInfo(started), err
 }
 
 // RefuseProcess writes the audit record of a managed process that never ran.
 func (p *Principal) RefuseProcess(scope Scope, sessionID string, spec *ProcessSpec, why error) {
-	p.audit.Record(&audit.Event{Source: p.source(scope, sessionID), Process: spec.ID, Command: session.ProcessCommand(spec), Err: why})
+	p.audit.Record(&audit.Event{Source: p.source(scope, sessionID), Process: spec.ID, Command: spec.command(), Err: why})
 }
 
 // StopProcess ends a managed process, and removes its record.
@@ -57,7 +66,7 @@ func (w *Workspace) Process(sessionID, id string) (ProcessInfo, error) {
 	}
 	switch {
 	case process != nil:
-		return process.Info(), nil
+		return ProcessInfo(process.Info()), nil
 	case s != nil && s.Status().State == session.Running:
 		return ProcessInfo{}, session.NoProcess(sessionID, id)
 	}

@@ -32,7 +32,7 @@ func TestEachAccountHasOneBackend(t *testing.T) {
 	p := r.NewPrincipal(Identity{Workdir: t.TempDir()}, nil)
 	defer p.Close()
 	choose := func(key string) Choice {
-		return p.choose(t.Context(), box.E2B, box.Account{APIKey: key, APIURL: "invalid"})
+		return Choice(p.choose(t.Context(), box.E2B, box.Account{APIKey: key, APIURL: "invalid"}))
 	}
 	busy, idle := choose("busy").Backend, choose("idle").Backend
 	for i := range 600 {

@@ -19,32 +19,24 @@ import (
 	"langbox/runtime/internal/backends"
 	"langbox/runtime/internal/capacity"
 	"langbox/runtime/internal/provision"
-	"langbox/runtime/internal/readiness"
-	"langbox/runtime/internal/session"
 )
 
 // DefaultIdleTTL is how long an unused session lives.
 const DefaultIdleTTL = 300 * time.Second
 
-// Types that the parts define, and that callers of the runtime use.
-type (
-	// A Choice is the backend that a family's name stands for.
-	Choice = backends.Choice
-	// Storage bounds what sandboxes write.
-	Storage = provision.Storage
-	// Bounds says what limits the room in each writable place of a session.
-	Bounds = provision.Bounds
-	// A ProcessSpec describes a managed process to start.
-	ProcessSpec = session.ProcessSpec
-	// ProcessInfo describes a managed process that has been started.
-	ProcessInfo = session.ProcessInfo
-	// Readiness is the state of managed mode at one moment.
-	Readiness = readiness.Readiness
-	// A Check is one thing that managed mode needs.
-	Check = readiness.Check
-	// Findings has, for each check, why it fails, or nil.
-	Findings = readiness.Findings
-)
+// A Choice is the backend that a family's name stands for.
+type Choice backends.Choice
+
+// Storage bounds what sandboxes write.
+type Storage provision.Storage
+
+// Method returns what would bound a directory in dir, or why nothing can and the fix.
+func (s *Storage) Method(dir string) (box.Bound, error) { return (*provision.Storage)(s).Method(dir) }
+
+// ScratchMethod returns what would bound a directory of a sandbox's own, or why nothing can and the fix.
+func (s *Storage) ScratchMethod() (box.Bound, error) {
+	return (*provision.Storage)(s).ScratchMethod()
+}
 
 // A Runtime is what all principals share. Set its fields before the first call of a method.
 type Runtime struct {
@@ -57,7 +49,7 @@ type Runtime struct {
 	Audit     slog.Handler // gets a record of each command; may be nil
 	Remotes   Remotes
 	Storage   Storage
-	Keeper    box.FDStore // may be nil
+	Keeper    box.Keeper //nolint:staticcheck // a box.FDStore, or nil; the field keeps its type
 
 	once      sync.Once
 	shared    parts
@@ -80,7 +72,7 @@ type parts struct {
 func (r *Runtime) parts() *parts {
 	r.once.Do(func() {
 		r.shared.backends = backends.New(r.Backends, r.Remotes.New, r.Operator, r.Log)
-		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: &r.Storage, Log: r.Log}
+		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: (*provision.Storage)(&r.Storage), Log: r.Log}
 		r.shared.audit = audit.New(r.Audit, r.Operator, r.shared.users.Total)
 	})
 	return &r.shared
@@ -88,12 +80,12 @@ func (r *Runtime) parts() *parts {
 
 // Choose returns the backend for a family, whatever images it has. The first backend that works stays the choice.
 func (r *Runtime) Choose(ctx context.Context, family box.Family) Choice {
-	return r.parts().backends.Choose(ctx, family)
+	return Choice(r.parts().backends.Choose(ctx, family))
 }
 
 // ChooseLocal returns the backend that `local` stands for if a user's config names image. It starts no download.
 func (r *Runtime) ChooseLocal(ctx context.Context, user box.User, image string) Choice {
-	return r.parts().backends.ChooseLocal(ctx, backends.Client{User: user, Image: image})
+	return Choice(r.parts().backends.ChooseLocal(ctx, backends.Client{User: user, Image: image}))
 }
 
 // Probe returns a recent answer of a backend, checked against the operator's file.

@@ -3,6 +3,8 @@ package service
 import (
 	"context"
 	"io"
+
+	"langbox/runtime"
 )
 
 // Seat is the old name of [Conn].
@@ -25,4 +27,11 @@ func (r *Registry) Pulse() { r.CheckLiveness() }
 // Deprecated: Use [Bridge.Copy].
 func (b *Bridge) Carry(ctx context.Context, in io.Reader, out io.Writer) error {
 	return b.Copy(ctx, in, out)
+}
+
+// Inherit is the old name of [Registry.Restore].
+//
+// Deprecated: Use [Registry.Restore].
+func (r *Registry) Inherit(ctx context.Context, saved *runtime.Bequest) bool { //nolint:staticcheck // it is as old as this method
+	return r.Restore(ctx, (*runtime.SavedClient)(saved))
 }

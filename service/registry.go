@@ -69,9 +69,9 @@ func (r *Registry) Attach(client Client, sections config.Sections) (*Conn, error
 	return r.attach(client, func(identity runtime.Identity) *runtime.Principal { return r.runtime.NewPrincipal(identity, sections) })
 }
 
-// Inherit restores a client of an earlier daemon, as if its bridge had just disconnected. It
+// Restore restores a client of an earlier daemon, as if its bridge had just disconnected. It
 // reports false if the saved client did not come from a registry.
-func (r *Registry) Inherit(ctx context.Context, saved *runtime.SavedClient) bool {
+func (r *Registry) Restore(ctx context.Context, saved *runtime.SavedClient) bool {
 	var client *Client
 	if json.Unmarshal(saved.Note, &client) != nil || client == nil {
 		return false

@@ -91,8 +91,9 @@ func TestHeavyDependenciesStayWhereTheyBelong(t *testing.T) {
 	}
 }
 
+// box.Local is not the name of a backend. It asks the runtime to choose one.
 func TestTheRuntimeNamesNoBackend(t *testing.T) {
-	found := shell(t, `cd ..; grep -rnE --include='*.go' --exclude='*_test.go' --exclude=deprecated.go 'box\.(Docker|Nsjail|Host|E2B|Local)\b' runtime || [ $? = 1 ]`)
+	found := shell(t, `cd ..; grep -rnE --include='*.go' --exclude='*_test.go' --exclude=deprecated.go 'box\.(Docker|Nsjail|Host|E2B)\b' runtime || [ $? = 1 ]`)
 	expect.Equal(t, "the lines that name a family", found, "")
 }
 

@@ -133,7 +133,7 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 func (e *engine) restore(ctx context.Context, registry *service.Registry, identity runtime.Identity, sections config.Sections) (own *runtime.Principal) {
 	ctx = context.WithoutCancel(ctx) // Cancelling a takeover would destroy the sessions.
 	for _, saved := range e.SavedClients() {
-		if !registry.Inherit(ctx, saved) && own == nil {
+		if !registry.Restore(ctx, saved) && own == nil {
 			own = saved.Restore(ctx, identity, sections)
 		}
 	}

@@ -29,8 +29,8 @@ type ProcessSpec struct {
 	MemoryMB int // 0 is the session's size
 }
 
-// ProcessCommand returns the command that runs a managed process.
-func ProcessCommand(spec *ProcessSpec) *box.Command {
+// BoxCommand returns the command that runs the process.
+func (spec *ProcessSpec) BoxCommand() *box.Command {
 	cmd := box.Program(append([]string{spec.Command}, spec.Args...)...)
 	cmd.Dir, cmd.Env, cmd.Stdin = spec.Dir, spec.Env, true
 	return cmd
@@ -101,7 +101,7 @@ func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInf
 	if err != nil {
 		return ProcessInfo{}, err
 	}
-	cmd, budget := ProcessCommand(spec), rules.Resources(&l.Spec, box.TraitsOf(l.Backend)).Limits
+	cmd, budget := spec.BoxCommand(), rules.Resources(&l.Spec, box.TraitsOf(l.Backend)).Limits
 	budget.MemoryMB, cmd.Budget = cmp.Or(spec.MemoryMB, budget.MemoryMB), &budget
 	var inner box.Process
 	if err = l.sandbox.CopyProject(ctx, spec.Dir); err == nil {
@@ -160,7 +160,7 @@ func (s *Session) watch(p *Process, release func()) {
 	state := p.State()
 	s.Log.Info("managed process exited", "session", s.ID, "process", p.saved.ID, "code", state.ExitCode)
 	event := audit.Event{
-		Source: s.Source, Process: p.saved.ID, Command: ProcessCommand(&ProcessSpec{Command: p.saved.Command, Args: p.saved.Args}),
+		Source: s.Source, Process: p.saved.ID, Command: (&ProcessSpec{Command: p.saved.Command, Args: p.saved.Args}).BoxCommand(),
 		Sandbox: s.sandbox.ID, Engine: s.Backend.Engine(), Duration: state.ExitedAt.Sub(state.StartedAt),
 	}
 	event.Exit, event.Err = p.inner.Wait()
