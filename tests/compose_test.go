@@ -126,7 +126,7 @@ func testComposeLimits(t *testing.T) {
 	expect.Mentions(t, shell(t, "docker exec langbot_box langbox run -- cat /proc/self/cgroup"), "/work/cmd-")
 	expect.Mentions(t, shell(t, "docker exec langbot_box langbox doctor"), "memory, PIDs and CPU are enforced")
 	expectLimitsToHold(t, d)
-	d.prints("grep ^Cap /proc/self/status | cut -f2 | sort -u; ls /dev/loop* /sys/fs/cgroup/* 2>/dev/null || true", "0000000000000000", small)
+	d.prints("grep ^Cap /proc/self/status | cut -f2 | sort -u; find /dev -name 'loop*'; find /sys/fs/cgroup -writable", "0000000000000000", small)
 	d.must("box_delete_session", fields{"session_id": "s"}, nil)
 }
 
