@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -41,18 +42,8 @@ func (m *Manager) Place(ctx context.Context, id string) (Placement, error) {
 	if err != nil {
 		return Placement{}, err
 	}
-	// A runtime takes one path for all hierarchies. The daemon's longest path is below its paths in the other hierarchies.
-	parent := "/"
-	for _, own := range all {
-		name := own.name
-		if own.V2 && len(m.parent) > 0 && m.parent[0].V2 && own.Path != m.parent[0].Path {
-			name = path.Dir(name) // the daemon has moved itself into a child cgroup
-		}
-		if len(name) > len(parent) {
-			parent = name
-		}
-	}
-	return Placement{Path: path.Join(parent, namePrefix+id), Controllers: m.parent.enforced(), Swap: m.parent.limitsSwap()}, nil
+	// A runtime takes one path for all hierarchies.
+	return Placement{Path: path.Join(baseName(all, m.own), parentName, namePrefix+id), Controllers: m.parent.enforced(), Swap: m.parent.limitsSwap()}, nil
 }
 
 // Adopt creates a container's cgroups below the top cgroup that the runtime created at the placement.
@@ -94,6 +85,9 @@ func (m *Manager) Prune(ctx context.Context, id string) {
 	}
 	all, _ := memberships(os.Getpid())
 	for _, own := range all {
+		if id == "" && slices.ContainsFunc(m.own, func(f node) bool { return box.Within(own.Path, f.Path) }) {
+			continue // the parent has the ceiling in this hierarchy, and stays until Close
+		}
 		for name := placement.Path; name != own.name && box.Within(name, own.name); name = path.Dir(name) {
 			_ = unix.Rmdir(path.Join(own.Path, strings.TrimPrefix(name, own.name))) // usually absent or in use
 			if id != "" {

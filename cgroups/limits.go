@@ -1,5 +1,5 @@
 // Package cgroups limits, measures and kills the process trees of a sandbox,
-// on cgroup v2 and v1. Every sandbox has this layout:
+// on cgroup v2 and v1. All sandboxes have one parent, which has the ceiling. Below it, every sandbox has this layout:
 //
 //	top           limited to the sum of the budgets below
 //	├─ agent/     separate, so that a full pids.max cannot starve the agent

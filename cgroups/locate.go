@@ -81,9 +81,10 @@ func (f node) withUsableCPU() node {
 // groupOf returns the cgroup of a process: on v1 if any of our controllers is there, else on v2.
 func groupOf(pid int) (group, error) {
 	all, err := memberships(pid)
-	if err != nil {
-		return nil, err
-	}
+	return groupFrom(all), err
+}
+
+func groupFrom(all []membership) group {
 	var v1, v2 group
 	for _, m := range all {
 		switch {
@@ -95,9 +96,9 @@ func groupOf(pid int) (group, error) {
 		}
 	}
 	if len(v1) > 0 {
-		return v1, nil
+		return v1
 	}
-	return v2, nil
+	return v2
 }
 
 // topOf returns the cgroup that systemd or a runtime created for a process. It leaves out the hierarchies in which the cgroup

@@ -41,14 +41,18 @@ func (s *scope) resize(ctx context.Context, limits box.Limits) error {
 func (s *scope) stop(ctx context.Context) error { return s.Stop(ctx, s.unit) }
 
 // A Manager gives each sandbox a top cgroup. It uses a systemd scope if possible, and otherwise a cgroup below the daemon's
-// cgroup. The zero Manager does not use systemd.
+// cgroup. All top cgroups have one parent, which has the [Ceiling]. The zero Manager does not use systemd.
 type Manager struct {
-	Scopes Scopes // nil where systemd does not run
+	Scopes  Scopes // nil where systemd does not run
+	Ceiling Ceiling
 
-	once    sync.Once
-	systemd bool
-	parent  group // without systemd; empty if we may not make cgroups
-	err     error // the reason why systemd or parent is unavailable
+	once        sync.Once
+	systemd     bool
+	own, parent group      // without systemd: the daemon's cgroup and that of all sandboxes; empty if we may not make cgroups
+	locks       []*os.File // on parent
+	err         error      // the reason why systemd or parent is unavailable
+	ceilingErr  error      // the reason why the ceiling is not in force
+	watcher     watcher
 }
 
 func (m *Manager) choose(ctx context.Context) {
@@ -56,13 +60,18 @@ func (m *Manager) choose(ctx context.Context) {
 		if m.Scopes != nil {
 			m.err = m.Scopes.Connect(context.WithoutCancel(ctx))
 			if m.systemd = m.err == nil; m.systemd {
+				var slice group
+				slice, m.ceilingErr = m.openSlice(context.WithoutCancel(ctx))
+				m.watcher.start(slice, m.Ceiling)
 				return
 			}
 		}
-		var err error
-		if m.parent, err = prepareOwnGroup(); err != nil {
-			m.err = errors.Join(m.err, err)
+		own, err := prepareOwnGroup()
+		if err == nil {
+			err = m.openParent(own)
 		}
+		m.err = errors.Join(m.err, err)
+		m.watcher.start(m.parent, m.Ceiling)
 	})
 }
 
@@ -115,6 +124,9 @@ func (m *Manager) Explain(enforced box.Enforced) string {
 		how = "cgroup v2"
 	case len(m.parent) > 0:
 		how = "cgroup v1"
+	}
+	if m.ceilingErr != nil {
+		how += fmt.Sprintf(" (the ceiling for all sandboxes could not be set: %v)", m.ceilingErr)
 	}
 	if enforced.All() {
 		return how

@@ -32,6 +32,10 @@ var (
 	memoryInUse  = quantity{memory, source{"memory.usage_in_bytes", "", 1}, source{"memory.current", "", 1}}
 	peakMemory   = quantity{memory, source{"memory.max_usage_in_bytes", "", 1}, source{"memory.peak", "", 1}}
 	oomKills     = quantity{memory, source{"memory.oom_control", "oom_kill", 1}, source{"memory.events", "oom_kill", 1}}
+	memoryMax    = quantity{memory, source{"memory.limit_in_bytes", "", 1}, source{"memory.max", "", 1}}
+	memoryHigh   = quantity{memory, source{}, source{"memory.high", "", 1}}
+	memoryStat   = quantity{memory, source{"memory.stat", "", 1}, source{"memory.stat", "", 1}}
+	pidsLimit    = quantity{pids, source{"pids.max", "", 1}, source{"pids.max", "", 1}}
 	pidsInUse    = quantity{pids, source{"pids.current", "", 1}, source{"pids.current", "", 1}}
 	refusedForks = quantity{pids, source{"pids.events", "max", 1}, source{"pids.events", "max", 1}}
 	throttles    = quantity{cpu, source{"cpu.stat", "nr_throttled", 1}, source{"cpu.stat", "nr_throttled", 1}}
@@ -50,7 +54,7 @@ func (g group) gauge(q quantity) gauge {
 	if len(g) > 0 && g[0].V2 {
 		f, ok, s = g[0], true, q.v2 // a missing controller has no file
 	}
-	if !ok {
+	if !ok || s.file == "" {
 		return gauge{}
 	}
 	fd, err := f.open(s.file, unix.O_RDONLY)
@@ -63,11 +67,16 @@ func (g group) gauge(q quantity) gauge {
 func (g gauge) read() int64 {
 	var buffer [1024]byte
 	n, _ := g.open.ReadAt(buffer[:], 0)
+	return numberAfter(string(buffer[:n]), g.key) * g.unit
+}
+
+// numberAfter returns the number that follows key, or the first word if key is empty. It returns 0 for any other word, such as "max".
+func numberAfter(text, key string) int64 {
 	previous := ""
-	for field := range strings.FieldsSeq(string(buffer[:n])) {
-		if previous == g.key {
+	for field := range strings.FieldsSeq(text) {
+		if previous == key {
 			value, _ := strconv.ParseInt(field, 10, 64)
-			return value * g.unit
+			return value
 		}
 		previous = field
 	}
@@ -80,6 +89,37 @@ func (g group) read(q quantity) int64 {
 	gauge := g.gauge(q)
 	defer gauge.close()
 	return gauge.read()
+}
+
+// memoryLimit returns the most that g can use in practice, or 0 if g has no limit.
+func (g group) memoryLimit() int64 {
+	limit := g.read(memoryMax)
+	if high := g.read(memoryHigh) * 100 / throttleAt; high > 0 && (limit == 0 || high < limit-1<<20) {
+		return high // a process barely runs above memory.high
+	}
+	if limit >= 1<<62 { // v1's word for no limit
+		return 0
+	}
+	return limit
+}
+
+// A holding is memory that the kernel cannot take back without a kill, in bytes.
+type holding struct {
+	total int64
+	files int64 // the part that is in a tmpfs or in shared memory, which can outlive its writer
+}
+
+func (g group) held() holding {
+	gauge := g.gauge(memoryStat)
+	defer gauge.close()
+	var buffer [4096]byte
+	n, _ := gauge.open.ReadAt(buffer[:], 0)
+	text := string(buffer[:n])
+	stat := func(key string) int64 { return numberAfter(text, key) }
+	if n == 0 || !g[0].V2 { // v1 does not say how much of the kernel's own memory is cache
+		return holding{stat("total_rss") + stat("total_shmem"), stat("total_shmem")}
+	}
+	return holding{max(0, g.read(memoryInUse)-stat("active_file")-stat("inactive_file")-stat("slab_reclaimable")), stat("shmem")}
 }
 
 // Load reads what the whole sandbox is using, its agent included.

@@ -45,6 +45,19 @@ shell: bash
   #pids_limit: 1048576
   #timeout_sec: 86400
 
+# Limits for all sandboxes together. A size or count of 0 is chosen to fit this machine.
+#ceiling:
+  #memory_mb: 0
+  #pids: 0
+  # Other programs have a weight of 100.
+  #cpu_weight: 50
+  #io_weight: 50
+  # What sandboxes must leave free, whoever uses the rest.
+  #free_memory_mb: 0
+  #free_disk_mb: 0
+  # How long new work waits for memory or PIDs before it is refused.
+  #wait_sec: 5
+
 #jail:
   # builtin or nsjail. The default is nsjail, if it works on this machine.
   #engine: ''

@@ -47,6 +47,7 @@ func newMachine(tb testing.TB) *local.Machine {
 		machine.Cgroups.Scopes = scopes
 		tb.Cleanup(scopes.Close)
 	}
+	tb.Cleanup(machine.Cgroups.Close)
 	tb.Cleanup(func() { expect.NoError(tb, state.Close(cgroups.Reclaim)) })
 	return machine
 }

@@ -124,7 +124,7 @@ func TestGuestDelegatedSubtree(t *testing.T) {
 		}
 		d := startDaemon(t, s)
 		expect.Equal(t, "what enforces limits", d.status().Backend.Cgroups, "cgroup v2")
-		expect.Mentions(t, fmt.Sprint(cgroupsOf(t, d.create(small))), "/own-"+s.engine+".scope/langbox-")
+		expect.Mentions(t, fmt.Sprint(cgroupsOf(t, d.create(small))), "/own-"+s.engine+".scope/langbox/langbox-")
 		expectLimitsToHold(t, d)
 		sandbox := d.create(small)
 		d.must("box_shutdown", fields{}, nil)

@@ -27,7 +27,7 @@ func reclaim(sandboxDir string) error {
 
 func (e *engine) addBackends() error {
 	operator := e.Operator
-	machine := &local.Machine{Owner: e.owner, State: e.State, Cgroups: &cgroups.Manager{}, HostNetwork: operator.Network.Mode == config.NetworkHost, Log: e.Log}
+	machine := &local.Machine{Owner: e.owner, State: e.State, Cgroups: newCgroups(&operator.Ceiling), HostNetwork: operator.Network.Mode == config.NetworkHost, Log: e.Log}
 	var err error
 	if machine.Egress, err = operator.Network.Policy(); err != nil {
 		return err
@@ -36,9 +36,13 @@ func (e *engine) addBackends() error {
 	if err := e.State.Populate(agentbin.Install); err != nil {
 		return err
 	}
+	scopes := &systemd.Manager{}
 	if systemd.Running() {
-		scopes := &systemd.Manager{}
-		machine.Cgroups.Scopes, e.release = scopes, scopes.Close
+		machine.Cgroups.Scopes = scopes
+	}
+	e.release = func() {
+		machine.Cgroups.Close()
+		scopes.Close()
 	}
 	store := newStore(operator)
 	e.Backends = append(e.Backends, containerd.NewBackend(machine, store, string(operator.Containerd.Runtime)))
@@ -55,6 +59,12 @@ func (e *engine) addBackends() error {
 		e.Protected = append(e.Protected, socket)
 	}
 	return nil
+}
+
+func newCgroups(c *config.SharedCeiling) *cgroups.Manager {
+	return &cgroups.Manager{Ceiling: cgroups.Ceiling{
+		MemoryMB: int(c.MemoryMB), PIDs: int(c.PIDs), CPUWeight: int(c.CPUWeight), IOWeight: int(c.IOWeight), FreeMemoryMB: int(c.FreeMemoryMB),
+	}}
 }
 
 func newStore(operator *config.Operator) *containerd.Store {

@@ -24,7 +24,7 @@ type engine struct {
 	keepSessions bool // The state directory and the sandboxes stay for the next daemon.
 	sweeping     sync.WaitGroup
 	fdStore      fdStore // nil where sandboxes end with the daemon
-	release      func()  // closes the connection to systemd, if there is one
+	release      func()  // releases the parent cgroup and the connection to systemd
 }
 
 type fdStore interface {
@@ -98,7 +98,7 @@ func (e *engine) close(ctx context.Context) error {
 		err = errors.Join(err, e.fdStore.Close(context.WithoutCancel(ctx), e.keepSessions))
 	}
 	e.sweeping.Wait()
-	e.release()
+	defer e.release()
 	if e.keepSessions {
 		e.State.Detach()
 		return err

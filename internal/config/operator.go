@@ -40,19 +40,20 @@ const (
 
 // Operator is the operator's file: a ceiling that no client can raise.
 type Operator struct {
-	User          loose.String `json:"user"`
-	MountRoots    loose.List   `json:"mount_roots"`
-	AllowHost     loose.Bool   `json:"allow_host"`
-	RequireLimits loose.Bool   `json:"require_limits"`
-	Audit         loose.String `json:"audit"`
-	Shell         loose.String `json:"shell"`
-	TCP           TCP          `json:"tcp"`
-	Max           Ceiling      `json:"max"`
-	Jail          Jail         `json:"jail"`
-	Containerd    Containerd   `json:"containerd"`
-	Network       Network      `json:"network"`
-	Storage       Storage      `json:"storage"`
-	E2B           E2BCeiling   `json:"e2b"`
+	User          loose.String  `json:"user"`
+	MountRoots    loose.List    `json:"mount_roots"`
+	AllowHost     loose.Bool    `json:"allow_host"`
+	RequireLimits loose.Bool    `json:"require_limits"`
+	Audit         loose.String  `json:"audit"`
+	Shell         loose.String  `json:"shell"`
+	TCP           TCP           `json:"tcp"`
+	Max           Ceiling       `json:"max"`
+	Ceiling       SharedCeiling `json:"ceiling"`
+	Jail          Jail          `json:"jail"`
+	Containerd    Containerd    `json:"containerd"`
+	Network       Network       `json:"network"`
+	Storage       Storage       `json:"storage"`
+	E2B           E2BCeiling    `json:"e2b"`
 }
 
 // Ceiling holds the largest values that a client may ask for.
@@ -87,6 +88,7 @@ func DefaultOperator() *Operator {
 		AllowHost: true,
 		Audit:     auditDigest,
 		Storage:   defaultStorage(),
+		Ceiling:   defaultCeiling(),
 		E2B:       E2BCeiling{Allow: new(loose.Bool(true))},
 		Max:       Ceiling{Sessions: maxSessions, Processes: 1024, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
 		Containerd: Containerd{
@@ -162,7 +164,7 @@ func (o *Operator) check() error {
 	if o.Max.CPUs <= 0 {
 		err = errors.New("max.cpus must be above 0")
 	}
-	return cmp.Or(err, o.Storage.check(), o.E2B.check(),
+	return cmp.Or(err, o.Storage.check(), o.Ceiling.check(), o.E2B.check(),
 		oneOf("jail.engine (or LANGBOX_JAIL_ENGINE)", cmp.Or(o.Jail.Engine, "builtin"), "builtin", "nsjail"),
 		oneOf("network.mode", o.Network.Mode, networkFiltered, NetworkHost, NetworkOff),
 		oneOf("audit", o.Audit, auditDigest, AuditFull, AuditOff),

@@ -1,0 +1,50 @@
+// Package disk keeps langbox from taking the last of a file system, which LangBot's database needs too.
+package disk
+
+import (
+	"errors"
+	"io/fs"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+)
+
+// A Reserve is how many megabytes stay free on each file system. Zero means a twentieth of its size, up to 1 GB.
+type Reserve int
+
+// Space is the state of one file system, in bytes.
+type Space struct{ Free, Reserved int64 }
+
+// Spare returns how much may still be written. It is negative once the reserve is in use.
+func (s Space) Spare() int64 { return s.Free - s.Reserved }
+
+// Measure reads the file system that holds path, or that would hold path once it is created.
+func (r Reserve) Measure(path string) (Space, error) {
+	var stat unix.Statfs_t
+	if err := unix.Statfs(path, &stat); errors.Is(err, fs.ErrNotExist) && filepath.Dir(path) != path {
+		return r.Measure(filepath.Dir(path))
+	} else if err != nil {
+		return Space{}, &fs.PathError{Op: "statfs", Path: path, Err: err}
+	}
+	if stat.Blocks == 0 {
+		return Space{}, &fs.PathError{Op: "statfs", Path: path, Err: errors.ErrUnsupported}
+	}
+	bytes := func(blocks uint64) int64 { return int64(blocks * uint64(stat.Bsize)) }
+	space := Space{Free: bytes(stat.Bavail), Reserved: int64(r) << 20}
+	if r == 0 {
+		space.Reserved = min(bytes(stat.Blocks)/20, 1<<30)
+	}
+	return space, nil
+}
+
+// Check returns a [box.ErrCapacity] if writing size bytes at path would use the reserve.
+// A file system that cannot be measured passes, because the write reports any real fault.
+func (r Reserve) Check(path string, size int64) error {
+	if space, err := r.Measure(path); err == nil && size > space.Spare() {
+		return box.ErrCapacity.Errorf("the disk of %s is nearly full: %d MB are free, %d MB are needed, and %d MB must stay free (the operator's ceiling.free_disk_mb)",
+			path, space.Free>>20, (size+1<<20-1)>>20, space.Reserved>>20)
+	}
+	return nil
+}
