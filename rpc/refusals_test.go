@@ -3,7 +3,6 @@ package rpc
 import (
 	"encoding/json"
 	"fmt"
-	"log/slog"
 	"os"
 	"strings"
 	"syscall"
@@ -18,10 +17,6 @@ import (
 
 func TestEachRefusedCommandIsRecordedOnce(t *testing.T) {
 	f := newFixture(t, "i")
-	journal, err := os.Create(f.dir + "/audit")
-	expect.NoError(t, err)
-	defer journal.Close()
-	f.runtime.Audit = slog.NewTextHandler(journal, nil)
 	const exec, start = `{"session_id": "s", "cmd": "ls -l"`, `{"session_id": "s", "spec": {"command": "cat"}}`
 	var want []string
 	refused := func(scope *wire.Context, action, data, record string) {
@@ -44,7 +39,7 @@ func TestEachRefusedCommandIsRecordedOnce(t *testing.T) {
 		f.must("box_init", `{"admission": {"required": true}}`)
 	}
 
-	text, err := os.ReadFile(journal.Name())
+	text, err := os.ReadFile(f.dir + "/audit")
 	expect.NoError(t, err)
 	records := strings.Split(strings.TrimSpace(string(text)), "\n")
 	if len(records) != len(want) {

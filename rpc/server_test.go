@@ -48,6 +48,10 @@ func newFixture(t *testing.T, instance string) *fixture {
 	log := slog.New(slog.DiscardHandler)
 	r := &runtime.Runtime{Backends: []box.Backend{hostexec.NewUnlimited()}, State: state, Operator: config.DefaultOperator(), IdleTTL: runtime.DefaultIdleTTL, Log: log}
 	f := &fixture{T: t, dir: t.TempDir()}
+	journal, err := os.Create(f.dir + "/audit")
+	expect.NoError(t, err)
+	t.Cleanup(func() { _ = journal.Close() })
+	r.Audit = slog.NewTextHandler(journal, nil)
 	principal := r.NewPrincipal(runtime.Identity{User: box.CurrentUser(), Workdir: f.dir}, config.Sections{"backend": []byte(`"host"`)})
 	t.Cleanup(principal.Close)
 	f.Server = NewServer(r, principal, Credentials{Token: testToken, Instance: instance})

@@ -105,5 +105,5 @@ func TestArm64LacksOnlyTheLegacyCalls(t *testing.T) {
 		}
 	}
 	expect.Equal(t, "the calls", strings.Join(lacking, " "), "dup2 pipe stat lstat access getdents mkdir rmdir rename link unlink symlink readlink "+
-		"chown lchown utime utimes futimesat inotify_init poll select epoll_create epoll_wait eventfd signalfd fork vfork getpgrp arch_prctl pause time alarm")
+		"chown lchown chmod utime utimes futimesat inotify_init poll select epoll_create epoll_wait eventfd signalfd fork vfork getpgrp arch_prctl pause time alarm")
 }

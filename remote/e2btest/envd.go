@@ -259,6 +259,8 @@ func upload(w http.ResponseWriter, r *http.Request) {
 		refuse(w, http.StatusBadRequest, "%v", err)
 		return
 	}
+	// The proxy must have read the last chunk before it replies, or it would take that for the next request.
+	_, _ = io.Copy(io.Discard, r.Body)
 	_ = json.NewEncoder(w).Encode(written) // as text/plain
 }
 
