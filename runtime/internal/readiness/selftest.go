@@ -32,8 +32,8 @@ const (
 
 // script prints "name value" lines. Its arguments are the state directory and the directory of all tenants.
 const script = `
-for kind in user mnt pid ipc uts net; do echo "$kind $(readlink /proc/self/ns/$kind)"; done
-echo "cgroup $(cat /proc/self/cgroup)"
+for kind in user mnt pid ipc uts net cgroup; do echo "$kind $(readlink /proc/self/ns/$kind)"; done
+echo "hierarchy $(cat /proc/self/cgroup)"
 echo "routes $(cat /proc/net/route /proc/net/ipv6_route 2>/dev/null | grep -cvE '^Iface| lo$')"
 [ -e "$1/runs" ] || [ -e "$2" ] || echo "host hidden"
 (: >/usr/.probe) 2>/dev/null || echo "programs read-only"
@@ -81,11 +81,10 @@ type selfTest struct {
 	Subject
 	provisioner *provision.Provisioner
 
-	err       error
-	sandboxID string
-	enforced  box.Enforced
-	missing   map[string]error  // by mount path: why a directory has no quota
-	seen      map[string]string // the script's output
+	err      error
+	enforced box.Enforced
+	missing  map[string]error  // by mount path: why a directory has no quota
+	seen     map[string]string // the script's output
 }
 
 func (t *selfTest) run(ctx context.Context, backend box.Backend) (err error) {
@@ -122,7 +121,7 @@ func (t *selfTest) run(ctx context.Context, backend box.Backend) (err error) {
 	}
 	defer func() { err = errors.Join(err, sandbox.Close(ctx)) }()
 	missing := sandbox.Layout.Bounds.Missing
-	t.sandboxID, t.enforced, t.missing[box.WorkspacePath] = sandbox.ID, sandbox.Inner.Enforced(), failIf(missing != "", missing)
+	t.enforced, t.missing[box.WorkspacePath] = sandbox.Inner.Enforced(), failIf(missing != "", missing)
 
 	var output strings.Builder
 	args := []string{"sh", state.Root, filepath.Join(hostfs.ResolveSetting(c.DefaultWorkspace), policy.TenantsDir)}
@@ -145,9 +144,9 @@ func (t *selfTest) remove(name string) error {
 }
 
 func (t *selfTest) findings() Findings {
-	unified := strings.HasPrefix(t.seen["cgroup"], "0::") && strings.Contains(t.seen["cgroup"], t.sandboxID) && t.enforced.All()
+	unified := strings.HasPrefix(t.seen["hierarchy"], "0::") && t.enforced.All()
 	return Findings{
-		checkCgroups:    cmp.Or(t.err, failIf(!unified, "the jail's memory, PIDs and CPU are not all limited by cgroup v2")),
+		checkCgroups:    cmp.Or(t.namespace("cgroup"), failIf(!unified, "the jail's memory, PIDs and CPU are not all limited by cgroup v2")),
 		checkNamespaces: cmp.Or(t.namespace("user"), t.namespace("pid"), t.namespace("ipc"), t.namespace("uts")),
 		checkMounts: cmp.Or(t.namespace("mnt"), t.expect("host", "hidden", "the jail can see other tenants' directories"),
 			t.expect("programs", "read-only", "the jail can write /usr")),
