@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -17,11 +19,13 @@ const (
 	halfCloseTimeout = time.Minute
 
 	// A connection uses the daemon's memory, so an idle connection keeps only a small buffer.
-	// The relay avoids splice, because its pipes count against the user's limit on pipe memory.
 	idleBuffer   = 2 << 10
 	bulkBuffer   = 256 << 10
 	socketBuffer = 256 << 10
 )
+
+// splicing bounds the pipes in use, because they count against the user's limit on pipe memory.
+var splicing = make(chan struct{}, 8)
 
 var bulkBuffers = sync.Pool{New: func() any { return new([bulkBuffer]byte) }}
 
@@ -59,7 +63,14 @@ func forward(to, from net.Conn, progress func()) {
 	var err error
 	for small := make([]byte, idleBuffer); err == nil; {
 		var n int
-		if n, err = pass(small); n == idleBuffer {
+		if n, err = pass(small); n < idleBuffer || err != nil {
+			continue
+		}
+		select {
+		case splicing <- struct{}{}:
+			err = splice(to, from, progress)
+			<-splicing
+		default:
 			bulk := bulkBuffers.Get().(*[bulkBuffer]byte)
 			for n >= idleBuffer && err == nil {
 				n, err = pass(bulk[:])
@@ -71,6 +82,24 @@ func forward(to, from net.Conn, progress func()) {
 		reset(to)
 		reset(from)
 	}
+}
+
+// splice moves what has arrived without a copy in the daemon. It never waits for more, so an idle connection holds no pipe.
+func splice(to, from net.Conn, progress func()) error {
+	tcp, ok := from.(*net.TCPConn)
+	if !ok {
+		return nil
+	}
+	raw, err := tcp.SyscallConn()
+	for arrived := 0; err == nil; {
+		// A socket that cannot be asked has nothing to read, and the next read reports why.
+		if err = raw.Control(func(fd uintptr) { arrived, _ = unix.IoctlGetInt(int(fd), unix.SIOCINQ) }); arrived < idleBuffer {
+			break
+		}
+		_, err = io.CopyN(to, tcp, int64(arrived))
+		progress()
+	}
+	return err
 }
 
 // reset closes with RST, so that the peer does not take an aborted connection for a finished one.
