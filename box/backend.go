@@ -132,6 +132,12 @@ func Died(sandbox Sandbox) <-chan struct{} {
 	return nil
 }
 
+// A Binder is a [Sandbox] that can take another mount while its commands run.
+type Binder interface {
+	// Bind mounts bind on a mount point that exists. It fails with [errors.ErrUnsupported] where that cannot be done safely.
+	Bind(bind Bind) error
+}
+
 // A Detacher is a [Sandbox] that can outlive its daemon.
 type Detacher interface {
 	// Detach disconnects from the sandbox, which ends unless another daemon connects within timeout.

@@ -69,6 +69,12 @@ func (t *Tree) Enforced() box.Enforced {
 // Budget returns the session's limits.
 func (t *Tree) Budget() box.Limits { return t.budget }
 
+// AgentPIDs returns the agent, and any process that started it.
+func (t *Tree) AgentPIDs() []int {
+	list, _, _ := t.top.child("agent").list() // a cgroup that cannot be read shows no process
+	return list
+}
+
 // NewLeaf creates the cgroup of one command. With a budget, the top cgroup grows by that budget until the leaf is released.
 // Without a budget, the command shares the session's limits.
 func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {

@@ -56,11 +56,12 @@ func (w *Workspace) join(ctx context.Context, s *session.Session, spec *box.Spec
 	if err := checkGeneration(s, spec.Generation); err != nil {
 		return nil, err
 	}
-	if field := s.Spec.Conflict(spec); field != "" {
+	current, _ := s.Sandbox().Current()
+	if field := current.Conflict(spec); field != "" {
 		return nil, box.ErrSessionConflict.Errorf("Box session %s already exists with %s", s.ID, field)
 	}
 	if !s.Sandbox().HasMounts(spec) {
-		return nil, w.recreate(ctx, s, spec)
+		return nil, w.changeMounts(ctx, s, spec)
 	}
 	// The check of the grant and the lease are one step, so that a revocation ends every command.
 	w.mu.Lock()
@@ -82,13 +83,13 @@ func waitForStart(ctx context.Context, s *session.Session, spec *box.Spec) error
 	return context.Cause(ctx)
 }
 
-// recreate stops a session that has other mounts than spec, once its commands have ended.
-func (w *Workspace) recreate(ctx context.Context, s *session.Session, spec *box.Spec) error {
+// changeMounts adds the mounts that a session lacks. If that is not enough, it stops the session once its commands have ended.
+func (w *Workspace) changeMounts(ctx context.Context, s *session.Session, spec *box.Spec) error {
 	// A request that is going to be refused must not end the session.
 	if err := provision.CheckMounts(w.principal.host(w.principal.Config()), spec); err != nil {
 		return err
 	}
-	if err := w.admit(s.ID, spec); err != nil {
+	if err := w.admit(s.ID, spec); err != nil || s.AddMounts(spec) {
 		return err
 	}
 	return session.Await(ctx, s.StopIfNoLease(box.ErrNoSession.Errorf("session %s was recreated with other mounts", s.ID)))

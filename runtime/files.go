@@ -27,7 +27,8 @@ func (w *Workspace) withFile(ctx context.Context, ref SessionRef, file string, u
 	defer lease.Release(true)
 	ctx, cancel := lease.Bind(ctx)
 	defer cancel()
-	name, err := nameInWorkspace(&lease.Spec, file)
+	spec, _ := lease.Sandbox().Current()
+	name, err := nameInWorkspace(spec, file)
 	if err != nil {
 		return err
 	}

@@ -35,8 +35,9 @@ type SessionInfo struct {
 
 func describe(s *session.Session, status session.Status) SessionInfo {
 	sandbox := s.Sandbox()
+	spec, _ := sandbox.Current()
 	return SessionInfo{
-		ID: s.ID, SandboxID: sandbox.ID, Engine: s.Backend.Engine(), Spec: s.Spec, Enforced: sandbox.Inner.Enforced(), Bounds: Bounds(sandbox.Layout.Bounds),
+		ID: s.ID, SandboxID: sandbox.ID, Engine: s.Backend.Engine(), Spec: *spec, Enforced: sandbox.Inner.Enforced(), Bounds: Bounds(sandbox.Layout.Bounds),
 		Folder: sandbox.Layout.Workspace, Busy: status.Leases > 0, Closing: status.State != session.Running,
 		CreatedAt: s.Created, LastUsedAt: status.LastUsed, Running: status.Processes,
 	}

@@ -9,6 +9,7 @@ package mounts
 import (
 	"errors"
 	"fmt"
+	"os"
 	"path"
 	"strings"
 
@@ -78,10 +79,32 @@ func ParseOptions(options []string) (attrs uint64, rest []string) {
 	return attrs, rest
 }
 
+func restrict(tree int, attrs uint64) error {
+	return unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: attrs, Propagation: unix.MS_PRIVATE})
+}
+
+func move(tree, point int) error {
+	return unix.MoveMount(tree, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+}
+
+// AttachLive is [Attach] for a root in which commands are running. It creates nothing, and the attributes hold
+// from the first moment. Linux 5.10 cannot do that, and gives [errors.ErrUnsupported].
+func AttachLive(root, tree int, target string, attrs uint64) error {
+	if err := restrict(tree, attrs); err != nil {
+		return err
+	}
+	point, err := open(root, target)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(point)
+	return move(tree, point)
+}
+
 // Attach mounts a detached tree at target below root, and creates the mount point if necessary. The attributes apply to every
 // mount in the tree.
 func Attach(root, tree int, target string, attrs uint64) error {
-	err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: attrs, Propagation: unix.MS_PRIVATE})
+	err := restrict(tree, attrs)
 	oldKernel := errors.Is(err, unix.ENOSYS)
 	if err != nil && !oldKernel {
 		return err
@@ -95,10 +118,22 @@ func Attach(root, tree int, target string, attrs uint64) error {
 		return fmt.Errorf("make the mount point: %w", err)
 	}
 	defer unix.Close(point)
-	if err := unix.MoveMount(tree, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH); err != nil || !oldKernel {
+	if err := move(tree, point); err != nil || !oldKernel {
 		return err
 	}
 	return remountTree(attached{tree, root, target}, attrs)
+}
+
+// Enter moves the calling thread into the mount namespace of the process pidfd, and opens its root.
+func Enter(pidfd int) (root int, err error) {
+	if err := unix.Unshare(unix.CLONE_FS); err != nil {
+		return 0, os.NewSyscallError("unshare", err)
+	}
+	if err := unix.Setns(pidfd, unix.CLONE_NEWNS); err != nil {
+		return 0, os.NewSyscallError("enter the sandbox", err)
+	}
+	root, err = unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
+	return root, os.NewSyscallError("open the sandbox's root", err)
 }
 
 // open opens a path below root, with no link followed.

@@ -59,14 +59,13 @@ func finish(process int, plan *box.Plan, machine oci.Machine, binds []specs.Moun
 		if err := configureNetwork(process, plan, machine); err != nil {
 			return err
 		}
-		if err := unix.Unshare(unix.CLONE_FS); err != nil {
-			return os.NewSyscallError("unshare", err)
+		root, err := mounts.Enter(process)
+		if err != nil {
+			return err
 		}
-		if err := unix.Setns(process, unix.CLONE_NEWNS); err != nil {
-			return os.NewSyscallError("enter the container", err)
-		}
+		defer unix.Close(root)
 		unix.Umask(0o022)
-		return attach(plan, binds, trees, home)
+		return attach(root, plan, binds, trees, home)
 	})
 }
 
@@ -80,12 +79,7 @@ func configureNetwork(process int, plan *box.Plan, machine oci.Machine) error {
 	return netns.Configure(machine.HasEgress(plan), machine.HostPorts...)
 }
 
-func attach(plan *box.Plan, binds []specs.Mount, trees, home fds.List) error {
-	root, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return os.NewSyscallError("open the container's root", err)
-	}
-	defer unix.Close(root)
+func attach(root int, plan *box.Plan, binds []specs.Mount, trees, home fds.List) error {
 	if plan.ReadOnlyRoot {
 		if err := mounts.SetReadOnly(root, false); err != nil {
 			return os.NewSyscallError("make the root writable", err)

@@ -31,7 +31,7 @@ func (s *Sandbox) openMounts(plan *box.Plan) (*box.Quota, error) {
 			return nil, err
 		}
 	}
-	s.Layout.Mounts = s.fingerprint(spec)
+	s.mounted.Store(&mounted{spec, s.fingerprint(spec)})
 	return quota, nil
 }
 
@@ -153,7 +153,7 @@ func open(host *hostfs.Host, m box.Mount, create bool) (*os.File, error) {
 
 // HasMounts reports whether a new sandbox for spec would get the mounts that this sandbox has.
 func (s *Sandbox) HasMounts(spec *box.Spec) bool {
-	return s.Layout.Mounts == s.fingerprint(spec) && !slices.ContainsFunc(s.Layout.Skipped, s.hasRoomFor)
+	return s.mounted.Load().fingerprint == s.fingerprint(spec) && !slices.ContainsFunc(s.Layout.Skipped, s.hasRoomFor)
 }
 
 // hasRoomFor reports whether the mount point of a skipped mount can now be made.

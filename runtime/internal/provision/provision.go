@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"langbox/box"
@@ -48,7 +49,7 @@ type Layout struct {
 	Workspace string   `json:"folder"` // on the host
 	ReadOnly  bool     `json:"read_only"`
 	Metered   bool     `json:"metered"`           // langbox checks the workspace's size around each command
-	Mounts    string   `json:"mounts"`            // their fingerprint
+	Mounts    string   `json:"mounts"`            // their fingerprint; see [Sandbox.Current]
 	Skipped   []string `json:"skipped,omitempty"` // mount paths for which the workspace had no room
 	Bounds    Bounds   `json:"bounds"`
 
@@ -78,6 +79,7 @@ type Sandbox struct {
 	request *Request
 	storage *Storage
 	log     *slog.Logger
+	mounted atomic.Pointer[mounted] // replaced under mu
 
 	// mu makes each change to the sandbox's files one step. No other lock is held while it is.
 	mu       sync.Mutex
@@ -160,6 +162,7 @@ func (p *Provisioner) Resume(ctx context.Context, r *Request, dir string, layout
 		return nil, errors.ErrUnsupported
 	}
 	s := p.newSandbox(r, dir, layout)
+	s.mounted.Store(&mounted{r.Spec, layout.Mounts})
 	err := s.holdMounts()
 	if err == nil {
 		s.Inner, s.Inherited, err = backend.Resume(ctx, s.plan(), budgets)

@@ -152,6 +152,17 @@ func (s *Session) isSuspended() bool {
 	return s.Store != nil && errors.Is(context.Cause(s.ctx), ErrSuspended)
 }
 
+// AddMounts is [provision.Sandbox.AddMounts] for a session that is still running.
+func (s *Session) AddMounts(spec *box.Spec) bool {
+	lease := s.Acquire()
+	if lease == nil {
+		return false
+	}
+	defer lease.Release(false)
+	defer s.save()
+	return s.sandbox.AddMounts(spec)
+}
+
 // save brings the session's record up to date. A session that is stopping for good has none.
 func (s *Session) save() {
 	if s.Store == nil {
@@ -163,9 +174,10 @@ func (s *Session) save() {
 		s.Store.RemoveSession(s.sandbox.Dir)
 		return
 	}
+	spec, layout := s.sandbox.Current()
 	record := store.Session{
 		Namespace: s.Namespace, Generation: s.Generation, ID: s.ID, Engine: s.Backend.Engine(),
-		Created: s.Created, Spec: store.EncodeSpec(&s.Spec), Layout: s.sandbox.Layout,
+		Created: s.Created, Spec: store.EncodeSpec(spec), Layout: layout,
 	}
 	for _, p := range s.Processes() {
 		record.Processes = append(record.Processes, p.record())

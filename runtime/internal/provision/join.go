@@ -1,0 +1,93 @@
+package provision
+
+import (
+	"errors"
+	"path"
+	"slices"
+
+	"langbox/box"
+)
+
+// mounted is the spec of a sandbox with the extra mounts that it has now, and their fingerprint.
+type mounted struct {
+	spec        *box.Spec
+	fingerprint string
+}
+
+// Current returns the sandbox's spec and layout, with the mounts that it has gained since its start.
+func (s *Sandbox) Current() (*box.Spec, Layout) {
+	now, layout := s.mounted.Load(), s.Layout
+	layout.Mounts = now.fingerprint
+	return now.spec, layout
+}
+
+// AddMounts gives the running sandbox the mounts of spec, and reports whether it has them.
+// It can only add mounts in the workspace. To take one away needs a new sandbox, because a process may hold it open.
+func (s *Sandbox) AddMounts(spec *box.Spec) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.HasMounts(spec) {
+		return true // another request was first
+	}
+	binder, ok := s.Inner.(box.Binder)
+	next := *s.mounted.Load().spec
+	added := addedMounts(&next, spec)
+	if !ok || len(added) == 0 || !s.HasMounts(&next) || len(s.Layout.Skipped) > 0 {
+		return false
+	}
+	if err := s.bind(binder, added); err != nil {
+		if !errors.Is(err, errors.ErrUnsupported) {
+			s.log.Warn("mount not added to the running session", "session", s.request.Label, "error", err)
+		}
+		s.mounted.Store(&mounted{spec: &next}) // it may have some of them, so it fits no request
+		return false
+	}
+	next.ExtraMounts = spec.ExtraMounts
+	s.mounted.Store(&mounted{&next, s.fingerprint(spec)})
+	return true
+}
+
+// addedMounts returns the mounts that only to has. It returns none unless to has all mounts of from,
+// and each new one lies in a workspace of the host, apart from every other.
+func addedMounts(from, to *box.Spec) (added []box.Mount) {
+	old, all := from.Mounted(), to.Mounted()
+	for _, m := range all {
+		if slices.Contains(old, m) {
+			continue
+		}
+		overlaps := func(other box.Mount) bool {
+			return other != m && (box.Within(m.MountPath, other.MountPath) || box.Within(other.MountPath, m.MountPath))
+		}
+		if !from.HasHostWorkspace() || !box.Within(m.MountPath, path.Clean(from.Workspace.MountPath)) || slices.ContainsFunc(all, overlaps) {
+			return nil
+		}
+		added = append(added, m)
+	}
+	if len(old)+len(added) != len(all) {
+		return nil
+	}
+	return added
+}
+
+func (s *Sandbox) bind(binder box.Binder, added []box.Mount) error {
+	dir, err := s.request.Host.Open(s.Layout.Workspace, true)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	workspace := []box.Bind{{Source: dir, Target: path.Clean(s.request.Spec.Workspace.MountPath)}}
+	for _, m := range added {
+		source, err := s.holdSource(m)
+		if source != nil { // a missing source is skipped
+			bind := box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
+			if err = s.makeMountPoint(workspace, bind); err == nil {
+				err = binder.Bind(bind)
+			}
+			_ = source.Close()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
