@@ -147,8 +147,9 @@ stress: deps
 	cd tests && CGO_ENABLED=0 go test $(PLAIN) -count=1 -timeout 0 -v -run '^TestStress'
 
 bench: deps
+	tests/deps.sh bubblewrap
 	go test ./tests -run '^$$' -bench 'Warm|Relay' -benchtime 2000x
-	go test ./tests -run '^$$' -bench 'Cold|Download|E2B' -benchtime 32x
+	go test ./tests -run '^$$' -bench 'Cold|Peers|Download|E2B' -benchtime 32x
 endif
 
 deps:

@@ -21,9 +21,15 @@ import (
 )
 
 // beside runs own and floor in turn, so that a noisy machine slows both equally, and reports their medians.
-func beside(b *testing.B, own, floor func()) {
+func beside(b *testing.B, own, floor func()) { besideAfter(b, 0, own, floor) }
+
+// pause stands for the time between two chat messages.
+const pause = 400 * time.Millisecond
+
+func besideAfter(b *testing.B, pause time.Duration, own, floor func()) {
 	var owns, floors []time.Duration
 	timed := func(f func()) time.Duration {
+		time.Sleep(pause)
 		began := time.Now()
 		f()
 		return time.Since(began)
@@ -59,19 +65,35 @@ func BenchmarkWarmExec(b *testing.B) {
 	}
 }
 
+// firstCommand runs a command in a new session each time.
+func firstCommand(d *daemon) func() {
+	d.must("box_init", fields{"limits": fields{"max_sessions": 5000}}, nil)
+	sessions := 0
+	return func() {
+		sessions++
+		d.prints("true", "", fields{"session_id": fmt.Sprint(sessions)})
+	}
+}
+
+func BenchmarkPacedColdExec(b *testing.B) {
+	for _, s := range engines {
+		b.Run(s.engine, func(b *testing.B) {
+			d := startDaemon(b, s)
+			d.create()
+			besideAfter(b, pause, firstCommand(d), spawnShell(b))
+		})
+	}
+}
+
 func BenchmarkColdExec(b *testing.B) {
 	for _, s := range engines {
 		b.Run(s.engine, func(b *testing.B) {
 			d := startDaemon(b, s)
-			d.must("box_init", fields{"limits": fields{"max_sessions": 5000}}, nil)
 			d.create()
-			before, sessions := treeMemory(d), 0
-			beside(b, func() {
-				sessions++
-				d.prints("true", "", fields{"session_id": fmt.Sprint(sessions)})
-			}, spawnShell(b))
+			before := treeMemory(d)
+			beside(b, firstCommand(d), spawnShell(b))
 			b.ReportMetric(before, "first-MB")
-			b.ReportMetric((treeMemory(d)-before)/float64(sessions), "MB/session")
+			b.ReportMetric((treeMemory(d)-before)/float64(b.N), "MB/session")
 		})
 	}
 }
