@@ -21,8 +21,8 @@ type Leaf struct {
 	name    string
 
 	before   counters    // the values when the command started
-	procsFDs fds.List    // open until the command has started
-	meter    *meter      // only for a command; open from its start until its release
+	procsFDs fds.List    // a command keeps them open, for the next command in the same cgroup
+	meter    *meter      // only for a command; it is kept in the same way
 	killed   atomic.Bool // after a kill, pids.max is 0, so the leaf cannot be reused
 }
 
@@ -49,16 +49,18 @@ func (l *Leaf) Exists() bool { return len(l.group) > 0 }
 // untrusted code, which could use them to move between cgroups.
 func (l *Leaf) ProcsFDs() (fds.List, error) { return slices.Concat(l.group, l.shared).procsFDs() }
 
-// Enter calls start with the leaf's [Leaf.ProcsFDs], and then closes them. A spare leaf has opened them in advance.
+// Enter calls start with the leaf's [Leaf.ProcsFDs]. A spare leaf has opened them in advance.
 func (l *Leaf) Enter(start func(procsFDs fds.List) error) error {
 	if err := l.openProcsFDs(); err != nil {
 		return err
 	}
-	defer l.closeProcsFDs()
+	if !l.isCommand() {
+		defer l.closeFiles()
+	}
 	if err := start(l.procsFDs); err != nil {
 		return err
 	}
-	if l.isCommand() {
+	if l.isCommand() && l.meter == nil {
 		l.meter = l.openMeter() // this overlaps with the start-up of the shell
 	}
 	return nil
@@ -73,9 +75,11 @@ func (l *Leaf) openProcsFDs() (err error) {
 	return err
 }
 
-func (l *Leaf) closeProcsFDs() {
-	l.procsFDs.Close()
-	l.procsFDs = nil
+func (l *Leaf) closeFiles() {
+	if l.procsFDs.Close(); l.meter != nil {
+		l.meter.close()
+	}
+	l.procsFDs, l.meter = nil, nil
 }
 
 // Signal signals every process in the leaf.
@@ -102,7 +106,5 @@ func (l *Leaf) Kill() error {
 // Release returns the leaf to the tree. The tree removes or reuses the leaf after its last process has exited.
 func (l *Leaf) Release(ctx context.Context) {
 	l.tree.release(ctx, l)
-	if l.meter != nil {
-		l.meter.close()
-	}
+	l.closeFiles()
 }

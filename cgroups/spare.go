@@ -38,7 +38,8 @@ func (t *Tree) idle() bool {
 func (t *Tree) prepare(last *Leaf) (reused bool) {
 	if reused = last.reset(); reused {
 		t.spare = t.leaf(last.name)
-		t.spare.before = last.meter.count()
+		t.spare.before, t.spare.meter, t.spare.procsFDs = last.meter.count(), last.meter, last.procsFDs
+		last.meter, last.procsFDs = nil, nil
 	} else if leaf, err := t.commandLeaf(); err == nil {
 		t.spare = leaf
 	} else {

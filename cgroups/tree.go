@@ -160,7 +160,7 @@ func (t *Tree) Destroy(ctx context.Context) error {
 	defer t.mu.Unlock()
 	t.destroyed = true
 	if t.spare != nil {
-		t.spare.closeProcsFDs()
+		t.spare.closeFiles()
 	}
 	err := t.top.child("agent").destroy() // first, so that no command starts meanwhile
 	if t.scope != nil {
