@@ -17,3 +17,5 @@ func (e *engine) addBackends() error {
 }
 
 func platformCommands() []*cli.Command { return nil }
+
+func unmapStartupPages() {}

@@ -116,6 +116,7 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 		e.Log.Info("listening", "socket", listener.Addr(), "version", version)
 		start(func() error { return registry.ServeSocket(ctx, listener, version) })
 	}
+	unmapStartupPages()
 	if stdio {
 		start(func() error {
 			return server.ServeStdio(ctx, untilEOF{cmd.Root().Reader, func() { stop(nil) }}, raw(cmd.Root().Writer))
