@@ -59,7 +59,7 @@ shell: bash
   #wait_sec: 5
 
 #jail:
-  # builtin or nsjail. The default is nsjail, if it works on this machine.
+  # builtin or nsjail. The default is builtin, which starts a jail faster.
   #engine: ''
   # Host paths that every jail sees, such as /opt/node.
   #read_only_paths: []

@@ -45,11 +45,11 @@ func (p *Principal) choose(ctx context.Context, family box.Family, account box.A
 	return p.backends.ChooseRemote(ctx, family, site)
 }
 
-func (p *Principal) hasSession(engine string) bool {
+func (p *Principal) hasSession(family box.Family) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for s := range p.sessions {
-		if s.Backend.Engine() == engine {
+		if s.Backend.Family() == family {
 			return true
 		}
 	}

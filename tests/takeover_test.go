@@ -51,6 +51,17 @@ func TestTakeover(t *testing.T) {
 	})
 }
 
+func TestASessionOnNsjailStaysThereWhileNewOnesUseTheBuiltInEngine(t *testing.T) {
+	d := startDaemon(t, setting{engine: "nsjail"})
+	d.prints("echo kept >/tmp/mark", "")
+	d.kill()
+	d.env = append(d.env, "LANGBOX_JAIL_ENGINE=")
+	d = startDaemon(t, d.setting)
+	old := d.exec("cat /tmp/mark")
+	expect.Equal(t, "the old session's file and engine", []string{old.Stdout, old.Engine}, []string{"kept", "nsjail"})
+	expect.Equal(t, "a new session's engine", d.exec("true", fields{"session_id": "new"}).Engine, "builtin")
+}
+
 // TestUpgrade repeats the takeover tests with an older langbox as the first daemon.
 func TestUpgrade(t *testing.T) {
 	release := os.Getenv("LANGBOX_TEST_RELEASE")

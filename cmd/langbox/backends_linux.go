@@ -46,7 +46,7 @@ func (e *engine) addBackends() error {
 	}
 	store := newStore(operator)
 	e.Backends = append(e.Backends, containerd.NewBackend(machine, store, string(operator.Containerd.Runtime)))
-	for _, name := range []string{jail.Nsjail, jail.Builtin} {
+	for _, name := range []string{jail.Builtin, jail.Nsjail} { // the built-in engine starts the same jail faster
 		if forced := string(operator.Jail.Engine); forced == "" || forced == name {
 			e.Backends = append(e.Backends, jail.NewBackend(machine, name, operator.Jail.ReadOnlyPaths))
 		}

@@ -68,7 +68,7 @@ type Ceiling struct {
 
 // Jail configures the jail engines.
 type Jail struct {
-	Engine        loose.String `json:"engine"` // "" means nsjail, if it works
+	Engine        loose.String `json:"engine"` // "" means builtin, if it works
 	ReadOnlyPaths loose.List   `json:"read_only_paths"`
 }
 

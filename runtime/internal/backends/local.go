@@ -13,8 +13,8 @@ type Client struct {
 	Image string // from its config
 	Fetch bool   // start to get the image if it is missing
 
-	// HasSession reports whether the client has a session on an engine. It may be nil.
-	HasSession func(engine string) bool
+	// HasSession reports whether the client has a session on a backend of the family. It may be nil.
+	HasSession func(box.Family) bool
 }
 
 // A user is what `local` has meant for one user so far.
@@ -71,7 +71,7 @@ func checkImage(ctx context.Context, checker box.ImageChecker, client Client, us
 		}
 		return fmt.Errorf("%s: %w", checker.Engine(), err)
 	}
-	if used != nil && client.HasSession != nil && client.HasSession(used.Engine()) {
+	if used != nil && client.HasSession != nil && client.HasSession(used.Family()) {
 		return fmt.Errorf("%s: the image is ready, and is used once no session is left on %s", checker.Engine(), used.Engine())
 	}
 	return nil
