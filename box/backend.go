@@ -153,6 +153,10 @@ type Command struct {
 	Shell  string            // if set, and the sandbox has this program, it is used in place of sh
 	Stdin  bool              // if false, standard input is empty
 	Budget *Limits           // if set, limits of its own instead of a share of the session's
+
+	// Terminal, if set, makes the three standard streams one terminal, whose output is the process's Stdout.
+	// A sandbox that has no terminals refuses the command with [ErrUnsupported].
+	Terminal *WindowSize
 }
 
 // Program returns the command that runs argv, found through a login shell's PATH.

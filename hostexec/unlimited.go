@@ -65,6 +65,9 @@ func (g *groups) Close(context.Context) error {
 }
 
 func (g *groups) Start(_ context.Context, cmd *box.Command) (_ box.Process, err error) {
+	if cmd.Terminal != nil {
+		return nil, box.ErrUnsupported.Errorf("on this system, langbox has no terminals: use -i without -t")
+	}
 	if err := os.MkdirAll(cmd.Dir, 0o777); err != nil {
 		return nil, box.ErrInvalid.Errorf("working directory: %w", err)
 	}

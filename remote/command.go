@@ -96,6 +96,9 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	if s.ctx.Err() != nil {
 		return nil, context.Cause(s.ctx)
 	}
+	if cmd.Terminal != nil {
+		return nil, box.ErrUnsupported.Errorf("an E2B sandbox has no terminals: use -i without -t")
+	}
 	if err := s.push(ctx); err != nil {
 		return nil, err
 	}

@@ -58,7 +58,7 @@ func Run(t *testing.T, subject Subject) {
 		t.Fatalf("Probe: %v", err)
 	}
 	_, remote := subject.Backend.(box.Remote)
-	for _, group := range [][]testCase{commandCases, limitCases, visibleLimitCases, confinementCases, setIDCases} {
+	for _, group := range [][]testCase{commandCases, terminalCases, limitCases, visibleLimitCases, confinementCases, setIDCases} {
 		for _, c := range group {
 			if c.needs(declared{abilities, remote}) {
 				t.Run(c.name, func(t *testing.T) { c.run(newFixture(t, subject, abilities)) })

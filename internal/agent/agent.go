@@ -154,6 +154,8 @@ func serve(conn *link.Conn, children *supervisor, egress fds.List, linger *time.
 			children.spawn(m.ID, m.Spawn, m.Files)
 		case m.Signal != nil:
 			children.signal(m.ID, m.Signal.Number)
+		case m.Resize != nil:
+			children.resize(m.ID, *m.Resize)
 		case m.Drop != nil:
 			children.drop(m.ID, m.Drop)
 		}

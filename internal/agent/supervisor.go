@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"langbox/box"
 	"langbox/internal/fds"
 	"langbox/internal/link"
 	"langbox/internal/proc"
@@ -39,6 +40,8 @@ type child struct {
 	kept    fds.List // stdout, stderr and, while it is open, stdin
 	lasting bool
 	exited  *link.Exited
+
+	terminal *terminal // nil if it has none, and once it has been reaped
 
 	shared   bool   // the sandbox had other processes at its start
 	noRoutes string // the count at its start, if the daemon asked for that
@@ -82,7 +85,7 @@ func (s *supervisor) greet(daemon *link.Conn, egress fds.List) error {
 			return err
 		}
 	}
-	return daemon.Send(&link.Message{Hello: &link.Hello{Version: link.Version, LastID: s.lastID}, Files: egress})
+	return daemon.Send(&link.Message{Hello: &link.Hello{Version: link.Version, LastID: s.lastID, Terminals: true}, Files: egress})
 }
 
 // endCommands sends SIGTERM to running commands, because their callers left with the daemon. The next daemon kills any that
@@ -115,12 +118,12 @@ func (s *supervisor) spawn(id uint64, request *link.Spawn, files fds.List) {
 	if request.Offline {
 		c.noRoutes = noRoutes()
 	}
-	var started *link.Started
-	c.pid, started = s.start(request, used)
+	started := s.start(c, request, used)
 	used.Close()
 	s.send(&link.Message{ID: id, Started: started})
 	if started.Error != "" {
 		kept.Close()
+		c.terminal.close()
 		return
 	}
 	s.children[id] = c
@@ -130,13 +133,19 @@ func (s *supervisor) spawn(id uint64, request *link.Spawn, files fds.List) {
 	}
 }
 
-func (s *supervisor) start(request *link.Spawn, files fds.List) (int, *link.Started) {
-	if err := os.MkdirAll(request.Dir, 0o777); err != nil {
-		return 0, &link.Started{Error: err.Error(), BadDir: true}
+func (s *supervisor) start(c *child, request *link.Spawn, files fds.List) *link.Started {
+	err := os.MkdirAll(request.Dir, 0o777)
+	if err != nil {
+		return &link.Started{Error: err.Error(), BadDir: true}
+	}
+	if request.Terminal != nil {
+		if c.terminal, err = openTerminal(*request.Terminal, files); err != nil {
+			return &link.Started{Error: "open a terminal: " + err.Error()}
+		}
 	}
 	shell, args := proc.ChooseShell(request.Shell, s.shell, link.Convert[string](request.Args))
 	own := len(files) - request.Cgroups
-	pid, err := spawn.Start(&spawn.Attr{
+	c.pid, err = spawn.Start(&spawn.Attr{
 		Path:    shell,
 		Args:    args,
 		Env:     link.Convert[string](request.Env),
@@ -144,11 +153,13 @@ func (s *supervisor) start(request *link.Spawn, files fds.List) (int, *link.Star
 		Files:   files[:own],
 		Cgroups: files[own:],
 		CPUs:    request.CPUs,
+
+		Terminal: c.terminal != nil,
 	})
 	if err != nil {
-		return 0, &link.Started{Error: err.Error(), BadDir: unix.Access(request.Dir, unix.X_OK) != nil}
+		return &link.Started{Error: err.Error(), BadDir: unix.Access(request.Dir, unix.X_OK) != nil}
 	}
-	return pid, &link.Started{}
+	return &link.Started{}
 }
 
 func (s *supervisor) keep(id uint64, tag string, files fds.List) {
@@ -162,6 +173,14 @@ func (s *supervisor) signal(id uint64, signal syscall.Signal) {
 	defer s.mu.Unlock()
 	if c := s.children[id]; c != nil && c.pid > 0 {
 		_ = unix.Kill(-c.pid, signal) // the group may be gone
+	}
+}
+
+func (s *supervisor) resize(id uint64, size box.WindowSize) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.children[id]; c != nil && c.terminal != nil {
+		c.terminal.resize(size)
 	}
 }
 
@@ -201,7 +220,17 @@ func (s *supervisor) report(pid int, exited *link.Exited) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for id, c := range s.children {
-		if c.pid == pid && c.exited == nil {
+		if c.pid != pid || c.exited != nil {
+			continue
+		}
+		if t := c.terminal; t != nil {
+			// The daemon stops reading when it learns of the exit, so the terminal's last output must be in the pipe by then.
+			c.terminal = nil
+			go func() {
+				t.close()
+				s.report(pid, exited)
+			}()
+		} else {
 			exited.Shared, exited.NoRoute = c.shared || id != s.lastID, c.noRoutes != "" && c.noRoutes != noRoutes()
 			c.exited = exited
 			s.send(&link.Message{ID: id, Exited: exited})

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"langbox/box"
 	"langbox/internal/fds"
 )
 
@@ -33,6 +34,8 @@ type Client struct {
 	// Their files belong to the caller.
 	Egress    fds.List
 	Inherited []Inherited
+
+	Terminals bool // see [Hello]
 
 	conn *Conn
 	lost chan struct{}
@@ -110,7 +113,7 @@ func (c *Client) greet(want Greeting) error {
 		if m.Hello == nil || m.Hello.Version != Version {
 			break
 		}
-		c.lastID = m.Hello.LastID
+		c.lastID, c.Terminals = m.Hello.LastID, m.Hello.Terminals
 		return want.checkEgress(m.Files)
 	}
 	return fmt.Errorf("the agent does not speak version %d of the link", Version)
@@ -264,6 +267,11 @@ func (c *Child) Wait() (exited Exited, ok bool) {
 // Signal signals the process's group. Like Drop, it can fail only if the sandbox has ended.
 func (c *Child) Signal(signal syscall.Signal) {
 	_ = c.client.conn.Send(&Message{ID: c.id, Signal: &Signal{Number: signal}})
+}
+
+// Resize changes the size of the process's terminal.
+func (c *Child) Resize(size box.WindowSize) {
+	_ = c.client.conn.Send(&Message{ID: c.id, Resize: &size})
 }
 
 // Drop makes the agent close the descriptors that it keeps for the process.

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"langbox/box"
 	"langbox/internal/fds"
 )
 
@@ -50,6 +51,8 @@ type Message struct {
 	Linger *Detach `json:"linger,omitempty"` // how long to wait for the next daemon if the connection is lost
 	Keep   *Kept   `json:"keep,omitempty"`   // descriptors to hold until they are dropped
 
+	Resize *box.WindowSize `json:"resize,omitempty"` // from the daemon, for a process with a terminal
+
 	// From the agent.
 	Kept    *Kept    `json:"kept,omitempty"`
 	Hello   *Hello   `json:"hello,omitempty"`
@@ -72,6 +75,9 @@ type Spawn struct {
 	Lasting bool     `json:"lasting,omitempty"` // the process keeps running without a daemon
 	Shell   string   `json:"shell,omitempty"`   // replaces sh, if the sandbox has it
 	Offline bool     `json:"offline,omitempty"` // asks for [Exited.NoRoute]
+
+	// Terminal asks for a terminal between the process and its stdin and stdout. It needs [Hello.Terminals].
+	Terminal *box.WindowSize `json:"terminal,omitempty"`
 }
 
 // Signal signals a process's group. The daemon uses it if there is no cgroup.
@@ -101,6 +107,9 @@ type Kept struct {
 type Hello struct {
 	Version int    `json:"version"`
 	LastID  uint64 `json:"last_id,omitempty"`
+
+	// Terminals says that the agent knows [Spawn.Terminal]. An older agent would ignore that field.
+	Terminals bool `json:"terminals,omitempty"`
 }
 
 // Started answers [Spawn].

@@ -31,6 +31,8 @@ type Attr struct {
 	Dir   string
 	Files fds.List // its descriptors, from 0 up; it inherits no other
 
+	Terminal bool // its descriptor 0 becomes its controlling terminal
+
 	Cgroups    fds.List  // each an open cgroup.procs or tasks file, to which it adds itself
 	CgroupRoot fds.List  // like Cgroups, but entered first, to become the root of a new cgroup namespace
 	CPUs       []int     // which of the caller's CPUs it may use, counted from 0; empty for all
@@ -52,6 +54,9 @@ func Start(attr *Attr) (pid int, err error) {
 	s.keepCapabilities(attr.Ambient)
 	s.setUser(attr.User)
 	s.arrangeFiles(attr.Files)
+	if attr.Terminal {
+		s.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY, 0)
+	}
 	if attr.Dir != "" {
 		s.add("enter "+attr.Dir, unix.SYS_CHDIR, s.text(attr.Dir))
 	}

@@ -68,6 +68,8 @@ func (p *process) Done() <-chan struct{} { return p.done }
 
 func (p *process) Load() box.Load { return p.leaf.Load() }
 
+func (p *process) Resize(size box.WindowSize) { p.child.Resize(size) }
+
 func (p *process) Handle() string { return p.leaf.Name() }
 
 func (p *process) Suspend() {

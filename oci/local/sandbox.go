@@ -142,6 +142,9 @@ func (s *sandbox) start(ctx context.Context, p *process, cmd *box.Command) error
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
+	if cmd.Terminal != nil && !s.agent.Terminals {
+		return box.ErrUnsupported.Errorf("an older langbox started this sandbox, so it has no terminals: use -i without -t, or end the session with `langbox kill`")
+	}
 	args, script, err := proc.ShellArgs(cmd, s.dir)
 	if err != nil {
 		return err
@@ -158,7 +161,7 @@ func (s *sandbox) start(ctx context.Context, p *process, cmd *box.Command) error
 	}
 	request := &link.Spawn{
 		Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](proc.Environ(s.env, cmd.Env)), Dir: cmd.Dir,
-		Lasting: cmd.Budget != nil, Shell: cmd.Shell, Offline: s.offline,
+		Lasting: cmd.Budget != nil, Shell: cmd.Shell, Offline: s.offline, Terminal: cmd.Terminal,
 	}
 	if err := s.spawn(ctx, p, request, cmd.Budget, files, ours); err != nil {
 		ours.Close()
