@@ -15,13 +15,16 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"langbox/internal/jsonscan"
 )
 
 const (
-	maxReply     = 4 << 20
-	maxAttempts  = 8
-	firstBackoff = 50 * time.Millisecond
-	maxBackoff   = 5 * time.Second
+	maxReply        = 4 << 20
+	maxReplyEntries = 1 << 17
+	maxAttempts     = 8
+	firstBackoff    = 50 * time.Millisecond
+	maxBackoff      = 5 * time.Second
 )
 
 func newClient() *http.Client {
@@ -121,7 +124,7 @@ func (e *endpoint) call(ctx context.Context, method, path string, in, out any) (
 	if body, err = io.ReadAll(io.LimitReader(reply.Body, maxReply)); err != nil {
 		return nil, broken(err)
 	}
-	if out != nil && json.Unmarshal(body, out) != nil {
+	if out != nil && (jsonscan.CheckEntries(body, maxReplyEntries) != nil || json.Unmarshal(body, out) != nil) {
 		return nil, errors.New("the server does not answer as E2B does: check api_url and sandbox_url")
 	}
 	return reply.Header, nil

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"langbox/box"
+	"langbox/internal/jsonscan"
 	"langbox/internal/loose"
 	"langbox/rpc/wire"
 	"langbox/runtime"
@@ -109,6 +110,9 @@ func (s *connection) handle(ctx context.Context, r *wire.Request) (any, error) {
 		return nil, box.ErrForbidden.Errorf("%s needs a workspace context", r.Action)
 	case r.Context != nil && string(r.Context.Instance) != s.trustedInstance():
 		return nil, box.ErrForbidden.Errorf("context: instance_uuid is not the trusted instance")
+	}
+	if err := jsonscan.CheckEntries(r.Data, loose.MaxEntries); err != nil {
+		return nil, box.ErrInvalid.Errorf("%w", err)
 	}
 	c := call{connection: s}
 	if r.Context != nil {

@@ -17,6 +17,9 @@ func (p *Principal) Configure(update config.Sections) error {
 	p.mu.Lock()
 	sections := p.sections.With(update)
 	p.mu.Unlock()
+	if err := sections.CheckSize(); err != nil {
+		return err
+	}
 	c, err := p.parse(sections)
 	if err != nil {
 		return err

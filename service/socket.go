@@ -12,6 +12,8 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/internal/jsonscan"
+	"langbox/internal/loose"
 	"langbox/rpc"
 	"langbox/runtime"
 )
@@ -113,8 +115,8 @@ func (r *Registry) serveBridge(w http.ResponseWriter, request *http.Request, use
 	}
 	var hello Hello
 	body, err := io.ReadAll(http.MaxBytesReader(w, request.Body, maxHello))
-	if err != nil || json.Unmarshal(body, &hello) != nil {
-		return box.ErrInvalid.Errorf("a bridge must begin with a JSON object of at most %d bytes", maxHello)
+	if err != nil || jsonscan.CheckEntries(body, loose.MaxEntries) != nil || json.Unmarshal(body, &hello) != nil {
+		return box.ErrInvalid.Errorf("a bridge must begin with a JSON object of at most %d bytes and %d entries", maxHello, loose.MaxEntries)
 	}
 	attached, err := r.Attach(Client{
 		Identity: runtime.Identity{User: user, Workdir: hello.Workdir, Env: hello.Env},

@@ -33,6 +33,19 @@ func (s Sections) With(update Sections) Sections {
 	return merged
 }
 
+// CheckSize bounds a client's config, which would otherwise grow with each new key that the client sends.
+func (s Sections) CheckSize() error {
+	const maxBytes = 1 << 20
+	size := 0
+	for key, value := range s {
+		size += len(key) + len(value)
+	}
+	if size > maxBytes || len(s) > loose.MaxEntries {
+		return box.ErrInvalid.Errorf("the config, with the keys of earlier calls, may have %d bytes and %d keys", maxBytes, loose.MaxEntries)
+	}
+	return nil
+}
+
 // Box is a checked `box` section, with defaults filled in and paths made absolute.
 type Box struct {
 	Enabled          bool

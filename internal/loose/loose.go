@@ -15,6 +15,9 @@ import (
 	"langbox/box"
 )
 
+// MaxEntries bounds the lists and mappings of one request together. The largest valid request, a manifest, has about 10,250.
+const MaxEntries = 1 << 14
+
 type (
 	// Int reads 5, 5.0 or "5".
 	Int int
@@ -146,7 +149,10 @@ func (s *String) UnmarshalJSON(data []byte) error {
 // UnmarshalJSON implements [json.Unmarshaler].
 func (l *List) UnmarshalJSON(data []byte) error {
 	if data[0] != '[' {
-		return scalar(data, l, func(text string) (List, bool) { return listOf(strings.Split(text, ",")), true })
+		return scalar(data, l, func(text string) (List, bool) {
+			items := strings.SplitN(text, ",", MaxEntries+1)
+			return listOf(items), len(items) <= MaxEntries
+		})
 	}
 	var items []String
 	if err := json.Unmarshal(data, &items); err != nil {

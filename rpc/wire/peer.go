@@ -21,6 +21,8 @@ import (
 const (
 	MaxMessage  = 16 << 20
 	maxInFlight = 128
+
+	maxBytesInFlight = 64 << 20
 )
 
 // Actions that are answered even when [maxInFlight] others are running.
@@ -109,6 +111,7 @@ type Peer struct {
 
 type served struct {
 	seqID   string
+	size    int
 	context Context
 	cancel  context.CancelCauseFunc
 }
@@ -135,7 +138,7 @@ func (p *Peer) Serve(ctx context.Context) error {
 		var m incoming
 		switch err := loose.Decode(message, &m); {
 		case err == nil && m.Action != "":
-			p.dispatch(ctx, &m, &handlers)
+			p.dispatch(ctx, &m, len(message), &handlers)
 		case err == nil && m.Code != nil:
 			p.route(&m)
 		default:
@@ -154,7 +157,7 @@ func (p *Peer) refuse(ctx context.Context, message []byte, err error) {
 	}
 }
 
-func (p *Peer) dispatch(ctx context.Context, m *incoming, handlers *sync.WaitGroup) {
+func (p *Peer) dispatch(ctx context.Context, m *incoming, size int, handlers *sync.WaitGroup) {
 	r := &Request{Action: m.Action, Data: m.Data}
 	scope := Context{Generation: 1}
 	if len(m.Context) > 0 && string(m.Context) != "null" {
@@ -170,10 +173,10 @@ func (p *Peer) dispatch(ctx context.Context, m *incoming, handlers *sync.WaitGro
 		return
 	}
 	work, cancel := context.WithCancelCause(ctx)
-	s := &served{string(m.SeqID), scope, cancel}
-	if !p.track(s) {
+	s := &served{string(m.SeqID), size, scope, cancel}
+	if err := p.track(s); err != nil {
 		cancel(nil)
-		p.answer(ctx, m.SeqID, nil, box.ErrCapacity.Errorf("%d requests are in flight on this connection already", maxInFlight), nil)
+		p.answer(ctx, m.SeqID, nil, err, nil)
 		return
 	}
 	handlers.Go(func() {
@@ -222,17 +225,24 @@ func (p *Peer) handle(ctx context.Context, r *Request) (data any, err error) {
 	return p.Handle(ctx, r)
 }
 
-func (p *Peer) track(s *served) bool {
+func (p *Peer) track(s *served) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(p.serving) == maxInFlight {
-		return false
+		return box.ErrCapacity.Errorf("%d requests are in flight on this connection already", maxInFlight)
+	}
+	size := s.size
+	for other := range p.serving {
+		size += other.size
+	}
+	if size > maxBytesInFlight {
+		return box.ErrCapacity.Errorf("the requests in flight on this connection would exceed %d bytes", maxBytesInFlight)
 	}
 	if p.serving == nil {
 		p.serving = map[*served]struct{}{}
 	}
 	p.serving[s] = struct{}{}
-	return true
+	return nil
 }
 
 func (p *Peer) untrack(s *served) {

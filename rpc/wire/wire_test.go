@@ -148,3 +148,15 @@ func TestRequestsGoBothWays(t *testing.T) {
 	expect.NoError(t, r.hangUp())
 	expect.Equal(t, "the call ended with the connection", errors.Is(<-unanswered, ErrClosed), true)
 }
+
+func TestTheBytesInFlightAreLimited(t *testing.T) {
+	r := newRemote(t)
+	const fit = maxBytesInFlight / MaxMessage
+	pad := strings.Repeat("x", MaxMessage-100)
+	for i := range fit + 1 {
+		r.send(`{"seq_id":%d,"action":"wait","data":{"pad":"%s"}}`, i, pad)
+	}
+	expect.Mentions(t, r.receive(), fmt.Sprintf(`"seq_id":%d,"code":1`, fit), "would exceed 67108864 bytes")
+	r.send(`{"seq_id":9,"action":"x"}`)
+	expect.Mentions(t, r.receive(), `"seq_id":9,"code":0`)
+}

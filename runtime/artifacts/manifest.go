@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"langbox/box"
+	"langbox/internal/jsonscan"
 	"langbox/internal/loose"
 )
 
@@ -56,6 +57,8 @@ func invalid(format string, args ...any) error {
 	return box.ErrInvalid.Errorf("artifact: "+format, args...)
 }
 
+var errTooManyFiles = invalid("the manifest has more than %d files", maxFiles)
+
 // ParseManifest checks a manifest, and that it has the digest.
 func ParseManifest(text []byte, digest box.Digest) (*Manifest, error) {
 	m, err := parse(text)
@@ -69,6 +72,9 @@ func parse(text []byte) (*Manifest, error) {
 	if len(text) > MaxManifest {
 		return nil, invalid("the manifest exceeds %d bytes", MaxManifest)
 	}
+	if jsonscan.CheckEntries(text, loose.MaxEntries) != nil {
+		return nil, errTooManyFiles
+	}
 	var w manifestJSON
 	switch err := loose.DecodeStrict(text, &w); {
 	case err != nil:
@@ -76,7 +82,7 @@ func parse(text []byte) (*Manifest, error) {
 	case w.Algorithm != algorithm || w.Files == nil || w.TotalBytes == nil:
 		return nil, invalid("the manifest needs files, total_bytes and the algorithm %s", algorithm)
 	case len(*w.Files) > maxFiles:
-		return nil, invalid("the manifest has more than %d files", maxFiles)
+		return nil, errTooManyFiles
 	}
 	m, isDir := &Manifest{}, map[string]bool{}
 	for _, f := range *w.Files {
