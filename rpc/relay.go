@@ -1,9 +1,12 @@
 package rpc
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
+	"io"
+	"log/slog"
 	"net/http"
 	"strconv"
 	"strings"
@@ -54,20 +57,20 @@ func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
 	if socket, ok := r.Context().Value(http.LocalAddrContextKey).(tcpAddr); ok && neverReconnects(r) {
 		kept = storeSocket(s.runtime, process, socket.conn)
 	}
-	relay(conn, process.Attach, kept)()
+	relay(conn, process.Attach, kept, s.log.With("path", r.URL.Path))()
 }
 
 // relay attaches a WebSocket to a process. The returned function copies messages until either side ends. kept may be nil.
-func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error) (*managed.Attachment, error), kept *storedSocket) (run func()) {
+func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error) (*managed.Attachment, error), kept *storedSocket, log *slog.Logger) (run func()) {
 	// Cancelling a read or a write closes the connection, so this context ends
 	// only after the close frame has had time to go out.
 	connCtx, cancelConn := context.WithCancel(context.Background())
-	conn.SetReadLimit(wire.MaxMessage)
+	conn.SetReadLimit(-1) // The library's own limit would close the connection.
 	attachment, err := attach(context.Background(), func(line []byte) error { return conn.Write(connCtx, websocket.MessageText, line) })
 	return func() {
 		status := websocket.StatusTryAgainLater
 		if err == nil {
-			status, err = websocket.StatusNormalClosure, copyMessages(connCtx, conn, attachment)
+			status, err = websocket.StatusNormalClosure, copyMessages(connCtx, conn, attachment, log)
 		}
 		timer := time.AfterFunc(closeTimeout, cancelConn)
 		if errors.Is(err, managed.ErrSuspended) {
@@ -92,12 +95,12 @@ func reasonFor(err error) string {
 }
 
 // copyMessages passes the client's messages to the process, and returns why the attachment ended.
-func copyMessages(ctx context.Context, conn *websocket.Conn, attachment *managed.Attachment) error {
+func copyMessages(ctx context.Context, conn *websocket.Conn, attachment *managed.Attachment, log *slog.Logger) error {
 	go func() {
 		defer attachment.Close()
 		for {
-			_, message, err := conn.Read(ctx)
-			if err != nil || attachment.Send(message) != nil {
+			_, message, err := conn.Reader(ctx)
+			if err != nil || send(attachment, message, log) != nil {
 				return
 			}
 		}
@@ -105,6 +108,18 @@ func copyMessages(ctx context.Context, conn *websocket.Conn, attachment *managed
 	keepAlive(attachment.Context(), conn)
 	attachment.Close()
 	return context.Cause(attachment.Context())
+}
+
+func send(attachment *managed.Attachment, message io.Reader, log *slog.Logger) error {
+	head, err := io.ReadAll(io.LimitReader(message, wire.MaxMessage+1))
+	switch {
+	case err != nil:
+		return err
+	case len(head) <= wire.MaxMessage:
+		return attachment.Send(head)
+	}
+	log.Warn("relay message skipped", "error", &wire.OversizedError{})
+	return attachment.Refuse(io.MultiReader(bytes.NewReader(head), message), wire.MaxMessage)
 }
 
 // keepAlive returns when ctx ends or the client stops answering pings, so that a dead client does not block the next client.

@@ -47,7 +47,7 @@ func ResumeRelay(r *runtime.Runtime, process *managed.Process, kept net.Conn) {
 	case process == nil:
 		go conn.Close(websocket.StatusNormalClosure, managed.ErrExited.Error()) //nolint:errcheck // the client may have gone
 	default:
-		go relay(conn, process.Reattach, storeSocket(r, process, socket))()
+		go relay(conn, process.Reattach, storeSocket(r, process, socket), r.Log)()
 	}
 }
 

@@ -14,12 +14,14 @@ import (
 	"net/url"
 	"regexp"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"unicode"
 
 	"github.com/coder/websocket"
 
 	"langbox/box"
+	"langbox/internal/proc"
 	"langbox/rpc/wire"
 	"langbox/runtime"
 )
@@ -60,6 +62,8 @@ type Server struct {
 	log       *slog.Logger
 	token     string
 	instance  atomic.Value // a string, which is empty until the instance is pinned
+
+	unclosed sync.RWMutex // each control WebSocket holds a read lock until it is closed
 }
 
 // NewServer returns the server of a principal of r.
@@ -119,8 +123,25 @@ func (s *Server) serveControl(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	s.log.Info("control connection opened", "from", r.RemoteAddr)
-	err = s.control(r.Context(), wire.WebSocket(conn))
+	s.unclosed.RLock()
+	context.AfterFunc(r.Context(), func() {
+		defer s.unclosed.RUnlock()
+		_ = conn.Close(websocket.StatusGoingAway, "langbox is shutting down") // This does nothing if the client has left.
+	})
+	// A cancelled read would cut the connection before the close frame is sent.
+	err = s.control(context.WithoutCancel(r.Context()), wire.WebSocket(conn))
 	s.log.Info("control connection closed", "from", r.RemoteAddr, "reason", err)
+}
+
+// AwaitClosed waits briefly for the close frames that control connections send once the context of [Serve] has ended.
+func (s *Server) AwaitClosed() {
+	closed := make(chan struct{})
+	go func() {
+		s.unclosed.Lock()
+		defer s.unclosed.Unlock()
+		close(closed)
+	}()
+	proc.Wait(closeTimeout, closed)
 }
 
 // Admits reports whether a request has this server's token and instance.

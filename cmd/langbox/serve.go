@@ -126,6 +126,7 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 		systemd.Supervise(ctx, registry.CheckLiveness)
 	}
 	e.Log.Info("stopping")
+	server.AwaitClosed()
 	ended, _ := errors.AsType[taskEnded](context.Cause(ctx))
 	return ended.err
 }

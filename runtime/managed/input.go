@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"fmt"
+	"io"
 
 	"langbox/internal/jsonscan"
 )
@@ -28,6 +30,25 @@ func (a *Attachment) Send(message []byte) error {
 		return a.write(message)
 	case <-a.ctx.Done():
 		return context.Cause(a.ctx)
+	}
+}
+
+// Refuse discards a client's message of more than limit bytes. The side that would wait for an answer gets a JSON-RPC error.
+func (a *Attachment) Refuse(message io.Reader, limit int) error {
+	scanner := newScanner()
+	size, err := io.Copy(scanner, message)
+	if err != nil {
+		return err
+	}
+	problem := fmt.Sprintf("the client's message of %d bytes exceeds the limit of %d bytes", size, limit)
+	a.process.note("Not relayed: %s.", problem)
+	switch id := scanner.Value(idKey).Text; {
+	case id == nil:
+		return nil
+	case scanner.Value(methodKey).Text == nil:
+		return a.Send(failure(id, problem))
+	default:
+		return a.deliver(failure(id, problem))
 	}
 }
 

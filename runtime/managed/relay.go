@@ -47,7 +47,7 @@ type Attachment struct {
 
 // Attach queues a client. The client becomes active when earlier clients have left, and stays
 // active until ctx ends. Each line of output is passed to deliver at most once. Output waits while
-// deliver runs, so deliver must return when the attachment ends.
+// deliver runs, so deliver must return when the attachment ends. [Attachment.Refuse] calls deliver too.
 func (p *Process) Attach(ctx context.Context, deliver func([]byte) error) (*Attachment, error) {
 	return p.attach(ctx, deliver, false)
 }
@@ -227,9 +227,6 @@ func (p *Process) forward(client *Attachment, line []byte, size int, scanner *js
 	}
 	if size > maxReply {
 		problem := fmt.Sprintf("the server's message of %d bytes exceeds the limit of %d bytes", size, maxReply)
-		failure := func(id []byte) []byte {
-			return fmt.Appendf(nil, `{"jsonrpc":"2.0","id":%s,"error":{"code":-32603,"message":"langbox: %s"}}`, id, problem)
-		}
 		p.note("Not relayed: %s.", problem)
 		switch {
 		case id.Text == nil:
@@ -238,14 +235,19 @@ func (p *Process) forward(client *Attachment, line []byte, size int, scanner *js
 			// The server waits for a reply. The send has a timeout, because the server may be blocked on writing and not reading.
 			ctx, cancel := context.WithTimeout(client.ctx, time.Second)
 			defer cancel()
-			_ = p.send(ctx, append(failure(id.Text), '\n'))
+			_ = p.send(ctx, append(failure(id.Text, problem), '\n'))
 			return
 		}
-		line = bytes.ToValidUTF8(failure(clientID), nil)
+		line = failure(clientID, problem)
 	}
 	if err := client.deliver(line); err != nil {
 		client.cancel(err)
 	}
+}
+
+// failure returns the JSON-RPC error that stands in for a message which cannot be relayed.
+func failure(id []byte, problem string) []byte {
+	return fmt.Appendf(nil, `{"jsonrpc":"2.0","id":%s,"error":{"code":-32603,"message":"langbox: %s"}}`, bytes.ToValidUTF8(id, nil), problem)
 }
 
 // awaitClient returns nil if the process exits or is suspended while nobody is attached. It calls idle before it waits.
