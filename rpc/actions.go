@@ -112,7 +112,11 @@ func (c call) createSession(ctx context.Context, in *specRequest) (*sessionReply
 	return c.newSessionReply(info), err
 }
 
-func (c call) refuseSession(_ *specRequest, why error) { c.runtime.CountRefusal(why) }
+func (c call) refuseSession(in *specRequest, why error) {
+	if scope, err := scopeOf(&c.context); err == nil {
+		c.principal.RefuseSession(scope, string(in.SessionID), why)
+	}
+}
 
 type sessionRequest struct {
 	SessionID loose.String `json:"session_id"`

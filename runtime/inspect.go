@@ -120,12 +120,13 @@ type Activity struct {
 	Managed  []ProcessActivity // the running ones
 }
 
-// A ProcessActivity is a running managed process. Its arguments are left out, because they may hold secrets.
+// A ProcessActivity is a running managed process.
 type ProcessActivity struct {
 	ID        string
 	Program   string
 	StartedAt time.Time
 	Load      box.Load
+	Command   string // without the arguments that could be secrets
 }
 
 // Activities describes the sessions of every workspace, with what they are using now.
@@ -138,7 +139,7 @@ func (p *Principal) Activities() (activities []Activity) {
 		activity := Activity{SessionInfo: describe(s, status), Scope: w.scope, Commands: status.Leases, Load: box.LoadOf(s.Sandbox().Inner)}
 		for _, process := range s.Processes() {
 			if info := process.Info(); info.Running {
-				activity.Managed = append(activity.Managed, ProcessActivity{info.ID, audit.ProgramName(info.Command), info.StartedAt, process.Load()})
+				activity.Managed = append(activity.Managed, ProcessActivity{info.ID, audit.ProgramName(info.Command), info.StartedAt, process.Load(), process.Summary()})
 			}
 		}
 		activities = append(activities, activity)

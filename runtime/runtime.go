@@ -19,6 +19,7 @@ import (
 	"langbox/runtime/internal/backends"
 	"langbox/runtime/internal/capacity"
 	"langbox/runtime/internal/provision"
+	"langbox/runtime/logs"
 )
 
 // DefaultIdleTTL is how long an unused session lives.
@@ -95,6 +96,9 @@ func (r *Runtime) Probe(ctx context.Context, backend box.Backend) (box.Abilities
 
 // CountRefusal counts an error by its class. An error with no class is not a refusal.
 func (r *Runtime) CountRefusal(err error) { r.parts().audit.CountRefusal(err) }
+
+// Logs returns the recent commands of all sessions, and the standard error of all managed processes.
+func (r *Runtime) Logs() *logs.Store { return &r.parts().audit.Logs }
 
 // WriteMetrics writes the runtime's metrics and the process's, in Prometheus's text format.
 func (r *Runtime) WriteMetrics(w io.Writer) { r.parts().audit.WriteMetrics(w) }

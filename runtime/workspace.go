@@ -138,11 +138,17 @@ func (w *Workspace) errNotRunning(id string) error {
 func (w *Workspace) Create(ctx context.Context, id string, spec *box.Spec) (SessionInfo, error) {
 	lease, err := w.acquire(ctx, id, spec)
 	if err != nil {
-		w.principal.audit.CountRefusal(err)
+		w.principal.RefuseSession(w.scope, id, err)
 		return SessionInfo{}, err
 	}
 	lease.Release(true)
 	return describe(lease.Session, lease.Status()), nil
+}
+
+// RefuseSession counts a session that was not created, and keeps the reason for the operator.
+func (p *Principal) RefuseSession(scope Scope, id string, why error) {
+	p.audit.CountRefusal(why)
+	p.audit.Logs.Refuse(p.source(scope, id).LogName(""), "not started: "+why.Error())
 }
 
 // Delete returns once everything in the session has ended.

@@ -31,6 +31,8 @@ const responseTimeout = 25 * time.Second
 // ErrAbsent reports that nothing listens on the socket.
 var ErrAbsent = errors.New("no langbox service is listening")
 
+var errClosed = errors.New("the service closed the connection")
+
 // A Socket is the path at which to reach a daemon.
 type Socket string
 
@@ -96,7 +98,13 @@ func (s Socket) Sessions(ctx context.Context) (sessions []Session, err error) {
 	return sessions, err
 }
 
-// Kill ends a session, named by its sandbox or its id, or only one of its managed processes.
+// AllSessions is [Socket.Sessions], with the sessions and managed processes that have ended recently.
+func (s Socket) AllSessions(ctx context.Context) (sessions []Session, err error) {
+	err = s.call(ctx, http.MethodGet, pathSessions+"?all=1", &sessions)
+	return sessions, err
+}
+
+// Kill ends a session, named by its sandbox or its id, or only one of its managed processes. A unique prefix stands for an id.
 func (s Socket) Kill(ctx context.Context, name, process string) error {
 	return s.call(ctx, http.MethodDelete, pathSessions+"?"+url.Values{"name": {name}, "process": {process}}.Encode(), nil)
 }
@@ -151,6 +159,6 @@ func (b *Bridge) Copy(ctx context.Context, in io.Reader, out io.Writer) error {
 	case <-ctx.Done():
 		return nil
 	default:
-		return errors.Join(errors.New("the service closed the connection"), err)
+		return errors.Join(errClosed, err)
 	}
 }

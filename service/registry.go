@@ -202,7 +202,10 @@ func (r *Registry) Include(p *runtime.Principal) {
 	r.others = append(r.others, p)
 }
 
-// visibleTo returns the principals of a user. Root sees all principals.
+// sees reports whether a user may see and control what owner has. Root sees everything.
+func sees(uid, owner int) bool { return uid == 0 || uid == owner }
+
+// visibleTo returns the principals that a user sees.
 func (r *Registry) visibleTo(uid int) []*runtime.Principal {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -210,7 +213,7 @@ func (r *Registry) visibleTo(uid int) []*runtime.Principal {
 	for _, e := range r.entries {
 		all = append(all, e.principal)
 	}
-	return slices.DeleteFunc(all, func(p *runtime.Principal) bool { return uid != 0 && uid != p.Identity().User.UID })
+	return slices.DeleteFunc(all, func(p *runtime.Principal) bool { return !sees(uid, p.Identity().User.UID) })
 }
 
 // CheckLiveness takes each lock that a request needs. It never returns if the daemon is deadlocked.

@@ -22,6 +22,7 @@ import (
 const (
 	pathBridge   = "/v1/bridge"
 	pathSessions = "/v1/sessions"
+	pathLogs     = "/v1/logs"
 	pathHealth   = "/v1/health"
 
 	headerPort    = "Langbox-Relay-Port"
@@ -47,6 +48,8 @@ type Health struct {
 	Limits  bool   `json:"limits"` // all limits are enforced
 	Problem string `json:"problem"`
 	Interim string `json:"interim,omitempty"` // why a preferred engine cannot run the image yet
+
+	FailedProcesses int `json:"failed_processes"` // in the last day, and not running again
 }
 
 // ServeSocket serves bridges and operators on a unix socket until ctx ends.
@@ -55,9 +58,12 @@ func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, versi
 	mux.Handle("POST "+pathBridge, r.handle(r.serveBridge))
 	mux.Handle("GET "+pathSessions, r.handle(r.serveSessions))
 	mux.Handle("DELETE "+pathSessions, r.handle(r.serveKill))
+	mux.Handle("GET "+pathLogs, r.handle(r.serveLogs))
 	mux.Handle("GET /metrics", rpc.Metrics(r.runtime))
 	mux.Handle("GET "+pathHealth, r.handle(func(w http.ResponseWriter, request *http.Request, user box.User) error {
-		return json.NewEncoder(w).Encode(r.health(request.Context(), user, version))
+		health := r.health(request.Context(), user, version)
+		health.FailedProcesses = r.failedProcesses(user)
+		return json.NewEncoder(w).Encode(health)
 	}))
 	return rpc.Serve(ctx, &userListener{Listener: listener, refused: r.runtime.CountRefusal, open: map[int]int{}}, mux, r.runtime.Log)
 }

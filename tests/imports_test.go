@@ -40,7 +40,7 @@ var runtimeRows = [][]string{
 	{"runtime/internal/store"},
 	{"runtime/internal/provision", "runtime/internal/backends", "runtime/internal/capacity"},
 	{"runtime/internal/policy", "runtime/internal/audit"},
-	{"runtime/admission", "runtime/artifacts", "runtime/managed", "runtime/skills", "runtime/transfer"},
+	{"runtime/admission", "runtime/artifacts", "runtime/logs", "runtime/managed", "runtime/skills", "runtime/transfer"},
 }
 
 // findRow returns the row of a package and the name that stands for it there. The row is -1 if there is none.

@@ -135,7 +135,7 @@ while True: pass' s3cret`)
 		}
 		b.create(fields{"session_id": "a\x1b[2J\nb"})
 		table := site.says(superuser, "ps")
-		expect.Mentions(t, table, sandbox, "54321", "p (sh)", `"a\x1b[2J\nb"`)
+		expect.Mentions(t, table, sandbox, "54321", "p (sh …)", `"a\x1b[2J\nb"`)
 		expect.Equal(t, "an argument is shown", strings.Contains(table, "s3cret"), false)
 
 		expect.Mentions(t, site.says(alice, "kill", "s", "q"), "no managed process q")

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"strconv"
+	"strings"
 	"text/tabwriter"
 	"unicode/utf16"
 
@@ -42,6 +43,9 @@ func printable(text string) string {
 	}
 	return text
 }
+
+// oneLine is [printable] for a sentence, in which quotes are usual.
+var oneLine = strings.NewReplacer("\n", `\n`, "\t", `\t`)
 
 func jsonFlag() cli.Flag { return &cli.BoolFlag{Name: "json", Usage: "print JSON"} }
 

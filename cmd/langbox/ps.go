@@ -1,11 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os/user"
+	"regexp"
 	"strconv"
 	"time"
 
@@ -18,9 +20,13 @@ func psCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "ps",
 		Usage: "list sessions and managed processes, with their memory and CPU use",
-		Flags: []cli.Flag{jsonFlag()},
+		Flags: []cli.Flag{jsonFlag(), &cli.BoolFlag{Name: "all", Aliases: []string{"a"}, Usage: "also list those that have ended"}},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
-			sessions, err := socketOf(cmd).Sessions(ctx)
+			list := socketOf(cmd).Sessions
+			if cmd.Bool("all") {
+				list = socketOf(cmd).AllSessions
+			}
+			sessions, err := list(ctx)
 			switch {
 			case err != nil:
 				return err
@@ -57,12 +63,32 @@ func printSessions(w io.Writer, sessions []service.Session) error {
 		return fmt.Sprintf("%v\t%.1fM\t%.0f%%\t%d", age, float64(load.MemoryBytes)/(1<<20), load.CPUPercent, load.PIDs)
 	}
 	for _, s := range sessions {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", s.Sandbox, userName(s.UID), s.Engine, usage(s.CreatedAt, s.Load), printable(s.ID))
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s%s\n", cmp.Or(s.Sandbox, "-"), userName(s.UID), cmp.Or(s.Engine, "-"), usage(s.CreatedAt, s.Load), printable(s.ID), ending(s.End))
 		for _, p := range s.Processes {
-			fmt.Fprintf(table, "\t\t\t%s\t  %s (%s)\n", usage(p.StartedAt, p.Load), printable(p.ID), printable(p.Program))
+			fmt.Fprintf(table, "\t\t\t%s\t  %s%s\n", usage(p.StartedAt, p.Load), processName(p.ID, cmp.Or(p.Command, p.Program)), ending(p.End))
 		}
 	}
 	return table.Flush()
+}
+
+var uuid = regexp.MustCompile(`^[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}$`)
+
+// processName shortens a UUID, which is LangBot's id for an MCP server. Every command accepts the prefix.
+func processName(id, command string) string {
+	if uuid.MatchString(id) {
+		id = id[:8]
+	}
+	if command == "" {
+		return printable(id)
+	}
+	return fmt.Sprintf("%s (%s)", printable(id), printable(command))
+}
+
+func ending(end service.End) string {
+	if end.EndedAt.IsZero() {
+		return ""
+	}
+	return fmt.Sprintf(" [%v ago: %s]", time.Since(end.EndedAt).Round(time.Second), oneLine.Replace(end.Status))
 }
 
 func userName(uid int) string {

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"crypto/rand"
 	"fmt"
+	"io"
 	"strings"
 	"sync"
 	"time"
@@ -65,6 +66,8 @@ func Supervise(process box.Process, limits box.Limits) *Process {
 type Past struct {
 	Spool string // the file for output that has been read but not delivered
 	State State  // the last state that an earlier daemon saved, if any
+
+	Stderr io.Writer // if set, gets a copy of standard error, with the saved preview and the notes of langbox
 }
 
 // Supervise is like the function [Supervise], for a process with saved state.
@@ -98,6 +101,7 @@ func (past Past) newProcess() *Process {
 		activeSlot: make(chan struct{}, 1), attached: make(chan struct{}),
 		input: make(chan []byte, maxQueuedLines), inputSpace: semaphore.NewWeighted(maxQueuedBytes),
 	}
+	p.stderr.copy = cmp.Or(past.Stderr, io.Discard)
 	if !past.State.StartedAt.IsZero() {
 		p.requests.epoch = rand.Text()[:8]
 		_, _ = p.stderr.Write([]byte(past.State.StderrPreview + "\n"))
@@ -190,6 +194,9 @@ func (p *Process) stopInProgress() <-chan struct{} {
 	return p.stopped
 }
 
+// Stopped reports whether [Process.Stop] was called before the process had exited.
+func (p *Process) Stopped() bool { return p.stopInProgress() != nil }
+
 // Exited returns a channel that is closed when the process has exited.
 func (p *Process) Exited() <-chan struct{} { return p.exited }
 
@@ -225,7 +232,8 @@ func (p *Process) State() State {
 // hold a server's secrets, and a flood would fill the log.
 type tail struct {
 	mu    sync.Mutex
-	bytes []byte // guarded by mu
+	bytes []byte    // guarded by mu
+	copy  io.Writer // guarded by mu
 }
 
 const tailSize = 4 * previewLength
@@ -233,6 +241,7 @@ const tailSize = 4 * previewLength
 func (t *tail) Write(p []byte) (int, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	_, _ = t.copy.Write(p) // The preview must not depend on the copy.
 	t.bytes = append(t.bytes, p[max(0, len(p)-tailSize):]...)
 	if len(t.bytes) > 2*tailSize {
 		t.bytes = append(t.bytes[:0], t.bytes[len(t.bytes)-tailSize:]...)

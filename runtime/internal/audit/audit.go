@@ -1,5 +1,5 @@
-// Package audit writes a record of every command, and keeps the runtime's metrics.
-// An error's text goes into neither, because it can quote the request.
+// Package audit writes a record of every command, and keeps the runtime's metrics and logs.
+// An error's text goes only into the logs, which stay in memory, because it can quote the request.
 package audit
 
 import (
@@ -16,6 +16,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/runtime/logs"
 )
 
 const (
@@ -52,6 +53,7 @@ type Event struct {
 	Duration        time.Duration
 	Exit            box.Exit
 	TimedOut        bool
+	Stopped         bool // a managed process was told to stop
 }
 
 func (e *Event) ran() bool { return e.Sandbox != "" }
@@ -74,6 +76,8 @@ func (e *Event) ended() string {
 
 // A Recorder takes events. Its methods are safe for concurrent use.
 type Recorder struct {
+	Logs logs.Store
+
 	handler  slog.Handler
 	operator *config.Operator
 	metrics  *metrics.Set
@@ -83,6 +87,7 @@ type Recorder struct {
 func (r *Recorder) Record(e *Event) {
 	ended := e.ended()
 	r.count(e, ended)
+	r.log(e, ended)
 	if r.handler == nil || r.operator.Audit == config.AuditOff {
 		return
 	}

@@ -3,6 +3,7 @@ package session
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"langbox/runtime/internal/audit"
 	"langbox/runtime/internal/provision"
 	"langbox/runtime/internal/store"
+	"langbox/runtime/logs"
 	"langbox/runtime/managed"
 )
 
@@ -67,6 +69,13 @@ func (p *Process) Inherited() bool { return p.inner != nil && p.saved.State.Runn
 
 // Load returns what a running process is using now.
 func (p *Process) Load() box.Load { return box.LoadOf(p.inner.Process) }
+
+func commandOf(saved *store.Process) *box.Command {
+	return (&ProcessSpec{Command: saved.Command, Args: saved.Args}).BoxCommand()
+}
+
+// Summary returns the process's command with nothing that could be a secret.
+func (p *Process) Summary() string { return audit.Summary(commandOf(&p.saved)) }
 
 // Info describes the process.
 func (p *Process) Info() ProcessInfo {
@@ -124,13 +133,24 @@ func (s *Session) adopt(saved store.Process) {
 		s.supervise(inner, saved, s.Capacity.AddProcess())
 		return
 	}
-	p := &Process{Process: managed.Past{State: saved.State}.Ended(), key: s.Key, saved: saved, recorded: make(chan struct{})}
+	p := &Process{Process: s.beginLog(&saved).Ended(), key: s.Key, saved: saved, recorded: make(chan struct{})}
+	code := p.State().ExitCode
+	s.Audit.Logs.End(s.Source.LogName(saved.ID), fmt.Sprintf("exited with %d before langbox restarted", code), code != 0)
 	close(p.recorded)
 	s.History.add(p, s.Rules().Config.Limits)
 }
 
+// beginLog returns the past of a process, with its standard error connected to its log.
+func (s *Session) beginLog(saved *store.Process) managed.Past {
+	name := s.Source.LogName(saved.ID)
+	s.Audit.Logs.Begin(name, logs.Run{
+		Sandbox: s.sandbox.ID, Engine: s.Backend.Engine(), Command: audit.Summary(commandOf(saved)), StartedAt: cmp.Or(saved.State.StartedAt, time.Now()),
+	})
+	return managed.Past{State: saved.State, Stderr: s.Audit.Logs.Stderr(name)}
+}
+
 func (s *Session) supervise(inner box.Process, saved store.Process, release func()) *Process {
-	past := managed.Past{State: saved.State}
+	past := s.beginLog(&saved)
 	if handle, ok := inner.(box.Handle); ok && s.Store != nil {
 		saved.Handle = handle.Handle()
 		past.Spool = filepath.Join(s.sandbox.Dir, saved.Handle+".unread")
@@ -158,14 +178,18 @@ func (s *Session) watch(p *Process, release func()) {
 		_ = p.Stop(stopGrace) // closing the sandbox kills what is left, and reports a failure
 	}
 	state := p.State()
-	s.Log.Info("managed process exited", "session", s.ID, "process", p.saved.ID, "code", state.ExitCode)
 	event := audit.Event{
-		Source: s.Source, Process: p.saved.ID, Command: (&ProcessSpec{Command: p.saved.Command, Args: p.saved.Args}).BoxCommand(),
+		Source: s.Source, Process: p.saved.ID, Command: commandOf(&p.saved),
 		Sandbox: s.sandbox.ID, Engine: s.Backend.Engine(), Duration: state.ExitedAt.Sub(state.StartedAt),
 	}
 	event.Exit, event.Err = p.inner.Wait()
-	event.Exit.Code = state.ExitCode
+	event.Exit.Code, event.Stopped = state.ExitCode, p.Stopped() && event.Err == nil
 	s.Audit.Record(&event)
+	if log := s.Log.With("session", s.ID, "process", p.saved.ID, "code", state.ExitCode); event.Failed() {
+		log.Warn("managed process exited", "see", "langbox logs "+s.sandbox.ID) // A client's id must not get into a command.
+	} else {
+		log.Info("managed process exited")
+	}
 	release()
 
 	s.mu.Lock()

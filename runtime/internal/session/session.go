@@ -15,6 +15,7 @@ import (
 	"langbox/runtime/internal/policy"
 	"langbox/runtime/internal/provision"
 	"langbox/runtime/internal/store"
+	"langbox/runtime/logs"
 )
 
 // ErrSuspended is the cause for which a session with a store is left to the next daemon.
@@ -111,6 +112,7 @@ func (s *Session) start(start func(context.Context) (*provision.Sandbox, error))
 		s.Stop(s.startErr)
 		return
 	}
+	s.Audit.Logs.Begin(s.Source.LogName(""), logs.Run{Sandbox: s.sandbox.ID, Engine: s.Backend.Engine(), StartedAt: s.Created})
 	for _, saved := range s.Inherited {
 		s.adopt(saved)
 	}
@@ -137,6 +139,7 @@ func (s *Session) run(log *slog.Logger) error {
 		log.Info("session ending", "reason", cause)
 		defer s.History.drop(s.Key)
 	}
+	s.Audit.Logs.End(s.Source.LogName(""), "ended: "+cause.Error(), false)
 	if s.isSuspended() && s.sandbox.Detach() == nil {
 		s.save()
 		return nil

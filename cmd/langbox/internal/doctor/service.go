@@ -36,6 +36,9 @@ func (r *Report) ExamineService(ctx context.Context, socket service.Socket, vers
 	default:
 		r.add("service", OK, "the service answers on %s with %s and every limit, and serves /metrics there", socket, health.Engine)
 	}
+	if health.FailedProcesses > 0 {
+		r.add("processes", Warning, "managed processes, such as MCP servers, that have failed in the last day: %d; run `langbox logs` to see why", health.FailedProcesses)
+	}
 }
 
 func unitIs(ctx context.Context, state, unit string) bool {
