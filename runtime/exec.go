@@ -54,6 +54,11 @@ type Job struct {
 
 	Stdin          io.Reader // nil is empty
 	Stdout, Stderr io.Writer
+	Resizes        <-chan box.WindowSize // of the command's terminal; may be nil
+}
+
+func (j *Job) command() *session.Command {
+	return &session.Command{Command: j.Command, Timeout: j.Timeout, Input: j.Stdin, Stdout: j.Stdout, Stderr: j.Stderr, Resizes: j.Resizes}
 }
 
 // An Outcome is how a job ended.
@@ -74,18 +79,24 @@ func (w *Workspace) Run(ctx context.Context, job *Job) (*Outcome, error) {
 func (w *Workspace) runJob(ctx context.Context, job *Job) (*session.Session, *Outcome, error) {
 	asked := time.Now()
 	s, result, err := w.runInSession(ctx, job)
+	outcome, err := w.principal.recordJob(w.principal.source(w.scope, job.Session), job, asked, s, result, err)
+	return s, outcome, err
+}
+
+// recordJob writes a job's audit record, and returns its outcome. result is nil if the command did not start.
+func (p *Principal) recordJob(source audit.Source, job *Job, asked time.Time, s *session.Session, result *session.Result, err error) (*Outcome, error) {
 	if result == nil {
-		w.principal.RefuseCommand(w.scope, job.Session, job.Command, err)
-		return nil, nil, err
+		p.audit.Record(&audit.Event{Source: source, Command: job.Command, Err: err})
+		return nil, err
 	}
-	w.principal.audit.Record(&audit.Event{
-		Source: s.Source, Command: job.Command, Sandbox: s.Sandbox().ID, Engine: s.Backend.Engine(),
+	p.audit.Record(&audit.Event{
+		Source: source, Command: job.Command, Sandbox: s.Sandbox().ID, Engine: s.Backend.Engine(),
 		Wait: result.Started.Sub(asked), Duration: result.Duration, Exit: result.Exit, TimedOut: result.TimedOut, Err: result.Err,
 	})
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	return s, &Outcome{Exit: result.Exit, TimedOut: result.TimedOut, Duration: result.Duration, Backend: s.Backend}, nil
+	return &Outcome{Exit: result.Exit, TimedOut: result.TimedOut, Duration: result.Duration, Backend: s.Backend}, nil
 }
 
 // runInSession tries a second time if the sandbox dies just before the command starts.
@@ -98,7 +109,7 @@ func (w *Workspace) runInSession(ctx context.Context, job *Job) (*session.Sessio
 		if err != nil {
 			return nil, nil, err
 		}
-		result, err := lease.Run(ctx, &session.Command{Command: job.Command, Timeout: job.Timeout, Input: job.Stdin, Stdout: job.Stdout, Stderr: job.Stderr})
+		result, err := lease.Run(ctx, job.command())
 		if retried || result != nil || !errors.Is(err, box.ErrSandboxDead) {
 			return lease.Session, result, err
 		}

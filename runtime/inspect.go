@@ -2,7 +2,6 @@ package runtime
 
 import (
 	"cmp"
-	"context"
 	"maps"
 	"slices"
 	"time"
@@ -145,23 +144,4 @@ func (p *Principal) Activities() (activities []Activity) {
 		activities = append(activities, activity)
 	}
 	return activities
-}
-
-// Kill ends the session that has a sandbox, or only one of its managed processes if
-// processID is not "". The record of a process stays, so that its client sees it exit.
-func (p *Principal) Kill(ctx context.Context, sandboxID, processID string) error {
-	for s := range p.allSessions() {
-		if s.Status().State != session.Running || s.Sandbox().ID != sandboxID {
-			continue
-		}
-		if processID == "" {
-			s.Stop(box.ErrNoSession.Errorf("session %s was ended with `langbox kill`", s.ID))
-			return s.Wait(ctx)
-		}
-		if lease := s.Acquire(); lease != nil {
-			defer lease.Release(true)
-			return lease.KillProcess(ctx, processID)
-		}
-	}
-	return box.ErrNoSession.Errorf("no session has the sandbox %.40q", sandboxID)
 }

@@ -45,19 +45,45 @@ func FindSocket() Socket {
 	return SystemSocket
 }
 
+func (s Socket) dial() (*net.UnixConn, error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: string(s)})
+	switch {
+	case errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED):
+		return nil, fmt.Errorf("%w on %s", ErrAbsent, s)
+	case errors.Is(err, fs.ErrPermission):
+		return nil, fmt.Errorf("%w: add this user to the group with `sudo usermod -aG %s USER`, and log in again", err, Group)
+	}
+	return conn, err
+}
+
+func (s Socket) errNoAnswer(err error) error {
+	return fmt.Errorf("the service on %s did not answer: %w; see `journalctl -u langbox`", s, err)
+}
+
+func refusal(response *http.Response) error {
+	switch response.StatusCode {
+	case http.StatusNotFound:
+		return errors.New("the service is older than this program: run `sudo systemctl restart langbox`")
+	case http.StatusRequestHeaderFieldsTooLarge:
+		return errors.New("the arguments exceed 64 KiB: pass the text on standard input")
+	}
+	reason, _ := io.ReadAll(response.Body)
+	return daemonError(string(reason))
+}
+
+// daemonError keeps a session id in the daemon's text from forging a line.
+func daemonError(text string) error {
+	return errors.New(strings.ReplaceAll(strings.TrimSpace(text), "\n", `\n`))
+}
+
 // roundTrip sends one request on a new connection. It returns a refusal as an error.
 func (s Socket) roundTrip(ctx context.Context, method, target string, body []byte) (*Bridge, *http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, method, "http://langbox"+target, bytes.NewReader(body))
 	if err != nil {
 		return nil, nil, err
 	}
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: string(s)})
-	switch {
-	case errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED):
-		return nil, nil, fmt.Errorf("%w on %s", ErrAbsent, s)
-	case errors.Is(err, fs.ErrPermission):
-		return nil, nil, fmt.Errorf("%w: add this user to the group with `sudo usermod -aG %s USER`, and log in again", err, Group)
-	case err != nil:
+	conn, err := s.dial()
+	if err != nil {
 		return nil, nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, responseTimeout)
@@ -67,10 +93,9 @@ func (s Socket) roundTrip(ctx context.Context, method, target string, body []byt
 	_ = request.Write(conn) // The daemon may refuse before it reads, and its response explains more than a write error.
 	response, err := http.ReadResponse(b.in, request)
 	if err != nil {
-		err = fmt.Errorf("the service on %s did not answer: %w; see `journalctl -u langbox`", s, errors.Join(ctx.Err(), err))
+		err = s.errNoAnswer(errors.Join(ctx.Err(), err))
 	} else if response.StatusCode >= http.StatusMultipleChoices {
-		reason, _ := io.ReadAll(response.Body)
-		err = errors.New(strings.ReplaceAll(strings.TrimSpace(string(reason)), "\n", `\n`)) // a session id must not forge a line
+		err = refusal(response)
 	}
 	if err != nil {
 		_ = conn.Close()

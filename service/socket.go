@@ -23,6 +23,7 @@ const (
 	pathBridge   = "/v1/bridge"
 	pathSessions = "/v1/sessions"
 	pathLogs     = "/v1/logs"
+	pathExec     = "/v1/exec"
 	pathHealth   = "/v1/health"
 
 	headerPort    = "Langbox-Relay-Port"
@@ -59,6 +60,7 @@ func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, versi
 	mux.Handle("GET "+pathSessions, r.handle(r.serveSessions))
 	mux.Handle("DELETE "+pathSessions, r.handle(r.serveKill))
 	mux.Handle("GET "+pathLogs, r.handle(r.serveLogs))
+	mux.Handle("GET "+pathExec, r.handle(r.serveExec))
 	mux.Handle("GET /metrics", rpc.Metrics(r.runtime))
 	mux.Handle("GET "+pathHealth, r.handle(func(w http.ResponseWriter, request *http.Request, user box.User) error {
 		health := r.health(request.Context(), user, version)

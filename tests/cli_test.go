@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"os"
+	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
@@ -22,8 +23,12 @@ type invocation struct {
 func (s *setting) invoke(tb testing.TB, stdin string, args ...string) invocation {
 	tb.Helper()
 	s.prepare(tb)
+	return invoke(tb, s.command(args...), stdin)
+}
+
+func invoke(tb testing.TB, cmd *exec.Cmd, stdin string) invocation {
+	tb.Helper()
 	var stdout, stderr strings.Builder
-	cmd := s.command(args...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(stdin), &stdout, &stderr
 	if err := cmd.Run(); cmd.ProcessState == nil {
 		tb.Fatal(err)

@@ -74,6 +74,7 @@ func TestUpgrade(t *testing.T) {
 		t.Run("kill", func(t *testing.T) { expectTakeover(t, s, syscall.SIGKILL) })
 		t.Run("relay", func(t *testing.T) { expectRelayToStayOpen(t, s) })
 		t.Run("service", func(t *testing.T) { expectServiceTakeover(t, s) })
+		t.Run("terminal", func(t *testing.T) { expectAnOldAgentToRefuseATerminal(t, s) })
 	})
 	t.Run("network and quota", func(t *testing.T) { expectNetworkAndQuotaAfterTakeover(t, settings) })
 }

@@ -88,7 +88,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve and stdio, error for doctor, warn for other commands"},
 		},
 		Commands: slices.Concat([]*cli.Command{
-			serveCommand(), stdioCommand(), runCommand(), psCommand(), logsCommand(), killCommand(), sweepCommand(), langbotCommand(), doctorCommand(), versionCommand(), manualCommand(),
+			serveCommand(), stdioCommand(), runCommand(), psCommand(), logsCommand(), execCommand(), killCommand(), sweepCommand(), langbotCommand(), doctorCommand(), versionCommand(), manualCommand(),
 		}, platformCommands(), storageCommands()),
 		EnableShellCompletion:           true,
 		ConfigureShellCompletionCommand: func(c *cli.Command) { c.Hidden, c.Usage = false, "print a completion script for a shell" },

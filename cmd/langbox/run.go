@@ -15,9 +15,10 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/runtime"
+	"langbox/service"
 )
 
-// The exit statuses of `langbox run` follow timeout(1) and the shell.
+// The exit statuses of `run` and `exec` follow timeout(1) and the shell.
 const (
 	statusTimedOut    = 124
 	statusNotRun      = 125
@@ -27,50 +28,71 @@ const (
 
 func runCommand() *cli.Command {
 	return &cli.Command{
-		Name:         "run",
-		Usage:        "run one command in a new sandbox",
-		ArgsUsage:    "-- COMMAND [ARG...]",
-		StopOnNthArg: new(1),
-		Flags: []cli.Flag{
+		Name:                   "run",
+		Usage:                  "run one command in a new sandbox",
+		ArgsUsage:              "[--] [COMMAND [ARG...]]",
+		StopOnNthArg:           new(1),
+		UseShortOptionHandling: true,
+		Flags: append(terminalFlags("pass standard input to the command, which is the default without -t"),
 			&cli.StringFlag{Name: "backend", Usage: "local, docker, nsjail, host or e2b", DefaultText: "the value in --config, or local"},
 			&cli.StringFlag{Name: "profile", Usage: "default, offline, offline_readonly, network_basic or network_extended", DefaultText: "the value in --config, or default"},
 			&cli.StringFlag{Name: "image", Usage: "the image for containerd, or the template for E2B", DefaultText: "the value in --config, or " + box.DefaultImage},
 			&cli.StringFlag{Name: "workspace", Usage: "`DIR` to mount at /workspace", DefaultText: "an empty temporary directory"},
 			&cli.DurationFlag{Name: "timeout", Usage: "stop the command after this `DURATION`, such as 30s", DefaultText: "none"},
 			configFlag(),
-		},
-		Action: func(ctx context.Context, cmd *cli.Command) error {
-			code, err := runOnce(ctx, cmd)
-			switch {
-			case ctx.Err() != nil:
-				return exitStatus{code: statusInterrupted}
-			case errors.Is(err, syscall.EPIPE):
-				return exitStatus{code: statusBrokenPipe}
-			case err != nil:
-				return exitStatus{statusNotRun, err}
-			case code != 0:
-				return exitStatus{code: code}
-			}
-			return nil
-		},
+		),
+		Action: withExitStatus(runOnce),
 	}
 }
 
-func runOnce(ctx context.Context, cmd *cli.Command) (code int, err error) {
-	if !cmd.Args().Present() {
-		return 0, errors.New("no command given; try: langbox run -- uname -a")
+// withExitStatus makes langbox exit as the command did that run has run.
+func withExitStatus(run func(context.Context, *cli.Command) (*service.Result, error)) cli.ActionFunc {
+	return func(ctx context.Context, cmd *cli.Command) error {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		result, err := run(ctx, cmd)
+		switch {
+		case ctx.Err() != nil:
+			return exitStatus{code: statusInterrupted}
+		case errors.Is(err, syscall.EPIPE):
+			return exitStatus{code: statusBrokenPipe}
+		case err != nil:
+			return exitStatus{statusNotRun, err}
+		}
+		for _, note := range result.Notes {
+			fmt.Fprintln(cmd.Root().ErrWriter, note)
+		}
+		switch {
+		case result.TimedOut:
+			fmt.Fprintln(cmd.Root().ErrWriter, "[langbox] The command timed out.")
+			return exitStatus{code: statusTimedOut}
+		case result.Code != 0:
+			return exitStatus{code: result.Code}
+		}
+		return nil
+	}
+}
+
+func runOnce(ctx context.Context, cmd *cli.Command) (_ *service.Result, err error) {
+	interactive, tty := cmd.Bool("interactive"), cmd.Bool("tty")
+	if !cmd.Args().Present() && !interactive {
+		return nil, errors.New("no command given; try `langbox run -it` for a shell, or: langbox run -- uname -a")
+	}
+	console, err := openConsole(ctx, cmd.Root(), interactive || !tty, tty)
+	if err != nil {
+		return nil, err
 	}
 	sections, workdir, err := loadBoxConfig(cmd)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	spec, sections, err := specFor(cmd, sections, workdir)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	e, err := openEngine(cmd, slog.LevelWarn)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	defer func() { err = errors.Join(err, e.close(ctx)) }()
 	e.Storage.Guest = true
@@ -84,25 +106,20 @@ func runOnce(ctx context.Context, cmd *cli.Command) (code int, err error) {
 	defer principal.Close()
 	workspace, err := principal.Enter(ctx, runtime.Scope{Generation: 1})
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	program, streams := box.Program(cmd.Args().Slice()...), cmd.Root()
-	program.Dir = box.WorkspacePath
-	outcome, err := workspace.Run(ctx, &runtime.Job{
-		Session: "run", Spec: spec, Command: program, Timeout: cmd.Duration("timeout"),
-		Stdin: streams.Reader, Stdout: raw(streams.Writer), Stderr: raw(streams.ErrWriter),
-	})
-	if err != nil {
-		return 0, err
+	job := &runtime.Job{
+		Session: "run", Spec: spec, Command: box.ProgramOrShell(cmd.Args().Slice()...), Timeout: cmd.Duration("timeout"),
+		Stdin: console.stdin, Stdout: raw(cmd.Root().Writer), Stderr: raw(cmd.Root().ErrWriter), Resizes: console.resizes,
 	}
-	for _, note := range outcome.Notes(spec.Limits) {
-		fmt.Fprintln(streams.ErrWriter, note)
+	if job.Command.Dir = box.WorkspacePath; console.size != nil {
+		job.Command.UseTerminal(*console.size)
 	}
-	if outcome.TimedOut {
-		fmt.Fprintln(streams.ErrWriter, "[langbox] The command timed out.")
-		return statusTimedOut, nil
+	outcome, err := workspace.Run(ctx, job)
+	if console.restore(); err != nil {
+		return nil, err
 	}
-	return outcome.Code, nil
+	return service.ResultOf(job, outcome), nil
 }
 
 // specFor applies the flags over the config, and returns the config under which to run.

@@ -38,6 +38,7 @@ const (
 type Source struct {
 	UID                          int
 	Instance, Workspace, Session string
+	ExecUID                      *int // who ran `langbox exec`; nil if the client asked
 }
 
 // An Event is the end of a command or a managed process.
@@ -97,6 +98,9 @@ func (r *Recorder) Record(e *Event) {
 	)
 	if e.Process != "" {
 		attrs = append(attrs, slog.String("process", clip(e.Process, maxName)))
+	}
+	if e.ExecUID != nil {
+		attrs = append(attrs, slog.Int("exec_uid", *e.ExecUID))
 	}
 	text := commandText(e.Command)
 	digest := sha256.New()

@@ -22,6 +22,9 @@ func (r *Recorder) log(e *Event, ended string) {
 	} else if e.Process == "" || !e.ran() {
 		text = Summary(e.Command) + ": " + text
 	}
+	if e.ExecUID != nil {
+		text = fmt.Sprintf("(langbox exec by user %d) %s", *e.ExecUID, text)
+	}
 	switch {
 	case !e.ran():
 		r.Logs.Refuse(name, text)

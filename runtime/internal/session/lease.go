@@ -58,6 +58,9 @@ func (l *Lease) Bind(ctx context.Context) (context.Context, context.CancelFunc) 
 	}
 }
 
+// OnStop is [context.AfterFunc] for the moment at which the session starts to stop.
+func (l *Lease) OnStop(do func()) (cancel func() bool) { return context.AfterFunc(l.ctx, do) }
+
 var errIdle = errors.New("it was idle")
 
 func (s *Session) isIdleLocked() bool {

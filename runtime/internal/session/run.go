@@ -25,6 +25,7 @@ type Command struct {
 	Timeout        time.Duration // 0 is none
 	Input          io.Reader     // nil is empty
 	Stdout, Stderr io.Writer
+	Resizes        <-chan box.WindowSize // of the command's terminal; may be nil
 }
 
 // A Result is how a command that was started has ended.
@@ -93,6 +94,9 @@ func Execute(ctx context.Context, sandbox box.Sandbox, cmd *Command) (*Result, e
 			_ = process.Stdin().Close()
 		}()
 	}
+	if resizer, ok := process.(box.Resizer); ok && cmd.Resizes != nil {
+		go resize(ctx, resizer, cmd.Resizes)
+	}
 	var streams sync.WaitGroup
 	copyOutput := func(to io.Writer, from io.Reader) {
 		if _, err := io.Copy(to, from); err != nil {
@@ -116,6 +120,17 @@ func Execute(ctx context.Context, sandbox box.Sandbox, cmd *Command) (*Result, e
 	}
 	result.Duration = time.Since(result.Started)
 	return result, result.Err
+}
+
+func resize(ctx context.Context, terminal box.Resizer, sizes <-chan box.WindowSize) {
+	for {
+		select {
+		case size := <-sizes:
+			terminal.Resize(size)
+		case <-ctx.Done():
+			return
+		}
+	}
 }
 
 func killError(err error) error {
