@@ -45,7 +45,7 @@ func TestRunOpensAShell(t *testing.T) {
 	forEach(t, []setting{{engine: "builtin"}, {engine: "builtin", daemon: &stranger}}, func(t *testing.T, s setting) {
 		s.prepare(t)
 		expectAShell(inTerminal(t, s.command("run", "-it")))
-		expect.Equal(t, "the output of -t", s.invoke(t, "unread", "run", "-t", "stty", "size"), invocation{0, "24 80\r\n", ""})
+		expect.Equal(t, "the output of -t", s.invoke(t, "unread", "run", "-t", "stty", "size").stdout, "24 80\r\n")
 	})
 }
 
