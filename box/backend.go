@@ -77,6 +77,12 @@ type Plan struct {
 	ReadOnlyRoot bool
 	Scratch      Scratch
 
+	// Workspace is LangBot's id of the session's workspace. With Owner, it decides which of the operator's secrets the sandbox may use.
+	Workspace string
+
+	// UsedSecret records a request with a secret. If it is nil, the sandbox gets no secrets.
+	UsedSecret func(name, host string)
+
 	// Patience is the takeover timeout: how long the sandbox waits for another daemon once this one has gone.
 	Patience time.Duration
 

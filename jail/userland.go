@@ -14,6 +14,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 
 	"langbox/box"
+	"langbox/internal/hostfs"
 	"langbox/internal/inside"
 	"langbox/oci"
 )
@@ -96,6 +97,14 @@ func scanHost(extra, private []string) (*userland, error) {
 		}
 	}
 	return u, nil
+}
+
+// Sees reports whether a file of the host, which need not exist yet, is in a directory that jails share.
+func Sees(file string, readOnlyPaths []string) bool {
+	system, _ := etcPaths() // Without /etc, no jail starts.
+	return slices.ContainsFunc(slices.Concat(systemDirs, system, readOnlyPaths), func(dir string) bool {
+		return box.Within(hostfs.ResolveSetting(file), hostfs.ResolveSetting(dir))
+	})
 }
 
 func exists(path string) bool {

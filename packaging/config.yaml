@@ -93,6 +93,10 @@ network:
   #proxy: ''
   #max_connections: 256
 
+# Keys that sandboxes can use over HTTPS, but cannot read. An entry looks like this:
+#   - {env: GITHUB_TOKEN, file: /etc/langbox/secrets/github, hosts: [api.github.com]}
+#secrets: []
+
 #storage:
   # If the file system has no project quotas, store each workspace that has a quota in a disk image.
   #images: false

@@ -183,6 +183,7 @@ func (w *Workspace) sandboxRequest(s *session.Session) *provision.Request {
 	r := &provision.Request{
 		Label: s.ID, Spec: &s.Spec, Backend: s.Backend, Resources: rules.Resources(&s.Spec, box.TraitsOf(s.Backend)), Host: p.host(c), Hidden: p.ownDirs(c),
 		Resumable: s.Store != nil, NetworkMode: c.NetworkMode, RequireQuota: rules.Managed(),
+		Workspace: w.scope.Workspace, UsedSecret: func(name, host string) { p.audit.RecordSecret(s.Source, name, host) },
 	}
 	if inheritor, ok := s.Backend.(box.Inheritor); ok {
 		r.Backend = inheritor.Inherit(p.identity.Env)

@@ -45,6 +45,9 @@ const (
 
 var zone = map[string][]string{
 	"www.example.test":    {publicAddr},
+	"api.example.test":    {publicAddr},
+	"thief.example.test":  {publicAddr},
+	"forged.test":         {publicAddr},
 	"other.test":          {publicAddr},
 	"intranet.test":       {privateAddr},
 	"v6.example.test":     {ipv6Addr},
@@ -59,7 +62,8 @@ var zone = map[string][]string{
 
 type internet struct {
 	testing.TB
-	authority string // PEM
+	authority string   // PEM
+	hosts     sync.Map // of http.Handler, by the name that it serves in place of the usual pages
 
 	mu      sync.Mutex
 	queries []string // guarded by mu; names that reached the resolver
@@ -87,8 +91,22 @@ func newInternet(tb testing.TB) *internet {
 	tb.Cleanup(func() { _ = stub.Close() })
 	go n.resolve(stub)
 	n.serve(n.listenOutside(":80"))
-	n.serve(tls.NewListener(n.listenOutside(":443"), &tls.Config{Certificates: []tls.Certificate{n.certificate()}}))
+	certificates := []tls.Certificate{n.certificate()}
+	n.serve(tls.NewListener(n.listenOutside(":443"), &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+		if _, own := n.hosts.Load(hello.ServerName); own {
+			return &tls.Config{Certificates: certificates, NextProtos: []string{"h2", "http/1.1"}}, nil
+		}
+		return &tls.Config{Certificates: certificates}, nil
+	}}))
 	return n
+}
+
+// trusted returns s for a daemon that trusts the servers of the test network.
+func (n *internet) trusted(s setting) setting {
+	path := scratch(n) + "/ca.pem"
+	writeFile(n, path, n.authority)
+	s.env = append(s.env[:len(s.env):len(s.env)], "SSL_CERT_FILE="+path)
+	return s
 }
 
 func (n *internet) listenOutside(address string) (listener net.Listener) {
@@ -157,7 +175,10 @@ func (n *internet) serve(listener net.Listener) {
 			_, _ = io.WriteString(file, content)
 		}
 	})
-	server := &http.Server{Handler: mux}
+	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		handler, _ := n.hosts.Load(r.Host)
+		cmp.Or[any](handler, mux).(http.Handler).ServeHTTP(w, r)
+	})}
 	go func() { _ = server.Serve(listener) }()
 	n.Cleanup(func() { _ = server.Close() })
 }

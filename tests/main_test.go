@@ -44,6 +44,8 @@ func TestMain(m *testing.M) {
 	switch {
 	case os.Getenv(echoVariable) != "":
 		serveEcho()
+	case os.Getenv(clientVariable) != "":
+		err = runGoClient(os.Getenv(clientVariable))
 	case os.Getenv(kitVariable) == "":
 		err = runSealed()
 	case os.Getenv(sealedVariable) != "":

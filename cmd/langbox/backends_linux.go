@@ -1,7 +1,10 @@
 package main
 
 import (
+	"context"
+	"fmt"
 	"io"
+	"log"
 	"path/filepath"
 	"strings"
 
@@ -9,8 +12,10 @@ import (
 
 	"langbox/cgroups"
 	"langbox/cmd/langbox/internal/agentbin"
+	"langbox/cmd/langbox/internal/doctor"
 	"langbox/hostexec"
 	"langbox/internal/config"
+	"langbox/internal/egress"
 	"langbox/jail"
 	"langbox/oci/containerd"
 	"langbox/oci/local"
@@ -30,6 +35,9 @@ func (e *engine) addBackends() error {
 	machine := &local.Machine{Owner: e.owner, State: e.State, Cgroups: newCgroups(&operator.Ceiling), HostNetwork: operator.Network.Mode == config.NetworkHost, Log: e.Log}
 	var err error
 	if machine.Egress, err = operator.Network.Policy(); err != nil {
+		return err
+	}
+	if machine.Handlers, err = newHandlers(operator); err != nil {
 		return err
 	}
 	machine.Agent = agentbin.Path(e.State.Dir)
@@ -58,6 +66,9 @@ func (e *engine) addBackends() error {
 	if socket := store.Socket(); filepath.IsAbs(socket) {
 		e.Protected = append(e.Protected, socket)
 	}
+	for _, secret := range machine.Handlers.Secrets {
+		e.Protected = append(e.Protected, secret.File)
+	}
 	return nil
 }
 
@@ -65,6 +76,25 @@ func newCgroups(c *config.SharedCeiling) *cgroups.Manager {
 	return &cgroups.Manager{Ceiling: cgroups.Ceiling{
 		MemoryMB: int(c.MemoryMB), PIDs: int(c.PIDs), CPUWeight: int(c.CPUWeight), IOWeight: int(c.IOWeight), FreeMemoryMB: int(c.FreeMemoryMB),
 	}}
+}
+
+func newHandlers(operator *config.Operator) (h *local.Handlers, err error) {
+	log.SetOutput(io.Discard) // net/http logs there what a server sends unasked, which may echo a secret.
+	h = &local.Handlers{}
+	if h.Secrets, err = operator.Secrets.Parse(); err != nil {
+		return nil, err
+	}
+	for _, secret := range h.Secrets {
+		if jail.Sees(secret.File, operator.Jail.ReadOnlyPaths) {
+			return nil, fmt.Errorf("secrets: every jail can see %s: move the file, for example to /etc/langbox/secrets", secret.File)
+		}
+	}
+	return h, nil
+}
+
+func (e *engine) examineGateway(ctx context.Context, report *doctor.Report) {
+	policy, _ := e.Operator.Network.Policy() // The engine has started with it.
+	report.ExamineSecrets(ctx, e.Operator, egress.Dialer{Policy: policy})
 }
 
 func newStore(operator *config.Operator) *containerd.Store {

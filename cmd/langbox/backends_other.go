@@ -3,8 +3,11 @@
 package main
 
 import (
+	"context"
+
 	"github.com/urfave/cli/v3"
 
+	"langbox/cmd/langbox/internal/doctor"
 	"langbox/hostexec"
 )
 
@@ -15,6 +18,9 @@ func (e *engine) addBackends() error {
 	e.Backends = append(e.Backends, hostexec.NewUnlimited())
 	return nil
 }
+
+// examineGateway has nothing to check, because only jails and containers have a gateway.
+func (e *engine) examineGateway(context.Context, *doctor.Report) {}
 
 func platformCommands() []*cli.Command { return nil }
 

@@ -31,6 +31,7 @@ func examine(ctx context.Context, cmd *cli.Command) (err error) {
 		defer func() { err = errors.Join(err, e.close(ctx)) }()
 		report = doctor.Examine(ctx, e.Runtime, e.owner, cmd.String("image"))
 		report.ExamineOperator(ctx, e.Operator)
+		e.examineGateway(ctx, report)
 	}
 	report.ExamineService(ctx, socketOf(cmd), version)
 	if path := cmd.String("langbot"); path != "" || !cmd.IsSet("langbot") {

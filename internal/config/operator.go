@@ -52,6 +52,7 @@ type Operator struct {
 	Jail          Jail          `json:"jail"`
 	Containerd    Containerd    `json:"containerd"`
 	Network       Network       `json:"network"`
+	Secrets       Secrets       `json:"secrets"`
 	Storage       Storage       `json:"storage"`
 	E2B           E2BCeiling    `json:"e2b"`
 }
@@ -133,7 +134,7 @@ func decodeOperator(written document) (*Operator, error) {
 	o.Containerd.Address = cmp.Or(loose.String(os.Getenv("CONTAINERD_ADDRESS")), o.Containerd.Address)
 	o.Network.Mode = loose.String(strings.ToLower(string(o.Network.Mode)))
 	o.Audit = loose.String(strings.ToLower(string(o.Audit)))
-	return o, cmp.Or(o.check(), o.Network.checkEmpty(written))
+	return o, cmp.Or(o.check(), o.Network.checkEmpty(written), o.Secrets.check(written))
 }
 
 // errorLine finds the line of an error by binary search: it is the first line at which the file, cut after

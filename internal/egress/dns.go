@@ -109,32 +109,39 @@ func notFound(err error) bool {
 }
 
 func (g *Gateway) lookup(ctx context.Context, from net.Addr, name string, kind dns.Type) ([]dns.ResourceBody, error) {
-	isAlias := name == inside.HostAlias || name == "host.docker.internal"
+	isAlias := isHostAlias(name)
+	siteAddr, isSite := g.sites.addrOf(name)
 	switch {
-	case isAlias && kind == dns.TypeA:
+	case isAlias && kind == dns.TypeA && !isSite:
 		return addressRecords([]netip.Addr{inside.HostAddr}), nil
+	case isAlias && kind == dns.TypeA:
+		return addressRecords([]netip.Addr{siteAddr}), nil
 	case isAlias:
 		return nil, nil
 	case !netpolicy.IsHostName(name) || name == "localhost" || strings.HasSuffix(name, ".localhost") || kind == dns.TypePTR:
 		return nil, errNoSuchName
 	}
 	aliases := searchAliases(name)
-	if err := g.policy.CheckName(name, aliases); err != nil {
+	if err := g.dialer.Policy.CheckName(name, aliases); err != nil {
 		g.report(from, name, err)
 		return nil, errNoSuchName // A resolver would retry any other failure.
 	}
-	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
-	defer cancel()
-	if kind == dns.TypeA {
+	if kind == dns.TypeA && isSite {
+		return addressRecords([]netip.Addr{siteAddr}), nil // The name is resolved for each connection.
+	} else if kind == dns.TypeA {
 		addrs, err := g.resolve(ctx, name, aliases)
 		return addressRecords(addrs), err
 	}
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
 	bodies, err := otherRecords(ctx, rooted(name), kind)
 	if notFound(err) {
 		return nil, nil // The name may have records of another type.
 	}
 	return bodies, err
 }
+
+func isHostAlias(name string) bool { return name == inside.HostAlias || name == "host.docker.internal" }
 
 // searchAliases returns the names that the host's resolver may look up in place of name.
 func searchAliases(name string) (aliases []string) {
@@ -165,33 +172,15 @@ func rooted(name string) string {
 }
 
 func (g *Gateway) resolve(ctx context.Context, name string, aliases []string) ([]netip.Addr, error) {
-	proxied := g.policy.Proxy != nil
-	if proxied {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, proxiedTimeout)
-		defer cancel()
-	}
-	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", rooted(name))
-	if err != nil && !proxied {
+	addrs, err := g.dialer.lookupAddrs(ctx, name)
+	if err != nil {
 		return nil, err
-	}
-	var v4, v6 []netip.Addr
-	for _, addr := range addrs {
-		if addr = addr.Unmap(); addr.Is4() {
-			v4 = append(v4, addr)
-		} else {
-			v6 = append(v6, addr)
-		}
-	}
-	v4 = v4[:min(len(v4), maxAddrsPerName/2)] // The cache needs space for both families.
-	fake := slices.ContainsFunc(v4, netpolicy.IsFakeIP)
-	if fake {
-		v6 = nil // A fake-IP proxy takes its IPv6 answers from a private range.
 	}
 	// A synthetic address lets an IPv4-only sandbox reach IPv6, and tells a proxy the exact name.
 	// It also replaces addresses that have another meaning inside the sandbox.
-	synthesize := proxied || len(v4) == 0 || fake || slices.ContainsFunc(v4, netpolicy.IsLoopback)
-	return g.names.add(name, aliases, append(v4, v6...), synthesize), nil
+	synthesize := g.dialer.Policy.Proxy != nil || !slices.ContainsFunc(addrs, netip.Addr.Is4) ||
+		slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.Is4() && (netpolicy.IsFakeIP(a) || netpolicy.IsLoopback(a)) })
+	return g.names.add(name, aliases, addrs, synthesize), nil
 }
 
 func addressRecords(addrs []netip.Addr) (bodies []dns.ResourceBody) {

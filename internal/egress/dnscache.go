@@ -66,8 +66,8 @@ func (c *dnsCache) add(name string, aliases []string, addrs []netip.Addr, synthe
 // Each list starts with the address that the program asked for.
 func (c *dnsCache) candidates(original netip.AddrPort) (candidates [][]netpolicy.Destination) {
 	addr, port := original.Addr(), original.Port()
-	if addr == inside.HostAddr || addr.IsLoopback() {
-		return [][]netpolicy.Destination{{{Name: inside.HostAlias, Addr: netip.AddrFrom4([4]byte{127, 0, 0, 1}), Port: port}}}
+	if isHostAddr(addr) {
+		return [][]netpolicy.Destination{literalDestination(original)}
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -90,7 +90,17 @@ func (c *dnsCache) candidates(original netip.AddrPort) (candidates [][]netpolicy
 		candidates = append(candidates, list)
 	}
 	if candidates == nil {
-		return [][]netpolicy.Destination{{{Addr: addr, Port: port}}}
+		return [][]netpolicy.Destination{literalDestination(original)}
 	}
 	return candidates
+}
+
+func isHostAddr(addr netip.Addr) bool { return addr == inside.HostAddr || addr.IsLoopback() }
+
+// literalDestination returns what an address without a name means to a sandbox.
+func literalDestination(to netip.AddrPort) []netpolicy.Destination {
+	if isHostAddr(to.Addr()) {
+		return []netpolicy.Destination{{Name: inside.HostAlias, Addr: netip.AddrFrom4([4]byte{127, 0, 0, 1}), Port: to.Port()}}
+	}
+	return []netpolicy.Destination{{Addr: to.Addr(), Port: to.Port()}}
 }

@@ -16,7 +16,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
 	"langbox/internal/fds"
@@ -26,8 +25,6 @@ import (
 )
 
 const (
-	dialTimeout   = 15 * time.Second
-	maxDialTries  = 3
 	logsPerSecond = 1
 	logBurst      = 20
 
@@ -36,9 +33,12 @@ const (
 	requestsPerSecond = 500
 )
 
+var errTooMany = netpolicy.Refusal{Reason: netpolicy.TooMany, Fix: "raise network.max_connections"}
+
 // A Gateway serves the two sockets to which one sandbox's traffic is redirected.
 type Gateway struct {
-	policy   *netpolicy.Policy
+	dialer   Dialer
+	sites    siteServer
 	log      *slog.Logger
 	logLimit *rate.Limiter
 	limiter  *rate.Limiter
@@ -49,7 +49,7 @@ type Gateway struct {
 }
 
 // Serve takes over the sockets that [netns.Listen] opened. It calls refused before it answers a request that the policy refuses.
-func Serve(policy *netpolicy.Policy, sockets fds.List, refused func(from net.Addr, text string), log *slog.Logger) (*Gateway, error) {
+func Serve(policy *netpolicy.Policy, sockets fds.List, sites Sites, refused func(from net.Addr, text string), log *slog.Logger) (*Gateway, error) {
 	if len(sockets) != 2 {
 		sockets.Close()
 		return nil, errors.New("the agent did not send the two sockets for the network")
@@ -66,7 +66,8 @@ func Serve(policy *netpolicy.Policy, sockets fds.List, refused func(from net.Add
 		return nil, errors.Join(err, listener.Close())
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	g := &Gateway{policy: policy, refused: refused, log: log, logLimit: rate.NewLimiter(logsPerSecond, logBurst), stop: stop}
+	g := &Gateway{dialer: Dialer{policy}, refused: refused, log: log, logLimit: rate.NewLimiter(logsPerSecond, logBurst), stop: stop}
+	g.sites.Sites, g.sites.requests = sites, make(chan struct{}, policy.MaxConnections)
 	g.names.serial = rand.Uint32() // After a takeover, an address that a program has cached must not mean another name.
 	g.limiter = rate.NewLimiter(requestsPerSecond, requestsPerSecond)
 	g.work.Go(func() { g.acceptLoop(ctx, listener) })
@@ -82,10 +83,11 @@ func Serve(policy *netpolicy.Policy, sockets fds.List, refused func(from net.Add
 func (g *Gateway) Close() {
 	g.stop()
 	g.work.Wait()
+	g.sites.close()
 }
 
 func (g *Gateway) report(from net.Addr, target string, err error) {
-	_, refused := errors.AsType[netpolicy.Refusal](err)
+	refused := isRefusal(err)
 	if refused {
 		g.refused(from, fmt.Sprintf("%s: %v", target, err))
 	}
@@ -99,7 +101,7 @@ func (g *Gateway) report(from net.Addr, target string, err error) {
 }
 
 func (g *Gateway) acceptLoop(ctx context.Context, listener net.Listener) {
-	slots := make(chan struct{}, g.policy.MaxConnections)
+	slots := make(chan struct{}, g.dialer.Policy.MaxConnections)
 	for g.limiter.Wait(ctx) == nil {
 		accepted, err := listener.Accept()
 		conn, ok := accepted.(*net.TCPConn)
@@ -117,7 +119,7 @@ func (g *Gateway) acceptLoop(ctx context.Context, listener net.Listener) {
 				g.serveConn(ctx, conn)
 			})
 		default:
-			g.report(conn.RemoteAddr(), fmt.Sprintf("connection %d", g.policy.MaxConnections+1), netpolicy.Refusal{Reason: netpolicy.TooMany, Fix: "raise network.max_connections"})
+			g.report(conn.RemoteAddr(), fmt.Sprintf("connection %d", g.dialer.Policy.MaxConnections+1), errTooMany)
 			reset(conn)
 		}
 	}
@@ -134,9 +136,14 @@ func (g *Gateway) serveConn(ctx context.Context, conn *net.TCPConn) {
 		g.serveDNSTCP(ctx, conn)
 		return
 	}
-	outside, target, err := g.connect(ctx, original)
+	site, name := g.sites.find(original)
+	if site != nil {
+		g.serveSite(ctx, conn, site)
+		return
+	}
+	outside, target, err := g.connect(ctx, original, name)
 	if err != nil {
-		g.report(conn.RemoteAddr(), target.String(), err)
+		g.report(conn.RemoteAddr(), target, err)
 		reset(conn)
 		return
 	}
@@ -146,47 +153,13 @@ func (g *Gateway) serveConn(ctx context.Context, conn *net.TCPConn) {
 }
 
 // connect dials the address that a program asked for, or another address of the same name.
-// The program's own connect has already succeeded, so the program will not try another address itself.
-func (g *Gateway) connect(ctx context.Context, original netip.AddrPort) (conn net.Conn, target netpolicy.Destination, err error) {
-	var allowed []netpolicy.Destination
-	for _, list := range g.names.candidates(original) {
-		if target, allowed, err = g.filter(list); err == nil {
-			break
-		}
+// If the address stands for the host of a site, name is that host.
+func (g *Gateway) connect(ctx context.Context, original netip.AddrPort, name string) (conn net.Conn, target string, err error) {
+	if name != "" {
+		target = netpolicy.Origin{Host: name, Port: original.Port()}.HostPort()
+		conn, err = g.dialer.DialContext(ctx, "tcp", target)
+		return conn, target, err
 	}
-	tries := 0
-	for _, d := range allowed {
-		conn, err = g.dial(ctx, d)
-		if !errors.Is(err, unix.ENETUNREACH) { // A missing address family fails at once, so it is not counted.
-			tries++
-		}
-		if err == nil || tries == maxDialTries || ctx.Err() != nil {
-			break
-		}
-	}
-	return conn, target, err
-}
-
-// filter returns the addresses of one name that the policy allows. It fails if the first address is refused.
-func (g *Gateway) filter(list []netpolicy.Destination) (target netpolicy.Destination, allowed []netpolicy.Destination, err error) {
-	for i, d := range list {
-		if d.Route, err = lookupRoute(d.Addr); err == nil {
-			err = g.policy.Check(d)
-		}
-		if err == nil {
-			allowed = append(allowed, d)
-		} else if i == 0 || g.policy.Proxy != nil { // A proxy may pick any address of the name.
-			return d, nil, err
-		}
-	}
-	return list[0], allowed, nil
-}
-
-func (g *Gateway) dial(ctx context.Context, d netpolicy.Destination) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
-	defer cancel()
-	if g.policy.Proxied(d) {
-		return dialProxy(ctx, g.policy.Proxy, d.String())
-	}
-	return new(net.Dialer).DialContext(ctx, "tcp", netip.AddrPortFrom(d.Addr, d.Port).String())
+	conn, to, err := g.dialer.connect(ctx, g.names.candidates(original))
+	return conn, to.String(), err
 }

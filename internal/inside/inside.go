@@ -31,5 +31,6 @@ var (
 	SelfAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 1})
 	HostAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 2})
 	ResolverAddr       = netip.AddrFrom4([4]byte{198, 19, 0, 3})
-	FirstSyntheticAddr = netip.AddrFrom4([4]byte{198, 19, 1, 0}) // for names that have no IPv4 address of their own
+	FirstSiteAddr      = netip.AddrFrom4([4]byte{198, 19, 0, 16}) // for names that a handler of the gateway serves
+	FirstSyntheticAddr = netip.AddrFrom4([4]byte{198, 19, 1, 0})  // for names that have no IPv4 address of their own
 )

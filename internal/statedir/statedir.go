@@ -106,7 +106,7 @@ func (r *Run) claimEndedRuns() error {
 		return err
 	}
 	defer guard.Close()
-	if r.StateID, err = readOrMakeID(filepath.Join(r.Root, "id")); err != nil {
+	if r.StateID, err = readOrMake(filepath.Join(r.Root, "id"), newID); err != nil {
 		return err
 	}
 	others, err := guard.Readdirnames(0)
@@ -178,13 +178,23 @@ func makeRoot(root string) (string, error) {
 	return root, os.Chmod(runs, searchOnly)
 }
 
-func readOrMakeID(path string) (string, error) {
+// Seed returns a random text that stays the same for all runs. No sandbox can read it, so keys can be derived from it.
+func (r *Run) Seed() (string, error) {
+	guard, err := lock(r.runs(), 0)
+	if err != nil {
+		return "", err
+	}
+	defer guard.Close()
+	return readOrMake(filepath.Join(r.Root, "seed"), rand.Text)
+}
+
+func readOrMake(path string, generate func() string) (string, error) {
 	stored, err := os.ReadFile(path)
 	if len(stored) > 0 || err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return string(stored), err
 	}
-	id := newID()
-	return id, os.WriteFile(path, []byte(id), 0o600)
+	text := generate()
+	return text, os.WriteFile(path, []byte(text), 0o600)
 }
 
 func newID() string {

@@ -32,6 +32,7 @@ type Machine struct {
 	State       *statedir.Run
 	Cgroups     *cgroups.Manager
 	Egress      *netpolicy.Policy
+	Handlers    *Handlers // may be nil
 	HostNetwork bool
 	Log         *slog.Logger
 }

@@ -66,7 +66,7 @@ func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 	s := &sandbox{dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown, starting: make(chan struct{}, 1)}
 	s.refusals, s.offline = newRefusals(), plan.Network == box.NetworkOff
 	if want.Egress {
-		s.gateway, err = egress.Serve(m.Egress, agent.Egress, s.refusals.add, m.Log.With("session", plan.Label))
+		err = m.serveGateway(s, plan)
 	}
 	if err == nil && plan.Patience > 0 {
 		err = agent.Linger(plan.Patience)

@@ -92,10 +92,7 @@ func (r *Recorder) Record(e *Event) {
 	if r.handler == nil || r.operator.Audit == config.AuditOff {
 		return
 	}
-	attrs := append(make([]slog.Attr, 0, 20),
-		slog.Int("uid", e.UID), slog.String("instance", e.Instance), slog.String("workspace", e.Workspace),
-		slog.String("session", clip(e.Session, maxName)),
-	)
+	attrs := e.attrs()
 	if e.Process != "" {
 		attrs = append(attrs, slog.String("process", clip(e.Process, maxName)))
 	}
@@ -122,8 +119,27 @@ func (r *Recorder) Record(e *Event) {
 			slog.String("limit_hit", string(usage.LimitHit)), slog.Int("network_refusals", len(e.Exit.Refused)),
 		)
 	}
-	// The handler is called directly, because a logger would first look up its caller.
-	record := slog.NewRecord(time.Now(), slog.LevelInfo, "command", 0)
+	r.write("command", attrs)
+}
+
+// RecordSecret counts a request that has a secret, and writes its audit record.
+func (r *Recorder) RecordSecret(source Source, name, host string) {
+	r.counter("langbox_secret_uses_total").Inc()
+	if r.handler != nil && r.operator.Audit != config.AuditOff {
+		r.write("secret", append(source.attrs(), slog.String("secret", name), slog.String("host", host)))
+	}
+}
+
+func (s *Source) attrs() []slog.Attr {
+	return append(make([]slog.Attr, 0, 20),
+		slog.Int("uid", s.UID), slog.String("instance", s.Instance), slog.String("workspace", s.Workspace),
+		slog.String("session", clip(s.Session, maxName)),
+	)
+}
+
+// write calls the handler directly, because a logger would first look up its caller.
+func (r *Recorder) write(event string, attrs []slog.Attr) {
+	record := slog.NewRecord(time.Now(), slog.LevelInfo, event, 0)
 	record.AddAttrs(attrs...)
 	if err := r.handler.Handle(context.Background(), record); err != nil {
 		r.counter("langbox_audit_failures_total").Inc()

@@ -37,6 +37,9 @@ type Request struct {
 	Host      *hostfs.Host
 	Hidden    []string // the client's own directories
 
+	Workspace  string                  // as in [box.Plan]
+	UsedSecret func(name, host string) // as in [box.Plan]
+
 	Resumable    bool   // the sandbox outlives the daemon
 	NetworkMode  bool   // LangBot cannot see the workspace
 	RequireQuota bool   // a quota that is not in force is an error
@@ -145,7 +148,7 @@ func (s *Sandbox) create(ctx context.Context) (err error) {
 func (s *Sandbox) plan() *box.Plan {
 	r := s.request
 	plan := &box.Plan{
-		ID: s.ID, Label: r.Label, Dir: s.Dir, Owner: r.Host.User,
+		ID: s.ID, Label: r.Label, Dir: s.Dir, Owner: r.Host.User, Workspace: r.Workspace, UsedSecret: r.UsedSecret,
 		Image: r.Spec.Image, Network: r.Spec.Network, Limits: box.Limits(s.Layout.Limits), ReadOnlyRoot: r.Spec.ReadOnlyRoot,
 	}
 	if r.Resumable {

@@ -1,0 +1,57 @@
+//go:build linux
+
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+
+	"langbox/internal/config"
+	"langbox/internal/egress"
+	"langbox/internal/secrets"
+)
+
+// ExamineSecrets checks that each secret can be read, and that the network rules allow its hosts. It contacts none of them.
+func (r *Report) ExamineSecrets(ctx context.Context, operator *config.Operator, dialer egress.Dialer) {
+	list, _ := operator.Secrets.Parse() // The operator's file has been checked.
+	if len(list) == 0 {
+		return
+	}
+	if mode := operator.Network.Mode; mode == config.NetworkHost || mode == config.NetworkOff {
+		r.add("secrets", Warning, "network.mode is %s, so no sandbox gets a secret: use `mode: filtered`", mode)
+		return
+	}
+	if _, err := egress.HostRoots(); err != nil {
+		r.add("secrets", Warning, "no sandbox gets a secret: %v", err)
+		return
+	}
+	for _, secret := range list {
+		r.examineSecret(ctx, &secret, dialer)
+	}
+	r.add("secrets", Info, "only jails and containers with the network on get secrets; E2B and host get neither a value nor a placeholder")
+}
+
+func (r *Report) examineSecret(ctx context.Context, secret *secrets.Secret, dialer egress.Dialer) {
+	_, err := secret.Read()
+	var hosts []string
+	for _, origin := range secret.Origins {
+		hosts = append(hosts, origin.String())
+		if refusal := dialer.Check(ctx, origin); refusal != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", origin, refusal))
+		}
+	}
+	switch info, _ := os.Stat(secret.File); {
+	case errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0:
+		r.add("secret."+secret.Env, Info, "%v: run `sudo langbox doctor` to check it", err)
+	case err != nil:
+		r.add("secret."+secret.Env, Warning, "%v", err)
+	case info != nil && info.Mode()&0o004 != 0:
+		r.add("secret."+secret.Env, Warning, "every user can read the file: run `chmod o= %s`", secret.File)
+	default:
+		r.add("secret."+secret.Env, OK, "is sent to %s", strings.Join(hosts, ", "))
+	}
+}

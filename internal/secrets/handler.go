@@ -1,0 +1,129 @@
+package secrets
+
+import (
+	"compress/gzip"
+	"encoding/base64"
+	"errors"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httputil"
+	"slices"
+	"strings"
+
+	"langbox/internal/netpolicy"
+)
+
+// A Handler serves one session's requests to one origin.
+type Handler struct {
+	Origin netpolicy.Origin
+	Grants []Grant                   // those that are not for the origin are ignored
+	Used   func(secret, host string) // called before a request with the secret is sent
+	Log    *slog.Logger
+}
+
+// Handle passes a request on with the values in place of the placeholders, and masks the values in the response.
+func (h *Handler) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil.ReverseProxy) {
+	r = r.Clone(r.Context())
+	var values, used []string
+	for _, grant := range h.Grants {
+		if !slices.Contains(grant.Origins, h.Origin) {
+			continue
+		}
+		// Every value is masked, because a server can also echo what an earlier request has sent.
+		value, err := grant.Read()
+		if err == nil {
+			values = append(values, value)
+		}
+		if !substitute(r.Header, grant.Placeholder, value) {
+			continue
+		}
+		if used = append(used, grant.Env); err != nil {
+			h.Log.Warn("cannot read a secret", "secret", grant.Env, "error", err)
+			http.Error(w, "langbox: the file of the secret "+grant.Env+" cannot be read; the operator can run `langbox doctor`", http.StatusBadGateway)
+			return
+		}
+	}
+	for _, name := range used {
+		h.Used(name, h.Origin.String())
+	}
+	askForReadableResponse(r.Header, used != nil)
+	m := newMask(values)
+	proxy.ModifyResponse = func(response *http.Response) error { return m.response(response, used != nil) }
+	defer m.header(w.Header()) // The proxy adds the trailers last.
+	proxy.ServeHTTP(maskedWriter{w, m}, r)
+}
+
+// substitute replaces a placeholder in the values of a header, also inside Basic authentication. It reports whether there was any.
+func substitute(header http.Header, placeholder, value string) (found bool) {
+	for _, texts := range header {
+		for i, text := range texts {
+			if strings.Contains(text, placeholder) {
+				texts[i], found = strings.ReplaceAll(text, placeholder, value), true
+			} else if scheme, encoded, _ := strings.Cut(text, " "); strings.EqualFold(scheme, "Basic") {
+				if pair, err := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded)); err == nil && strings.Contains(string(pair), placeholder) {
+					pair = []byte(strings.ReplaceAll(string(pair), placeholder, value))
+					texts[i], found = scheme+" "+base64.StdEncoding.EncodeToString(pair), true
+				}
+			}
+		}
+	}
+	return found
+}
+
+// askForReadableResponse removes each request for a form of response in which a mask could not find a value.
+func askForReadableResponse(header http.Header, hasSecret bool) {
+	header.Set("Accept-Encoding", "identity")
+	header.Del("Sec-WebSocket-Extensions")
+	if !strings.EqualFold(header.Get("Upgrade"), "websocket") {
+		header.Del("Upgrade")
+	}
+	if hasSecret {
+		header.Del("Range") // Ranges could fetch an echo in pieces.
+	}
+}
+
+var errUnreadable = errors.New("the response is in a form that cannot be searched for a secret")
+
+func (m *mask) response(r *http.Response, hasSecret bool) error {
+	m.header(r.Header) // The proxy writes the header of a WebSocket itself.
+	if stream, ok := r.Body.(io.ReadWriteCloser); ok && r.StatusCode == http.StatusSwitchingProtocols {
+		if r.Header.Get("Sec-WebSocket-Extensions") != "" {
+			return errUnreadable
+		}
+		r.Body = newWebSocket(stream, m)
+		return nil
+	}
+	body := io.Reader(r.Body)
+	switch encoding := strings.ToLower(strings.Join(r.Header.Values("Content-Encoding"), ",")); {
+	case encoding == "" || encoding == "identity" || r.ContentLength == 0 || r.StatusCode == http.StatusNotModified || r.Request.Method == http.MethodHead:
+	case encoding == "gzip" && r.StatusCode != http.StatusPartialContent:
+		var err error
+		if body, err = gzip.NewReader(body); err != nil {
+			return err
+		}
+		r.Header.Del("Content-Encoding")
+		r.Header.Del("Content-Length")
+	case hasSecret:
+		return errUnreadable
+	}
+	r.Body = struct {
+		io.Reader
+		io.Closer
+	}{m.reader(body), r.Body}
+	return nil
+}
+
+// A maskedWriter masks each header that is sent, including those of informational responses.
+type maskedWriter struct {
+	http.ResponseWriter
+	mask *mask
+}
+
+func (w maskedWriter) WriteHeader(status int) {
+	w.mask.header(w.Header())
+	w.ResponseWriter.WriteHeader(status)
+}
+
+// Unwrap lets the proxy flush, and take over the connection.
+func (w maskedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }

@@ -1,0 +1,152 @@
+package secrets
+
+import (
+	"bytes"
+	"encoding/base64"
+	"encoding/json"
+	"io"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+)
+
+const (
+	chunkSize = 32 << 10
+
+	// tokenBytes are the bytes of most keys, and of their encoded forms.
+	tokenBytes = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+/=_-.~%\\"
+)
+
+// A mask overwrites values with as many asterisks, so that a response keeps its length.
+type mask struct {
+	forms   [][]byte
+	longest int
+	inForm  [256]bool // which bytes can be part of a form
+}
+
+func newMask(values []string) *mask {
+	m := &mask{}
+	for _, value := range values {
+		for _, form := range formsOf(value) {
+			m.forms, m.longest = append(m.forms, []byte(form)), max(m.longest, len(form))
+		}
+		for _, b := range []byte(tokenBytes + value) {
+			m.inForm[b] = true
+		}
+	}
+	return m
+}
+
+// formsOf returns a value as it is, and as it appears inside a URL, a JSON string and base64.
+func formsOf(value string) []string {
+	quoted, _ := json.Marshal(value) // A string always has an encoding.
+	inJSON := string(quoted[1 : len(quoted)-1])
+	forms := []string{value, url.QueryEscape(value), inJSON, strings.ReplaceAll(inJSON, "/", `\/`), strings.NewReplacer(`\`, `\\`, `"`, `\"`).Replace(value)}
+	for offset := range 3 {
+		// These are the characters that depend on nothing but the value, if offset bytes of a group come before it.
+		encoded := base64.StdEncoding.EncodeToString([]byte("  "[:offset] + value))
+		forms = append(forms, encoded[(offset*8+5)/6:(offset+len(value))*8/6])
+	}
+	slices.Sort(forms)
+	return slices.Compact(forms)
+}
+
+// apply masks data in place.
+func (m *mask) apply(data []byte) {
+	for _, span := range m.find(data) {
+		overwrite(data[span[0]:span[1]])
+	}
+}
+
+// find returns the start and end of each form in data. Forms can overlap, so all are found before any is overwritten.
+func (m *mask) find(data []byte) (spans [][2]int) {
+	for _, form := range m.forms {
+		for from := 0; ; from++ {
+			i := bytes.Index(data[from:], form)
+			if i < 0 {
+				break
+			}
+			from += i
+			spans = append(spans, [2]int{from, from + len(form)})
+		}
+	}
+	return spans
+}
+
+func overwrite(data []byte) {
+	for i := range data {
+		data[i] = '*'
+	}
+}
+
+func (m *mask) header(header http.Header) {
+	for name, texts := range header {
+		for i, text := range texts {
+			data := []byte(text)
+			m.apply(data)
+			texts[i] = string(data)
+		}
+		// A name has lost its case, and may be listed again in the header Trailer.
+		if slices.ContainsFunc(m.forms, func(form []byte) bool { return strings.Contains(strings.ToLower(name), strings.ToLower(string(form))) }) {
+			delete(header, name)
+		}
+	}
+}
+
+// A stream masks data that arrives in pieces.
+type stream struct {
+	*mask
+	buffer  []byte
+	held    []byte // the end of buffer, which is not yet masked
+	covered int    // how many bytes at the start of held belong to a form that began before
+}
+
+// next returns the masked data that can be sent, valid until the next call. Unless this is the last piece, it holds back the end, where a value may have begun.
+// What it holds back does not depend on how much of a value matches. Otherwise a sandbox that can make
+// a server send text could guess a value one character at a time, by watching which characters are late.
+func (s *stream) next(piece []byte, last bool) []byte {
+	s.buffer = append(append(s.buffer[:0], s.held...), piece...)
+	data := s.buffer
+	end := len(data)
+	for !last && end > 0 && len(data)-end < s.longest-1 && s.inForm[data[end-1]] {
+		end--
+	}
+	spans := append(s.find(data), [2]int{0, s.covered})
+	s.held, s.covered = data[end:], 0
+	for _, span := range spans {
+		if span[0] <= end {
+			overwrite(data[span[0]:min(span[1], end)])
+			s.covered = max(s.covered, span[1]-end)
+		}
+	}
+	return data[:end]
+}
+
+// A pieceReader reads the pieces that a function returns.
+type pieceReader struct {
+	next  func() ([]byte, error)
+	piece []byte
+	err   error
+}
+
+func (r *pieceReader) Read(p []byte) (int, error) {
+	for len(r.piece) == 0 {
+		if r.err != nil {
+			return 0, r.err
+		}
+		r.piece, r.err = r.next()
+	}
+	n := copy(p, r.piece)
+	r.piece = r.piece[n:]
+	return n, nil
+}
+
+// reader masks a body. If the body breaks off, what was held back is dropped.
+func (m *mask) reader(body io.Reader) io.Reader {
+	s, buffer := stream{mask: m}, make([]byte, chunkSize)
+	return &pieceReader{next: func() ([]byte, error) {
+		n, err := body.Read(buffer)
+		return s.next(buffer[:n], err == io.EOF), err //nolint:errorlint // a reader returns EOF itself
+	}}
+}
