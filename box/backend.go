@@ -93,6 +93,9 @@ type Plan struct {
 	// Binds has the workspace first, and parents before children. A mount
 	// point that lies inside another bind exists already.
 	Binds []Bind
+
+	// MountPoints is set only for a [Preparer], and then has the workspace's first.
+	MountPoints []MountPoint
 }
 
 // ScratchDir is the directory in which a backend keeps what the sandbox may write, unless that is in memory.
@@ -163,6 +166,9 @@ type Command struct {
 	// Terminal, if set, makes the three standard streams one terminal, whose output is the process's Stdout.
 	// A sandbox that has no terminals refuses the command with [ErrUnsupported].
 	Terminal *WindowSize
+
+	// NoLogin says that the script reads the profiles itself, so a local sandbox runs it with `sh -c`.
+	NoLogin bool
 }
 
 // Program returns the command that runs argv, found through a login shell's PATH.

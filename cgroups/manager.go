@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -36,6 +37,28 @@ type scope struct {
 
 func (s *scope) resize(ctx context.Context, limits box.Limits) error {
 	return s.Update(ctx, s.unit, s.label, limits)
+}
+
+// A Describer is a [Scopes] that can change the description of a scope, and leave its limits alone.
+type Describer interface {
+	Describe(ctx context.Context, unit, label string) error
+}
+
+// renameDelay keeps systemd's work away from a session's first command.
+const renameDelay = 100 * time.Millisecond
+
+// Rename sets the label that systemd shows for the sandbox. It does not wait for systemd.
+func (t *Tree) Rename(label string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.scope == nil {
+		return
+	}
+	t.scope.label = label
+	if scopes, ok := t.scope.Scopes.(Describer); ok {
+		// After a failure, the scope keeps the description of a spare.
+		t.rename = time.AfterFunc(renameDelay, func() { _ = scopes.Describe(context.Background(), t.scope.unit, label) })
+	}
 }
 
 func (s *scope) stop(ctx context.Context) error { return s.Stop(ctx, s.unit) }

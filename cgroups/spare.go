@@ -33,6 +33,13 @@ func (t *Tree) idle() bool {
 	return len(t.commands) == 0 && t.work.has(pids) && t.work.read(pidsInUse) == 0
 }
 
+// Prepare creates the spare leaf of a tree that has run no command.
+func (t *Tree) Prepare() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.prepare(&Leaf{})
+}
+
 // prepare creates the spare leaf of an idle tree, and reports whether it reused the last leaf. It ignores errors, because the
 // next command repeats the same steps and reports them.
 func (t *Tree) prepare(last *Leaf) (reused bool) {

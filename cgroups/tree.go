@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"langbox/box"
 	"langbox/internal/statedir"
@@ -36,6 +37,7 @@ type Tree struct {
 	released  []*Leaf              // guarded by mu; released, but not yet empty
 	commands  map[*Leaf]bool       // guarded by mu; below work/, and not yet released
 	spare     *Leaf                // guarded by mu; ready for the next command, and set only while work/ is idle
+	rename    *time.Timer          // guarded by mu; see [Tree.Rename]
 	destroyed bool                 // guarded by mu
 }
 
@@ -159,6 +161,9 @@ func (t *Tree) Destroy(ctx context.Context) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.destroyed = true
+	if t.rename != nil {
+		t.rename.Stop()
+	}
 	if t.spare != nil {
 		t.spare.closeFiles()
 	}

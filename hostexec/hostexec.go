@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -52,13 +53,25 @@ func (b *Backend) Inherit(env []string) box.Backend {
 
 // Create implements [box.Backend].
 func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	s, err := b.launch(ctx, plan)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.paths.bind(plan); err != nil {
+		return nil, errors.Join(err, s.Close(context.WithoutCancel(ctx)))
+	}
+	return s, nil
+}
+
+// launch starts a sandbox that does not know the plan's binds yet.
+func (b *Backend) launch(ctx context.Context, plan *box.Plan) (*sandbox, error) {
 	paths, err := newTranslator(plan)
 	if err != nil {
 		return nil, err
 	}
 	env, err := prepareHome(plan, paths, b.client)
-	if err == nil && plan.Patience > 0 {
-		err = statedir.WriteJSON(filepath.Join(plan.Dir, pathsName), paths, false)
+	if err == nil {
+		paths.Login, err = writeLogin(paths.Dir, readProfile(), plan.Owner.UID)
 	}
 	if err != nil {
 		return nil, errors.Join(err, paths.close())
@@ -112,9 +125,6 @@ func prepareHome(plan *box.Plan, paths *translator, client []string) ([]string, 
 		return nil, err
 	}
 	env := []string{"HOME=" + home, "TMPDIR=" + tmp, proc.PathVariable + "="}
-	if len(plan.Binds) > 0 {
-		env = append(env, "LANGBOT_BOX_WORKSPACE="+plan.Binds[0].Source.Name())
-	}
 	for _, name := range inherited {
 		value := box.Getenv(client, name)
 		if name == "PATH" {
@@ -147,6 +157,14 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	translated.Script, translated.Args = s.paths.rewrite(cmd.Script), nil
 	for _, arg := range cmd.Args {
 		translated.Args = append(translated.Args, s.paths.rewrite(arg))
+	}
+	if s.paths.Workspace != "" {
+		translated.Env = map[string]string{"LANGBOT_BOX_WORKSPACE": s.paths.Workspace}
+		maps.Copy(translated.Env, cmd.Env)
+	}
+	// Another shell has other profiles. The prefix shares the first line, so that line numbers in error messages stay correct.
+	if s.paths.Login != "" && cmd.Shell == "" {
+		translated.Script, translated.NoLogin = ". "+s.paths.Login+"; "+translated.Script, true
 	}
 	// This step follows links and its error reveals their targets, so it runs with the owner's permissions.
 	err := hostfs.As(s.owner, func() (err error) {

@@ -18,9 +18,11 @@ import (
 
 // A translator turns the paths of a sandbox into the host's.
 type translator struct {
-	Dir       string    `json:"dir"`      // the session's directory; its name needs no quoting
-	Temporary bool      `json:"borrowed"` // Dir is under /tmp, because the name of the plan's directory needs quoting
-	Mounts    []mapping `json:"mounts"`   // longest target first
+	Dir       string    `json:"dir"`                 // the session's directory; its name needs no quoting
+	Temporary bool      `json:"borrowed"`            // Dir is under /tmp, because the name of the plan's directory needs quoting
+	Mounts    []mapping `json:"mounts"`              // longest target first
+	Workspace string    `json:"workspace,omitempty"` // its real path
+	Login     string    `json:"login,omitempty"`     // see [writeLogin]
 }
 
 type mapping struct {
@@ -44,24 +46,33 @@ func newTranslator(plan *box.Plan) (t *translator, err error) {
 			return nil, err
 		}
 	}
-	errs := []error{os.Chmod(plan.Dir, 0o711), os.Chmod(t.Dir, 0o711)} // the owner may be another user
+	if err := cmp.Or(os.Chmod(plan.Dir, 0o711), os.Chmod(t.Dir, 0o711)); err != nil { // the owner may be another user
+		return nil, errors.Join(err, t.close())
+	}
+	return t, nil
+}
+
+// bind sets the mounts, and records the translator for the next daemon.
+func (t *translator) bind(plan *box.Plan) error {
 	t.Mounts = []mapping{{Target: box.ArtifactsPath, Real: filepath.Join(plan.Dir, box.ArtifactsDir)}}
 	for _, bind := range plan.Binds {
 		t.Mounts = append(t.Mounts, mapping{Target: bind.Target, Real: bind.Source.Name()})
+		t.Workspace = cmp.Or(t.Workspace, bind.Source.Name())
 	}
 	for i := range t.Mounts {
 		m := &t.Mounts[i]
-		m.Plain = m.Real
-		if !isPlain(m.Real) {
+		if m.Plain = m.Real; !isPlain(m.Real) {
 			m.Plain = filepath.Join(t.Dir, fmt.Sprint("mount-", i))
-			errs = append(errs, os.Symlink(m.Real, m.Plain))
+			if err := os.Symlink(m.Real, m.Plain); err != nil {
+				return err
+			}
 		}
 	}
-	if err := errors.Join(errs...); err != nil {
-		return nil, errors.Join(err, t.close())
-	}
 	slices.SortFunc(t.Mounts, func(a, b mapping) int { return cmp.Compare(len(b.Target), len(a.Target)) })
-	return t, nil
+	if plan.Patience == 0 {
+		return nil
+	}
+	return statedir.WriteJSON(filepath.Join(plan.Dir, pathsName), t, false)
 }
 
 func (t *translator) close() error {

@@ -21,6 +21,7 @@ import (
 	"langbox/box"
 	"langbox/cgroups"
 	"langbox/internal/link"
+	"langbox/internal/mounts"
 	"langbox/internal/seccomp"
 	"langbox/internal/setup"
 	"langbox/internal/spawn"
@@ -111,7 +112,7 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	if err != nil {
 		return nil, err
 	}
-	request.Sources, request.Detached = sources.indexes(spec.Mounts), canMount()
+	request.Sources, request.Detached = sources.indexes(spec.Mounts), mounts.Permitted()
 	attr := spawn.Attr{
 		Args:       []string{"langbox-agent", link.ModeSetup},
 		Files:      sources.files,
@@ -152,6 +153,8 @@ func (b *Backend) request(plan *box.Plan, spec *specs.Spec, links map[string]str
 		Filter: b.filter,
 		Files:  etcFiles(b.machine.Resolver(plan)),
 		Links:  links,
+
+		MountPoints: plan.MountPoints,
 	}
 	if plan.Scratch.Bound == box.ByMemory {
 		request.Files[oci.JailPrefix+"/lib/.keep"] = "" // HOME is part of the root, and npx needs this directory

@@ -33,7 +33,7 @@ type restrictor struct {
 // mounts below dir and follows changes on the host. Overlayfs and NFS do not support id mapping,
 // so they get an overlay, whose second layer is the directory empty.
 func (r *restrictor) restrict(dir *os.File, empty string) (fd int, recursive bool, err error) {
-	if !canMount() {
+	if !mounts.Permitted() {
 		return 0, false, unix.EPERM
 	}
 	if fd, err = r.idmap(dir); !unsupported(err) {

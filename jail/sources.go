@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/moby/sys/mountinfo"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -18,12 +17,6 @@ import (
 	"langbox/internal/fds"
 	"langbox/internal/mounts"
 )
-
-// canMount is false for an ordinary user, and for root in an unprivileged container.
-var canMount = sync.OnceValue(func() bool {
-	fd, err := unix.OpenTree(unix.AT_FDCWD, "/dev/null", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	return err == nil && unix.Close(fd) == nil && os.Geteuid() == 0
-})
 
 // sources are the mount sources that the daemon opens for the setup stage. If the daemon can mount,
 // they are detached mounts, because the stage cannot reach every directory that root can.
@@ -96,7 +89,7 @@ func (b *Backend) addRestricted(s *sources, u *userland, dir *os.File, plan *box
 
 func (s *sources) add(file *os.File) (err error) {
 	var fd int
-	if canMount() {
+	if mounts.Permitted() {
 		fd, err = mounts.Clone(int(file.Fd()))
 	} else {
 		fd, err = unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)

@@ -39,6 +39,8 @@ shell: bash
   # Limits for each user, counted over all the user's LangBots.
   #sessions: 5000
   #processes: 1024
+  # Sandboxes that are started before a session asks for one, for all users together. 0 turns them off.
+  #spares: 4
   # Limits for each session. memory_mb also applies to each managed process.
   #cpus: 1024
   #memory_mb: 16777216

@@ -73,6 +73,7 @@ type statusReply struct {
 	Limits        config.Caps   `json:"limits"`
 	Capacity      capacityReply `json:"capacity"`
 	HardQuota     quotaReply    `json:"hard_quota"`
+	Spares        int           `json:"spare_sandboxes"`
 }
 
 func (c call) status(ctx context.Context, _ *none) (statusReply, error) {
@@ -80,6 +81,7 @@ func (c call) status(ctx context.Context, _ *none) (statusReply, error) {
 	out := statusReply{
 		Backend: backend, activityReply: c.activity(), ConnectorError: backend.Error, SessionTTLSec: int(c.runtime.IdleTTL.Seconds()),
 		Limits: c.principal.Config().Limits.Caps, Capacity: capacityReply(c.workspace.Capacity()), HardQuota: newQuotaReply(c.principal.QuotaMethod()),
+		Spares: c.principal.Spares(),
 	}
 	return out, err
 }

@@ -108,6 +108,7 @@ func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*ses
 	}
 	if err = lease.WaitStarted(ctx); err == nil {
 		p.recordStart(spec.Backend, choice.Backend)
+		p.audit.CountStart(choice.Backend.Engine(), lease.Sandbox().WasSpare)
 		err = w.admit(id, spec) // the grant may have ended during the start
 	}
 	if err != nil {
@@ -182,11 +183,8 @@ func (w *Workspace) sandboxRequest(s *session.Session) *provision.Request {
 	c := rules.Config
 	r := &provision.Request{
 		Label: s.ID, Spec: &s.Spec, Backend: s.Backend, Resources: rules.Resources(&s.Spec, box.TraitsOf(s.Backend)), Host: p.host(c), Hidden: p.ownDirs(c),
-		Resumable: s.Store != nil, NetworkMode: c.NetworkMode, RequireQuota: rules.Managed(),
+		Resumable: s.Store != nil, NetworkMode: c.NetworkMode, RequireQuota: rules.Managed(), Env: p.identity.Env,
 		Workspace: w.scope.Workspace, UsedSecret: func(name, host string) { p.audit.RecordSecret(s.Source, name, host) },
-	}
-	if inheritor, ok := s.Backend.(box.Inheritor); ok {
-		r.Backend = inheritor.Inherit(p.identity.Env)
 	}
 	if w.runsMCPServers(s, c) {
 		r.ProjectsDir = filepath.Join(c.DefaultWorkspace, ".mcp")

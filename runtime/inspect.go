@@ -110,6 +110,11 @@ func (p *Principal) Counts() Counts {
 	return counts
 }
 
+// Spares returns how many sandboxes wait for a session of the principal's user.
+func (p *Principal) Spares() int { return p.provisioner.Spares.Ready(p.ownsShape) }
+
+func (p *Principal) ownsShape(shape provision.Shape) bool { return shape.UID == p.identity.User.UID }
+
 // An Activity is a session as an operator sees it.
 type Activity struct {
 	SessionInfo

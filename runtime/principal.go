@@ -131,11 +131,12 @@ func (p *Principal) ownDirs(c *config.Box) []string {
 	return []string{p.identity.Workdir, filepath.Dir(c.HostRoot), c.HostRoot, c.DefaultWorkspace, c.SkillsRoot}
 }
 
-// DeleteAll deletes every session. The principal stays usable.
+// DeleteAll deletes every session, and the spare sandboxes of its user. The principal stays usable.
 func (p *Principal) DeleteAll(ctx context.Context) error {
 	p.mu.Lock()
 	stopping := p.stopAllLocked(box.ErrShuttingDown.Errorf("the runtime was shut down"))
 	p.mu.Unlock()
+	p.provisioner.Spares.Drop(ctx, p.ownsShape)
 	return waitAll(ctx, stopping)
 }
 
@@ -176,6 +177,7 @@ func (p *Principal) end(cause error) {
 	p.mu.Unlock()
 	p.work.Wait()
 	p.readiness.Wait()
+	p.provisioner.Spares.Drop(context.Background(), p.ownsShape)
 	p.history.Trim(0)
 	p.artifacts.Clear()
 }

@@ -74,7 +74,10 @@ func (r *Runtime) parts() *parts {
 	r.once.Do(func() {
 		r.shared.backends = backends.New(r.Backends, r.Remotes.New, r.Operator, r.Log)
 		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: (*provision.Storage)(&r.Storage), Log: r.Log}
+		pool := &r.shared.provisioner.Spares
+		pool.Max, pool.Short, pool.Log = int(r.Operator.Max.Spares), func() bool { return false }, r.Log
 		r.shared.audit = audit.New(r.Audit, r.Operator, r.shared.users.Total)
+		r.shared.audit.WatchSpares(func() int { return pool.Ready(func(provision.Shape) bool { return true }) })
 	})
 	return &r.shared
 }
@@ -103,5 +106,8 @@ func (r *Runtime) Logs() *logs.Store { return &r.parts().audit.Logs }
 // WriteMetrics writes the runtime's metrics and the process's, in Prometheus's text format.
 func (r *Runtime) WriteMetrics(w io.Writer) { r.parts().audit.WriteMetrics(w) }
 
-// Close releases the backends. Close every principal first.
-func (r *Runtime) Close(ctx context.Context) error { return r.parts().backends.Close(ctx) }
+// Close releases the spare sandboxes and the backends. Close every principal first.
+func (r *Runtime) Close(ctx context.Context) error {
+	r.parts().provisioner.Spares.Close()
+	return r.parts().backends.Close(ctx)
+}

@@ -68,6 +68,13 @@ func (m *Manager) Update(ctx context.Context, unit, label string, limits box.Lim
 	})
 }
 
+// Describe implements [cgroups.Describer].
+func (m *Manager) Describe(ctx context.Context, unit, label string) error {
+	return m.call(ctx, "describe "+unit, func(ctx context.Context, conn *sd.Conn) error {
+		return conn.SetUnitPropertiesContext(ctx, unit, true, sd.PropDescription(describe(label)))
+	})
+}
+
 // Stop returns once the scope is gone.
 func (m *Manager) Stop(ctx context.Context, unit string) error {
 	err := m.job(ctx, "stop "+unit, func(ctx context.Context, conn *sd.Conn, result chan<- string) (int, error) {
@@ -91,6 +98,9 @@ func (m *Manager) Close() {
 
 // describe quotes the label, because the label is untrusted and a terminal will show it.
 func describe(label string) string {
+	if label == "" {
+		return "langbox spare sandbox"
+	}
 	return "langbox sandbox " + strconv.QuoteToGraphic(fmt.Sprintf("%.*s", maxLabel, label))
 }
 

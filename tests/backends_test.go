@@ -93,7 +93,12 @@ func conform(t *testing.T, engine string, owner box.User) {
 		t.Fatalf("not all limits are enforced: %s", abilities.Cgroups)
 	}
 	noPeak := exists("/sys/fs/cgroup/cgroup.controllers") && kernelBefore(t, "5.19")
-	boxtest.Run(t, boxtest.Subject{Backend: backend, Owner: owner, Image: box.DefaultImage, Dir: scratch(t), NoPeakMemory: noPeak})
+	subject := boxtest.Subject{Backend: backend, Owner: owner, Image: box.DefaultImage, Dir: scratch(t), NoPeakMemory: noPeak}
+	boxtest.Run(t, subject)
+	// A claim does not depend on the owner, so one engine is enough for another owner.
+	if subject.Spares = true; owner.UID == os.Geteuid() || engine == "builtin" {
+		t.Run("spare", func(t *testing.T) { boxtest.Run(t, subject) })
+	}
 }
 
 func TestConformance(t *testing.T) {
@@ -235,6 +240,7 @@ func TestThousandSessionsLeaveNothing(t *testing.T) {
 		})
 	}
 	work.Wait()
+	expect.NoError(t, principal.DeleteAll(t.Context())) // only spares are left
 
 	expect.Eventually(t, "the goroutines have ended", func() bool { return goruntime.NumGoroutine() <= before.goroutines })
 	after := measure(t, state)

@@ -26,6 +26,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
+	"langbox/internal/link"
 	"langbox/internal/loose"
 	"langbox/internal/proc"
 	"langbox/rpc/wire"
@@ -142,6 +143,7 @@ func (c *chaos) faults() []fault {
 		stopping     = regexp.MustCompile(`the runtime is restarting|langbox received the signal terminated`)
 		messageLost  = regexp.MustCompile(errMessageLost.Error())
 		sessionLost  = regexp.MustCompile(errSessionLost.Error() + `|BoxSessionNotFoundError:`)
+		commandLost  = regexp.MustCompile(box.ErrSandboxDead.Error() + "|" + link.ErrLost.Error()) // it was running, or starting
 		diskFull     = regexp.MustCompile(`(?i)no space left`)
 		backendDown  = regexp.MustCompile(`BoxBackendUnavailableError:`)
 	)
@@ -153,7 +155,7 @@ func (c *chaos) faults() []fault {
 		{"term", func() { c.restart(syscall.SIGTERM) }, patterns{disconnected, messageLost, stopping}},
 		{"stall", c.stall, patterns{disconnected, messageLost, stopping}},
 		{"cut", func() { pick(c.random, c.conns).cut() }, patterns{disconnected}},
-		{"kill an agent", c.killAgent, patterns{sessionLost}},
+		{"kill an agent", c.killAgent, patterns{sessionLost, commandLost}},
 		{"fill a disk", c.fillDisk, patterns{disconnected, messageLost, sessionLost, diskFull}},
 	}
 	if c.containerd != nil {

@@ -324,6 +324,7 @@ type status struct {
 	} `json:"backend"`
 	Error    string `json:"connector_error"`
 	Sessions int    `json:"active_sessions"`
+	Spares   int    `json:"spare_sandboxes"`
 }
 
 func (d *daemon) status() (s status) {

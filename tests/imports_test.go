@@ -39,7 +39,7 @@ var runtimeRows = [][]string{
 	{"runtime/internal/session"},
 	{"runtime/internal/store"},
 	{"runtime/internal/provision", "runtime/internal/backends", "runtime/internal/capacity"},
-	{"runtime/internal/policy", "runtime/internal/audit"},
+	{"runtime/internal/policy", "runtime/internal/audit", "runtime/internal/spares"},
 	{"runtime/admission", "runtime/artifacts", "runtime/logs", "runtime/managed", "runtime/skills", "runtime/transfer"},
 }
 

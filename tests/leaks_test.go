@@ -49,9 +49,7 @@ func (d *daemon) expectToShrinkTo(before openResources) {
 	}) {
 		d.Errorf("the daemon holds %+v, and held %+v:\n%s", now, before, shell(d, `ls -l "/proc/$1/fd"`, fmt.Sprint(d.process.Process.Pid)))
 	}
-	sandboxes, _ := filepath.Glob(d.dir + "/state/runs/*/*/agent.sock")
-	sandboxes = slices.DeleteFunc(sandboxes, func(socket string) bool { return exists(filepath.Dir(socket) + "/keeper") })
-	expect.Equal(d, "the sandboxes left", strings.Join(sandboxes, " "), "")
+	expect.Equal(d, "the sandboxes left", strings.Join(d.sandboxes(), " "), "")
 }
 
 // hostResources lists everything that langbox may have on the machine. It includes the processes and cgroups of any other langbox.

@@ -21,8 +21,7 @@ func (d *daemon) skillsAt(names ...string) fields {
 }
 
 func TestANewSkillJoinsARunningSession(t *testing.T) {
-	settings := []setting{{engine: "builtin"}, {engine: "builtin", owner: &stranger}, {engine: "nsjail"}, {engine: "containerd", owner: &stranger}}
-	forEach(t, settings, func(t *testing.T, s setting) {
+	forEach(t, isolating, func(t *testing.T, s setting) {
 		d := startDaemon(t, s)
 		first, both := d.skillsAt("first"), d.skillsAt("first", "open")
 		sandbox := d.create(first)
@@ -31,9 +30,11 @@ func TestANewSkillJoinsARunningSession(t *testing.T) {
 		d.prints(awaits("seen")+`cat /tmp/mark ~/mark .skills/*/SKILL.md; touch .skills/open/new; ls /tmp`, "tmp\nhome\nfirst\nopen\nmark", both)
 		expect.Equal(t, "a write reached the skill", exists(d.dir+"/box/open/new"), true)
 
-		d.end(syscall.SIGKILL)
-		d = startDaemon(t, d.setting)
-		expect.Equal(t, "the sandbox after a takeover", d.create(both), sandbox)
+		if s.daemon == nil { // the others have no cgroups here, through which the next daemon would find the agent
+			d.end(syscall.SIGKILL)
+			d = startDaemon(t, d.setting)
+		}
+		expect.Equal(t, "the sandbox", d.create(both), sandbox)
 		all := d.skillsAt("first", "open", "last")
 		d.prints(`cat /tmp/mark .skills/last/SKILL.md; ! touch .skills/last/new && ! umount .skills/last &&
 			grep /.skills/last /proc/self/mountinfo | grep -o ro,nosuid,nodev`, "tmp\nlast\nro,nosuid,nodev", all)

@@ -105,6 +105,7 @@ func (c *workload) warmUp() openResources {
 		expect.NoError(c, one.useProcess(s))
 		expect.NoError(c, one.call("box_delete_session", fields{"session_id": s.id}, nil))
 	}
+	expect.NoError(c, c.callers[0].call("box_shutdown", fields{}, nil)) // or the spare sandboxes would hide a leak
 	return c.openResources()
 }
 

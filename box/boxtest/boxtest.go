@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -28,6 +29,7 @@ type Subject struct {
 	Dir     string // where the suite may make directories; Owner can pass through it
 
 	NoPeakMemory bool // the kernel does not report it, so it must be 0
+	Spares       bool // each sandbox is a spare first; the backend must be a [box.Preparer]
 }
 
 type testCase struct {
@@ -122,11 +124,35 @@ func (f *fixture) bind(source, target string, readOnly bool) {
 func (f *fixture) box() box.Sandbox {
 	f.Helper()
 	if f.sandbox == nil {
-		sandbox, err := f.Backend.Create(f.Context(), &f.plan)
+		create := f.Backend.Create
+		if f.Spares {
+			create = f.claim
+		}
+		sandbox, err := create(f.Context(), &f.plan)
 		f.check(err)
 		f.sandbox = sandbox
 	}
 	return f.sandbox
+}
+
+// claim is Create by way of a spare.
+func (f *fixture) claim(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	early := *plan
+	early.Label, early.Binds = "", nil
+	for i, bind := range plan.Binds {
+		if !slices.ContainsFunc(plan.Binds[:i], func(parent box.Bind) bool { return box.Within(bind.Target, parent.Target) }) {
+			info, err := bind.Source.Stat()
+			f.check(err)
+			early.MountPoints = append(early.MountPoints, box.MountPoint{Target: bind.Target, IsDir: info.IsDir()})
+		}
+	}
+	spare, err := f.Backend.(box.Preparer).Prepare(ctx, &early)
+	f.check(err)
+	sandbox, err := spare.Claim(ctx, plan)
+	if err != nil {
+		f.check(spare.Close(ctx))
+	}
+	return sandbox, err
 }
 
 func (f *fixture) close() {

@@ -34,6 +34,8 @@ func run(args []string) error {
 		return agent.Run(flags)
 	case len(args) > 0 && args[0] == link.ModeAgent:
 		return agent.Run(args[1:])
+	case len(args) > 0 && args[0] == link.ModeMount:
+		return setup.Mount()
 	default:
 		return errors.New("this program is started by langbox")
 	}

@@ -28,6 +28,7 @@ const MaxTimeoutSec = 86_400
 
 const (
 	maxProcesses  = 65_536
+	maxSpares     = 64
 	maxValueLines = 64 // how far errorLine looks for the end of a value
 )
 
@@ -61,6 +62,7 @@ type Operator struct {
 type Ceiling struct {
 	Sessions   loose.Int   `json:"sessions"`  // for each user
 	Processes  loose.Int   `json:"processes"` // managed processes, for each user
+	Spares     loose.Int   `json:"spares"`    // sandboxes that wait for a session, for all users together
 	CPUs       loose.Float `json:"cpus"`
 	MemoryMB   loose.Int   `json:"memory_mb"`
 	PIDs       loose.Int   `json:"pids_limit"`
@@ -91,7 +93,7 @@ func DefaultOperator() *Operator {
 		Storage:   defaultStorage(),
 		Ceiling:   defaultCeiling(),
 		E2B:       E2BCeiling{Allow: new(loose.Bool(true))},
-		Max:       Ceiling{Sessions: maxSessions, Processes: 1024, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
+		Max:       Ceiling{Sessions: maxSessions, Processes: 1024, Spares: 4, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
 		Containerd: Containerd{
 			Snapshotter:  "overlayfs",
 			HostsDirs:    loose.List{"/etc/containerd/certs.d", "/etc/docker/certs.d"},
@@ -177,6 +179,7 @@ func (o *Operator) check() error {
 		checkShared(o.Jail.ReadOnlyPaths),
 		box.CheckRange("max.sessions", int(o.Max.Sessions), 0, maxSessions),
 		box.CheckRange("max.processes", int(o.Max.Processes), 0, maxProcesses),
+		box.CheckRange("max.spares", int(o.Max.Spares), 0, maxSpares),
 		box.CheckRange("max.memory_mb", int(o.Max.MemoryMB), box.MinMemoryMB, box.MaxMemoryMB),
 		box.CheckRange("max.pids_limit", int(o.Max.PIDs), 1, box.MaxPIDs),
 		box.CheckRange("max.timeout_sec", int(o.Max.TimeoutSec), 1, MaxTimeoutSec),

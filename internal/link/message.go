@@ -20,6 +20,7 @@ const Version = 1
 const (
 	ModeAgent = "agent"
 	ModeSetup = "setup" // the jail's setup stage, which then continues as the agent
+	ModeMount = "mount" // adds mounts to a jail from outside, and exits
 
 	FlagEgress  = "--egress"  // open the sockets to which the network is redirected
 	FlagSetID   = "--set-id"  // keep chmod from making set-id programs

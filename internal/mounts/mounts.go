@@ -12,9 +12,18 @@ import (
 	"os"
 	"path"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"langbox/box"
 )
+
+// Permitted reports whether this process can mount. It is false for an ordinary user, and for root in an unprivileged container.
+var Permitted = sync.OnceValue(func() bool {
+	fd, err := unix.OpenTree(unix.AT_FDCWD, "/dev/null", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	return err == nil && unix.Close(fd) == nil && os.Geteuid() == 0
+})
 
 // Clone returns a detached copy of the mount tree at fd.
 func Clone(fd int) (int, error) {
@@ -166,6 +175,18 @@ func Ensure(root int, name string, isDir bool) (int, error) {
 		return 0, err
 	}
 	return open(root, name)
+}
+
+// EnsureAll creates the mount points of a spare, whose root may be read-only by the time of the mounts.
+func EnsureAll(root int, points []box.MountPoint) error {
+	for _, point := range points {
+		fd, err := Ensure(root, point.Target, point.IsDir)
+		if err != nil {
+			return fmt.Errorf("make the mount point %q: %w", point.Target, err)
+		}
+		_ = unix.Close(fd)
+	}
+	return nil
 }
 
 // SetReadOnly changes the one mount whose root is the directory fd.

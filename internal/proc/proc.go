@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -57,6 +58,17 @@ const (
 	RestorePath  = `[ -z "$` + PathVariable + `" ] || PATH=$` + PathVariable + "\nunset " + PathVariable + "\n"
 )
 
+// FoldProfile removes the calls to id and mesg that the login scripts of Debian and Ubuntu make. Each call costs as much as
+// starting the shell. For the user uid, the script's effect does not change.
+func FoldProfile(script string, uid int) string {
+	quoted := `"` + strconv.Itoa(uid) + `"`
+	return strings.NewReplacer(
+		`"$(id -u)"`, quoted,
+		"\"`id -u`\"", quoted,
+		"\nmesg n 2> /dev/null || true\n", "\nif [ -t 0 ] || [ -t 1 ]; then mesg n 2> /dev/null || true; fi\n",
+	).Replace(script)
+}
+
 // Environ returns the sandbox's environment, overridden by a command's variables.
 func Environ(base []string, over map[string]string) []string {
 	values := make(map[string]string, len(base)+len(over)+1)
@@ -80,8 +92,12 @@ func Environ(base []string, over map[string]string) []string {
 // too long for an argument is returned as a nameless file in scratch, which
 // the shell must get as descriptor 3.
 func ShellArgs(cmd *box.Command, scratch string) (args []string, script *os.File, err error) {
+	flags := "-lc"
+	if cmd.NoLogin {
+		flags = "-c"
+	}
 	if len(cmd.Script) <= box.MaxArgLen {
-		return append([]string{"sh", "-lc", cmd.Script}, cmd.Args...), nil, nil
+		return append([]string{"sh", flags, cmd.Script}, cmd.Args...), nil, nil
 	}
 	script, err = os.CreateTemp(scratch, "script")
 	if err != nil {
@@ -93,7 +109,7 @@ func ShellArgs(cmd *box.Command, scratch string) (args []string, script *os.File
 	if err := cmp.Or(os.Remove(script.Name()), err, script.Chmod(0o444)); err != nil {
 		return nil, nil, errors.Join(err, script.Close())
 	}
-	return append([]string{"sh", "-lc", ". /dev/fd/3"}, cmd.Args...), script, nil
+	return append([]string{"sh", flags, ". /dev/fd/3"}, cmd.Args...), script, nil
 }
 
 // ChooseShell returns the path and the arguments for [ShellArgs]: those of the wanted shell if this system has it, and otherwise sh's.

@@ -17,6 +17,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"langbox/box"
 	"langbox/internal/inside"
 	"langbox/internal/link"
 	"langbox/internal/netns"
@@ -42,6 +43,8 @@ type Request struct {
 	// each descriptor is a detached mount. Otherwise it is the file that the source's path must still name.
 	Sources  []int
 	Detached bool
+
+	MountPoints []box.MountPoint // for the binds that a spare gets later
 
 	Nsjail       string // if set, the path of nsjail, which runs after the tree is built
 	NsjailConfig string

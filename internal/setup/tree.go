@@ -92,15 +92,23 @@ func cloneGiven(given int, name string, detached bool) (int, error) {
 		return given, nil
 	}
 	defer unix.Close(given)
+	var want unix.Stat_t
+	if err := unix.Fstat(given, &want); err != nil {
+		return 0, err
+	}
+	return cloneSame(name, want.Dev, want.Ino)
+}
+
+func cloneSame(name string, dev, ino uint64) (int, error) {
 	clone, err := clonePath(name)
 	if err != nil {
 		return 0, err
 	}
-	var want, got unix.Stat_t
-	if err := cmp.Or(unix.Fstat(given, &want), unix.Fstat(clone, &got)); err != nil {
+	var got unix.Stat_t
+	if err := unix.Fstat(clone, &got); err != nil {
 		return 0, err
 	}
-	if want.Dev != got.Dev || want.Ino != got.Ino {
+	if got.Dev != dev || got.Ino != ino {
 		return 0, fmt.Errorf("%q was replaced while it was being mounted", name)
 	}
 	return clone, nil
@@ -140,6 +148,9 @@ func (t *tree) build(request *Request) error {
 		if err != nil {
 			return fmt.Errorf("mount %q: %w", m.Destination, err)
 		}
+	}
+	if err := mounts.EnsureAll(t.root, request.MountPoints); err != nil {
+		return err
 	}
 	for _, name := range spec.MaskedPaths {
 		if err := t.mask(name); err != nil {

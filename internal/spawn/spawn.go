@@ -11,6 +11,7 @@ package spawn
 
 import (
 	"fmt"
+	"os"
 	"runtime"
 	"slices"
 	"sync/atomic"
@@ -39,6 +40,8 @@ type Attr struct {
 	Namespaces uintptr   // CLONE_NEW* flags
 	Ambient    []uintptr // capabilities to carry across exec, in a new user namespace; it can gain no others
 	User       *box.User // nil keeps the caller's
+
+	UserNamespace *os.File // if set, the pidfd of a process whose user namespace it joins
 }
 
 // Start returns once the new process has called exec. The caller must reap it.
@@ -51,6 +54,9 @@ func Start(attr *Attr) (pid int, err error) {
 	s.enterCgroups(attr.Cgroups)
 	s.setAffinity(attr.CPUs)
 	s.add("start a session", unix.SYS_SETSID)
+	if attr.UserNamespace != nil {
+		s.add("join the user namespace", unix.SYS_SETNS, attr.UserNamespace.Fd(), unix.CLONE_NEWUSER)
+	}
 	s.keepCapabilities(attr.Ambient)
 	s.setUser(attr.User)
 	s.arrangeFiles(attr.Files)

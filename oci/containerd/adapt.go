@@ -111,8 +111,7 @@ func (r imageRoot) linkPython(env []string) error {
 	return nil
 }
 
-// optimizeProfile removes the calls to id and mesg that the login scripts of Debian and Ubuntu make. Each call costs as much as
-// starting the shell. The script's effect does not change.
+// optimizeProfile applies [proc.FoldProfile] to a login script of the image.
 func (r imageRoot) optimizeProfile(name string) error {
 	if info, err := r.Lstat("." + name); err != nil || !info.Mode().IsRegular() || info.Size() > 1<<20 {
 		return nil //nolint:nilerr // then there is none to fold
@@ -121,12 +120,7 @@ func (r imageRoot) optimizeProfile(name string) error {
 	if err != nil {
 		return err
 	}
-	folded := strings.NewReplacer(
-		`"$(id -u)"`, `"0"`,
-		"\"`id -u`\"", `"0"`,
-		"\nmesg n 2> /dev/null || true\n", "\nif [ -t 0 ] || [ -t 1 ]; then mesg n 2> /dev/null || true; fi\n",
-	).Replace(string(profile))
-	return r.WriteFile("."+name, []byte(folded), 0o644)
+	return r.WriteFile("."+name, []byte(proc.FoldProfile(string(profile), 0)), 0o644)
 }
 
 // dropSetID removes the set-id bits of the image's programs. The bits do nothing in a sandbox,

@@ -39,12 +39,7 @@ func (b *Backend) base(ctx context.Context, c *client.Client, image string, owne
 		return nil, err
 	}
 	key := baseKey(name, owner)
-	cached := func() *base {
-		value, _ := b.bases.Load(key)
-		latest, _ := value.(*base)
-		return latest
-	}
-	if latest := cached(); latest != nil && b.isCurrent(ctx, c, latest) {
+	if latest := b.latestBase(key); latest != nil && b.isCurrent(ctx, c, latest) {
 		return latest, nil
 	}
 	done := make(chan error, 1)
@@ -60,19 +55,30 @@ func (b *Backend) base(ctx context.Context, c *client.Client, image string, owne
 	})
 	select {
 	case err := <-done:
-		return cached(), err
+		return b.latestBase(key), err
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
 }
 
-// isCurrent is false once the operator has replaced or removed the image.
-func (b *Backend) isCurrent(ctx context.Context, c *client.Client, base *base) bool {
+func (b *Backend) latestBase(key string) *base {
+	value, _ := b.bases.Load(key)
+	latest, _ := value.(*base)
+	return latest
+}
+
+// isImage is false once the operator has replaced or removed the image.
+func (base *base) isImage(ctx context.Context, c *client.Client) bool {
 	record, err := c.ImageService().Get(ctx, base.image)
-	if err != nil || record.Target.Digest.String() != base.target {
+	return err == nil && record.Target.Digest.String() == base.target
+}
+
+// isCurrent reports whether a new container can start from base.
+func (b *Backend) isCurrent(ctx context.Context, c *client.Client, base *base) bool {
+	if !base.isImage(ctx, c) {
 		return false
 	}
-	_, err = c.SnapshotService(b.store.Snapshotter).Stat(ctx, base.snapshot)
+	_, err := c.SnapshotService(b.store.Snapshotter).Stat(ctx, base.snapshot)
 	return err == nil
 }
 

@@ -94,5 +94,8 @@ func attach(root int, plan *box.Plan, binds []specs.Mount, trees, home fds.List)
 			return fmt.Errorf("mount %q: %w", bind.Destination, err)
 		}
 	}
+	if err := mounts.EnsureAll(root, plan.MountPoints); err != nil {
+		return err
+	}
 	return os.NewSyscallError("make the root read-only", mounts.SetReadOnly(root, plan.ReadOnlyRoot))
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -17,45 +18,78 @@ import (
 	"langbox/oci"
 )
 
-// Bind implements [box.Binder]. The daemon mounts from outside, so nothing in the sandbox needs a privilege.
+// Bind implements [box.Binder].
 func (s *sandbox) Bind(bind box.Bind) error {
-	tree, err := mounts.Clone(int(bind.Source.Fd()))
-	if errors.Is(err, unix.EPERM) {
-		return errors.ErrUnsupported
-	} else if err != nil {
-		return err
-	}
-	defer unix.Close(tree)
-	first, err := s.openFirstProcess()
+	m, err := s.openMounter()
 	if err != nil {
 		return err
 	}
-	defer unix.Close(first)
-	return thread.Disposable(func() error {
-		root, err := mounts.Enter(first)
-		if err != nil {
-			return err
-		}
-		defer unix.Close(root)
-		attrs, _ := mounts.ParseOptions(oci.BindOptions(bind.ReadOnly))
-		return mounts.AttachLive(root, tree, bind.Target, attrs)
-	})
+	defer m.close()
+	return m.mount([]box.Bind{bind}, true)
 }
 
+// A mounter adds binds to a sandbox, once. It works from outside, so nothing in the sandbox needs a privilege.
+type mounter interface {
+	mount(binds []box.Bind, live bool) error // see [mounts.Join]
+	close()
+}
+
+func (s *sandbox) openMounter() (mounter, error) {
+	first, err := s.openFirstProcess()
+	if err != nil {
+		return nil, err
+	}
+	if mounts.Permitted() {
+		return threadMounter{first}, nil
+	}
+	defer first.Close()
+	return startMounter(s.machine.Agent, first)
+}
+
+// A threadMounter mounts from a thread of the daemon.
+type threadMounter struct{ first *os.File }
+
+func (m threadMounter) mount(binds []box.Bind, live bool) error {
+	var trees []mounts.Bind
+	for _, bind := range binds {
+		tree, err := mounts.Clone(int(bind.Source.Fd()))
+		if err != nil {
+			return &os.PathError{Op: "bind", Path: bind.Source.Name(), Err: err}
+		}
+		defer unix.Close(tree)
+		trees = append(trees, mounts.Bind{Tree: tree, Target: bind.Target, Options: oci.BindOptions(bind.ReadOnly)})
+	}
+	return thread.Disposable(func() error { return mounts.Join(int(m.first.Fd()), trees, live) })
+}
+
+func (m threadMounter) close() { _ = m.first.Close() }
+
 // openFirstProcess returns a pidfd of process 1 of the sandbox. A sandbox without a PID namespace has none.
-func (s *sandbox) openFirstProcess() (int, error) {
-	for _, pid := range s.tree.AgentPIDs() {
+func (s *sandbox) openFirstProcess() (*os.File, error) {
+	for _, pid := range s.agentPIDs() {
 		fd, err := unix.PidfdOpen(pid, 0)
 		if err != nil {
 			continue
 		}
-		// The cgroup is read again, because the id may have passed to another process before it was opened.
-		if isFirstProcess(pid) && slices.Contains(s.tree.AgentPIDs(), pid) {
-			return fd, nil
+		// The list is read again, because the id may have passed to another process before it was opened.
+		if isFirstProcess(pid) && slices.Contains(s.agentPIDs(), pid) {
+			return os.NewFile(uintptr(fd), "pidfd"), nil
 		}
 		_ = unix.Close(fd)
 	}
-	return 0, errors.ErrUnsupported
+	return nil, errors.ErrUnsupported
+}
+
+// agentPIDs includes the agent. Without cgroups, the agent is the daemon's child, or the child of nsjail.
+func (s *sandbox) agentPIDs() []int {
+	if pids := s.tree.AgentPIDs(); len(pids) > 0 || s.child == 0 {
+		return pids
+	}
+	children, _ := os.ReadFile(fmt.Sprintf("/proc/%[1]d/task/%[1]d/children", s.child)) // a process that has gone has none
+	if pid, err := strconv.Atoi(strings.TrimSpace(string(children))); err == nil {
+		return []int{s.child, pid}
+	}
+	return []int{s.child}
 }
 
 func isFirstProcess(pid int) bool {

@@ -61,12 +61,10 @@ type Release func(pid int, tree *cgroups.Tree, stdin io.Writer) error
 // Launch starts a sandbox whose agent is a child of the daemon. It sets Path, Env, Dir and Cgroups in attr, and puts attr.Files
 // after the listener. Commands get the environment env.
 func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, env []string, release Release) (box.Sandbox, error) {
-	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	stdin, request, err := socketPair()
 	if err != nil {
-		return nil, os.NewSyscallError("socketpair", err)
+		return nil, err
 	}
-	_ = unix.SetNonblock(ends[1], true) // fails only on a bad descriptor
-	stdin, request := os.NewFile(uintptr(ends[0]), "stdin"), os.NewFile(uintptr(ends[1]), "stdin")
 	defer request.Close()
 	var child *os.Process
 	first := cgroups.Starter{Spawn: func(top, agent fds.List) (int, error) {
@@ -95,14 +93,25 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, e
 	if release != nil {
 		err = release(child.Pid, tree, request)
 	}
-	var sandbox box.Sandbox
+	var started box.Sandbox
 	if err == nil {
-		sandbox, err = m.Connect(ctx, plan, tree, env, func(ctx context.Context) error { return teardown(ctx, exitGrace) })
+		started, err = m.Connect(ctx, plan, tree, env, func(ctx context.Context) error { return teardown(ctx, exitGrace) })
 	}
 	if err != nil {
 		return nil, errors.Join(teardown(context.WithoutCancel(ctx), 0), StartError(plan, err))
 	}
-	return sandbox, nil
+	started.(*sandbox).child = child.Pid
+	return started, nil
+}
+
+// socketPair returns a child's end, which blocks, and the daemon's end, which can have deadlines.
+func socketPair() (theirs, ours *os.File, err error) {
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	_ = unix.SetNonblock(ends[1], true) // fails only on a bad descriptor
+	return os.NewFile(uintptr(ends[0]), "socket"), os.NewFile(uintptr(ends[1]), "socket"), nil
 }
 
 // unshareCgroups asks the setup stage to create its cgroup namespace, and waits for the answer.

@@ -25,6 +25,7 @@ import (
 )
 
 type sandbox struct {
+	machine  *Machine
 	dir      string
 	owner    box.User
 	env      []string
@@ -33,6 +34,7 @@ type sandbox struct {
 	gateway  *egress.Gateway // nil unless the network is on
 	refusals *refusals
 	offline  bool
+	child    int // the process that [Machine.Launch] started, or 0
 	teardown func(context.Context) error
 
 	starting chan struct{} // a lock, held from the check for a free PID until the command has taken that PID
@@ -63,15 +65,12 @@ func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 	if err != nil {
 		return nil, fmt.Errorf("reach the agent: %w", err)
 	}
-	s := &sandbox{dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown, starting: make(chan struct{}, 1)}
+	s := &sandbox{machine: m, dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown, starting: make(chan struct{}, 1)}
 	s.refusals, s.offline = newRefusals(), plan.Network == box.NetworkOff
-	if want.Egress {
-		err = m.serveGateway(s, plan)
+	if len(plan.MountPoints) > 0 {
+		return s, nil // a spare is opened by its claim
 	}
-	if err == nil && plan.Patience > 0 {
-		err = agent.Linger(plan.Patience)
-	}
-	if err != nil {
+	if err := m.open(s, plan); err != nil {
 		_ = s.Detach(0)
 		for _, process := range agent.Inherited {
 			process.Files.Close()
@@ -79,6 +78,18 @@ func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 		return nil, err
 	}
 	return s, nil
+}
+
+// open gives a sandbox to its session: it starts the gateway, and lets the sandbox outlive the daemon.
+func (m *Machine) open(s *sandbox, plan *box.Plan) (err error) {
+	if len(s.agent.Egress) > 0 {
+		err = m.serveGateway(s, plan)
+		s.agent.Egress = nil // the gateway has taken them
+	}
+	if err == nil && plan.Patience > 0 {
+		err = s.agent.Linger(plan.Patience)
+	}
+	return err
 }
 
 func (s *sandbox) Enforced() box.Enforced { return s.tree.Enforced() }

@@ -3,6 +3,7 @@ package audit
 import (
 	"io"
 	"log/slog"
+	"strconv"
 	"strings"
 	"time"
 
@@ -32,6 +33,16 @@ func New(handler slog.Handler, operator *config.Operator, totals func() (session
 		r.limitHits(resource) // a counter must start at 0 for its first hit to show as an increase
 	}
 	return r
+}
+
+// WatchSpares adds the gauge of the spare sandboxes.
+func (r *Recorder) WatchSpares(ready func() int) {
+	r.metrics.NewGauge("langbox_spare_sandboxes", func() float64 { return float64(ready()) })
+}
+
+// CountStart counts a new session.
+func (r *Recorder) CountStart(engine string, fromSpare bool) {
+	r.counter(`langbox_session_starts_total{engine="` + engine + `",spare="` + strconv.FormatBool(fromSpare) + `"}`).Inc()
 }
 
 func (r *Recorder) counter(name string) *metrics.Counter { return r.metrics.GetOrCreateCounter(name) }

@@ -3,6 +3,7 @@
 package provision
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,6 +26,7 @@ const closeTimeout = time.Minute
 type Provisioner struct {
 	State   *statedir.Run
 	Storage *Storage
+	Spares  Pool
 	Log     *slog.Logger
 }
 
@@ -36,6 +38,7 @@ type Request struct {
 	Resources policy.Resources
 	Host      *hostfs.Host
 	Hidden    []string // the client's own directories
+	Env       []string // the client's variables, for a [box.Inheritor]
 
 	Workspace  string                  // as in [box.Plan]
 	UsedSecret func(name, host string) // as in [box.Plan]
@@ -78,6 +81,10 @@ type Sandbox struct {
 	ID, Dir   string
 	Layout    Layout
 	Inherited map[string]box.Process // after Resume: the managed processes, by handle
+	WasSpare  bool
+
+	spare   box.Spare   // until it is claimed, and Inner is set
+	scratch box.Scratch // of the spare
 
 	request *Request
 	storage *Storage
@@ -94,14 +101,36 @@ func (p *Provisioner) newSandbox(r *Request, dir string, layout Layout) *Sandbox
 	return &Sandbox{ID: filepath.Base(dir), Dir: dir, Layout: layout, request: r, storage: p.Storage, log: p.Log, projects: map[string]projectStamp{}}
 }
 
-// Create starts a sandbox. On failure, nothing of it is left.
+// Create starts a sandbox, from a spare if the pool has one. On failure, nothing of it is left.
 func (p *Provisioner) Create(ctx context.Context, r *Request) (*Sandbox, error) {
-	_, dir, err := p.State.NewSandbox()
-	if err != nil {
-		return nil, err
+	plan := r.plan(r.Resources.Limits)
+	if box.TraitsOf(r.Backend).HostPrograms {
+		for _, dir := range r.Hidden {
+			plan.Hidden = append(plan.Hidden, hostfs.ResolveSetting(dir))
+		}
 	}
-	s := p.newSandbox(r, dir, Layout{Limits: Limits(r.Resources.Limits), HostNetwork: r.Resources.HostNetwork, HostPaths: r.Resources.HostPaths})
-	if err := s.create(ctx); err != nil {
+	spare, done := p.takeSpare(ctx, r, &plan)
+	s, err := p.create(ctx, r, plan, spare)
+	if !errors.Is(err, errSpare) {
+		done(nil)
+		return s, err
+	}
+	done(err)
+	return p.create(ctx, r, plan, nil)
+}
+
+// create makes s the request's sandbox. If s is nil, it starts a new one.
+func (p *Provisioner) create(ctx context.Context, r *Request, plan box.Plan, s *Sandbox) (*Sandbox, error) {
+	if s == nil {
+		_, dir, err := p.State.NewSandbox()
+		if err != nil {
+			return nil, err
+		}
+		s = p.newSandbox(r, dir, Layout{})
+	}
+	s.request, s.Layout = r, Layout{Limits: Limits(r.Resources.Limits), HostNetwork: r.Resources.HostNetwork, HostPaths: r.Resources.HostPaths}
+	s.WasSpare, plan.ID, plan.Dir = s.spare != nil, s.ID, s.Dir
+	if err := s.create(ctx, &plan); err != nil {
 		if err := s.Close(ctx); err != nil {
 			p.Log.Error("session not fully removed", "session", r.Label, "error", err)
 		}
@@ -110,8 +139,8 @@ func (p *Provisioner) Create(ctx context.Context, r *Request) (*Sandbox, error) 
 	return s, nil
 }
 
-func (s *Sandbox) create(ctx context.Context) (err error) {
-	r, plan, traits := s.request, s.plan(), box.TraitsOf(s.request.Backend)
+func (s *Sandbox) create(ctx context.Context, plan *box.Plan) (err error) {
+	r, traits := s.request, box.TraitsOf(s.request.Backend)
 	defer func() {
 		for _, bind := range plan.Binds {
 			_ = bind.Source.Close()
@@ -124,16 +153,14 @@ func (s *Sandbox) create(ctx context.Context) (err error) {
 	if err := s.storage.require(r.RequireQuota, "the workspace", quota); err != nil {
 		return err
 	}
-	plan.Scratch = s.storage.scratch(plan, r.Resources.ScratchMB, s.log)
+	start := s.claim
+	if plan.Scratch = s.scratch; s.spare == nil {
+		start, plan.Scratch = r.backend().Create, s.storage.scratch(plan, r.Resources.ScratchMB, s.log)
+	}
 	if s.Layout.Bounds = boundsOf(traits, plan, quota); s.Layout.Bounds.Missing != "" {
 		s.log.Warn("workspace_quota_mb is not enforced by the kernel", "session", r.Label, "why", s.Layout.Bounds.Missing)
 	}
-	if traits.HostPrograms {
-		for _, dir := range r.Hidden {
-			plan.Hidden = append(plan.Hidden, hostfs.ResolveSetting(dir))
-		}
-	}
-	inner, err := r.Backend.Create(ctx, plan)
+	inner, err := start(ctx, plan)
 	switch {
 	case err == nil:
 		s.Inner = inner
@@ -145,11 +172,18 @@ func (s *Sandbox) create(ctx context.Context) (err error) {
 	return err
 }
 
-func (s *Sandbox) plan() *box.Plan {
-	r := s.request
-	plan := &box.Plan{
-		ID: s.ID, Label: r.Label, Dir: s.Dir, Owner: r.Host.User, Workspace: r.Workspace, UsedSecret: r.UsedSecret,
-		Image: r.Spec.Image, Network: r.Spec.Network, Limits: box.Limits(s.Layout.Limits), ReadOnlyRoot: r.Spec.ReadOnlyRoot,
+func (r *Request) backend() box.Backend {
+	if inheritor, ok := r.Backend.(box.Inheritor); ok {
+		return inheritor.Inherit(r.Env)
+	}
+	return r.Backend
+}
+
+// plan returns the part of a plan that follows from the request alone.
+func (r *Request) plan(limits box.Limits) box.Plan {
+	plan := box.Plan{
+		Label: r.Label, Owner: r.Host.User, Workspace: r.Workspace, UsedSecret: r.UsedSecret,
+		Image: r.Spec.Image, Network: r.Spec.Network, Limits: limits, ReadOnlyRoot: r.Spec.ReadOnlyRoot,
 	}
 	if r.Resumable {
 		plan.Patience = statedir.TakeoverTimeout
@@ -160,15 +194,17 @@ func (s *Sandbox) plan() *box.Plan {
 // Resume takes over the sandbox in dir, with the managed processes that budgets lists by handle.
 // On failure, the sweep of the state directory ends the sandbox.
 func (p *Provisioner) Resume(ctx context.Context, r *Request, dir string, layout Layout, budgets map[string]box.Limits) (*Sandbox, error) {
-	backend, ok := r.Backend.(box.Resumer)
+	backend, ok := r.backend().(box.Resumer)
 	if !ok {
 		return nil, errors.ErrUnsupported
 	}
 	s := p.newSandbox(r, dir, layout)
 	s.mounted.Store(&mounted{r.Spec, layout.Mounts})
+	plan := r.plan(box.Limits(layout.Limits))
+	plan.ID, plan.Dir = s.ID, s.Dir
 	err := s.holdMounts()
 	if err == nil {
-		s.Inner, s.Inherited, err = backend.Resume(ctx, s.plan(), budgets)
+		s.Inner, s.Inherited, err = backend.Resume(ctx, &plan, budgets)
 	}
 	if err != nil {
 		s.release()
@@ -190,13 +226,15 @@ func (s *Sandbox) Detach() error {
 	return err
 }
 
+type closer interface{ Close(context.Context) error }
+
 // Close kills everything in the sandbox and removes its files. It continues after ctx has ended.
 func (s *Sandbox) Close(ctx context.Context) error {
 	defer s.release()
-	if s.Inner != nil {
+	if inner := cmp.Or[closer](s.Inner, s.spare); inner != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTimeout)
 		defer cancel()
-		if err := s.Inner.Close(ctx); err != nil {
+		if err := inner.Close(ctx); err != nil {
 			return err // the directory stays, with the records that a sweep needs
 		}
 	}

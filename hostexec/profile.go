@@ -1,0 +1,34 @@
+package hostexec
+
+import (
+	"cmp"
+	"os"
+	"path/filepath"
+
+	"langbox/internal/proc"
+)
+
+// readProfile returns the first script that a login shell reads, or "" unless every user can read it.
+func readProfile() string {
+	const path = "/etc/profile"
+	if info, err := os.Stat(path); err != nil || info.Mode()&0o004 == 0 {
+		return ""
+	}
+	text, _ := os.ReadFile(path) // the login shell then reports the error
+	return string(text)
+}
+
+// writeLogin writes a script that does what a login shell would do, without the calls that [proc.FoldProfile] removes.
+// It returns "" if the profile has no such call. It does so too unless sh is dash, because bash follows other rules while it logs in.
+func writeLogin(dir, profile string, uid int) (string, error) {
+	folded := proc.FoldProfile(profile, uid)
+	if shell, _ := os.Readlink("/bin/sh"); folded == profile || filepath.Base(shell) != "dash" {
+		return "", nil
+	}
+	// A profile may end with `return`, so the user's profile is read from another file.
+	copied, login := filepath.Join(dir, "profile"), filepath.Join(dir, "login")
+	write := func(path, script string) error {
+		return cmp.Or(os.WriteFile(path, []byte(script), 0o644), os.Chmod(path, 0o644))
+	}
+	return login, cmp.Or(write(copied, folded), write(login, ". "+copied+"\n"+`[ ! -r "$HOME/.profile" ] || . "$HOME/.profile"`+"\n"))
+}

@@ -1,0 +1,37 @@
+//go:build linux
+
+package mounts
+
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Bind is a detached mount, and where it goes.
+type Bind struct {
+	Tree    int `json:"-"`
+	Target  string
+	Options []string // as in an OCI spec
+}
+
+// Join attaches binds in the mount namespace of the process pidfd, and leaves the calling thread there.
+// Set live if a command has run in that namespace.
+func Join(pidfd int, binds []Bind, live bool) error {
+	root, err := Enter(pidfd)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(root)
+	attach := Attach
+	if live {
+		attach = AttachLive
+	}
+	for _, bind := range binds {
+		attrs, _ := ParseOptions(bind.Options)
+		if err := attach(root, bind.Tree, bind.Target, attrs); err != nil {
+			return fmt.Errorf("mount %q: %w", bind.Target, err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,75 @@
+//go:build linux
+
+package setup
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/mounts"
+	"langbox/internal/thread"
+)
+
+// jailFD is the pidfd of the jail's first process in [Mount].
+const jailFD = 3
+
+// MountCapabilities are what [Mount] needs in the jail's user namespace. The agent is not dumpable, so entering its namespace needs CAP_SYS_PTRACE.
+func MountCapabilities() []uintptr {
+	return []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_CHROOT, unix.CAP_SYS_PTRACE, unix.CAP_DAC_OVERRIDE}
+}
+
+// A MountRequest is what the daemon writes to the standard input of [Mount].
+type MountRequest struct {
+	Binds []NamedBind
+	Live  bool // see [mounts.Join]
+}
+
+// A NamedBind is a bind whose source must still be the file that the daemon has open.
+type NamedBind struct {
+	mounts.Bind
+	Source   string
+	Dev, Ino uint64
+}
+
+// A MountReply is what [Mount] writes to its standard output.
+type MountReply struct {
+	Error       string
+	Unsupported bool
+}
+
+// Mount adds binds to a running jail, for a daemon that cannot mount. It runs in a process of its own,
+// which is in the jail's user namespace, and which the jail cannot see.
+func Mount() error {
+	var request MountRequest
+	if err := json.NewDecoder(os.Stdin).Decode(&request); err != nil {
+		return fmt.Errorf("read the request: %w", err)
+	}
+	var reply MountReply
+	if err := thread.Disposable(func() error { return mount(&request) }); err != nil {
+		reply = MountReply{err.Error(), errors.Is(err, errors.ErrUnsupported)}
+	}
+	return json.NewEncoder(os.Stdout).Encode(reply)
+}
+
+func mount(request *MountRequest) (err error) {
+	// The host's mounts can be cloned only from a copy that the jail's user namespace owns.
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return os.NewSyscallError("copy the host's mounts", err)
+	}
+	// Leaving the copy must not free it, because the kernel takes milliseconds for that.
+	if _, err := unix.Open("/proc/thread-self/ns/mnt", unix.O_RDONLY, 0); err != nil {
+		return os.NewSyscallError("hold the host's mounts", err)
+	}
+	var binds []mounts.Bind
+	for _, bind := range request.Binds {
+		if bind.Tree, err = cloneSame(bind.Source, bind.Dev, bind.Ino); err != nil {
+			return err
+		}
+		binds = append(binds, bind.Bind)
+	}
+	return mounts.Join(jailFD, binds, request.Live)
+}

@@ -1,0 +1,38 @@
+//go:build linux
+
+package jail
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/oci/local"
+)
+
+// Prepare implements [box.Preparer].
+func (b *Backend) Prepare(ctx context.Context, plan *box.Plan) (box.Spare, error) {
+	before := b.hostStamp(plan)
+	sandbox, err := b.Create(ctx, plan)
+	if err != nil {
+		return nil, err
+	}
+	return local.NewSpare(ctx, sandbox, plan, func(context.Context) bool { return b.hostStamp(plan) == before })
+}
+
+// hostStamp changes when a new jail would mount or hide other files. A mount holds a file and not its name, and
+// package managers replace files in /etc. A private directory that is new must not stay visible.
+func (b *Backend) hostStamp(plan *box.Plan) string {
+	var etc unix.Stat_t
+	_ = unix.Stat("/etc", &etc)
+	stamp := fmt.Appendln(nil, etc.Mtim.Nano())
+	for _, path := range slices.Concat(b.extra, plan.Hidden) {
+		var stat unix.Stat_t
+		_ = unix.Stat(path, &stat) // a missing file has zeros
+		stamp = fmt.Appendln(stamp, stat.Dev, stat.Ino)
+	}
+	return string(stamp)
+}
