@@ -151,12 +151,11 @@ func TestRequestsGoBothWays(t *testing.T) {
 
 func TestTheBytesInFlightAreLimited(t *testing.T) {
 	r := newRemote(t)
-	const fit = maxBytesInFlight / MaxMessage
-	pad := strings.Repeat("x", MaxMessage-100)
-	for i := range fit + 1 {
-		r.send(`{"seq_id":%d,"action":"wait","data":{"pad":"%s"}}`, i, pad)
+	expect.NoError(t, r.peer.track(&served{size: maxBytesInFlight - 3000})) // Really sending this much takes seconds.
+	for i := range 3 {
+		r.send(`{"seq_id":%d,"action":"wait","data":{"pad":"%s"}}`, i, strings.Repeat("x", 1000))
 	}
-	expect.Mentions(t, r.receive(), fmt.Sprintf(`"seq_id":%d,"code":1`, fit), "would exceed 67108864 bytes")
+	expect.Mentions(t, r.receive(), `"seq_id":2,"code":1`, "would exceed 67108864 bytes")
 	r.send(`{"seq_id":9,"action":"x"}`)
 	expect.Mentions(t, r.receive(), `"seq_id":9,"code":0`)
 }

@@ -9,14 +9,13 @@ import (
 	"strings"
 	"sync"
 	"time"
-
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"unicode/utf8"
 )
 
 const (
-	maxName = 1024 // No valid id is longer, but a refused one can be.
-	maxNote = 512
+	maxName  = 1024 // No valid id is longer, but a refused one can be.
+	maxNote  = 512
+	maxPiece = 2048 // of standard error; a full log drops whole pieces
 
 	entryOverhead = 64 // the bytes that an entry takes besides its text
 )
@@ -117,23 +116,43 @@ func (s *Store) Note(name Name, text string) {
 }
 
 // Stderr returns a writer to a process's log. The writer never fails, and is not safe for concurrent use.
-func (s *Store) Stderr(name Name) io.Writer {
-	// The decoder passes on small pieces of valid UTF-8, and never splits a character.
-	return transform.NewWriter(stderr{s, name}, unicode.UTF8.NewDecoder())
-}
+func (s *Store) Stderr(name Name) io.Writer { return &stderr{store: s, name: name} }
 
 type stderr struct {
-	store *Store
-	name  Name
+	store   *Store
+	name    Name
+	pending []byte // the start of a character
 }
 
-func (w stderr) Write(p []byte) (int, error) {
+func (w *stderr) Write(p []byte) (int, error) {
 	w.store.mu.Lock()
 	defer w.store.mu.Unlock()
-	if l := w.store.logs[w.name]; l != nil && len(p) > 0 {
-		w.store.addLocked(l, Entry{Text: string(p), Stderr: true})
+	// A flood must be cheap, because the daemon's CPU time does not count against the sandbox's limit.
+	limit, _ := w.name.limits()
+	text := p[max(0, len(p)-limit):]
+	if len(w.pending) > 0 {
+		text = append(w.pending, text...)
+	}
+	for l := w.store.logs[w.name]; l != nil; {
+		piece := wholeRunes(text[:min(len(text), maxPiece)])
+		if len(piece) == 0 {
+			w.pending = slices.Clone(text)
+			break
+		}
+		w.store.addLocked(l, Entry{Text: string(piece), Stderr: true})
+		text = text[len(piece):]
 	}
 	return len(p), nil
+}
+
+// wholeRunes removes a character that is cut off at the end of text, which JSON could not carry.
+func wholeRunes(text []byte) []byte {
+	for i := max(0, len(text)-utf8.UTFMax+1); i < len(text); i++ {
+		if !utf8.FullRune(text[i:]) {
+			return text[:i]
+		}
+	}
+	return text
 }
 
 // clip copies text, so that a short part cannot keep a large request in memory.
