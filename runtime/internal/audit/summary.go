@@ -14,7 +14,7 @@ var (
 	launcher = regexp.MustCompile(`^(npx|npm|pnpm|bunx?|node|deno|tsx|uvx?|pipx|python[0-9.]*|java|go|ruby|php|(ba)?sh)$`)
 	option   = regexp.MustCompile(`^(-y|--yes|-q|--quiet|-u|-m|-jar|run|tool|exec|dlx)$`) // of a launcher; takes no value
 	location = regexp.MustCompile(`^--(directory|project|from|with|python|package)$`)     // takes a value, which is not shown
-	target   = regexp.MustCompile(`^[\pL\pN_./@][\pL\pN_./@+-]{0,99}$`)                   // a script, module or package, and not a URL
+	target   = regexp.MustCompile(`^[\pL\pN_./@][\pL\pN_./@+-]*$`)                        // a script, module or package, and not a URL
 
 	// bootstrap is how LangBot wraps a server that has a virtual environment.
 	bootstrap = regexp.MustCompile(`(?s)^sh -lc export VIRTUAL_ENV=.*?(; |\n)exec `)
@@ -34,7 +34,7 @@ func Summary(cmd *box.Command) string {
 			shown, rest = append(shown, word), rest[1:]
 		case location.MatchString(word) && len(rest) > 1:
 			shown, rest = append(shown, word, "…"), rest[2:]
-		case target.MatchString(word):
+		case len(word) <= maxName && target.MatchString(word):
 			shown, rest, more = append(shown, word), rest[1:], false
 		default:
 			more = false
