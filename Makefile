@@ -18,7 +18,7 @@ SHELL       := bash
 .NOTPARALLEL:
 
 .PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
-.PHONY: test test-local test-vm test-linux510 test-compose test-boxcheck test-programs test-release guest-kit bench stress fuzz
+.PHONY: test test-local test-vm test-linux510 test-ceiling test-compose test-boxcheck test-programs test-release guest-kit bench stress fuzz
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -80,7 +80,7 @@ SUITE := ./watch.sh go test -count=1 -timeout 0 -v
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
-test test-local test-vm test-linux510 test-compose test-boxcheck test-programs test-release bench stress lint-packages:
+test test-local test-vm test-linux510 test-ceiling test-compose test-boxcheck test-programs test-release bench stress lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
@@ -104,6 +104,11 @@ test-linux510: export LANGBOX_TEST_VM    = linux510
 test-linux510: export LANGBOX_TEST_VM_CPUS = 1
 test-linux510: export LANGBOX_TEST_GUEST ?= TestGuestScopes|TestGuestNetwork|TestGuestProjectQuotas|TestMountsBelow|TestAJailOfRoot|TestConformance$$/builtin
 test-linux510: test-vm
+
+# Overloads a VM with 1 GB, with the default settings.
+test-ceiling: export LANGBOX_TEST_VM_MB = 1024
+test-ceiling: export LANGBOX_TEST_GUEST ?= TestASmallMachine
+test-ceiling: test-vm
 
 # Builds the container image, and follows the manual's two Compose sections in a VM with Docker. It needs micromamba.
 test-compose: deps manual

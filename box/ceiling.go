@@ -5,7 +5,38 @@ const (
 	CeilingMemory Resource = "ceiling_memory"
 	CeilingPIDs   Resource = "ceiling_pids"
 	MachineMemory Resource = "machine_memory" // of the machine, or of a cgroup around the daemon
+	MachineDisk   Resource = "machine_disk"   // the one that holds the scratch space
 )
+
+// Shortage says in words that a shared resource has run out, and names the setting. It returns "" for any other resource.
+func (r Resource) Shortage() string {
+	switch r {
+	case CeilingMemory:
+		return "all sandboxes together are at their memory ceiling (the operator's ceiling.memory_mb)"
+	case CeilingPIDs:
+		return "all sandboxes together are at their ceiling of processes and threads (the operator's ceiling.pids)"
+	case MachineMemory:
+		return "the machine is out of memory (the operator's ceiling.free_memory_mb)"
+	case MachineDisk:
+		return "the machine's disk is nearly full (the operator's ceiling.free_disk_mb)"
+	default:
+		return ""
+	}
+}
+
+// An Evictable is a [Sandbox] that is ended if its files in memory keep a shared resource short.
+type Evictable interface {
+	// Evicted returns that resource, or "" if the sandbox was not ended for one.
+	Evicted() Resource
+}
+
+// EvictedFor asks a sandbox, which need not be [Evictable].
+func EvictedFor(sandbox Sandbox) Resource {
+	if evictable, ok := sandbox.(Evictable); ok {
+		return evictable.Evicted()
+	}
+	return ""
+}
 
 // A Ceiling bounds all local sandboxes together.
 type Ceiling interface {
@@ -20,4 +51,5 @@ type CeilingUse struct {
 	FreeMemory        int64    // what the machine could still give to any program
 	Commands          int      // how many are running, not counting managed processes
 	Short             Resource // what is too scarce for new work, if anything is
+	Full              bool     // that resource is used up
 }

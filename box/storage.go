@@ -37,6 +37,12 @@ type Quotas interface {
 	Reclaim(sandboxDir string) error
 }
 
+// A FolderMeter is a [Quotas] that can measure the directories from MakeFolder without reading them.
+type FolderMeter interface {
+	// FolderBytes returns 0 for a directory that is gone.
+	FolderBytes(path string) int64
+}
+
 // A Quota is one hold on a directory.
 type Quota struct {
 	Bound   Bound

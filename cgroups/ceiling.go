@@ -20,9 +20,8 @@ type Ceiling struct {
 
 // What happens as the sandboxes approach the ceiling, in percent of it. At 100, the kernel kills or refuses.
 const (
-	watchAt    = 50 // the kernel is told to prefer running commands as its victims
-	refuseAt   = 80 // new work waits
-	killAt     = 90 // the largest user is killed, while the rest is still cache for programs' code
+	refuseAt   = 80 // new work waits for memory
+	killAt     = 90 // the largest user is killed, while the rest is still cache for programs' code; new work waits for PIDs
 	throttleAt = 95 // cgroup v2 slows every allocation, so that the kill comes in time
 )
 
@@ -71,12 +70,6 @@ func readMeminfo() meminfo {
 
 // Use implements [box.Ceiling]. It is zero until the first sandbox has started.
 func (m *Manager) Use() box.CeilingUse { return m.watcher.use() }
-
-// MemoryShort reports whether the sandboxes or the machine have too little memory for work that can wait. It makes no system call.
-func (m *Manager) MemoryShort() bool {
-	short := m.Use().Short
-	return short == box.CeilingMemory || short == box.MachineMemory
-}
 
 // Close stops watching the ceiling, and removes the parent of the sandboxes if it is empty.
 func (m *Manager) Close() {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -44,6 +45,25 @@ func (g group) child(name string) group {
 		child[i].Path += "/" + name
 	}
 	return child
+}
+
+// name returns the last element of g's path, or "" if g is empty.
+func (g group) name() string {
+	if len(g) == 0 {
+		return ""
+	}
+	return path.Base(g[0].Path)
+}
+
+// children returns the children that g has in its first hierarchy.
+func (g group) children() (list []group) {
+	entries, _ := os.ReadDir(g[0].Path) // a removed cgroup has no children
+	for _, entry := range entries {
+		if entry.IsDir() {
+			list = append(list, g.child(entry.Name()))
+		}
+	}
+	return list
 }
 
 func (g group) with(controller string) (node, bool) {
@@ -226,14 +246,10 @@ func (g group) destroy() error {
 	return nil
 }
 
-// destroyChildren destroys the children that g has in its first hierarchy.
 func (g group) destroyChildren() error {
-	entries, _ := os.ReadDir(g[0].Path) // a removed cgroup has no children
 	var errs []error
-	for _, entry := range entries {
-		if entry.IsDir() {
-			errs = append(errs, g.child(entry.Name()).destroy())
-		}
+	for _, child := range g.children() {
+		errs = append(errs, child.destroy())
 	}
 	return errors.Join(errs...)
 }
@@ -241,10 +257,10 @@ func (g group) destroyChildren() error {
 // Every command uses these files. Raw system calls avoid the cost of registering an os.File with the poller.
 
 func (f node) open(name string, flags int) (int, error) {
-	path := f.Path + "/" + name
-	fd, err := fds.Retry(func() (int, error) { return unix.Open(path, flags|unix.O_CLOEXEC, 0) })
+	file := f.Path + "/" + name
+	fd, err := fds.Retry(func() (int, error) { return unix.Open(file, flags|unix.O_CLOEXEC, 0) })
 	if err != nil {
-		return 0, &fs.PathError{Op: "open", Path: path, Err: err}
+		return 0, &fs.PathError{Op: "open", Path: file, Err: err}
 	}
 	return fd, nil
 }

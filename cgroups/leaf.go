@@ -8,7 +8,9 @@ import (
 	"strings"
 	"sync/atomic"
 	"syscall"
+	"time"
 
+	"langbox/box"
 	"langbox/internal/fds"
 )
 
@@ -24,6 +26,9 @@ type Leaf struct {
 	procsFDs fds.List    // a command keeps them open, for the next command in the same cgroup
 	meter    *meter      // only for a command; it is kept in the same way
 	killed   atomic.Bool // after a kill, pids.max is 0, so the leaf cannot be reused
+
+	started time.Time
+	cause   atomic.Pointer[box.Resource] // set if the watcher has killed the leaf
 }
 
 // split separates a v1 hierarchy that has only the cpu controller. That hierarchy measures nothing for a single command, so
@@ -105,6 +110,7 @@ func (l *Leaf) Kill() error {
 
 // Release returns the leaf to the tree. The tree removes or reuses the leaf after its last process has exited.
 func (l *Leaf) Release(ctx context.Context) {
+	l.tree.watcher.removeLeaf(l)
 	l.tree.release(ctx, l)
 	l.closeFiles()
 }

@@ -3,9 +3,11 @@
 package cgroups
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"slices"
 	"strings"
@@ -68,6 +70,7 @@ func (s *scope) stop(ctx context.Context) error { return s.Stop(ctx, s.unit) }
 type Manager struct {
 	Scopes  Scopes // nil where systemd does not run
 	Ceiling Ceiling
+	Log     *slog.Logger // gets a line for each kill by the ceiling; may be nil
 
 	once        sync.Once
 	systemd     bool
@@ -80,12 +83,13 @@ type Manager struct {
 
 func (m *Manager) choose(ctx context.Context) {
 	m.once.Do(func() {
+		log := cmp.Or(m.Log, slog.New(slog.DiscardHandler))
 		if m.Scopes != nil {
 			m.err = m.Scopes.Connect(context.WithoutCancel(ctx))
 			if m.systemd = m.err == nil; m.systemd {
 				var slice group
 				slice, m.ceilingErr = m.openSlice(context.WithoutCancel(ctx))
-				m.watcher.start(slice, m.Ceiling)
+				m.watcher.start(slice, m.Ceiling, log)
 				return
 			}
 		}
@@ -94,7 +98,7 @@ func (m *Manager) choose(ctx context.Context) {
 			err = m.openParent(own)
 		}
 		m.err = errors.Join(m.err, err)
-		m.watcher.start(m.parent, m.Ceiling)
+		m.watcher.start(m.parent, m.Ceiling, log)
 	})
 }
 
@@ -190,7 +194,7 @@ func (m *Manager) Start(ctx context.Context, plan *box.Plan, first Starter) (*Tr
 		}
 		return m.adopt(ctx, plan, pid)
 	}
-	tree, err := newTree(m.parent.child(namePrefix+plan.ID), plan, nil)
+	tree, err := m.newTree(m.parent.child(namePrefix+plan.ID), plan, nil)
 	if err == nil {
 		err = tree.launch(ctx, first)
 	}
@@ -238,7 +242,7 @@ func (m *Manager) adopt(ctx context.Context, plan *box.Plan, pid int) (*Tree, er
 	if err != nil {
 		return nil, err
 	}
-	tree, err := newTree(top, plan, owner)
+	tree, err := m.newTree(top, plan, owner)
 	if err == nil {
 		err = tree.adopt(pid)
 	}
@@ -260,3 +264,8 @@ func (t *Tree) adopt(pid int) error {
 }
 
 func unitName(id string) string { return namePrefix + id + ".scope" }
+
+// sandboxID returns the id in the name of a top cgroup.
+func sandboxID(top string) string {
+	return strings.TrimSuffix(strings.TrimPrefix(top, namePrefix), ".scope")
+}

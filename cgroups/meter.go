@@ -3,6 +3,7 @@
 package cgroups
 
 import (
+	"cmp"
 	"os"
 	"strconv"
 	"strings"
@@ -36,10 +37,16 @@ var (
 	memoryHigh   = quantity{memory, source{}, source{"memory.high", "", 1}}
 	memoryStat   = quantity{memory, source{"memory.stat", "", 1}, source{"memory.stat", "", 1}}
 	pidsLimit    = quantity{pids, source{"pids.max", "", 1}, source{"pids.max", "", 1}}
+	peakPIDs     = quantity{pids, source{"pids.peak", "", 1}, source{"pids.peak", "", 1}}
 	pidsInUse    = quantity{pids, source{"pids.current", "", 1}, source{"pids.current", "", 1}}
 	refusedForks = quantity{pids, source{"pids.events", "max", 1}, source{"pids.events", "max", 1}}
 	throttles    = quantity{cpu, source{"cpu.stat", "nr_throttled", 1}, source{"cpu.stat", "nr_throttled", 1}}
 	cpuTime      = quantity{cpuacct, source{"cpuacct.usage", "", 1}, source{"cpu.stat", "usage_usec", int64(time.Microsecond)}}
+
+	// These count only what the cgroup's own limit refused. On v1, a failure may have been cured by dropping cache.
+	limitFailures     = quantity{memory, source{"memory.failcnt", "", 1}, source{"memory.events.local", "oom", 1}}
+	swapLimitFailures = quantity{memory, source{"memory.memsw.failcnt", "", 1}, source{}}
+	ownRefusedForks   = quantity{pids, source{}, source{"pids.events.local", "max", 1}}
 )
 
 // A gauge is an open source. It reads 0 if the kernel lacks the source, or if the gauge is closed.
@@ -168,11 +175,13 @@ func (l *Leaf) Usage() box.Usage {
 	}
 	now := m.count()
 	usage := box.Usage{PeakMemory: m.peakMemory.read(), CPUTime: time.Duration(now.cpuTime - l.before.cpuTime)}
-	switch {
+	switch cause := cmp.Or(l.cause.Load(), l.tree.evicted.Load()); {
+	case cause != nil:
+		usage.LimitHit = *cause
 	case now.oomKills > l.before.oomKills:
-		usage.LimitHit = box.Memory
+		usage.LimitHit = l.memoryCause(usage.PeakMemory)
 	case now.refusedForks > l.before.refusedForks:
-		usage.LimitHit = box.PIDs
+		usage.LimitHit = l.pidsCause()
 	case now.throttles > l.before.throttles:
 		usage.LimitHit = box.CPU
 	}

@@ -67,14 +67,15 @@ func (m *Manager) Resume(ctx context.Context, plan *box.Plan) (*Tree, error) {
 	if err != nil {
 		return nil, err
 	}
+	m.choose(ctx)
 	var owner *scope
 	if unit := unitName(plan.ID); len(top) > 0 && path.Base(top[0].Path) == unit {
-		if m.choose(ctx); !m.systemd {
+		if !m.systemd {
 			return nil, fmt.Errorf("cannot reach systemd, which owns the sandbox's scope: %w", m.err)
 		}
 		owner = &scope{m.Scopes, unit, plan.Label}
 	}
-	t := treeAt(top, plan, owner)
+	t := m.treeAt(top, plan, owner)
 	for _, parent := range slices.Concat(t.top, t.work) { // a crash can leave a leaf in some hierarchies only
 		entries, err := os.ReadDir(parent.Path)
 		if err != nil {
@@ -119,6 +120,7 @@ func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	} else {
 		t.commands[leaf] = true
 	}
+	t.watcher.addLeaf(leaf)
 	return leaf
 }
 

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"langbox/box"
@@ -21,6 +22,7 @@ const (
 	namePrefix    = "langbox-"
 	commandPrefix = "cmd-"
 	processPrefix = "proc-"
+	workName      = "work"
 	recordName    = "cgroup.json"
 )
 
@@ -30,6 +32,8 @@ type Tree struct {
 	top, work group
 	budget    box.Limits
 	scope     *scope // nil unless systemd owns the top
+	watcher   *watcher
+	evicted   atomic.Pointer[box.Resource]
 
 	mu        sync.Mutex
 	serial    int                  // guarded by mu
@@ -41,12 +45,14 @@ type Tree struct {
 	destroyed bool                 // guarded by mu
 }
 
-func treeAt(top group, plan *box.Plan, scope *scope) *Tree {
-	return &Tree{top: top, work: top.child("work"), budget: plan.Limits, scope: scope, budgets: map[*Leaf]box.Limits{}, commands: map[*Leaf]bool{}}
+func (m *Manager) treeAt(top group, plan *box.Plan, scope *scope) *Tree {
+	t := &Tree{top: top, work: top.child(workName), budget: plan.Limits, scope: scope, watcher: &m.watcher, budgets: map[*Leaf]box.Limits{}, commands: map[*Leaf]bool{}}
+	m.watcher.addTree(t)
+	return t
 }
 
-func newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
-	t := treeAt(top, plan, scope)
+func (m *Manager) newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
+	t := m.treeAt(top, plan, scope)
 	return t, statedir.WriteJSON(filepath.Join(plan.Dir, recordName), top, false)
 }
 
@@ -89,6 +95,7 @@ func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {
 		leaf, err := t.commandLeaf()
 		if err == nil {
 			t.commands[leaf] = true
+			t.watcher.addLeaf(leaf)
 		}
 		return leaf, err
 	}
@@ -106,6 +113,7 @@ func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (*Leaf, error) {
 		delete(t.budgets, leaf)
 		return nil, errors.Join(err, own.remove())
 	}
+	t.watcher.addLeaf(leaf)
 	return leaf, nil
 }
 
@@ -164,6 +172,7 @@ func (t *Tree) Destroy(ctx context.Context) error {
 	if t.rename != nil {
 		t.rename.Stop()
 	}
+	defer t.watcher.removeTree(t)
 	if t.spare != nil {
 		t.spare.closeFiles()
 	}

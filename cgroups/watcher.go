@@ -4,7 +4,9 @@ package cgroups
 
 import (
 	"context"
+	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"langbox/box"
@@ -16,25 +18,42 @@ const (
 	minPause, maxPause = 10 * time.Millisecond, time.Second
 )
 
-// A watcher measures all sandboxes together.
+// A watcher measures all sandboxes together, and frees memory before the kernel has to. The kernel would choose
+// by resident size alone, in which files in memory do not count, and would first let the machine thrash.
 type watcher struct {
 	parent  group
 	outer   []group // the cgroups above the parent that limit memory
 	minFree int64
+	log     *slog.Logger
+	wake    chan struct{}
 	cancel  func()
 	running sync.WaitGroup
+	census  census // used only by run
+	forks   gauge  // how many the parent has refused; every failed command reads it
 
-	mu   sync.Mutex
-	last box.CeilingUse // guarded by mu
+	measuring   sync.Mutex   // keeps an older reading from replacing a newer one; taken before mu
+	ceilingOOMs int64        // guarded by measuring
+	forksSeen   atomic.Int64 // the value of forks at the last reading
+
+	mu       sync.Mutex                 // guards the rest; no I/O is done under it
+	last     box.CeilingUse             // except for Commands
+	ranOut   map[box.Resource]time.Time // when each shared resource was last seen to run out
+	trees    map[string]*Tree           // by the name of the top
+	leaves   map[*Leaf]bool             // those in use; true once the kernel has been told to prefer the leaf
+	commands int                        // how many of the leaves are commands
+	active   bool                       // a leaf has come into use since the last pause began
+	dozing   bool
 }
 
-func (w *watcher) start(parent group, c Ceiling) {
-	w.parent, w.minFree = parent, int64(c.fit(parent).FreeMemoryMB)<<20
+func (w *watcher) start(parent group, c Ceiling, log *slog.Logger) {
+	w.parent, w.minFree, w.log = parent, int64(c.fit(parent).FreeMemoryMB)<<20, log
+	w.wake, w.ranOut, w.trees, w.leaves = make(chan struct{}, 1), map[box.Resource]time.Time{}, map[string]*Tree{}, map[*Leaf]bool{}
 	for _, above := range parent.ancestors(memory) {
 		if above.memoryLimit() > 0 {
 			w.outer = append(w.outer, above)
 		}
 	}
+	w.forks = parent.gauge(ownRefusedForks)
 	w.measure()
 	var ctx context.Context
 	ctx, w.cancel = context.WithCancel(context.Background())
@@ -46,27 +65,101 @@ func (w *watcher) stop() {
 		w.cancel()
 	}
 	w.running.Wait()
+	w.forks.close()
 }
 
 func (w *watcher) use() box.CeilingUse {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.last
+	use := w.last
+	use.Commands = w.commands
+	return use
 }
 
-func (w *watcher) run(ctx context.Context) {
-	for {
-		use := w.measure()
-		room := min(use.MaxMemory*killAt/100-use.Memory, use.FreeMemory-w.minFree)
+func (w *watcher) addTree(t *Tree) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.trees[t.top.name()] = t
+}
+
+func (w *watcher) removeTree(t *Tree) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	delete(w.trees, t.top.name())
+}
+
+func (w *watcher) addLeaf(l *Leaf) {
+	l.started = time.Now()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.leaves[l], w.active = false, true; l.isCommand() {
+		w.commands++
+	}
+	if w.dozing {
+		w.dozing = false
 		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(min(max(time.Duration(room)*(time.Second>>20)/(fastestGrowth>>20), minPause), maxPause)):
+		case w.wake <- struct{}{}:
+		default:
 		}
 	}
 }
 
+func (w *watcher) removeLeaf(l *Leaf) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if _, known := w.leaves[l]; known && l.isCommand() {
+		w.commands--
+	}
+	delete(w.leaves, l)
+}
+
+func (w *watcher) run(ctx context.Context) {
+	for before := int64(0); ctx.Err() == nil; {
+		use := w.measure()
+		room, scarce := w.room(use)
+		w.preferCommands()
+		if room < 0 {
+			w.reclaim(-room, scarce, use.MaxMemory)
+		} else if room < fastestGrowth {
+			w.census.refresh(w.parent, use.Memory)
+		}
+		w.pause(ctx, room, use.Memory <= before)
+		before = use.Memory
+	}
+}
+
+// room returns how many bytes the sandboxes can still take before a kill, and which memory would then have run out.
+func (w *watcher) room(use box.CeilingUse) (int64, box.Resource) {
+	machine := use.FreeMemory - w.minFree
+	if ceiling := use.MaxMemory*killAt/100 - use.Memory; use.MaxMemory > 0 && ceiling <= machine {
+		return ceiling, box.CeilingMemory
+	}
+	return machine, box.MachineMemory
+}
+
+// pause waits for the next reading. While no command runs and nothing grows, that is seldom due.
+func (w *watcher) pause(ctx context.Context, room int64, steady bool) {
+	due := min(max(time.Duration(room>>20)*time.Second/(fastestGrowth>>20), minPause), maxPause)
+	w.mu.Lock()
+	dozing := steady && !w.active && w.commands == 0
+	w.dozing, w.active = dozing, false
+	w.mu.Unlock()
+	if dozing {
+		select {
+		case <-ctx.Done():
+		case <-w.wake:
+		case <-time.After(maxPause - due):
+		}
+	}
+	select {
+	case <-ctx.Done():
+	case <-time.After(due):
+	}
+}
+
 func (w *watcher) measure() box.CeilingUse {
+	w.measuring.Lock()
+	defer w.measuring.Unlock()
 	use := box.CeilingUse{
 		Memory: w.parent.held().total, MaxMemory: w.parent.memoryLimit(), FreeMemory: readMeminfo().available,
 		PIDs: int(w.parent.read(pidsInUse)), MaxPIDs: int(w.parent.read(pidsLimit)),
@@ -76,16 +169,46 @@ func (w *watcher) measure() box.CeilingUse {
 			use.FreeMemory = min(use.FreeMemory, max(0, limit-above.held().total))
 		}
 	}
+	room, scarce := w.room(use)
+	machineShort, pidsFull := use.FreeMemory < 2*w.minFree, use.MaxPIDs > 0 && use.PIDs > use.MaxPIDs*killAt/100
 	switch {
+	case room < 0:
+		use.Short, use.Full = scarce, true
+	case pidsFull:
+		use.Short, use.Full = box.CeilingPIDs, true
 	case use.MaxMemory > 0 && use.Memory > use.MaxMemory*refuseAt/100:
 		use.Short = box.CeilingMemory
-	case use.FreeMemory < 2*w.minFree:
+	case machineShort:
 		use.Short = box.MachineMemory
-	case use.MaxPIDs > 0 && use.PIDs > use.MaxPIDs*refuseAt/100:
-		use.Short = box.CeilingPIDs
 	}
+	ooms, forks := w.parent.read(limitFailures)+w.parent.read(swapLimitFailures), w.forks.read()
+	defer w.forksSeen.Store(forks)
+	ranOut := map[box.Resource]bool{
+		box.CeilingMemory: ooms > w.ceilingOOMs, box.MachineMemory: machineShort,
+		box.CeilingPIDs: forks > w.forksSeen.Load() || pidsFull && w.forks.open == nil,
+	}
+	w.ceilingOOMs = ooms
+
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	now := time.Now()
+	for resource, did := range ranOut {
+		if did {
+			w.ranOut[resource] = now
+		}
+	}
 	w.last = use
 	return use
+}
+
+// lastRanOut returns the one of the resources that ran out last. It returns "" if no reading since then has found one.
+func (w *watcher) lastRanOut(since time.Time, resources ...box.Resource) (last box.Resource) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, resource := range resources {
+		if at := w.ranOut[resource]; at.After(since) {
+			last, since = resource, at
+		}
+	}
+	return last
 }

@@ -36,7 +36,7 @@ const (
 
 // usage is struct if_dqblk.
 type usage struct {
-	maxKiB, _, _       uint64
+	maxKiB, _, bytes   uint64
 	maxFiles, _, files uint64
 	_, _               uint64
 	valid              uint32

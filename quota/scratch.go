@@ -48,6 +48,26 @@ func (m *Manager) FolderMethod() (box.Bound, error) {
 	return (&Manager{Images: true}).Method(m.State)
 }
 
+// FolderBytes implements [box.FolderMeter].
+func (m *Manager) FolderBytes(path string) int64 {
+	top := filepath.Dir(path)
+	if padding := (unix.Stat_t{}); unix.Stat(filepath.Join(top, paddingName), &padding) == nil {
+		used, _ := allocated(top) // the image may have been unmounted
+		return max(0, int64(used.blocks)*blockSize-padding.Blocks*512)
+	}
+	dir, err := openDir(top)
+	if err != nil {
+		return 0
+	}
+	defer dir.Close()
+	project, _ := limitedProject(dir) // any failure gives no project
+	if project == 0 {
+		return 0
+	}
+	u, _ := usageOf(dir, project)
+	return int64(u.bytes)
+}
+
 func makeProject(top string, limitMB int) error {
 	if err := statedir.Mkdir(top, 0o711, nil); err != nil {
 		return err

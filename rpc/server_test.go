@@ -150,7 +150,7 @@ func TestTheFieldsOfReplies(t *testing.T) {
 		"read_only_rootfs session_generation session_id status storage workspace_quota_mb")
 
 	status := f.must("box_status", `{}`)
-	expect.Equal(t, "status", keys(status), "active_sessions backend capacity hard_quota limits managed_processes session_ttl_sec spare_sandboxes")
+	expect.Equal(t, "status", keys(status), "active_sessions backend capacity ceiling hard_quota limits managed_processes session_ttl_sec spare_sandboxes")
 	expect.Equal(t, "its limits", keys(status["limits"]), "max_admission_records max_completed_processes max_managed_processes max_rpc_file_bytes max_sessions")
 	expect.Equal(t, "its backend", keys(status["backend"]), "available cgroups engine limits_enforced name unsafe_direct_execution")
 	expect.Equal(t, "shutdown", f.must("box_shutdown", `{}`), object{})

@@ -65,12 +65,27 @@ type capacityReply struct {
 	Remaining int `json:"remaining"`
 }
 
+// ceilingReply is for all local sandboxes together. A limit is null unless it is in force.
+type ceilingReply struct {
+	MemoryMB     *int64        `json:"memory_mb"`
+	MemoryUsedMB int64         `json:"memory_used_mb"`
+	PIDs         *int          `json:"pids"`
+	PIDsUsed     int           `json:"pids_used"`
+	AvailableMB  int64         `json:"machine_available_mb"`
+	Short        *box.Resource `json:"short"`
+}
+
+func newCeilingReply(use box.CeilingUse) ceilingReply {
+	return ceilingReply{orNull(use.MaxMemory >> 20), use.Memory >> 20, orNull(use.MaxPIDs), use.PIDs, use.FreeMemory >> 20, orNull(use.Short)}
+}
+
 type statusReply struct {
 	Backend        backendReply `json:"backend"`
 	ConnectorError string       `json:"connector_error,omitempty"` // LangBot's web UI shows it
 	activityReply
 	SessionTTLSec int           `json:"session_ttl_sec"`
 	Limits        config.Caps   `json:"limits"`
+	Ceiling       ceilingReply  `json:"ceiling"`
 	Capacity      capacityReply `json:"capacity"`
 	HardQuota     quotaReply    `json:"hard_quota"`
 	Spares        int           `json:"spare_sandboxes"`
@@ -83,6 +98,7 @@ func (c call) status(ctx context.Context, _ *none) (statusReply, error) {
 		Limits: c.principal.Config().Limits.Caps, Capacity: capacityReply(c.workspace.Capacity()), HardQuota: newQuotaReply(c.principal.QuotaMethod()),
 		Spares: c.principal.Spares(),
 	}
+	out.Ceiling = newCeilingReply(c.runtime.CeilingUse())
 	return out, err
 }
 

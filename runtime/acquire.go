@@ -11,6 +11,7 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/runtime/internal/audit"
+	"langbox/runtime/internal/capacity"
 	"langbox/runtime/internal/provision"
 	"langbox/runtime/internal/session"
 )
@@ -102,6 +103,9 @@ func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*ses
 	if choice.Err != nil {
 		return nil, choice.Err
 	}
+	if err := p.runtime.awaitRoom(ctx, choice.Backend, capacity.Lasting); err != nil {
+		return nil, err
+	}
 	lease, err := w.start(w.sessionOptions(id, spec, choice.Backend), p.provisioner.Create)
 	if lease == nil {
 		return nil, err
@@ -163,12 +167,23 @@ func (w *Workspace) start(o session.Options, provide func(context.Context, *prov
 	s := lease.Session
 	w.sessions[s.ID], p.sessions[s] = s, w
 	p.work.Go(func() {
-		s.Serve(func(ctx context.Context) (*provision.Sandbox, error) { return provide(ctx, w.sandboxRequest(s)) }, func() { w.unregister(s, release) })
+		unwatch := func() {}
+		s.Serve(func(ctx context.Context) (*provision.Sandbox, error) {
+			sandbox, err := provide(ctx, w.sandboxRequest(s))
+			if err == nil {
+				unwatch = p.runtime.watchScratch(s, sandbox)
+			}
+			return sandbox, err
+		}, func() {
+			unwatch()
+			w.unregister(s, release)
+		})
 	})
 	return lease, nil
 }
 
 func (w *Workspace) unregister(s *session.Session, release func()) {
+	w.principal.runtime.recordEviction(s)
 	w.principal.mu.Lock()
 	defer w.principal.mu.Unlock()
 	w.mu.Lock()

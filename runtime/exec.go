@@ -11,6 +11,7 @@ import (
 
 	"langbox/box"
 	"langbox/runtime/internal/audit"
+	"langbox/runtime/internal/capacity"
 	"langbox/runtime/internal/session"
 )
 
@@ -107,6 +108,10 @@ func (w *Workspace) runInSession(ctx context.Context, job *Job) (*session.Sessio
 	for retried := false; ; retried = true {
 		lease, err := w.acquire(ctx, job.Session, job.Spec)
 		if err != nil {
+			return nil, nil, err
+		}
+		if err := w.principal.runtime.awaitRoomIn(ctx, lease, capacity.Command); err != nil {
+			lease.Release(false)
 			return nil, nil, err
 		}
 		result, err := lease.Run(ctx, job.command())

@@ -20,6 +20,11 @@ func (o *Outcome) Notes(limits box.Limits) (notes []string) {
 		notes = append(notes, fmt.Sprintf(notePrefix+"Out of memory: a process was killed for exceeding the limit of %d MB (memory_mb).", limits.MemoryMB))
 	case o.Usage.LimitHit == box.PIDs && o.Code != 0:
 		notes = append(notes, fmt.Sprintf(notePrefix+"The limit of %d processes and threads (pids_limit) was reached.", limits.PIDs))
+	case o.Usage.LimitHit == box.CeilingMemory || o.Usage.LimitHit == box.MachineMemory:
+		notes = append(notes, notePrefix+"Out of memory: a process was killed because "+o.Usage.LimitHit.Shortage()+
+			". This session's own limit was not the cause. Use less memory, or try again later.")
+	case o.Usage.LimitHit == box.CeilingPIDs && o.Code != 0:
+		notes = append(notes, notePrefix+"A process could not be started because "+o.Usage.LimitHit.Shortage()+". Try again later.")
 	}
 	for _, refusal := range o.Refused {
 		notes = append(notes, notePrefix+"Network access refused: "+refusal+".")
@@ -57,23 +62,29 @@ func (w *Workspace) notesFor(s *session.Session, r *Result) []string {
 			notes = append(notes, notePrefix+"Out of space: "+limit+".")
 		}
 	}
-	if w.lostFiles(s) {
+	if last := w.replacedSandbox(s); last != "" {
+		why := ""
+		if cause, evicted := w.principal.runtime.evictions.Load(last); evicted {
+			why = ", to free its files: " + cause.(box.Resource).Shortage()
+		}
 		kept := "Files in " + s.Spec.Workspace.MountPath + " are kept."
 		if !s.Spec.HasHostWorkspace() {
 			kept = "So are the files in " + s.Spec.Workspace.MountPath + "."
 		}
-		notes = append(notes, notePrefix+"The sandbox was replaced after the last command. Files in /tmp and HOME, and background processes, are gone. "+kept)
+		notes = append(notes, notePrefix+"The sandbox was replaced after the last command"+why+". Files in /tmp and HOME, and background processes, are gone. "+kept)
 	}
 	return notes
 }
 
-// lostFiles reports, once, whether the session's last command ran in another sandbox.
-func (w *Workspace) lostFiles(s *session.Session) bool {
+// replacedSandbox returns, once, the id of the other sandbox in which the session's last command ran.
+func (w *Workspace) replacedSandbox(s *session.Session) string {
 	if !s.FirstResult() {
-		return false
+		return ""
 	}
 	p := w.principal
 	name := strings.Join([]string{fmt.Sprint(p.identity.User.UID), w.namespace, s.ID}, "\x00")
-	last := p.runtime.State.SwapSandbox(name, s.Sandbox().ID)
-	return last != "" && last != s.Sandbox().ID
+	if last := p.runtime.State.SwapSandbox(name, s.Sandbox().ID); last != s.Sandbox().ID {
+		return last
+	}
+	return ""
 }

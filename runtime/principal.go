@@ -95,7 +95,7 @@ func (r *Runtime) NewPrincipal(identity Identity, sections config.Sections) *Pri
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	p.capacity = p.users.NewAccount(identity.User.UID)
 	p.readiness = readiness.Checker{Lifetime: p.ctx, Provisioner: p.provisioner, Log: r.Log}
-	p.artifacts.Dir = filepath.Join(r.State.Dir, "cache-"+rand.Text())
+	p.artifacts.Dir, p.artifacts.Reserve = filepath.Join(r.State.Dir, "cache-"+rand.Text()), r.Operator.Ceiling.Disk()
 	p.sections = p.sections.With(sections)
 	c, err := p.parse(p.sections)
 	if p.configErr = err; err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"langbox/box"
 	"langbox/runtime/internal/audit"
+	"langbox/runtime/internal/capacity"
 	"langbox/runtime/internal/policy"
 	"langbox/runtime/internal/session"
 	"langbox/runtime/managed"
@@ -36,6 +37,9 @@ func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *Pr
 		return info, err
 	}
 	defer lease.Release(true)
+	if err := w.principal.runtime.awaitRoomIn(ctx, lease, capacity.Lasting); err != nil {
+		return info, err
+	}
 	started, err := lease.StartProcess(ctx, (*session.ProcessSpec)(spec))
 	return ProcessInfo(started), err
 }

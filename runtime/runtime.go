@@ -50,11 +50,13 @@ type Runtime struct {
 	Audit     slog.Handler // gets a record of each command; may be nil
 	Remotes   Remotes
 	Storage   Storage
-	Keeper    box.Keeper //nolint:staticcheck // a box.FDStore, or nil; the field keeps its type
+	Ceiling   box.Ceiling // nil if sandboxes have none
+	Keeper    box.Keeper  //nolint:staticcheck // a box.FDStore, or nil; the field keeps its type
 
 	once      sync.Once
 	shared    parts
 	inherited sync.Map // of *managed.Process by name, until the daemon serves
+	evictions sync.Map // of box.Resource by sandbox id
 }
 
 // Remotes makes the remote backends, one for each account.
@@ -66,6 +68,7 @@ type Remotes struct {
 type parts struct {
 	backends    *backends.Set
 	users       capacity.Users
+	scratch     capacity.Scratch
 	provisioner *provision.Provisioner
 	audit       *audit.Recorder
 }
@@ -73,11 +76,13 @@ type parts struct {
 func (r *Runtime) parts() *parts {
 	r.once.Do(func() {
 		r.shared.backends = backends.New(r.Backends, r.Remotes.New, r.Operator, r.Log)
-		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: (*provision.Storage)(&r.Storage), Log: r.Log}
+		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: (*provision.Storage)(&r.Storage), Reserve: r.Operator.Ceiling.Disk(), Log: r.Log}
+		r.shared.scratch.Reserve, r.shared.scratch.Dir = r.Operator.Ceiling.Disk(), r.State.Root
 		pool := &r.shared.provisioner.Spares
-		pool.Max, pool.Short, pool.Log = int(r.Operator.Max.Spares), func() bool { return false }, r.Log
+		pool.Max, pool.Short, pool.Log = int(r.Operator.Max.Spares), func() bool { return r.CeilingUse().Short != "" }, r.Log
 		r.shared.audit = audit.New(r.Audit, r.Operator, r.shared.users.Total)
 		r.shared.audit.WatchSpares(func() int { return pool.Ready(func(provision.Shape) bool { return true }) })
+		r.shared.audit.WatchCeiling(r.CeilingUse)
 	})
 	return &r.shared
 }

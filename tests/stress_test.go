@@ -134,7 +134,8 @@ func TestStressOfAFlood(t *testing.T) {
 	// Each wave is bounded even where no limit holds, and the command's timeout bounds their number.
 	for _, flood := range []struct{ name, wave, want string }{
 		{"nothing", "sleep 0.1", ""},
-		{"CPU", `taskset -p ffffffff $$ >/dev/null; for i in $(seq 16); do timeout 0.5 sh -c 'while :; do :; done' & done; wait`, "LimitHit:cpu"},
+		{"CPU", `taskset -p ffffffff $$ >/dev/null; for i in $(seq 16); do timeout 0.5 sh -c 'while :; do :; done' & done; wait
+			grep -qs '^nr_throttled [1-9]' /sys/fs/cgroup/work/cpu.stat /sys/fs/cgroup/cpu/work/cpu.stat || continue`, "LimitHit:cpu"}, // a busy machine may give it less than its quota
 		{"memory", "dd if=/dev/zero of=/dev/null bs=200M count=1", "LimitHit:memory"},
 		{"PIDs", `(i=0; while [ $((i+=1)) -le 200 ]; do sleep 0.5 & done) 2>/dev/null`, "LimitHit:pids"},
 		{"output", "yes | head -c 8M; yes | head -c 8M >&2", "bytes discarded"},

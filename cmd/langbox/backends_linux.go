@@ -44,6 +44,7 @@ func (e *engine) addBackends() error {
 	if err := e.State.Populate(agentbin.Install); err != nil {
 		return err
 	}
+	e.Ceiling, machine.Cgroups.Log = machine.Cgroups, e.Log
 	scopes := &systemd.Manager{}
 	if systemd.Running() {
 		machine.Cgroups.Scopes = scopes
@@ -104,6 +105,7 @@ func newStore(operator *config.Operator) *containerd.Store {
 		Address:      string(c.Address),
 		Snapshotter:  string(c.Snapshotter),
 		DockerSocket: strings.TrimPrefix(string(c.DockerSocket), "unix://"),
+		Reserve:      operator.Ceiling.Disk(),
 		Registries:   containerd.Registries{HostsDirs: c.HostsDirs, DaemonJSON: string(c.DockerFile)},
 	}
 }

@@ -2,9 +2,11 @@
 package disk
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"path/filepath"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -19,6 +21,17 @@ type Space struct{ Free, Reserved int64 }
 
 // Spare returns how much may still be written. It is negative once the reserve is in use.
 func (s Space) Spare() int64 { return s.Free - s.Reserved }
+
+// Pause returns how soon to measure again, so that a fast writer cannot get far into the reserve.
+func (s Space) Pause() time.Duration {
+	const perMB = time.Millisecond
+	return min(max(time.Duration(s.Spare()>>20)*perMB, 100*time.Millisecond), 5*time.Second)
+}
+
+// Refusal returns the [box.ErrCapacity] for a write that the reserve stops.
+func (s Space) Refusal(path string) error {
+	return box.ErrCapacity.Errorf("the disk of %s is nearly full: %d MB are free, and %d MB must stay free (the operator's ceiling.free_disk_mb)", path, s.Free>>20, s.Reserved>>20)
+}
 
 // Measure reads the file system that holds path, or that would hold path once it is created.
 func (r Reserve) Measure(path string) (Space, error) {
@@ -43,8 +56,33 @@ func (r Reserve) Measure(path string) (Space, error) {
 // A file system that cannot be measured passes, because the write reports any real fault.
 func (r Reserve) Check(path string, size int64) error {
 	if space, err := r.Measure(path); err == nil && size > space.Spare() {
-		return box.ErrCapacity.Errorf("the disk of %s is nearly full: %d MB are free, %d MB are needed, and %d MB must stay free (the operator's ceiling.free_disk_mb)",
-			path, space.Free>>20, (size+1<<20-1)>>20, space.Reserved>>20)
+		return space.Refusal(path)
 	}
 	return nil
+}
+
+// Guard runs write, whose size is not known in advance. If the reserve comes into use, Guard cancels write and returns the refusal.
+func (r Reserve) Guard(ctx context.Context, path string, write func(context.Context) error) error {
+	if err := r.Check(path, 0); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		for ctx.Err() == nil {
+			space, _ := r.Measure(path) // a failure leaves nothing reserved
+			if space.Spare() < 0 {
+				cancel(space.Refusal(path))
+			}
+			select {
+			case <-ctx.Done():
+			case <-time.After(space.Pause()):
+			}
+		}
+	}()
+	err := write(ctx)
+	if cause := context.Cause(ctx); err != nil && errors.Is(cause, box.ErrCapacity) {
+		return cause
+	}
+	return err
 }

@@ -131,7 +131,10 @@ func (b *Backend) derive(ctx context.Context, c *client.Client, image client.Ima
 	if err != nil {
 		return nil, err
 	}
-	if err := mount.WithTempMount(ctx, mounts, func(root string) error { return adapt(ctx, root, config.Config.Env, owner) }); err != nil {
+	err = b.store.withinReserve(ctx, c, func(ctx context.Context) error {
+		return mount.WithTempMount(ctx, mounts, func(root string) error { return adapt(ctx, root, config.Config.Env, owner) })
+	})
+	if err != nil {
 		return nil, err
 	}
 	if err := snapshots.Commit(ctx, derived.snapshot, draft); !errdefs.IsAlreadyExists(err) {

@@ -71,7 +71,7 @@ func (s *Store) pull(ctx context.Context, c *client.Client, name string, report 
 		case err == nil:
 			s.failedAt.Delete(e.url)
 			return nil
-		case step == stepUnpack || ctx.Err() != nil || isDown(err): // No other endpoint would do better.
+		case step == stepUnpack || ctx.Err() != nil || isDown(err) || errors.Is(err, box.ErrCapacity): // No other endpoint would do better.
 			return box.ErrUnavailable.Errorf("image %s: %s: %w", name, step, err)
 		case step == stepDownload || !errdefs.IsNotFound(err):
 			s.failedAt.Store(e.url, time.Now())
@@ -101,7 +101,7 @@ func (s *Store) pullFrom(ctx context.Context, c *client.Client, name string, e e
 
 // fetch copies an image from resolver and unpacks it. containerd names the image only after the image is complete.
 func (s *Store) fetch(ctx context.Context, c *client.Client, name string, resolver remotes.Resolver, options ...client.RemoteOpt) error {
-	return s.leased(ctx, c, func(ctx context.Context) error {
+	return s.storing(ctx, c, func(ctx context.Context) error {
 		_, err := c.Pull(ctx, name, append(options,
 			client.WithResolver(resolver),
 			client.WithMaxConcurrentDownloads(parallelDownloads),

@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc"
 
 	"langbox/box"
+	"langbox/internal/disk"
 )
 
 // namespace is langbox's namespace in containerd.
@@ -35,6 +36,7 @@ type Store struct {
 	Snapshotter  string
 	Registries   Registries
 	DockerSocket string // of dockerd; "" means that no image is taken from Docker
+	Reserve      disk.Reserve
 
 	labels   map[string]string // of leases
 	failedAt sync.Map          // the time at which each endpoint last failed, by URL
@@ -191,7 +193,7 @@ func (s *Store) Import(ctx context.Context, archive io.Reader, name string) (nam
 	if err != nil {
 		return nil, err
 	}
-	err = s.leased(ctx, c, func(ctx context.Context) error {
+	err = s.storing(ctx, c, func(ctx context.Context) error {
 		plain, err := compression.DecompressStream(archive)
 		if err != nil {
 			return fmt.Errorf("read the archive: %w", err)

@@ -80,10 +80,17 @@ func (p *process) Suspend() {
 func (p *process) Wait() (box.Exit, error) {
 	<-p.done
 	exited, reported := p.child.Wait()
-	if !reported {
+	switch {
+	case !reported && p.sandbox.Evicted() != "":
+		return box.Exit{Code: 128 + int(unix.SIGKILL), Usage: p.leaf.Usage()}, nil
+	case !reported:
 		return box.Exit{}, box.ErrSandboxDead
 	}
-	return box.Exit{Code: exited.Code, Usage: p.leaf.Usage(), Refused: p.sandbox.refusals.of(p.leaf), Shared: exited.Shared, NoRoute: exited.NoRoute}, nil
+	usage := p.leaf.Usage
+	if exited.Code != 0 {
+		usage = p.leaf.UsageAfterFailure
+	}
+	return box.Exit{Code: exited.Code, Usage: usage(), Refused: p.sandbox.refusals.of(p.leaf), Shared: exited.Shared, NoRoute: exited.NoRoute}, nil
 }
 
 func (p *process) Stop(grace time.Duration) (err error) {

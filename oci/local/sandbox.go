@@ -96,6 +96,8 @@ func (s *sandbox) Enforced() box.Enforced { return s.tree.Enforced() }
 
 func (s *sandbox) Load() box.Load { return s.tree.Load() }
 
+func (s *sandbox) Evicted() box.Resource { return s.tree.Evicted() }
+
 func (s *sandbox) Died() <-chan struct{} { return s.agent.Done() }
 
 func (s *sandbox) Dead() bool { return s.agent.Lost() }

@@ -80,6 +80,14 @@ func single(t *testing.T, content string) (*Manifest, Source) {
 	return m, func(string) (io.ReadCloser, error) { return io.NopCloser(strings.NewReader(content)), nil }
 }
 
+func TestTheCacheLeavesTheDisksReserve(t *testing.T) {
+	c := &Cache{Dir: t.TempDir(), Reserve: 1 << 30}
+	m, source := single(t, "a")
+	_, err := c.Add(t.Context(), "tenant", m, source, Limits{Bytes: 10})
+	expect.Mentions(t, err, "ceiling.free_disk_mb")
+	expect.Equal(t, "the trees", len(c.trees), 0)
+}
+
 func TestTheCacheEvictsOnlyWhatIsUnpinned(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := &Cache{Dir: t.TempDir()}

@@ -1,6 +1,7 @@
 package artifacts
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/disk"
 	"langbox/internal/statedir"
 )
 
@@ -29,7 +31,8 @@ type Limits struct {
 
 // A Cache holds verified trees in its own directory. Its methods are safe for concurrent use.
 type Cache struct {
-	Dir string // on the file system of the sandboxes' directories
+	Dir     string // on the file system of the sandboxes' directories
+	Reserve disk.Reserve
 
 	mu    sync.Mutex
 	trees map[Key]*Tree // guarded by mu
@@ -124,7 +127,7 @@ func (c *Cache) leastRecentLocked() (oldest *Tree) {
 }
 
 func (t *Tree) fill(ctx context.Context, source Source) (*Tree, error) {
-	err := os.MkdirAll(t.cache.Dir, 0o700)
+	err := cmp.Or(t.cache.Reserve.Check(t.dir, t.manifest.bytes), os.MkdirAll(t.cache.Dir, 0o700))
 	if err == nil {
 		err = t.manifest.build(ctx, t.dir, source.fetch)
 	}

@@ -139,6 +139,8 @@ func (p *Process) supervise() {
 			"Raise memory_mb in its box options, or box.default_memory_mb.", p.limits.MemoryMB)
 	case exit.Usage.LimitHit == box.PIDs && exit.Code != 0:
 		p.note("The server reached its limit of %d processes and threads. Raise pids_limit in this server's box options.", p.limits.PIDs)
+	case exit.Usage.LimitHit.Shortage() != "" && exit.Code != 0:
+		p.note("The server failed because %s. Raising its own limits cannot help.", exit.Usage.LimitHit.Shortage())
 	}
 	for _, refusal := range exit.Refused {
 		p.note("Network access refused: %s.", refusal)

@@ -29,7 +29,7 @@ func New(handler slog.Handler, operator *config.Operator, totals func() (session
 		_, processes := totals()
 		return float64(processes)
 	})
-	for _, resource := range []box.Resource{box.Memory, box.PIDs, box.CPU} {
+	for _, resource := range []box.Resource{box.Memory, box.PIDs, box.CPU, box.CeilingMemory, box.CeilingPIDs, box.MachineMemory} {
 		r.limitHits(resource) // a counter must start at 0 for its first hit to show as an increase
 	}
 	return r
@@ -73,6 +73,24 @@ func (r *Recorder) count(e *Event, ended string) {
 	if n := len(e.Exit.Refused); n > 0 {
 		r.counter(`langbox_refusals_total{reason="network"}`).Add(n)
 	}
+}
+
+// WatchCeiling adds the gauges of what all sandboxes use.
+func (r *Recorder) WatchCeiling(use func() box.CeilingUse) {
+	for name, value := range map[string]func() int64{
+		"langbox_ceiling_memory_bytes":           func() int64 { return use().MaxMemory },
+		"langbox_ceiling_memory_used_bytes":      func() int64 { return use().Memory },
+		"langbox_ceiling_pids":                   func() int64 { return int64(use().MaxPIDs) },
+		"langbox_ceiling_pids_used":              func() int64 { return int64(use().PIDs) },
+		"langbox_machine_memory_available_bytes": func() int64 { return use().FreeMemory },
+	} {
+		r.metrics.NewGauge(name, func() float64 { return float64(value()) })
+	}
+}
+
+// CountEviction counts a session that was ended to free its files.
+func (r *Recorder) CountEviction(cause box.Resource) {
+	r.counter(`langbox_evictions_total{limit="` + string(cause) + `"}`).Inc()
 }
 
 // CountRefusal counts an error by its class. An error with no class is not a refusal.

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/disk"
 	"langbox/internal/hostfs"
 	"langbox/internal/statedir"
 	"langbox/runtime/internal/policy"
@@ -27,6 +28,7 @@ type Provisioner struct {
 	State   *statedir.Run
 	Storage *Storage
 	Spares  Pool
+	Reserve disk.Reserve
 	Log     *slog.Logger
 }
 
@@ -59,6 +61,7 @@ type Layout struct {
 	Skipped   []string `json:"skipped,omitempty"` // mount paths for which the workspace had no room
 	Bounds    Bounds   `json:"bounds"`
 
+	ScratchDir  string   `json:"scratch_dir,omitempty"` // if the scratch space is bounded and on disk
 	HostNetwork bool     `json:"host_network,omitempty"`
 	HostPaths   []string `json:"host_paths,omitempty"`
 }
@@ -88,6 +91,7 @@ type Sandbox struct {
 
 	request *Request
 	storage *Storage
+	reserve disk.Reserve
 	log     *slog.Logger
 	mounted atomic.Pointer[mounted] // replaced under mu
 
@@ -98,7 +102,7 @@ type Sandbox struct {
 }
 
 func (p *Provisioner) newSandbox(r *Request, dir string, layout Layout) *Sandbox {
-	return &Sandbox{ID: filepath.Base(dir), Dir: dir, Layout: layout, request: r, storage: p.Storage, log: p.Log, projects: map[string]projectStamp{}}
+	return &Sandbox{ID: filepath.Base(dir), Dir: dir, Layout: layout, request: r, storage: p.Storage, reserve: p.Reserve, log: p.Log, projects: map[string]projectStamp{}}
 }
 
 // Create starts a sandbox, from a spare if the pool has one. On failure, nothing of it is left.
@@ -155,8 +159,13 @@ func (s *Sandbox) create(ctx context.Context, plan *box.Plan) (err error) {
 	}
 	start := s.claim
 	if plan.Scratch = s.scratch; s.spare == nil {
-		start, plan.Scratch = r.backend().Create, s.storage.scratch(plan, r.Resources.ScratchMB, s.log)
+		full := s.reserve.Check(s.Dir, 0)
+		if full != nil && traits.Container && !plan.ReadOnlyRoot {
+			return full // a container's root cannot be in memory
+		}
+		start, plan.Scratch = r.backend().Create, s.storage.scratch(plan, r.Resources.ScratchMB, full, s.log)
 	}
+	s.Layout.ScratchDir = plan.Scratch.Dir
 	if s.Layout.Bounds = boundsOf(traits, plan, quota); s.Layout.Bounds.Missing != "" {
 		s.log.Warn("workspace_quota_mb is not enforced by the kernel", "session", r.Label, "why", s.Layout.Bounds.Missing)
 	}

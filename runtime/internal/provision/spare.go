@@ -32,7 +32,7 @@ var errSpare = errors.New("claim")
 // takeSpare is [spares.Pool.Take] for a request and its plan.
 func (p *Provisioner) takeSpare(ctx context.Context, r *Request, full *box.Plan) (_ *Sandbox, done func(error)) {
 	backend, ok := r.backend().(box.Preparer)
-	if !ok || p.Spares.Max == 0 {
+	if !ok || p.Spares.Max == 0 || p.Reserve.Check(p.State.Root, 0) != nil { // a spare may have its scratch space on that disk
 		return nil, func(error) {}
 	}
 	scratchMB := r.Resources.ScratchMB
@@ -68,7 +68,7 @@ func (p *Provisioner) prepare(backend box.Preparer, plan box.Plan, scratchMB int
 	}
 	s := p.newSandbox(nil, dir, Layout{})
 	plan.ID, plan.Dir = s.ID, s.Dir
-	plan.Scratch = s.storage.scratch(&plan, scratchMB, s.log)
+	plan.Scratch = s.storage.scratch(&plan, scratchMB, nil, s.log)
 	if s.spare, err = backend.Prepare(ctx, &plan); err != nil {
 		return nil, errors.Join(err, s.Close(ctx))
 	}

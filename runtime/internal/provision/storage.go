@@ -132,13 +132,15 @@ func (s *Storage) makeWorkspace(plan *box.Plan, limitMB int) (*os.File, *box.Quo
 }
 
 // scratch finds room for a sandbox's /tmp and HOME: on disk where that can be bounded, and otherwise in a part of its memory.
-func (s *Storage) scratch(plan *box.Plan, limitMB int, log *slog.Logger) box.Scratch {
+// If the disk is nearly full, err says so.
+func (s *Storage) scratch(plan *box.Plan, limitMB int, err error, log *slog.Logger) box.Scratch {
 	if limitMB == 0 {
 		return box.Scratch{}
 	}
-	dir, bound, err := s.makeDir(plan.Dir, "scratch", limitMB)
-	if err == nil {
-		return box.Scratch{Bound: bound, Dir: dir, MB: limitMB}
+	if scratch := (box.Scratch{MB: limitMB}); err == nil {
+		if scratch.Dir, scratch.Bound, err = s.makeDir(plan.Dir, "scratch", limitMB); err == nil {
+			return scratch
+		}
 	}
 	if installs := plan.Network == box.NetworkOn || !plan.ReadOnlyRoot; installs && os.Geteuid() == 0 {
 		log.Warn("/tmp and HOME are in memory, not on disk", "session", plan.Label, "why", err)

@@ -133,6 +133,9 @@ func (s *Session) run(log *slog.Logger) error {
 	s.users.Wait() // no new lease is given out, and the users stop by themselves
 	cause := context.Cause(s.ctx)
 	if errors.Is(cause, box.ErrSandboxDead) {
+		if short := box.EvictedFor(s.sandbox.Inner); short != "" {
+			cause = errors.New("its files in memory had to be freed: " + short.Shortage())
+		}
 		// The history stays, because LangBot must see its MCP servers as exited.
 		log.Warn("session ending", "reason", cause)
 	} else {

@@ -84,12 +84,25 @@ func Examine(ctx context.Context, r *runtime.Runtime, owner box.User, image stri
 	} else {
 		report.add("limits", Warning, "enforced: memory %t, PIDs %t, CPU %t; %s", enforced.Memory, enforced.PIDs, enforced.CPU, choice.Abilities.Cgroups)
 	}
+	examineCeiling(r.CeilingUse(), report)
 	examineStorage(r, report)
 	// The remaining checks run in a jail, because a container would need an image.
 	if r.Choose(ctx, box.Nsjail).Err == nil {
 		examineJail(ctx, r, owner, report)
 	}
 	return report
+}
+
+func examineCeiling(use box.CeilingUse, report *Report) {
+	figures := fmt.Sprintf("sandboxes use %d of %d MB and %d of %d PIDs; the machine has %d MB available", use.Memory>>20, use.MaxMemory>>20, use.PIDs, use.MaxPIDs, use.FreeMemory>>20)
+	switch {
+	case use.MaxMemory == 0 || use.MaxPIDs == 0:
+		report.add("ceiling", Warning, "in force for all sandboxes together: memory %t, PIDs %t; see the finding `limits`", use.MaxMemory > 0, use.MaxPIDs > 0)
+	case use.Short != "":
+		report.add("ceiling", Warning, "%s: %s", use.Short.Shortage(), figures)
+	default:
+		report.add("ceiling", OK, "%s", figures)
+	}
 }
 
 func checkImage(ctx context.Context, backend box.Backend, image string) error {

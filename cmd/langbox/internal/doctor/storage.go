@@ -25,6 +25,12 @@ func examineStorage(r *runtime.Runtime, report *Report) {
 		report.add("quota", OK, "workspace_quota_mb is enforced by disk images under %q", here)
 	}
 
+	if space, err := r.Operator.Ceiling.Disk().Measure(r.State.Root); err == nil && space.Spare() < 0 {
+		report.add("disk", Warning, "%v; new sessions keep /tmp and HOME in memory, and caches take nothing new", space.Refusal(r.State.Root))
+	} else if err == nil {
+		report.add("disk", OK, "%d MB are free for the state directory, and %d MB of them stay free", space.Free>>20, space.Reserved>>20)
+	}
+
 	limit := r.Operator.Storage.ScratchMB
 	switch method, err := r.Storage.ScratchMethod(); {
 	case limit == 0:
