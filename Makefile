@@ -155,6 +155,7 @@ bench: deps
 	tests/deps.sh bubblewrap
 	go test ./tests -run '^$$' -bench 'Warm|Relay' -benchtime 2000x
 	go test ./tests -run '^$$' -bench 'Cold|Peers|Download|E2B' -benchtime 32x
+	go test ./tests -run '^$$' -bench 'Packages|GatewayMemory' -benchtime 3x
 endif
 
 deps:

@@ -99,6 +99,13 @@ network:
 #   - {env: GITHUB_TOKEN, file: /etc/langbox/secrets/github, hosts: [api.github.com]}
 #secrets: []
 
+#packages:
+  # The size of the cache for npm, pip and uv. 0 turns it off.
+  #cache_mb: 2048
+  # The URLs of an npm registry and a Python index. Empty means what this machine's own npm and pip use.
+  #npm: ''
+  #pypi: ''
+
 #storage:
   # If the file system has no project quotas, store each workspace that has a quota in a disk image.
   #images: false

@@ -53,6 +53,9 @@ type Runtime struct {
 	Ceiling   box.Ceiling // nil if sandboxes have none
 	Keeper    box.Keeper  //nolint:staticcheck // a box.FDStore, or nil; the field keeps its type
 
+	// MoreMetrics writes the metrics of what the backends share. It may be nil.
+	MoreMetrics func(io.Writer)
+
 	once      sync.Once
 	shared    parts
 	inherited sync.Map // of *managed.Process by name, until the daemon serves
@@ -109,7 +112,12 @@ func (r *Runtime) CountRefusal(err error) { r.parts().audit.CountRefusal(err) }
 func (r *Runtime) Logs() *logs.Store { return &r.parts().audit.Logs }
 
 // WriteMetrics writes the runtime's metrics and the process's, in Prometheus's text format.
-func (r *Runtime) WriteMetrics(w io.Writer) { r.parts().audit.WriteMetrics(w) }
+func (r *Runtime) WriteMetrics(w io.Writer) {
+	r.parts().audit.WriteMetrics(w)
+	if r.MoreMetrics != nil {
+		r.MoreMetrics(w)
+	}
+}
 
 // Close releases the spare sandboxes and the backends. Close every principal first.
 func (r *Runtime) Close(ctx context.Context) error {

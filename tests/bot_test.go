@@ -42,7 +42,7 @@ func (s site) command(user box.User, args ...string) *exec.Cmd {
 	}
 	cmd := exec.Command(s.binary, args...)
 	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Credential: credential}
-	cmd.Env = append([]string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "GORACE=halt_on_error=1 atexit_sleep_ms=0"}, s.env...)
+	cmd.Env = append([]string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "GORACE=halt_on_error=1 atexit_sleep_ms=0", noPackageCache}, s.env...)
 	return cmd
 }
 

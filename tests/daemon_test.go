@@ -112,7 +112,7 @@ func (s *setting) command(args ...string) *exec.Cmd {
 		"PATH=" + os.Getenv("PATH"), "HOME=" + s.dir, "GORACE=halt_on_error=1 atexit_sleep_ms=0",
 		"LANGBOX_STATE_DIR=" + s.dir + "/state", "LANGBOX_OPERATOR_CONFIG=" + s.dir + "/operator.yaml",
 		"CONTAINERD_ADDRESS=" + cmp.Or(s.socket, s.dir+"/no-containerd.sock"),
-		"LANGBOT_BOX_CONTROL_TOKEN=" + token,
+		"LANGBOT_BOX_CONTROL_TOKEN=" + token, noPackageCache,
 	}
 	if s.backend() == "nsjail" {
 		cmd.Env = append(cmd.Env, "LANGBOX_JAIL_ENGINE="+s.engine)

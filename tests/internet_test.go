@@ -47,6 +47,9 @@ var zone = map[string][]string{
 	"www.example.test":    {publicAddr},
 	"api.example.test":    {publicAddr},
 	"thief.example.test":  {publicAddr},
+	npmHost:               {publicAddr},
+	indexHost:             {publicAddr},
+	filesHost:             {publicAddr},
 	"forged.test":         {publicAddr},
 	"other.test":          {publicAddr},
 	"intranet.test":       {privateAddr},
@@ -62,7 +65,8 @@ var zone = map[string][]string{
 
 type internet struct {
 	testing.TB
-	authority string   // PEM
+	authority string // PEM
+	servers   []*http.Server
 	hosts     sync.Map // of http.Handler, by the name that it serves in place of the usual pages
 
 	mu      sync.Mutex
@@ -180,7 +184,15 @@ func (n *internet) serve(listener net.Listener) {
 		cmp.Or[any](handler, mux).(http.Handler).ServeHTTP(w, r)
 	})}
 	go func() { _ = server.Serve(listener) }()
-	n.Cleanup(func() { _ = server.Close() })
+	n.servers = append(n.servers, server)
+	n.Cleanup(n.stop)
+}
+
+// stop closes the web servers and their connections.
+func (n *internet) stop() {
+	for _, server := range n.servers {
+		_ = server.Close()
+	}
 }
 
 func (n *internet) resolve(stub net.PacketConn) {

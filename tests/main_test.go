@@ -32,6 +32,9 @@ const (
 	sealedVariable = "LANGBOX_TEST_SEALED"
 )
 
+// noPackageCache is in the environment of every langbox that a test starts. The cache would otherwise take its upstreams from this machine's pip and npm.
+const noPackageCache = "LANGBOX_PACKAGE_CACHE_MB=0"
+
 // stranger is an ordinary user with no account on the machine.
 var stranger = box.User{UID: 54321, GID: 54321}
 
@@ -88,7 +91,7 @@ func runSealed() error {
 	}
 	sealed := exec.Command(filepath.Join(dir, "tests"), os.Args[1:]...)
 	sealed.Stdout, sealed.Stderr = os.Stdout, os.Stderr
-	sealed.Env = append(os.Environ(), kitVariable+"="+dir, sealedVariable+"=1", "LANGBOX_TEST_GO="+goTool, "PATH="+dir+":/usr/sbin:/usr/bin:/sbin:/bin")
+	sealed.Env = append(os.Environ(), kitVariable+"="+dir, sealedVariable+"=1", "LANGBOX_TEST_GO="+goTool, noPackageCache, "PATH="+dir+":/usr/sbin:/usr/bin:/sbin:/bin")
 	sealed.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET}
 	return sealed.Run()
 }

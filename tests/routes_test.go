@@ -65,7 +65,7 @@ func (h *userHome) publish(version string) {
 		python3 -m zipfile -c "$2/langbot-$3-py3-none-any.whl" *`, scratch(h), h.wheels, version)
 }
 
-func uvDir(t *testing.T) string {
+func uvDir(t testing.TB) string {
 	dir := shell(t, `echo "${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}/uv/bin"`)
 	if !exists(dir) {
 		t.Skip("uv is not installed: put uv or micromamba on PATH, and run `make deps`")

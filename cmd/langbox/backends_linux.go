@@ -16,6 +16,7 @@ import (
 	"langbox/hostexec"
 	"langbox/internal/config"
 	"langbox/internal/egress"
+	"langbox/internal/packages"
 	"langbox/jail"
 	"langbox/oci/containerd"
 	"langbox/oci/local"
@@ -39,6 +40,10 @@ func (e *engine) addBackends() error {
 	}
 	if machine.Handlers, err = newHandlers(operator); err != nil {
 		return err
+	}
+	if operator.Packages.CacheMB > 0 && operator.Network.Mode != config.NetworkHost && operator.Network.Mode != config.NetworkOff {
+		e.packages = e.newPackageCache(egress.Dialer{Policy: machine.Egress})
+		machine.Handlers.Packages, e.MoreMetrics = e.packages, e.packages.WriteMetrics
 	}
 	machine.Agent = agentbin.Path(e.State.Dir)
 	if err := e.State.Populate(agentbin.Install); err != nil {
@@ -93,9 +98,19 @@ func newHandlers(operator *config.Operator) (h *local.Handlers, err error) {
 	return h, nil
 }
 
+func (e *engine) newPackageCache(dialer egress.Dialer) *packages.Cache {
+	c, transport := &e.Operator.Packages, dialer.NewTransport()
+	transport.DisableCompression = false
+	return packages.New(packages.Options{
+		Dir: filepath.Join(e.State.Root, "packages"), Staging: e.State.Dir, MaxBytes: int64(c.CacheMB) << 20, Reserve: e.Operator.Ceiling.Disk(),
+		NPM: string(c.NPM), PyPI: string(c.PyPI), SettingsDir: local.HandlerPath, Transport: transport, Check: dialer.Check, Log: e.Log,
+	})
+}
+
 func (e *engine) examineGateway(ctx context.Context, report *doctor.Report) {
 	policy, _ := e.Operator.Network.Policy() // The engine has started with it.
 	report.ExamineSecrets(ctx, e.Operator, egress.Dialer{Policy: policy})
+	report.ExaminePackages(e.packages)
 }
 
 func newStore(operator *config.Operator) *containerd.Store {

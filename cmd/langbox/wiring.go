@@ -13,6 +13,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/internal/packages"
 	"langbox/internal/statedir"
 	"langbox/runtime"
 )
@@ -23,8 +24,9 @@ type engine struct {
 	owner        box.User
 	keepSessions bool // The state directory and the sandboxes stay for the next daemon.
 	sweeping     sync.WaitGroup
-	fdStore      fdStore // nil where sandboxes end with the daemon
-	release      func()  // releases the parent cgroup and the connection to systemd
+	fdStore      fdStore         // nil where sandboxes end with the daemon
+	packages     *packages.Cache // nil if the cache is off
+	release      func()          // releases the parent cgroup and the connection to systemd
 }
 
 type fdStore interface {
@@ -96,6 +98,9 @@ func (e *engine) close(ctx context.Context) error {
 	err := e.Close(context.WithoutCancel(ctx))
 	if e.fdStore != nil {
 		err = errors.Join(err, e.fdStore.Close(context.WithoutCancel(ctx), e.keepSessions))
+	}
+	if e.packages != nil {
+		e.packages.Close()
 	}
 	e.sweeping.Wait()
 	defer e.release()

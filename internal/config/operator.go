@@ -54,6 +54,7 @@ type Operator struct {
 	Containerd    Containerd    `json:"containerd"`
 	Network       Network       `json:"network"`
 	Secrets       Secrets       `json:"secrets"`
+	Packages      Packages      `json:"packages"`
 	Storage       Storage       `json:"storage"`
 	E2B           E2BCeiling    `json:"e2b"`
 }
@@ -91,6 +92,7 @@ func DefaultOperator() *Operator {
 		AllowHost: true,
 		Audit:     auditDigest,
 		Storage:   defaultStorage(),
+		Packages:  Packages{CacheMB: 2048},
 		Ceiling:   defaultCeiling(),
 		E2B:       E2BCeiling{Allow: new(loose.Bool(true))},
 		Max:       Ceiling{Sessions: maxSessions, Processes: 1024, Spares: 4, CPUs: box.MaxCPUs, MemoryMB: box.MaxMemoryMB, PIDs: box.MaxPIDs, TimeoutSec: MaxTimeoutSec},
@@ -134,6 +136,9 @@ func decodeOperator(written document) (*Operator, error) {
 	}
 	o.Jail.Engine = loose.String(strings.ToLower(cmp.Or(os.Getenv("LANGBOX_JAIL_ENGINE"), string(o.Jail.Engine))))
 	o.Containerd.Address = cmp.Or(loose.String(os.Getenv("CONTAINERD_ADDRESS")), o.Containerd.Address)
+	if size := os.Getenv("LANGBOX_PACKAGE_CACHE_MB"); size != "" && o.Packages.CacheMB.UnmarshalJSON([]byte(strconv.Quote(size))) != nil {
+		return nil, errors.New("LANGBOX_PACKAGE_CACHE_MB must be a number")
+	}
 	o.Network.Mode = loose.String(strings.ToLower(string(o.Network.Mode)))
 	o.Audit = loose.String(strings.ToLower(string(o.Audit)))
 	return o, cmp.Or(o.check(), o.Network.checkEmpty(written), o.Secrets.check(written))
@@ -167,7 +172,7 @@ func (o *Operator) check() error {
 	if o.Max.CPUs <= 0 {
 		err = errors.New("max.cpus must be above 0")
 	}
-	return cmp.Or(err, o.Storage.check(), o.Ceiling.check(), o.E2B.check(),
+	return cmp.Or(err, o.Storage.check(), o.Packages.check(), o.Ceiling.check(), o.E2B.check(),
 		oneOf("jail.engine (or LANGBOX_JAIL_ENGINE)", cmp.Or(o.Jail.Engine, "builtin"), "builtin", "nsjail"),
 		oneOf("network.mode", o.Network.Mode, networkFiltered, NetworkHost, NetworkOff),
 		oneOf("audit", o.Audit, auditDigest, AuditFull, AuditOff),

@@ -53,6 +53,8 @@ type Sites struct {
 type siteServer struct {
 	Sites
 	skipOptional atomic.Bool
+	open         atomic.Int64  // counts the TLS connections to optional sites
+	unused       atomic.Int64  // counts how often in a row all of those have closed without a request
 	requests     chan struct{} // holds one value for each request in progress
 
 	once      sync.Once
@@ -113,7 +115,12 @@ func (g *Gateway) serveSite(ctx context.Context, tcp *net.TCPConn, site *Site) {
 	var conn net.Conn = watchedConn{tcp, closed}
 	if site.TLS {
 		secure := tls.Server(conn, g.sites.Authority.servers[site.Host])
-		if !g.handshake(ctx, secure, site) {
+		var err error
+		if site.Optional {
+			g.sites.open.Add(1)
+			defer func() { g.noticeDistrust(site, err) }()
+		}
+		if err = handshake(ctx, secure); err != nil {
 			return
 		}
 		conn = secure
@@ -130,21 +137,28 @@ func (g *Gateway) serveSite(ctx context.Context, tcp *net.TCPConn, site *Site) {
 	_ = server.Serve(&oneConn{conn: conn, addr: tcp.LocalAddr(), closed: ctx.Done()}) // It always ends with net.ErrClosed.
 }
 
-func (g *Gateway) handshake(ctx context.Context, conn *tls.Conn, site *Site) bool {
+func handshake(ctx context.Context, conn *tls.Conn) error {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
-	err := conn.HandshakeContext(ctx)
-	// A program that rejects a certificate sends an alert. OpenSSL does not encrypt that alert, which makes it a local error.
-	if alert, ok := errors.AsType[*net.OpError](err); ok && site.Optional && (alert.Op == "remote error" || alert.Op == "local error") {
-		if !g.sites.skipOptional.Swap(true) {
-			g.log.Info("a program does not trust the gateway's certificate, so the session no longer uses the package cache", "host", site.Host)
-		}
+	return conn.HandshakeContext(ctx)
+}
+
+// noticeDistrust skips the optional sites if a connection has ended because its program does not trust the authority.
+func (g *Gateway) noticeDistrust(site *Site, handshakeErr error) {
+	// Most programs send an alert. OpenSSL does not encrypt that alert, which makes it a local error.
+	op, _ := errors.AsType[*net.OpError](handshakeErr)
+	alert := op != nil && (op.Op == "remote error" || op.Op == "local error")
+	// Node only closes the connection. But uv closes spare connections beside one in use, and any program may end early once.
+	silent := g.sites.open.Add(-1) == 0 && g.sites.unused.Add(1) > 1
+	if (alert || silent) && !g.sites.skipOptional.Swap(true) {
+		g.log.Info("a program does not trust the gateway's certificate, so the session no longer uses the package cache", "host", site.Host)
 	}
-	return err == nil
 }
 
 func (g *Gateway) serveRequest(w http.ResponseWriter, r *http.Request, site *Site, from net.Addr, quiet *log.Logger) {
-	if !site.IsNamedBy(r.Host) || r.Method == http.MethodConnect {
+	g.sites.unused.Store(-1) // The close of this connection must not count.
+	named := site.IsNamedBy(r.Host)
+	if !named && !site.Optional || r.Method == http.MethodConnect {
 		http.Error(w, "langbox: this connection is only for "+site.String(), http.StatusMisdirectedRequest)
 		return
 	}
@@ -166,7 +180,7 @@ func (g *Gateway) serveRequest(w http.ResponseWriter, r *http.Request, site *Sit
 	w.Header()["Content-Type"] = nil // The server must not guess a type that the real server has left out.
 	origin := site.URL()
 	r.URL.Scheme, r.URL.Host = origin.Scheme, origin.Host
-	site.Handle(w, r, &httputil.ReverseProxy{
+	proxy := &httputil.ReverseProxy{
 		Transport: g.sites.transport, ErrorLog: quiet, FlushInterval: -1,
 		Rewrite: func(p *httputil.ProxyRequest) { p.Out.URL.RawQuery = p.In.URL.RawQuery }, // The proxy drops what it cannot parse.
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
@@ -175,7 +189,12 @@ func (g *Gateway) serveRequest(w http.ResponseWriter, r *http.Request, site *Sit
 			}
 			http.Error(w, fmt.Sprintf("langbox: %s: %v", site, err), http.StatusBadGateway)
 		},
-	})
+	}
+	if named {
+		site.Handle(w, r, proxy)
+	} else {
+		proxy.ServeHTTP(w, r) // A site that is named by its address can share that address with other servers.
+	}
 }
 
 // withoutResponse returns an error that is safe to show. An error about a response quotes that response, which may echo a secret.

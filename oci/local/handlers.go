@@ -6,89 +6,133 @@ import (
 	"cmp"
 	"errors"
 	"io/fs"
+	"iter"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 
 	"langbox/box"
 	"langbox/internal/egress"
+	"langbox/internal/netpolicy"
+	"langbox/internal/packages"
 	"langbox/internal/secrets"
 	"langbox/internal/statedir"
 	"langbox/oci"
 )
 
-// The files that programs need for the handlers are in the artifact directory, which every sandbox mounts and the daemon can add to.
+// HandlerPath is where a sandbox sees the files that programs need for the handlers.
+// It is in the artifact directory, which every sandbox mounts and the daemon can add to.
+const HandlerPath = box.ArtifactsPath + "/" + handlerDir
+
 const (
 	handlerDir    = ".gateway"
-	handlerPath   = box.ArtifactsPath + "/" + handlerDir
 	authorityFile = "authority.pem"
 	bundleFile    = "bundle.pem" // the host's certificates and the authority
 )
 
 // trustVariables make OpenSSL, Go, uv, httpx, curl, git, requests, pip and Node trust the gateway's authority.
-var trustVariables = [...]struct{ name, file string }{
-	{"SSL_CERT_FILE", bundleFile}, {"CURL_CA_BUNDLE", bundleFile}, {"GIT_SSL_CAINFO", bundleFile},
-	{"REQUESTS_CA_BUNDLE", bundleFile}, {"NODE_EXTRA_CA_CERTS", authorityFile},
+var trustVariables = map[string]string{
+	"SSL_CERT_FILE": bundleFile, "CURL_CA_BUNDLE": bundleFile, "GIT_SSL_CAINFO": bundleFile,
+	"REQUESTS_CA_BUNDLE": bundleFile, "NODE_EXTRA_CA_CERTS": authorityFile,
+}
+
+// setsTrust reports whether one of the variables chooses the certificates that programs trust.
+func setsTrust(names iter.Seq[string]) bool {
+	for name := range names {
+		if trustVariables[name] != "" {
+			return true
+		}
+	}
+	return false
 }
 
 // Handlers are what the gateways of all sandboxes do beyond copying. Nothing is set up until a session needs it.
 type Handlers struct {
-	Secrets []secrets.Secret
+	Secrets  []secrets.Secret
+	Packages *packages.Cache // nil if the cache is off
 
 	mu     sync.Mutex
 	shared *sharedHandlers // guarded by mu; nil until the set-up has succeeded
 }
 
+// sharedHandlers is what sandboxes need for one list of hosts and settings. The lists change if a package index comes up late.
 type sharedHandlers struct {
+	hosts    []string // that have TLS
+	settings map[string]string
+
 	seed      string
-	authority *egress.Authority
-	dir       string   // has the files
-	files     []string // relative to dir
+	authority *egress.Authority // nil if there are no hosts
+	dir       string            // has the files
+	files     []string          // relative to dir
 }
 
-func (h *Handlers) setUp(m *Machine) (*sharedHandlers, error) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.shared != nil {
-		return h.shared, nil
-	}
-	var hosts []string
+func (h *Handlers) setUp(m *Machine, indexes []packages.Index) (*sharedHandlers, error) {
+	s := &sharedHandlers{settings: map[string]string{}}
+	var origins []netpolicy.Origin
 	for _, secret := range h.Secrets {
-		for _, origin := range secret.Origins {
-			hosts = append(hosts, origin.Host)
+		origins = append(origins, secret.Origins...)
+	}
+	for _, index := range indexes {
+		origins = append(origins, index.Origins...)
+		maps.Copy(s.settings, index.Files)
+	}
+	for _, origin := range origins {
+		if origin.TLS && !slices.Contains(s.hosts, origin.Host) {
+			s.hosts = append(s.hosts, origin.Host)
 		}
 	}
-	s := &sharedHandlers{dir: filepath.Join(m.State.Dir, handlerDir)}
-	roots, err := egress.HostRoots()
-	if err != nil {
-		return nil, err
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.shared == nil || !slices.Equal(h.shared.hosts, s.hosts) || !maps.Equal(h.shared.settings, s.settings) {
+		if err := s.write(m.State); err != nil {
+			return nil, err
+		}
+		h.shared = s
 	}
-	if s.seed, err = m.State.Seed(); err != nil {
-		return nil, err
+	return h.shared, nil
+}
+
+func (s *sharedHandlers) write(state *statedir.Run) (err error) {
+	files := maps.Clone(s.settings)
+	if s.hosts != nil {
+		roots, err := egress.HostRoots()
+		if err != nil {
+			return err
+		}
+		if s.seed, err = state.Seed(); err != nil {
+			return err
+		}
+		if s.authority, err = egress.NewAuthority(s.seed, s.hosts); err != nil {
+			return err
+		}
+		files[authorityFile], files[bundleFile] = string(s.authority.PEM), string(append(roots, s.authority.PEM...))
 	}
-	if s.authority, err = egress.NewAuthority(s.seed, slices.Compact(slices.Sorted(slices.Values(hosts)))); err != nil {
-		return nil, err
+	if s.dir, err = os.MkdirTemp(state.Dir, handlerDir); err != nil {
+		return err
 	}
-	files := map[string][]byte{authorityFile: s.authority.PEM, bundleFile: append(roots, s.authority.PEM...)}
 	for name, content := range files {
 		path := filepath.Join(s.dir, name)
-		if err := cmp.Or(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, content, 0o644), os.Chmod(path, 0o644)); err != nil {
-			return nil, err
+		if err := cmp.Or(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(content), 0o644), os.Chmod(path, 0o644)); err != nil {
+			return errors.Join(err, statedir.Remove(s.dir))
 		}
 		s.files = append(s.files, name)
 	}
-	h.shared = s
-	return s, nil
+	return nil
 }
 
 // link gives a sandbox the files. After a takeover, it replaces those of the earlier daemon while programs may be reading them.
 func (s *sharedHandlers) link(plan *box.Plan) error {
+	root := filepath.Join(plan.Dir, oci.ArtifactsDir, handlerDir)
 	for _, name := range s.files {
-		path := filepath.Join(plan.Dir, oci.ArtifactsDir, handlerDir, name)
-		if err := statedir.Mkdir(filepath.Dir(path), 0o755, nil); err != nil && !errors.Is(err, fs.ErrExist) {
-			return err
+		path := filepath.Join(root, name)
+		for _, dir := range []string{root, filepath.Dir(path)} {
+			if err := statedir.Mkdir(dir, 0o755, nil); err != nil && !errors.Is(err, fs.ErrExist) {
+				return err
+			}
 		}
 		err := os.Link(filepath.Join(s.dir, name), path)
 		if errors.Is(err, fs.ErrExist) {
@@ -101,23 +145,38 @@ func (s *sharedHandlers) link(plan *box.Plan) error {
 	return nil
 }
 
-// openSites returns the sites of a session, and the variables that its commands need for them.
-func (m *Machine) openSites(plan *box.Plan, log *slog.Logger) (sites egress.Sites, env []string, err error) {
+// indexes returns the package indexes for a sandbox whose image sets those variables.
+func (h *Handlers) indexes(image iter.Seq[string]) []packages.Index {
+	if h.Packages == nil || setsTrust(image) { // The image's certificates would have to be replaced.
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(h.Packages.Indexes()), func(index packages.Index) bool { return index.Unused != nil })
+}
+
+// openSites returns the sites of a session, and adds to env the variables that its commands need for them.
+func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sites egress.Sites, _ []string, err error) {
 	h := m.Handlers
-	if h == nil || len(h.Secrets) == 0 || plan.UsedSecret == nil {
-		return sites, nil, nil
+	if h == nil || plan.UsedSecret == nil {
+		return sites, env, nil
 	}
-	shared, err := h.setUp(m)
+	own := map[string]bool{}
+	for _, entry := range env {
+		name, _, _ := strings.Cut(entry, "=")
+		own[name] = true
+	}
+	indexes := h.indexes(maps.Keys(own))
+	if len(h.Secrets) == 0 && len(indexes) == 0 {
+		return sites, env, nil
+	}
+	shared, err := h.setUp(m, indexes)
+	if err == nil {
+		err = shared.link(plan)
+	}
 	if err != nil {
-		return sites, nil, err
+		return sites, env, err
 	}
+	env, sites.Authority = slices.Clip(env), shared.authority
 	grants := secrets.Grants(h.Secrets, shared.seed, plan.Owner.UID, plan.Workspace)
-	if len(grants) == 0 {
-		return sites, nil, nil
-	}
-	if err := shared.link(plan); err != nil {
-		return sites, nil, err
-	}
 	for _, grant := range grants {
 		env = append(env, grant.Env+"="+grant.Placeholder)
 		for _, origin := range grant.Origins {
@@ -125,21 +184,30 @@ func (m *Machine) openSites(plan *box.Plan, log *slog.Logger) (sites egress.Site
 			sites.List = append(sites.List, egress.Site{Origin: origin, Handle: handler.Handle})
 		}
 	}
-	for _, variable := range trustVariables {
-		env = append(env, variable.name+"="+handlerPath+"/"+variable.file)
+	for _, index := range indexes { // The first site of an origin applies, so a response to a secret is never cached.
+		if name, _, _ := strings.Cut(index.Variable, "="); !own[name] {
+			env = append(env, index.Variable)
+		}
+		for _, origin := range index.Origins {
+			sites.List = append(sites.List, egress.Site{Origin: origin, Handle: h.Packages.Handle, Optional: true})
+		}
 	}
-	sites.Authority = shared.authority
+	if slices.ContainsFunc(sites.List, func(site egress.Site) bool { return site.TLS }) {
+		for name, file := range trustVariables {
+			env = append(env, name+"="+HandlerPath+"/"+file)
+		}
+	}
 	return sites, env, nil
 }
 
 // serveGateway starts the gateway of a sandbox whose session is known.
 func (m *Machine) serveGateway(s *sandbox, plan *box.Plan) error {
 	log := m.Log.With("session", plan.Label)
-	sites, env, err := m.openSites(plan, log)
+	sites, env, err := m.openSites(plan, s.env, log)
 	if err != nil { // A full disk must not end the sessions that a daemon takes over.
-		log.Error("the session gets no secrets", "error", err)
+		log.Error("the session gets no secrets and no package cache", "error", err)
 	}
-	s.env = slices.Concat(s.env, env) // The record of the session has none of these, because the next daemon may have other secrets.
+	s.env = env // The record of the session has none of the new variables, because the next daemon may have other settings.
 	s.gateway, err = egress.Serve(m.Egress, s.agent.Egress, sites, s.refusals.add, log)
 	return err
 }

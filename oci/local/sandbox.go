@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -157,6 +158,9 @@ func (s *sandbox) start(ctx context.Context, p *process, cmd *box.Command) error
 	}
 	if cmd.Terminal != nil && !s.agent.Terminals {
 		return box.ErrUnsupported.Errorf("an older langbox started this sandbox, so it has no terminals: use -i without -t, or end the session with `langbox kill`")
+	}
+	if s.gateway != nil && setsTrust(maps.Keys(cmd.Env)) {
+		s.gateway.SkipOptionalSites()
 	}
 	args, script, err := proc.ShellArgs(cmd, s.dir)
 	if err != nil {

@@ -13,6 +13,7 @@ build --tag base --file - "$base" <<-'FILE'
 	FROM scratch
 	ADD root.tar /
 	ENV PATH=/usr/local/go/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+	ENV LANGBOX_PACKAGE_CACHE_MB=0
 FILE
 build --tag go --file - "$base/wheels" <<-'FILE'
 	FROM base

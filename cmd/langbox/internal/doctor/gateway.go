@@ -12,6 +12,7 @@ import (
 
 	"langbox/internal/config"
 	"langbox/internal/egress"
+	"langbox/internal/packages"
 	"langbox/internal/secrets"
 )
 
@@ -53,5 +54,27 @@ func (r *Report) examineSecret(ctx context.Context, secret *secrets.Secret, dial
 		r.add("secret."+secret.Env, Warning, "every user can read the file: run `chmod o= %s`", secret.File)
 	default:
 		r.add("secret."+secret.Env, OK, "is sent to %s", strings.Join(hosts, ", "))
+	}
+}
+
+// ExaminePackages reports the size of the package cache, which may be nil, and asks each upstream for one page.
+func (r *Report) ExaminePackages(cache *packages.Cache) {
+	if cache == nil {
+		r.add("packages", Info, "the package cache is off: it needs packages.cache_mb above 0, and `network.mode: filtered`")
+		return
+	}
+	indexes := cache.Indexes()
+	r.add("packages", OK, "%s holds %d of %d MB", cache.Dir, cache.Size()>>20, cache.MaxBytes>>20)
+	for _, index := range indexes {
+		switch code := "packages." + index.Name; {
+		case index.URL == "":
+			r.add(code, Info, "nothing is cached: %v", index.Unused)
+		case index.Unused != nil:
+			r.add(code, Warning, "sandboxes do not get %s, and nothing is cached: %v", index.URL, index.Unused)
+		case index.Silent != nil:
+			r.add(code, Warning, "sandboxes get only what is cached of %s: %v", index.URL, index.Silent)
+		default:
+			r.add(code, OK, "%s is cached, at %v", index.URL, index.Origins)
+		}
 	}
 }

@@ -1,0 +1,217 @@
+package packages
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strconv"
+	"sync"
+	"time"
+)
+
+const (
+	maxDownloads = 128
+	stallTimeout = time.Minute
+
+	// retryDelay is how long requests go around the cache after their download has broken off.
+	// The cause may be the cache's own, such as a full disk, and the program's next try must not meet it again.
+	retryDelay = time.Minute
+)
+
+var (
+	errBusy      = errors.New("the package cache has too many downloads in progress")
+	errUnchanged = errors.New("the stored file is current")
+	errStalled   = errors.New("the upstream has stopped sending")
+)
+
+// A statusError is an answer of the upstream that has no file.
+type statusError int
+
+func (e statusError) Error() string {
+	return fmt.Sprintf("the upstream answers with status %d", int(e))
+}
+
+// A resource is what a download stores: a [page] or an [archive].
+type resource interface {
+	// name is the name of the file in the store.
+	name() string
+
+	// get asks the upstream. It returns errUnchanged if the store has the resource already.
+	get(ctx context.Context, c *Cache) (*http.Response, error)
+
+	// seal checks the complete body, and may append to the draft. After an error nothing is stored, and after errCorrupt nothing is served either.
+	seal(body io.Reader, header http.Header, d *draft) error
+}
+
+// A download fetches one resource for all requests that want it. They read the file as it grows, so that none of them
+// times out on a slow line. The download outlives them, so that a program which has given up finds the file at its next try.
+type download struct {
+	answered chan struct{} // closed once the next four fields are set
+	failure  error         // why there is no body
+	path     string        // of the draft
+	kind     string        // the Content-Type
+	length   int64         // -1 if it is unknown
+
+	ended  chan struct{} // closed once the next field is set
+	broken error         // why the body was not stored
+
+	mu       sync.Mutex
+	readable int64         // guarded by mu; leaves out the last byte until the body has been checked
+	end      error         // guarded by mu; io.EOF if the whole body is readable
+	changed  chan struct{} // guarded by mu; closed and replaced at each change
+}
+
+// fetch returns the download of a resource, and starts one if there is none. Only requests with the same key share a download.
+func (c *Cache) fetch(key string, r resource) *download {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if d := c.downloads[key]; d != nil {
+		return d
+	}
+	d := &download{answered: make(chan struct{}), ended: make(chan struct{}), changed: make(chan struct{})}
+	if len(c.downloads) == maxDownloads || c.ctx.Err() != nil {
+		d.answer(errBusy)
+		close(d.ended)
+		return d
+	}
+	c.downloads[key] = d
+	forget := func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.downloads, key)
+	}
+	c.work.Go(func() {
+		defer close(d.ended)
+		if d.broken = d.run(c, r); d.broken != nil && c.ctx.Err() == nil {
+			c.Log.Warn("a download for the package cache failed", "file", key, "error", d.broken)
+			time.AfterFunc(retryDelay, forget)
+			return
+		}
+		forget()
+	})
+	return d
+}
+
+func (d *download) answer(failure error) {
+	d.failure = failure
+	close(d.answered)
+}
+
+// run returns an error only if the download failed after the upstream had begun to send the file.
+func (d *download) run(c *Cache, r resource) error {
+	ctx, cancel := context.WithCancelCause(c.ctx)
+	defer cancel(nil)
+	stall := time.AfterFunc(stallTimeout, func() { cancel(errStalled) })
+	defer stall.Stop()
+	response, err := r.get(ctx, c)
+	if err != nil {
+		d.answer(err)
+		return nil
+	}
+	defer response.Body.Close()
+	draft, err := c.store.newDraft()
+	if err == nil {
+		defer draft.discard()
+		d.path, d.kind, d.length = draft.file.Name(), response.Header.Get("Content-Type"), response.ContentLength
+		err = draft.allow(d.length)
+	}
+	if d.answer(err); err != nil {
+		return err
+	}
+	for buffer := make([]byte, 16<<10); err == nil; stall.Reset(stallTimeout) {
+		n, readErr := response.Body.Read(buffer)
+		_, err = draft.Write(buffer[:n])
+		err = cmp.Or(err, readErr)
+		d.update(func() { d.readable = max(draft.size-1, 0) })
+	}
+	if err != io.EOF { //nolint:errorlint // an error that wraps EOF means that the body broke off
+		d.update(func() { d.end = err })
+		return err
+	}
+	size := draft.size
+	if err = r.seal(io.NewSectionReader(draft.file, 0, size), response.Header, draft); errors.Is(err, errCorrupt) {
+		d.update(func() { d.end = err })
+		return err
+	} else if err == nil {
+		err = draft.file.Sync()
+	}
+	d.update(func() {
+		if d.readable, d.end = size, io.EOF; err == nil {
+			err = draft.commit(r.name())
+		}
+	})
+	return err
+}
+
+func (d *download) update(change func()) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	change()
+	close(d.changed)
+	d.changed = make(chan struct{})
+}
+
+// await returns nil if the upstream is sending the file.
+func (d *download) await(ctx context.Context) error {
+	select {
+	case <-d.answered:
+		return d.failure
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// open returns the file of a download that the upstream has answered.
+func (d *download) open() (*os.File, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.end != nil {
+		return nil, errUnchanged // The caller looks in the store, which has the file unless the download failed.
+	}
+	return os.Open(d.path)
+}
+
+// send responds with the file from open. If the download fails, the response breaks off before its last byte.
+func (d *download) send(w http.ResponseWriter, r *http.Request, file *os.File) {
+	defer file.Close()
+	if w.Header().Set("Content-Type", d.kind); d.length >= 0 {
+		w.Header().Set("Content-Length", strconv.FormatInt(d.length, 10))
+	}
+	buffer := make([]byte, 16<<10)
+	for sent := int64(0); ; {
+		d.mu.Lock()
+		readable, end, changed := d.readable, d.end, d.changed
+		d.mu.Unlock()
+		n, err := io.CopyBuffer(struct{ io.Writer }{w}, io.LimitReader(file, readable-sent), buffer)
+		if sent += n; err == nil && end == io.EOF { //nolint:errorlint // run sets EOF itself
+			return
+		} else if err != nil || end != nil || http.NewResponseController(w).Flush() != nil {
+			panic(http.ErrAbortHandler)
+		}
+		select {
+		case <-changed:
+		case <-r.Context().Done():
+			panic(http.ErrAbortHandler)
+		}
+	}
+}
+
+// get sends a request that has nothing from a sandbox but the URL, so that no sandbox can shape what another one is served.
+func (c *Cache) get(ctx context.Context, url string, header http.Header, redirects func(*http.Request, []*http.Request) error) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	if err != nil {
+		return nil, err
+	}
+	request.Header = header
+	request.Header.Set("User-Agent", "langbox")
+	response, err := (&http.Client{Transport: c.Transport, CheckRedirect: redirects}).Do(request)
+	if err == nil && response.StatusCode != http.StatusOK {
+		_ = response.Body.Close()
+		return nil, statusError(response.StatusCode)
+	}
+	return response, err
+}

@@ -1,0 +1,53 @@
+package packages
+
+import (
+	"encoding/base64"
+	"encoding/hex"
+	"io"
+	"net/url"
+	"regexp"
+	"strings"
+)
+
+// npm is the protocol of an npm registry.
+var npm = &protocol{
+	name: "npm",
+	questions: []question{
+		{[]string{"npm", "config", "get", "registry", "--no-update-notifier", "--logs-dir=/dev/null"}, `(?m)^(\w+://\S+)$`},
+	},
+	formats:   [2]string{"application/vnd.npm.install-v1+json; q=1.0, application/json; q=0.8", "application/json"},
+	preferred: "application/vnd.npm.install-v1+json",
+	probe:     "-/ping",
+	route:     routeNPM,
+	list:      listNPM,
+	settings: func(index *url.URL, dir string) (map[string]string, string) {
+		return map[string]string{"npmrc": "registry=" + index.String() + "\n"}, "NPM_CONFIG_GLOBALCONFIG=" + dir + "/npmrc"
+	},
+}
+
+// npmPath matches a package's name, which may be followed by one of its archives.
+var npmPath = regexp.MustCompile(`^((?:@[\w.-]+/)?\w[\w.-]*)(?:/-/(?:@[\w.-]+/)?([\w.+-]+\.tgz))?$`)
+
+func routeNPM(index, u *url.URL) (project, archive string) {
+	rest, below := cutIndex(index, u)
+	if match := npmPath.FindStringSubmatch(rest); below && match != nil {
+		return strings.Replace(match[1], "/", "%2f", 1), match[2]
+	}
+	return "", ""
+}
+
+func listNPM(body io.Reader, _ string, add func(link string, digest []byte)) error {
+	type version struct {
+		Dist struct{ Tarball, Integrity, Shasum string }
+	}
+	return eachElement(body, "versions", func(v *version) {
+		digest, _ := hex.DecodeString(v.Dist.Shasum) // An archive with an invalid digest is not cached.
+		for word := range strings.FieldsSeq(v.Dist.Integrity) {
+			_, encoded, _ := strings.Cut(word, "-")
+			if other, err := base64.StdEncoding.DecodeString(encoded); err == nil && len(other) > len(digest) && hashes[len(other)] != nil {
+				digest = other
+			}
+		}
+		add(v.Dist.Tarball, digest)
+	})
+}

@@ -1,0 +1,231 @@
+package packages
+
+import (
+	"bufio"
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"net/http"
+	"net/url"
+	"os"
+	"path"
+	"strings"
+	"time"
+)
+
+const (
+	// freshFor is how long a page is served without asking the upstream.
+	freshFor = 5 * time.Minute
+
+	// answerTimeout is how long a request waits for an upstream, if it has another way. pip gives up after 15 s.
+	answerTimeout = 5 * time.Second
+
+	// silentFor is how long no request waits for an upstream that has missed answerTimeout.
+	silentFor = 30 * time.Second
+
+	maxTrailer = 4 << 10
+)
+
+// A page is a file that can change: the list of a project's archives in one format, or the metadata of a wheel.
+//
+// Its file has the body, then a line for each archive, then a [trailer] in JSON, and last the trailer's length.
+// The lines save parsing the body, which can have tens of megabytes, for each request for an archive.
+type page struct {
+	url    string
+	accept string
+	list   lister // nil if the page lists no archives
+}
+
+type trailer struct {
+	Body int64  `json:"body"` // its length
+	Type string `json:"type"`
+	ETag string `json:"etag"`
+}
+
+// A lister calls add with the URL and the digest of each archive that a body lists.
+type lister func(body io.Reader, contentType string, add func(link string, digest []byte)) error
+
+func (p page) name() string { return fmt.Sprintf("page-%x", sha256.Sum256([]byte(p.key()))) }
+
+func (p page) key() string { return p.url + " as " + p.accept }
+
+func (p page) get(ctx context.Context, c *Cache) (*http.Response, error) {
+	header := http.Header{"Accept": {p.accept}}
+	if stored, err := c.openPage(p); err == nil {
+		defer stored.Close()
+		if stored.fresh() {
+			return nil, errUnchanged
+		} else if stored.ETag != "" {
+			header.Set("If-None-Match", stored.ETag)
+		}
+	}
+	// The program must follow a redirect itself, because links can be relative to the page.
+	response, err := c.get(ctx, p.url, header, func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse })
+	switch status, _ := errors.AsType[statusError](err); status {
+	case http.StatusNotModified:
+		_ = c.store.touch(p.name()) // The file may just have been evicted.
+		return nil, errUnchanged
+	case http.StatusNotFound, http.StatusGone, http.StatusUnauthorized, http.StatusMovedPermanently, http.StatusPermanentRedirect:
+		_ = os.Remove(c.store.path(p.name())) // A project that was withdrawn must not come back when the upstream is down.
+	}
+	return response, err
+}
+
+func (p page) seal(body io.Reader, header http.Header, d *draft) error {
+	t := trailer{Body: d.size, Type: header.Get("Content-Type"), ETag: header.Get("ETag")}
+	base, err := url.Parse(p.url)
+	if err != nil {
+		return err
+	}
+	out := bufio.NewWriter(d) // It keeps its first error for Flush.
+	if p.list != nil {
+		err = p.list(body, t.Type, func(link string, digest []byte) {
+			if u, err := base.Parse(link); err == nil && hashes[len(digest)] != nil {
+				fmt.Fprintf(out, "%q %x %s://%s\n", path.Base(u.Path), digest, u.Scheme, u.Host)
+			}
+		})
+	}
+	encoded, _ := json.Marshal(t) // These fields always have an encoding.
+	_, _ = out.Write(binary.BigEndian.AppendUint32(encoded, uint32(len(encoded))))
+	return errors.Join(err, out.Flush())
+}
+
+// A storedPage is the open file of a page.
+type storedPage struct {
+	*os.File
+	trailer
+	checked time.Time // when the upstream last confirmed it
+	lines   int64     // their length
+}
+
+func (c *Cache) openPage(p page) (*storedPage, error) {
+	file, err := os.Open(c.store.path(p.name()))
+	if err != nil {
+		return nil, err
+	}
+	s := &storedPage{File: file}
+	if err := s.readTrailer(); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return s, nil
+}
+
+func (s *storedPage) readTrailer() error {
+	info, err := s.Stat()
+	if err != nil {
+		return err
+	}
+	var length uint32
+	if err := binary.Read(io.NewSectionReader(s, info.Size()-4, 4), binary.BigEndian, &length); err != nil {
+		return err
+	}
+	start := info.Size() - 4 - int64(length)
+	err = json.NewDecoder(io.NewSectionReader(s, start, maxTrailer)).Decode(&s.trailer)
+	s.checked, s.lines = info.ModTime(), start-s.Body
+	return err
+}
+
+func (s *storedPage) fresh() bool { return time.Since(s.checked).Abs() < freshFor }
+
+// listing yields the line of each archive: its quoted name, its digest in hex, and the origin of its URL.
+func (s *storedPage) listing() iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for lines := bufio.NewScanner(io.NewSectionReader(s, s.Body, s.lines)); lines.Scan(); {
+			if !yield(lines.Text()) {
+				return
+			}
+		}
+	}
+}
+
+// servePage reports whether it has responded.
+func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p page) bool {
+	stored, err := c.openPage(p)
+	ctx := r.Context()
+	if err == nil {
+		defer stored.Close()
+		if stored.fresh() {
+			c.sendPage(w, r, stored, hit)
+			return true
+		}
+		var cancel func()
+		ctx, cancel = context.WithTimeout(ctx, u.timeout())
+		defer cancel()
+	}
+	if r.Method != http.MethodGet {
+		return false
+	}
+	began, d := time.Now(), c.fetch(p.key(), p)
+	if err = d.await(ctx); err == nil {
+		if file, err := d.open(); err == nil {
+			c.count(miss)
+			d.send(w, r, file)
+			return true
+		}
+	} else if errors.Is(err, context.DeadlineExceeded) && time.Since(began) > answerTimeout/2 {
+		u.silentAt.Store(new(time.Now()))
+	}
+	if status, _ := errors.AsType[statusError](err); status/100 == 3 {
+		return false
+	}
+	latest, err := c.openPage(p)
+	if err != nil {
+		return false
+	}
+	defer latest.Close()
+	if latest.fresh() {
+		c.sendPage(w, r, latest, hit)
+	} else {
+		c.sendPage(w, r, latest, stale)
+	}
+	return true
+}
+
+func (c *Cache) sendPage(w http.ResponseWriter, r *http.Request, s *storedPage, how result) {
+	c.count(how)
+	if w.Header().Set("Content-Type", s.Type); s.ETag != "" {
+		w.Header().Set("ETag", s.ETag)
+	}
+	http.ServeContent(w, r, "", time.Time{}, io.NewSectionReader(s, 0, s.Body))
+}
+
+// findDigest returns the digest that one of a project's pages lists for an archive, or nil.
+// A program that installs from a lock file has asked for no page, so the cache may have to fetch one.
+func (c *Cache) findDigest(ctx context.Context, pages []page, archive string) []byte {
+	if digest := c.storedDigest(pages, archive); digest != nil {
+		return digest
+	}
+	select {
+	case <-c.fetch(pages[0].key(), pages[0]).ended:
+	case <-time.After(answerTimeout):
+	case <-ctx.Done():
+	}
+	return c.storedDigest(pages, archive)
+}
+
+// storedDigest prefers the newest page, because a private index may let a file be replaced.
+func (c *Cache) storedDigest(pages []page, archive string) (digest []byte) {
+	var newest time.Time
+	prefix := fmt.Sprintf("%q ", archive)
+	for _, p := range pages {
+		stored, err := c.openPage(p)
+		if err != nil {
+			continue
+		}
+		for line := range stored.listing() {
+			if rest, found := strings.CutPrefix(line, prefix); found && stored.checked.After(newest) {
+				var listed []byte
+				if _, _ = fmt.Sscanf(rest, "%x", &listed); hashes[len(listed)] != nil {
+					digest, newest = listed, stored.checked
+				}
+			}
+		}
+		_ = stored.Close()
+	}
+	return digest
+}
