@@ -52,7 +52,9 @@ func (t *Tree) prepare(last *Leaf) (reused bool) {
 	} else {
 		return false
 	}
-	_ = t.spare.openProcsFDs()
+	if t.spare.openProcsFDs() == nil && t.Park != nil && t.spare.Exists() && t.top[0].V2 {
+		t.Park(t.spare.name, t.spare.procsFDs)
+	}
 	return reused
 }
 

@@ -65,6 +65,16 @@ func BenchmarkWarmExec(b *testing.B) {
 	}
 }
 
+func BenchmarkPacedExec(b *testing.B) {
+	for _, s := range engines {
+		b.Run(s.engine, func(b *testing.B) {
+			d := startDaemon(b, s)
+			d.create()
+			besideAfter(b, pause/4, func() { d.prints("true", "") }, spawnShell(b))
+		})
+	}
+}
+
 // firstCommand runs a command in a new session each time.
 func firstCommand(d *daemon) func() {
 	d.must("box_init", fields{"limits": fields{"max_sessions": 5000}}, nil)

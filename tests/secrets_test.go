@@ -321,6 +321,8 @@ func TestWhoGetsASecret(t *testing.T) {
 	placeholder := startDaemon(t, server.setting(setting{engine: "builtin"}, "")).exec("echo $TOKEN", plainOnline).Stdout
 	for limit, want := range map[string]string{", users: [root], workspaces: [w]": "1", ", users: [54321]": "0", ", workspaces: [other]": "0"} {
 		d := startDaemon(t, server.setting(setting{engine: "builtin"}, limit))
+		d.awaitSpare(plainOnline)
+		d.prints(count, want, plainOnline, fields{"session_id": "first"})
 		d.prints(count, want, plainOnline)
 		d.prints(count, "0", fields{"session_id": "off"})
 		d.prints("TOKEN="+placeholder+"; "+withSecret+"-k -w %{http_code} "+api, "401", plainOnline)

@@ -37,8 +37,9 @@ type Client struct {
 
 	Terminals bool // see [Hello]
 
-	conn *Conn
-	lost chan struct{}
+	conn  *Conn
+	lost  chan struct{}
+	parks bool // see [Hello]
 
 	mu      sync.Mutex
 	lastID  uint64            // guarded by mu
@@ -113,7 +114,7 @@ func (c *Client) greet(want Greeting) error {
 		if m.Hello == nil || m.Hello.Version != Version {
 			break
 		}
-		c.lastID, c.Terminals = m.Hello.LastID, m.Hello.Terminals
+		c.lastID, c.Terminals, c.parks = m.Hello.LastID, m.Hello.Terminals, m.Hello.Parks
 		return want.checkEgress(m.Files)
 	}
 	return fmt.Errorf("the agent does not speak version %d of the link", Version)
@@ -209,6 +210,13 @@ func (c *Client) Spawn(spawn *Spawn, files fds.List) (*Child, error) {
 		return nil, fmt.Errorf("the agent says %q", started.Error)
 	}
 	return child, nil
+}
+
+// Park sends a [Park] message. It can fail only if the sandbox has ended.
+func (c *Client) Park(tag string, procsFDs fds.List) {
+	if c.parks {
+		_ = c.conn.Send(&Message{Park: &Park{Tag: tag}, Files: procsFDs})
+	}
 }
 
 // Done is closed when the link has ended.

@@ -60,14 +60,8 @@ func Start(attr *Attr) (pid int, err error) {
 	s.keepCapabilities(attr.Ambient)
 	s.setUser(attr.User)
 	s.arrangeFiles(attr.Files)
-	if attr.Terminal {
-		s.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY, 0)
-	}
-	if attr.Dir != "" {
-		s.add("enter "+attr.Dir, unix.SYS_CHDIR, s.text(attr.Dir))
-	}
 	s.resetSignals()
-	s.add("run "+attr.Path, unix.SYS_EXECVE, s.text(attr.Path), s.texts(attr.Args), s.texts(attr.Env))
+	s.execute(attr)
 	return s.run(attr.Namespaces)
 }
 
@@ -188,7 +182,18 @@ func (s *script) resetSignals() {
 			s.add("reset signals", unix.SYS_RT_SIGACTION, uintptr(signal), zero, 0, sigsetSize)
 		}
 	}
-	s.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, zero, 0, sigsetSize)
+}
+
+// execute adds at most [lateCalls] - 1 calls.
+func (s *script) execute(attr *Attr) {
+	if attr.Terminal {
+		s.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY, 0)
+	}
+	if attr.Dir != "" {
+		s.add("enter "+attr.Dir, unix.SYS_CHDIR, s.text(attr.Dir))
+	}
+	s.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pin(s, &zeroes), 0, sigsetSize)
+	s.add("run "+attr.Path, unix.SYS_EXECVE, s.text(attr.Path), s.texts(attr.Args), s.texts(attr.Env))
 }
 
 // defaulted is set once all signals have their default action. Children then need not reset them.
@@ -203,7 +208,8 @@ func DefaultSignals() {
 	defaulted.Store(true)
 }
 
-func (s *script) run(namespaces uintptr) (int, error) {
+// clone starts a child that shares our memory, and plays the calls.
+func (s *script) clone(flags uintptr) (int, error) {
 	if s.err != nil {
 		return 0, s.err
 	}
@@ -215,12 +221,20 @@ func (s *script) run(namespaces uintptr) (int, error) {
 	if err := unix.PthreadSigmask(unix.SIG_SETMASK, &all, &before); err != nil {
 		return 0, fmt.Errorf("block signals: %w", err)
 	}
-	pid := vfork(namespaces|unix.CLONE_VM|unix.CLONE_VFORK|uintptr(unix.SIGCHLD), &s.calls[0])
+	pid := vfork(flags|unix.CLONE_VM, &s.calls[0])
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) // cannot fail where the same call has just worked
 	runtime.KeepAlive(s.pinned)
 
 	if pid < 0 {
 		return 0, fmt.Errorf("create the process: %w", syscall.Errno(-pid))
+	}
+	return pid, nil
+}
+
+func (s *script) run(namespaces uintptr) (int, error) {
+	pid, err := s.clone(namespaces | unix.CLONE_VFORK | uintptr(unix.SIGCHLD))
+	if err != nil {
+		return 0, err
 	}
 	for i, c := range s.calls {
 		if c.errno != 0 {
