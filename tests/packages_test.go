@@ -331,10 +331,12 @@ func BenchmarkGatewayMemory(b *testing.B) {
 		d.create()
 		prefix := d.lendInstallers()
 		writeFile(b, d.workspace+"/ca.pem", server.authority)
+		proc := fmt.Sprint("/proc/", d.process.Process.Pid)
+		writeFile(b, proc+"/clear_refs", "5") // The peak of the daemon's start must not hide any growth.
 		for _, session := range []string{"first", "second"} {
 			d.prints(prefix+npx+" && "+uvx+" && "+withSecret+api+"/bytes/100000000 | wc -c", "hello from npm\nhello from pip\n100000000", inSession(session), fields{"env": env})
 		}
-		kilobytes, err := strconv.ParseFloat(shell(b, `awk '/^VmHWM/ { print $2 }' /proc/$1/status`, strconv.Itoa(d.process.Process.Pid)), 64)
+		kilobytes, err := strconv.ParseFloat(shell(b, `awk '/^VmHWM/ { print $2 }' $1/status`, proc), 64)
 		expect.NoError(b, err)
 		return kilobytes / 1024
 	}

@@ -30,6 +30,7 @@ const (
 	maxStreams       = 100
 	uploadWindow     = 256 << 10 // The sandbox is near, so a small window is enough.
 	downloadWindow   = 1 << 20
+	serverWindow     = 3 * downloadWindow // for all responses on a connection; two unread ones leave room for others
 )
 
 // A Site is a web server for which the gateway reads a sandbox's requests, and does not only copy bytes.
@@ -97,7 +98,7 @@ func (d Dialer) NewTransport() *http.Transport {
 	return &http.Transport{
 		DialContext: d.DialContext, ForceAttemptHTTP2: true, DisableCompression: true,
 		TLSHandshakeTimeout: handshakeTimeout, IdleConnTimeout: idleTimeout, MaxIdleConnsPerHost: 8, MaxResponseHeaderBytes: 4 * maxHeaderBytes,
-		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: downloadWindow, SendPingTimeout: idleTimeout / 3},
+		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: downloadWindow, MaxReceiveBufferPerConnection: serverWindow, SendPingTimeout: idleTimeout / 3},
 	}
 }
 
