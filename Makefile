@@ -18,7 +18,7 @@ SHELL       := bash
 .NOTPARALLEL:
 
 .PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
-.PHONY: test test-local test-vm test-linux510 test-ceiling test-compose test-boxcheck test-programs test-release guest-kit bench stress fuzz
+.PHONY: test test-local test-vm test-linux510 test-ceiling test-compose test-kubernetes test-boxcheck test-programs test-release guest-kit bench stress fuzz
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -80,7 +80,7 @@ SUITE := ./watch.sh go test -count=1 -timeout 0 -v
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
-test test-local test-vm test-linux510 test-ceiling test-compose test-boxcheck test-programs test-release bench stress lint-packages:
+test test-local test-vm test-linux510 test-ceiling test-compose test-kubernetes test-boxcheck test-programs test-release bench stress lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
@@ -121,6 +121,11 @@ test-compose: deps manual
 	$(MAKE) -s package OUT=bin/compose/langbox DIST=bin/compose/deb FORMATS=deb PACKAGE_VERSION=1
 	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/compose/tests ./tests
 	LANGBOX_TEST_VM=docker tests/vm/vmrun bin/compose
+
+# Runs real pods on a node in a VM. It needs micromamba.
+test-kubernetes: deps
+	tests/fixtures.sh node && tests/fixtures.sh policies
+	cd tests && LANGBOX_TEST_NODE=1 CGO_ENABLED=0 $(SUITE) $(PLAIN) -run "^TestKubernetesNode$$/$$LANGBOX_TEST_GUEST"
 
 test-boxcheck: deps
 	cd tests && CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestBoxcheck$$'
@@ -176,6 +181,7 @@ guest-kit: manual
 
 # Everything slow that does not depend on our code, side by side.
 prepare: deps
+	! command -v micromamba || tests/fixtures.sh kubernetes
 	tests/fixtures.sh rootfs & rootfs=$$!; tests/fixtures.sh guest & guest=$$!; tests/fixtures.sh linters & linters=$$!; \
 	$(MAKE) $(LINT) $(NFPM) && wait $$rootfs && wait $$guest && wait $$linters
 

@@ -10,10 +10,11 @@ type Preparer interface {
 	Prepare(ctx context.Context, plan *Plan) (Spare, error)
 }
 
-// A MountPoint is where a spare will get a bind that does not lie inside another bind.
+// A MountPoint is where a spare will get a bind that does not lie inside another bind. With [Traits.FixedMounts], every bind has one.
 type MountPoint struct {
-	Target string
-	IsDir  bool
+	Target   string
+	IsDir    bool
+	ReadOnly bool // only with [Traits.FixedMounts]
 }
 
 // A Spare is a sandbox in which nothing has run, and which has no file of any session.

@@ -11,6 +11,9 @@ type Traits struct {
 	// Container says that a sandbox's root comes from an image, and that LangBot's `docker` settings apply.
 	Container bool
 
+	// FixedMounts says that a spare must know all of its mounts and their modes.
+	FixedMounts bool
+
 	// HostPrograms says that a sandbox runs the host's programs, and that its writable root is in its scratch space.
 	HostPrograms bool
 
@@ -46,7 +49,7 @@ func (f Family) Traits() Traits {
 
 // Includes reports whether a request for the family may be served by backend.
 func (f Family) Includes(backend Backend) bool {
-	return f == backend.Family() || f == Local && TraitsOf(backend).Confined()
+	return f == backend.Family() || f == Local && TraitsOf(backend).Isolated && !backend.Family().Traits().Remote
 }
 
 // SelectableFamilies returns the families that LangBot's web UI offers to a workspace.

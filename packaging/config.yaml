@@ -78,6 +78,23 @@ shell: bash
   # Images that Docker holds are copied, and not pulled. '' turns that off.
   #docker_socket: /run/docker.sock
 
+# Run every session as a pod, and none on this machine.
+#kubernetes:
+  #enabled: false
+  # An image that has this version of langbox as /usr/bin/langbox.
+  #agent_image: ''
+  # The default is the service account of the daemon's own pod, and its namespace.
+  #kubeconfig: ''
+  #namespace: ''
+  #runtime_class: ''
+  # For example [pool=sandboxes], and ['pool=sandboxes:NoSchedule'].
+  #node_selector: []
+  #tolerations: []
+  #pull_secrets: []
+  # The node evicts a pod that has written more than this.
+  #disk_mb: 4096
+  #start_timeout_sec: 240
+
 # What a sandbox with `network: on` can reach. This machine and its containers are blocked.
 network:
   # Block private networks too, such as your LAN. Without this line, they are open.

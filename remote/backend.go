@@ -21,6 +21,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/statedir"
+	"langbox/remote/internal/mirror"
 )
 
 // These metadata keys identify our sandboxes among the sandboxes of a team.
@@ -129,17 +130,17 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	if b.Filtered && plan.Network == box.NetworkOn {
 		return nil, box.ErrInvalid.Errorf("network must be off: the operator's network.allow and network.deny cannot be enforced on E2B")
 	}
-	mounts, err := openMounts(plan)
+	mounts, err := mirror.Open(plan)
 	if err != nil {
 		return nil, err
 	}
 	m, err := b.launch(ctx, plan)
 	if err != nil {
-		mounts.close()
+		mounts.Close()
 		return nil, err
 	}
 	s := newSandbox(b, m.ID, plan)
-	s.mirror = newMirror(&s.envd, mounts, plan.Dir)
+	s.mirror, mounts.Copies = mounts, copies{&s.envd}
 	if s.envd, err = b.envdOf(m); err == nil {
 		err = s.prepare(ctx)
 	}

@@ -85,7 +85,7 @@ func (p *process) follow(hello startLine) {
 	if p.managed {
 		s.managed.Add(1)
 		defer s.managed.Add(-1)
-		p.writeNotes(s.mirror.takeNotes()) // The process may run for days.
+		p.writeNotes(s.mirror.TakeNotes()) // The process may run for days.
 	}
 	if p.stdin != nil {
 		p.stdin.pid = hello.pid
@@ -102,7 +102,7 @@ func (p *process) follow(hello startLine) {
 		if err := s.pull(p.ctx); err != nil {
 			p.stderr.note("Could not " + err.Error() + ".")
 		}
-		p.writeNotes(s.mirror.takeNotes())
+		p.writeNotes(s.mirror.TakeNotes())
 	}
 	_ = p.stderr.writer.Close()
 	close(p.synced)

@@ -12,6 +12,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/proc"
+	"langbox/remote/internal/mirror"
 )
 
 // These are langbox's directories in a sandbox.
@@ -48,13 +49,13 @@ for number in $(seq 0 $(($# / 3 - 1))); do
 	shift 3
 done`
 
-var errClosed = errors.New("the sandbox was closed")
+var errClosed = mirror.ErrClosed
 
 type sandbox struct {
 	backend *Backend
 	id      string // E2B's
 	envd    envd
-	mirror  *mirror
+	mirror  *mirror.Mirror
 	log     *slog.Logger
 
 	ctx      context.Context // ends with [box.ErrSandboxDead] or errClosed
@@ -82,7 +83,7 @@ func (s *sandbox) prepare(ctx context.Context) error {
 		return err
 	}
 	err = s.withRetry(ctx, createTimeout, func(ctx context.Context) error {
-		return s.envd.script(ctx, nil, mountScript, s.mirror.mounts.arguments()...)
+		return s.envd.script(ctx, nil, mountScript, mountArguments(s.mirror.MountPoints())...)
 	})
 	if err != nil {
 		return fmt.Errorf("mount the workspace: %w", err)
@@ -134,14 +135,14 @@ func (s *sandbox) withRetry(ctx context.Context, timeout time.Duration, try func
 }
 
 func (s *sandbox) push(ctx context.Context) error {
-	if err := s.withRetry(ctx, syncTimeout, s.mirror.push); err != nil {
+	if err := s.withRetry(ctx, syncTimeout, s.mirror.Push); err != nil {
 		return fmt.Errorf("copy files to the sandbox: %w", err)
 	}
 	return nil
 }
 
 func (s *sandbox) pull(ctx context.Context) error {
-	if err := s.withRetry(ctx, syncTimeout, s.mirror.pull); err != nil {
+	if err := s.withRetry(ctx, syncTimeout, s.mirror.Pull); err != nil {
 		return fmt.Errorf("copy files back from the sandbox: %w", err)
 	}
 	return nil
@@ -164,13 +165,13 @@ func (s *sandbox) Dead() bool { return errors.Is(context.Cause(s.ctx), box.ErrSa
 func (s *sandbox) Close(ctx context.Context) error {
 	if s.commands.Load() > 0 && s.ctx.Err() == nil {
 		// Background processes may have written files since the last command.
-		if err := s.withRetry(ctx, lastSyncTimeout, s.mirror.pull); err != nil && !s.Dead() {
+		if err := s.withRetry(ctx, lastSyncTimeout, s.mirror.Pull); err != nil && !s.Dead() {
 			s.log.Warn("the last changes were not copied back", "error", err)
 		}
 	}
 	s.end(errClosed)
 	s.work.Wait()
-	s.mirror.close()
+	s.mirror.Close()
 	if err := s.backend.control.kill(ctx, s.id); err != nil && !s.Dead() {
 		return fmt.Errorf("kill the sandbox, which will expire within %v: %w", s.backend.lifetime, explain(err))
 	}

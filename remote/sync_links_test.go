@@ -3,10 +3,8 @@
 package remote
 
 import (
-	"io"
 	"os"
 	"path/filepath"
-	"syscall"
 	"testing"
 
 	"langbox/internal/expect"
@@ -30,26 +28,4 @@ func TestASourceThatBecomesALinkIsNotFollowed(t *testing.T) {
 	}
 	left, _ := filepath.Glob(outside + "/*")
 	expect.Equal(t, "the files outside", left, []string{outside + "/file"})
-}
-
-func TestAFileThatIsReplacedAfterTheScanIsSkipped(t *testing.T) {
-	f, outside := newFixture(t), t.TempDir()
-	m := f.box().(*sandbox).mirror
-	expect.NoError(t, os.WriteFile(outside+"/file", []byte("secret"), 0o644))
-	for _, name := range []string{"fifo", "link", "parent/file"} {
-		f.write(name, "old")
-	}
-	host := m.mounts.scan()
-	for _, name := range []string{"fifo", "link", "parent/file", "parent"} {
-		expect.NoError(t, os.Remove(f.path(name)))
-	}
-	expect.NoError(t, os.Symlink(outside+"/file", f.path("link")))
-	expect.NoError(t, os.Symlink(outside, f.path("parent")))
-	expect.NoError(t, syscall.Mkfifo(f.path("fifo"), 0o644))
-	writer, err := os.OpenFile(f.path("fifo"), os.O_RDWR, 0) // While a writer is open, a read blocks.
-	expect.NoError(t, err)
-	defer writer.Close()
-
-	expect.NoError(t, m.pack(io.Discard, host, []string{"0/fifo", "0/link", "0/parent/file"}))
-	expect.Equal(t, "the number of skipped files", len(host.skipped), 3)
 }

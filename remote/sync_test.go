@@ -18,6 +18,7 @@ import (
 	"langbox/box"
 	"langbox/internal/expect"
 	"langbox/remote/e2btest"
+	"langbox/remote/internal/mirror"
 )
 
 func TestRequestsDoNotGrowWithFiles(t *testing.T) {
@@ -42,14 +43,16 @@ func TestOnlyChangesAreCopied(t *testing.T) {
 	f := newFixture(t)
 	f.write("still", "x")
 	inside := f.run("stat -c %z still").stdout
-	before := f.hostStamps()["0/still"]
+	before := f.hostStamp("still")
 	f.write("new", "x")
 	f.prints("touch made; stat -c %z still", inside)
-	expect.Equal(t, "the host's file", f.hostStamps()["0/still"], before)
+	expect.Equal(t, "the host's file", f.hostStamp("still"), before)
 }
 
-func (f *fixture) hostStamps() map[string]stamp {
-	return f.box().(*sandbox).mirror.mounts.scan().entries
+func (f *fixture) hostStamp(name string) []any {
+	var stat syscall.Stat_t
+	expect.NoError(f, syscall.Lstat(f.path(name), &stat))
+	return []any{stat.Ino, stat.Mode, stat.Size, stat.Mtim, stat.Ctim}
 }
 
 // Whatever either side does, both end up with what the same steps make of a plain directory.
@@ -150,7 +153,7 @@ func TestSkippedFilesAreNamedOnceAndKept(t *testing.T) {
 	for _, name := range []string{"huge", "grows", "roots"} {
 		f.write(name, "old")
 	}
-	expect.NoError(t, errors.Join(os.Chmod(f.workspace, 0o777), os.Truncate(f.path("huge"), maxFileSize+1), syscall.Mkfifo(f.path("fifo"), 0o644), os.Chmod(f.path("roots"), 0o600)))
+	expect.NoError(t, errors.Join(os.Chmod(f.workspace, 0o777), os.Truncate(f.path("huge"), mirror.MaxFileSize+1), syscall.Mkfifo(f.path("fifo"), 0o644), os.Chmod(f.path("roots"), 0o600)))
 	got := f.run("ls; truncate -s 1G grows; mkfifo pipe; mkdir -p $(printf 'd/%.0s' $(seq 70)); printf partial >&2")
 	expect.Equal(t, "what arrived", got.stdout, "grows")
 	expect.Mentions(t, got.stderr, "partial\n[langbox] ", `"/workspace/huge" was not copied to the sandbox: it is larger than 256 MiB`,

@@ -8,9 +8,12 @@
 #   linters a small Debian to chroot into, with what checks the packages
 #   programs a Debian with the large programs that agents run, and uv from conda-forge
 #   debs    an apt repository with packages that set set-id bits, and all that they need beyond rootfs
+#   policies a program that enforces NetworkPolicies, which neither Debian nor conda-forge has
 #   docker  the test VM with Docker and Compose
 #   base    a directory with stand-ins for what a build of the container image downloads
-# The last two also need micromamba, for the programs that Debian 12 has no recent version of.
+#   kubernetes a directory with etcd and the programs of Kubernetes in bin/
+#   node    the test VM with a kubelet, a network plugin, gVisor, and the test image in containerd
+# The last four also need micromamba, for the programs that Debian 12 has no recent version of.
 set -euo pipefail
 cache=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}
 mkdir -p "$cache"
@@ -160,7 +163,45 @@ base() {
 	mv "$tmp/base" "$1"
 }
 
-[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|linters|programs|debs|docker|base)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|linters|programs|debs|docker|base" >&2; exit 2; }
+kubernetes() {
+	conda "$tmp/conda" etcd kubernetes-{server,node,client}=1.34
+	install -D -t "$tmp/kubernetes/bin" "$tmp"/conda/bin/{etcd,kube{-apiserver,-controller-manager,-scheduler,let,ctl}}
+	mv "$tmp/kubernetes" "$1"
+}
+
+policies() {
+	CGO_ENABLED=0 GOBIN=$tmp go install -ldflags '-s -w' sigs.k8s.io/kube-network-policies/cmd@v0.7.0
+	mv "$tmp/cmd" "$1"
+}
+
+# The images are imported here, because that would take minutes in the emulated VM. runsc is Debian 13's, and is static.
+node() {
+	local image mirror
+	# shellcheck disable=SC2016
+	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+	image=$(dirname "$(realpath "$0")")/kubernetes/image.sh
+	cp -r --sparse=always "$("$0" guest)" "$tmp/guest"
+	truncate -s 8G "$tmp/guest/root.img" && resize2fs -f "$tmp/guest/root.img" >&2
+	mkdir "$tmp/root"
+	unshare --mount --pid --fork bash -e >&2 <<-INSTALL
+		mount -o loop "$tmp/guest/root.img" "$tmp/root" && cd "$tmp/root"
+		mount -t proc proc proc && mount --bind /etc/resolv.conf etc/resolv.conf && mount --bind /etc/hosts etc/hosts
+		chroot . sh -ec 'apt-get -qq update && apt-get -qqy --no-install-recommends install containernetworking-plugins
+			echo "deb $mirror trixie main" >/etc/apt/sources.list
+			apt-get -qq update && cd /tmp && apt-get -qq download runsc && dpkg-deb -x runsc*.deb runsc && mv runsc/usr/bin/runsc /usr/local/bin' </dev/null >/dev/null
+		install -t usr/local/bin "$("$0" kubernetes)/bin/kubelet"
+		echo 'disabled_plugins = ["cri"]' >tmp/containerd.toml
+		chroot . containerd --config /tmp/containerd.toml --log-level error &
+		until [[ -S run/containerd/containerd.sock ]]; do sleep 0.1; done
+		tar -cf "$tmp/pause.tar" bin/busybox
+		"$image" pause:latest "$tmp/pause.tar" '["/bin/busybox", "sleep", "inf"]' | chroot . ctr -n k8s.io images import -
+		"$image" rockchin/langbot-sandbox:latest "$("$0" rootfs)" | chroot . ctr -n k8s.io images import -
+		kill \$! && wait
+	INSTALL
+	mv "$tmp/guest" "$1"
+}
+
+[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|linters|programs|debs|docker|base|kubernetes|policies|node)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|linters|programs|debs|docker|base|kubernetes|policies|node" >&2; exit 2; }
 # A change to the recipe changes the name, so a stale fixture is never used.
 path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
 { flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"

@@ -1,5 +1,5 @@
 // Package boxtest is the suite that every backend passes. Cases branch on what
-// a backend declares in its [box.Abilities] and by being a [box.Remote], never on
+// a backend declares in its [box.Abilities] and [box.Traits], never on
 // its name. The sandbox needs sh, coreutils and python3.
 package boxtest
 
@@ -30,6 +30,8 @@ type Subject struct {
 
 	NoPeakMemory bool // the kernel does not report it, so it must be 0
 	Spares       bool // each sandbox is a spare first; the backend must be a [box.Preparer]
+	Unprivileged bool // its sandboxes are remote, but have no more privilege than local ones
+	Reuse        bool // sandboxes start slowly, so the cases that change nothing before the start share one
 }
 
 type testCase struct {
@@ -40,15 +42,18 @@ type testCase struct {
 
 type declared struct {
 	box.Abilities
-	remote bool
+	remote, unprivileged bool
 }
 
-func always(declared) bool     { return true }
-func isolated(d declared) bool { return d.Isolated }
-func limited(d declared) bool  { return d.Enforced.All() }
+func always(declared) bool       { return true }
+func isolated(d declared) bool   { return d.Isolated }
+func limited(d declared) bool    { return d.Enforced.All() && !d.remote }
+func limitsPIDs(d declared) bool { return d.Enforced.PIDs }
 
 // A confined sandbox shares the host's kernel and files, and so must be denied what a remote one may have.
 func confined(d declared) bool { return d.Isolated && !d.remote }
+
+func unprivileged(d declared) bool { return confined(d) || d.unprivileged }
 
 // A tracked sandbox can find a process that has left its parent and its session.
 func tracked(d declared) bool { return limited(d) || d.remote }
@@ -59,11 +64,16 @@ func Run(t *testing.T, subject Subject) {
 	if err != nil {
 		t.Fatalf("Probe: %v", err)
 	}
-	_, remote := subject.Backend.(box.Remote)
-	for _, group := range [][]testCase{commandCases, terminalCases, limitCases, visibleLimitCases, confinementCases, setIDCases} {
+	has := declared{abilities, box.TraitsOf(subject.Backend).Remote, subject.Unprivileged}
+	shared := newFixture(t, subject, abilities)
+	for _, group := range [][]testCase{commandCases, terminalCases, limitCases, sharedLimitCases, visibleLimitCases, confinementCases, setIDCases} {
 		for _, c := range group {
-			if c.needs(declared{abilities, remote}) {
-				t.Run(c.name, func(t *testing.T) { c.run(newFixture(t, subject, abilities)) })
+			if c.needs(has) {
+				t.Run(c.name, func(t *testing.T) {
+					f := newFixture(t, subject, abilities)
+					f.shared = shared
+					c.run(f)
+				})
 			}
 		}
 	}
@@ -77,6 +87,7 @@ type fixture struct {
 	plan      box.Plan
 	workspace string
 	sandbox   box.Sandbox
+	shared    *fixture // see [Subject.Reuse]
 }
 
 func newFixture(t *testing.T, subject Subject, abilities box.Abilities) *fixture {
@@ -90,7 +101,11 @@ func newFixture(t *testing.T, subject Subject, abilities box.Abilities) *fixture
 	f.check(os.Mkdir(f.plan.Dir, 0o700))
 	f.workspace = f.mkdir("workspace")
 	f.bind(f.workspace, box.WorkspacePath, false)
-	t.Cleanup(f.close)
+	t.Cleanup(func() {
+		if f.shared == nil || f.sandbox != f.shared.sandbox {
+			f.close()
+		}
+	})
 	return f
 }
 
@@ -123,7 +138,7 @@ func (f *fixture) bind(source, target string, readOnly bool) {
 
 func (f *fixture) box() box.Sandbox {
 	f.Helper()
-	if f.sandbox == nil {
+	if f.sandbox == nil && !f.reuse() {
 		create := f.Backend.Create
 		if f.Spares {
 			create = f.claim
@@ -133,6 +148,23 @@ func (f *fixture) box() box.Sandbox {
 		f.sandbox = sandbox
 	}
 	return f.sandbox
+}
+
+// reuse gives a case the shared sandbox with an empty workspace, if that is what the case would start.
+func (f *fixture) reuse() bool {
+	files, _ := os.ReadDir(f.workspace)
+	if p := &f.plan; !f.Reuse || len(files) > 0 || len(p.Binds) > 1 || p.Binds[0].ReadOnly || !p.ReadOnlyRoot || p.Limits != f.shared.plan.Limits {
+		return false
+	}
+	if shared := f.shared; shared.sandbox == nil {
+		shared.plan.ID = f.plan.ID
+		sandbox, err := f.Backend.Create(f.Context(), &shared.plan)
+		f.check(err)
+		shared.sandbox = sandbox
+	}
+	f.sandbox, f.workspace, f.plan.Dir = f.shared.sandbox, f.shared.workspace, f.shared.plan.Dir
+	f.expect("find /workspace -mindepth 1 -delete", "")
+	return true
 }
 
 // claim is Create by way of a spare.
@@ -156,6 +188,9 @@ func (f *fixture) claim(ctx context.Context, plan *box.Plan) (box.Sandbox, error
 }
 
 func (f *fixture) close() {
+	if f.shared != nil && f.sandbox == f.shared.sandbox {
+		f.shared.sandbox = nil
+	}
 	if f.sandbox != nil {
 		if err := f.sandbox.Close(context.Background()); err != nil {
 			f.Errorf("Close: %v", err)

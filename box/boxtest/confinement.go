@@ -10,7 +10,7 @@ import (
 )
 
 var confinementCases = []testCase{
-	{"no privilege, in commands or in any thread of the agent", confined, func(f *fixture) {
+	{"no privilege, in commands or in any thread of the agent", unprivileged, func(f *fixture) {
 		f.expect(`cat /proc/self/status /proc/1/task/*/status | grep -E '^(Cap|NoNewPrivs|Seccomp:)' | tr -d '\t' | sort -u`,
 			"CapAmb:0000000000000000\nCapBnd:0000000000000000\nCapEff:0000000000000000\n"+
 				"CapInh:0000000000000000\nCapPrm:0000000000000000\nNoNewPrivs:1\nSeccomp:2")
@@ -23,12 +23,14 @@ var confinementCases = []testCase{
 		f.expect("cat "+box.ArtifactsPath+"/added", "later")
 		f.refuse("touch " + box.ArtifactsPath + "/x")
 	}},
-	{"the root is read-only", confined, func(f *fixture) {
+	{"the root is read-only", unprivileged, func(f *fixture) {
 		for _, path := range []string{"/x", "/usr/x", "/etc/x", "/dev/x"} {
 			f.refuse("touch " + path)
 		}
 		// These are the files' current modes, so an unexpected success does no harm.
-		f.refuse("chmod 666 /dev/null")
+		if !box.TraitsOf(f.Backend).Remote { // a cluster's runtime makes device nodes of the sandbox's own
+			f.refuse("chmod 666 /dev/null")
+		}
 		f.refuse("chmod 555 /.langbox/agent")
 		f.refuse("chmod 444 /proc/cpuinfo")
 		f.expect("test -w /proc/sys/kernel/core_pattern || echo no", "no")
@@ -81,7 +83,7 @@ print(bits & ~0b11101011)`), "0") // only the capabilities for files, ids and si
 		f.expect("cat /proc/cmdline /proc/kallsyms; ls /sys | grep -vx fs", "devices")
 		f.expect("set -- /proc/[0-9]*; echo $#", "2") // the agent and this shell
 	}},
-	{"the agent cannot be killed or read", confined, func(f *fixture) {
+	{"the agent cannot be killed or read", unprivileged, func(f *fixture) {
 		f.expect(python(`import ctypes, os
 libc = ctypes.CDLL(None)
 for signal in range(1, 65):

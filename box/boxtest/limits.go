@@ -83,7 +83,7 @@ for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd i
 			f.Errorf("the profile said %q", got.stdout)
 		}
 	}},
-	{"PIDs are capped, and a full session refuses more", limited, func(f *fixture) {
+	{"PIDs are capped, and a full session refuses more", limitsPIDs, func(f *fixture) {
 		f.plan.Limits.PIDs = 16
 		loop := box.Program("python3", "-c", forkLoop+"\nopen('full', 'w'); time.sleep(300)")
 		process := f.start(loop)
@@ -93,7 +93,13 @@ for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd i
 		}
 		f.check(process.Stop(0))
 		got := f.finish(process)
-		if made, _ := strconv.Atoi(got.stdout); made != 15 || got.Usage.LimitHit != box.PIDs {
+		made, _ := strconv.Atoi(got.stdout)
+		if box.TraitsOf(f.Backend).Remote {
+			// A thread that the agent starts meanwhile counts too.
+			if made < 8 || made > 15 {
+				f.Errorf("a fork loop gave %+v, want at most 15 children", got)
+			}
+		} else if made != 15 || got.Usage.LimitHit != box.PIDs {
 			f.Errorf("a fork loop gave %+v, want 15 children", got)
 		}
 		f.await("a PID is free again", func() bool {
@@ -101,7 +107,7 @@ for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd i
 			return err == nil && f.finish(process).stdout == "alive"
 		})
 	}},
-	{"orphans are reaped", limited, func(f *fixture) {
+	{"orphans are reaped", limitsPIDs, func(f *fixture) {
 		f.plan.Limits.PIDs = 32
 		f.expect("for i in $(seq 100); do (true &); sleep 0.005; done; echo done", "done")
 	}},

@@ -15,6 +15,7 @@ import (
 	"langbox/internal/agent"
 	"langbox/internal/link"
 	"langbox/internal/setup"
+	"langbox/internal/stream"
 )
 
 func main() {
@@ -36,6 +37,10 @@ func run(args []string) error {
 		return agent.Run(args[1:])
 	case len(args) > 0 && args[0] == link.ModeMount:
 		return setup.Mount()
+	case len(args) == 2 && args[0] == stream.Mode:
+		return stream.Serve(args[1])
+	case len(args) == 1 && args[0] == stream.ForkMode:
+		return stream.TryFork()
 	default:
 		return errors.New("this program is started by langbox")
 	}

@@ -21,6 +21,7 @@ import (
 	"langbox/oci/containerd"
 	"langbox/oci/local"
 	"langbox/quota"
+	"langbox/remote/kubernetes"
 	"langbox/systemd"
 )
 
@@ -33,6 +34,11 @@ func reclaim(sandboxDir string) error {
 
 func (e *engine) addBackends() error {
 	operator := e.Operator
+	if operator.Kubernetes.Enabled { // If the cluster fails, no session may move into the daemon's own pod.
+		backend := kubernetes.NewBackend(operator, e.State, e.Log)
+		e.Backends, e.Protected = append(e.Backends, backend), backend.SecretFiles()
+		return nil
+	}
 	machine := &local.Machine{Owner: e.owner, State: e.State, Cgroups: newCgroups(&operator.Ceiling), HostNetwork: operator.Network.Mode == config.NetworkHost, Log: e.Log}
 	var err error
 	if machine.Egress, err = operator.Network.Policy(); err != nil {

@@ -18,7 +18,7 @@ import (
 const progressInterval = time.Second
 
 func platformCommands() []*cli.Command {
-	return []*cli.Command{{
+	return []*cli.Command{preparePodCommand(), {
 		Name:  "image",
 		Usage: "manage langbox's container images in containerd",
 		Commands: []*cli.Command{

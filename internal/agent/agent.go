@@ -35,7 +35,7 @@ func Run(flags []string) error {
 			return fmt.Errorf("filter set-id bits: %w", err)
 		}
 	}
-	listener, err := findListener(slices.Contains(flags, link.FlagHandoff))
+	listener, err := findListener(flags)
 	if err != nil {
 		return fmt.Errorf("find the listener: %w", err)
 	}
@@ -89,8 +89,16 @@ func harden() error {
 	)
 }
 
-func findListener(handoff bool) (*net.UnixListener, error) {
-	file, err := listenerFile(handoff)
+type listener interface {
+	SetDeadline(time.Time) error
+	AcceptUnix() (*net.UnixConn, error)
+}
+
+func findListener(flags []string) (listener, error) {
+	if slices.Contains(flags, link.FlagInside) {
+		return listenInside()
+	}
+	file, err := listenerFile(slices.Contains(flags, link.FlagHandoff))
 	if err != nil {
 		return nil, err
 	}
@@ -126,7 +134,7 @@ func listenerFile(handoff bool) (*os.File, error) {
 	return os.NewFile(uintptr(m.Files[0]), "listener"), nil
 }
 
-func acceptDaemon(listener *net.UnixListener, timeout time.Duration) (*net.UnixConn, error) {
+func acceptDaemon(listener listener, timeout time.Duration) (*net.UnixConn, error) {
 	if err := listener.SetDeadline(time.Now().Add(timeout)); err != nil {
 		return nil, err
 	}

@@ -158,6 +158,7 @@ func (s *supervisor) start(c *child, request *link.Spawn, files fds.List) *link.
 		Files:   files[:own],
 		Cgroups: files[own:],
 		CPUs:    request.CPUs,
+		Rlimits: request.Rlimits,
 
 		Terminal: c.terminal != nil,
 	})

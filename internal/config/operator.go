@@ -52,6 +52,7 @@ type Operator struct {
 	Ceiling       SharedCeiling `json:"ceiling"`
 	Jail          Jail          `json:"jail"`
 	Containerd    Containerd    `json:"containerd"`
+	Kubernetes    Kubernetes    `json:"kubernetes"`
 	Network       Network       `json:"network"`
 	Secrets       Secrets       `json:"secrets"`
 	Packages      Packages      `json:"packages"`
@@ -102,7 +103,8 @@ func DefaultOperator() *Operator {
 			DockerFile:   "/etc/docker/daemon.json",
 			DockerSocket: "/run/docker.sock",
 		},
-		Network: Network{Mode: networkFiltered, AllowPrivate: true, MaxConnections: 256},
+		Kubernetes: Kubernetes{DiskMB: 4096, StartTimeoutSec: 240},
+		Network:    Network{Mode: networkFiltered, AllowPrivate: true, MaxConnections: 256},
 	}
 }
 
@@ -139,6 +141,7 @@ func decodeOperator(written document) (*Operator, error) {
 	if size := os.Getenv("LANGBOX_PACKAGE_CACHE_MB"); size != "" && o.Packages.CacheMB.UnmarshalJSON([]byte(strconv.Quote(size))) != nil {
 		return nil, errors.New("LANGBOX_PACKAGE_CACHE_MB must be a number")
 	}
+	o.Kubernetes.AgentImage = cmp.Or(loose.String(os.Getenv("LANGBOX_AGENT_IMAGE")), o.Kubernetes.AgentImage)
 	o.Network.Mode = loose.String(strings.ToLower(string(o.Network.Mode)))
 	o.Audit = loose.String(strings.ToLower(string(o.Audit)))
 	return o, cmp.Or(o.check(), o.Network.checkEmpty(written), o.Secrets.check(written))
@@ -172,7 +175,7 @@ func (o *Operator) check() error {
 	if o.Max.CPUs <= 0 {
 		err = errors.New("max.cpus must be above 0")
 	}
-	return cmp.Or(err, o.Storage.check(), o.Packages.check(), o.Ceiling.check(), o.E2B.check(),
+	return cmp.Or(err, o.Storage.check(), o.Packages.check(), o.Ceiling.check(), o.E2B.check(), o.Kubernetes.check(len(o.Secrets) > 0),
 		oneOf("jail.engine (or LANGBOX_JAIL_ENGINE)", cmp.Or(o.Jail.Engine, "builtin"), "builtin", "nsjail"),
 		oneOf("network.mode", o.Network.Mode, networkFiltered, NetworkHost, NetworkOff),
 		oneOf("audit", o.Audit, auditDigest, AuditFull, AuditOff),

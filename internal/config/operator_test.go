@@ -41,6 +41,10 @@ func TestAMistakeIsReportedWithItsLine(t *testing.T) {
 		"secrets:\n- {env: A, file: /k, hosts: a.test, Users: }":        "line 6: secrets: entry 1: users or workspaces is empty",
 		"secrets:\n- {env: A, file: /k, hosts: a.test, workspaces: []}": "line 6: secrets: entry 1: users or workspaces is empty",
 		"secrets:\n- {env: A, value: x}":                                `line 6: unknown field "value"`,
+		"kubernetes:\n  enabled: yes":                                   "line 6: kubernetes.agent_image must name",
+		"kubernetes:\n  node_selector: [pool]":                          "line 6: kubernetes.node_selector must be a list of key=value",
+		"kubernetes:\n  tolerations: ['a:Never']":                       "line 6: kubernetes.tolerations must be",
+		"kubernetes:\n  namespace: a/b":                                 "line 6: kubernetes.namespace must be",
 		"audit: all":                                                    "line 5: audit must be",
 		"jail: a: b":                                                    "line 5: mapping values",
 	} {

@@ -128,6 +128,9 @@ func Listen(path string) (*net.UnixListener, error) {
 }
 
 func dial(path string) (*net.UnixConn, error) {
+	if path == InsideAddress {
+		return net.DialUnix("unix", nil, &net.UnixAddr{Name: path})
+	}
 	return viaDir(path, func(addr *net.UnixAddr) (*net.UnixConn, error) { return net.DialUnix("unix", nil, addr) })
 }
 

@@ -25,6 +25,7 @@ const (
 	FlagEgress  = "--egress"  // open the sockets to which the network is redirected
 	FlagSetID   = "--set-id"  // keep chmod from making set-id programs
 	FlagHandoff = "--handoff" // fetch the listener from HandoffPath instead of inheriting ListenerFD
+	FlagInside  = "--inside"  // listen on InsideAddress instead
 )
 
 // UnshareCgroups may come first on the setup stage's standard input. The stage creates a cgroup namespace, and sends the byte back.
@@ -36,8 +37,9 @@ func AgentEnv() []string { return []string{"GOMAXPROCS=2"} }
 
 // Where the agent finds the socket on which it listens.
 const (
-	ListenerFD  = 3
-	HandoffPath = "/.langbox/handoff"
+	ListenerFD    = 3
+	HandoffPath   = "/.langbox/handoff"
+	InsideAddress = "@langbox" // abstract, so it exists only in the sandbox's network namespace
 )
 
 // A Message has exactly one of its pointers set.
@@ -77,6 +79,8 @@ type Spawn struct {
 	Lasting bool     `json:"lasting,omitempty"` // the process keeps running without a daemon
 	Shell   string   `json:"shell,omitempty"`   // replaces sh, if the sandbox has it
 	Offline bool     `json:"offline,omitempty"` // asks for [Exited.NoRoute]
+
+	Rlimits map[int]uint64 `json:"rlimits,omitempty"` // soft and hard, by resource
 
 	// Terminal asks for a terminal between the process and its stdin and stdout. It needs [Hello.Terminals].
 	Terminal *box.WindowSize `json:"terminal,omitempty"`

@@ -32,7 +32,8 @@ type Attr struct {
 	Dir   string
 	Files fds.List // its descriptors, from 0 up; it inherits no other
 
-	Terminal bool // its descriptor 0 becomes its controlling terminal
+	Rlimits  map[int]uint64 // soft and hard, by resource
+	Terminal bool           // its descriptor 0 becomes its controlling terminal
 
 	Cgroups    fds.List  // each an open cgroup.procs or tasks file, to which it adds itself
 	CgroupRoot fds.List  // like Cgroups, but entered first, to become the root of a new cgroup namespace
@@ -53,6 +54,9 @@ func Start(attr *Attr) (pid int, err error) {
 	}
 	s.enterCgroups(attr.Cgroups)
 	s.setAffinity(attr.CPUs)
+	for resource, limit := range attr.Rlimits {
+		s.add("set an rlimit", unix.SYS_PRLIMIT64, 0, uintptr(resource), pin(&s, &unix.Rlimit{Cur: limit, Max: limit}))
+	}
 	s.add("start a session", unix.SYS_SETSID)
 	if attr.UserNamespace != nil {
 		s.add("join the user namespace", unix.SYS_SETNS, attr.UserNamespace.Fd(), unix.CLONE_NEWUSER)

@@ -8,13 +8,10 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"langbox/box"
 	"langbox/cgroups"
@@ -168,7 +165,7 @@ func (s *sandbox) start(ctx context.Context, p *process, cmd *box.Command) error
 		return err
 	}
 	defer script.Close()
-	theirs, ours, err := s.pipes(cmd.Stdin)
+	theirs, ours, err := proc.Pipes(cmd.Stdin, s.owner)
 	if err != nil {
 		return err
 	}
@@ -230,29 +227,4 @@ func (s *sandbox) classify(err error, cmd *box.Command) error {
 	default:
 		return fmt.Errorf("start the command: %w", err)
 	}
-}
-
-// pipes returns the command's stdin, stdout and stderr, and our ends of stdout, stderr and, if wanted, stdin.
-func (s *sandbox) pipes(wantStdin bool) (theirs, ours fds.List, err error) {
-	var all fds.List
-	for range 3 {
-		var ends [2]int
-		if err = unix.Pipe2(ends[:], unix.O_CLOEXEC); err == nil {
-			all = append(all, ends[:]...)
-			// Opening /dev/stdout reopens the pipe, and only the pipe's owner may do that.
-			if s.owner.UID != os.Geteuid() {
-				err = unix.Fchown(ends[0], s.owner.UID, s.owner.GID)
-			}
-		}
-		if err != nil {
-			all.Close()
-			return nil, nil, os.NewSyscallError("pipe", err)
-		}
-	}
-	theirs, ours = fds.List{all[0], all[3], all[5]}, fds.List{all[2], all[4], all[1]}
-	if !wantStdin {
-		ours[2:].Close()
-		ours = ours[:2]
-	}
-	return theirs, ours, nil
 }

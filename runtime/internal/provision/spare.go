@@ -44,15 +44,17 @@ func (p *Provisioner) takeSpare(ctx context.Context, r *Request, full *box.Plan)
 	return p.Spares.Take(ctx, shape, func() (*Sandbox, error) { return p.prepare(backend, plan, scratchMB) })
 }
 
-// mountPoints lists the binds that do not lie inside another bind. So the skills in a workspace are no part of its shape.
+// mountPoints lists the binds that do not lie inside another bind. So the skills in a workspace are no part of its shape,
+// unless the backend fixes its mounts.
 func (r *Request) mountPoints() []box.MountPoint {
-	points := []box.MountPoint{{Target: path.Clean(r.Spec.Workspace.MountPath), IsDir: true}}
+	fixed := box.TraitsOf(r.Backend).FixedMounts
+	points := []box.MountPoint{{Target: path.Clean(r.Spec.Workspace.MountPath), IsDir: true, ReadOnly: fixed && r.Spec.Workspace.Mode == box.ReadOnly}}
 	for _, m := range r.Spec.Mounted() {
-		if slices.ContainsFunc(points, func(parent box.MountPoint) bool { return box.Within(m.MountPath, parent.Target) }) {
+		if !fixed && slices.ContainsFunc(points, func(parent box.MountPoint) bool { return box.Within(m.MountPath, parent.Target) }) {
 			continue
 		}
 		if mode := r.Host.Stat(m.HostPath).Mode; mode != 0 { // a missing source is not mounted
-			points = append(points, box.MountPoint{Target: m.MountPath, IsDir: mode&unix.S_IFMT == unix.S_IFDIR})
+			points = append(points, box.MountPoint{Target: m.MountPath, IsDir: mode&unix.S_IFMT == unix.S_IFDIR, ReadOnly: fixed && m.Mode == box.ReadOnly})
 		}
 	}
 	return points

@@ -1,11 +1,9 @@
-package remote
+package mirror
 
 import (
 	"archive/tar"
 	"cmp"
 	"context"
-	"crypto/rand"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -14,62 +12,55 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"langbox/box"
 )
-
-// changesScript prints the digest of the listing, and the listing too unless that digest is $1.
-const changesScript = `
-known=$1
-shift
-listing=` + runDir + `/listing
-list "$@" >$listing
-digest=$(sha256sum <$listing)
-printf %.64s "$digest"
-[ "${digest%% *}" = "$known" ] || cat $listing`
-
-// fetchScript prints an archive of the names in the file $1. tar's status 1 is for a file that changed as it was read.
-const fetchScript = `
-trap 'rm -f "$1"' EXIT
-tar -cf - -C ` + mountsDir + ` --no-recursion --hard-dereference --ignore-failed-read --null -T "$1" || [ $? = 1 ]`
 
 // maxArchive includes space for each entry's headers.
 const maxArchive = maxTotalSize + maxEntries*(8<<10)
 
-// pull fetches what has changed in the sandbox, in three requests, or one if no file has.
-func (m *mirror) pull(ctx context.Context) error {
+// Pull fetches what has changed in the sandbox.
+func (m *Mirror) Pull(ctx context.Context) error {
 	roots := m.mounts.writable()
 	if len(roots) == 0 {
 		return nil
 	}
 	return m.withLock(ctx, func() error {
-		var copies *listing
-		digest := make([]byte, 2*sha256.Size)
-		err := m.envd.script(ctx, func(r io.Reader) (err error) {
-			if _, err = io.ReadFull(r, digest); err == nil && string(digest) != m.syncedDigest {
-				copies, err = parseListing(r, roots)
-			}
-			return err
-		}, listScript+changesScript, append([]string{m.syncedDigest}, roots...)...)
+		copies, digest, err := m.list(ctx, m.syncedDigest, roots)
 		if err != nil || copies == nil {
 			return err
 		}
 		m.syncedDigest = ""
 		wanted := m.applyListing(copies)
 		if len(wanted) > 0 {
-			if err := m.fetch(ctx, copies, wanted); err != nil {
+			unpack := func(r io.Reader) error { return m.unpack(r, copies, wanted) }
+			if err := m.Copies.Fetch(ctx, slices.Sorted(maps.Keys(wanted)), unpack); err != nil {
 				return err
 			}
 		}
-		if len(wanted) == 0 && isName(string(digest)) {
-			m.syncedDigest = string(digest)
+		if len(wanted) == 0 && box.IsSHA256(digest) {
+			m.syncedDigest = digest
 		}
 		m.pullSkipped = m.report("from", m.pullSkipped, copies.skipped)
 		return nil
 	})
 }
 
+// list returns no listing if its digest is known.
+func (m *Mirror) list(ctx context.Context, known string, roots []string) (copies *listing, _ string, _ error) {
+	var digest [64]byte
+	err := m.Copies.List(ctx, known, roots, func(r io.Reader) (err error) {
+		if _, err = io.ReadFull(r, digest[:]); err == nil && string(digest[:]) != known {
+			copies, err = parseListing(r, roots)
+		}
+		return err
+	})
+	return copies, string(digest[:]), err
+}
+
 // applyListing removes from the host what the sandbox has removed, and creates the new directories.
 // It returns the files and links to fetch.
-func (m *mirror) applyListing(copies *listing) (wanted map[string]bool) {
+func (m *Mirror) applyListing(copies *listing) (wanted map[string]bool) {
 	var gone, changed []string
 	for name, known := range m.records {
 		now, listed := copies.entries[name]
@@ -96,7 +87,7 @@ func (m *mirror) applyListing(copies *listing) (wanted map[string]bool) {
 	for _, name := range changed {
 		s := copies.entries[name]
 		// Records remain after a truncated listing, so they need their own limit.
-		if _, known := m.records[name]; !known && len(m.records)+len(wanted) >= maxLines {
+		if _, known := m.records[name]; !known && len(m.records)+len(wanted) >= MaxLines {
 			refused[name] = "the mounts hold too many entries"
 			continue
 		}
@@ -119,17 +110,9 @@ func (m *mirror) applyListing(copies *listing) (wanted map[string]bool) {
 	return wanted
 }
 
-func (m *mirror) fetch(ctx context.Context, copies *listing, wanted map[string]bool) error {
-	list := runDir + "/" + rand.Text() // runDir is in memory, so this works when the disk is full.
-	if err := m.envd.upload(ctx, rootUser, text(list, nulSeparated(slices.Sorted(maps.Keys(wanted))))); err != nil {
-		return err
-	}
-	return m.envd.script(ctx, func(r io.Reader) error { return m.unpack(r, copies, wanted) }, fetchScript, list)
-}
-
 // unpack extracts only the wanted entries whose type and size agree with the listing, and deletes
 // them from wanted. An entry that has changed since the listing waits for the next pull.
-func (m *mirror) unpack(r io.Reader, copies *listing, wanted map[string]bool) error {
+func (m *Mirror) unpack(r io.Reader, copies *listing, wanted map[string]bool) error {
 	archive := tar.NewReader(io.LimitReader(r, maxArchive))
 	spare := maxTotalSize - copies.size // for files that have grown
 	for {
@@ -142,21 +125,19 @@ func (m *mirror) unpack(r io.Reader, copies *listing, wanted map[string]bool) er
 		}
 		name, s := header.Name, copies.entries[header.Name]
 		asListed := s.kind == regular && header.Typeflag == tar.TypeReg || s.kind == link && header.Typeflag == tar.TypeSymlink
-		if !wanted[name] || !asListed || header.Size > min(maxFileSize, s.size+spare) {
+		if !wanted[name] || !asListed || header.Size > min(MaxFileSize, s.size+spare) {
 			continue
 		}
 		spare -= max(header.Size-s.size, 0)
 		delete(wanted, name)
-		switch err := m.store(name, s, header.Linkname, archive); {
-		case errors.Is(err, errBroken) || errors.Is(err, io.ErrUnexpectedEOF):
-			return err
-		case err != nil:
+		// If the archive itself has failed, Next returns that error again.
+		if err := m.store(name, s, header.Linkname, archive); err != nil {
 			copies.skipped[name] = err.Error()
 		}
 	}
 }
 
-func (m *mirror) store(name string, s stamp, linkTarget string, content io.Reader) error {
+func (m *Mirror) store(name string, s stamp, linkTarget string, content io.Reader) error {
 	if mount, _ := m.mounts.locate(name); mount.isFile {
 		// The file is overwritten in location, so all of its content must arrive first.
 		spool, err := os.CreateTemp(m.scratch, "spool")

@@ -1,4 +1,4 @@
-package remote
+package mirror
 
 import (
 	"bufio"
@@ -13,15 +13,18 @@ import (
 
 // These limits apply to all the mounts of a sandbox together.
 const (
-	maxFileSize  = 256 << 20
+	MaxFileSize  = 256 << 20
 	maxTotalSize = 2 << 30
 	maxEntries   = 100_000
 	maxDepth     = 64
 	maxNameBytes = 16 << 20 // of all paths together
 	maxPathLen   = 4000
-	maxLines     = 2 * maxEntries // of a sandbox's listing, with those below a directory that is skipped
+	MaxLines     = 2 * maxEntries // of a sandbox's listing, with those below a directory that is skipped
 	maxLineLen   = 32 << 10       // enough for the longest path that find can print
 )
+
+// ListDepth is one level more than is copied, so that what lies too deep can be named.
+const ListDepth = maxDepth + 1
 
 // A kind is a file type, as the letter that find prints for it.
 type kind byte
@@ -72,8 +75,8 @@ func (l *listing) add(name string, s stamp) bool {
 		l.entries[name] = stamp{kind: directory}
 	case s.kind != regular && s.kind != link:
 		l.skipped[name] = "it is not a file, a directory or a link"
-	case s.size > maxFileSize:
-		l.skipped[name] = fmt.Sprintf("it is larger than %d MiB", maxFileSize>>20)
+	case s.size > MaxFileSize:
+		l.skipped[name] = fmt.Sprintf("it is larger than %d MiB", MaxFileSize>>20)
 	case l.size+s.size > maxTotalSize:
 		l.skipped[name] = fmt.Sprintf("the mounts would hold more than %d GiB", maxTotalSize>>30)
 	default:
@@ -96,8 +99,8 @@ func (l *listing) lacks(name string) bool {
 	return true
 }
 
-// findFormat is what parseListing reads: depth, kind, mode, size, both times and the name.
-const findFormat = `%d %y %m %s %T@ %C@ %p\0`
+// FindFormat is a line of a listing, for find's -printf: depth, kind, mode, size, both times and the name.
+const FindFormat = `%d %y %m %s %T@ %C@ %p\0`
 
 var errBadListing = errors.New("the sandbox's list of files is malformed")
 
@@ -124,7 +127,7 @@ func parseListing(r io.Reader, roots []string) (*listing, error) {
 		if !ok || name != path.Clean(name) || path.Base(name) == ".." {
 			return nil, errBadListing
 		}
-		if count == maxLines {
+		if count == MaxLines {
 			l.truncatedAt = depthOf(name)
 			break
 		}

@@ -1,30 +1,18 @@
-package remote
+package mirror
 
 import (
 	"archive/tar"
 	"bufio"
 	"context"
-	"crypto/rand"
 	"errors"
 	"io"
 	"os"
 	"slices"
-	"strings"
 	"time"
 )
 
-// applyScript removes the names in $1.gone, unpacks $1.tar, and lists the other arguments.
-// A mount of one file is bound by its inode, so tar overwrites that file. Other files are removed first.
-const applyScript = `
-batch=$1
-shift
-trap 'rm -f "$batch.gone" "$batch.tar"' EXIT
-xargs -0r rm -rf -- <"$batch.gone" || :
-tar -xpf "$batch.tar" --overwrite --warning=no-timestamp
-list "$@"`
-
-// push sends what has changed on the host, in two requests, or none if nothing has.
-func (m *mirror) push(ctx context.Context) error {
+// Push sends what has changed on the host. It makes no request if nothing has.
+func (m *Mirror) Push(ctx context.Context) error {
 	return m.withLock(ctx, func() error {
 		host := m.mounts.scan()
 		changed, gone := m.hostChanges(host)
@@ -39,7 +27,7 @@ func (m *mirror) push(ctx context.Context) error {
 }
 
 // hostChanges returns what to send, parents first, and what to remove first.
-func (m *mirror) hostChanges(host *listing) (changed, gone []string) {
+func (m *Mirror) hostChanges(host *listing) (changed, gone []string) {
 	for name, s := range host.entries {
 		known := m.records[name].host
 		if known == s {
@@ -60,18 +48,18 @@ func (m *mirror) hostChanges(host *listing) (changed, gone []string) {
 	return changed, gone
 }
 
-func (m *mirror) send(ctx context.Context, host *listing, changed, gone []string) error {
+func (m *Mirror) send(ctx context.Context, host *listing, changed, gone []string) error {
 	m.syncedDigest = ""
-	batch, roots := syncDir+"/"+rand.Text(), m.mounts.writable()
-	archive := upload{batch + ".tar", func(w io.Writer) error { return m.pack(w, host, changed) }}
-	if err := m.envd.upload(ctx, rootUser, archive, text(batch+".gone", nulSeparated(gone))); err != nil {
-		return err
-	}
+	roots := m.mounts.writable()
 	var copies *listing
-	if err := m.envd.script(ctx, func(r io.Reader) (err error) {
+	err := m.Copies.Apply(ctx, gone, func(w io.Writer) error { return m.pack(w, host, changed) }, roots, func(r io.Reader) (err error) {
 		copies, err = parseListing(r, roots)
 		return err
-	}, listScript+applyScript, append([]string{batch}, roots...)...); err != nil {
+	})
+	if errors.Is(err, ErrNotApplied) {
+		return err
+	}
+	if err != nil {
 		// Some files may have been unpacked. They must not count as synced, or as changes by the sandbox.
 		for _, name := range changed {
 			if host.entries[name].kind != directory {
@@ -93,17 +81,15 @@ func (m *mirror) send(ctx context.Context, host *listing, changed, gone []string
 	return nil
 }
 
-func nulSeparated(names []string) string { return strings.Join(append(slices.Clip(names), ""), "\x00") }
-
 // pack writes the archive. An entry that cannot be read is skipped.
-func (m *mirror) pack(w io.Writer, host *listing, names []string) error {
+func (m *Mirror) pack(w io.Writer, host *listing, names []string) error {
 	buffered := bufio.NewWriterSize(w, 64<<10)
 	archive := tar.NewWriter(buffered)
 	for _, name := range names {
 		s := host.entries[name]
 		header := &tar.Header{
 			Name: name, Mode: int64(s.mode), ModTime: time.Unix(0, s.modified), Format: tar.FormatPAX,
-			Uname: commandUser, Gname: commandUser, Uid: 1000, Gid: 1000,
+			Uname: "user", Gname: "user", Uid: 1000, Gid: 1000, // E2B's; a pod ignores the owner
 		}
 		var content *os.File
 		var err error

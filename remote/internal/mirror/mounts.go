@@ -1,4 +1,4 @@
-package remote
+package mirror
 
 import (
 	"cmp"
@@ -80,19 +80,6 @@ func (ms mounts) close() {
 	}
 }
 
-// arguments returns the arguments of mountScript.
-func (ms mounts) arguments() (args []string) {
-	for i, m := range ms {
-		mode := box.ReadWrite
-		if m.readOnly {
-			mode = box.ReadOnly
-		}
-		nested := slices.ContainsFunc(ms[:i], func(parent mount) bool { return box.Within(m.target, parent.target) })
-		args = append(args, string(mode), strconv.FormatBool(nested), m.target)
-	}
-	return args
-}
-
 // writable returns the names of the mounts whose changes are copied back.
 func (ms mounts) writable() (roots []string) {
 	for i, m := range ms {
@@ -123,7 +110,7 @@ func openat(dir int, name string, flags int, mode uint32) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	return os.NewFile(uintptr(fd), printable(name)), nil // The name appears in errors, and a sandbox chose it.
+	return os.NewFile(uintptr(fd), strconv.Quote(name)), nil // The name appears in errors, and a sandbox chose it.
 }
 
 // A location is where an entry is or would be: a name in an open directory, or else a mount that is one file.

@@ -1,0 +1,118 @@
+//go:build linux
+
+package kubernetes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/statedir"
+)
+
+// recordName is the file, in the plan's directory, that the next daemon reads.
+const recordName = "pod.json"
+
+// A record holds what was found before a pod ran its first command. The pod's own word is worth nothing after that.
+type record struct {
+	Network  access       `json:"network"`
+	Enforced box.Enforced `json:"enforced"`
+	Env      []string     `json:"env"`
+	Binds    []savedBind  `json:"binds"`
+}
+
+// A savedBind has no device number, because that changes when a volume is mounted again.
+type savedBind struct {
+	Source   []byte `json:"source"` // a path need not be valid UTF-8
+	Inode    uint64 `json:"inode"`
+	Target   string `json:"target"`
+	ReadOnly bool   `json:"read_only"`
+}
+
+func savedBinds(binds []box.Bind) (saved []savedBind, err error) {
+	for _, bind := range binds {
+		var stat unix.Stat_t
+		if err := unix.Fstat(int(bind.Source.Fd()), &stat); err != nil {
+			return nil, err
+		}
+		saved = append(saved, savedBind{[]byte(bind.Source.Name()), stat.Ino, bind.Target, bind.ReadOnly})
+	}
+	return saved, nil
+}
+
+// open fails unless the path still leads, through no link, to the same file.
+func (b savedBind) open() (box.Bind, error) {
+	path := string(b.Source)
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	if err != nil {
+		return box.Bind{}, &os.PathError{Op: "open", Path: path, Err: err}
+	}
+	bind := box.Bind{Source: os.NewFile(uintptr(fd), path), Target: b.Target, ReadOnly: b.ReadOnly}
+	var stat unix.Stat_t
+	if unix.Fstat(fd, &stat) != nil || stat.Ino != b.Inode {
+		return box.Bind{}, errors.Join(fmt.Errorf("%q has been replaced", path), bind.Source.Close())
+	}
+	return bind, nil
+}
+
+// Resume implements [box.Resumer]. It must be called before the first Probe.
+func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+	ctx, cancel := context.WithTimeout(ctx, linger)
+	defer cancel()
+	if err := b.connect(ctx); err != nil {
+		return nil, nil, err
+	}
+	s := b.newSandbox(plan)
+	processes, err := s.resume(ctx, *plan, managed)
+	if err != nil {
+		return nil, nil, errors.Join(err, s.discard(ctx))
+	}
+	s.used.Store(true)
+	s.work.Go(s.syncPeriodically)
+	return s, processes, nil
+}
+
+func (s *sandbox) resume(ctx context.Context, plan box.Plan, managed map[string]box.Limits) (map[string]box.Process, error) {
+	if err := statedir.ReadJSON(filepath.Join(plan.Dir, recordName), &s.record); err != nil {
+		return nil, err
+	}
+	if network, err := s.backend.accessOf(plan.Network); network != s.record.Network {
+		return nil, errors.Join(errors.New("the operator's file now gives it another network"), err)
+	}
+	for _, saved := range s.record.Binds {
+		bind, err := saved.open()
+		if err != nil {
+			return nil, err
+		}
+		defer bind.Source.Close()
+		plan.Binds = append(plan.Binds, bind)
+	}
+	var marks []uint64
+	for handle := range managed {
+		mark, _ := strconv.ParseUint(handle, 10, 64) // no process has the mark 0
+		marks = append(marks, mark)
+	}
+	err := s.openMirror(&plan)
+	if err == nil {
+		err = s.connect(ctx, marks)
+	}
+	if err == nil {
+		err = s.mirror.Adopt(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	processes, agent := map[string]box.Process{}, s.link.Load()
+	for _, mark := range marks {
+		if adopted, err := agent.Adopt(ctx, mark); err == nil { // the runtime reports the others as lost
+			processes[adopted.Handle()] = s.follow(agent, adopted, true)
+		}
+	}
+	return processes, nil
+}
