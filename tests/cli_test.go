@@ -204,6 +204,11 @@ func TestLocalNeverTakesHost(t *testing.T) {
 	expect.Mentions(t, findings["engine.builtin"].Text, "sysctl -w")
 }
 
+func TestGVisorIsRefusedWithTheCause(t *testing.T) {
+	s := setting{operator: "containerd: {runtime: /usr/bin/runsc}"}
+	expect.Mentions(t, s.invoke(t, "", "run", "--backend", "docker", "true").stderr, "containerd.runtime cannot be gVisor")
+}
+
 func TestLimitsThatCannotHoldAreNotReported(t *testing.T) {
 	s := setting{engine: "builtin", daemon: &stranger}
 	d := startDaemon(t, s)

@@ -10,6 +10,8 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -89,6 +91,10 @@ func (b *Backend) labels() map[string]string {
 
 // Probe implements [box.Backend]. The self-test needs no image, because the agent runs in an empty root.
 func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
+	// The self-test would also fail, but would leave a container that runsc refuses to kill.
+	if strings.Contains(filepath.Base(b.runtime), "runsc") {
+		return box.Abilities{}, errors.New("containerd.runtime cannot be gVisor: langbox passes descriptors into a container and mounts in it, and gVisor's kernel takes neither")
+	}
 	c, err := b.store.connect(ctx)
 	if err != nil {
 		return box.Abilities{}, err

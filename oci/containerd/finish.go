@@ -28,7 +28,7 @@ func openProcess(pid int, plan *box.Plan) (*os.File, error) {
 		}
 		_ = unix.Close(fd)
 	}
-	return nil, errors.New("cannot find the container's process: langbox must share containerd's pid namespace")
+	return nil, errors.New("cannot find the container's process: langbox must share containerd's pid namespace, and containerd.runtime must run containers on the host's kernel")
 }
 
 // finish does the steps that a runtime cannot do. It attaches binds and the plan's binds, makes HOME writable, and
