@@ -35,7 +35,7 @@ func TestKubernetesNode(t *testing.T) {
 	t.Run("causes", func(t *testing.T) {
 		d := startOnPods(t, c.setting(t, "disk_mb: 64"))
 		_, err := d.try("true", fields{"image": "registry.test/none"})
-		expect.Mentions(t, err, "cannot pull the image registry.test/none", "not found")
+		expect.Mentions(t, err, "cannot pull the image registry.test/none", "failed to resolve reference")
 		_, err = d.try("true", fields{"memory_mb": 1 << 20})
 		expect.Mentions(t, err, "cannot be scheduled", "Insufficient memory")
 		_, err = d.try("head -c 80M /dev/zero >/tmp/full; sleep 300")
