@@ -1,11 +1,11 @@
 package hostexec
 
 import (
-	"cmp"
 	"os"
 	"path/filepath"
 
 	"langbox/internal/proc"
+	"langbox/internal/statedir"
 )
 
 // readProfile returns the first script that a login shell reads, or "" unless every user can read it.
@@ -27,8 +27,8 @@ func writeLogin(dir, profile string, uid int) (string, error) {
 	}
 	// A profile may end with `return`, so the user's profile is read from another file.
 	copied, login := filepath.Join(dir, "profile"), filepath.Join(dir, "login")
-	write := func(path, script string) error {
-		return cmp.Or(os.WriteFile(path, []byte(script), 0o644), os.Chmod(path, 0o644))
+	if err := statedir.WritePublic(copied, folded); err != nil {
+		return "", err
 	}
-	return login, cmp.Or(write(copied, folded), write(login, ". "+copied+"\n"+`[ ! -r "$HOME/.profile" ] || . "$HOME/.profile"`+"\n"))
+	return login, statedir.WritePublic(login, ". "+copied+"\n"+`[ ! -r "$HOME/.profile" ] || . "$HOME/.profile"`+"\n")
 }

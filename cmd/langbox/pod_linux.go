@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"os"
 
 	"github.com/urfave/cli/v3"
@@ -19,7 +18,13 @@ func preparePodCommand() *cli.Command {
 		if err := agentbin.Install(box.PrivatePath); err != nil {
 			return err
 		}
+		if err := os.Rename(agentbin.Path(box.PrivatePath), inside.Agent); err != nil {
+			return err
+		}
 		// Commands run as the file's owner. The kernel lets nobody trace a program that its user cannot read.
-		return errors.Join(os.Rename(agentbin.Path(box.PrivatePath), inside.Agent), os.Chmod(inside.Agent, 0o111), kubernetes.Prepare(cmd.Args().Slice()))
+		if err := os.Chmod(inside.Agent, 0o111); err != nil {
+			return err
+		}
+		return kubernetes.Prepare(cmd.Args().Slice())
 	}}
 }

@@ -143,7 +143,10 @@ func (d *draft) commit(name string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	old, _ := os.Lstat(s.path(name))
-	if err := cmp.Or(os.MkdirAll(s.dir, 0o700), os.Rename(d.file.Name(), s.path(name))); err != nil {
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return err
+	}
+	if err := os.Rename(d.file.Name(), s.path(name)); err != nil {
 		return err
 	}
 	if old != nil {

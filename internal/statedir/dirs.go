@@ -20,5 +20,13 @@ func Mkdir(dir string, mode os.FileMode, owner *box.User) error {
 	return os.Chmod(dir, mode)
 }
 
+// WritePublic writes a file that every user can read, whatever the umask is.
+func WritePublic(path, content string) error {
+	if err := os.WriteFile(path, []byte(content), 0o644); err != nil {
+		return err
+	}
+	return os.Chmod(path, 0o644)
+}
+
 // Remove removes a tree that a stopped sandbox has written. Unlike [os.RemoveAll], it handles directories of mode 0 and any depth.
 func Remove(dir string) error { return hostfs.Remove(context.Background(), nil, dir) }

@@ -3,7 +3,6 @@
 package local
 
 import (
-	"cmp"
 	"errors"
 	"io/fs"
 	"iter"
@@ -116,7 +115,10 @@ func (s *sharedHandlers) write(state *statedir.Run) (err error) {
 	}
 	for name, content := range files {
 		path := filepath.Join(s.dir, name)
-		if err := cmp.Or(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(content), 0o644), os.Chmod(path, 0o644)); err != nil {
+		if err = os.MkdirAll(filepath.Dir(path), 0o700); err == nil {
+			err = statedir.WritePublic(path, content)
+		}
+		if err != nil {
 			return errors.Join(err, statedir.Remove(s.dir))
 		}
 		s.files = append(s.files, name)
@@ -136,7 +138,10 @@ func (s *sharedHandlers) link(plan *box.Plan) error {
 		}
 		err := os.Link(filepath.Join(s.dir, name), path)
 		if errors.Is(err, fs.ErrExist) {
-			err = cmp.Or(os.Link(filepath.Join(s.dir, name), path+".new"), os.Rename(path+".new", path))
+			_ = os.Remove(path + ".new") // A crash may have left it.
+			if err = os.Link(filepath.Join(s.dir, name), path+".new"); err == nil {
+				err = os.Rename(path+".new", path)
+			}
 		}
 		if err != nil {
 			return err

@@ -3,7 +3,6 @@
 package local
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -58,7 +57,10 @@ func (m processMounter) mount(binds []box.Bind, live bool) error {
 		})
 	}
 	var reply setup.MountReply
-	err := cmp.Or(m.socket.SetDeadline(time.Now().Add(startTimeout)), json.NewEncoder(m.socket).Encode(request))
+	err := m.socket.SetDeadline(time.Now().Add(startTimeout))
+	if err == nil {
+		err = json.NewEncoder(m.socket).Encode(request)
+	}
 	if err == nil {
 		err = json.NewDecoder(m.socket).Decode(&reply)
 	}

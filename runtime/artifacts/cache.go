@@ -1,7 +1,6 @@
 package artifacts
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -127,7 +126,10 @@ func (c *Cache) leastRecentLocked() (oldest *Tree) {
 }
 
 func (t *Tree) fill(ctx context.Context, source Source) (*Tree, error) {
-	err := cmp.Or(t.cache.Reserve.Check(t.dir, t.manifest.bytes), os.MkdirAll(t.cache.Dir, 0o700))
+	err := t.cache.Reserve.Check(t.dir, t.manifest.bytes)
+	if err == nil {
+		err = os.MkdirAll(t.cache.Dir, 0o700)
+	}
 	if err == nil {
 		err = t.manifest.build(ctx, t.dir, source.fetch)
 	}
