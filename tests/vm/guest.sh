@@ -19,7 +19,7 @@ selected=$(./tests -test.list "$names")
 for name in ${names//|/ }; do
 	grep -qE "$name" <<<"$selected" || { echo "FAIL: no test matches $name"; status=1; }
 done
-LANGBOX_TEST_SEALED=1 unshare --mount --net ./tests -test.v -test.run "$pattern" -test.skip '^TestPackaged$' || status=1
+LANGBOX_TEST_SEALED=1 unshare --mount --net ./tests -test.v -test.run "$pattern" -test.bench "$pattern" -test.benchtime 16x -test.skip '^TestPackaged$' || status=1
 
 # The packaged service is in the machine's own namespaces, and its test changes the machine, so it comes last.
 if [[ $selected == *TestPackaged* ]]; then
