@@ -33,13 +33,18 @@ func TestKubernetesNode(t *testing.T) {
 	t.Run("network", func(t *testing.T) { expectPoliciesToHold(t, c) })
 	t.Run("kustomization", func(t *testing.T) { expectKustomizationToServe(t, c) })
 	t.Run("causes", func(t *testing.T) {
-		d := startOnPods(t, c.setting(t, "disk_mb: 64"))
+		d := startOnPods(t, c.setting(t, ""))
 		_, err := d.try("true", fields{"image": "registry.test/none"})
 		expect.Mentions(t, err, "cannot pull the image registry.test/none", "failed to resolve reference")
 		_, err = d.try("true", fields{"memory_mb": 1 << 20})
 		expect.Mentions(t, err, "cannot be scheduled", "Insufficient memory")
-		_, err = d.try("head -c 80M /dev/zero >/tmp/full; sleep 300")
-		expect.Mentions(t, err, "Evicted", "ephemeral")
+	})
+	t.Run("disk", func(t *testing.T) {
+		d := startOnPods(t, c.setting(t, "disk_mb: 64"))
+		pod := "pod/langbox-" + d.create()
+		d.prints("fallocate -l 80M /tmp/full", "")
+		c.kubectl(t, "wait "+pod+" -n "+podNamespace+" --for delete --timeout 9m") // the kubelet measures about once a minute
+		expect.Mentions(t, d.log(), "pod ended")
 	})
 	t.Run("takeover", func(t *testing.T) { expectPodTakeover(t, c.setting(t, "")) })
 	t.Run("network mode", func(t *testing.T) { expectPodInNetworkMode(t, c.setting(t, "")) })
