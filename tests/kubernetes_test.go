@@ -57,8 +57,10 @@ func startOnPods(t *testing.T, s setting) *daemon {
 // awaitSelfTest asks again, because two pods on an emulated node can take longer than one call may.
 func (d *daemon) awaitSelfTest() {
 	var got status
-	for tries := 0; tries < 4 && !got.Backend.Available; tries++ {
-		_ = d.call("box_status", fields{}, &got)
+	for deadline := time.Now().Add(4 * expect.Timeout); time.Now().Before(deadline); time.Sleep(time.Second) {
+		if got = (status{}); d.call("box_status", fields{}, &got) == nil && !strings.Contains(got.Error, "have not finished") {
+			break
+		}
 	}
 	expect.Equal(d, "the backend", []string{got.Backend.Name, got.Backend.Engine}, []string{"docker", "kubernetes"})
 }
