@@ -13,6 +13,7 @@ import (
 
 	sd "github.com/coreos/go-systemd/v22/dbus"
 	"github.com/godbus/dbus/v5"
+	"golang.org/x/sync/semaphore"
 
 	"langbox/box"
 	"langbox/cgroups"
@@ -22,10 +23,15 @@ const (
 	callTimeout = 30 * time.Second
 	maxLabel    = 120
 
+	// maxStarts keeps a burst of sessions from using up callTimeout in systemd's queue, because systemd works on one at a time.
+	maxStarts = 4
+
 	// stopTimeout is the time from SIGTERM to SIGKILL when systemd stops a scope, as it does at a reboot.
 	// The wait always lasts this long, because the agent is PID 1 of its namespace and ignores SIGTERM.
 	stopTimeout = 2 * time.Second
 )
+
+var starts = semaphore.NewWeighted(maxStarts)
 
 // Running reports whether systemd is this machine's init.
 func Running() bool {
@@ -47,6 +53,10 @@ func (m *Manager) Connect(ctx context.Context) error {
 
 // Start returns once pid is in a new scope.
 func (m *Manager) Start(ctx context.Context, unit, label string, pid int, limits box.Limits) error {
+	if err := starts.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer starts.Release(1)
 	properties := append(liveProperties(label, limits),
 		sd.PropSlice(cgroups.Slice),
 		sd.PropPids(uint32(pid)),

@@ -135,7 +135,7 @@ func startHolder(tb testing.TB, mb int, wrapper ...string) (alive func() bool) {
 func expectToSurvive(d *daemon, idle int, loads ...load) {
 	sessions := []fields{{"session_id": "s"}}
 	for i := 1; i < idle; i++ {
-		sessions = append(sessions, fields{"session_id": fmt.Sprint("idle-", i)})
+		sessions = append(sessions, fields{"session_id": fmt.Sprint("idle-", i), "persistent": true}) // the loads can outlast the idle timeout
 	}
 	for _, session := range sessions {
 		d.prints("echo kept >/tmp/mark", "", session)
