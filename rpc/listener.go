@@ -25,12 +25,16 @@ const (
 // Serve serves HTTP until ctx ends. Each connection carries one request, and has deadlines until
 // the handler upgrades it. The handler must upgrade only the connections that it has authenticated.
 func Serve(ctx context.Context, listener net.Listener, handler http.Handler, log *slog.Logger) error {
+	return serve(ctx, listener, handler, log, requestTimeout)
+}
+
+func serve(ctx context.Context, listener net.Listener, handler http.Handler, log *slog.Logger, readTimeout time.Duration) error {
 	if plain, ok := listener.(*net.TCPListener); ok {
 		listener = socketListener{plain}
 	}
 	server := &http.Server{
 		Handler:        handler,
-		ReadTimeout:    requestTimeout,
+		ReadTimeout:    readTimeout,
 		WriteTimeout:   responseTimeout,
 		MaxHeaderBytes: maxHeaderBytes,
 		ConnState:      new(pendingConns).track,

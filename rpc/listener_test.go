@@ -60,6 +60,10 @@ func TestUnfinishedRequestsAreClosed(t *testing.T) {
 
 func TestAFloodLeavesRoomForAClientWithTheToken(t *testing.T) {
 	f := newFixture(t, "i")
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	expect.NoError(t, err)
+	f.address = listener.Addr().String()
+	go func() { _ = serve(t.Context(), listener, f.Handler(), f.log, time.Minute) }() // A busy machine needs seconds to send the flood.
 	slow := f.send(net.IPv4(127, 0, 0, 2), upgradeRequest)
 	for i := range maxConnections + 100 {
 		f.send(nil, unfinishedRequests[i%3])
