@@ -3,8 +3,10 @@
 package cgroups
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,12 +25,14 @@ const (
 type watcher struct {
 	parent  group
 	outer   []group // the cgroups above the parent that limit memory
+	limit   int64   // of the parent's memory; read once, because throttle changes what it is read from
 	minFree int64
 	log     *slog.Logger
 	wake    chan struct{}
 	cancel  func()
 	running sync.WaitGroup
 	census  census // used only by run
+	lowered int64  // used only by run: the memory.high that throttle has written, or 0
 	forks   gauge  // how many the parent has refused; every failed command reads it
 
 	measuring   sync.Mutex   // keeps an older reading from replacing a newer one; taken before mu
@@ -53,7 +57,7 @@ func (w *watcher) start(parent group, c Ceiling, log *slog.Logger) {
 			w.outer = append(w.outer, above)
 		}
 	}
-	w.forks = parent.gauge(ownRefusedForks)
+	w.limit, w.forks = parent.memoryLimit(), parent.gauge(ownRefusedForks)
 	w.measure()
 	var ctx context.Context
 	ctx, w.cancel = context.WithCancel(context.Background())
@@ -117,6 +121,7 @@ func (w *watcher) run(ctx context.Context) {
 	for before := int64(0); ctx.Err() == nil; {
 		use := w.measure()
 		room, scarce := w.room(use)
+		w.throttle(use.Memory + max(use.FreeMemory-w.minFree, minVictim))
 		w.preferCommands()
 		if room < 0 {
 			w.reclaim(-room, scarce, use.MaxMemory)
@@ -125,6 +130,17 @@ func (w *watcher) run(ctx context.Context) {
 		}
 		w.pause(ctx, room, use.Memory <= before)
 		before = use.Memory
+	}
+	w.throttle(w.limit)
+}
+
+// throttle makes cgroup v2 slow the sandboxes at the use where the machine's memory runs out, if that is below the ceiling.
+// Many of them together would otherwise evict the daemon's code before it could kill one.
+func (w *watcher) throttle(at int64) {
+	usual := w.limit * throttleAt / 100
+	high := min(usual, at)
+	if f, ok := w.parent.with(memory); ok && f.V2 && high>>20 != cmp.Or(w.lowered, usual)>>20 && f.write("memory.high", strconv.FormatInt(high, 10)) == nil {
+		w.lowered = high
 	}
 }
 
@@ -161,7 +177,7 @@ func (w *watcher) measure() box.CeilingUse {
 	w.measuring.Lock()
 	defer w.measuring.Unlock()
 	use := box.CeilingUse{
-		Memory: w.parent.held().total, MaxMemory: w.parent.memoryLimit(), FreeMemory: readMeminfo().available,
+		Memory: w.parent.held().total, MaxMemory: w.limit, FreeMemory: readMeminfo().available,
 		PIDs: int(w.parent.read(pidsInUse)), MaxPIDs: int(w.parent.read(pidsLimit)),
 	}
 	for _, above := range w.outer {
