@@ -84,6 +84,9 @@ test test-local test-vm test-linux510 test-ceiling test-compose test-kubernetes 
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
+# The slowest tests are left to test-local and test-vm alone.
+test: export LANGBOX_TEST_SKIP  ?= TestAPlainGoBuild|TestWithTheSystemCallsOfLinux510|TestConformanceForAnotherOwner
+test: export LANGBOX_TEST_GUEST ?= TestGuestScope|TestGuestCeiling|TestGuestParked|TestGuestNetwork|TestLimitsThatCannotHold|TestLocalNever|TestPackaged
 test: deps
 	tests/fixtures.sh guest & guest=$$!; tests/fixtures.sh rootfs & rootfs=$$!; \
 	$(MAKE) guest-kit && go build $(RACE) ./... && wait $$guest && wait $$rootfs
@@ -92,7 +95,7 @@ test: deps
 
 test-local: deps
 	go test $(RACE) -count=1 $$(go list ./... | grep -v /tests)
-	cd tests && $(SUITE) $(RACE) | grep --line-buffered -Ev '^(=== | +--- PASS)'
+	cd tests && $(SUITE) $(RACE) -skip "$$LANGBOX_TEST_SKIP" | grep --line-buffered -Ev '^(=== | +--- PASS)'
 	cd tests && LANGBOX_TEST_CALLS=50000 CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestStressOfManySessions$$' # enough calls to show a leak of memory
 
 test-vm: deps guest-kit
