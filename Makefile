@@ -162,7 +162,8 @@ stress: deps
 bench: deps
 	tests/deps.sh bubblewrap
 	go test ./tests -run '^$$' -bench 'Warm|Relay' -benchtime 2000x
-	go test ./tests -run '^$$' -bench 'Cold|Paced|Peers|Download|E2B' -benchtime 32x
+	go test ./tests -run '^$$' -bench 'BenchmarkCold|Download|E2B' -benchtime 32x
+	go test ./tests -run '^$$' -bench 'Paced|Peers' -benchtime 12x
 	go test ./tests -run '^$$' -bench 'Packages|GatewayMemory' -benchtime 3x
 endif
 
