@@ -102,7 +102,7 @@ func chooseVictims(holders []*holder, need, ceiling int64) (victims []*holder) {
 }
 
 // reclaim frees need bytes. It kills the victims' processes, and ends a victim's sandbox only if its files are the cause.
-func (w *watcher) reclaim(need int64, cause box.Resource, ceiling int64) {
+func (w *watcher) reclaim(need int64, cause box.Resource) {
 	w.census.take(w.parent)
 	w.mu.Lock()
 	for l := range w.leaves {
@@ -122,7 +122,7 @@ func (w *watcher) reclaim(need int64, cause box.Resource, ceiling int64) {
 		}
 	}
 	// A victim of another langbox process is killed by that process.
-	victims := slices.DeleteFunc(chooseVictims(holders, need, ceiling), func(h *holder) bool { return trees[h.sandbox] == nil })
+	victims := slices.DeleteFunc(chooseVictims(holders, need, w.limit), func(h *holder) bool { return trees[h.sandbox] == nil })
 
 	var killed []group
 	for _, h := range victims {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/proc"
 )
 
 const (
@@ -124,7 +125,7 @@ func (w *watcher) run(ctx context.Context) {
 		w.throttle(use.Memory + max(use.FreeMemory-w.minFree, minVictim))
 		w.preferCommands()
 		if room < 0 {
-			w.reclaim(-room, scarce, use.MaxMemory)
+			w.reclaim(-room, scarce)
 		} else if room < fastestGrowth {
 			w.census.refresh(w.parent, use.Memory)
 		}
@@ -167,10 +168,7 @@ func (w *watcher) pause(ctx context.Context, room int64, steady bool) {
 		case <-time.After(maxPause - due):
 		}
 	}
-	select {
-	case <-ctx.Done():
-	case <-time.After(due):
-	}
+	proc.Sleep(ctx, due)
 }
 
 func (w *watcher) measure() box.CeilingUse {

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"langbox/internal/jsonscan"
+	"langbox/internal/proc"
 )
 
 const (
@@ -171,18 +172,8 @@ func retry(ctx context.Context, retryable func(error) bool, try func() error) er
 		if r, ok := errors.AsType[*statusError](err); ok {
 			wait = cmp.Or(r.retryAfter, wait)
 		}
-		if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) < wait || !sleep(ctx, wait) {
+		if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) < wait || !proc.Sleep(ctx, wait) {
 			return err
 		}
-	}
-}
-
-// sleep reports false if ctx ends first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

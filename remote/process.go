@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/proc"
 )
 
 const (
@@ -130,7 +131,7 @@ func (p *process) await(events *stream, pid int) (int, error) {
 				backoff = 0
 			}
 		}
-		if !sleep(p.ctx, backoff) || p.ctx.Err() != nil {
+		if !proc.Sleep(p.ctx, backoff) || p.ctx.Err() != nil {
 			return 0, context.Cause(p.ctx)
 		}
 		// envd does not buffer output while no client is connected.

@@ -93,7 +93,7 @@ func (s *sandbox) prepare(ctx context.Context) error {
 
 // keepAlive renews the lifetime, because traffic and running processes do not extend it.
 func (s *sandbox) keepAlive() {
-	for sleep(s.ctx, s.backend.lifetime/5) {
+	for proc.Sleep(s.ctx, s.backend.lifetime/5) {
 		if err := s.backend.control.renew(s.ctx, s.id, s.backend.lifetime); err != nil && !s.confirmDead(s.ctx) && s.ctx.Err() == nil {
 			s.log.Warn("lifetime not renewed", "error", explain(err))
 		}
@@ -102,7 +102,7 @@ func (s *sandbox) keepAlive() {
 
 // syncPeriodically syncs while a managed process runs. Commands sync when they start and end.
 func (s *sandbox) syncPeriodically() {
-	for sleep(s.ctx, s.backend.syncEvery) {
+	for proc.Sleep(s.ctx, s.backend.syncEvery) {
 		if s.managed.Load() > 0 {
 			if err := s.Sync(s.ctx); err != nil && s.ctx.Err() == nil {
 				s.log.Warn("mounts not synced", "error", err)

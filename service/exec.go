@@ -15,6 +15,7 @@ import (
 	"github.com/coder/websocket/wsjson"
 
 	"langbox/box"
+	"langbox/internal/proc"
 	"langbox/runtime"
 )
 
@@ -248,9 +249,7 @@ func receive(ctx context.Context, conn *websocket.Conn, stdin io.WriteCloser, re
 // probe sends empty frames until the connection fails.
 func probe(ctx context.Context, conn *websocket.Conn) {
 	for wsjson.Write(ctx, conn, frame{}) == nil {
-		select {
-		case <-time.After(probeInterval):
-		case <-ctx.Done():
+		if !proc.Sleep(ctx, probeInterval) {
 			return
 		}
 	}

@@ -43,7 +43,7 @@ func openTerminal(size box.WindowSize, files fds.List) (*terminal, error) {
 		_ = unix.Close(master)
 		return nil, err
 	}
-	t := &terminal{master: pollable(master), input: pollable(files[0]), output: pollable(files[1]), copied: make(chan struct{})}
+	t := &terminal{master: proc.Pollable(master, "terminal"), input: proc.Pollable(files[0], "terminal"), output: proc.Pollable(files[1], "terminal"), copied: make(chan struct{})}
 	t.screen = proc.NewOutput(t.master)
 	t.resize(size)
 	_ = unix.Close(files[2])
@@ -70,11 +70,6 @@ func openSlave(master int) (slave fds.List, err error) {
 		slave = append(slave, int(fd))
 	}
 	return slave, nil
-}
-
-func pollable(fd int) *os.File {
-	_ = unix.SetNonblock(fd, true) // fails only on a bad descriptor
-	return os.NewFile(uintptr(fd), "terminal")
 }
 
 // control does nothing once file is closed.

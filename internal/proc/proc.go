@@ -3,6 +3,7 @@ package proc
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"maps"
 	"os"
@@ -49,6 +50,15 @@ func Wait(timeout time.Duration, done <-chan struct{}) bool {
 	case <-time.After(timeout):
 		return false
 	}
+}
+
+// Sleep reports false if ctx has ended before d has passed.
+func Sleep(ctx context.Context, d time.Duration) bool { return !Wait(d, ctx.Done()) }
+
+// Pollable takes over a descriptor, as a file that can have deadlines.
+func Pollable(fd int, name string) *os.File {
+	_ = syscall.SetNonblock(fd, true) // fails only on a bad descriptor
+	return os.NewFile(uintptr(fd), name)
 }
 
 // PathVariable carries a copy of a command's PATH, in sandboxes that define the variable. On most systems /etc/profile

@@ -34,13 +34,9 @@ type child struct {
 
 // newChild takes over our ends of stdout, stderr and perhaps stdin.
 func newChild(mark uint64, started *link.Child, ends fds.List) *child {
-	pipe := func(fd int) *os.File {
-		_ = unix.SetNonblock(fd, true) // fails only on a bad descriptor
-		return os.NewFile(uintptr(fd), "pipe")
-	}
-	c := &child{Child: started, mark: mark, outputs: [2]*proc.Output{proc.NewOutput(pipe(ends[0])), proc.NewOutput(pipe(ends[1]))}}
+	c := &child{Child: started, mark: mark, outputs: [2]*proc.Output{proc.NewOutput(proc.Pollable(ends[0], "pipe")), proc.NewOutput(proc.Pollable(ends[1], "pipe"))}}
 	if len(ends) > 2 {
-		c.stdin = pipe(ends[2])
+		c.stdin = proc.Pollable(ends[2], "pipe")
 	}
 	c.oomKills = oomKills()
 	return c

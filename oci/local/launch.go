@@ -110,8 +110,7 @@ func socketPair() (theirs, ours *os.File, err error) {
 	if err != nil {
 		return nil, nil, os.NewSyscallError("socketpair", err)
 	}
-	_ = unix.SetNonblock(ends[1], true) // fails only on a bad descriptor
-	return os.NewFile(uintptr(ends[0]), "socket"), os.NewFile(uintptr(ends[1]), "socket"), nil
+	return os.NewFile(uintptr(ends[0]), "socket"), proc.Pollable(ends[1], "socket"), nil
 }
 
 // unshareCgroups asks the setup stage to create its cgroup namespace, and waits for the answer.

@@ -33,13 +33,9 @@ type process struct {
 
 // watch takes over our ends of the pipes.
 func (p *process) watch(ends fds.List) {
-	pipe := func(fd int) *os.File {
-		_ = unix.SetNonblock(fd, true) // fails only on a bad descriptor
-		return os.NewFile(uintptr(fd), "pipe")
-	}
-	p.stdout, p.stderr = proc.NewOutput(pipe(ends[0])), proc.NewOutput(pipe(ends[1]))
+	p.stdout, p.stderr = proc.NewOutput(proc.Pollable(ends[0], "pipe")), proc.NewOutput(proc.Pollable(ends[1], "pipe"))
 	if len(ends) > 2 {
-		p.stdin = &stdin{pipe(ends[2]), p.child}
+		p.stdin = &stdin{proc.Pollable(ends[2], "pipe"), p.child}
 	}
 	go func() {
 		<-p.child.Done()

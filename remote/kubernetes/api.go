@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/proc"
 )
 
 const (
@@ -149,18 +150,8 @@ func retry(ctx context.Context, try func(context.Context) error) error {
 		default:
 			failures = maxAttempts
 		}
-		if failures >= maxAttempts || !sleep(limited, max(backoff, r.retryAfter)) {
+		if failures >= maxAttempts || !proc.Sleep(limited, max(backoff, r.retryAfter)) {
 			return cmp.Or(context.Cause(ctx), box.ErrUnavailable.Errorf("%w", err))
 		}
-	}
-}
-
-// sleep reports false if ctx has ended first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/inside"
+	"langbox/internal/proc"
 	"langbox/internal/statedir"
 	"langbox/internal/stream"
 	"langbox/oci"
@@ -77,7 +78,7 @@ func (s *sandbox) redial(ctx context.Context) (next *link, err error) {
 	ctx, cancel := context.WithTimeout(ctx, linger)
 	defer cancel()
 	// The first pause lets the news of a pod's end arrive.
-	for backoff := firstBackoff; sleep(ctx, backoff); backoff = min(2*backoff, maxBackoff) {
+	for backoff := firstBackoff; proc.Sleep(ctx, backoff); backoff = min(2*backoff, maxBackoff) {
 		if next, err = s.dial(ctx, nil); err == nil {
 			return next, nil
 		}

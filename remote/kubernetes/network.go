@@ -13,6 +13,7 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/netpolicy"
+	"langbox/internal/proc"
 	"langbox/internal/stream"
 )
 
@@ -101,7 +102,7 @@ func findWitness(ctx context.Context, agent *stream.Client) (w witness, err erro
 	if w.address, err = netip.ParseAddrPort(net.JoinHostPort(box.Getenv(agent.Env, hostVariable), box.Getenv(agent.Env, portVariable))); err != nil {
 		return w, fmt.Errorf("a pod has no address in %s: %w", hostVariable, err)
 	}
-	for deadline := time.Now().Add(policyTimeout); time.Now().Before(deadline) && sleep(ctx, firstBackoff); {
+	for deadline := time.Now().Add(policyTimeout); time.Now().Before(deadline) && proc.Sleep(ctx, firstBackoff); {
 		began := time.Now()
 		if reached, err := agent.Reaches(ctx, w.address, policyTimeout/3); reached || err != nil {
 			w.timeout = min(max(5*time.Since(began), 300*time.Millisecond), policyTimeout/3)
@@ -113,7 +114,7 @@ func findWitness(ctx context.Context, agent *stream.Client) (w witness, err erro
 
 // awaitClosed returns once a new pod cannot reach the witness. Kubernetes lets a pod start before its policies apply.
 func (w witness) awaitClosed(ctx context.Context, agent *stream.Client) error {
-	for deadline := time.Now().Add(policyTimeout); time.Now().Before(deadline); sleep(ctx, firstBackoff) {
+	for deadline := time.Now().Add(policyTimeout); time.Now().Before(deadline); proc.Sleep(ctx, firstBackoff) {
 		if reached, err := agent.Reaches(ctx, w.address, w.timeout); !reached {
 			return err
 		}

@@ -9,6 +9,7 @@ import (
 	"io"
 	"time"
 
+	"langbox/internal/proc"
 	"langbox/internal/stream"
 	"langbox/remote/internal/mirror"
 )
@@ -70,7 +71,7 @@ func (s *sandbox) Sync(ctx context.Context) error {
 
 // syncPeriodically syncs while a managed process runs. Commands sync when they start and end.
 func (s *sandbox) syncPeriodically() {
-	for sleep(s.ctx, syncEvery) {
+	for proc.Sleep(s.ctx, syncEvery) {
 		if s.managed.Load() > 0 {
 			if err := s.Sync(s.ctx); err != nil && s.ctx.Err() == nil {
 				s.backend.log.Warn("mounts not synced", "pod", s.name, "error", err)

@@ -12,6 +12,8 @@ import (
 	"net/url"
 	"sync"
 	"time"
+
+	"langbox/internal/proc"
 )
 
 var errDeleted = errors.New("the pod was deleted")
@@ -145,7 +147,7 @@ func (w *watcher) follow(ctx context.Context, version string) {
 		if err != nil && !errors.Is(err, io.EOF) && ctx.Err() == nil {
 			w.log.Warn("cannot watch the pods; will try again", "error", err)
 		}
-		if !sleep(ctx, max(backoff, refused(err).retryAfter)) {
+		if !proc.Sleep(ctx, max(backoff, refused(err).retryAfter)) {
 			return
 		}
 	}

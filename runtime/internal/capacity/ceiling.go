@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/proc"
 )
 
 const pollInterval = 50 * time.Millisecond
@@ -29,10 +30,8 @@ func Admit(ctx context.Context, ceiling box.Ceiling, work Work, wait time.Durati
 		if !time.Now().Before(deadline) {
 			return box.ErrCapacity.Errorf("%s: %s. Nothing was started; try again later", use.Short.Shortage(), describe(use))
 		}
-		select {
-		case <-ctx.Done():
+		if !proc.Sleep(ctx, pollInterval) {
 			return context.Cause(ctx)
-		case <-time.After(pollInterval):
 		}
 	}
 }
