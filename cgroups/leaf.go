@@ -28,6 +28,7 @@ type Leaf struct {
 	killed   atomic.Bool // after a kill, pids.max is 0, so the leaf cannot be reused
 
 	started time.Time
+	running atomic.Bool                  // see [Leaf.MarkRunning]
 	cause   atomic.Pointer[box.Resource] // set if the watcher has killed the leaf
 }
 
@@ -70,6 +71,10 @@ func (l *Leaf) Enter(start func(procsFDs fds.List) error) error {
 	}
 	return nil
 }
+
+// MarkRunning says that the leaf's first process has called exec. Until then it shares the agent's memory,
+// and the kernel would apply a change of its OOM score to the agent too.
+func (l *Leaf) MarkRunning() { l.running.Store(true) }
 
 func (l *Leaf) isCommand() bool { return strings.HasPrefix(l.name, commandPrefix) }
 

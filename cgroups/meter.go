@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/internal/fds"
 )
 
 // Every command reads these counters, so they are read from files that are kept open. The containerd/cgroups
@@ -55,7 +56,9 @@ type gauge struct {
 	open *os.File
 }
 
-func (g group) gauge(q quantity) gauge {
+func (g group) gauge(q quantity) gauge { return g.openGauge(q, unix.O_RDONLY) }
+
+func (g group) openGauge(q quantity, flags int) gauge {
 	f, ok := g.with(q.controller)
 	s := q.v1
 	if len(g) > 0 && g[0].V2 {
@@ -64,18 +67,14 @@ func (g group) gauge(q quantity) gauge {
 	if !ok || s.file == "" {
 		return gauge{}
 	}
-	fd, err := f.open(s.file, unix.O_RDONLY)
+	fd, err := f.open(s.file, flags)
 	if err != nil {
 		return gauge{}
 	}
 	return gauge{s, os.NewFile(uintptr(fd), s.file)}
 }
 
-func (g gauge) read() int64 {
-	var buffer [1024]byte
-	n, _ := g.open.ReadAt(buffer[:], 0)
-	return numberAfter(string(buffer[:n]), g.key) * g.unit
-}
+func (g gauge) read() int64 { return numberAfter(fds.ReadOnce(g.open), g.key) * g.unit }
 
 // numberAfter returns the number that follows key, or the first word if key is empty. It returns 0 for any other word, such as "max".
 func numberAfter(text, key string) int64 {
@@ -119,11 +118,9 @@ type holding struct {
 func (g group) held() holding {
 	gauge := g.gauge(memoryStat)
 	defer gauge.close()
-	var buffer [4096]byte
-	n, _ := gauge.open.ReadAt(buffer[:], 0)
-	text := string(buffer[:n])
+	text := fds.ReadOnce(gauge.open)
 	stat := func(key string) int64 { return numberAfter(text, key) }
-	if n == 0 || !g[0].V2 { // v1 does not say how much of the kernel's own memory is cache
+	if text == "" || !g[0].V2 { // v1 does not say how much of the kernel's own memory is cache
 		return holding{stat("total_rss") + stat("total_shmem"), stat("total_shmem")}
 	}
 	return holding{max(0, g.read(memoryInUse)-stat("active_file")-stat("inactive_file")-stat("slab_reclaimable")), stat("shmem")}
@@ -139,19 +136,23 @@ func (g group) load() box.Load {
 	return box.Load{CPUTime: time.Duration(g.read(cpuTime)), Memory: g.read(memoryInUse), PIDs: int(g.read(pidsInUse))}
 }
 
-// A meter has the gauges of a leaf, and two of the cgroup that limits it.
+// A meter has the gauges of a leaf, and three of the cgroup that limits it.
 type meter struct {
-	peakMemory, cpuTime, oomKills, refusedForks gauge
-	limiterRefusedForks, limiterThrottles       gauge
+	peakMemory, cpuTime, oomKills, refusedForks        gauge
+	limiterRefusedForks, limiterThrottles, limiterPIDs gauge
 }
 
 // counters never decrease.
 type counters struct{ cpuTime, oomKills, refusedForks, throttles int64 }
 
 func (l *Leaf) openMeter() *meter {
+	access := unix.O_RDONLY
+	if l.resetsPeak() {
+		access = unix.O_RDWR
+	}
 	return &meter{
-		l.gauge(peakMemory), l.gauge(cpuTime), l.gauge(oomKills), l.gauge(refusedForks),
-		l.limiter.gauge(refusedForks), l.limiter.gauge(throttles),
+		l.openGauge(peakMemory, access), l.gauge(cpuTime), l.gauge(oomKills), l.gauge(refusedForks),
+		l.limiter.gauge(refusedForks), l.limiter.gauge(throttles), l.limiter.gauge(pidsInUse),
 	}
 }
 
@@ -161,7 +162,7 @@ func (m *meter) count() counters {
 }
 
 func (m *meter) close() {
-	for _, gauge := range []gauge{m.peakMemory, m.cpuTime, m.oomKills, m.refusedForks, m.limiterRefusedForks, m.limiterThrottles} {
+	for _, gauge := range []gauge{m.peakMemory, m.cpuTime, m.oomKills, m.refusedForks, m.limiterRefusedForks, m.limiterThrottles, m.limiterPIDs} {
 		gauge.close()
 	}
 }

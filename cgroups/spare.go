@@ -14,6 +14,7 @@ const maxResidualMemory = 2 << 20
 func (t *Tree) commandLeaf() (*Leaf, error) {
 	if spare := t.spare; spare != nil {
 		t.spare = nil
+		t.parked.Store(false)
 		return spare, nil
 	}
 	// The kernel does not check pids.max when a process moves itself into a cgroup.
@@ -29,8 +30,14 @@ func (t *Tree) commandLeaf() (*Leaf, error) {
 }
 
 // idle reports whether no process runs or is starting in work/. The counters of an idle tree do not change.
-func (t *Tree) idle() bool {
-	return len(t.commands) == 0 && t.work.has(pids) && t.work.read(pidsInUse) == 0
+func (t *Tree) idle(last *Leaf) bool {
+	if len(t.commands) > 0 || !t.work.has(pids) {
+		return false
+	}
+	if last.meter == nil {
+		return t.work.read(pidsInUse) == 0
+	}
+	return last.meter.limiterPIDs.read() == 0
 }
 
 // Prepare creates the spare leaf of a tree that has run no command.
@@ -48,11 +55,13 @@ func (t *Tree) prepare(last *Leaf) (reused bool) {
 		t.spare.before, t.spare.meter, t.spare.procsFDs = last.meter.count(), last.meter, last.procsFDs
 		last.meter, last.procsFDs = nil, nil
 	} else if leaf, err := t.commandLeaf(); err == nil {
-		t.spare = leaf
+		t.spare, leaf.meter = leaf, leaf.openMeter()
 	} else {
 		return false
 	}
-	if t.spare.openProcsFDs() == nil && t.Park != nil && t.spare.Exists() && t.top[0].V2 {
+	// On v1, parking moves work off the request's path but adds to the total. That pays only while the processors are free.
+	if t.spare.openProcsFDs() == nil && t.Park != nil && t.spare.Exists() && (t.top[0].V2 || t.watcher.use().Commands == 0) {
+		t.parked.Store(true)
 		t.Park(t.spare.name, t.spare.procsFDs)
 	}
 	return reused
@@ -63,9 +72,16 @@ func (l *Leaf) reset() bool {
 	if l.meter == nil || l.killed.Load() {
 		return false
 	}
-	// On v1, the write lowers the peak to the current charge, such as cached files. On v2, the peak stays.
-	if f, ok := l.with(memory); ok && !f.V2 && f.write(peakMemory.v1.file, "0") != nil {
-		return false
+	if l.resetsPeak() {
+		if _, err := l.meter.peakMemory.open.WriteString("0"); err != nil {
+			return false
+		}
 	}
 	return l.meter.peakMemory.read() <= maxResidualMemory
+}
+
+// resetsPeak reports whether a write lowers the peak to the current charge, such as cached files. On v2, the peak stays.
+func (l *Leaf) resetsPeak() bool {
+	f, ok := l.with(memory)
+	return ok && !f.V2
 }

@@ -31,7 +31,7 @@ const (
 // Enforced reports no limit.
 type Tree struct {
 	// Park, if set, is asked to put the next command's process into its leaf in advance. That is done
-	// on v2, where entering a cgroup is slow, and only while nothing else runs within the session's limits.
+	// only while nothing else runs within the session's limits.
 	Park func(leaf string, procsFDs fds.List)
 
 	top, work group
@@ -39,6 +39,7 @@ type Tree struct {
 	scope     *scope // nil unless systemd owns the top
 	watcher   *watcher
 	evicted   atomic.Pointer[box.Resource]
+	parked    atomic.Bool // Park has been called for the spare leaf
 
 	mu        sync.Mutex
 	serial    int                  // guarded by mu
@@ -153,7 +154,7 @@ func (t *Tree) release(ctx context.Context, leaf *Leaf) {
 		return
 	}
 	delete(t.commands, leaf)
-	if idle := leaf.isCommand() && t.spare == nil && t.idle(); !idle || !t.prepare(leaf) {
+	if idle := leaf.isCommand() && t.spare == nil && t.idle(leaf); !idle || !t.prepare(leaf) {
 		t.released = append(t.released, leaf)
 	}
 	held := len(t.budgets)

@@ -115,7 +115,11 @@ func (w *watcher) reclaim(need int64, cause box.Resource) {
 	w.mu.Unlock()
 	var holders []*holder
 	for _, h := range w.census.holders {
-		if t := trees[h.sandbox]; t != nil && t.Evicted() != "" {
+		t := trees[h.sandbox]
+		if t != nil && !h.managed && t.parked.Load() {
+			h.grew = time.Time{} // its only process is not a command yet
+		}
+		if t != nil && t.Evicted() != "" {
 			need -= h.total // the kernel is still freeing its files
 		} else {
 			holders = append(holders, h)
@@ -165,7 +169,7 @@ func (w *watcher) preferCommands() {
 	var leaves []*Leaf
 	w.mu.Lock()
 	for l, done := range w.leaves {
-		if !done && l.isCommand() {
+		if !done && l.isCommand() && l.running.Load() {
 			leaves = append(leaves, l)
 		}
 	}

@@ -43,16 +43,6 @@ func (tr trace) ofRequest(request func()) (before, path, shellPID string) {
 	return events[last-1], found[1], found[2]
 }
 
-// awaitParked returns the process that waits in the cgroup of a sandbox's next command.
-func awaitParked(t *testing.T, sandbox string) (pid int) {
-	top := cgroupsOf(t, sandbox)[0]
-	expect.Eventually(t, "a process is parked", func() bool {
-		_, err := fmt.Sscan(shell(t, `cat "$1"/work/cmd-*/cgroup.procs 2>/dev/null || :`, top), &pid)
-		return err == nil
-	})
-	return pid
-}
-
 func TestGuestRequestWaitsForNoScopeAndNoCgroup(t *testing.T) {
 	forEach(t, []setting{{engine: "builtin", daemon: &tester}, {engine: "containerd"}, {engine: "host"}}, func(t *testing.T, s setting) {
 		d := startDaemon(t, s)
@@ -78,19 +68,4 @@ func TestGuestRequestWaitsForNoScopeAndNoCgroup(t *testing.T) {
 		expect.NoError(t, syscall.Kill(awaitParked(t, spare), syscall.SIGKILL))
 		expect.Mentions(t, d.exec("cat /proc/self/cgroup").Stdout, "/work/cmd-")
 	})
-}
-
-func TestGuestParkedProcessTakesNoPIDAndEndsWithItsDaemon(t *testing.T) {
-	d, one := startDaemon(t, setting{engine: "builtin"}), fields{"pids_limit": 1}
-	sandbox := d.create(one)
-	d.prints("echo 1 >/tmp/mark", "", one)
-	awaitParked(t, sandbox)
-	_, err := d.try("true", one, fields{"workdir": "/workspace/" + strings.Repeat("x", 300)})
-	expect.Mentions(t, err, "working directory")
-	d.prints("echo 2", "2", one)
-
-	parked := awaitParked(t, sandbox)
-	d.kill()
-	expect.Eventually(t, "the parked process has ended", func() bool { return !exists(fmt.Sprint("/proc/", parked)) })
-	startDaemon(t, d.setting).prints("read n </tmp/mark; echo $n", "1", one)
 }

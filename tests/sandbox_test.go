@@ -5,9 +5,11 @@ package tests
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -30,14 +32,19 @@ func pidsIn(t *testing.T, sandboxID, pattern string) (pids []int) {
 	return pids
 }
 
-func TestStartReturnsWhenItIsCancelled(t *testing.T) {
-	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
-	sandbox := newSandbox(t, "builtin", plan)
-	agent := pidsIn(t, plan.ID, "agent")[0]
+func stopAgent(t *testing.T, plan *box.Plan) (agent int) {
+	agent = pidsIn(t, plan.ID, "agent")[0]
 	expect.NoError(t, unix.Kill(agent, unix.SIGSTOP))
 	expect.Eventually(t, "the agent has stopped", func() bool {
 		return shell(t, `cut -d' ' -f3 /proc/$1/task/*/stat | sort -u`, strconv.Itoa(agent)) == "T"
 	})
+	return agent
+}
+
+func TestStartReturnsWhenItIsCancelled(t *testing.T) {
+	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	sandbox := newSandbox(t, "builtin", plan)
+	agent := stopAgent(t, plan)
 
 	// The first command waits for the agent, and the second waits for the first.
 	for _, script := range []string{"sleep 300", "touch /tmp/queued"} {
@@ -54,7 +61,47 @@ func TestStartReturnsWhenItIsCancelled(t *testing.T) {
 	exit, err := process.Wait()
 	expect.NoError(t, err)
 	expect.Equal(t, "the status of the check that the queued command never ran", exit.Code, 0)
-	expect.Eventually(t, "the cancelled command is killed", func() bool { return len(pidsIn(t, plan.ID, "work/*")) == 0 })
+	expect.Eventually(t, "the cancelled command is killed", func() bool {
+		return len(slices.DeleteFunc(pidsIn(t, plan.ID, "work/*"), isParked)) == 0
+	})
+}
+
+// isParked finds a parked process by its exit signal, which is none.
+func isParked[ID int | string](pid ID) bool {
+	const exitSignal = 37
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%v/stat", pid)) // it may have exited
+	values := strings.Fields(string(stat))
+	return len(values) > exitSignal && values[exitSignal] == "0"
+}
+
+func TestAStartThatIsTooLargeForTheSocketCanBeCancelled(t *testing.T) {
+	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	sandbox := newSandbox(t, "builtin", plan)
+	stopAgent(t, plan)
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	_, err := sandbox.Start(ctx, &box.Command{Script: "true", Dir: "/", Args: slices.Repeat([]string{strings.Repeat("x", 100_000)}, 10)})
+	expect.Equal(t, "the error", err, context.DeadlineExceeded)
+	expect.Eventually(t, "the sandbox counts as dead", sandbox.Dead)
+}
+
+func TestTheAgentKeepsItsOOMScoreWhileACommandStarts(t *testing.T) {
+	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	sandbox := newSandbox(t, "builtin", plan)
+	run := func(script string) {
+		process, err := sandbox.Start(t.Context(), &box.Command{Script: script, Dir: "/"})
+		expect.NoError(t, err)
+		_, _ = process.Wait()
+		process.Release()
+	}
+	run("true")
+	awaitParked(t, plan.ID)
+	agent := stopAgent(t, plan)
+	score := func() string { return shell(t, "cat /proc/$1/oom_score_adj", strconv.Itoa(agent)) }
+	before := score()
+	time.AfterFunc(2500*time.Millisecond, func() { _ = unix.Kill(agent, unix.SIGCONT) }) // after two readings of the ceiling
+	run(`until [ "$(cat /proc/$$/oom_score_adj)" = 1000 ]; do sleep 0.05; done`)
+	expect.Equal(t, "the agent's score", score(), before)
 }
 
 // A process that the v1 freezer holds does not act on SIGKILL.

@@ -24,4 +24,6 @@ func (e *engine) examineGateway(context.Context, *doctor.Report) {}
 
 func platformCommands() []*cli.Command { return nil }
 
+func relaxTimers() {}
+
 func unmapStartupPages() {}

@@ -59,6 +59,7 @@ func launchVariables(stdio bool) (credentials rpc.Credentials, sections config.S
 }
 
 func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
+	relaxTimers()
 	credentials, inherited, err := launchVariables(stdio)
 	if err != nil {
 		return err

@@ -27,6 +27,7 @@ const firstAcceptTimeout = time.Minute
 
 // Run serves one daemon after another, and returns when the sandbox must end.
 func Run(flags []string) error {
+	spawn.RelaxTimers()
 	if err := harden(); err != nil {
 		return err
 	}

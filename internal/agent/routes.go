@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"langbox/internal/fds"
 )
 
 var openNetCounters = sync.OnceValues(func() (*os.File, error) { return os.Open("/proc/net/snmp") })
@@ -18,9 +20,7 @@ func noRoutes() string {
 	if err != nil {
 		return ""
 	}
-	var buffer [1024]byte
-	n, _ := file.ReadAt(buffer[:], 0)
-	names, rest, _ := strings.Cut(string(buffer[:n]), "\n")
+	names, rest, _ := strings.Cut(fds.ReadOnce(file), "\n")
 	line, _, _ := strings.Cut(rest, "\n")
 	values := strings.Fields(line)
 	if i := slices.Index(strings.Fields(names), "OutNoRoutes"); 0 <= i && i < len(values) {

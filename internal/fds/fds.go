@@ -4,6 +4,7 @@ package fds
 
 import (
 	"errors"
+	"os"
 	"syscall"
 )
 
@@ -24,4 +25,17 @@ func Retry(call func() (int, error)) (int, error) {
 			return n, err
 		}
 	}
+}
+
+// ReadOnce returns the first 4 KiB of a file that the kernel generates, or "" if the file is nil or closed.
+// [os.File.ReadAt] would make a second call to find the end.
+func ReadOnce(file *os.File) (text string) {
+	if raw, err := file.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			var buffer [4096]byte
+			n, _ := Retry(func() (int, error) { return syscall.Pread(int(fd), buffer[:], 0) })
+			text = string(buffer[:max(n, 0)])
+		})
+	}
+	return text
 }

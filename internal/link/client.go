@@ -13,18 +13,20 @@ import (
 
 	"langbox/box"
 	"langbox/internal/fds"
+	"langbox/internal/proc"
 )
 
 // maxKept bounds the number of processes in a greeting. It is well above the number that a session can have.
 const maxKept = 4096
 
-// detachTimeout is how long the daemon tries to send a [Detach] message.
-const detachTimeout = time.Second
+// stuckTimeout is how long the daemon tries to send a message to an agent once it no longer needs the agent's work.
+const stuckTimeout = time.Second
 
-// Errors of [Client.Spawn].
+// Errors of [Client.Spawn] and [Child.Started].
 var (
 	ErrNotSent = errors.New("the agent is gone")                                   // the command has not run
 	ErrLost    = errors.New("the agent disconnected without a reply")              // the command may have run
+	ErrPending = errors.New("the agent has not replied yet")                       // the command may still start
 	ErrBadDir  = errors.New("cannot create or enter the directory in the sandbox") // the command has not run
 )
 
@@ -58,11 +60,12 @@ func ByAge(a, b Inherited) int { return cmp.Compare(a.id, b.id) }
 
 // A Child is a process that the agent started.
 type Child struct {
-	id      uint64
-	client  *Client
-	started chan *Started
-	done    chan struct{}
-	exited  *Exited // set before done is closed, unless the link was lost
+	id       uint64
+	client   *Client
+	answered chan struct{}
+	started  *Started // set before answered is closed
+	done     chan struct{}
+	exited   *Exited // set before done is closed, unless the link was lost
 }
 
 // Dial connects to the agent that listens on the socket at path.
@@ -124,7 +127,7 @@ func (c *Client) track(id uint64) *Child {
 	if c.running[id] != nil { // the agent has sent the same id twice
 		c.finish(id, nil)
 	}
-	child := &Child{id: id, client: c, started: make(chan *Started, 1), done: make(chan struct{})}
+	child := &Child{id: id, client: c, answered: make(chan struct{}), done: make(chan struct{})}
 	c.running[id] = child
 	return child
 }
@@ -165,9 +168,9 @@ func (c *Client) deliver(m *Message) bool {
 	switch {
 	case child != nil && m.Exited != nil:
 		c.finish(m.ID, m.Exited)
-	case child != nil && m.Started != nil && child.started != nil:
-		child.started <- m.Started
-		child.started = nil
+	case child != nil && m.Started != nil && child.started == nil:
+		child.started = m.Started
+		close(child.answered)
 		if m.Started.Error != "" {
 			c.finish(m.ID, nil)
 		}
@@ -177,8 +180,9 @@ func (c *Client) deliver(m *Message) bool {
 	return true
 }
 
-// Spawn starts a process. If the agent does not reply in time, Spawn closes the link.
-func (c *Client) Spawn(spawn *Spawn, files fds.List) (*Child, error) {
+// Spawn asks for a process, and [Child.Started] gives the answer. A large request blocks until the agent reads it.
+// Half a request cannot be withdrawn, so Spawn closes the link if it is still blocked soon after ctx has ended.
+func (c *Client) Spawn(ctx context.Context, spawn *Spawn, files fds.List) (*Child, error) {
 	c.mu.Lock()
 	if c.running == nil {
 		c.mu.Unlock()
@@ -186,30 +190,41 @@ func (c *Client) Spawn(spawn *Spawn, files fds.List) (*Child, error) {
 	}
 	c.lastID++
 	child := c.track(c.lastID)
-	reply := child.started
 	c.mu.Unlock()
 
+	sent := make(chan struct{})
+	defer close(sent)
+	defer context.AfterFunc(ctx, func() {
+		if !proc.Wait(stuckTimeout, sent) {
+			_ = c.conn.Close()
+		}
+	})()
 	if err := c.conn.Send(&Message{ID: child.id, Spawn: spawn, Files: files}); err != nil {
 		c.Close()
 		return nil, fmt.Errorf("%w: %w", ErrNotSent, err)
 	}
-	defer time.AfterFunc(sendTimeout, c.Close).Stop()
-	var started *Started
+	return child, nil
+}
+
+// Started waits for the answer to [Client.Spawn], and closes the link if the agent takes too long.
+// If ctx ends first, the error is [ErrPending], and Started can be called again.
+func (c *Child) Started(ctx context.Context) error {
+	defer time.AfterFunc(sendTimeout, c.client.Close).Stop()
 	select {
-	case started = <-reply:
-	case <-c.lost:
-		if len(reply) == 0 {
-			return nil, ErrLost
-		}
-		started = <-reply
+	case <-c.answered:
+	case <-c.done:
+	case <-ctx.Done():
+		return ErrPending
 	}
 	switch {
-	case started.BadDir:
-		return nil, fmt.Errorf("%w: %q", ErrBadDir, started.Error)
-	case started.Error != "":
-		return nil, fmt.Errorf("the agent says %q", started.Error)
+	case c.started == nil:
+		return ErrLost
+	case c.started.BadDir:
+		return fmt.Errorf("%w: %q", ErrBadDir, c.started.Error)
+	case c.started.Error != "":
+		return fmt.Errorf("the agent says %q", c.started.Error)
 	}
-	return child, nil
+	return nil
 }
 
 // Park sends a [Park] message. It can fail only if the sandbox has ended.
@@ -239,7 +254,7 @@ func (c *Client) Close() {
 
 // Detach ends the link. The sandbox then waits up to timeout for the next daemon.
 func (c *Client) Detach(timeout time.Duration) error {
-	defer time.AfterFunc(detachTimeout, func() { _ = c.conn.Close() }).Stop()
+	defer time.AfterFunc(stuckTimeout, func() { _ = c.conn.Close() }).Stop()
 	err := c.conn.Send(&Message{Detach: &Detach{Timeout: timeout}})
 	_ = c.conn.Close()
 	<-c.lost

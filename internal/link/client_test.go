@@ -44,7 +44,7 @@ func TestALyingAgentLosesItsLink(t *testing.T) {
 		client, err := connect(t, Version, lie)
 		expect.NoError(t, err)
 		expect.Eventually(t, "the link is lost after "+name, client.Lost)
-		_, err = client.Spawn(&Spawn{}, nil)
+		_, err = client.Spawn(t.Context(), &Spawn{}, nil)
 		expect.Equal(t, "a command is known not to have run", errors.Is(err, ErrNotSent), true)
 	}
 }
@@ -52,6 +52,7 @@ func TestALyingAgentLosesItsLink(t *testing.T) {
 func TestACommandThatMayHaveRunIsNotReportedAsUnsent(t *testing.T) {
 	client, err := connect(t, Version, func(*Conn, *net.UnixConn) {})
 	expect.NoError(t, err)
-	_, err = client.Spawn(&Spawn{}, nil)
-	expect.Equal(t, "the error", err, ErrLost)
+	child, err := client.Spawn(t.Context(), &Spawn{}, nil)
+	expect.NoError(t, err)
+	expect.Equal(t, "the error", child.Started(t.Context()), ErrLost)
 }

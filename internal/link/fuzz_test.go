@@ -46,7 +46,7 @@ func FuzzAgent(f *testing.F) {
 		for _, inherited := range client.Inherited {
 			children = append(children, inherited.Child)
 		}
-		if child, err := client.Spawn(&Spawn{}, nil); err == nil {
+		if child, err := client.Spawn(t.Context(), &Spawn{}, nil); err == nil && child.Started(t.Context()) == nil {
 			children = append(children, child)
 		}
 		expect.Eventually(t, "the link is lost", client.Lost)

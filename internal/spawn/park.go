@@ -17,7 +17,7 @@ const (
 	parkedFD = 16
 
 	// lateCalls is how many calls [Parked.Start] can add.
-	lateCalls = 5
+	lateCalls = 4
 )
 
 // A Parked is a child that has entered its cgroups, and waits to be told what to run. On cgroup v2, entering a cgroup after
@@ -44,6 +44,7 @@ func Park(cgroups fds.List) (*Parked, error) {
 	}
 	p.add("start a session", unix.SYS_SETSID)
 	p.resetSignals()
+	p.restoreTimers()
 	p.receiveFiles()
 	p.calls = slices.Grow(p.calls, lateCalls) // the child is reading this array, so it must not move
 	if p.pid, err = p.clone(0); err != nil {
@@ -66,7 +67,9 @@ func (s *script) receiveFiles() {
 // Start is the package's [Start] for the Path, Args, Env, Dir, Files, Terminal and CPUs of attr. If it
 // returns false, the program has not run and the child is gone; a new start then gives the reason.
 func (p *Parked) Start(attr *Attr) (pid int, ok bool) {
-	p.setAffinity(attr.CPUs)
+	if set := cpuSet(attr.CPUs); set != nil {
+		p.err = unix.SchedSetaffinity(p.pid, set) // a process that sleeps moves for free, and one that runs needs a kernel thread's help
+	}
 	p.execute(attr)
 	if p.err != nil || len(attr.Files) > parkedFD || unix.Sendmsg(p.socket, []byte{0}, unix.UnixRights(attr.Files...), nil, unix.MSG_NOSIGNAL) != nil {
 		p.Cancel()

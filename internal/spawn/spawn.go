@@ -65,6 +65,7 @@ func Start(attr *Attr) (pid int, err error) {
 	s.setUser(attr.User)
 	s.arrangeFiles(attr.Files)
 	s.resetSignals()
+	s.restoreTimers()
 	s.execute(attr)
 	return s.run(attr.Namespaces)
 }
@@ -188,7 +189,7 @@ func (s *script) resetSignals() {
 	}
 }
 
-// execute adds at most [lateCalls] - 1 calls.
+// execute adds at most [lateCalls] calls.
 func (s *script) execute(attr *Attr) {
 	if attr.Terminal {
 		s.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY, 0)

@@ -3,6 +3,7 @@
 package stream
 
 import (
+	"context"
 	"errors"
 	"io"
 	"os"
@@ -68,7 +69,10 @@ func (s *server) start(mark uint64, r *start) error {
 	}
 	r.Args, r.Tag, r.Keep = link.Convert[[]byte](args), strconv.FormatUint(mark, 10), len(ours)
 	r.Rlimits = map[int]uint64{markResource: mark, unix.RLIMIT_NPROC: uint64(s.maxThreads), unix.RLIMIT_CORE: 0}
-	started, err := s.agent.Spawn(&r.Spawn, slices.Concat(files, ours))
+	started, err := s.agent.Spawn(context.Background(), &r.Spawn, slices.Concat(files, ours))
+	if err == nil {
+		err = started.Started(context.Background())
+	}
 	if err != nil {
 		ours.Close()
 		return err

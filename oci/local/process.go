@@ -4,6 +4,7 @@ package local
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -25,14 +26,34 @@ type process struct {
 	sandbox        *sandbox
 	child          *link.Child
 	leaf           *cgroups.Leaf
+	ends           fds.List // ours, of the pipes, while the process starts
 	stdin          io.WriteCloser
 	stdout, stderr *proc.Output
 	freeCPUs       func()
 	done           chan struct{}
 }
 
+// awaitStart can be called again after [link.ErrPending].
+func (p *process) awaitStart(ctx context.Context) error {
+	err := p.child.Started(ctx)
+	if err == nil {
+		p.watch(p.ends)
+	} else if !errors.Is(err, link.ErrPending) {
+		p.undoStart(ctx)
+	}
+	return err
+}
+
+func (p *process) undoStart(ctx context.Context) {
+	p.ends.Close()
+	p.sandbox.refusals.forget(p.leaf)
+	p.freeCPUs()
+	p.leaf.Release(context.WithoutCancel(ctx))
+}
+
 // watch takes over our ends of the pipes.
 func (p *process) watch(ends fds.List) {
+	p.leaf.MarkRunning()
 	p.stdout, p.stderr = proc.NewOutput(proc.Pollable(ends[0], "pipe")), proc.NewOutput(proc.Pollable(ends[1], "pipe"))
 	if len(ends) > 2 {
 		p.stdin = &stdin{proc.Pollable(ends[2], "pipe"), p.child}

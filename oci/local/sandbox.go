@@ -121,36 +121,34 @@ func (s *sandbox) newProcess() *process {
 
 // Start returns as soon as ctx is cancelled. If the agent starts the command after that, the command is killed.
 func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
-	p, started := s.newProcess(), make(chan error)
 	select {
 	case s.starting <- struct{}{}:
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
-	go func(cmd box.Command) {
-		err := s.start(ctx, p, &cmd)
-		<-s.starting
-		select {
-		case started <- err:
-		case <-ctx.Done():
-			if err == nil {
+	p := s.newProcess()
+	err := s.request(ctx, p, cmd)
+	if err == nil {
+		err = p.awaitStart(ctx)
+	}
+	if errors.Is(err, link.ErrPending) {
+		go func() {
+			err := p.awaitStart(context.WithoutCancel(ctx))
+			if <-s.starting; err == nil {
 				_ = p.Stop(0) // Close reports a process that survives
 				p.release()
 			}
-		}
-	}(*cmd)
-	select {
-	case err := <-started:
-		if err != nil {
-			return nil, err
-		}
-		return p, nil
-	case <-ctx.Done():
+		}()
 		return nil, context.Cause(ctx)
 	}
+	if <-s.starting; err != nil {
+		return nil, cmp.Or(context.Cause(ctx), s.classify(err, cmd))
+	}
+	return p, nil
 }
 
-func (s *sandbox) start(ctx context.Context, p *process, cmd *box.Command) error {
+// request asks the agent to start cmd.
+func (s *sandbox) request(ctx context.Context, p *process, cmd *box.Command) error {
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
@@ -178,32 +176,23 @@ func (s *sandbox) start(ctx context.Context, p *process, cmd *box.Command) error
 		Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](proc.Environ(s.env, cmd.Env)), Dir: cmd.Dir,
 		Lasting: cmd.Budget != nil, Shell: cmd.Shell, Offline: s.offline, Terminal: cmd.Terminal,
 	}
-	if err := s.spawn(ctx, p, request, cmd.Budget, files, ours); err != nil {
+	if p.leaf, err = s.tree.NewLeaf(ctx, cmd.Budget); err != nil {
 		ours.Close()
-		return s.classify(err, cmd)
-	}
-	p.watch(ours)
-	return nil
-}
-
-func (s *sandbox) spawn(ctx context.Context, p *process, request *link.Spawn, budget *box.Limits, files, kept fds.List) (err error) {
-	if p.leaf, err = s.tree.NewLeaf(ctx, budget); err != nil {
 		return err
 	}
 	s.refusals.watch(p.leaf)
-	request.CPUs, p.freeCPUs = cpus.pick(s.cpuQuota(budget))
-	if budget != nil {
+	request.CPUs, p.freeCPUs = cpus.pick(s.cpuQuota(cmd.Budget))
+	if cmd.Budget != nil {
 		p.freeCPUs() // a managed process is idle most of the time
 	}
+	p.ends = ours
 	err = p.leaf.Enter(func(procsFDs fds.List) (err error) {
-		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(procsFDs), len(kept)
-		p.child, err = s.agent.Spawn(request, slices.Concat(files, procsFDs, kept))
+		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(procsFDs), len(ours)
+		p.child, err = s.agent.Spawn(ctx, request, slices.Concat(files, procsFDs, ours))
 		return err
 	})
 	if err != nil {
-		s.refusals.forget(p.leaf)
-		p.freeCPUs()
-		p.leaf.Release(context.WithoutCancel(ctx))
+		p.undoStart(ctx)
 	}
 	return err
 }

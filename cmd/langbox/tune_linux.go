@@ -6,7 +6,11 @@ import (
 	"regexp"
 
 	"golang.org/x/sys/unix"
+
+	"langbox/internal/spawn"
 )
+
+func relaxTimers() { spawn.RelaxTimers() }
 
 // unmapStartupPages unmaps the program's read-only pages. Most were needed only to start, such as the embedded agent,
 // and the kernel reclaims unmapped pages first. Those still in use come back from the page cache.
