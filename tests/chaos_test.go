@@ -144,7 +144,7 @@ func (c *chaos) faults() []fault {
 		messageLost  = regexp.MustCompile(errMessageLost.Error())
 		sessionLost  = regexp.MustCompile(errSessionLost.Error() + `|BoxSessionNotFoundError:`)
 		commandLost  = regexp.MustCompile(box.ErrSandboxDead.Error() + "|" + link.ErrLost.Error()) // it was running, or starting
-		diskFull     = regexp.MustCompile(`(?i)no space left`)
+		diskFull     = regexp.MustCompile(`(?i)no space left|echo: I/O error`)                     // dash has its own words
 		backendDown  = regexp.MustCompile(`BoxBackendUnavailableError:`)
 	)
 	type patterns = []*regexp.Regexp

@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -109,6 +110,9 @@ func (zeros) Read(p []byte) (int, error) { clear(p); return len(p), nil }
 
 // serveEchoes returns the header Authorization in each way that a careless server might.
 func serveEchoes(mux *http.ServeMux) {
+	var stored atomic.Value
+	mux.HandleFunc("/store", func(_ http.ResponseWriter, r *http.Request) { stored.Store(r.Header.Get("Authorization")) })
+	mux.HandleFunc("/stored", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, stored.Load()) })
 	mux.HandleFunc("/echo/{how}", func(w http.ResponseWriter, r *http.Request) {
 		key := r.Header.Get("Authorization")
 		switch r.PathValue("how") {
@@ -229,6 +233,7 @@ func TestASecretGoesOnlyToItsHosts(t *testing.T) {
 	for _, attempt := range []string{
 		"-H 'Host: thief.example.test' " + api,
 		"--http1.1 --request-target https://thief.example.test/ " + api,
+		"--http1.1 --request-target https:https://thief.example.test/ -H 'Connection: upgrade' -H 'Upgrade: websocket' " + api,
 		"-k --connect-to ::api.example.test: https://thief.example.test",
 	} {
 		d.prints(withSecret+attempt, "langbox: this connection is only for api.example.test", plainOnline)
@@ -277,6 +282,40 @@ func TestASandboxNeverSeesASecret(t *testing.T) {
 		_, err = d.try("true", fields{"session_id": "mount", "host_path": strings.TrimSuffix(server.file, "/key")})
 		expect.Mentions(t, err, "overlaps "+server.file)
 	})
+}
+
+func TestAValueIsStillMaskedAfterItsFileHasChanged(t *testing.T) {
+	server := newSecretServer(t)
+	d := startDaemon(t, server.setting(setting{engine: "builtin"}, ""))
+	d.prints(withSecret+api+"/store", "", plainOnline)
+	for _, content := range []string{"", "the-second-value"} {
+		writeFile(t, server.file, content)
+		d.prints("curl -sS "+api+"/stored", "Bearer "+strings.Repeat("*", len(secretValue)), plainOnline)
+	}
+}
+
+// stalledStreams opens one HTTP/2 connection that may be sent no body, and counts how its 30 requests end.
+const stalledStreams = `
+import socket, ssl, struct
+context = ssl.create_default_context(); context.set_alpn_protocols(["h2"])
+conn = context.wrap_socket(socket.create_connection(("api.example.test", 443)), server_hostname="api.example.test")
+frame = lambda kind, flags, stream, body: struct.pack(">IBI", len(body) << 8 | kind, flags, stream) + body
+conn.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, struct.pack(">HI", 4, 0)))
+replies, kinds = conn.makefile("rb"), []
+for stream in range(1, 60, 2):
+    conn.sendall(frame(1, 5, stream, b"\x82\x87\x84\x01\x01x"))
+    while len(kinds) <= stream // 2:
+        head, _, to = struct.unpack(">IBI", replies.read(9)); replies.read(head >> 8)
+        if to == stream: kinds.append(head & 255)
+print(kinds.count(1), "waiting,", kinds.count(3), "reset")`
+
+func TestASandboxCannotFillTheDaemonWithRequests(t *testing.T) {
+	server := newSecretServer(t)
+	d := startDaemon(t, server.setting(setting{engine: "builtin", operator: "network: {max_connections: 10}"}, ""))
+	d.prints(withSecret+api+` -H "X: $TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN"`, "welcome", plainOnline)
+	d.prints(withSecret+api+` -H "X: $TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN"`, "langbox: a request may have the secret TOKEN at most 8 times", plainOnline)
+	writeFile(t, d.workspace+"/stall.py", stalledStreams)
+	d.prints("python3 stall.py", "10 waiting, 20 reset", plainOnline, fields{"session_id": "next"})
 }
 
 func TestASecretsFileMayNotBeWhereJailsSeeIt(t *testing.T) {

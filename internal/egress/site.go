@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/netip"
+	"net/url"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -158,17 +159,24 @@ func (g *Gateway) noticeDistrust(site *Site, handshakeErr error) {
 
 func (g *Gateway) serveRequest(w http.ResponseWriter, r *http.Request, site *Site, from net.Addr, quiet *log.Logger) {
 	g.sites.unused.Store(-1) // The close of this connection must not count.
-	named := site.IsNamedBy(r.Host)
-	if !named && !site.Optional || r.Method == http.MethodConnect {
-		http.Error(w, "langbox: this connection is only for "+site.String(), http.StatusMisdirectedRequest)
-		return
-	}
 	select {
 	case g.sites.requests <- struct{}{}:
 		defer func() { <-g.sites.requests }()
 	default:
 		g.report(from, site.HostPort(), errTooMany)
-		http.Error(w, "langbox: "+errTooMany.Error(), http.StatusTooManyRequests)
+		panic(http.ErrAbortHandler) // A response would hold the request for as long as the program does not read it.
+	}
+	g.forwardRequest(w, r, site, from, quiet)
+	if r.ProtoMajor == 2 {
+		_ = http.NewResponseController(w).Flush() // For the same reason, the request counts until its response has been sent.
+	}
+}
+
+func (g *Gateway) forwardRequest(w http.ResponseWriter, r *http.Request, site *Site, from net.Addr, quiet *log.Logger) {
+	// An opaque target would be sent as it is, and could name another host.
+	named := site.IsNamedBy(r.Host)
+	if !named && !site.Optional || r.Method == http.MethodConnect || r.URL.Opaque != "" {
+		http.Error(w, "langbox: this connection is only for "+site.String(), http.StatusMisdirectedRequest)
 		return
 	}
 	if g.limiter.Wait(r.Context()) != nil {
@@ -180,7 +188,7 @@ func (g *Gateway) serveRequest(w http.ResponseWriter, r *http.Request, site *Sit
 	}
 	w.Header()["Content-Type"] = nil // The server must not guess a type that the real server has left out.
 	origin := site.URL()
-	r.URL.Scheme, r.URL.Host = origin.Scheme, origin.Host
+	r.URL = &url.URL{Scheme: origin.Scheme, Host: origin.Host, Path: r.URL.Path, RawPath: r.URL.RawPath, RawQuery: r.URL.RawQuery, ForceQuery: r.URL.ForceQuery}
 	proxy := &httputil.ReverseProxy{
 		Transport: g.sites.transport, ErrorLog: quiet, FlushInterval: -1,
 		Rewrite: func(p *httputil.ProxyRequest) { p.Out.URL.RawQuery = p.In.URL.RawQuery }, // The proxy drops what it cannot parse.

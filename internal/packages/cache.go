@@ -144,7 +144,7 @@ func (c *Cache) serve(w http.ResponseWriter, r *http.Request) bool {
 		case strings.HasSuffix(file, ".metadata"): // An index need not list a digest for this file.
 			return c.servePage(w, r, u, page{url: r.URL.String(), accept: "*/*"})
 		default:
-			digest := c.findDigest(r.Context(), u.pages(project), file)
+			digest := c.findDigest(r.Context(), u, u.pages(project), file)
 			return digest != nil && c.serveArchive(w, r, archive{r.URL.String(), digest})
 		}
 	}

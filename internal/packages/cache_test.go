@@ -236,6 +236,41 @@ func TestAPageIsFreshThenRevalidatedThenStale(t *testing.T) {
 	step("a withdrawn page with the upstream down", freshFor, "502", "")
 }
 
+func TestAFailureOfTheCacheDoesNotServeAnOldPage(t *testing.T) {
+	for name, fail := range map[string]func(*Cache){
+		"a full disk": func(c *Cache) { c.store.reserve = 1 << 30 },
+		"too many downloads": func(c *Cache) {
+			for i := range maxDownloads {
+				c.downloads[fmt.Sprint(i)] = new(download)
+			}
+		},
+	} {
+		f := newFixture(t)
+		f.put(project, "one")
+		f.get(project)
+		f.age(freshFor)
+		f.put(project, "two")
+		fail(f.cache)
+		expect.Equal(t, "the page with "+name, f.get(project), "two")
+	}
+}
+
+func TestAnArchiveNeedsAFreshPageWhileTheUpstreamAnswers(t *testing.T) {
+	f := newFixture(t)
+	f.get(f.publish("greet", "the archive"))
+	f.age(freshFor)
+	f.publish("greet", "its replacement")
+	expect.Equal(t, "a replaced archive", f.get(wheel), "its replacement")
+
+	f.age(freshFor)
+	f.handle(project, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) })
+	f.paths.Delete(wheel)
+	expect.Equal(t, "with the upstream down", f.get(wheel), "its replacement")
+
+	f.put(project, "<p>")
+	expect.Equal(t, "a withdrawn archive", f.get(wheel), "404")
+}
+
 func TestASilentUpstreamIsWaitedForOnlyOnce(t *testing.T) {
 	f := newFixture(t)
 	f.put(project, "one")

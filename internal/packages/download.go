@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -23,7 +24,7 @@ const (
 )
 
 var (
-	errBusy      = errors.New("the package cache has too many downloads in progress")
+	errLocal     = errors.New("the package cache cannot take the file")
 	errUnchanged = errors.New("the stored file is current")
 	errStalled   = errors.New("the upstream has stopped sending")
 )
@@ -33,6 +34,11 @@ type statusError int
 
 func (e statusError) Error() string {
 	return fmt.Sprintf("the upstream answers with status %d", int(e))
+}
+
+// withdrawn reports whether the upstream no longer offers the file at that address.
+func (e statusError) withdrawn() bool {
+	return slices.Contains([]statusError{http.StatusNotFound, http.StatusGone, http.StatusUnauthorized, http.StatusMovedPermanently, http.StatusPermanentRedirect}, e)
 }
 
 // A resource is what a download stores: a [page] or an [archive].
@@ -74,7 +80,7 @@ func (c *Cache) fetch(key string, r resource) *download {
 	}
 	d := &download{answered: make(chan struct{}), ended: make(chan struct{}), changed: make(chan struct{})}
 	if len(c.downloads) == maxDownloads || c.ctx.Err() != nil {
-		d.answer(errBusy)
+		d.answer(errLocal)
 		close(d.ended)
 		return d
 	}
@@ -119,9 +125,11 @@ func (d *download) run(c *Cache, r resource) error {
 		d.path, d.kind, d.length = draft.file.Name(), response.Header.Get("Content-Type"), response.ContentLength
 		err = draft.allow(d.length)
 	}
-	if d.answer(err); err != nil {
+	if err != nil {
+		d.answer(errLocal)
 		return err
 	}
+	d.answer(nil)
 	for buffer := make([]byte, 16<<10); err == nil; stall.Reset(stallTimeout) {
 		n, readErr := response.Body.Read(buffer)
 		_, err = draft.Write(buffer[:n])

@@ -66,11 +66,11 @@ func (p page) get(ctx context.Context, c *Cache) (*http.Response, error) {
 	}
 	// The program must follow a redirect itself, because links can be relative to the page.
 	response, err := c.get(ctx, p.url, header, func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse })
-	switch status, _ := errors.AsType[statusError](err); status {
-	case http.StatusNotModified:
+	switch status, _ := errors.AsType[statusError](err); {
+	case status == http.StatusNotModified:
 		_ = c.store.touch(p.name()) // The file may just have been evicted.
 		return nil, errUnchanged
-	case http.StatusNotFound, http.StatusGone, http.StatusUnauthorized, http.StatusMovedPermanently, http.StatusPermanentRedirect:
+	case status.withdrawn():
 		_ = os.Remove(c.store.path(p.name())) // A project that was withdrawn must not come back when the upstream is down.
 	}
 	return response, err
@@ -143,6 +143,21 @@ func (s *storedPage) listing() iter.Seq[string] {
 	}
 }
 
+// refresh asks the upstream for a page, and waits for the answer. The download is nil unless the upstream is sending a new page.
+// down reports that an old page is the best that a request can get. A failure of the cache itself does not count.
+func (c *Cache) refresh(ctx context.Context, u *upstream, p page) (_ *download, down bool) {
+	began, d := time.Now(), c.fetch(p.key(), p)
+	err := d.await(ctx)
+	if err == nil {
+		return d, false
+	}
+	if errors.Is(err, context.DeadlineExceeded) && time.Since(began) > answerTimeout/2 {
+		u.silentAt.Store(new(time.Now()))
+	}
+	status, _ := errors.AsType[statusError](err)
+	return nil, status/100 != 3 && !status.withdrawn() && !errors.Is(err, errUnchanged) && !errors.Is(err, errLocal)
+}
+
 // servePage reports whether it has responded.
 func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p page) bool {
 	stored, err := c.openPage(p)
@@ -160,28 +175,26 @@ func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p
 	if r.Method != http.MethodGet {
 		return false
 	}
-	began, d := time.Now(), c.fetch(p.key(), p)
-	if err = d.await(ctx); err == nil {
+	d, down := c.refresh(ctx, u, p)
+	if d != nil {
 		if file, err := d.open(); err == nil {
 			c.count(miss)
 			d.send(w, r, file)
 			return true
 		}
-	} else if errors.Is(err, context.DeadlineExceeded) && time.Since(began) > answerTimeout/2 {
-		u.silentAt.Store(new(time.Now()))
-	}
-	if status, _ := errors.AsType[statusError](err); status/100 == 3 {
-		return false
 	}
 	latest, err := c.openPage(p)
 	if err != nil {
 		return false
 	}
 	defer latest.Close()
-	if latest.fresh() {
+	switch {
+	case latest.fresh():
 		c.sendPage(w, r, latest, hit)
-	} else {
+	case down:
 		c.sendPage(w, r, latest, stale)
+	default:
+		return false
 	}
 	return true
 }
@@ -196,20 +209,33 @@ func (c *Cache) sendPage(w http.ResponseWriter, r *http.Request, s *storedPage, 
 
 // findDigest returns the digest that one of a project's pages lists for an archive, or nil.
 // A program that installs from a lock file has asked for no page, so the cache may have to fetch one.
-func (c *Cache) findDigest(ctx context.Context, pages []page, archive string) []byte {
-	if digest := c.storedDigest(pages, archive); digest != nil {
+func (c *Cache) findDigest(ctx context.Context, u *upstream, pages []page, archive string) []byte {
+	old, fresh := c.storedDigest(pages, archive)
+	if fresh {
+		return old
+	}
+	timeout := answerTimeout
+	if old != nil {
+		timeout = u.timeout()
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	d, down := c.refresh(ctx, u, pages[0])
+	if d != nil {
+		select {
+		case <-d.ended:
+		case <-ctx.Done():
+			down = true
+		}
+	}
+	if digest, fresh := c.storedDigest(pages, archive); fresh || down {
 		return digest
 	}
-	select {
-	case <-c.fetch(pages[0].key(), pages[0]).ended:
-	case <-time.After(answerTimeout):
-	case <-ctx.Done():
-	}
-	return c.storedDigest(pages, archive)
+	return nil
 }
 
-// storedDigest prefers the newest page, because a private index may let a file be replaced.
-func (c *Cache) storedDigest(pages []page, archive string) (digest []byte) {
+// storedDigest prefers the newest page, because a private index may let a file be replaced. It also reports whether that page is fresh.
+func (c *Cache) storedDigest(pages []page, archive string) (digest []byte, fresh bool) {
 	var newest time.Time
 	prefix := fmt.Sprintf("%q ", archive)
 	for _, p := range pages {
@@ -221,11 +247,11 @@ func (c *Cache) storedDigest(pages []page, archive string) (digest []byte) {
 			if rest, found := strings.CutPrefix(line, prefix); found && stored.checked.After(newest) {
 				var listed []byte
 				if _, _ = fmt.Sscanf(rest, "%x", &listed); hashes[len(listed)] != nil {
-					digest, newest = listed, stored.checked
+					digest, newest, fresh = listed, stored.checked, stored.fresh()
 				}
 			}
 		}
 		_ = stored.Close()
 	}
-	return digest
+	return digest, fresh
 }

@@ -4,6 +4,7 @@ import (
 	"compress/gzip"
 	"encoding/base64"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"net/http"
@@ -13,6 +14,9 @@ import (
 
 	"langbox/internal/netpolicy"
 )
+
+// maxPlaceholders bounds how much one secret can add to the headers of a request.
+const maxPlaceholders = 8
 
 // A Handler serves one session's requests to one origin.
 type Handler struct {
@@ -32,11 +36,12 @@ func (h *Handler) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil
 		}
 		// Every value is masked, because a server can also echo what an earlier request has sent.
 		value, err := grant.Read()
-		if err == nil {
-			values = append(values, value)
-		}
-		if !substitute(r.Header, grant.Placeholder, value) {
+		values = append(values, grant.remember(value)...)
+		if count := substitute(r.Header, grant.Placeholder, value); count == 0 {
 			continue
+		} else if count > maxPlaceholders {
+			http.Error(w, fmt.Sprintf("langbox: a request may have the secret %s at most %d times", grant.Env, maxPlaceholders), http.StatusBadRequest)
+			return
 		}
 		if used = append(used, grant.Env); err != nil {
 			h.Log.Warn("cannot read a secret", "secret", grant.Env, "error", err)
@@ -54,16 +59,22 @@ func (h *Handler) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil
 	proxy.ServeHTTP(maskedWriter{w, m}, r)
 }
 
-// substitute replaces a placeholder in the values of a header, also inside Basic authentication. It reports whether there was any.
-func substitute(header http.Header, placeholder, value string) (found bool) {
+// substitute replaces a placeholder in the values of a header, also inside Basic authentication, and returns how many it has found.
+// It stops replacing after [maxPlaceholders].
+func substitute(header http.Header, placeholder, value string) (found int) {
+	replace := func(text string) string {
+		if found += strings.Count(text, placeholder); found > maxPlaceholders {
+			return text
+		}
+		return strings.ReplaceAll(text, placeholder, value)
+	}
 	for _, texts := range header {
 		for i, text := range texts {
 			if strings.Contains(text, placeholder) {
-				texts[i], found = strings.ReplaceAll(text, placeholder, value), true
+				texts[i] = replace(text)
 			} else if scheme, encoded, _ := strings.Cut(text, " "); strings.EqualFold(scheme, "Basic") {
 				if pair, err := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded)); err == nil && strings.Contains(string(pair), placeholder) {
-					pair = []byte(strings.ReplaceAll(string(pair), placeholder, value))
-					texts[i], found = scheme+" "+base64.StdEncoding.EncodeToString(pair), true
+					texts[i] = scheme + " " + base64.StdEncoding.EncodeToString([]byte(replace(string(pair))))
 				}
 			}
 		}

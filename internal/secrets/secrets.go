@@ -11,6 +11,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"sync"
 	"syscall"
 
 	"golang.org/x/text/encoding/unicode"
@@ -22,6 +23,8 @@ import (
 const (
 	minValue = 8 // A shorter value would also be masked where it appears by chance.
 	maxValue = 8 << 10
+
+	maxRecent = 4 // values of one secret that are masked
 )
 
 // A Secret is an entry of the operator's file.
@@ -31,6 +34,21 @@ type Secret struct {
 	Origins    []netpolicy.Origin
 	Users      []int    // nil is every user
 	Workspaces []string // nil is every workspace
+
+	recent []string // guarded by recentMu; the values that requests have found, newest first
+}
+
+var recentMu sync.Mutex
+
+// remember adds a value, unless it is "", and returns the latest values. A server can still echo a value that the file no longer has.
+func (s *Secret) remember(value string) []string {
+	recentMu.Lock()
+	defer recentMu.Unlock()
+	if value != "" {
+		s.recent = slices.Insert(slices.DeleteFunc(s.recent, func(old string) bool { return old == value }), 0, value)
+		s.recent = s.recent[:min(len(s.recent), maxRecent)]
+	}
+	return slices.Clone(s.recent)
 }
 
 // Read returns the value that the file has now. The error never has any of the file's content.
@@ -63,14 +81,15 @@ type Grant struct {
 // Grants returns the secrets for the sessions of a user's workspace. Of several secrets with one variable, the first applies.
 // The placeholders depend only on the arguments, so they survive a restart, and stay valid in the workspace's files.
 func Grants(all []Secret, seed string, uid int, workspace string) (grants []Grant) {
-	for i, s := range all {
+	for i := range all {
+		s := &all[i]
 		if s.Users != nil && !slices.Contains(s.Users, uid) || s.Workspaces != nil && !slices.Contains(s.Workspaces, workspace) ||
 			slices.ContainsFunc(grants, func(g Grant) bool { return g.Env == s.Env }) {
 			continue
 		}
 		mac := hmac.New(sha256.New, []byte(seed))
 		fmt.Fprintf(mac, "placeholder %d %q %q", uid, workspace, s.Env)
-		grants = append(grants, Grant{&all[i], "langbox_" + hex.EncodeToString(mac.Sum(nil)[:16])})
+		grants = append(grants, Grant{s, "langbox_" + hex.EncodeToString(mac.Sum(nil)[:16])})
 	}
 	return grants
 }

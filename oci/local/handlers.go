@@ -72,8 +72,8 @@ type sharedHandlers struct {
 func (h *Handlers) setUp(m *Machine, indexes []packages.Index) (*sharedHandlers, error) {
 	s := &sharedHandlers{settings: map[string]string{}}
 	var origins []netpolicy.Origin
-	for _, secret := range h.Secrets {
-		origins = append(origins, secret.Origins...)
+	for i := range h.Secrets {
+		origins = append(origins, h.Secrets[i].Origins...)
 	}
 	for _, index := range indexes {
 		origins = append(origins, index.Origins...)
