@@ -2,7 +2,7 @@ package box
 
 import "context"
 
-// A Preparer is a [Backend] that can start a sandbox before its session is known. Its value must be comparable.
+// A Preparer is a [Backend] that can start a sandbox before its session is known.
 type Preparer interface {
 	// Prepare is [Backend.Create] for a plan that has MountPoints in place of Binds, and no Label.
 	// The spare ends with this daemon, whatever the plan's Patience is.

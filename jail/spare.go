@@ -29,7 +29,7 @@ func (b *Backend) hostStamp(plan *box.Plan) string {
 	var etc unix.Stat_t
 	_ = unix.Stat("/etc", &etc)
 	stamp := fmt.Appendln(nil, etc.Mtim.Nano())
-	for _, path := range slices.Concat(b.extra, plan.Hidden) {
+	for _, path := range slices.Concat(trustStores, programData, b.extra, plan.Hidden) {
 		var stat unix.Stat_t
 		_ = unix.Stat(path, &stat) // a missing file has zeros
 		stamp = fmt.Appendln(stamp, stat.Dev, stat.Ino)

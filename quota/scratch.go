@@ -52,8 +52,9 @@ func (m *Manager) FolderMethod() (box.Bound, error) {
 func (m *Manager) FolderBytes(path string) int64 {
 	top := filepath.Dir(path)
 	if padding := (unix.Stat_t{}); unix.Stat(filepath.Join(top, paddingName), &padding) == nil {
-		used, _ := allocated(top) // the image may have been unmounted
-		return max(0, int64(used.blocks)*blockSize-padding.Blocks*512)
+		var stat unix.Statfs_t
+		_ = unix.Statfs(top, &stat) // the image may have been unmounted
+		return max(0, int64(stat.Blocks-stat.Bfree)*blockSize-padding.Blocks*512)
 	}
 	dir, err := openDir(top)
 	if err != nil {
@@ -84,19 +85,16 @@ func makeProject(top string, limitMB int) error {
 }
 
 // Reclaim implements [box.Quotas].
-func (m *Manager) Reclaim(sandboxDir string) error { return reclaim(sandboxDir, m.recycle) }
+func (m *Manager) Reclaim(sandboxDir string) error { return Reclaim(sandboxDir) }
 
 // Reclaim undoes [Manager.MakeFolder], also after a crash of the daemon.
-func Reclaim(sandboxDir string) error { return reclaim(sandboxDir, func(string) {}) }
-
-func reclaim(sandboxDir string, recycle func(top string)) error {
+func Reclaim(sandboxDir string) error {
 	entries, err := os.ReadDir(sandboxDir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	for _, entry := range entries {
 		if top := filepath.Join(sandboxDir, entry.Name()); strings.HasSuffix(top, boundedSuffix) {
-			recycle(top)
 			err = errors.Join(err, removeLimit(top))
 		}
 	}
@@ -105,6 +103,7 @@ func reclaim(sandboxDir string, recycle func(top string)) error {
 
 func removeLimit(top string) error {
 	if isMountPoint(unix.AT_FDCWD, top) {
+		defer keepMounted(top)()
 		return unmount(top)
 	}
 	dir, err := openDir(top)

@@ -29,6 +29,10 @@ func (b faultyBackend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox,
 	return faultySandbox{sandbox, b}, err
 }
 
+func (faultyBackend) Prepare(context.Context, *box.Plan) (box.Spare, error) {
+	return nil, errors.ErrUnsupported
+}
+
 type faultySandbox struct {
 	box.Sandbox
 	faults faultyBackend
@@ -57,6 +61,7 @@ func withFaults(faults faultyBackend) func(*Runtime) {
 func TestABackendNeedNotBeHashable(t *testing.T) {
 	f := newFixture(t, withFaults(faultyBackend{unhashable: []string{"a"}}))
 	f.create("s", f.spec())
+	f.create("of the same shape", f.spec())
 	_, err := f.principal.runtime.Probe(t.Context(), f.principal.runtime.Backends[0])
 	expect.NoError(t, err)
 }

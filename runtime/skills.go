@@ -22,7 +22,7 @@ func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *s
 		limitMB = int(rules.Operator.Storage.SkillsMB)
 	}
 	places := skills.Places{Root: tenant.Dir(c.SkillsRoot), Workspace: tenant.Dir(c.DefaultWorkspace), Workdir: p.identity.Workdir}
-	quota, err := p.provisioner.HoldDir(p.host(c), places.Root, limitMB, rules.Managed())
+	quota, err := p.provisioner.AcquireDir(p.host(c), places.Root, limitMB, rules.Managed())
 	if err != nil {
 		return fmt.Errorf("local.skills_root: %w", err)
 	}

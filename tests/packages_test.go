@@ -153,8 +153,8 @@ func (s *packageServer) setting(base setting) setting {
 	return s.trusted(base)
 }
 
-// lendInstallers puts npm and uv into the workspace, because the test image has neither. It returns a script that finds them.
-func (d *daemon) lendInstallers() string {
+// copyInstallers puts npm and uv into the workspace, because the test image has neither. It returns a script that finds them.
+func (d *daemon) copyInstallers() string {
 	shell(d, `cd "$1"; mkdir -p bin; cp "$2/uv" "$2/uvx" bin; cp -rL "$(dirname "$(realpath "$(command -v npm)")")/.." npm
 		ln -s ../npm/bin/npx-cli.js bin/npx; ln -s ../npm/bin/npm-cli.js bin/npm`, d.workspace, uvDir(d))
 	return `PATH=$PATH:/workspace/bin; cd /tmp; `
@@ -171,7 +171,7 @@ func TestASecondSessionInstallsWithTheUpstreamStopped(t *testing.T) {
 		server := newPackageServer(t, 8, 10_000)
 		d := startDaemon(t, server.setting(s))
 		d.create(inSession("first"))
-		prefix := d.lendInstallers()
+		prefix := d.copyInstallers()
 		install := func(session string) {
 			d.prints(prefix+npx, "hello from npm", inSession(session))
 			d.prints(prefix+uvx, "hello from pip", inSession(session))
@@ -210,7 +210,7 @@ func TestTheHostsOwnIndexesServeSandboxesAndStayInLockFiles(t *testing.T) {
 	s.env = append(s.env, "LANGBOX_PACKAGE_CACHE_MB=", "NPM_CONFIG_GLOBALCONFIG=/dev/null", "PIP_CONFIG_FILE=/dev/null", "PIP_INDEX_URL=https://"+indexHost+"/simple")
 	d := startDaemon(t, s)
 	d.create(plainOnline)
-	prefix := d.lendInstallers()
+	prefix := d.copyInstallers()
 	d.prints(prefix+`npm install @test/hello >&2 && grep -o 'https:[^"]*hello[^"]*' package-lock.json`, helloArchive, plainOnline)
 	d.prints(prefix+`uv -q init --bare app && cd app && uv -q add greet && grep -o 'https:[^"]*' uv.lock | grep -v lib0 | sort -u`,
 		greetArchive+"\nhttps://"+indexHost+"/simple", plainOnline)
@@ -305,7 +305,7 @@ func BenchmarkPackages(b *testing.B) {
 		b.Run(script[:3], func(b *testing.B) {
 			d := startDaemon(b, server.setting(setting{engine: "builtin"}))
 			d.create(plainOnline)
-			prefix, sessions := d.lendInstallers(), 0
+			prefix, sessions := d.copyInstallers(), 0
 			start := func() {
 				sessions++
 				d.prints(prefix+script, want, inSession(strconv.Itoa(sessions)))
@@ -329,7 +329,7 @@ func BenchmarkGatewayMemory(b *testing.B) {
 		d := startDaemon(b, s)
 		defer d.stop()
 		d.create()
-		prefix := d.lendInstallers()
+		prefix := d.copyInstallers()
 		writeFile(b, d.workspace+"/ca.pem", server.authority)
 		proc := fmt.Sprint("/proc/", d.process.Process.Pid)
 		writeFile(b, proc+"/clear_refs", "5") // The peak of the daemon's start must not hide any growth.

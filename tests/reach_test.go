@@ -81,6 +81,12 @@ func TestAFullWorkspaceKeepsItsSession(t *testing.T) {
 	expect.Equal(t, "the sandbox while the workspace is full", d.create(spec), sandbox)
 	d.prints("rm 1 2 && echo removed", "removed", spec)
 	d.prints("ls .skills/report", "file", spec)
+	expect.Equal(t, "the sandbox once there is room", d.create(spec), sandbox)
+
+	spec["extra_mounts"] = append(spec["extra_mounts"].([]fields), fields{"host_path": skill, "mount_path": "/workspace/.skills/new"})
+	d.prints("ls .skills; rm 3", "report", spec)
+	d.prints("ls .skills/new", "file", spec)
+	expect.Equal(t, "the sandbox after a new skill in a full workspace", d.create(spec), sandbox)
 }
 
 func TestACommandCannotMakeItsWorkspaceLookLikeAMovedImage(t *testing.T) {

@@ -40,7 +40,7 @@ func TestATemporaryFileCanBeLargerThanMemory(t *testing.T) {
 	})
 }
 
-func TestAReusedImageHoldsNothingOfTheLastSession(t *testing.T) {
+func TestNoImageIsUsedTwice(t *testing.T) {
 	d := startDaemon(t, setting{engine: "builtin", operator: "storage: {scratch_mb: 24}"})
 	const look = `find /tmp ~ -mindepth 1 | sort; stat -c %a /tmp ~; stat -f -c '%a %d' /tmp`
 	fresh := d.exec(look).Stdout
@@ -52,7 +52,7 @@ func TestAReusedImageHoldsNothingOfTheLastSession(t *testing.T) {
 		id := d.exec(`echo secret | tee /tmp/a >~/.profile; mkdir -m 0 /tmp/closed; chmod 700 /tmp ~; stat -f -c %i /tmp`).Stdout
 		reused, used[id] = reused || used[id], true
 	}
-	expect.Equal(t, "an image was reused", reused, true)
+	expect.Equal(t, "an image was reused", reused, false)
 }
 
 func TestSpareImagesEndWithAKilledDaemon(t *testing.T) {

@@ -169,8 +169,8 @@ func runGoClient(url string) error {
 	return err
 }
 
-// lendPrograms puts the programs that the test image lacks into the workspace, and returns a script that finds them.
-func (d *daemon) lendPrograms(t *testing.T) string {
+// copyPrograms puts the programs that the test image lacks into the workspace, and returns a script that finds them.
+func (d *daemon) copyPrograms(t *testing.T) string {
 	shell(t, `cd "$1"; mkdir bin lib python; cp "$2" "$3/uv" "$3/uvx" /usr/bin/git /usr/lib/git-core/git-remote-http*  bin
 		cp $(ldd bin/git-remote-http | awk '/curl|pcre/ { print $3 }') lib
 		for name in requests urllib3 idna certifi chardet charset_normalizer six.py httpx httpcore h11 anyio sniffio rfc3986; do
@@ -184,7 +184,7 @@ func TestOrdinaryProgramsUseASecret(t *testing.T) {
 	forEach(t, []setting{{engine: "builtin"}, {engine: "nsjail", daemon: &stranger}, {engine: "containerd", owner: &stranger}}, func(t *testing.T, s setting) {
 		d := startDaemon(t, server.setting(s, ""))
 		d.create(plainOnline)
-		prefix := d.lendPrograms(t)
+		prefix := d.copyPrograms(t)
 		for script, want := range map[string]string{
 			withSecret + api:                 "welcome",
 			`curl -sS -u "me:$TOKEN" ` + api: "welcome",

@@ -16,14 +16,14 @@ type Bind struct {
 }
 
 // Join attaches binds in the mount namespace of the process pidfd, and leaves the calling thread there.
-// Set live if a command has run in that namespace.
+// Set live if a command has run in that namespace. The mount points must exist, because the thread is not the sandbox's user.
 func Join(pidfd int, binds []Bind, live bool) error {
 	root, err := Enter(pidfd)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(root)
-	attach := Attach
+	attach := attachExisting
 	if live {
 		attach = AttachLive
 	}

@@ -113,11 +113,6 @@ func AttachLive(root, tree int, target string, attrs uint64) error {
 // Attach mounts a detached tree at target below root, and creates the mount point if necessary. The attributes apply to every
 // mount in the tree.
 func Attach(root, tree int, target string, attrs uint64) error {
-	err := restrict(tree, attrs)
-	oldKernel := errors.Is(err, unix.ENOSYS)
-	if err != nil && !oldKernel {
-		return err
-	}
 	var stat unix.Stat_t
 	if err := unix.Fstat(tree, &stat); err != nil {
 		return err
@@ -127,10 +122,28 @@ func Attach(root, tree int, target string, attrs uint64) error {
 		return fmt.Errorf("make the mount point: %w", err)
 	}
 	defer unix.Close(point)
-	if err := move(tree, point); err != nil || !oldKernel {
+	return attachAt(point, attached{tree, root, target}, attrs)
+}
+
+func attachExisting(root, tree int, target string, attrs uint64) error {
+	point, err := open(root, target)
+	if err != nil {
 		return err
 	}
-	return remountTree(attached{tree, root, target}, attrs)
+	defer unix.Close(point)
+	return attachAt(point, attached{tree, root, target}, attrs)
+}
+
+func attachAt(point int, mount attached, attrs uint64) error {
+	err := restrict(mount.fd, attrs)
+	oldKernel := errors.Is(err, unix.ENOSYS)
+	if err != nil && !oldKernel {
+		return err
+	}
+	if err := move(mount.fd, point); err != nil || !oldKernel {
+		return err
+	}
+	return remountTree(mount, attrs)
 }
 
 // Enter moves the calling thread into the mount namespace of the process pidfd, and opens its root.

@@ -11,13 +11,14 @@ import (
 // mounted is the spec of a sandbox with the extra mounts that it has now, and their fingerprint.
 type mounted struct {
 	spec        *box.Spec
+	skipped     []string // see [Layout]
 	fingerprint string
 }
 
 // Current returns the sandbox's spec and layout, with the mounts that it has gained since its start.
 func (s *Sandbox) Current() (*box.Spec, Layout) {
 	now, layout := s.mounted.Load(), s.Layout
-	layout.Mounts = now.fingerprint
+	layout.Mounts, layout.Skipped = now.fingerprint, now.skipped
 	return now.spec, layout
 }
 
@@ -30,20 +31,21 @@ func (s *Sandbox) AddMounts(spec *box.Spec) bool {
 		return true // another request was first
 	}
 	binder, ok := s.Inner.(box.Binder)
-	next := *s.mounted.Load().spec
+	now := s.mounted.Load()
+	next := *now.spec
+	next.ExtraMounts = slices.DeleteFunc(next.Mounted(), func(m box.Mount) bool { return slices.Contains(now.skipped, m.MountPath) })
 	added := addedMounts(&next, spec)
-	if !ok || len(added) == 0 || !s.HasMounts(&next) || len(s.Layout.Skipped) > 0 {
-		return false
-	}
-	if err := s.bind(binder, added); err != nil {
-		if !errors.Is(err, errors.ErrUnsupported) {
-			s.log.Warn("mount not added to the running session", "session", s.request.Label, "error", err)
-		}
-		s.mounted.Store(&mounted{spec: &next}) // it may have some of them, so it fits no request
+	if !ok || len(added) == 0 || now.fingerprint != s.fingerprint(now.spec, now.skipped) {
 		return false
 	}
 	next.ExtraMounts = spec.ExtraMounts
-	s.mounted.Store(&mounted{&next, s.fingerprint(spec)})
+	if err := s.join(binder, &next, added); err != nil {
+		if !errors.Is(err, errors.ErrUnsupported) {
+			s.log.Warn("mount not added to the running session", "session", s.request.Label, "error", err)
+		}
+		s.mounted.Store(&mounted{spec: now.spec}) // it may have some of them, so it fits no request
+		return false
+	}
 	return true
 }
 
@@ -69,25 +71,22 @@ func addedMounts(from, to *box.Spec) (added []box.Mount) {
 	return added
 }
 
-func (s *Sandbox) bind(binder box.Binder, added []box.Mount) error {
+func (s *Sandbox) join(binder box.Binder, next *box.Spec, added []box.Mount) error {
 	dir, err := s.request.Host.Open(s.Layout.Workspace, true)
 	if err != nil {
 		return err
 	}
-	defer dir.Close()
-	workspace := []box.Bind{{Source: dir, Target: path.Clean(s.request.Spec.Workspace.MountPath)}}
-	for _, m := range added {
-		source, err := s.holdSource(m)
-		if source != nil { // a missing source is skipped
-			bind := box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
-			if err = s.makeMountPoint(workspace, bind); err == nil {
-				err = binder.Bind(bind)
-			}
-			_ = source.Close()
-		}
-		if err != nil {
+	binds := []box.Bind{{Source: dir, Target: path.Clean(next.Workspace.MountPath)}}
+	defer func() { closeSources(binds) }()
+	var result *mounted
+	if binds, result, err = s.openBinds(binds, next, added); err != nil {
+		return err
+	}
+	for _, bind := range binds[1:] {
+		if err := binder.Bind(bind); err != nil {
 			return err
 		}
 	}
+	s.mounted.Store(result)
 	return nil
 }

@@ -26,13 +26,10 @@ func (s *Sandbox) openMounts(plan *box.Plan) (*box.Quota, error) {
 	// Scratch space is writable whatever the mode, except in network mode, where it is the only workspace.
 	s.Layout.ReadOnly = spec.Workspace.Mode == box.ReadOnly && (spec.HasHostWorkspace() || r.NetworkMode)
 	plan.Binds = []box.Bind{{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: s.Layout.ReadOnly}}
-	for _, m := range spec.Mounted() {
-		if err := s.addBind(plan, m); err != nil {
-			return nil, err
-		}
-	}
-	s.mounted.Store(&mounted{spec, s.fingerprint(spec)})
-	return quota, nil
+	var result *mounted
+	plan.Binds, result, err = s.openBinds(plan.Binds, spec, spec.Mounted())
+	s.mounted.Store(result)
+	return quota, err
 }
 
 func (s *Sandbox) openWorkspace(plan *box.Plan) (*os.File, *box.Quota, error) {
@@ -40,41 +37,52 @@ func (s *Sandbox) openWorkspace(plan *box.Plan) (*os.File, *box.Quota, error) {
 	if !spec.HasHostWorkspace() {
 		return s.storage.makeWorkspace(plan, spec.WorkspaceQuotaMB)
 	}
-	workspace, quota, err := s.storage.hold(s.request.Host, spec.Workspace, true, spec.WorkspaceQuotaMB)
+	workspace, quota, err := s.storage.acquire(s.request.Host, spec.Workspace, true, spec.WorkspaceQuotaMB)
 	if err != nil {
 		return nil, nil, fmt.Errorf("host_path %w", err)
 	}
 	return workspace, quota, nil
 }
 
-// addBind leaves a mount out if the workspace is too full for its mount point, so that a command can still make room.
-func (s *Sandbox) addBind(plan *box.Plan, m box.Mount) error {
-	source, err := s.holdSource(m)
-	if source == nil {
-		if err == nil {
-			s.log.Warn("mount skipped: its source is missing", "session", plan.Label, "host_path", m.HostPath)
+// openBinds appends some of spec's mounts to binds, also on failure, and returns what the sandbox has once they are attached.
+// The fingerprint is taken before that, so that a directory which is swapped meanwhile shows at the next request.
+// A mount is left out if the workspace is too full for its mount point, so that a command can still make room.
+func (s *Sandbox) openBinds(binds []box.Bind, spec *box.Spec, mounts []box.Mount) ([]box.Bind, *mounted, error) {
+	var skipped []string
+	for _, m := range mounts {
+		source, err := s.acquireSource(m)
+		if err != nil {
+			return binds, nil, err
+		} else if source == nil {
+			s.log.Warn("mount skipped: its source is missing", "session", s.request.Label, "host_path", m.HostPath)
+			continue
 		}
-		return err
+		bind := box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
+		if err = s.makeMountPoint(binds, bind); err == nil {
+			binds = append(binds, bind)
+			continue
+		}
+		_ = source.Close()
+		if !isFull(err) {
+			return binds, nil, hostfs.Errorf("extra_mounts: make the mount point %q: %w", m.MountPath, err)
+		}
+		s.log.Warn("mount skipped: the workspace is full", "session", s.request.Label, "mount_path", m.MountPath)
+		skipped = append(skipped, m.MountPath)
 	}
-	bind := box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
-	if err = s.makeMountPoint(plan.Binds, bind); err == nil {
-		plan.Binds = append(plan.Binds, bind)
-		return nil
+	return binds, &mounted{spec, skipped, s.fingerprint(spec, skipped)}, nil
+}
+
+func closeSources(binds []box.Bind) {
+	for _, bind := range binds {
+		_ = bind.Source.Close()
 	}
-	_ = source.Close()
-	if !isFull(err) {
-		return hostfs.Errorf("extra_mounts: make the mount point %q: %w", m.MountPath, err)
-	}
-	s.log.Warn("mount skipped: the workspace is full", "session", plan.Label, "mount_path", m.MountPath)
-	s.Layout.Skipped = append(s.Layout.Skipped, m.MountPath)
-	return nil
 }
 
 func isFull(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) }
 
-// holdSource opens the source of an extra mount, and keeps its files from moving into or out of an image.
-func (s *Sandbox) holdSource(m box.Mount) (*os.File, error) {
-	source, quota, err := s.storage.hold(s.request.Host, m, false, box.KeepQuota)
+// acquireSource opens the source of an extra mount, and keeps its files from moving into or out of an image.
+func (s *Sandbox) acquireSource(m box.Mount) (*os.File, error) {
+	source, quota, err := s.storage.acquire(s.request.Host, m, false, box.KeepQuota)
 	if err != nil {
 		return nil, sourceError(err)
 	}
@@ -90,14 +98,14 @@ func sourceError(err error) error {
 	return fmt.Errorf("extra_mounts: host_path %w", err)
 }
 
-// holdMounts checks and holds the sources that a running sandbox has mounted.
-func (s *Sandbox) holdMounts() error {
+// acquireMounts checks and holds the sources that a running sandbox has mounted.
+func (s *Sandbox) acquireMounts() error {
 	r := s.request
 	if workspace := r.Spec.Workspace; r.Spec.HasHostWorkspace() {
 		workspace.HostPath = s.Layout.Workspace
-		// The first hold keeps the second from moving the files from under the sandbox.
+		// The first call keeps the second from moving the files from under the sandbox.
 		for _, limitMB := range []int{box.KeepQuota, r.Spec.WorkspaceQuotaMB} {
-			dir, quota, err := s.storage.hold(r.Host, workspace, true, limitMB)
+			dir, quota, err := s.storage.acquire(r.Host, workspace, true, limitMB)
 			if err != nil {
 				return fmt.Errorf("host_path %w", err)
 			}
@@ -108,7 +116,7 @@ func (s *Sandbox) holdMounts() error {
 		}
 	}
 	for _, m := range r.Spec.Mounted() {
-		source, err := s.holdSource(m)
+		source, err := s.acquireSource(m)
 		if err != nil {
 			return err
 		}
@@ -153,7 +161,8 @@ func open(host *hostfs.Host, m box.Mount, create bool) (*os.File, error) {
 
 // HasMounts reports whether a new sandbox for spec would get the mounts that this sandbox has.
 func (s *Sandbox) HasMounts(spec *box.Spec) bool {
-	return s.mounted.Load().fingerprint == s.fingerprint(spec) && !slices.ContainsFunc(s.Layout.Skipped, s.hasRoomFor)
+	now := s.mounted.Load()
+	return now.fingerprint == s.fingerprint(spec, now.skipped) && !slices.ContainsFunc(now.skipped, s.hasRoomFor)
 }
 
 // hasRoomFor reports whether the mount point of a skipped mount can now be made.
@@ -175,7 +184,7 @@ func (s *Sandbox) makeDir(name string) error {
 // fingerprint changes when a sandbox's mounts are no longer what spec asks for.
 // A mount holds a directory and not its name, so the fingerprint also changes when a skill
 // is reinstalled at the same path, and when another session removes a mount point.
-func (s *Sandbox) fingerprint(spec *box.Spec) string {
+func (s *Sandbox) fingerprint(spec *box.Spec, skipped []string) string {
 	var text []byte
 	identify := func(name string) {
 		stat := s.request.Host.Stat(name)
@@ -188,7 +197,7 @@ func (s *Sandbox) fingerprint(spec *box.Spec) string {
 	for _, m := range spec.Mounted() {
 		text = fmt.Appendf(text, "%q", m)
 		identify(m.HostPath)
-		if spec.HasHostWorkspace() && box.Within(m.MountPath, workspace) {
+		if spec.HasHostWorkspace() && box.Within(m.MountPath, workspace) && !slices.Contains(skipped, m.MountPath) {
 			identify(spec.Workspace.HostPath + strings.TrimPrefix(m.MountPath, workspace))
 		}
 	}

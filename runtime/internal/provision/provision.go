@@ -58,7 +58,7 @@ type Layout struct {
 	ReadOnly  bool     `json:"read_only"`
 	Metered   bool     `json:"metered"`           // langbox checks the workspace's size around each command
 	Mounts    string   `json:"mounts"`            // their fingerprint; see [Sandbox.Current]
-	Skipped   []string `json:"skipped,omitempty"` // mount paths for which the workspace had no room
+	Skipped   []string `json:"skipped,omitempty"` // mount paths for which the workspace had no room; see [Sandbox.Current]
 	Bounds    Bounds   `json:"bounds"`
 
 	ScratchDir  string   `json:"scratch_dir,omitempty"` // if the scratch space is bounded and on disk
@@ -145,11 +145,7 @@ func (p *Provisioner) create(ctx context.Context, r *Request, plan box.Plan, s *
 
 func (s *Sandbox) create(ctx context.Context, plan *box.Plan) (err error) {
 	r, traits := s.request, box.TraitsOf(s.request.Backend)
-	defer func() {
-		for _, bind := range plan.Binds {
-			_ = bind.Source.Close()
-		}
-	}()
+	defer func() { closeSources(plan.Binds) }()
 	quota, err := s.openMounts(plan)
 	if err != nil {
 		return err
@@ -208,10 +204,10 @@ func (p *Provisioner) Resume(ctx context.Context, r *Request, dir string, layout
 		return nil, errors.ErrUnsupported
 	}
 	s := p.newSandbox(r, dir, layout)
-	s.mounted.Store(&mounted{r.Spec, layout.Mounts})
+	s.mounted.Store(&mounted{r.Spec, layout.Skipped, layout.Mounts})
 	plan := r.plan(box.Limits(layout.Limits))
 	plan.ID, plan.Dir = s.ID, s.Dir
-	err := s.holdMounts()
+	err := s.acquireMounts()
 	if err == nil {
 		s.Inner, s.Inherited, err = backend.Resume(ctx, &plan, budgets)
 	}

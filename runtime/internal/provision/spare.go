@@ -21,9 +21,8 @@ type Pool = spares.Pool[Shape, *Sandbox]
 
 // A Shape is all that a spare is made from. Only a request with the same shape gets the spare.
 type Shape struct {
-	UID     int
-	backend box.Backend
-	rest    string
+	UID  int
+	rest string
 }
 
 // errSpare marks the failure of a claim. A sandbox that is made on demand may still work.
@@ -40,8 +39,8 @@ func (p *Provisioner) takeSpare(ctx context.Context, r *Request, full *box.Plan)
 		Owner: full.Owner, Image: full.Image, Network: full.Network, Limits: full.Limits, ReadOnlyRoot: full.ReadOnlyRoot,
 		Patience: full.Patience, Hidden: full.Hidden, MountPoints: r.mountPoints(),
 	}
-	shape := Shape{plan.Owner.UID, r.Backend, fmt.Sprintf("%#v %d %q", plan, scratchMB, r.Env)}
-	return p.Spares.Take(ctx, shape, func() (*Sandbox, error) { return p.prepare(backend, plan, scratchMB) })
+	shape := Shape{plan.Owner.UID, fmt.Sprintf("%s %s %#v %d %q", r.Backend.Family(), r.Backend.Engine(), plan, scratchMB, r.Env)}
+	return p.Spares.Take(ctx, shape, func(ctx context.Context) (*Sandbox, error) { return p.prepare(ctx, backend, plan, scratchMB) })
 }
 
 // mountPoints lists the binds that do not lie inside another bind. So the skills in a workspace are no part of its shape,
@@ -61,8 +60,8 @@ func (r *Request) mountPoints() []box.MountPoint {
 }
 
 // prepare returns a sandbox that has no request yet.
-func (p *Provisioner) prepare(backend box.Preparer, plan box.Plan, scratchMB int) (*Sandbox, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), prepareTimeout)
+func (p *Provisioner) prepare(ctx context.Context, backend box.Preparer, plan box.Plan, scratchMB int) (*Sandbox, error) {
+	ctx, cancel := context.WithTimeout(ctx, prepareTimeout)
 	defer cancel()
 	_, dir, err := p.State.NewSandbox()
 	if err != nil {

@@ -49,10 +49,10 @@ func (p *Provisioner) QuotaMethod(c *config.Box) (box.Bound, error) {
 	return p.Storage.Method(c.DefaultWorkspace)
 }
 
-// HoldDir makes a host directory if it is missing, and keeps it under a quota until that is released.
+// AcquireDir makes a host directory if it is missing, and keeps it under a quota until that is released.
 // With require, a quota that is not in force is an error.
-func (p *Provisioner) HoldDir(host *hostfs.Host, name string, limitMB int, require bool) (*box.Quota, error) {
-	dir, quota, err := p.Storage.hold(host, box.Mount{HostPath: name}, true, limitMB)
+func (p *Provisioner) AcquireDir(host *hostfs.Host, name string, limitMB int, require bool) (*box.Quota, error) {
+	dir, quota, err := p.Storage.acquire(host, box.Mount{HostPath: name}, true, limitMB)
 	if err != nil {
 		return nil, err
 	}
@@ -64,8 +64,8 @@ func (p *Provisioner) HoldDir(host *hostfs.Host, name string, limitMB int, requi
 	return quota, nil
 }
 
-// hold opens the source of a mount under its quota, which the caller must release.
-func (s *Storage) hold(host *hostfs.Host, m box.Mount, create bool, limitMB int) (*os.File, *box.Quota, error) {
+// acquire opens the source of a mount under its quota, which the caller must release.
+func (s *Storage) acquire(host *hostfs.Host, m box.Mount, create bool, limitMB int) (*os.File, *box.Quota, error) {
 	dir, err := open(host, m, create)
 	if err != nil {
 		return nil, nil, err

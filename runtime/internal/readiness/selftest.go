@@ -39,9 +39,9 @@ echo "routes $(cat /proc/net/route /proc/net/ipv6_route 2>/dev/null | grep -cvE 
 (: >/usr/.probe) 2>/dev/null || echo "programs read-only"
 (: >/opt/langbot-artifacts/.probe) 2>/dev/null || echo "artifacts read-only"
 bounded() {
-	dd if=/dev/zero of="$1/big" bs=1048576 count="$2" conv=fsync 2>/dev/null; full=$?
+	failure=$(LC_ALL=C dd if=/dev/zero of="$1/big" bs=1048576 count="$2" conv=fsync 2>&1)
 	rm -f "$1/big"
-	[ $full != 0 ] && echo small >"$1/small" && rm "$1/small"
+	case $failure in *"No space left"* | *[Qq]"uota exceeded"*) echo small >"$1/small" && rm "$1/small" ;; *) false ;; esac
 }
 crowded() (
 	cd "$1" && n=0 && while [ $n -lt 1000 ] && true 2>/dev/null >$n; do n=$((n+1)); done
@@ -103,7 +103,7 @@ func (t *selfTest) run(ctx context.Context, backend box.Backend) (err error) {
 			}
 			defer func() { err = errors.Join(err, t.remove(dir)) }()
 		}
-		quota, err := t.provisioner.HoldDir(t.Host, skills, quotaMB, false)
+		quota, err := t.provisioner.AcquireDir(t.Host, skills, quotaMB, false)
 		if err != nil {
 			return err
 		}
@@ -135,7 +135,7 @@ func (t *selfTest) run(ctx context.Context, backend box.Backend) (err error) {
 
 // remove lifts the quota of a directory of the self-test, and removes the directory.
 func (t *selfTest) remove(name string) error {
-	quota, err := t.provisioner.HoldDir(t.Host, name, 0, false)
+	quota, err := t.provisioner.AcquireDir(t.Host, name, 0, false)
 	if err != nil {
 		return err
 	}

@@ -50,15 +50,16 @@ type Pool[K comparable, S Spare] struct {
 
 type shape[K comparable, S Spare] struct {
 	key     K
-	prepare func() (S, error) // nil once it has returned [errors.ErrUnsupported]
+	prepare func(context.Context) (S, error) // nil once it has returned [errors.ErrUnsupported]
 
 	want          int // how many spares would have served the recent requests
 	asked, missed time.Time
 	ready         []entry[S] // oldest first
 	making        int
-	waiters       []chan S // at most one for each spare that is being made
-	onDemand      int      // sandboxes that callers are starting without a spare
-	dropped       bool
+	waiters       []chan S        // at most one for each spare that is being made
+	onDemand      int             // sandboxes that callers are starting without a spare
+	ctx           context.Context // ends when the shape is dropped
+	drop          context.CancelFunc
 	work          sync.WaitGroup // its part of the pool's work
 }
 
@@ -77,7 +78,7 @@ func (s *shape[K, S]) takeOldest() S {
 // The pool keeps prepare to make spares of the shape, but only from the second request on: many shapes are used once.
 //
 // Call done when the start has ended. If the spare did not work, pass the reason, and the pool drops the others of its shape.
-func (p *Pool[K, S]) Take(ctx context.Context, key K, prepare func() (S, error)) (spare S, done func(failure error)) {
+func (p *Pool[K, S]) Take(ctx context.Context, key K, prepare func(context.Context) (S, error)) (spare S, done func(failure error)) {
 	var none S
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -107,12 +108,14 @@ func (p *Pool[K, S]) Take(ctx context.Context, key K, prepare func() (S, error))
 }
 
 // touchLocked moves a shape to the front, and adds the shape if it is new.
-func (p *Pool[K, S]) touchLocked(key K, prepare func() (S, error)) (s *shape[K, S], known bool) {
-	s = &shape[K, S]{key: key, prepare: prepare}
+func (p *Pool[K, S]) touchLocked(key K, prepare func(context.Context) (S, error)) (s *shape[K, S], known bool) {
 	i := slices.IndexFunc(p.shapes, func(s *shape[K, S]) bool { return s.key == key })
 	if i >= 0 {
 		s = p.shapes[i]
 		p.shapes = slices.Delete(p.shapes, i, i+1)
+	} else {
+		s = &shape[K, S]{key: key, prepare: prepare}
+		s.ctx, s.drop = context.WithCancel(context.Background())
 	}
 	s.asked, p.shapes = time.Now(), slices.Insert(p.shapes, 0, s)
 	return s, i >= 0
@@ -236,8 +239,8 @@ func (p *Pool[K, S]) sharesLocked(room int) []int {
 	return shares
 }
 
-func (p *Pool[K, S]) make(s *shape[K, S], prepare func() (S, error)) {
-	spare, err := prepare()
+func (p *Pool[K, S]) make(s *shape[K, S], prepare func(context.Context) (S, error)) {
+	spare, err := prepare(s.ctx)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s.making--
@@ -249,13 +252,13 @@ func (p *Pool[K, S]) make(s *shape[K, S], prepare func() (S, error)) {
 	case err == nil:
 		s.ready = append(s.ready, entry[S]{spare, time.Now()})
 	}
-	if errors.Is(err, errors.ErrUnsupported) {
-		s.prepare, s.want = nil, 0
-	} else if err != nil {
-		p.failLocked(s, "a spare sandbox could not be made", err)
-	}
-	if s.dropped {
+	switch {
+	case s.ctx.Err() != nil:
 		p.trimLocked(s, 0)
+	case errors.Is(err, errors.ErrUnsupported):
+		s.prepare, s.want = nil, 0
+	case err != nil:
+		p.failLocked(s, "a spare sandbox could not be made", err)
 	}
 	p.scheduleLocked(0)
 }
@@ -272,16 +275,17 @@ func (p *Pool[K, S]) Ready(match func(K) bool) (count int) {
 	return count
 }
 
-// Drop forgets the shapes that match. It returns once their spares are closed, or ctx has ended.
+// Drop forgets the shapes that match, and cancels their starts. It returns once their spares are closed, or ctx has ended.
 func (p *Pool[K, S]) Drop(ctx context.Context, match func(K) bool) {
 	p.mu.Lock()
 	var dropped []*shape[K, S]
 	p.shapes = slices.DeleteFunc(p.shapes, func(s *shape[K, S]) bool {
-		if s.dropped = match(s.key); s.dropped {
+		if match(s.key) {
+			s.drop()
 			p.trimLocked(s, 0)
 			dropped = append(dropped, s)
 		}
-		return s.dropped
+		return s.ctx.Err() != nil
 	})
 	p.mu.Unlock()
 	closed := make(chan struct{})
@@ -297,7 +301,7 @@ func (p *Pool[K, S]) Drop(ctx context.Context, match func(K) bool) {
 	}
 }
 
-// Close closes every spare, and waits for those that are being made.
+// Close drops every shape.
 func (p *Pool[K, S]) Close() {
 	p.mu.Lock()
 	if p.closed = true; p.timer != nil {

@@ -53,7 +53,7 @@ func inBubble(t *testing.T, test func(f *fixture)) {
 func (f *fixture) request(shape string) bool { return f.requestWith(shape, nil) }
 
 func (f *fixture) requestWith(shape string, failure error) bool {
-	spare, done := f.Take(f.t.Context(), shape, func() (*fake, error) {
+	spare, done := f.Take(f.t.Context(), shape, func(context.Context) (*fake, error) {
 		f.attempts.Add(1)
 		time.Sleep(startTime)
 		if fault := f.fault.Load(); fault != nil {
@@ -185,5 +185,21 @@ func TestRandomRequestsShareNoSpareAndWaitNoLongerThanAStart(t *testing.T) {
 		}
 		callers.Wait()
 		expect.Equal(t, "some requests got a spare", hits.Load() > 0, true)
+	})
+}
+
+func TestClosingCancelsASpareThatIsStarting(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		for range 2 {
+			_, done := f.Take(f.t.Context(), "slow", func(ctx context.Context) (*fake, error) {
+				f.attempts.Add(1)
+				<-ctx.Done()
+				return nil, ctx.Err()
+			})
+			done(nil)
+		}
+		time.Sleep(time.Second)
+		expect.Equal(f.t, "the starts", f.attempts.Load(), 1)
+		f.Close()
 	})
 }
