@@ -231,6 +231,16 @@ func TestTheHostsOwnIndexesServeSandboxesAndStayInLockFiles(t *testing.T) {
 	expect.Mentions(t, string(report), "has no npm to ask for its index: set packages.npm", "https://"+indexHost+"/simple/ is cached", filesHost)
 }
 
+func TestNpxKeepsNoSecondCopyOfAnArchive(t *testing.T) {
+	server := newPackageServer(t, 1, 1<<20)
+	d := startDaemon(t, server.setting(setting{engine: "builtin"}))
+	d.create(plainOnline)
+	prefix := d.copyInstallers()
+	const copies = "; find ~/.npm/_cacache -size +500k | wc -l"
+	d.prints(prefix+npx+copies+"; npx --offline -y @test/hello", "hello from npm\n0\nhello from npm", plainOnline)
+	d.prints(prefix+"npm install --silent lib0"+copies, "1", plainOnline)
+}
+
 func TestTheNetworkRulesApplyToThePackageCache(t *testing.T) {
 	server := newPackageServer(t, 0, 0)
 	const fetch = "curl -fsS -o /dev/null "

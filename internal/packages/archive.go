@@ -55,7 +55,7 @@ func (c *Cache) serveArchive(w http.ResponseWriter, r *http.Request, a archive) 
 	if d.await(r.Context()) == nil {
 		if file, err := d.open(); err == nil {
 			c.count(miss)
-			w.Header().Set("Cache-Control", keepArchive)
+			w.Header().Set("Cache-Control", cacheControl(r))
 			d.send(w, r, file)
 			return true
 		}
@@ -63,8 +63,14 @@ func (c *Cache) serveArchive(w http.ResponseWriter, r *http.Request, a archive) 
 	return c.serveStoredArchive(w, r, a, whole)
 }
 
-// keepArchive lets a program keep its own copy, as the upstream would.
-const keepArchive = "max-age=31536000, immutable"
+// cacheControl lets a program keep its own copy of an archive, as the upstream would. npx has no use for that copy,
+// because it keeps the unpacked program. Writing the copy would take a sandbox's CPU time and scratch space.
+func cacheControl(r *http.Request) string {
+	if r.Header.Get("Npm-Command") == "exec" {
+		return "no-store"
+	}
+	return "max-age=31536000, immutable"
+}
 
 func (c *Cache) serveStoredArchive(w http.ResponseWriter, r *http.Request, a archive, check bool) bool {
 	file, err := os.Open(c.store.path(a.name()))
@@ -80,7 +86,7 @@ func (c *Cache) serveStoredArchive(w http.ResponseWriter, r *http.Request, a arc
 	_ = c.store.touch(a.name()) // The file may just have been evicted.
 	c.count(hit)
 	w.Header().Set("Content-Type", "application/octet-stream")
-	w.Header().Set("Cache-Control", keepArchive)
+	w.Header().Set("Cache-Control", cacheControl(r))
 	http.ServeContent(w, r, "", time.Time{}, file)
 	return true
 }

@@ -21,7 +21,8 @@ var npm = &protocol{
 	route:     routeNPM,
 	list:      listNPM,
 	settings: func(index *url.URL, dir string) (map[string]string, string) {
-		return map[string]string{"npmrc": "registry=" + index.String() + "\n"}, "NPM_CONFIG_GLOBALCONFIG=" + dir + "/npmrc"
+		// With an empty HOME, npm would look for a newer npm in every session.
+		return map[string]string{"npmrc": "registry=" + index.String() + "\nupdate-notifier=false\n"}, "NPM_CONFIG_GLOBALCONFIG=" + dir + "/npmrc"
 	},
 }
 
