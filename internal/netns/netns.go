@@ -39,6 +39,8 @@ func Configure(egress bool, hostPorts ...uint16) error {
 	if !egress {
 		return nil
 	}
+	// The only peer is the gateway, on loopback. The host's default may be BBR, which would pace each packet with a timer.
+	_ = os.WriteFile("/proc/sys/net/ipv4/tcp_congestion_control", []byte("reno"), 0)
 	if err := routeToLoopback(); err != nil {
 		return fmt.Errorf("add the default route: %w", err)
 	}
