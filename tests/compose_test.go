@@ -27,6 +27,7 @@ const (
 )
 
 func TestCompose(t *testing.T) {
+	needGuest(t)
 	// The stand-in for LangBot's image answers HTTP on the port of LangBot's web page.
 	shell(t, `docker build -q -t rockchin/langbot:latest - <<-'END'
 		FROM langbox

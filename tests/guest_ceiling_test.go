@@ -20,6 +20,7 @@ func inContainer(memoryMB, pids int) []string {
 }
 
 func TestGuestCeiling(t *testing.T) {
+	needGuest(t)
 	t.Run("systemd", func(t *testing.T) {
 		s := setting{engine: "builtin", operator: "ceiling: {memory_mb: 64, pids: 64, io_weight: 20, wait_sec: 1}"}
 		d := startDaemon(t, s)
@@ -48,6 +49,7 @@ func TestGuestCeiling(t *testing.T) {
 
 // An ordinary user's /tmp is in memory.
 func TestASmallMachine(t *testing.T) {
+	needGuest(t)
 	if os.Getenv(kitVariable) != "/share" || shell(t, `[ "$(sed -n 's/^MemTotal: *//p' /proc/meminfo | cut -d' ' -f1)" -gt 1048576 ] || echo small`) == "" {
 		t.Skip("run `make test-ceiling`")
 	}

@@ -13,6 +13,7 @@ import (
 
 // TestRealDocker runs in the VM that has dockerd, with its classic image store, and no network.
 func TestRealDocker(t *testing.T) {
+	needGuest(t)
 	expect.Equal(t, "Docker's store", shell(t, `docker info --format '{{.Driver}}'`), "overlay2")
 	c := newContainerd(t)
 	defer c.destroy()

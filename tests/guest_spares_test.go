@@ -44,6 +44,7 @@ func (tr trace) ofRequest(request func()) (before, path, shellPID string) {
 }
 
 func TestGuestRequestWaitsForNoScopeAndNoCgroup(t *testing.T) {
+	needGuest(t)
 	forEach(t, []setting{{engine: "builtin", daemon: &tester}, {engine: "containerd"}, {engine: "host"}}, func(t *testing.T, s setting) {
 		d := startDaemon(t, s)
 		spare := d.awaitSpare()

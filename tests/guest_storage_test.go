@@ -31,6 +31,7 @@ func expectNoEscape(d *daemon) {
 }
 
 func TestGuestProjectQuotas(t *testing.T) {
+	needGuest(t)
 	oldExt4, nested := kernelBefore(t, "5.14"), projectExt4
 	if oldExt4 {
 		nested = projectXFS
@@ -112,6 +113,7 @@ func expectManagedMode(t *testing.T, d *daemon) {
 }
 
 func TestGuestManagedMode(t *testing.T) {
+	needGuest(t)
 	t.Run("builtin on project quotas", func(t *testing.T) {
 		expectManagedMode(t, startDaemon(t, onProjectDisk(t, projectExt4, setting{engine: "builtin", operator: "storage: {skills_mb: 2}"})))
 	})

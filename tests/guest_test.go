@@ -17,6 +17,13 @@ import (
 
 var tester = box.User{UID: 1000, GID: 1000}
 
+// needGuest keeps a test that changes the machine from running on a developer's own.
+func needGuest(t *testing.T) {
+	if os.Getenv("LANGBOX_TEST_IN_VM") == "" {
+		t.Skip("this test runs only in the VM: see `make test-vm`")
+	}
+}
+
 // All three are bounded, and need no Python.
 const (
 	shellHog      = "dd if=/dev/zero of=/dev/null bs=200M count=1"
@@ -67,6 +74,7 @@ func expectLimitsToHold(t *testing.T, d *daemon) {
 }
 
 func TestGuestScopes(t *testing.T) {
+	needGuest(t)
 	crun := setting{engine: "containerd", owner: &tester, operator: "containerd: {runtime: crun}"}
 	if kernelBefore(t, "5.12") {
 		crun.operator = "" // there only runc can mount from the state directory for an ordinary user
@@ -103,6 +111,7 @@ func TestGuestScopes(t *testing.T) {
 }
 
 func TestGuestScopeEndsWithAKilledDaemon(t *testing.T) {
+	needGuest(t)
 	s := setting{engine: "host"}
 	d := startNewest(t, s, true)
 	d.init("legacy")
@@ -117,6 +126,7 @@ func TestGuestScopeEndsWithAKilledDaemon(t *testing.T) {
 
 // As in a container with a cgroup of its own: v2, and no systemd to be seen.
 func TestGuestDelegatedSubtree(t *testing.T) {
+	needGuest(t)
 	forEach(t, []setting{{engine: "builtin"}, {engine: "containerd"}}, func(t *testing.T, s setting) {
 		s.wrapper = []string{
 			"systemd-run", "--quiet", "--scope", "--unit", "own-" + s.engine, "-p", "Delegate=yes",
@@ -134,6 +144,7 @@ func TestGuestDelegatedSubtree(t *testing.T) {
 
 // The guest's kernel has nftables as modules, which an unprivileged namespace must get loaded.
 func TestGuestNetwork(t *testing.T) {
+	needGuest(t)
 	expect.NoError(t, os.MkdirAll("/tmp/www", 0o755))
 	writeFile(t, "/tmp/www/index.html", "hello")
 	shell(t, "busybox httpd -p 127.0.0.1:8080 -h /tmp/www >/dev/null 2>&1")

@@ -35,6 +35,7 @@ func unitState(t *testing.T, units ...string) string {
 
 // TestPackaged follows the deb from its installation to its purge, and then the rpm. To test more, add a step.
 func TestPackaged(t *testing.T) {
+	needGuest(t)
 	// The drop-in shortens the watchdog's period, and loads the token that the TCP step writes.
 	writeFile(t, "/run/token", "")
 	writeFile(t, "/run/systemd/system/langbox.service.d/test.conf", "[Service]\nWatchdogSec=30\nLoadCredential=token:/run/token")

@@ -10,7 +10,7 @@ chroot /tmp/image /usr/bin/busybox --install -s /usr/bin
 tar -C /tmp/image -cf rootfs.tar .
 
 systemctl start user@1000.service
-export LANGBOX_TEST_KIT=$PWD PATH=$PWD:$PATH
+export LANGBOX_TEST_IN_VM=1 LANGBOX_TEST_KIT=$PWD PATH=$PWD:$PATH
 # By default: the tests made for the VM, and the others that need no Python and take a path of their own on cgroup v2.
 pattern=$(cat pattern) status=0
 : "${pattern:=TestGuest|TestPackaged|TestAKilledDaemon|TestAParked|TestLimitsThatCannotHold|TestLocalNever}"
