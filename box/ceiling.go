@@ -1,5 +1,7 @@
 package box
 
+import "runtime"
+
 // The resources that all local sandboxes share. A command can run out of them while it is inside its own [Limits].
 const (
 	CeilingMemory Resource = "ceiling_memory"
@@ -53,3 +55,6 @@ type CeilingUse struct {
 	Short             Resource // what is too scarce for new work, if anything is
 	Full              bool     // that resource is used up
 }
+
+// Busy reports that every CPU has a command to run. Work that can wait, such as making spares, should then wait.
+func (u CeilingUse) Busy() bool { return u.Commands >= runtime.NumCPU() }

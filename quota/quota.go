@@ -36,7 +36,8 @@ type Manager struct {
 	State      string // the state directory, which holds the images
 	Images     bool   // a client's directory may be moved into an image
 	MaxImageMB int
-	SpareMB    int // if set, empty images of this size are kept ready for MakeFolder, once it has needed one
+	SpareMB    int         // if set, empty images of this size are kept ready for MakeFolder, once it has needed one
+	Busy       func() bool // if set, no spare image is made while it reports true
 
 	spares spares
 

@@ -18,6 +18,7 @@ const (
 
 	// refillDelay keeps the work of a refill away from the session that is starting.
 	refillDelay = 100 * time.Millisecond
+	busyDelay   = time.Second
 )
 
 // A tempImage is the detached mount of an image that has no name. The kernel frees the
@@ -94,6 +95,10 @@ func (m *Manager) refillSpares() {
 	s.refilling.Lock()
 	defer s.refilling.Unlock()
 	for s.count() < minSpares {
+		if m.Busy != nil && m.Busy() {
+			s.refill.Reset(busyDelay)
+			return
+		}
 		image, err := m.newTempImage(m.SpareMB)
 		if err != nil {
 			return // the session that finds no spare gets the same error

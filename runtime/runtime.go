@@ -84,6 +84,7 @@ func (r *Runtime) parts() *parts {
 		pool := &r.shared.provisioner.Spares
 		pool.Max, pool.Short, pool.Log = int(r.Operator.Max.Spares), func() bool { return r.CeilingUse().Short != "" }, r.Log
 		r.shared.audit = audit.New(r.Audit, r.Operator, r.shared.users.Total)
+		pool.Busy = func() bool { return r.CeilingUse().Busy() }
 		r.shared.audit.WatchSpares(func() int { return pool.Ready(func(provision.Shape) bool { return true }) })
 		r.shared.audit.WatchCeiling(r.CeilingUse)
 	})

@@ -27,7 +27,8 @@ func (e *engine) addStorage() {
 
 // keepSpareImages is for a process that starts many sessions.
 func (e *engine) keepSpareImages() {
-	e.Storage.Quotas.(*quota.Manager).SpareMB = int(e.Operator.Storage.ScratchMB)
+	quotas := e.Storage.Quotas.(*quota.Manager)
+	quotas.SpareMB, quotas.Busy = int(e.Operator.Storage.ScratchMB), func() bool { return e.CeilingUse().Busy() }
 }
 
 func storageCommands() []*cli.Command {

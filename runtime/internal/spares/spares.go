@@ -15,6 +15,8 @@ const (
 	// refillDelay keeps a refill away from the first command of the session that caused it.
 	refillDelay = 50 * time.Millisecond
 
+	busyDelay = 250 * time.Millisecond // after which a refill that has given way to commands tries again
+
 	// checkInterval is how often the pool looks at its age limits and at the machine's memory.
 	checkInterval = 5 * time.Second
 
@@ -36,6 +38,7 @@ type Spare interface {
 type Pool[K comparable, S Spare] struct {
 	Max   int         // for all shapes together
 	Short func() bool // reports that the machine is short of memory
+	Busy  func() bool // reports that the processors are in use; a shape then gets only its first spare
 	Log   *slog.Logger
 
 	work sync.WaitGroup
@@ -186,7 +189,7 @@ func (p *Pool[K, S]) scheduleLocked(delay time.Duration) {
 
 // adjust closes and makes spares, so that each shape gets its share.
 func (p *Pool[K, S]) adjust() {
-	room := p.Max
+	room, busy := p.Max, p.Busy()
 	if p.Short() {
 		room = 0
 	}
@@ -199,6 +202,10 @@ func (p *Pool[K, S]) adjust() {
 	for i, share := range p.sharesLocked(room) {
 		s := p.shapes[i]
 		p.trimLocked(s, share)
+		if busy && share > max(1, len(s.ready)) {
+			share = 1
+			p.scheduleLocked(busyDelay)
+		}
 		// A refill would take processor time from the callers who are starting sandboxes themselves.
 		for s.onDemand == 0 && p.making < maxMaking && len(s.ready)+s.making-len(s.waiters) < share {
 			s.making++

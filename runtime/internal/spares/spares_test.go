@@ -34,7 +34,7 @@ type fixture struct {
 	Pool[string, *fake]
 	t               *testing.T
 	attempts, alive atomic.Int64
-	short           atomic.Bool
+	short, busy     atomic.Bool
 	fault           atomic.Pointer[error]
 }
 
@@ -42,7 +42,7 @@ type fixture struct {
 func inBubble(t *testing.T, test func(f *fixture)) {
 	synctest.Test(t, func(t *testing.T) {
 		f := &fixture{t: t}
-		f.Max, f.Short, f.Log = 4, f.short.Load, slog.New(slog.DiscardHandler)
+		f.Max, f.Short, f.Busy, f.Log = 4, f.short.Load, f.busy.Load, slog.New(slog.DiscardHandler)
 		test(f)
 		f.Close()
 		expect.Equal(t, "the spares left", f.alive.Load(), 0)
@@ -185,6 +185,18 @@ func TestRandomRequestsShareNoSpareAndWaitNoLongerThanAStart(t *testing.T) {
 		}
 		callers.Wait()
 		expect.Equal(t, "some requests got a spare", hits.Load() > 0, true)
+	})
+}
+
+func TestOnlyTheFirstSpareIsMadeWhileTheProcessorsAreBusy(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		f.busy.Store(true)
+		f.burst("a", 8)
+		f.expectAfter(10*time.Second, "a", 1)
+		f.busy.Store(false)
+		f.expectAfter(time.Second, "a", 4)
+		f.busy.Store(true)
+		f.expectAfter(10*time.Second, "a", 4)
 	})
 }
 
