@@ -14,7 +14,6 @@ const maxResidualMemory = 2 << 20
 func (t *Tree) commandLeaf() (*Leaf, error) {
 	if spare := t.spare; spare != nil {
 		t.spare = nil
-		t.parked.Store(false)
 		return spare, nil
 	}
 	// The kernel does not check pids.max when a process moves itself into a cgroup.
@@ -61,7 +60,6 @@ func (t *Tree) prepare(last *Leaf) (reused bool) {
 	}
 	// On v1, parking moves work off the request's path but adds to the total. That pays only while the processors are free.
 	if t.spare.openProcsFDs() == nil && t.Park != nil && t.spare.Exists() && (t.top[0].V2 || t.watcher.use().Commands == 0) {
-		t.parked.Store(true)
 		t.Park(t.spare.name, t.spare.procsFDs)
 	}
 	return reused

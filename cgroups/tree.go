@@ -39,7 +39,6 @@ type Tree struct {
 	scope     *scope // nil unless systemd owns the top
 	watcher   *watcher
 	evicted   atomic.Pointer[box.Resource]
-	parked    atomic.Bool // Park has been called for the spare leaf
 
 	mu        sync.Mutex
 	serial    int                  // guarded by mu

@@ -85,7 +85,18 @@ func (h *holder) mayPay(ceiling int64) bool {
 	case !h.managed && (len(h.leaves) > 0 || ceiling > 0 && h.total > ceiling/4):
 		return true
 	}
-	return time.Since(h.grew) < growthWindow && !allEmpty(h.withChildren())
+	return time.Since(h.grew) < growthWindow && slices.ContainsFunc(h.withChildren(), group.runsCode)
+}
+
+// runsCode reports whether g has a process other than a parked one. Only a parked process can be alone with no exit signal,
+// because the kernel gives one to every orphan.
+func (g group) runsCode() bool {
+	list, empty, _ := g.list()
+	if len(list) != 1 {
+		return !empty
+	}
+	stat, ok := proc.ReadStat(list[0])
+	return ok && stat.ExitSignal != 0
 }
 
 func (h *holder) withChildren() []group { return append(h.children(), h.group) }
@@ -115,11 +126,7 @@ func (w *watcher) reclaim(need int64, cause box.Resource) {
 	w.mu.Unlock()
 	var holders []*holder
 	for _, h := range w.census.holders {
-		t := trees[h.sandbox]
-		if t != nil && !h.managed && t.parked.Load() {
-			h.grew = time.Time{} // its only process is not a command yet
-		}
-		if t != nil && t.Evicted() != "" {
+		if t := trees[h.sandbox]; t != nil && t.Evicted() != "" {
 			need -= h.total // the kernel is still freeing its files
 		} else {
 			holders = append(holders, h)
@@ -176,13 +183,15 @@ func (w *watcher) preferCommands() {
 	w.mu.Unlock()
 	for _, l := range leaves {
 		pids := l.PIDs()
-		for _, pid := range pids {
-			_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte("1000"), 0) // the process may have exited
-		}
 		w.mu.Lock()
 		if _, inUse := w.leaves[l]; inUse {
 			w.leaves[l] = len(pids) > 0 // later children inherit the score
+		} else {
+			pids = nil // the cgroup may have a parked process by now
 		}
 		w.mu.Unlock()
+		for _, pid := range pids {
+			_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte("1000"), 0) // the process may have exited
+		}
 	}
 }

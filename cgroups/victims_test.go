@@ -4,10 +4,14 @@ package cgroups
 
 import (
 	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
 	"testing"
 	"time"
 
 	"langbox/internal/expect"
+	"langbox/internal/spawn"
 )
 
 func TestChooseVictims(t *testing.T) {
@@ -19,15 +23,26 @@ func TestChooseVictims(t *testing.T) {
 		return h
 	}
 	running, growing := func(h *holder) { h.leaves = []*Leaf{{}} }, func(h *holder) { h.grew = time.Now() }
+	parked, err := spawn.Park(nil)
+	expect.NoError(t, err)
+	defer parked.Cancel()
+	threads, _ := filepath.Glob("/proc/self/task/*/children")
+	code, waiting := strconv.Itoa(os.Getpid()), ""
+	for _, thread := range threads {
+		children, _ := os.ReadFile(thread)
+		waiting += string(children)
+	}
+	expect.Equal(t, "the parked processes", len(strings.Fields(waiting)), 1)
 	holders := []*holder{
-		newHolder("a tiny command", 1, "7", running),
-		newHolder("a command", 20, "7", running),
-		newHolder("a growing background process", 30, "7", growing),
-		newHolder("a growing server", 40, "7", func(h *holder) { h.managed = true; growing(h) }),
+		newHolder("an idle session with a parked process", 60, waiting, growing),
+		newHolder("a tiny command", 1, code, running),
+		newHolder("a command", 20, code, running),
+		newHolder("a growing background process", 30, code, growing),
+		newHolder("a growing server", 40, code, func(h *holder) { h.managed = true; growing(h) }),
 		newHolder("an idle session that has just written files", 50, "", growing),
-		newHolder("an idle background process", 90, "7", func(*holder) {}),
+		newHolder("an idle background process", 90, code, func(*holder) {}),
 		newHolder("an idle session with very large files", 110, "", func(*holder) {}),
-		newHolder("an idle server", 200, "7", func(h *holder) { h.managed = true; running(h) }),
+		newHolder("an idle server", 200, code, func(h *holder) { h.managed = true; running(h) }),
 	}
 	order := []string{"an idle session with very large files", "a growing server", "a growing background process", "a command"}
 	for needMB, count := range map[int64]int{0: 0, 1: 1, 110: 1, 111: 2, 1000: 4} {

@@ -19,6 +19,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
+	"langbox/internal/proc"
 	"langbox/oci/local"
 )
 
@@ -68,10 +69,9 @@ func TestStartReturnsWhenItIsCancelled(t *testing.T) {
 
 // isParked finds a parked process by its exit signal, which is none.
 func isParked[ID int | string](pid ID) bool {
-	const exitSignal = 37
-	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%v/stat", pid)) // it may have exited
-	values := strings.Fields(string(stat))
-	return len(values) > exitSignal && values[exitSignal] == "0"
+	number, _ := strconv.Atoi(fmt.Sprint(pid))
+	stat, ok := proc.ReadStat(number)
+	return ok && stat.ExitSignal == 0
 }
 
 func TestAStartThatIsTooLargeForTheSocketCanBeCancelled(t *testing.T) {

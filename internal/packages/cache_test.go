@@ -280,6 +280,15 @@ func TestASilentUpstreamIsWaitedForOnlyOnce(t *testing.T) {
 	expect.Equal(t, "the page", f.get(project), "one")
 	expect.Equal(t, "the next wait", f.cache.upstreams[1].timeout(), 0)
 	expect.Equal(t, "the page again", f.get(project), "one")
+
+	f = newFixture(t)
+	f.get(f.publish("greet", "the archive"))
+	f.age(freshFor)
+	f.asked()
+	f.cache.upstreams[1].silentAt.Store(new(time.Now()))
+	expect.Equal(t, "an archive", f.get(wheel), "the archive")
+	f.cache.work.Wait()
+	expect.Equal(t, "the requests to a silent upstream", f.asked(), "")
 }
 
 func TestNoSandboxShapesWhatAnotherIsServed(t *testing.T) {

@@ -146,6 +146,9 @@ func (s *storedPage) listing() iter.Seq[string] {
 // refresh asks the upstream for a page, and waits for the answer. The download is nil unless the upstream is sending a new page.
 // down reports that an old page is the best that a request can get. A failure of the cache itself does not count.
 func (c *Cache) refresh(ctx context.Context, u *upstream, p page) (_ *download, down bool) {
+	if ctx.Err() != nil { // Downloads from a silent upstream would take all slots.
+		return nil, true
+	}
 	began, d := time.Now(), c.fetch(p.key(), p)
 	err := d.await(ctx)
 	if err == nil {

@@ -119,7 +119,7 @@ func (s *sandbox) newProcess() *process {
 	return &process{sandbox: s, done: make(chan struct{}), freeCPUs: func() {}}
 }
 
-// Start returns as soon as ctx is cancelled. If the agent starts the command after that, the command is killed.
+// Start stops waiting for the agent when ctx is cancelled; see also [link.Client.Spawn]. If the agent starts the command after that, the command is killed.
 func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
 	select {
 	case s.starting <- struct{}{}:
