@@ -230,8 +230,12 @@ func setProject(dir *os.File, project uint32, depth int, inUse error) error {
 // On these kernels ext4 lets a sandbox take a directory out of its project, so its quotas are not used.
 func xfsDevice(file *os.File) (*byte, error) {
 	var stat unix.Stat_t
-	if err := unix.Fstat(int(file.Fd()), &stat); err != nil {
+	var system unix.Statfs_t
+	if err := errors.Join(unix.Fstat(int(file.Fd()), &stat), unix.Fstatfs(int(file.Fd()), &system)); err != nil {
 		return nil, err
+	}
+	if system.Type != unix.XFS_SUPER_MAGIC { // the table of mounts grows with each session
+		return nil, unix.ENODEV
 	}
 	found, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
 		match := unix.Mkdev(uint32(m.Major), uint32(m.Minor)) == stat.Dev && m.FSType == "xfs"

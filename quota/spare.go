@@ -36,7 +36,12 @@ func (m *Manager) newTempImage(limitMB int) (_ *tempImage, err error) {
 		return nil, err
 	}
 	defer file.Close()
-	if err := format(file, limitMB, size{}, false); err != nil {
+	if limitMB == m.SpareMB {
+		err = m.copyTemplate(file)
+	} else {
+		err = format(file, limitMB, size{}, false)
+	}
+	if err != nil {
 		return nil, err
 	}
 	image := new(tempImage)
@@ -52,6 +57,38 @@ func (m *Manager) newTempImage(limitMB int) (_ *tempImage, err error) {
 	return image, nil
 }
 
+// copyTemplate formats file as a copy of an image that is never mounted. mkfs.ext4 opens the device of every mount,
+// so it gets slower with each session.
+func (m *Manager) copyTemplate(file *os.File) error {
+	template, err := m.openTemplate()
+	if err != nil {
+		return err
+	}
+	return copyContent(template, file)
+}
+
+func (m *Manager) openTemplate() (*entry, error) {
+	s := &m.spares
+	s.formatting.Lock()
+	defer s.formatting.Unlock()
+	if s.template != nil {
+		return s.template, nil
+	}
+	file, err := os.OpenFile(m.State, os.O_RDWR|unix.O_TMPFILE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	template := &entry{file: file}
+	if err = format(file, m.SpareMB, size{}, false); err == nil {
+		err = unix.Fstat(int(file.Fd()), &template.stat)
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	s.template = template
+	return template, nil
+}
+
 // spares are the empty images of [Manager.SpareMB].
 type spares struct {
 	mu     sync.Mutex
@@ -59,6 +96,9 @@ type spares struct {
 	refill *time.Timer  // guarded by mu
 
 	refilling sync.Mutex
+
+	formatting sync.Mutex
+	template   *entry // guarded by formatting
 }
 
 // mountTempImage mounts an empty image on top. It creates the image if no spare is ready.

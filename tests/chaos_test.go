@@ -144,6 +144,7 @@ func (c *chaos) faults() []fault {
 		messageLost  = regexp.MustCompile(errMessageLost.Error())
 		sessionLost  = regexp.MustCompile(errSessionLost.Error() + `|BoxSessionNotFoundError:`)
 		commandLost  = regexp.MustCompile(box.ErrSandboxDead.Error() + "|" + link.ErrLost.Error()) // it was running, or starting
+		processLost  = regexp.MustCompile(`reason = "the process has exited"`)                     // of a relay
 		diskFull     = regexp.MustCompile(`(?i)no space left|echo: I/O error`)                     // dash has its own words
 		backendDown  = regexp.MustCompile(`BoxBackendUnavailableError:`)
 	)
@@ -155,7 +156,7 @@ func (c *chaos) faults() []fault {
 		{"term", func() { c.restart(syscall.SIGTERM) }, patterns{disconnected, messageLost, stopping}},
 		{"stall", c.stall, patterns{disconnected, messageLost, stopping}},
 		{"cut", func() { pick(c.random, c.conns).cut() }, patterns{disconnected}},
-		{"kill an agent", c.killAgent, patterns{sessionLost, commandLost}},
+		{"kill an agent", c.killAgent, patterns{sessionLost, commandLost, processLost}},
 		{"fill a disk", c.fillDisk, patterns{disconnected, messageLost, sessionLost, diskFull}},
 	}
 	if c.containerd != nil {

@@ -45,14 +45,13 @@ func TestNoImageIsUsedTwice(t *testing.T) {
 	const look = `find /tmp ~ -mindepth 1 | sort; stat -c %a /tmp ~; stat -f -c '%a %d' /tmp`
 	fresh := d.exec(look).Stdout
 	expect.Eventually(t, "the spares are ready", func() bool { return d.spareImages() == 8 })
-	used, reused := map[string]bool{}, false
 	for range 4 {
+		d.prints(`echo secret | tee /tmp/a >~/.profile; mkdir -m 0 /tmp/closed; chmod 700 /tmp ~`, "")
+		shell(t, `touch -c -d @1 "$1"/*.bounded/ballast`, d.sandboxDir(d.create())) // a mark that would outlast an emptied image
 		d.must("box_delete_session", fields{"session_id": "s"}, nil)
 		d.prints(look, fresh)
-		id := d.exec(`echo secret | tee /tmp/a >~/.profile; mkdir -m 0 /tmp/closed; chmod 700 /tmp ~; stat -f -c %i /tmp`).Stdout
-		reused, used[id] = reused || used[id], true
+		expect.Equal(t, "the image has the mark", shell(t, `stat -c %Y "$1"/*.bounded/ballast`, d.sandboxDir(d.create())) == "1", false)
 	}
-	expect.Equal(t, "an image was reused", reused, false)
 }
 
 func TestSpareImagesEndWithAKilledDaemon(t *testing.T) {
