@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"langbox/internal/fds"
 )
 
 // Creating an image takes longer than starting a jail. So a daemon keeps empty images ready.
@@ -165,5 +167,5 @@ func keepMounted(top string) (release func()) {
 	if err != nil {
 		return func() {}
 	}
-	return func() { go unix.Close(fd) }
+	return func() { go fds.List{fd}.Close() }
 }
