@@ -26,6 +26,7 @@ import (
 	"langbox/box"
 	"langbox/internal/expect"
 	"langbox/internal/inside"
+	"langbox/internal/proc"
 	"langbox/internal/thread"
 	"langbox/oci"
 )
@@ -168,11 +169,14 @@ func (k *fakeKubelet) run(p *fakePod) {
 		return
 	}
 	k.running.Store(name, p)
+	var deleted bool
 	expect.Eventually(k, "the agent runs", func() bool {
 		line, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", p.agent.Process.Pid))
-		return err != nil || strings.HasPrefix(string(line), inside.Agent)
+		stat, _ := proc.ReadStat(p.agent.Process.Pid)
+		deleted = err != nil || stat.Zombie // a spare's start can be cancelled
+		return deleted || strings.HasPrefix(string(line), inside.Agent)
 	})
-	if p.Metadata.Labels["langbox.network"] == "open" || p.Spec.Containers[0].Image == "unfiltered" {
+	if !deleted && (p.Metadata.Labels["langbox.network"] == "open" || p.Spec.Containers[0].Image == "unfiltered") {
 		defer k.listenIn(p.agent.Process.Pid).Close()
 	}
 	k.setStatus(name, `{"phase": "Running", "containerStatuses": [{"name": "sandbox", "state": {"running": {}}}]}`)

@@ -150,7 +150,7 @@ func TestAnUploadBelongsToItsContextAndGoesWithItsConnection(t *testing.T) {
 	n.init("network")
 	n.session()
 	waiting := func() int {
-		return strings.Count(shell(t, `ls -l /proc/$1/fd 2>/dev/null || true`, fmt.Sprint(n.process.Process.Pid)), "(deleted)")
+		return strings.Count(shell(t, `ls -l /proc/$1/fd 2>/dev/null | grep /upload || true`, fmt.Sprint(n.process.Process.Pid)), "(deleted)")
 	}
 	for _, owner := range []*wire.Context{nil, {Instance: instance, Workspace: "other", Generation: 1}} {
 		key := newKey()
