@@ -23,13 +23,9 @@ const (
 	busyDelay   = time.Second
 )
 
-// A tempImage is the detached mount of an image that has no name. The kernel frees the
+// newTempImage returns the detached mount of an image that has no name. The kernel frees the
 // mount, the loop device and the file when the descriptor is closed, also after a crash.
-type tempImage struct{ mount *os.File }
-
-func (i *tempImage) path() string { return fmt.Sprint("/proc/self/fd/", i.mount.Fd()) }
-
-func (m *Manager) newTempImage(limitMB int) (_ *tempImage, err error) {
+func (m *Manager) newTempImage(limitMB int) (*os.File, error) {
 	if err := m.canMakeImage(limitMB); err != nil {
 		return nil, err
 	}
@@ -46,15 +42,16 @@ func (m *Manager) newTempImage(limitMB int) (_ *tempImage, err error) {
 	if err != nil {
 		return nil, err
 	}
-	image := new(tempImage)
-	if image.mount, err = openImage(file); err != nil {
+	image, err := openImage(file)
+	if err != nil {
 		return nil, err
 	}
-	if err = makeData(image.path()); err == nil {
-		err = pad(image.path(), limitMB)
+	top := fmt.Sprint("/proc/self/fd/", image.Fd())
+	if err = makeData(top); err == nil {
+		err = pad(top, limitMB)
 	}
 	if err != nil {
-		return nil, errors.Join(err, image.mount.Close())
+		return nil, errors.Join(err, image.Close())
 	}
 	return image, nil
 }
@@ -94,8 +91,8 @@ func (m *Manager) openTemplate() (*entry, error) {
 // spares are the empty images of [Manager.SpareMB].
 type spares struct {
 	mu     sync.Mutex
-	ready  []*tempImage // guarded by mu; the last is taken first
-	refill *time.Timer  // guarded by mu
+	ready  []*os.File  // guarded by mu; the last is taken first
+	refill *time.Timer // guarded by mu
 
 	refilling sync.Mutex
 
@@ -105,7 +102,7 @@ type spares struct {
 
 // mountTempImage mounts an empty image on top. It creates the image if no spare is ready.
 func (m *Manager) mountTempImage(top string, limitMB int) (err error) {
-	var image *tempImage
+	var image *os.File
 	if limitMB == m.SpareMB {
 		image = m.takeSpare()
 	}
@@ -114,11 +111,11 @@ func (m *Manager) mountTempImage(top string, limitMB int) (err error) {
 			return err
 		}
 	}
-	defer image.mount.Close()
-	return attach(image.mount, top)
+	defer image.Close()
+	return attach(image, top)
 }
 
-func (m *Manager) takeSpare() (image *tempImage) {
+func (m *Manager) takeSpare() (image *os.File) {
 	s := &m.spares
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -155,7 +152,7 @@ func (s *spares) count() int {
 	return len(s.ready)
 }
 
-func (s *spares) add(image *tempImage) {
+func (s *spares) add(image *os.File) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.ready = append(s.ready, image)
