@@ -231,14 +231,30 @@ func TestTheHostsOwnIndexesServeSandboxesAndStayInLockFiles(t *testing.T) {
 	expect.Mentions(t, string(report), "has no npm to ask for its index: set packages.npm", "https://"+indexHost+"/simple/ is cached", filesHost)
 }
 
-func TestNpxKeepsNoSecondCopyOfAnArchive(t *testing.T) {
-	server := newPackageServer(t, 1, 1<<20)
+func TestNpxKeepsOnlyWhatItReadsAgain(t *testing.T) {
+	server := newPackageServer(t, 1, 1000)
 	d := startDaemon(t, server.setting(setting{engine: "builtin"}))
 	d.create(plainOnline)
 	prefix := d.copyInstallers()
-	const copies = "; find ~/.npm/_cacache -size +500k | wc -l"
-	d.prints(prefix+npx+copies+"; npx --offline -y @test/hello", "hello from npm\n0\nhello from npm", plainOnline)
-	d.prints(prefix+"npm install --silent lib0"+copies, "1", plainOnline)
+	const kept = " && npm cache ls | grep -o 'test/.*'"
+	d.prints(prefix+npx+kept+" && npx --offline -y @test/hello", "hello from npm\ntest/@test%2fhello\nhello from npm", plainOnline)
+	d.prints(prefix+"npm install --silent lib0"+kept+" | grep lib0", "test/lib0\ntest/lib0/-/lib0-1.0.0.tgz", plainOnline)
+}
+
+func TestNpmDoesNotWaitForASilentUpstream(t *testing.T) {
+	server := newPackageServer(t, 1, 1000)
+	d := startDaemon(t, server.setting(setting{engine: "builtin"}))
+	d.create(plainOnline)
+	prefix := d.copyInstallers()
+	d.prints(prefix+npx+" && npm install --audit @test/hello >&2", "hello from npm", plainOnline)
+	expect.Equal(t, "the audits, of which npm shows its own", strings.Count(server.asked(), "/advisories/bulk*"), 1)
+
+	server.hosts.Store(npmHost, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		<-r.Context().Done()
+	}))
+	shell(t, `touch -d yesterday "$1"/state/packages/*`, d.dir)
+	d.prints(prefix+npx+" && npm install --audit @test/hello >&2", "hello from npm", inSession("second"))
 }
 
 func TestTheNetworkRulesApplyToThePackageCache(t *testing.T) {
@@ -312,20 +328,23 @@ func BenchmarkPackages(b *testing.B) {
 	server := newPackageServer(b, 40, 600_000)
 	shell(b, "tc -n outside qdisc add dev far root tbf rate 2mbps burst 64kb latency 200ms")
 	for script, want := range map[string]string{npx: "hello from npm", uvx: "hello from pip"} {
-		b.Run(script[:3], func(b *testing.B) {
-			d := startDaemon(b, server.setting(setting{engine: "builtin"}))
-			d.create(plainOnline)
-			prefix, sessions := d.copyInstallers(), 0
-			start := func() {
-				sessions++
-				d.prints(prefix+script, want, inSession(strconv.Itoa(sessions)))
-			}
-			start()
-			beside(b, start, func() {
-				shell(b, `rm -r "$1"/state/packages`, d.dir)
+		// These are LangBot's defaults. Node sizes its heap by the limit.
+		for kind, memoryMB := range map[string]int{"command": 512, "MCP": 1536} {
+			b.Run(script[:3]+"/"+kind, func(b *testing.B) {
+				d := startDaemon(b, server.setting(setting{engine: "builtin"}))
+				d.create(plainOnline)
+				prefix, sessions := d.copyInstallers(), 0
+				start := func() {
+					sessions++
+					d.prints(prefix+script, want, inSession(strconv.Itoa(sessions)), fields{"memory_mb": memoryMB})
+				}
 				start()
+				beside(b, start, func() {
+					shell(b, `rm -r "$1"/state/packages`, d.dir)
+					start()
+				})
 			})
-		})
+		}
 	}
 }
 

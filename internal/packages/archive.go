@@ -52,24 +52,7 @@ func (c *Cache) serveArchive(w http.ResponseWriter, r *http.Request, a archive) 
 		return served
 	}
 	d := c.fetch(a.url, a)
-	if d.await(r.Context()) == nil {
-		if file, err := d.open(); err == nil {
-			c.count(miss)
-			w.Header().Set("Cache-Control", cacheControl(r))
-			d.send(w, r, file)
-			return true
-		}
-	}
-	return c.serveStoredArchive(w, r, a, whole)
-}
-
-// cacheControl lets a program keep its own copy of an archive, as the upstream would. npx has no use for that copy,
-// because it keeps the unpacked program. Writing the copy would take a sandbox's CPU time and scratch space.
-func cacheControl(r *http.Request) string {
-	if r.Header.Get("Npm-Command") == "exec" {
-		return "no-store"
-	}
-	return "max-age=31536000, immutable"
+	return d.await(r.Context()) == nil && c.sendDownload(w, r, d) || c.serveStoredArchive(w, r, a, whole)
 }
 
 func (c *Cache) serveStoredArchive(w http.ResponseWriter, r *http.Request, a archive, check bool) bool {
@@ -86,7 +69,6 @@ func (c *Cache) serveStoredArchive(w http.ResponseWriter, r *http.Request, a arc
 	_ = c.store.touch(a.name()) // The file may just have been evicted.
 	c.count(hit)
 	w.Header().Set("Content-Type", "application/octet-stream")
-	w.Header().Set("Cache-Control", cacheControl(r))
 	http.ServeContent(w, r, "", time.Time{}, file)
 	return true
 }

@@ -91,14 +91,19 @@ func (c *Cache) Close() {
 // Later calls do not wait. If an upstream had failed, they try it again, for the sake of later sandboxes.
 func (c *Cache) Indexes() []Index {
 	c.start.Do(func() {
-		if err := c.store.shrink(c.MaxBytes); err != nil {
-			c.Log.Warn("cannot read the package cache", "error", err)
-		}
 		var asked sync.WaitGroup
 		c.upstreams = make([]*upstream, 2)
 		asked.Go(func() { c.upstreams[0] = newUpstream(c.ctx, npm, c.NPM) })
 		asked.Go(func() { c.upstreams[1] = newUpstream(c.ctx, pypi, c.PyPI) })
 		asked.Wait()
+		for _, u := range c.upstreams {
+			if u.index != nil {
+				c.store.evictLast = append(c.store.evictLast, u.probePage().name())
+			}
+		}
+		if err := c.store.shrink(c.MaxBytes); err != nil {
+			c.Log.Warn("cannot read the package cache", "error", err)
+		}
 		c.probeAll()
 	})
 	indexes := *c.indexes.Load()
@@ -120,10 +125,17 @@ func (c *Cache) probeAll() {
 
 // Handle serves a request to one of the origins from [Cache.Indexes]. Whatever the cache does not hold goes through proxy.
 func (c *Cache) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil.ReverseProxy) {
-	if !c.serve(w, r) {
-		c.count(bypass)
-		proxy.ServeHTTP(w, r)
+	if c.serve(w, r) {
+		return
 	}
+	c.count(bypass)
+	w.Header().Del("Cache-Control")
+	if timeout, limited := auditTimeout(r, c.upstreams[0]); limited {
+		ctx, cancel := context.WithTimeout(r.Context(), timeout)
+		defer cancel()
+		r = r.WithContext(ctx)
+	}
+	proxy.ServeHTTP(w, r)
 }
 
 func (c *Cache) serve(w http.ResponseWriter, r *http.Request) bool {
@@ -140,10 +152,13 @@ func (c *Cache) serve(w http.ResponseWriter, r *http.Request) bool {
 		case file == "" && strings.Contains(r.Header.Get("Accept"), u.preferred):
 			return c.servePage(w, r, u, u.pages(project)[0])
 		case file == "":
+			preventUnusedCopy(w, r)
 			return c.servePage(w, r, u, u.pages(project)[1])
 		case strings.HasSuffix(file, ".metadata"): // An index need not list a digest for this file.
 			return c.servePage(w, r, u, page{url: r.URL.String(), accept: "*/*"})
 		default:
+			w.Header().Set("Cache-Control", "max-age=31536000, immutable")
+			preventUnusedCopy(w, r)
 			digest := c.findDigest(r.Context(), u, u.pages(project), file)
 			return digest != nil && c.serveArchive(w, r, archive{r.URL.String(), digest})
 		}

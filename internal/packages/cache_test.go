@@ -272,13 +272,14 @@ func TestAnArchiveNeedsAFreshPageWhileTheUpstreamAnswers(t *testing.T) {
 }
 
 func TestASilentUpstreamIsWaitedForOnlyOnce(t *testing.T) {
+	t.Parallel()
 	f := newFixture(t)
 	f.put(project, "one")
 	f.get(project)
 	f.age(freshFor)
 	f.handle(project, func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
 	expect.Equal(t, "the page", f.get(project), "one")
-	expect.Equal(t, "the next wait", f.cache.upstreams[1].timeout(), 0)
+	expect.Equal(t, "the upstream counts as silent", f.cache.upstreams[1].silent(), true)
 	expect.Equal(t, "the page again", f.get(project), "one")
 
 	f = newFixture(t)
@@ -289,6 +290,86 @@ func TestASilentUpstreamIsWaitedForOnlyOnce(t *testing.T) {
 	expect.Equal(t, "an archive", f.get(wheel), "the archive")
 	f.cache.work.Wait()
 	expect.Equal(t, "the requests to a silent upstream", f.asked(), "")
+}
+
+func TestAnOldPageIsServedHoweverTheUpstreamFails(t *testing.T) {
+	t.Parallel()
+	begin := func(w http.ResponseWriter) {
+		w.Header().Set("Content-Length", "100")
+		fmt.Fprint(w, "<a")
+		_ = http.NewResponseController(w).Flush()
+	}
+	for name, c := range map[string]struct {
+		handler http.HandlerFunc
+		slow    bool
+	}{
+		"the body breaks off": {func(w http.ResponseWriter, _ *http.Request) { begin(w) }, false},
+		"the body stalls":     {func(w http.ResponseWriter, r *http.Request) { begin(w); <-r.Context().Done() }, true},
+		"a proxy gives up": {func(w http.ResponseWriter, _ *http.Request) {
+			time.Sleep(2 * slowFailure)
+			w.WriteHeader(http.StatusGatewayTimeout)
+		}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newFixture(t)
+			f.get(f.publish("greet", "the archive"))
+			page := f.get(project)
+			f.age(freshFor)
+			f.asked()
+			f.handle(project, c.handler)
+			for range 2 {
+				expect.Equal(t, "the page", f.get(project), page)
+				expect.Equal(t, "the archive", f.get(wheel), "the archive")
+			}
+			if c.slow {
+				expect.Equal(t, "the requests", f.asked(), project)
+			}
+		})
+	}
+}
+
+func TestASlowPageIsNotTakenForASilentOne(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	f.put(project, "old")
+	f.get(project)
+	f.age(freshFor)
+	f.put(wheel, "the archive")
+	page := fmt.Sprintf(`<a href="%s#sha256=%x">`, wheel, sha256.Sum256([]byte("the archive")))
+	f.handle(project, func(w http.ResponseWriter, _ *http.Request) {
+		for i := range page {
+			fmt.Fprint(w, page[i:i+1])
+			_ = http.NewResponseController(w).Flush()
+			time.Sleep((answerTimeout + time.Second) / time.Duration(len(page)))
+		}
+	})
+	var both sync.WaitGroup
+	both.Go(func() { expect.Equal(t, "the archive from a lock file", f.get(wheel), "the archive") })
+	expect.Equal(t, "the page", f.get(project), page)
+	both.Wait()
+	expect.Equal(t, "a request went around the cache", strings.Contains(f.asked(), "*"), false)
+}
+
+func TestOnlyAnAuditThatNobodyAskedForIsLimited(t *testing.T) {
+	const audit = "/npm/-/npm/v1/security/advisories/bulk"
+	for _, c := range []struct {
+		command, path string
+		silent        bool
+		want          string
+	}{
+		{"exec", audit, false, "0s true"},
+		{"install", audit, false, "12s true"},
+		{"ci", "/-/npm/v1/security/audits/quick", true, "0s true"},
+		{"audit", audit, true, "0s false"},
+		{"", audit, true, "0s false"},
+		{"exec", "/npm/-/v1/login", true, "0s false"},
+	} {
+		r, u := httptest.NewRequestWithContext(t.Context(), http.MethodPost, c.path, nil), new(upstream)
+		if r.Header.Set("Npm-Command", c.command); c.silent {
+			u.silentAt.Store(new(time.Now()))
+		}
+		expect.Equal(t, fmt.Sprint(c), fmt.Sprint(auditTimeout(r, u)), c.want)
+	}
 }
 
 func TestNoSandboxShapesWhatAnotherIsServed(t *testing.T) {
@@ -339,6 +420,7 @@ func TestWhatGoesAroundTheCache(t *testing.T) {
 
 func TestTheLeastRecentlyUsedFilesAreEvicted(t *testing.T) {
 	f := newFixture(t)
+	f.put("/simple/pip/", `<a href="https://files.test/pip-1.zip#sha256=`+strings.Repeat("0", 64)+`">`)
 	content := func(i int) string { return strings.Repeat(fmt.Sprintf("%8d", i), unit) }
 	for i := range 30 {
 		f.get(f.publish(fmt.Sprint("p", i), content(i)))
@@ -358,6 +440,10 @@ func TestTheLeastRecentlyUsedFilesAreEvicted(t *testing.T) {
 	f.upstream.Close()
 	expect.Equal(t, "the newest archive is kept", f.get("/files/p29-1-py3-none-any.whl") == content(29), true)
 	expect.Equal(t, "an old archive", f.get("/files/p1-1-py3-none-any.whl"), "502")
+
+	next := New(f.cache.Options)
+	defer next.Close()
+	expect.Equal(t, "the server of the archives after a restart", fmt.Sprint(next.Indexes()[1].Origins[1:]), "[files.test]")
 }
 
 func TestAnIndexThatWouldFailIsNotGivenToSandboxes(t *testing.T) {

@@ -18,15 +18,20 @@ const (
 	maxDownloads = 128
 	stallTimeout = time.Minute
 
+	// A request that has another way waits answerTimeout for the upstream's next bytes, and maxWait in all. pip gives up after 15 s.
+	answerTimeout = 5 * time.Second
+	maxWait       = 12 * time.Second
+
 	// retryDelay is how long requests go around the cache after their download has broken off.
 	// The cause may be the cache's own, such as a full disk, and the program's next try must not meet it again.
 	retryDelay = time.Minute
 )
 
 var (
-	errLocal     = errors.New("the package cache cannot take the file")
-	errUnchanged = errors.New("the stored file is current")
-	errStalled   = errors.New("the upstream has stopped sending")
+	errLocal      = errors.New("the package cache cannot take the file")
+	errUnchanged  = errors.New("the stored file is current")
+	errStalled    = errors.New("the upstream sends nothing")
+	errUnfinished = errors.New("the upstream is slow")
 )
 
 // A statusError is an answer of the upstream that has no file.
@@ -133,7 +138,7 @@ func (d *download) run(c *Cache, r resource) error {
 	for buffer := make([]byte, 16<<10); err == nil; stall.Reset(stallTimeout) {
 		n, readErr := response.Body.Read(buffer)
 		_, err = draft.Write(buffer[:n])
-		err = cmp.Or(err, readErr)
+		err = cmp.Or(local(err), readErr)
 		d.update(func() { d.readable = max(draft.size-1, 0) })
 	}
 	if err != io.EOF { //nolint:errorlint // an error that wraps EOF means that the body broke off
@@ -152,7 +157,15 @@ func (d *download) run(c *Cache, r resource) error {
 			err = draft.commit(r.name())
 		}
 	})
-	return err
+	return local(err)
+}
+
+// local marks an error as one that is not the upstream's.
+func local(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%w: %w", errLocal, err)
 }
 
 func (d *download) update(change func()) {
@@ -173,18 +186,44 @@ func (d *download) await(ctx context.Context) error {
 	}
 }
 
+// awaitEnd returns nil once the file is stored. It gives up with errStalled or errUnfinished, and the download goes on.
+func (d *download) awaitEnd(ctx context.Context) error {
+	for limit := time.After(maxWait); ; {
+		d.mu.Lock()
+		changed := d.changed
+		d.mu.Unlock()
+		select {
+		case <-changed:
+		case <-d.ended:
+			return cmp.Or(d.failure, d.broken)
+		case <-time.After(answerTimeout):
+			return errStalled
+		case <-limit:
+			return errUnfinished
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
 // open returns the file of a download that the upstream has answered.
 func (d *download) open() (*os.File, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.end != nil {
-		return nil, errUnchanged // The caller looks in the store, which has the file unless the download failed.
+		return nil, errUnchanged
 	}
 	return os.Open(d.path)
 }
 
-// send responds with the file from open. If the download fails, the response breaks off before its last byte.
-func (d *download) send(w http.ResponseWriter, r *http.Request, file *os.File) {
+// sendDownload responds with a file that the upstream is sending. If the download fails, the response breaks off before its last byte.
+// It does not respond if the download has ended. The store then has the file, unless the download failed.
+func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d *download) (responded bool) {
+	file, err := d.open()
+	if err != nil {
+		return false
+	}
+	c.count(miss)
 	defer file.Close()
 	if w.Header().Set("Content-Type", d.kind); d.length >= 0 {
 		w.Header().Set("Content-Length", strconv.FormatInt(d.length, 10))
@@ -196,7 +235,7 @@ func (d *download) send(w http.ResponseWriter, r *http.Request, file *os.File) {
 		d.mu.Unlock()
 		n, err := io.CopyBuffer(struct{ io.Writer }{w}, io.LimitReader(file, readable-sent), buffer)
 		if sent += n; err == nil && end == io.EOF { //nolint:errorlint // run sets EOF itself
-			return
+			return true
 		} else if err != nil || end != nil || http.NewResponseController(w).Flush() != nil {
 			panic(http.ErrAbortHandler)
 		}

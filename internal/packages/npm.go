@@ -4,9 +4,11 @@ import (
 	"encoding/base64"
 	"encoding/hex"
 	"io"
+	"net/http"
 	"net/url"
 	"regexp"
 	"strings"
+	"time"
 )
 
 // npm is the protocol of an npm registry.
@@ -35,6 +37,26 @@ func routeNPM(index, u *url.URL) (project, archive string) {
 		return strings.Replace(match[1], "/", "%2f", 1), match[2]
 	}
 	return "", ""
+}
+
+// preventUnusedCopy keeps npx from storing an archive or a full page, which costs a sandbox's CPU time and scratch space.
+// To run a program again, npx needs only the unpacked files and the program's abbreviated page.
+func preventUnusedCopy(w http.ResponseWriter, r *http.Request) {
+	if r.Header.Get("Npm-Command") == "exec" {
+		w.Header().Set("Cache-Control", "no-store")
+	}
+}
+
+// auditTimeout limits the audit that npm requests during an installation. npm succeeds without that audit,
+// but waits five minutes for it, so a silent upstream would hold up packages that are all in the cache.
+func auditTimeout(r *http.Request, u *upstream) (timeout time.Duration, limited bool) {
+	switch command := r.Header.Get("Npm-Command"); {
+	case command == "" || command == "audit" || r.Method != http.MethodPost || !strings.Contains(r.URL.Path, "/-/npm/v1/security/"):
+		return 0, false
+	case command == "exec" || u.silent(): // npx never shows the report.
+		return 0, true
+	}
+	return maxWait, true
 }
 
 func listNPM(body io.Reader, _ string, add func(link string, digest []byte)) error {

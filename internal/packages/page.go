@@ -22,11 +22,9 @@ const (
 	// freshFor is how long a page is served without asking the upstream.
 	freshFor = 5 * time.Minute
 
-	// answerTimeout is how long a request waits for an upstream, if it has another way. pip gives up after 15 s.
-	answerTimeout = 5 * time.Second
-
-	// silentFor is how long no request waits for an upstream that has missed answerTimeout.
-	silentFor = 30 * time.Second
+	// silentFor is how long old pages are served at once, after the upstream has taken more than slowFailure to fail.
+	silentFor   = 30 * time.Second
+	slowFailure = 500 * time.Millisecond
 
 	maxTrailer = 4 << 10
 )
@@ -143,46 +141,47 @@ func (s *storedPage) listing() iter.Seq[string] {
 	}
 }
 
-// refresh asks the upstream for a page, and waits for the answer. The download is nil unless the upstream is sending a new page.
-// down reports that an old page is the best that a request can get. A failure of the cache itself does not count.
-func (c *Cache) refresh(ctx context.Context, u *upstream, p page) (_ *download, down bool) {
-	if ctx.Err() != nil { // Downloads from a silent upstream would take all slots.
-		return nil, true
-	}
+// refresh asks the upstream for a page, and waits as [download.awaitEnd] does.
+func (c *Cache) refresh(ctx context.Context, u *upstream, p page) (*download, error) {
 	began, d := time.Now(), c.fetch(p.key(), p)
-	err := d.await(ctx)
-	if err == nil {
-		return d, false
-	}
-	if errors.Is(err, context.DeadlineExceeded) && time.Since(began) > answerTimeout/2 {
+	err := d.awaitEnd(ctx)
+	if isDown(err) && ctx.Err() == nil && time.Since(began) > slowFailure {
 		u.silentAt.Store(new(time.Now()))
 	}
+	return d, err
+}
+
+// isDown reports whether an old page is the best that a request can get. A failure of the cache itself does not count.
+func isDown(err error) bool {
 	status, _ := errors.AsType[statusError](err)
-	return nil, status/100 != 3 && !status.withdrawn() && !errors.Is(err, errUnchanged) && !errors.Is(err, errLocal)
+	return err != nil && status/100 != 3 && !status.withdrawn() && !errors.Is(err, errUnchanged) && !errors.Is(err, errLocal) && !errors.Is(err, errUnfinished)
 }
 
 // servePage reports whether it has responded.
 func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p page) bool {
-	stored, err := c.openPage(p)
-	ctx := r.Context()
+	old, err := c.openPage(p)
 	if err == nil {
-		defer stored.Close()
-		if stored.fresh() {
-			c.sendPage(w, r, stored, hit)
-			return true
+		defer old.Close()
+	}
+	var d *download
+	switch {
+	case old != nil && old.fresh():
+		return c.sendPage(w, r, old, hit)
+	case old != nil && u.silent(): // Downloads from a silent upstream would also take all slots.
+		return c.sendPage(w, r, old, stale)
+	case old != nil: // The response begins late, because the old page is of no use once a new one has broken off.
+		if d, err = c.refresh(r.Context(), u, p); isDown(err) {
+			return c.sendPage(w, r, old, stale)
 		}
-		var cancel func()
-		ctx, cancel = context.WithTimeout(ctx, u.timeout())
-		defer cancel()
-	}
-	if r.Method != http.MethodGet {
+	case r.Method != http.MethodGet:
 		return false
+	default:
+		d = c.fetch(p.key(), p)
+		err = d.await(r.Context())
 	}
-	d, down := c.refresh(ctx, u, p)
-	if d != nil {
-		if file, err := d.open(); err == nil {
-			c.count(miss)
-			d.send(w, r, file)
+	how := hit
+	if err == nil || errors.Is(err, errUnfinished) {
+		if how = miss; c.sendDownload(w, r, d) {
 			return true
 		}
 	}
@@ -191,47 +190,27 @@ func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p
 		return false
 	}
 	defer latest.Close()
-	switch {
-	case latest.fresh():
-		c.sendPage(w, r, latest, hit)
-	case down:
-		c.sendPage(w, r, latest, stale)
-	default:
-		return false
-	}
-	return true
+	return latest.fresh() && c.sendPage(w, r, latest, how)
 }
 
-func (c *Cache) sendPage(w http.ResponseWriter, r *http.Request, s *storedPage, how result) {
+func (c *Cache) sendPage(w http.ResponseWriter, r *http.Request, s *storedPage, how result) (responded bool) {
 	c.count(how)
 	if w.Header().Set("Content-Type", s.Type); s.ETag != "" {
 		w.Header().Set("ETag", s.ETag)
 	}
 	http.ServeContent(w, r, "", time.Time{}, io.NewSectionReader(s, 0, s.Body))
+	return true
 }
 
 // findDigest returns the digest that one of a project's pages lists for an archive, or nil.
 // A program that installs from a lock file has asked for no page, so the cache may have to fetch one.
 func (c *Cache) findDigest(ctx context.Context, u *upstream, pages []page, archive string) []byte {
 	old, fresh := c.storedDigest(pages, archive)
-	if fresh {
+	if fresh || old != nil && u.silent() {
 		return old
 	}
-	timeout := answerTimeout
-	if old != nil {
-		timeout = u.timeout()
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	d, down := c.refresh(ctx, u, pages[0])
-	if d != nil {
-		select {
-		case <-d.ended:
-		case <-ctx.Done():
-			down = true
-		}
-	}
-	if digest, fresh := c.storedDigest(pages, archive); fresh || down {
+	_, err := c.refresh(ctx, u, pages[0])
+	if digest, fresh := c.storedDigest(pages, archive); fresh || isDown(err) || errors.Is(err, errUnfinished) {
 		return digest
 	}
 	return nil

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -30,6 +31,8 @@ type store struct {
 	staging string // on the same file system, and removed after a crash
 	limit   int64
 	reserve disk.Reserve
+
+	evictLast []string // the names of files that are seldom used, but needed to reach the others
 
 	mu       sync.Mutex
 	stored   int64 // guarded by mu; as of the last scan, plus what this process has added
@@ -75,7 +78,11 @@ func (s *store) shrinkLocked(limit int64) error {
 	s.stored = 0
 	for _, name := range names {
 		if info, err := os.Lstat(s.path(name)); err == nil {
-			files, s.stored = append(files, file{name, charge(info.Size()), info.ModTime().UnixNano()}), s.stored+charge(info.Size())
+			f := file{name, charge(info.Size()), info.ModTime().UnixNano()}
+			if slices.Contains(s.evictLast, name) {
+				f.used = math.MaxInt64
+			}
+			files, s.stored = append(files, f), s.stored+f.size
 		}
 	}
 	slices.SortFunc(files, func(a, b file) int { return cmp.Compare(a.used, b.used) })

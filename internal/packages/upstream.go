@@ -1,7 +1,6 @@
 package packages
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -117,13 +116,13 @@ func newUpstream(ctx context.Context, p *protocol, configured string) *upstream 
 	return u
 }
 
-// timeout returns how long a request for a stale page waits for the upstream.
-func (u *upstream) timeout() time.Duration {
-	if at := u.silentAt.Load(); at != nil && time.Since(*at) < silentFor {
-		return 0
-	}
-	return answerTimeout
+// silent reports whether the upstream has lately let a request wait, and then failed.
+func (u *upstream) silent() bool {
+	at := u.silentAt.Load()
+	return at != nil && time.Since(*at) < silentFor
 }
+
+func (u *upstream) probePage() page { return u.pages(u.probe)[0] }
 
 // pages returns a project's page in each format.
 func (u *upstream) pages(project string) []page {
@@ -154,14 +153,7 @@ func (c *Cache) probe(u *upstream) Index {
 	if index.Unused = c.Check(c.ctx, origin); index.Unused != nil {
 		return index
 	}
-	p := u.pages(u.probe)[0]
-	d := c.fetch(p.key(), p)
-	select {
-	case <-d.ended:
-		index.Silent = cmp.Or(d.failure, d.broken)
-	case <-time.After(answerTimeout):
-		index.Silent = errors.New("the upstream does not answer")
-	}
+	_, index.Silent = c.refresh(c.ctx, u, u.probePage())
 	status, _ := errors.AsType[statusError](index.Silent)
 	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](index.Silent); untrusted || status == http.StatusUnauthorized || status == http.StatusForbidden {
 		index.Unused = index.Silent
@@ -169,7 +161,7 @@ func (c *Cache) probe(u *upstream) Index {
 	} else if errors.Is(index.Silent, errUnchanged) || status != 0 && status < http.StatusInternalServerError && status != http.StatusTooManyRequests {
 		index.Silent = nil
 	}
-	index.Origins = c.addOrigins([]netpolicy.Origin{origin}, p)
+	index.Origins = c.addOrigins([]netpolicy.Origin{origin}, u.probePage())
 	index.Files, index.Variable = u.settings(u.index, c.SettingsDir)
 	return index
 }
