@@ -143,9 +143,9 @@ func (c *chaos) faults() []fault {
 		stopping     = regexp.MustCompile(`the runtime is restarting|langbox received the signal terminated`)
 		messageLost  = regexp.MustCompile(errMessageLost.Error())
 		sessionLost  = regexp.MustCompile(errSessionLost.Error() + `|BoxSessionNotFoundError:`)
-		commandLost  = regexp.MustCompile(box.ErrSandboxDead.Error() + "|" + link.ErrLost.Error())                // it was running, or starting
-		processLost  = regexp.MustCompile(`101 but got 400|received close frame|BoxManagedProcessNotFoundError:`) // before, during and after a relay
-		diskFull     = regexp.MustCompile(`(?i)no space left|echo: I/O error`)                                    // dash has its own words
+		commandLost  = regexp.MustCompile(box.ErrSandboxDead.Error() + "|" + link.ErrLost.Error())                                     // it was running, or starting
+		processLost  = regexp.MustCompile(`101 but got 400|close frame: status = StatusNormalClosure|BoxManagedProcessNotFoundError:`) // before, during and after a relay
+		diskFull     = regexp.MustCompile(`(?i)no space left|echo: I/O error`)                                                         // dash has its own words
 		backendDown  = regexp.MustCompile(`BoxBackendUnavailableError:`)
 	)
 	type patterns = []*regexp.Regexp

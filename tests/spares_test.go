@@ -108,6 +108,14 @@ func TestASpareThatIsDeadOrOutOfDateIsNotUsed(t *testing.T) {
 	}
 }
 
+func TestANewSessionTrustsTheHostsCurrentCertificates(t *testing.T) {
+	d, renewed := startDaemon(t, setting{engine: "builtin"}), scratch(t)
+	d.awaitSpare()
+	shell(t, `echo renewed >"$1/new.pem"; mount --bind "$1" /etc/ssl/certs`, renewed)
+	defer shell(t, "umount -l /etc/ssl/certs")
+	d.prints("cat /etc/ssl/certs/new.pem", "renewed")
+}
+
 func TestTheOperatorCanTurnSparesOff(t *testing.T) {
 	d := startDaemon(t, setting{engine: "builtin", operator: "max: {spares: 0}"})
 	for i := range 8 {
