@@ -123,9 +123,12 @@ func (f *fixture) asked() string {
 	return strings.Join(slices.DeleteFunc(f.requests, func(path string) bool { return path == "/simple/pip/" || path == "/npm/-/ping" }), " ")
 }
 
-// age makes every stored file older, once the downloads have ended.
+// age makes every stored file older, once the downloads have ended. It also forgets that a failure was slow.
 func (f *fixture) age(by time.Duration) {
 	f.cache.work.Wait()
+	for _, u := range f.cache.upstreams {
+		u.silentAt.Store(nil)
+	}
 	files, _ := filepath.Glob(f.cache.Dir + "/*")
 	for _, file := range files {
 		info, err := os.Stat(file)
@@ -172,8 +175,9 @@ func TestAWrongArchiveIsNeitherCompletedNorStored(t *testing.T) {
 	for name, handler := range map[string]http.HandlerFunc{
 		"other bytes": func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "the forgery") },
 		"cut short": func(w http.ResponseWriter, _ *http.Request) {
-			w.Header().Set("Content-Length", "11")
 			fmt.Fprint(w, "the")
+			_ = http.NewResponseController(w).Flush()
+			panic(http.ErrAbortHandler)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -191,10 +195,10 @@ func TestAWrongArchiveIsNeitherCompletedNorStored(t *testing.T) {
 			_, err = io.ReadAll(response.Body)
 			expect.Equal(t, "the end of the response", err, io.ErrUnexpectedEOF)
 			f.publish("greet", "the archive")
-			expect.Equal(t, "the next try", f.get(wheel), "the archive")
-			expect.Equal(t, "the requests", f.asked(), project+" "+wheel+" "+wheel+"*")
 			f.cache.work.Wait()
 			expect.Equal(t, "the bytes in use", f.cache.Size(), unit)
+			expect.Equal(t, "the next try", f.get(wheel), "the archive")
+			expect.Equal(t, "the requests", f.asked(), project+" "+wheel+" "+wheel+map[string]string{"other bytes": "*"}[name])
 		})
 	}
 }
@@ -267,6 +271,7 @@ func TestAnArchiveNeedsAFreshPageWhileTheUpstreamAnswers(t *testing.T) {
 	f.paths.Delete(wheel)
 	expect.Equal(t, "with the upstream down", f.get(wheel), "its replacement")
 
+	f.age(0)
 	f.put(project, "<p>")
 	expect.Equal(t, "a withdrawn archive", f.get(wheel), "404")
 }
@@ -323,9 +328,37 @@ func TestAnOldPageIsServedHoweverTheUpstreamFails(t *testing.T) {
 			}
 			if c.slow {
 				expect.Equal(t, "the requests", f.asked(), project)
+				return
 			}
+			f.age(0)
+			f.put(project, "new")
+			expect.Equal(t, "the page once the upstream works", f.get(project), "new")
 		})
 	}
+}
+
+func TestNoSandboxMakesAWorkingUpstreamCountAsSilent(t *testing.T) {
+	f := newFixture(t)
+	f.put(project, "one")
+	f.get(project)
+	f.age(freshFor)
+	for path, status := range map[string]int{project: http.StatusBadRequest, "/simple/invented/": http.StatusInternalServerError} {
+		f.handle(path, func(w http.ResponseWriter, _ *http.Request) {
+			time.Sleep(slowFailure)
+			w.WriteHeader(status)
+		})
+		f.get(path)
+		f.get("/files/invented-1-py3-none-any.whl")
+		expect.Equal(t, "silent after a slow failure of "+path, f.cache.upstreams[1].silent(), false)
+	}
+
+	decoding.Lock() // as a stranger's large pages would
+	time.AfterFunc(answerTimeout+time.Second, decoding.Unlock)
+	f.handle(project, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprint(w, "{}")
+	})
+	expect.Equal(t, "a page that waits for the decoder", f.get(project), "{}")
 }
 
 func TestASlowPageIsNotTakenForASilentOne(t *testing.T) {
@@ -358,7 +391,7 @@ func TestOnlyAnAuditThatNobodyAskedForIsLimited(t *testing.T) {
 		want          string
 	}{
 		{"exec", audit, false, "0s true"},
-		{"install", audit, false, "12s true"},
+		{"install", audit, false, "10s true"},
 		{"ci", "/-/npm/v1/security/audits/quick", true, "0s true"},
 		{"audit", audit, true, "0s false"},
 		{"", audit, true, "0s false"},

@@ -20,10 +20,10 @@ const (
 
 	// A request that has another way waits answerTimeout for the upstream's next bytes, and maxWait in all. pip gives up after 15 s.
 	answerTimeout = 5 * time.Second
-	maxWait       = 12 * time.Second
+	maxWait       = 10 * time.Second
 
-	// retryDelay is how long requests go around the cache after their download has broken off.
-	// The cause may be the cache's own, such as a full disk, and the program's next try must not meet it again.
+	// retryDelay is how long requests go around the cache after it could not store their file.
+	// The program's next try must not meet the same cause, such as a full disk or a wrong digest.
 	retryDelay = time.Minute
 )
 
@@ -39,6 +39,11 @@ type statusError int
 
 func (e statusError) Error() string {
 	return fmt.Sprintf("the upstream answers with status %d", int(e))
+}
+
+// healthy reports whether the status is about one request, and not about the upstream's state.
+func (e statusError) healthy() bool {
+	return e != 0 && e < http.StatusInternalServerError && e != http.StatusTooManyRequests
 }
 
 // withdrawn reports whether the upstream no longer offers the file at that address.
@@ -72,6 +77,7 @@ type download struct {
 
 	mu       sync.Mutex
 	readable int64         // guarded by mu; leaves out the last byte until the body has been checked
+	received bool          // guarded by mu; the upstream has sent everything
 	end      error         // guarded by mu; io.EOF if the whole body is readable
 	changed  chan struct{} // guarded by mu; closed and replaced at each change
 }
@@ -99,10 +105,12 @@ func (c *Cache) fetch(key string, r resource) *download {
 		defer close(d.ended)
 		if d.broken = d.run(c, r); d.broken != nil && c.ctx.Err() == nil {
 			c.Log.Warn("a download for the package cache failed", "file", key, "error", d.broken)
-			time.AfterFunc(retryDelay, forget)
-			return
 		}
-		forget()
+		if errors.Is(d.broken, errLocal) || errors.Is(d.broken, errCorrupt) {
+			time.AfterFunc(retryDelay, forget)
+		} else {
+			forget()
+		}
 	})
 	return d
 }
@@ -132,16 +140,16 @@ func (d *download) run(c *Cache, r resource) error {
 	}
 	if err != nil {
 		d.answer(errLocal)
-		return err
+		return local(err)
 	}
 	d.answer(nil)
 	for buffer := make([]byte, 16<<10); err == nil; stall.Reset(stallTimeout) {
 		n, readErr := response.Body.Read(buffer)
 		_, err = draft.Write(buffer[:n])
 		err = cmp.Or(local(err), readErr)
-		d.update(func() { d.readable = max(draft.size-1, 0) })
+		d.update(func() { d.readable, d.received = max(draft.size-1, 0), err == io.EOF }) //nolint:errorlint // an error that wraps EOF means that the body broke off
 	}
-	if err != io.EOF { //nolint:errorlint // an error that wraps EOF means that the body broke off
+	if !d.received {
 		d.update(func() { d.end = err })
 		return err
 	}
@@ -190,13 +198,16 @@ func (d *download) await(ctx context.Context) error {
 func (d *download) awaitEnd(ctx context.Context) error {
 	for limit := time.After(maxWait); ; {
 		d.mu.Lock()
-		changed := d.changed
+		changed, stalled := d.changed, time.After(answerTimeout)
+		if d.received {
+			stalled = nil // A busy disk or decoder is not the upstream's fault.
+		}
 		d.mu.Unlock()
 		select {
 		case <-changed:
 		case <-d.ended:
 			return cmp.Or(d.failure, d.broken)
-		case <-time.After(answerTimeout):
+		case <-stalled:
 			return errStalled
 		case <-limit:
 			return errUnfinished

@@ -141,11 +141,15 @@ func (s *storedPage) listing() iter.Seq[string] {
 	}
 }
 
-// refresh asks the upstream for a page, and waits as [download.awaitEnd] does.
-func (c *Cache) refresh(ctx context.Context, u *upstream, p page) (*download, error) {
+// refresh asks the upstream for a page, and waits as [download.awaitEnd] does. Only the failure of a known page
+// can make the upstream count as silent, because a sandbox can invent a name at which the upstream fails.
+func (c *Cache) refresh(ctx context.Context, u *upstream, p page, known bool) (*download, error) {
 	began, d := time.Now(), c.fetch(p.key(), p)
 	err := d.awaitEnd(ctx)
-	if isDown(err) && ctx.Err() == nil && time.Since(began) > slowFailure {
+	switch status, _ := errors.AsType[statusError](err); {
+	case err == nil:
+		u.silentAt.Store(nil)
+	case known && isDown(err) && !status.healthy() && ctx.Err() == nil && time.Since(began) > slowFailure:
 		u.silentAt.Store(new(time.Now()))
 	}
 	return d, err
@@ -170,7 +174,7 @@ func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p
 	case old != nil && u.silent(): // Downloads from a silent upstream would also take all slots.
 		return c.sendPage(w, r, old, stale)
 	case old != nil: // The response begins late, because the old page is of no use once a new one has broken off.
-		if d, err = c.refresh(r.Context(), u, p); isDown(err) {
+		if d, err = c.refresh(r.Context(), u, p, true); isDown(err) {
 			return c.sendPage(w, r, old, stale)
 		}
 	case r.Method != http.MethodGet:
@@ -181,9 +185,10 @@ func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p
 	}
 	how := hit
 	if err == nil || errors.Is(err, errUnfinished) {
-		if how = miss; c.sendDownload(w, r, d) {
+		if c.sendDownload(w, r, d) {
 			return true
 		}
+		how = miss
 	}
 	latest, err := c.openPage(p)
 	if err != nil {
@@ -209,7 +214,7 @@ func (c *Cache) findDigest(ctx context.Context, u *upstream, pages []page, archi
 	if fresh || old != nil && u.silent() {
 		return old
 	}
-	_, err := c.refresh(ctx, u, pages[0])
+	_, err := c.refresh(ctx, u, pages[0], old != nil)
 	if digest, fresh := c.storedDigest(pages, archive); fresh || isDown(err) || errors.Is(err, errUnfinished) {
 		return digest
 	}

@@ -153,12 +153,12 @@ func (c *Cache) probe(u *upstream) Index {
 	if index.Unused = c.Check(c.ctx, origin); index.Unused != nil {
 		return index
 	}
-	_, index.Silent = c.refresh(c.ctx, u, u.probePage())
+	_, index.Silent = c.refresh(c.ctx, u, u.probePage(), true)
 	status, _ := errors.AsType[statusError](index.Silent)
 	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](index.Silent); untrusted || status == http.StatusUnauthorized || status == http.StatusForbidden {
 		index.Unused = index.Silent
 		return index
-	} else if errors.Is(index.Silent, errUnchanged) || status != 0 && status < http.StatusInternalServerError && status != http.StatusTooManyRequests {
+	} else if errors.Is(index.Silent, errUnchanged) || status.healthy() {
 		index.Silent = nil
 	}
 	index.Origins = c.addOrigins([]netpolicy.Origin{origin}, u.probePage())
