@@ -139,7 +139,7 @@ func (f fault) mayCause(err error) bool {
 
 func (c *chaos) faults() []fault {
 	var (
-		disconnected = regexp.MustCompile(`connection (refused|reset|closed)|broken pipe|use of closed network connection|EOF$`)
+		disconnected = regexp.MustCompile(`connection (refused|reset|closed)|broken pipe|use of closed network connection|EOF$|server closed idle connection`)
 		stopping     = regexp.MustCompile(`the runtime is restarting|langbox received the signal terminated`)
 		messageLost  = regexp.MustCompile(errMessageLost.Error())
 		sessionLost  = regexp.MustCompile(errSessionLost.Error() + `|BoxSessionNotFoundError:`)
