@@ -69,7 +69,7 @@ func TestALookUpSeesWhatASandboxHasChanged(t *testing.T) {
 		{"sed -i s/Use/See/ a/SKILL.md", "a See it."},
 		{"mv a b; ln -s b a", "b See it."},
 		{"cp -r b c; sed -i s/x/y/ b/SKILL.md", "c See it."},
-		{"mv c d; cp -r d e; touch -t 202001010000 d/SKILL.md", "e See it."},
+		{"mv c d; cp -r d e; touch -t 202001010000 d/SKILL.md", "d See it."},
 		{"touch -t 201901010000 e/SKILL.md", "d See it."},
 		{"rm -r d e", "nowhere"},
 		{"mkdir g; cp -r b g/h; sed -i s/y/x/ g/h/SKILL.md", "g/h See it."},
@@ -83,6 +83,30 @@ func TestALookUpSeesWhatASandboxHasChanged(t *testing.T) {
 	expect.NoError(t, err)
 	expect.NoError(t, mounted.Close())
 	expect.Equal(t, "below a directory that a sandbox can write to", where(), "nowhere")
+}
+
+func TestOneNameMeansOneDirectory(t *testing.T) {
+	f := newFixture(t)
+	f.put("root/m/SKILL.md", entryOf("x"))
+	f.put("root/z/SKILL.md", entryOf("x"))
+	for _, change := range []string{"touch -t 202001010000 z/SKILL.md", "touch -t 201901010000 m/SKILL.md", "cp -r z a"} {
+		f.sh("cd root; " + change)
+		listed, err := f.List(f.ctx)
+		expect.NoError(t, err)
+		got, err := f.Get(f.ctx, "x")
+		expect.NoError(t, err)
+		expect.Equal(t, "after "+change,
+			[]any{len(listed), listed[0].PackageRoot, got.PackageRoot}, []any{1, f.dir + "/root/m", f.dir + "/root/m"})
+	}
+	f.sh("rm -r root/a")
+	expect.NoError(t, failure(f.Update(f.ctx, "x", Fields{Description: new("updated")})))
+	expect.NoError(t, failure(f.WriteFile(f.ctx, "x", "note", "written")))
+	expect.Equal(t, "the changed files", f.sh("cd root; grep -rlE 'updated|written' . | sort"), "./m/SKILL.md ./m/note")
+
+	expect.Mentions(t, f.Delete(f.ctx, "x"), "nothing was deleted", "root/m/SKILL.md", "root/z/SKILL.md")
+	expect.NoError(t, failure(f.WriteFile(f.ctx, "x", "SKILL.md", entryOf("y"))))
+	expect.NoError(t, f.Delete(f.ctx, "y"))
+	expect.Equal(t, "the skill and directory left", f.names()+" "+f.sh("ls root"), "x z")
 }
 
 func TestAStoreHasAtMostAThousandSkills(t *testing.T) {

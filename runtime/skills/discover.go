@@ -57,8 +57,7 @@ func (f location) open() (*os.Root, error) { return hostfs.Descend(f.tree, f.dir
 // A pkg is a directory with an entry file, which may or may not load.
 type pkg struct {
 	location
-	entry   string
-	updated time.Time
+	entry string
 }
 
 // discover searches breadth first. At a limit, it logs a warning and returns the packages found so far.
@@ -112,12 +111,7 @@ func (s *Store) readPackageDir(f location, list bool, limit int) (*pkg, []fs.Dir
 			s.log.Warn("entry file ignored: a skill needs its own directory", "file", f.child(entry).path())
 			continue
 		}
-		if !info.Mode().IsRegular() {
-			if target, err := root.Stat(entry); err == nil {
-				info = target
-			}
-		}
-		return &pkg{f, entry, info.ModTime()}, nil, nil
+		return &pkg{f, entry}, nil, nil
 	}
 	if !list {
 		return nil, nil, nil

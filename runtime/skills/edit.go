@@ -195,9 +195,16 @@ func (s *Store) Update(ctx context.Context, name string, fields Fields) (*Skill,
 // Delete removes a skill's package, and the directories above it that are then empty.
 func (s *Store) Delete(ctx context.Context, name string) error {
 	_, err := change(ctx, s, func() (*Skill, error) {
+		existing, err := s.search(ctx, nil)
+		if err != nil {
+			return nil, err
+		}
 		p, skill, err := s.mustFind(ctx, name)
 		if err != nil {
 			return nil, err
+		}
+		if err := existing.checkUnique(p, name); err != nil {
+			return nil, fmt.Errorf("nothing was deleted, because another skill would take its place: %w", err)
 		}
 		// The rename comes first, so that a crash cannot leave a partial skill. A rename needs no free space.
 		staged := stagedName()

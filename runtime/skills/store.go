@@ -13,6 +13,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"langbox/internal/hostfs"
@@ -91,7 +92,8 @@ func change[T any](ctx context.Context, s *Store, action func() (T, error)) (T, 
 	})
 }
 
-// List returns the skills, latest change first. It logs and skips a skill that does not load or does not fit in the reply.
+// List returns the skills, latest change first. It logs and skips a package
+// that does not load, does not fit in the reply, or claims the name of another.
 func (s *Store) List(ctx context.Context) ([]*Skill, error) {
 	return read(s, func() (skills []*Skill, err error) {
 		if s.tryLock() == nil {
@@ -109,6 +111,7 @@ func (s *Store) List(ctx context.Context) ([]*Skill, error) {
 			}
 			skills = append(skills, skill)
 		})
+		slices.SortStableFunc(skills, func(a, b *Skill) int { return b.Updated.Compare(a.Updated) })
 		return skills, err
 	})
 }
