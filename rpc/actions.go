@@ -173,6 +173,10 @@ func (r *startRequest) spec() *runtime.ProcessSpec {
 }
 
 func (c call) startProcess(ctx context.Context, in *startRequest) (*processReply, error) {
+	if err := c.checkRelayPort(); err != nil {
+		c.refuseProcess(in, err)
+		return nil, err
+	}
 	info, err := c.workspace.StartProcess(ctx, string(in.SessionID), in.spec())
 	return newProcessReply(info), err
 }
@@ -192,6 +196,9 @@ func (r *processRequest) id() string { return string(cmp.Or(r.ProcessID, default
 
 func (c call) getProcess(_ context.Context, in *processRequest) (*processReply, error) {
 	info, err := c.workspace.Process(string(in.SessionID), in.id())
+	if err == nil && info.Running {
+		err = c.checkRelayPort()
+	}
 	return newProcessReply(info), err
 }
 

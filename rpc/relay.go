@@ -5,11 +5,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"net/http"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/coder/websocket"
@@ -25,6 +27,22 @@ const (
 	pongTimeout  = time.Minute
 	closeTimeout = 500 * time.Millisecond
 )
+
+// checkRelayPort must pass before a process is reported as running. After that report,
+// LangBot sends its token and its MCP messages to whichever program listens on the port.
+func (s *Server) checkRelayPort() error {
+	if s.HoldRelayPort == nil {
+		return nil
+	}
+	err := s.HoldRelayPort()
+	if errors.Is(err, syscall.EADDRINUSE) {
+		err = fmt.Errorf("%w; stop the program that has the port, which `sudo ss -ltnp` shows", err)
+	}
+	if err != nil {
+		return box.ErrUnavailable.Errorf("cannot open the relay port, which MCP servers need: %w", err)
+	}
+	return nil
+}
 
 func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
 	generation, err := strconv.Atoi(strings.TrimSpace(r.Header.Get(headerGeneration)))

@@ -57,6 +57,10 @@ func (c Credentials) Validate() error {
 
 // A Server serves one principal, over any number of connections.
 type Server struct {
+	// HoldRelayPort opens the port that the client dials for relays, unless langbox has that port already.
+	// It is nil if relays use the port of the control connection.
+	HoldRelayPort func() error
+
 	runtime   *runtime.Runtime
 	principal *runtime.Principal
 	log       *slog.Logger

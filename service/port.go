@@ -15,6 +15,8 @@ import (
 	"langbox/rpc"
 )
 
+var loopback = net.IPv4(127, 0, 0, 1)
+
 // A port serves the relays of all clients that asked for its number. Ports are shared because every LangBot dials 5410.
 type port struct {
 	number  uint16
@@ -48,8 +50,24 @@ func (r *Registry) joinPortLocked(e *entry) error {
 	}
 	// The newest client comes first, so that a LangBot that has moved to another directory gets its relays.
 	p.members = slices.Insert(slices.DeleteFunc(p.members, e.is), 0, e)
-	e.port = p
+	e.port, client.RelayPort = p, p.number
 	return nil
+}
+
+// holdPort takes the bridge's port again, if its principal is without that port.
+func (c *Conn) holdPort() error {
+	r, e := c.registry, c.entry
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case e.ctx.Err() != nil:
+		return errClosed
+	case c.Port != 0 && c.Port != e.client.RelayPort:
+		return fmt.Errorf("a later bridge of this LangBot has replaced port %d with %d", c.Port, e.client.RelayPort)
+	case e.port != nil:
+		return nil
+	}
+	return r.joinPortLocked(e)
 }
 
 func (r *Registry) leavePortLocked(e *entry) {
@@ -67,7 +85,7 @@ func (r *Registry) leavePortLocked(e *entry) {
 func (e *entry) is(other *entry) bool { return e == other }
 
 func (r *Registry) openPortLocked(number uint16) (*port, error) {
-	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: int(number)})
+	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: loopback, Port: int(number)})
 	if err != nil {
 		return nil, err
 	}
@@ -86,9 +104,19 @@ func (r *Registry) openPortLocked(number uint16) (*port, error) {
 	r.closing.Go(func() {
 		if err := rpc.Serve(ctx, listener, r.route(p, mux), r.runtime.Log); err != nil && !closed.Load() {
 			r.runtime.Log.Error("relay port failed", "port", p.number, "error", err)
+			r.abandon(p)
 		}
 	})
 	return p, nil
+}
+
+// abandon forgets a port whose listener has failed, so that its clients open the port again.
+func (r *Registry) abandon(p *port) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for len(p.members) > 0 {
+		r.leavePortLocked(p.members[0])
+	}
 }
 
 // unlisten frees a port at once. Close is not enough while a child process between fork and exec has a copy of the socket.
@@ -104,13 +132,33 @@ func portOf(listener net.Listener) uint16 {
 	return address.AddrPort().Port()
 }
 
+// coversLoopback reports whether a listener gets the connections to 127.0.0.1, which is the address that LangBot dials.
+func coversLoopback(listener net.Listener) bool {
+	ip := listener.Addr().(*net.TCPAddr).IP
+	if !ip.Equal(net.IPv6unspecified) {
+		return ip.Equal(net.IPv4zero) || ip.Equal(loopback)
+	}
+	onlyIPv6 := 1
+	if raw, err := listener.(syscall.Conn).SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			if value, err := syscall.GetsockoptInt(int(fd), syscall.IPPROTO_IPV6, syscall.IPV6_V6ONLY); err == nil {
+				onlyIPv6 = value
+			}
+		})
+	}
+	return onlyIPv6 == 0
+}
+
 // Reserve lets clients ask for a port that the daemon listens on for another purpose.
 func (r *Registry) Reserve(listener net.Listener) { r.reserve(listener) }
 
 func (r *Registry) reserve(listener net.Listener) *port {
+	number := portOf(listener)
+	if !coversLoopback(listener) {
+		return &port{number: number} // No client can join this port, so a client opens its own.
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	number := portOf(listener)
 	r.ports[number] = cmp.Or(r.ports[number], &port{number: number})
 	return r.ports[number]
 }

@@ -55,8 +55,8 @@ func NewRegistry(r *runtime.Runtime) *Registry {
 
 // A Conn is one bridge's connection to a principal.
 type Conn struct {
-	Port    uint16 // the port that serves the principal's relays
-	PortErr error  // why there is no port
+	Port    uint16 // the port that the bridge's LangBot dials for relays
+	PortErr error  // why the port could not be opened when the bridge connected
 
 	registry *Registry
 	entry    *entry
@@ -110,9 +110,9 @@ func (r *Registry) attach(client Client, newPrincipal func(runtime.Identity) *ru
 	e.bridges++
 	e.client, e.server = client, rpc.NewServer(r.runtime, e.principal, client.credentials())
 	attached := &Conn{registry: r, entry: e, server: e.server}
-	if attached.PortErr = r.joinPortLocked(e); attached.PortErr == nil {
-		attached.Port, e.client.RelayPort = e.port.number, e.port.number
-	}
+	attached.PortErr = r.joinPortLocked(e)
+	attached.Port = e.client.RelayPort
+	e.server.HoldRelayPort = attached.holdPort
 	e.principal.Persist(e.client)
 	return attached, nil
 }

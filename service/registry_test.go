@@ -142,6 +142,15 @@ func TestAPortIsFreedThoughAChildHasItsSocket(t *testing.T) {
 	expect.Equal(t, "the port is free", isFree(portOf(listener)), true)
 }
 
+func TestABridgeKnowsThatALaterBridgeGaveUpItsPort(t *testing.T) {
+	r, client := newRegistry(t), newClient("i")
+	first := attach(t, r, client)
+	client.RelayPort = attach(t, r, newClient("other")).Port
+	second := attach(t, r, client)
+	expect.NoError(t, second.holdPort())
+	expect.Mentions(t, first.holdPort(), "a later bridge")
+}
+
 func TestWhatABridgeCannotAskFor(t *testing.T) {
 	r := newRegistry(t)
 	for says, change := range map[string]func(*Client){

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"sync"
 
 	"github.com/urfave/cli/v3"
 
@@ -22,6 +23,9 @@ type listeners struct {
 	unix, tcp []net.Listener
 	tls       *tls.Config // for the TCP listeners; may be nil
 	disabled  bool        // The TCP settings are unsafe, so TCP requests get an error.
+
+	mu       sync.Mutex // guards tcp and relayErr once requests are served
+	relayErr error      // why a daemon on standard input has no relay port
 }
 
 // openListeners also reads the operator's token into credentials, if the environment has no token.
@@ -29,8 +33,8 @@ func (e *engine) openListeners(cmd *cli.Command, credentials *rpc.Credentials, s
 	l = &listeners{}
 	if stdio {
 		// This port is for LangBot's relay client, which knows neither the operator's token nor TLS.
-		if err := l.bind(cmd, credentials.Token); err != nil {
-			e.Log.Warn("cannot open the relay port, so stdio MCP servers will not work", "error", err)
+		if l.relayErr = l.bind(cmd, credentials.Token); l.relayErr != nil {
+			e.Log.Warn("cannot open the relay port, so stdio MCP servers will not work", "error", l.relayErr)
 		}
 		return l, nil
 	}
@@ -103,6 +107,20 @@ func (l *listeners) bind(cmd *cli.Command, token string) error {
 	return err
 }
 
+// holdRelayPort tries again to open the relay port if it is not open, and passes a new listener to serve.
+func (l *listeners) holdRelayPort(cmd *cli.Command, token string, serve func(net.Listener)) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	// Without a token, a new port would give its clients a principal that was not created as anonymous.
+	if l.relayErr == nil || token == "" {
+		return l.relayErr
+	}
+	if l.relayErr = l.bind(cmd, token); l.relayErr == nil {
+		serve(l.tcp[0])
+	}
+	return l.relayErr
+}
+
 // prepareTCP adds TLS to a TCP listener if TLS is configured, and returns the listener's handler.
 func (l *listeners) prepareTCP(listener net.Listener, server *rpc.Server, registry *service.Registry) (net.Listener, http.Handler) {
 	handler := server.Handler()
@@ -118,6 +136,8 @@ func (l *listeners) prepareTCP(listener net.Listener, server *rpc.Server, regist
 }
 
 func (l *listeners) close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	for _, listener := range slices.Concat(l.unix, l.tcp) {
 		_ = listener.Close() // The server may have closed the listener already.
 	}

@@ -108,10 +108,14 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 	defer stop(nil)
 	start := func(task func() error) { go func() { stop(taskEnded{task()}) }() }
 	server := rpc.NewServer(e.Runtime, principal, credentials)
-	for _, listener := range sockets.tcp {
+	serveTCP := func(listener net.Listener) {
 		listener, handler := sockets.prepareTCP(listener, server, registry)
 		e.Log.Info("listening", "address", listener.Addr(), "version", version)
 		start(func() error { return rpc.Serve(ctx, listener, handler, e.Log) })
+	}
+	server.HoldRelayPort = func() error { return sockets.holdRelayPort(cmd, credentials.Token, serveTCP) }
+	for _, listener := range sockets.tcp {
+		serveTCP(listener)
 	}
 	for _, listener := range sockets.unix {
 		e.Log.Info("listening", "socket", listener.Addr(), "version", version)
