@@ -86,7 +86,7 @@ else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
 # The slowest tests are left to test-local and test-vm alone.
 test: export LANGBOX_TEST_SKIP  ?= TestAPlainGoBuild|TestWithTheSystemCallsOfLinux510|TestConformanceForAnotherOwner
-test: export LANGBOX_TEST_GUEST ?= TestGuestScope|TestGuestCeiling|TestAParked|TestGuestNetwork|TestLimitsThatCannotHold|TestLocalNever|TestPackaged
+test: export LANGBOX_TEST_GUEST ?= TestGuestScope|TestGuestCeiling|TestGuestNetwork|TestLimitsThatCannotHold|TestLocalNever|TestPackaged
 test: deps
 	tests/fixtures.sh guest & guest=$$!; tests/fixtures.sh rootfs & rootfs=$$!; \
 	$(MAKE) guest-kit && go build $(RACE) ./... && wait $$guest && wait $$rootfs

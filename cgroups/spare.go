@@ -58,10 +58,7 @@ func (t *Tree) prepare(last *Leaf) (reused bool) {
 	} else {
 		return false
 	}
-	// On v1, parking moves work off the request's path but adds to the total. That pays only while the processors are free.
-	if t.spare.openProcsFDs() == nil && t.Park != nil && t.spare.Exists() && (t.top[0].V2 || t.watcher.use().Commands == 0) {
-		t.Park(t.spare.name, t.spare.procsFDs)
-	}
+	_ = t.spare.openProcsFDs()
 	return reused
 }
 

@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/fds"
 	"langbox/internal/statedir"
 )
 
@@ -30,10 +29,6 @@ const (
 // A Tree is the cgroups of one sandbox. If the machine cannot enforce limits, the tree is empty, its methods do nothing, and
 // Enforced reports no limit.
 type Tree struct {
-	// Park, if set, is asked to put the next command's process into its leaf in advance. That is done
-	// only while nothing else runs within the session's limits.
-	Park func(leaf string, procsFDs fds.List)
-
 	top, work group
 	budget    box.Limits
 	scope     *scope // nil unless systemd owns the top

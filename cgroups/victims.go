@@ -85,18 +85,7 @@ func (h *holder) mayPay(ceiling int64) bool {
 	case !h.managed && (len(h.leaves) > 0 || ceiling > 0 && h.total > ceiling/4):
 		return true
 	}
-	return time.Since(h.grew) < growthWindow && slices.ContainsFunc(h.withChildren(), group.runsCode)
-}
-
-// runsCode reports whether g has a process other than a parked one. Only a parked process can be alone with no exit signal,
-// because the kernel gives one to every orphan.
-func (g group) runsCode() bool {
-	list, empty, _ := g.list()
-	if len(list) != 1 {
-		return !empty
-	}
-	stat, ok := proc.ReadStat(list[0])
-	return ok && stat.ExitSignal != 0
+	return time.Since(h.grew) < growthWindow && !allEmpty(h.withChildren())
 }
 
 func (h *holder) withChildren() []group { return append(h.children(), h.group) }
@@ -187,7 +176,7 @@ func (w *watcher) preferCommands() {
 		if _, inUse := w.leaves[l]; inUse {
 			w.leaves[l] = len(pids) > 0 // later children inherit the score
 		} else {
-			pids = nil // the cgroup may have a parked process by now
+			pids = nil // the cgroup may have the next command by now; see [Leaf.MarkRunning]
 		}
 		w.mu.Unlock()
 		for _, pid := range pids {

@@ -4,14 +4,11 @@ package cgroups
 
 import (
 	"os"
-	"path/filepath"
 	"strconv"
-	"strings"
 	"testing"
 	"time"
 
 	"langbox/internal/expect"
-	"langbox/internal/spawn"
 )
 
 func TestChooseVictims(t *testing.T) {
@@ -23,18 +20,8 @@ func TestChooseVictims(t *testing.T) {
 		return h
 	}
 	running, growing := func(h *holder) { h.leaves = []*Leaf{{}} }, func(h *holder) { h.grew = time.Now() }
-	parked, err := spawn.Park(nil)
-	expect.NoError(t, err)
-	defer parked.Cancel()
-	threads, _ := filepath.Glob("/proc/self/task/*/children")
-	code, waiting := strconv.Itoa(os.Getpid()), ""
-	for _, thread := range threads {
-		children, _ := os.ReadFile(thread)
-		waiting += string(children)
-	}
-	expect.Equal(t, "the parked processes", len(strings.Fields(waiting)), 1)
+	code := strconv.Itoa(os.Getpid())
 	holders := []*holder{
-		newHolder("an idle session with a parked process", 60, waiting, growing),
 		newHolder("a tiny command", 1, code, running),
 		newHolder("a command", 20, code, running),
 		newHolder("a growing background process", 30, code, growing),

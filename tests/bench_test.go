@@ -111,7 +111,7 @@ func BenchmarkColdExec(b *testing.B) {
 // treeMemory sums the proportional set sizes of the daemon, the agents, nsjail and containerd's shims.
 func treeMemory(d *daemon) (megabytes float64) {
 	pids := slices.Concat([]string{fmt.Sprint(d.process.Process.Pid)}, processesWith("agent\x00"), processesWith("nsjail\x00--rw"), processesWith("-namespace\x00langbox"))
-	for _, pid := range slices.DeleteFunc(pids, isParked) { // a parked process shares its agent's memory, which would count twice
+	for _, pid := range pids {
 		rollup, _ := os.ReadFile("/proc/" + pid + "/smaps_rollup")
 		if _, rest, ok := strings.Cut(string(rollup), "\nPss:"); ok {
 			kilobytes, _ := strconv.ParseFloat(strings.Fields(rest)[0], 64)

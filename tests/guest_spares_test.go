@@ -3,11 +3,9 @@
 package tests
 
 import (
-	"fmt"
 	"os"
 	"regexp"
 	"strings"
-	"syscall"
 	"testing"
 
 	"langbox/internal/expect"
@@ -28,8 +26,8 @@ func startTrace(t *testing.T) trace {
 	return tr
 }
 
-// ofRequest returns the events since the last call: those before the request, and those from the request to the start of its shell.
-func (tr trace) ofRequest(request func()) (before, path, shellPID string) {
+// ofRequest returns the events from the request to the start of its shell.
+func (tr trace) ofRequest(request func()) (path, shellPID string) {
 	writeFile(tr, tr.dir+"/trace_marker", "request")
 	request()
 	text, err := os.ReadFile(tr.dir + "/trace")
@@ -40,10 +38,10 @@ func (tr trace) ofRequest(request func()) (before, path, shellPID string) {
 	if found == nil {
 		tr.Fatalf("no shell has started:\n%s", events[last])
 	}
-	return events[last-1], found[1], found[2]
+	return found[1], found[2]
 }
 
-func TestGuestRequestWaitsForNoScopeAndNoCgroup(t *testing.T) {
+func TestGuestRequestWaitsForNoScopeAndNoNewCgroup(t *testing.T) {
 	needGuest(t)
 	forEach(t, []setting{{engine: "builtin", daemon: &tester}, {engine: "containerd"}, {engine: "host"}}, func(t *testing.T, s setting) {
 		d := startDaemon(t, s)
@@ -51,22 +49,15 @@ func TestGuestRequestWaitsForNoScopeAndNoCgroup(t *testing.T) {
 		unit := "langbox-" + spare + ".scope"
 		expect.Equal(t, "the spare's scope", s.systemctl(t, "is-active", unit), "active")
 		tr := startTrace(t)
-		for i := range 2 {
-			parked := fmt.Sprint(awaitParked(t, spare))
-			before, path, pid := tr.ofRequest(func() { d.prints("true", "") })
-			expect.Equal(t, "the shell's process", pid, parked)
-			if strings.Contains(path, unit) {
-				t.Errorf("command %d waited for:\n%s", i, path)
-			}
-			if i > 0 { // so the tracer does see such events
-				expect.Mentions(t, before, "cgroup_attach_task", unit+"/work/cmd-", "pid="+pid+" comm=")
-			}
+		findsItsCgroup := func() bool {
+			path, pid := tr.ofRequest(func() { d.prints("true", "") })
+			expect.Mentions(t, path, "cgroup_attach_task", unit+"/work/cmd-", "pid="+pid+" comm=") // so the tracer works
+			return !regexp.MustCompile(`cgroup_mkdir.*` + unit).MatchString(path)
 		}
+		expect.Equal(t, "the first command finds its cgroup", findsItsCgroup(), true)
+		expect.Eventually(t, "a later command finds its cgroup", findsItsCgroup)
 		expect.Eventually(t, "the scope has the session's name", func() bool {
 			return s.systemctl(t, "show", "--value", "-p", "Description", unit) == `langbox sandbox "s"`
 		})
-
-		expect.NoError(t, syscall.Kill(awaitParked(t, spare), syscall.SIGKILL))
-		expect.Mentions(t, d.exec("cat /proc/self/cgroup").Stdout, "/work/cmd-")
 	})
 }

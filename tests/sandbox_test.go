@@ -5,7 +5,6 @@ package tests
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"os"
 	"path/filepath"
@@ -19,7 +18,6 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
-	"langbox/internal/proc"
 	"langbox/oci/local"
 )
 
@@ -62,16 +60,7 @@ func TestStartReturnsWhenItIsCancelled(t *testing.T) {
 	exit, err := process.Wait()
 	expect.NoError(t, err)
 	expect.Equal(t, "the status of the check that the queued command never ran", exit.Code, 0)
-	expect.Eventually(t, "the cancelled command is killed", func() bool {
-		return len(slices.DeleteFunc(pidsIn(t, plan.ID, "work/*"), isParked)) == 0
-	})
-}
-
-// isParked finds a parked process by its exit signal, which is none.
-func isParked[ID int | string](pid ID) bool {
-	number, _ := strconv.Atoi(fmt.Sprint(pid))
-	stat, ok := proc.ReadStat(number)
-	return ok && stat.ExitSignal == 0
+	expect.Eventually(t, "the cancelled command is killed", func() bool { return len(pidsIn(t, plan.ID, "work/*")) == 0 })
 }
 
 func TestAStartThatIsTooLargeForTheSocketCanBeCancelled(t *testing.T) {
@@ -95,7 +84,6 @@ func TestTheAgentKeepsItsOOMScoreWhileACommandStarts(t *testing.T) {
 		process.Release()
 	}
 	run("true")
-	awaitParked(t, plan.ID)
 	agent := stopAgent(t, plan)
 	score := func() string { return shell(t, "cat /proc/$1/oom_score_adj", strconv.Itoa(agent)) }
 	before := score()

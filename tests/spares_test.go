@@ -125,38 +125,11 @@ func TestTheOperatorCanTurnSparesOff(t *testing.T) {
 	expect.Equal(t, "the starts", d.metric(`langbox_session_starts_total{engine="builtin",spare="false"}`), 8)
 }
 
-// awaitParked returns the process that waits in the cgroup of a sandbox's next command.
-func awaitParked(t *testing.T, sandbox string) (pid int) {
-	expect.Eventually(t, "a process is parked", func() bool {
-		_, err := fmt.Sscan(shell(t, `for top; do cat "$top"/work/cmd-*/cgroup.procs 2>/dev/null || :; done`, cgroupsOf(t, sandbox)...), &pid)
-		return err == nil && isParked(pid)
-	})
-	return pid
-}
-
-func TestAParkedProcessTakesNoPIDAndEndsWithItsDaemon(t *testing.T) {
-	d, one := startDaemon(t, setting{engine: "builtin"}), fields{"pids_limit": 1}
-	sandbox := d.create(one)
-	d.prints("echo 1 >/tmp/mark", "", one)
-	awaitParked(t, sandbox)
-	_, err := d.try("true", one, fields{"workdir": "/workspace/" + strings.Repeat("x", 300)})
-	expect.Mentions(t, err, "working directory")
-	d.prints("echo 2", "2", one)
-
-	parked := awaitParked(t, sandbox)
-	d.kill()
-	expect.Eventually(t, "the parked process has ended", func() bool { return !exists(fmt.Sprint("/proc/", parked)) })
-	startDaemon(t, d.setting).prints("read n </tmp/mark; echo $n", "1", one)
-}
-
 // The daemon and the agent let their own timers run late.
 func TestACommandHasTheUsualTimerSlack(t *testing.T) {
 	forEach(t, engines, func(t *testing.T, s setting) {
 		const script = "read n </proc/self/timerslack_ns; echo $n"
 		d := startDaemon(t, s)
-		sandbox := d.create()
-		d.prints(script, shell(t, script))
-		awaitParked(t, sandbox)
 		d.prints(script, shell(t, script))
 	})
 }

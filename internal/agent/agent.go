@@ -161,8 +161,6 @@ func serve(conn *link.Conn, children *supervisor, egress fds.List, linger *time.
 			return m.Detach.Timeout
 		case m.Spawn != nil:
 			children.spawn(m.ID, m.Spawn, m.Files)
-		case m.Park != nil:
-			children.park(m.Park.Tag, m.Files)
 		case m.Signal != nil:
 			children.signal(m.ID, m.Signal.Number)
 		case m.Resize != nil:

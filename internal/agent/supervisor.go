@@ -27,7 +27,6 @@ import (
 type supervisor struct {
 	shell   string
 	spawned chan struct{} // wakes the reaper when it has no children to wait for
-	next    parked        // used only by the goroutine that serves the daemon
 
 	mu       sync.Mutex
 	daemon   *link.Conn        // guarded by mu
@@ -87,13 +86,12 @@ func (s *supervisor) greet(daemon *link.Conn, egress fds.List) error {
 			return err
 		}
 	}
-	return daemon.Send(&link.Message{Hello: &link.Hello{Version: link.Version, LastID: s.lastID, Terminals: true, Parks: true}, Files: egress})
+	return daemon.Send(&link.Message{Hello: &link.Hello{Version: link.Version, LastID: s.lastID, Terminals: true}, Files: egress})
 }
 
 // endCommands sends SIGTERM to running commands, because their callers left with the daemon. The next daemon kills any that
 // remain. Background children of finished commands keep running.
 func (s *supervisor) endCommands() {
-	s.next.cancel()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for id, c := range s.children {
@@ -140,9 +138,6 @@ func (s *supervisor) spawn(id uint64, request *link.Spawn, files fds.List) {
 }
 
 func (s *supervisor) start(c *child, request *link.Spawn, files fds.List) *link.Started {
-	if !request.Lasting {
-		defer s.next.cancel()
-	}
 	err := os.MkdirAll(request.Dir, 0o777)
 	if err != nil {
 		return &link.Started{Error: err.Error(), BadDir: true}
@@ -154,7 +149,7 @@ func (s *supervisor) start(c *child, request *link.Spawn, files fds.List) *link.
 	}
 	shell, args := proc.ChooseShell(request.Shell, s.shell, link.Convert[string](request.Args))
 	own := len(files) - request.Cgroups
-	c.pid, err = s.next.start(request.Tag, &spawn.Attr{
+	c.pid, err = spawn.Start(&spawn.Attr{
 		Path:    shell,
 		Args:    args,
 		Env:     link.Convert[string](request.Env),

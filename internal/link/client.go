@@ -39,9 +39,8 @@ type Client struct {
 
 	Terminals bool // see [Hello]
 
-	conn  *Conn
-	lost  chan struct{}
-	parks bool // see [Hello]
+	conn *Conn
+	lost chan struct{}
 
 	mu      sync.Mutex
 	lastID  uint64            // guarded by mu
@@ -117,7 +116,7 @@ func (c *Client) greet(want Greeting) error {
 		if m.Hello == nil || m.Hello.Version != Version {
 			break
 		}
-		c.lastID, c.Terminals, c.parks = m.Hello.LastID, m.Hello.Terminals, m.Hello.Parks
+		c.lastID, c.Terminals = m.Hello.LastID, m.Hello.Terminals
 		return want.checkEgress(m.Files)
 	}
 	return fmt.Errorf("the agent does not speak version %d of the link", Version)
@@ -225,13 +224,6 @@ func (c *Child) Started(ctx context.Context) error {
 		return fmt.Errorf("the agent says %q", c.started.Error)
 	}
 	return nil
-}
-
-// Park sends a [Park] message. It can fail only if the sandbox has ended.
-func (c *Client) Park(tag string, procsFDs fds.List) {
-	if c.parks {
-		_ = c.conn.Send(&Message{Park: &Park{Tag: tag}, Files: procsFDs})
-	}
 }
 
 // Done is closed when the link has ended.

@@ -48,7 +48,6 @@ type Message struct {
 
 	// From the daemon.
 	Spawn  *Spawn  `json:"spawn,omitempty"`
-	Park   *Park   `json:"park,omitempty"`
 	Signal *Signal `json:"signal,omitempty"`
 	Drop   *Drop   `json:"drop,omitempty"`
 	Detach *Detach `json:"detach,omitempty"`
@@ -86,12 +85,6 @@ type Spawn struct {
 	Terminal *box.WindowSize `json:"terminal,omitempty"`
 }
 
-// Park makes the agent put a process into the cgroup of the next command, whose procs files are the descriptors.
-// The next [Spawn] that is not Lasting uses that process if it has the same tag, and otherwise ends it. There is no reply.
-type Park struct {
-	Tag string `json:"tag"`
-}
-
 // Signal signals a process's group. The daemon uses it if there is no cgroup.
 type Signal struct {
 	Number syscall.Signal `json:"number"`
@@ -119,7 +112,6 @@ type Kept struct {
 type Hello struct {
 	Version int    `json:"version"`
 	LastID  uint64 `json:"last_id,omitempty"`
-	Parks   bool   `json:"parks,omitempty"` // the agent knows [Park]; an older one would keep its descriptors open
 
 	// Terminals says that the agent knows [Spawn.Terminal]. An older agent would ignore that field.
 	Terminals bool `json:"terminals,omitempty"`

@@ -11,8 +11,6 @@ type Stat struct {
 	Zombie  bool // its first thread has ended
 	Parent  int  // 0 if the parent is outside the PID namespace
 	Threads int
-
-	ExitSignal int // what its parent gets when it ends
 }
 
 // ReadStat reports false if there is no such process.
@@ -20,12 +18,11 @@ func ReadStat(pid int) (stat Stat, ok bool) {
 	content, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
 	// The process chooses its name, which ends at the last parenthesis.
 	fields := strings.Fields(string(content[strings.LastIndexByte(string(content), ')')+1:]))
-	if len(fields) < 36 {
+	if len(fields) < 18 {
 		return stat, false
 	}
 	stat.Zombie = fields[0] == "Z"
 	stat.Parent, _ = strconv.Atoi(fields[1])
 	stat.Threads, _ = strconv.Atoi(fields[17])
-	stat.ExitSignal, _ = strconv.Atoi(fields[35])
 	return stat, true
 }

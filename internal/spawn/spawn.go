@@ -189,7 +189,6 @@ func (s *script) resetSignals() {
 	}
 }
 
-// execute adds at most [lateCalls] calls.
 func (s *script) execute(attr *Attr) {
 	if attr.Terminal {
 		s.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY, 0)

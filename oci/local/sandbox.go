@@ -64,7 +64,6 @@ func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 		return nil, fmt.Errorf("reach the agent: %w", err)
 	}
 	s := &sandbox{machine: m, dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown, starting: make(chan struct{}, 1)}
-	tree.Park = agent.Park
 	s.refusals, s.offline = newRefusals(), plan.Network == box.NetworkOff
 	if len(plan.MountPoints) > 0 {
 		return s, nil // a spare is opened by its claim

@@ -13,7 +13,7 @@ systemctl start user@1000.service
 export LANGBOX_TEST_IN_VM=1 LANGBOX_TEST_KIT=$PWD PATH=$PWD:$PATH
 # By default: the tests made for the VM, and the others that need no Python and take a path of their own on cgroup v2.
 pattern=$(cat pattern) status=0
-: "${pattern:=TestGuest|TestPackaged|TestAKilledDaemon|TestAParked|TestLimitsThatCannotHold|TestLocalNever}"
+: "${pattern:=TestGuest|TestPackaged|TestAKilledDaemon|TestLimitsThatCannotHold|TestLocalNever}"
 names=${pattern%%/*}
 selected=$(./tests -test.list "$names")
 for name in ${names//|/ }; do
