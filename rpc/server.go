@@ -16,9 +16,11 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 	"unicode"
 
 	"github.com/coder/websocket"
+	"golang.org/x/time/rate"
 
 	"langbox/box"
 	"langbox/internal/proc"
@@ -40,7 +42,7 @@ var instanceForm = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._:-]{0,127}$`)
 
 // Credentials are what a client must send to connect as a principal.
 type Credentials struct {
-	Token    string // if empty, no token is required
+	Token    string // if empty, the user of a local client is checked instead
 	Instance string // if empty, the first control connection sets the instance
 }
 
@@ -65,7 +67,8 @@ type Server struct {
 	principal *runtime.Principal
 	log       *slog.Logger
 	token     string
-	instance  atomic.Value // a string, which is empty until the instance is pinned
+	instance  atomic.Value   // a string, which is empty until the instance is pinned
+	refusals  rate.Sometimes // keeps another user from filling the log
 
 	unclosed sync.RWMutex // each control WebSocket holds a read lock until it is closed
 }
@@ -73,6 +76,7 @@ type Server struct {
 // NewServer returns the server of a principal of r.
 func NewServer(r *runtime.Runtime, principal *runtime.Principal, credentials Credentials) *Server {
 	s := &Server{runtime: r, principal: principal, log: r.Log, token: credentials.Token}
+	s.refusals.Interval = time.Minute
 	s.instance.Store(credentials.Instance)
 	return s
 }
@@ -155,14 +159,23 @@ func (s *Server) Admits(r *http.Request) bool {
 
 func instanceOf(r *http.Request) string { return strings.TrimSpace(r.Header.Get(headerInstance)) }
 
-// authenticate checks the token, and refuses a web page from another origin.
+// authenticate checks the token, or the client's user if there is no token. It refuses a web page from another origin.
 func (s *Server) authenticate(r *http.Request) bool {
 	if origin := r.Header.Get("Origin"); origin != "" {
 		if page, err := url.Parse(origin); err != nil || !strings.EqualFold(page.Host, r.Host) {
 			return false
 		}
 	}
-	return s.isToken(r.Header.Get(headerToken))
+	if s.token != "" {
+		return s.isToken(r.Header.Get(headerToken))
+	}
+	err := s.checkPeer(r)
+	if err != nil {
+		s.refusals.Do(func() {
+			s.log.Warn("connection refused: set LANGBOT_BOX_CONTROL_TOKEN here and in LangBot", "reason", err)
+		})
+	}
+	return err == nil
 }
 
 func (s *Server) isToken(given string) bool {

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	goruntime "runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -96,15 +97,32 @@ func (l *listeners) bind(cmd *cli.Command, token string) error {
 	if err != nil {
 		return fmt.Errorf("--host: %w", err)
 	}
-	if token == "" && !cmd.Bool("allow-no-token") && (!address.IP.IsLoopback() || os.Geteuid() == 0) {
-		return fmt.Errorf("anyone who can reach %s could run commands as this user: "+
-			"set LANGBOT_BOX_CONTROL_TOKEN here and in LangBot, or pass --allow-no-token", address)
+	if token == "" {
+		if err := checkNoToken(address, cmd.Bool("allow-no-token")); err != nil {
+			return err
+		}
 	}
 	listener, err := net.Listen("tcp", address.String())
 	if err == nil {
 		l.tcp = append(l.tcp, listener)
 	}
 	return err
+}
+
+// checkNoToken returns why the daemon may not listen on an address without a token.
+func checkNoToken(address *net.TCPAddr, allowed bool) error {
+	const fix = "set LANGBOT_BOX_CONTROL_TOKEN here and in LangBot"
+	switch {
+	case goruntime.GOOS != "linux":
+		return errors.New("only on Linux can langbox keep other users out without a token: " + fix)
+	case allowed:
+		return nil
+	case !address.IP.IsLoopback():
+		return fmt.Errorf("other machines could run commands on %s: %s, or pass --allow-no-token", address, fix)
+	case os.Geteuid() == 0:
+		return fmt.Errorf("a daemon that runs as root needs a token: %s, or pass --allow-no-token", fix)
+	}
+	return nil
 }
 
 // holdRelayPort tries again to open the relay port if it is not open, and passes a new listener to serve.
