@@ -51,7 +51,7 @@ func openEngineAs(cmd *cli.Command, level slog.Level, role string) (*engine, err
 	if err != nil {
 		return nil, err
 	}
-	operator, err := config.LoadOperator(cmd.String("operator-config"))
+	operator, err := loadOperator(cmd, log)
 	if err != nil {
 		return nil, err
 	}

@@ -58,6 +58,8 @@ type Operator struct {
 	Packages      Packages      `json:"packages"`
 	Storage       Storage       `json:"storage"`
 	E2B           E2BCeiling    `json:"e2b"`
+
+	Unreadable bool `json:"-"` // These are the defaults, because this user may not read the file.
 }
 
 // Ceiling holds the largest values that a client may ask for.
@@ -108,11 +110,19 @@ func DefaultOperator() *Operator {
 	}
 }
 
+// ErrUnreadable reports that the default file exists, and that this user may not read it.
+var ErrUnreadable = errors.New("this user cannot read the operator's rules in " + OperatorPath +
+	": use the system service, run `sudo chgrp \"$(id -gn)\" " + OperatorPath + "`" +
+	", or set LANGBOX_OPERATOR_CONFIG to a file of your own")
+
 // LoadOperator reads the file at path. If path is "", it reads the default file, which may be missing.
 // An unknown key is an error, because a misspelt limit would otherwise be ignored.
 func LoadOperator(path string) (*Operator, error) {
 	file := cmp.Or(path, OperatorPath)
 	content, err := readText(file)
+	if path == "" && errors.Is(err, fs.ErrPermission) {
+		return nil, ErrUnreadable
+	}
 	if err != nil && (path != "" || !errors.Is(err, fs.ErrNotExist)) {
 		return nil, err
 	}
@@ -124,7 +134,22 @@ func LoadOperator(path string) (*Operator, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %s%w%s", file, errorLine(content, err), err, syntaxHint(content))
 	}
+	if err := checkPrivate(file, string(o.Network.Proxy)); err != nil {
+		return nil, err
+	}
 	return o, nil
+}
+
+// checkPrivate refuses a file that shows the password of a proxy to every user.
+func checkPrivate(file, proxy string) error {
+	if !strings.Contains(proxy, "@") {
+		return nil
+	}
+	info, err := os.Stat(file)
+	if err == nil && info.Mode()&0o004 != 0 {
+		return fmt.Errorf("every user can read the password in network.proxy: run `chmod o= %s`", file)
+	}
+	return err
 }
 
 func decodeOperator(written document) (*Operator, error) {

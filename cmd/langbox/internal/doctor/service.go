@@ -47,6 +47,11 @@ func unitIs(ctx context.Context, state, unit string) bool {
 
 // ExamineOperator checks the settings that only a daemon uses.
 func (r *Report) ExamineOperator(ctx context.Context, operator *config.Operator) {
+	if operator.Unreadable {
+		r.add("operator", Info, "this user cannot read %s, so the checks above used the default settings, "+
+			"and this user's own daemon does not start: run `sudo langbox doctor`", config.OperatorPath)
+		return
+	}
 	if operator.Audit == config.AuditOff {
 		r.add("audit", Info, "commands are not recorded: set `audit: digest` in the operator's file")
 	} else {
