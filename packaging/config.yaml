@@ -108,7 +108,7 @@ network:
   #deny: []
   # Ports of this machine. Sandboxes reach them at 127.0.0.1 and at host.langbox.internal.
   #host_ports: []
-  # An HTTP or SOCKS5 proxy. Every user can read this file, including a password in the URL.
+  # An HTTP or SOCKS5 proxy. If the URL has a password, other users must not be able to read this file.
   #proxy: ''
   #max_connections: 256
 

@@ -31,7 +31,7 @@ rpm:
 
 contents:
   - {src: langbox, dst: /usr/bin/langbox, file_info: {mode: 0755}}
-  - {src: packaging/config.yaml, dst: /etc/langbox/config.yaml, type: config|noreplace}
+  - {src: packaging/config.yaml, dst: /etc/langbox/config.yaml, type: config|noreplace, file_info: {mode: 0640}}
   - {src: packaging/sysusers.conf, dst: /usr/lib/sysusers.d/langbox.conf}
   - {src: packaging/apparmor, dst: /usr/share/langbox/apparmor}
   - {src: packaging/setup.sh, dst: /usr/share/langbox/setup, file_info: {mode: 0755}}

@@ -10,6 +10,10 @@ configure)
 	else
 		getent group langbox >/dev/null || groupadd --system langbox
 	fi
+	# The file may hold a proxy password. An upgrade keeps its old mode, and may leave a copy beside it.
+	for file in /etc/langbox/config.yaml*; do
+		[ ! -f "$file" ] || chmod o= "$file" || true
+	done
 	# AppArmor before 4.0 does not need the profile, and cannot parse it.
 	if [ -e /etc/apparmor.d/abi/4.0 ]; then
 		install -m 644 /usr/share/langbox/apparmor $profile

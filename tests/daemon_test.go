@@ -101,6 +101,11 @@ func (s *setting) prepare(tb testing.TB) {
 		operator += fmt.Sprintf("\nuser: '%d:%d'", s.owner.UID, s.owner.GID)
 	}
 	writeFile(tb, s.dir+"/operator.yaml", operator)
+	if strings.Contains(operator, "proxy:") { // langbox refuses a password that every user can read
+		user := cmp.Or(s.daemon, &superuser)
+		expect.NoError(tb, os.Chown(s.dir+"/operator.yaml", user.UID, user.GID))
+		expect.NoError(tb, os.Chmod(s.dir+"/operator.yaml", 0o600))
+	}
 }
 
 // command returns langbox with the given arguments. Call prepare first.

@@ -67,6 +67,7 @@ func (p *packaged) testUnits(t *testing.T) {
 	expect.Equal(t, "the socket and the service", unitState(t, "langbox.socket", "langbox.service"), "active inactive")
 	expect.Mentions(t, shell(t, "systemctl show --value -p After langbox.service"), "containerd.service", "docker.service")
 	shell(t, "systemctl start langbox-quota.service")
+	expect.Equal(t, "who can read the operator's file", shell(t, "stat -c '%a %U:%G' "+operatorFile), "640 root:root")
 }
 
 func (p *packaged) testAMember(t *testing.T) {
@@ -133,6 +134,9 @@ func (p *packaged) testTCP(t *testing.T) {
 func (p *packaged) testUserUnits(t *testing.T) {
 	p.configure(t, "")
 	own := setting{daemon: &tester}
+	expect.Mentions(t, p.says(tester, "serve"), "cannot read the operator's rules", "chgrp")
+	expect.NoError(t, os.Chown(operatorFile, 0, tester.GID))
+	defer shell(t, "chgrp root "+operatorFile)
 	own.systemctl(t, "start", "langbox.socket")
 	b := p.startBot(t, tester, "local")
 	b.prints("echo mine", "mine")
@@ -164,7 +168,9 @@ func (p *packaged) upgradeAndRemove(t *testing.T, upgrade, remove string) string
 	b.prints("echo kept | tee file >/tmp/mark", "")
 	b.startProcess("p", "cat", fields{"memory_mb": 100})
 	relay, sandbox, before := b.relay(), b.create(), shell(t, "systemctl show --value -p MainPID langbox")
+	expect.NoError(t, os.Chmod(operatorFile, 0o644)) // as earlier packages installed it
 	shell(t, upgrade, kit("packages"))
+	expect.Equal(t, "the mode of the operator's file after an upgrade", shell(t, "stat -c %a "+operatorFile), "640")
 	expect.Equal(t, "whether the daemon is the same", shell(t, "systemctl show --value -p MainPID langbox") == before, false)
 	expect.Equal(t, "the operator's file after an upgrade", shell(t, "cat "+operatorFile), "max: {sessions: 7}")
 	for _, next := range []string{"systemctl kill -s KILL --kill-who=main langbox", ":"} {
