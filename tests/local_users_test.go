@@ -24,7 +24,8 @@ s.sendall(sys.argv[3].encode())
 print(s.makefile("rb").readline().split()[1].decode(), end="")`
 	request := "GET " + path + " HTTP/1.1\r\nHost: langbox\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n" +
 		"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n" +
-		"X-LangBot-Instance-Id: " + instance + "\r\nX-LangBot-Workspace-Id: w\r\nX-LangBot-Placement-Generation: 1\r\n\r\n"
+		"X-LangBot-Instance-Id: " + instance + "\r\n" +
+		"X-LangBot-Workspace-Id: w\r\nX-LangBot-Placement-Generation: 1\r\n\r\n"
 	host, port, err := net.SplitHostPort(address)
 	expect.NoError(t, err)
 	return site{binary: "/usr/bin/env"}.says(user, append(wrapper, "python3", "-c", client, host, port, request)...)
@@ -66,7 +67,8 @@ func TestAllowNoTokenAdmitsOtherMachinesAndNoOtherUser(t *testing.T) {
 		ip address add 198.51.100.81/30 dev near; ip link set near up
 		ip -n other address add 198.51.100.82/30 dev far; ip -n other link set far up`)
 	defer shell(t, "ip link del near; ip netns del other")
-	d := launchDaemon(t, setting{engine: "builtin", env: []string{withoutToken}}, "--allow-no-token", "--host", "0.0.0.0")
+	s := setting{engine: "builtin", env: []string{withoutToken}}
+	d := launchDaemon(t, s, "--allow-no-token", "--host", "0.0.0.0")
 	_, port, err := net.SplitHostPort(d.address)
 	expect.NoError(t, err)
 

@@ -232,6 +232,10 @@ func TestTLSAndATokenFile(t *testing.T) {
 		engine: "builtin", env: []string{"LANGBOT_BOX_CONTROL_TOKEN="},
 		operator: fmt.Sprintf("tcp: {token_file: %s/token, tls_cert_file: %[1]s/cert, tls_key_file: %[1]s/key}", dir),
 	}
+	expect.Mentions(t, s.invoke(t, "", "serve", "--ws-control-port", "0").stderr, "every user can read the token")
+	_, findings := s.examine(t)
+	expect.Mentions(t, findings["tcp"].Text, "chmod o=")
+	expect.NoError(t, os.Chmod(dir+"/token", 0o600))
 	d := launchDaemon(t, s)
 	handshake := func(token string) string {
 		return get(t, issuer.Client(), "https://"+d.address+"/rpc/ws", http.Header{
@@ -240,8 +244,6 @@ func TestTLSAndATokenFile(t *testing.T) {
 	}
 	expect.Mentions(t, handshake(""), "401")
 	expect.Mentions(t, handshake(token), "426 Upgrade Required")
-	_, findings := s.examine(t)
-	expect.Mentions(t, findings["tcp"].Text, "chmod o=")
 
 	// An address of this test's own namespace stands for another machine.
 	shell(t, "ip address add 198.51.100.77/32 dev lo")

@@ -27,7 +27,7 @@ func serveCommand() *cli.Command {
 		Aliases: []string{"box"},
 		Usage:   "run the daemon that LangBot connects to",
 		Flags: append(originalFlags(),
-			&cli.BoolFlag{Name: "allow-no-token", Usage: "without a token, listen as root, or admit other machines (unsafe)"},
+			&cli.BoolFlag{Name: "allow-no-token", Usage: "need no token as root, or from other machines (unsafe)"},
 			configFlag(),
 		),
 		Action: func(ctx context.Context, cmd *cli.Command) error { return serve(ctx, cmd, cmd.Bool("stdio-control")) },

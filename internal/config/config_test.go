@@ -22,7 +22,7 @@ func parse(t *testing.T, text string) (*Box, error) {
 func file(t *testing.T, content string) string {
 	path := filepath.Join(t.TempDir(), "data", "config.yaml")
 	expect.NoError(t, os.Mkdir(filepath.Dir(path), 0o755))
-	expect.NoError(t, os.WriteFile(path, []byte(content), 0o644))
+	expect.NoError(t, os.WriteFile(path, []byte(content), 0o600))
 	return path
 }
 

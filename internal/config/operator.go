@@ -134,20 +134,19 @@ func LoadOperator(path string) (*Operator, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %s%w%s", file, errorLine(content, err), err, syntaxHint(content))
 	}
-	if err := checkPrivate(file, string(o.Network.Proxy)); err != nil {
-		return nil, err
+	if strings.Contains(string(o.Network.Proxy), "@") {
+		if err := checkPrivate(file, "the password in network.proxy"); err != nil {
+			return nil, err
+		}
 	}
 	return o, nil
 }
 
-// checkPrivate refuses a file that shows the password of a proxy to every user.
-func checkPrivate(file, proxy string) error {
-	if !strings.Contains(proxy, "@") {
-		return nil
-	}
+// checkPrivate refuses a file that shows a secret to every user.
+func checkPrivate(file, secret string) error {
 	info, err := os.Stat(file)
 	if err == nil && info.Mode()&0o004 != 0 {
-		return fmt.Errorf("every user can read the password in network.proxy: run `chmod o= %s`", file)
+		return fmt.Errorf("every user can read %s: run `chmod o= %s`", secret, file)
 	}
 	return err
 }

@@ -49,6 +49,9 @@ func (t *TCP) Token() (string, error) {
 	case token == "":
 		return "", fmt.Errorf("read the token: %s is empty", path)
 	}
+	if err := checkPrivate(path, "the token"); err != nil {
+		return "", err
+	}
 	return token, nil
 }
 

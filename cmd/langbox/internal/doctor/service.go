@@ -63,7 +63,6 @@ func (r *Report) ExamineOperator(ctx context.Context, operator *config.Operator)
 	}
 	token, tokenErr := tcp.Token()
 	_, tlsErr := tcp.TLS()
-	info, _ := os.Stat(string(tcp.TokenFile))
 	switch err := errors.Join(tokenErr, tlsErr, rpc.Credentials{Token: token}.Validate()); {
 	case errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0:
 		r.add("tcp", Info, "%v: run `sudo langbox doctor` to check it", err)
@@ -73,8 +72,6 @@ func (r *Report) ExamineOperator(ctx context.Context, operator *config.Operator)
 		r.add("tcp", Warning, "langbox-tcp.socket refuses every client: set `user` in the operator's file")
 	case listens && token == "" && !unitGivesToken(ctx):
 		r.add("tcp", Warning, "langbox-tcp.socket refuses every client: set tcp.token_file in the operator's file")
-	case info != nil && info.Mode()&0o004 != 0:
-		r.add("tcp", Warning, "every user can read the token: run `chmod o= %s`", tcp.TokenFile)
 	default:
 		r.add("tcp", OK, "control over TCP is set up; TLS: %t", tcp.CertFile != "")
 	}
