@@ -112,7 +112,12 @@ func (zeros) Read(p []byte) (int, error) { clear(p); return len(p), nil }
 func serveEchoes(mux *http.ServeMux) {
 	var stored atomic.Value
 	mux.HandleFunc("/store", func(_ http.ResponseWriter, r *http.Request) { stored.Store(r.Header.Get("Authorization")) })
-	mux.HandleFunc("/stored", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, stored.Load()) })
+	mux.HandleFunc("/stored", func(w http.ResponseWriter, r *http.Request) {
+		http.ServeContent(w, r, "", time.Time{}, strings.NewReader(fmt.Sprint(stored.Load())))
+	})
+	mux.HandleFunc("/reflect/{header}", func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprintf(w, "%.20s, and more", r.Header.Get(r.PathValue("header")))
+	})
 	mux.HandleFunc("/echo/{how}", func(w http.ResponseWriter, r *http.Request) {
 		key := r.Header.Get("Authorization")
 		switch r.PathValue("how") {
@@ -137,6 +142,13 @@ func serveEchoes(mux *http.ServeMux) {
 		case "br":
 			w.Header().Set("Content-Encoding", "br")
 			fmt.Fprint(w, key)
+		case "cut":
+			fmt.Fprint(w, key[:len(key)-1])
+		case "closed": // Nothing tells this response from a whole one.
+			if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
+				defer conn.Close()
+				fmt.Fprintf(conn, "HTTP/1.1 200 OK\r\n\r\n%s", key[:len(key)-1])
+			}
 		case "garbage": // Only a request for a WebSocket is sure to come as HTTP/1.
 			if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
 				defer conn.Close()
@@ -284,6 +296,34 @@ func TestASandboxNeverSeesASecret(t *testing.T) {
 	})
 }
 
+func TestOnlyCredentialHeadersGetASecret(t *testing.T) {
+	server := newSecretServer(t)
+	d := startDaemon(t, server.setting(setting{engine: "builtin"}, ", headers: [x-own-key]"))
+	placeholder := d.exec("echo $TOKEN", plainOnline).Stdout
+	reflects := func(header, want string) {
+		d.prints(`curl -sS -H "`+header+`: $TOKEN" `+api+"/reflect/"+header, want[:20]+", and more", plainOnline)
+	}
+	for _, header := range []string{"Origin", "Cookie", "User-Agent", "X-Request-Id", "Sec-WebSocket-Protocol"} {
+		reflects(header, placeholder)
+	}
+	expect.Mentions(t, d.log(), "add it to the secret's `headers`", "header=X-Request-Id")
+	expect.Equal(t, "a use is recorded", strings.Contains(d.log(), "secret=TOKEN host="), false)
+	for _, header := range []string{"authorization", "x-api-key", "X-Goog-Api-Key", "PRIVATE-TOKEN", "X-Own-Key"} {
+		reflects(header, secretValue)
+	}
+}
+
+func TestAResponseThatEndsInsideASecretIsMasked(t *testing.T) {
+	server := newSecretServer(t)
+	d := startDaemon(t, server.setting(setting{engine: "builtin"}, ""))
+	const closed = api + "/echo/closed --http1.1 -H 'Connection: upgrade' -H 'Upgrade: websocket'"
+	masked := "Bearer " + strings.Repeat("*", len(secretValue)-1)
+	d.prints(withSecret+closed, masked, plainOnline)
+	d.prints(withSecret+api+"/echo/cut", masked, plainOnline)
+	d.prints("curl -sS -H 'Authorization: an-ordinary-word!' "+closed, "an-ordinary-word", plainOnline)
+	d.prints(withSecret+api+"/store; curl -sS -r 8- "+api+"/stored", masked+"*", plainOnline)
+}
+
 func TestAValueIsStillMaskedAfterItsFileHasChanged(t *testing.T) {
 	server := newSecretServer(t)
 	d := startDaemon(t, server.setting(setting{engine: "builtin"}, ""))
@@ -312,8 +352,8 @@ print(kinds.count(1), "waiting,", kinds.count(3), "reset")`
 func TestASandboxCannotFillTheDaemonWithRequests(t *testing.T) {
 	server := newSecretServer(t)
 	d := startDaemon(t, server.setting(setting{engine: "builtin", operator: "network: {max_connections: 10}"}, ""))
-	d.prints(withSecret+api+` -H "X: $TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN"`, "welcome", plainOnline)
-	d.prints(withSecret+api+` -H "X: $TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN"`, "langbox: a request may have the secret TOKEN at most 8 times", plainOnline)
+	d.prints(withSecret+api+` -H "Api-Key: $TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN"`, "welcome", plainOnline)
+	d.prints(withSecret+api+` -H "Api-Key: $TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN$TOKEN"`, "langbox: a request may have the secret TOKEN at most 8 times", plainOnline)
 	writeFile(t, d.workspace+"/stall.py", stalledStreams)
 	d.prints("python3 stall.py", "10 waiting, 20 reset", plainOnline, fields{"session_id": "next"})
 }

@@ -20,6 +20,7 @@ type Secret struct {
 	Env        loose.String `json:"env"`
 	File       loose.String `json:"file"`
 	Hosts      loose.List   `json:"hosts"`
+	Headers    loose.List   `json:"headers"`
 	Users      loose.List   `json:"users"`
 	Workspaces loose.List   `json:"workspaces"`
 }
@@ -45,7 +46,7 @@ func (list Secrets) Parse() (parsed []secrets.Secret, err error) {
 
 // parse does not repeat env or file in an error, because the secret itself may have been written there.
 func (s *Secret) parse() (secret secrets.Secret, err error) {
-	secret = secrets.Secret{Env: string(s.Env), File: string(s.File), Workspaces: s.Workspaces}
+	secret = secrets.Secret{Env: string(s.Env), File: string(s.File), Headers: s.Headers, Workspaces: s.Workspaces}
 	const letters, digits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_", "0123456789"
 	switch {
 	case secret.Env == "" || strings.Trim(secret.Env, letters+digits) != "" || strings.Contains(digits, secret.Env[:1]):
@@ -61,6 +62,12 @@ func (s *Secret) parse() (secret secrets.Secret, err error) {
 			return secret, fmt.Errorf("hosts: %.80q is not an exact name with an optional :port; a URL, a wildcard, an address or localhost gets no secret", host)
 		}
 		secret.Origins = append(secret.Origins, origin)
+	}
+	if err := matchAll("headers", "a list of names, such as X-Token", `\w[\w.-]*`, s.Headers...); err != nil {
+		return secret, err
+	}
+	if err := matchAll("workspaces", "a list of LangBot's ids", `[\pL\pN][\pL\pN_.:@/-]*`, s.Workspaces...); err != nil {
+		return secret, err
 	}
 	for _, name := range s.Users {
 		uid, err := lookupUID(name)

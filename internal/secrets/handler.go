@@ -18,6 +18,14 @@ import (
 // maxPlaceholders bounds how much one secret can add to the headers of a request.
 const maxPlaceholders = 8
 
+// credentialHeaders are those in which APIs expect a key. Servers reflect many others, such as Origin, Cookie and
+// X-Request-Id, in part or in a form that no mask finds.
+var credentialHeaders = []string{
+	"Authorization", "Api-Key", "Apikey", "Api-Token", "X-Api-Key", "X-Api-Token",
+	"X-Auth-Key", "X-Auth-Token", "X-Access-Token", "Private-Token", "X-Goog-Api-Key", "X-Subscription-Token",
+	"Ocp-Apim-Subscription-Key", "X-Rapidapi-Key", "Xi-Api-Key", "X-Figma-Token",
+}
+
 // A Handler serves one session's requests to one origin.
 type Handler struct {
 	Origin netpolicy.Origin
@@ -37,7 +45,8 @@ func (h *Handler) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil
 		// Every value is masked, because a server can also echo what an earlier request has sent.
 		value, err := grant.Read()
 		values = append(values, grant.remember(value)...)
-		if count := substitute(r.Header, grant.Placeholder, value); count == 0 {
+		if count := substitute(r.Header, grant, value); count == 0 {
+			h.explainPlaceholder(r.Header, grant)
 			continue
 		} else if count > maxPlaceholders {
 			http.Error(w, fmt.Sprintf("langbox: a request may have the secret %s at most %d times", grant.Env, maxPlaceholders), http.StatusBadRequest)
@@ -52,28 +61,33 @@ func (h *Handler) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil
 	for _, name := range used {
 		h.Used(name, h.Origin.String())
 	}
-	askForReadableResponse(r.Header, used != nil)
+	askForReadableResponse(r.Header)
 	m := newMask(values)
 	proxy.ModifyResponse = func(response *http.Response) error { return m.response(response, used != nil) }
 	defer m.header(w.Header()) // The proxy adds the trailers last.
 	proxy.ServeHTTP(maskedWriter{w, m}, r)
 }
 
-// substitute replaces a placeholder in the values of a header, also inside Basic authentication, and returns how many it has found.
-// It stops replacing after [maxPlaceholders].
-func substitute(header http.Header, placeholder, value string) (found int) {
+// substitute replaces a placeholder in the headers that may have the value, also inside Basic authentication.
+// It returns how many it has found, and stops replacing after [maxPlaceholders].
+func substitute(header http.Header, grant Grant, value string) (found int) {
 	replace := func(text string) string {
-		if found += strings.Count(text, placeholder); found > maxPlaceholders {
+		if found += strings.Count(text, grant.Placeholder); found > maxPlaceholders {
 			return text
 		}
-		return strings.ReplaceAll(text, placeholder, value)
+		return strings.ReplaceAll(text, grant.Placeholder, value)
 	}
-	for _, texts := range header {
+	for name, texts := range header {
+		isName := func(other string) bool { return strings.EqualFold(name, other) }
+		if !slices.ContainsFunc(credentialHeaders, isName) && !slices.ContainsFunc(grant.Headers, isName) {
+			continue
+		}
 		for i, text := range texts {
-			if strings.Contains(text, placeholder) {
+			if strings.Contains(text, grant.Placeholder) {
 				texts[i] = replace(text)
 			} else if scheme, encoded, _ := strings.Cut(text, " "); strings.EqualFold(scheme, "Basic") {
-				if pair, err := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded)); err == nil && strings.Contains(string(pair), placeholder) {
+				pair, err := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded))
+				if err == nil && strings.Contains(string(pair), grant.Placeholder) {
 					texts[i] = scheme + " " + base64.StdEncoding.EncodeToString([]byte(replace(string(pair))))
 				}
 			}
@@ -82,16 +96,25 @@ func substitute(header http.Header, placeholder, value string) (found int) {
 	return found
 }
 
+// explainPlaceholder logs a header that has kept a placeholder, because the server will only say that the key is wrong.
+func (h *Handler) explainPlaceholder(header http.Header, grant Grant) {
+	for name := range header {
+		if strings.Contains(header.Get(name), grant.Placeholder) {
+			h.Log.Info("a header got no secret; if the API reads its key there, add it to the secret's `headers`",
+				"secret", grant.Env, "header", fmt.Sprintf("%.64s", name))
+			return
+		}
+	}
+}
+
 // askForReadableResponse removes each request for a form of response in which a mask could not find a value.
-func askForReadableResponse(header http.Header, hasSecret bool) {
+func askForReadableResponse(header http.Header) {
 	header.Set("Accept-Encoding", "identity")
 	header.Del("Sec-WebSocket-Extensions")
 	if !strings.EqualFold(header.Get("Upgrade"), "websocket") {
 		header.Del("Upgrade")
 	}
-	if hasSecret {
-		header.Del("Range") // Ranges could fetch an echo in pieces.
-	}
+	header.Del("Range") // Ranges could fetch an echo in pieces, also the echo of an earlier request.
 }
 
 var errUnreadable = errors.New("the response is in a form that cannot be searched for a secret")

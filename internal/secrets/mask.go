@@ -14,6 +14,10 @@ import (
 const (
 	chunkSize = 32 << 10
 
+	// The end of a text is compared with a value in steps of these sizes. See [isCut].
+	firstStep = 8
+	laterStep = 16
+
 	// tokenBytes are the bytes of most keys, and of their encoded forms.
 	tokenBytes = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+/=_-.~%\\"
 )
@@ -38,11 +42,12 @@ func newMask(values []string) *mask {
 	return m
 }
 
-// formsOf returns a value as it is, and as it appears inside a URL, a JSON string and base64.
+// formsOf returns a value as it is, in one case, and as it appears inside a URL, a JSON string and base64.
 func formsOf(value string) []string {
 	quoted, _ := json.Marshal(value) // A string always has an encoding.
 	inJSON := string(quoted[1 : len(quoted)-1])
 	forms := []string{value, url.QueryEscape(value), inJSON, strings.ReplaceAll(inJSON, "/", `\/`), strings.NewReplacer(`\`, `\\`, `"`, `\"`).Replace(value)}
+	forms = append(forms, strings.ToLower(value), strings.ToUpper(value))
 	for offset := range 3 {
 		// These are the characters that depend on nothing but the value, if offset bytes of a group come before it.
 		encoded := base64.StdEncoding.EncodeToString([]byte("  "[:offset] + value))
@@ -52,11 +57,45 @@ func formsOf(value string) []string {
 	return slices.Compact(forms)
 }
 
-// apply masks data in place.
-func (m *mask) apply(data []byte) {
-	for _, span := range m.find(data) {
+// apply masks data in place. If nothing follows the data, it also masks a form that the end has cut.
+func (m *mask) apply(data []byte, last bool) {
+	spans := m.find(data)
+	if last {
+		spans = append(spans, [2]int{m.findCut(data), len(data)})
+	}
+	for _, span := range spans {
 		overwrite(data[span[0]:span[1]])
 	}
+}
+
+// lastWord returns where the end of data starts that could be an unfinished form, whatever the values are.
+func (m *mask) lastWord(data []byte) int {
+	start := len(data)
+	for start > 0 && len(data)-start < m.longest-1 && m.inForm[data[start-1]] {
+		start--
+	}
+	return start
+}
+
+// findCut returns the start of a form that the end of data has cut, or else the length of data.
+func (m *mask) findCut(data []byte) int {
+	for start := m.lastWord(data); start < len(data); start++ {
+		if slices.ContainsFunc(m.forms, func(form []byte) bool { return isCut(data[start:], form) }) {
+			return start
+		}
+	}
+	return len(data)
+}
+
+// isCut reports whether text looks like the start of form. It compares only whole steps. If it compared each byte,
+// a sandbox that can make a server send text could guess a value one character at a time, by watching what is masked.
+func isCut(text, form []byte) bool {
+	first := min(firstStep, len(form)/2)
+	if len(text) < first || len(text) >= len(form) {
+		return false
+	}
+	compared := len(text) - (len(text)-first)%laterStep
+	return bytes.HasPrefix(form, text[:compared])
 }
 
 // find returns the start and end of each form in data. Forms can overlap, so all are found before any is overwritten.
@@ -84,7 +123,7 @@ func (m *mask) header(header http.Header) {
 	for name, texts := range header {
 		for i, text := range texts {
 			data := []byte(text)
-			m.apply(data)
+			m.apply(data, true)
 			texts[i] = string(data)
 		}
 		// A name has lost its case, and may be listed again in the header Trailer.
@@ -97,30 +136,25 @@ func (m *mask) header(header http.Header) {
 // A stream masks data that arrives in pieces.
 type stream struct {
 	*mask
-	buffer  []byte
-	held    []byte // the end of buffer, which is not yet masked
-	covered int    // how many bytes at the start of held belong to a form that began before
+	buffer []byte
+	recent []byte // the end of the data so far, not masked
+	sent   int    // how many bytes of recent have been sent; a form may have begun in them
 }
 
 // next returns the masked data that can be sent, valid until the next call. Unless this is the last piece, it holds back the end, where a value may have begun.
 // What it holds back does not depend on how much of a value matches. Otherwise a sandbox that can make
 // a server send text could guess a value one character at a time, by watching which characters are late.
 func (s *stream) next(piece []byte, last bool) []byte {
-	s.buffer = append(append(s.buffer[:0], s.held...), piece...)
+	s.buffer = append(append(s.buffer[:0], s.recent...), piece...)
 	data := s.buffer
-	end := len(data)
-	for !last && end > 0 && len(data)-end < s.longest-1 && s.inForm[data[end-1]] {
-		end--
+	start, end := s.sent, len(data)
+	if !last {
+		end = max(start, s.lastWord(data))
 	}
-	spans := append(s.find(data), [2]int{0, s.covered})
-	s.held, s.covered = data[end:], 0
-	for _, span := range spans {
-		if span[0] <= end {
-			overwrite(data[span[0]:min(span[1], end)])
-			s.covered = max(s.covered, span[1]-end)
-		}
-	}
-	return data[:end]
+	s.sent = min(end, s.longest)
+	s.recent = append(s.recent[:0], data[end-s.sent:]...)
+	s.apply(data, last)
+	return data[start:end]
 }
 
 // A pieceReader reads the pieces that a function returns.

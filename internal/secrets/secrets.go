@@ -32,6 +32,7 @@ type Secret struct {
 	Env        string
 	File       string
 	Origins    []netpolicy.Origin
+	Headers    []string // get the value, as the usual credential headers do
 	Users      []int    // nil is every user
 	Workspaces []string // nil is every workspace
 

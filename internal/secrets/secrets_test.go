@@ -5,11 +5,13 @@ import (
 	"encoding/base64"
 	"io"
 	"math/rand/v2"
+	"net/http"
 	"os"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
+	"testing/iotest"
 
 	"langbox/internal/expect"
 )
@@ -67,7 +69,7 @@ func TestAStreamIsMaskedHoweverItIsCut(t *testing.T) {
 			got = append(got, s.next(piece, false)...)
 		}
 		got = append(got, s.next(nil, true)...)
-		m.apply(whole)
+		m.apply(whole, true)
 		expect.Equal(t, "the stream", string(got), string(whole))
 		if slices.ContainsFunc(values, func(value string) bool { return bytes.Contains(got, []byte(value)) }) {
 			t.Fatalf("a value is left in %q", got)
@@ -79,12 +81,13 @@ func TestEncodedValuesAreMasked(t *testing.T) {
 	const value = `k3y/"with+odd=bytes`
 	m := newMask([]string{value})
 	texts := []string{`k3y%2F%22with%2Bodd%3Dbytes`, `k3y/\"with+odd=bytes`, `k3y\/\"with+odd=bytes`}
+	texts = append(texts, strings.ToUpper(value))
 	for _, user := range []string{"", "a:", "ab:", "abc:"} {
 		texts = append(texts, base64.StdEncoding.EncodeToString([]byte(user+value)))
 	}
 	for _, text := range texts {
 		data := []byte(text)
-		if m.apply(data); bytes.Count(data, []byte("*")) < len(value) {
+		if m.apply(data, false); bytes.Count(data, []byte("*")) < len(value) {
 			t.Errorf("%s became %s", text, data)
 		}
 	}
@@ -98,14 +101,77 @@ func TestWhatAStreamHoldsBackTellsNothingOfTheValue(t *testing.T) {
 	expect.Equal(t, "an event", string((&stream{mask: m}).next([]byte("data: s\n\n"), false)), "data: s\n\n")
 }
 
+const longValue = "Key-0123456789/abcdefghijklmnopqrstuvwxyz+ABCDEFGHIJ"
+
+func readSocket(value string, frames ...[]byte) ([]byte, error) {
+	return io.ReadAll(newWebSocket(struct {
+		io.Reader
+		io.WriteCloser
+	}{Reader: bytes.NewReader(slices.Concat(frames...))}, newMask([]string{value})))
+}
+
+func TestNoEndShowsMoreThanTheStartOfAValue(t *testing.T) {
+	const text, closing = 1, finBit | 8
+	m := newMask([]string{longValue})
+	for _, form := range m.forms {
+		for size := firstStep; size < len(form); size++ {
+			echo, masked := []byte("key="+string(form[:size])), []byte("key="+strings.Repeat("*", size))
+			got, err := io.ReadAll(m.reader(iotest.OneByteReader(bytes.NewReader(echo))))
+			expect.NoError(t, err)
+			expect.Equal(t, "a body that ends", string(got), string(masked))
+
+			got, _ = io.ReadAll(m.reader(io.MultiReader(bytes.NewReader(echo), iotest.ErrReader(io.ErrUnexpectedEOF))))
+			expect.Equal(t, "a body that breaks off", strings.HasPrefix("key=", string(got)), true)
+
+			header := http.Header{"Echo": {string(echo)}}
+			m.header(header)
+			expect.Equal(t, "a header", header.Get("Echo"), string(masked))
+
+			for _, first := range []byte{finBit | text, closing} {
+				got, _ = readSocket(longValue, frame(first, echo))
+				expect.Equal(t, "a last frame", got, frame(first, masked))
+				got, _ = readSocket(longValue, frame(first, append(echo, '.'))[:2+len(echo)])
+				expect.Equal(t, "the bytes of a frame that breaks off", len(got), 0)
+			}
+			got, _ = readSocket(longValue, frame(text, echo), frame(closing, nil))
+			expect.Equal(t, "a message that is never finished", bytes.Contains(got, form[:1]), false)
+		}
+	}
+}
+
+func TestAValueIsMaskedAcrossMessages(t *testing.T) {
+	const message = finBit | 1
+	shown := longValue[:firstStep-1] + strings.Repeat("*", len(longValue)-firstStep+1)
+	var sent, want []byte
+	for i := range longValue {
+		sent = append(sent, frame(message, []byte{longValue[i]})...)
+		want = append(want, frame(message, []byte{shown[i]})...)
+	}
+	got, err := readSocket(longValue, sent)
+	expect.NoError(t, err)
+	expect.Equal(t, "the messages", string(got), string(want))
+}
+
+func TestAMaskedEndConfirmsNoSingleCharacter(t *testing.T) {
+	m := newMask([]string{longValue})
+	isMasked := func(text string) bool {
+		data := []byte(text)
+		m.apply(data, true)
+		return string(data) != text
+	}
+	var confirmed []int
+	for size := 1; size <= len(longValue); size++ {
+		if isMasked(longValue[:size]) != isMasked(longValue[:size-1]+"_") {
+			confirmed = append(confirmed, size)
+		}
+	}
+	expect.Equal(t, "the lengths at which a guess can be tested", confirmed, []int{8, 24, 40, len(longValue)})
+	expect.Equal(t, "another key of the same kind is masked", isMasked(longValue[:12]+strings.Repeat("z", 30)), false)
+}
+
 func TestAValueIsMaskedAcrossTheFramesOfAMessage(t *testing.T) {
 	const text, ping = 1, finBit | 9
-	read := func(frames ...[]byte) ([]byte, error) {
-		return io.ReadAll(newWebSocket(struct {
-			io.Reader
-			io.WriteCloser
-		}{Reader: bytes.NewReader(slices.Concat(frames...))}, newMask([]string{"secret-value"})))
-	}
+	read := func(frames ...[]byte) ([]byte, error) { return readSocket("secret-value", frames...) }
 	got, err := read(frame(text, []byte("secret-")), frame(ping, []byte("secret-value")), frame(0, []byte("value s")), frame(finBit, nil), frame(finBit|text, nil))
 	expect.NoError(t, err)
 	expect.Equal(t, "the frames", got, slices.Concat(

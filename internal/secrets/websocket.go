@@ -47,7 +47,7 @@ func (ws *webSocket) next() ([]byte, error) {
 			if _, err := io.ReadFull(ws.from, ws.buffer[:size]); err != nil {
 				return nil, err
 			}
-			ws.message.apply(ws.buffer[:size])
+			ws.message.apply(ws.buffer[:size], true)
 			return frame(first, ws.buffer[:size]), nil
 		}
 		ws.opcode, ws.final, ws.left = ws.opcode|first&opcodeBits, first&finBit != 0, size
