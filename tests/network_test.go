@@ -5,11 +5,16 @@ package tests
 import (
 	"fmt"
 	"net"
+	"os"
 	"strings"
 	"testing"
 
+	"github.com/vishvananda/netlink"
+
 	"langbox/internal/expect"
 )
+
+const openLAN = "network: {allow_private: true}"
 
 var online = fields{"network": "on", "env": fields{
 	"SSL_CERT_FILE": "/workspace/ca.pem", "CURL_CA_BUNDLE": "/workspace/ca.pem", "NODE_EXTRA_CA_CERTS": "/workspace/ca.pem",
@@ -68,7 +73,7 @@ func TestTheDefaultPolicy(t *testing.T) {
 	n := newInternet(t)
 	port := n.serveOnHost()
 	d := n.startDaemon(t, setting{engine: "builtin"})
-	d.reaches("http://intranet.test")
+	d.isRefused("http://intranet.test", "private networks")
 	d.reaches("https://v6.example.test")
 	for _, host := range []string{"10.99.0.1", "own.example.test", "rebind.example.test", "host.langbox.internal", "[::ffff:" + hostAddr + "]"} {
 		d.isRefused("http://"+host+":"+port, "the host itself")
@@ -101,7 +106,9 @@ func TestAllowAndDeny(t *testing.T) {
 }
 
 func TestClosingPrivateRanges(t *testing.T) {
-	d := newInternet(t).startDaemon(t, setting{engine: "builtin", operator: "network: {allow_private: false}"})
+	n := newInternet(t)
+	n.startDaemon(t, setting{engine: "builtin", operator: openLAN}).reaches("http://intranet.test")
+	d := n.startDaemon(t, setting{engine: "builtin"})
 	d.reaches("https://www.example.test")
 	d.isRefused("http://intranet.test", "private networks are blocked (to allow it, set network.allow to ['*', '"+privateAddr+":80']")
 	d.reaches("https://fake.example.test")
@@ -139,7 +146,7 @@ func TestTheResolverMayBeOnTheContainerNetwork(t *testing.T) {
 
 func TestAContainerBridgeIsBlockedAsSoonAsItExists(t *testing.T) {
 	n := newInternet(t)
-	d := n.startDaemon(t, setting{engine: "builtin"})
+	d := n.startDaemon(t, setting{engine: "builtin", operator: openLAN})
 	shell(t, "ip -n outside addr add 172.30.0.2 dev lo")
 	d.reaches("http://172.30.0.2") // For now, the address is behind the gateway.
 
@@ -155,6 +162,97 @@ func TestAContainerBridgeIsBlockedAsSoonAsItExists(t *testing.T) {
 	// With a port that is not a container's, the bridge is a LAN.
 	shell(t, "ip link add uplink link near type macvlan; ip link set uplink master docker0")
 	d.reaches("http://172.30.0.2")
+}
+
+func TestASubnetWithPublicAddressesIsBlockedAsSoonAsItExists(t *testing.T) {
+	n := newInternet(t)
+	d := n.startDaemon(t, setting{engine: "builtin"})
+	open := n.startDaemon(t, setting{engine: "builtin", operator: openLAN})
+	// A bridge with a port that is not a container's stands for a network card.
+	shell(t, `
+		ip link add lan0 up type bridge
+		ip link add veth0 master lan0 up type veth peer name eth0 netns outside; ip -n outside link set eth0 up
+		ip link add uplink link near type macvlan; ip link set uplink master lan0`)
+	t.Cleanup(func() { shell(t, "ip link del veth0; ip link del lan0") })
+
+	for _, c := range []struct{ host, change string }{
+		{publicAddr, "addr %s 203.0.113.9/24 dev lan0"},
+		{publicAddr, "addr %s 203.0.113.9/24 dev lan0 noprefixroute"},
+		{publicAddr, "route %s 203.0.113.0/24 dev lan0"},
+		{"v6.example.test", "addr %s 2001:db8::9/64 dev lan0 nodad"},
+		{"v6.example.test", "addr %s 2001:db8::9/64 dev lan0 nodad noprefixroute"},
+		{"v6.example.test", "route %s 2001:db8::/64 dev lan0"},
+		{"fake.example.test", "addr %s 198.19.0.9/24 dev lan0"},
+	} {
+		d.reaches("http://" + c.host)
+		shell(t, "ip "+fmt.Sprintf(c.change, "add"))
+		d.isRefused("http://"+c.host, "the LAN and private networks are blocked (to allow it, set network.allow to")
+		shell(t, "ip "+fmt.Sprintf(c.change, "del"))
+	}
+
+	shell(t, "ip addr add 2001:db8::9/64 dev lan0 nodad; ip -n outside addr add $1/64 dev eth0 nodad", ipv6Addr)
+	open.reaches("http://v6.example.test")
+	d.isRefused("http://v6.example.test", "['*', '["+ipv6Addr+"]:80']")
+	d = n.startDaemon(t, setting{engine: "builtin", operator: "network: {allow: ['*', '[" + ipv6Addr + "]:80']}"})
+	d.reaches("http://v6.example.test")
+}
+
+// joinByTunnel links the host to the second namespace with two tun devices, as a VPN does.
+func (n *internet) joinByTunnel() {
+	var ends [2]*os.File
+	open := func(i int) error {
+		tun := &netlink.Tuntap{Mode: netlink.TUNTAP_MODE_TUN, NonPersist: true, Queues: 1}
+		tun.Name = "tun0"
+		if err := netlink.LinkAdd(tun); err != nil {
+			return err
+		}
+		ends[i] = tun.Fds[0]
+		n.Cleanup(func() { _ = ends[i].Close() })
+		return netlink.LinkSetUp(tun)
+	}
+	expect.NoError(n, open(0))
+	n.inOutside(func() error { return open(1) })
+	for i := range ends {
+		go func() {
+			packet := make([]byte, 1<<16)
+			for size, err := ends[i].Read(packet); err == nil; size, err = ends[i].Read(packet) {
+				_, _ = ends[1-i].Write(packet[:size])
+			}
+		}()
+	}
+}
+
+func TestATunnelToTheInternetIsNoLAN(t *testing.T) {
+	n := newInternet(t)
+	n.joinByTunnel()
+	d := n.startDaemon(t, setting{engine: "builtin"})
+	shell(t, `
+		ip addr add 198.18.0.1/15 dev tun0; ip -n outside route add 198.18.0.1 dev tun0
+		ip addr add fd30::2/64 dev tun0 nodad; ip -n outside route add fd30::2 dev tun0
+		ip rule add table 2022; ip -6 rule add table 2022`)
+	t.Cleanup(func() { shell(t, "ip rule del table 2022; ip -6 rule del table 2022") })
+	useRoutes := func(routes string) {
+		shell(t, `ip route flush table 2022 || true; ip -6 route flush table 2022 || true
+			for route in $1; do ip route add $route dev tun0 table 2022; done`, routes)
+	}
+	for _, routes := range []string{
+		"0.0.0.0/0 ::/0",
+		"0.0.0.0/1 128.0.0.0/1 2000::/3",
+		"203.0.0.0/8 2001::/16",
+		"0.0.0.0/1 203.0.113.2/31 3000::/4 2001:db8::/64", // pieces of a default route with exceptions
+	} {
+		useRoutes(routes)
+		for _, host := range []string{"www", "v6", "fake"} {
+			d.reaches("http://" + host + ".example.test")
+		}
+	}
+
+	useRoutes("10.0.0.0/8 203.0.113.0/24 2001:db8::/64") // a VPN to another site
+	d.isRefused("http://www.example.test", "the LAN")
+	d.isRefused("http://v6.example.test", "the LAN")
+	useRoutes("::/0")
+	shell(t, "ip addr add 2001:db8::9/64 dev tun0 nodad")
+	d.isRefused("http://v6.example.test", "the LAN")
 }
 
 func TestASearchDomainDoesNotBypassDeny(t *testing.T) {
@@ -202,7 +300,8 @@ func TestAnUpstreamProxy(t *testing.T) {
 		t.Run(scheme, func(t *testing.T) {
 			n := newInternet(t)
 			port := n.serveOnHost()
-			d := n.startDaemon(t, setting{engine: "builtin", operator: fmt.Sprintf("network: {proxy: %q, host_ports: [%s]}", n.proxy(scheme), port)})
+			operator := fmt.Sprintf("network: {allow_private: true, proxy: %q, host_ports: [%s]}", n.proxy(scheme), port)
+			d := n.startDaemon(t, setting{engine: "builtin", operator: operator})
 			d.reaches("http://" + hostAddr + ":" + port) // directly, although the address is public
 			d.reaches("https://www.example.test")
 			d.reaches("https://known-to-the-proxy.example.test")

@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"net/url"
 	"slices"
 	"strings"
 
 	"langbox/box"
 	"langbox/internal/loose"
+	"langbox/internal/netpolicy"
 )
 
 const (
@@ -153,8 +155,25 @@ func (e *E2BCeiling) check() (err error) {
 		if e.Addresses[i], err = apiURL(address); err != nil {
 			return fmt.Errorf("each of e2b.addresses must be a bare domain, or %w", err)
 		}
+		if !namesHost(address) {
+			return fmt.Errorf("e2b.addresses: entry %d has no valid name or address", i+1)
+		}
 	}
 	return nil
+}
+
+// namesHost reports whether a URL or a bare domain has a valid name or address.
+func namesHost(address string) bool {
+	if !strings.Contains(address, "://") {
+		address = "//" + address
+	}
+	u, err := url.Parse(address)
+	if err != nil {
+		return false
+	}
+	_, isName := netpolicy.ParseName(u.Hostname())
+	_, err = netip.ParseAddr(u.Hostname())
+	return isName || err == nil
 }
 
 // Permit returns why the operator forbids a site, or nil.

@@ -34,9 +34,10 @@ func (k *Kubernetes) check(hasSecrets bool) error {
 	return cmp.Or(
 		matchAll("kubernetes.kubeconfig", "an absolute path", `/.+`, string(k.Kubeconfig)),
 		matchAll("kubernetes.namespace", "a name in lower case", `[a-z0-9-]{0,63}`, string(k.Namespace)),
-		matchAll("kubernetes.node_selector", "a list of key=value", `[\w./-]+=[\w.-]*`, k.NodeSelector...),
+		matchAll("kubernetes.node_selector", "a list of key=value", `\w[\w./-]*=[\w.-]*`, k.NodeSelector...),
 		matchAll("kubernetes.tolerations", "a list of key[=value][:NoSchedule, :PreferNoSchedule or :NoExecute]",
-			`[\w./-]+(=[\w.-]*)?(:(NoSchedule|PreferNoSchedule|NoExecute))?`, k.Tolerations...),
+			`\w[\w./-]*(=[\w.-]*)?(:(NoSchedule|PreferNoSchedule|NoExecute))?`, k.Tolerations...),
+		matchAll("kubernetes.pull_secrets", "a list of names in lower case", `[a-z0-9][a-z0-9.-]*`, k.PullSecrets...),
 		box.CheckRange("kubernetes.disk_mb", int(k.DiskMB), 64, box.MaxQuotaMB),
 		box.CheckRange("kubernetes.start_timeout_sec", int(k.StartTimeoutSec), 1, 3600),
 	)

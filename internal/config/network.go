@@ -67,30 +67,38 @@ func (n *Network) check() error {
 	if _, err := n.Policy(); err != nil || n.Mode != NetworkHost {
 		return err
 	}
-	var line string
 	switch {
 	case len(n.Allow) > 0:
-		line = "allow"
+		return cannotFilter("allow")
 	case len(n.Deny) > 0:
-		line = "deny"
+		return cannotFilter("deny")
 	case n.Proxy != "":
-		line = "proxy"
-	case !bool(n.AllowPrivate):
-		line = "allow_private: false"
-	default:
-		return nil
+		return cannotFilter("proxy")
 	}
-	return fmt.Errorf("network.mode is host, so langbox cannot filter traffic: remove `%s` from the network section, or use `mode: filtered`", line)
+	return nil
 }
 
-// checkEmpty refuses a key with no value, if its default would allow more than the writer may have meant.
-func (n *Network) checkEmpty(written document) error {
+func cannotFilter(line string) error {
+	return fmt.Errorf("network.mode is host, so langbox cannot filter traffic: "+
+		"remove `%s` from the network section, or use `mode: filtered`", line)
+}
+
+// checkWritten refuses what decodes to a default, but allows more than the writer may have meant.
+func (n *Network) checkWritten(written document) error {
 	section, _ := written["network"].(document)
-	if value, present := section["allow_private"]; present && value == nil {
+	private, hasPrivate := section["allow_private"]
+	_, hasAllow := section["allow"]
+	allow, _ := section["allow"].([]any)
+	deny, _ := section["deny"].([]any)
+	switch {
+	case hasPrivate && private == nil:
 		return errors.New("network.allow_private must be true or false")
-	}
-	if _, present := section["allow"]; present && len(n.Allow) == 0 {
+	case hasPrivate && !bool(n.AllowPrivate) && n.Mode == NetworkHost:
+		return cannotFilter("allow_private: false")
+	case hasAllow && len(n.Allow) == 0:
 		return errors.New("network.allow is empty: write `allow: ['*']` to allow the internet, or `deny: ['*']` to allow nothing")
+	case len(allow) > len(n.Allow) || len(deny) > len(n.Deny):
+		return errors.New("network.allow or network.deny has an empty rule (YAML drops a word that starts with #, ! or &)")
 	}
 	return nil
 }

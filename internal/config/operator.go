@@ -106,7 +106,7 @@ func DefaultOperator() *Operator {
 			DockerSocket: "/run/docker.sock",
 		},
 		Kubernetes: Kubernetes{DiskMB: 4096, StartTimeoutSec: 240},
-		Network:    Network{Mode: networkFiltered, AllowPrivate: true, MaxConnections: 256},
+		Network:    Network{Mode: networkFiltered, MaxConnections: 256},
 	}
 }
 
@@ -168,7 +168,7 @@ func decodeOperator(written document) (*Operator, error) {
 	o.Kubernetes.AgentImage = cmp.Or(loose.String(os.Getenv("LANGBOX_AGENT_IMAGE")), o.Kubernetes.AgentImage)
 	o.Network.Mode = loose.String(strings.ToLower(string(o.Network.Mode)))
 	o.Audit = loose.String(strings.ToLower(string(o.Audit)))
-	return o, cmp.Or(o.check(), o.Network.checkEmpty(written), o.Secrets.check(written))
+	return o, cmp.Or(o.check(), o.Network.checkWritten(written), o.Secrets.check(written))
 }
 
 // errorLine finds the line of an error by binary search: it is the first line at which the file, cut after
@@ -209,6 +209,7 @@ func (o *Operator) check() error {
 		cleanPaths("mount_roots", o.MountRoots),
 		cleanPaths("jail.read_only_paths", o.Jail.ReadOnlyPaths),
 		checkShared(o.Jail.ReadOnlyPaths),
+		cleanPaths("containerd.hosts_dirs", o.Containerd.HostsDirs),
 		box.CheckRange("max.sessions", int(o.Max.Sessions), 0, maxSessions),
 		box.CheckRange("max.processes", int(o.Max.Processes), 0, maxProcesses),
 		box.CheckRange("max.spares", int(o.Max.Spares), 0, maxSpares),

@@ -71,7 +71,7 @@ func TestThePackagedFileShowsEveryKeyWithItsDefault(t *testing.T) {
 	expect.Equal(t, "allow_private in a new install", installed.Network.AllowPrivate, false)
 	expect.Equal(t, "a new install refuses E2B's network", installed.Network.RestrictsInternet(), false)
 	operator := DefaultOperator()
-	operator.Network.AllowPrivate, operator.Network.Allow, operator.Shell = false, loose.List{"*"}, "bash"
+	operator.Network.Allow, operator.Shell = loose.List{"*"}, "bash"
 	defaults, err := json.Marshal(operator)
 	expect.NoError(t, err)
 	want, err := parseYAML("", []byte(strings.ReplaceAll(string(defaults), "null", "[]")))

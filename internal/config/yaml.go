@@ -68,8 +68,12 @@ func parseYAML(path string, content []byte) (document, error) {
 	}
 }
 
-// bareStar matches a value that starts with *, which YAML reads as an alias.
-var bareStar = regexp.MustCompile(`(?m)^[^#'"\n]*(: |- |[\[,] ?)\*`)
+var (
+	// bareStar matches a value that starts with *, which YAML reads as an alias.
+	bareStar   = regexp.MustCompile(`(?m)^[^#'"\n]*(: |- |[\[,] ?)\*`)
+	curlyQuote = regexp.MustCompile(`(?m)^[^#\n]*[“”‘’]`)
+	bareDash   = regexp.MustCompile(`(?m)^ *-[^\s-]`)
+)
 
 // syntaxHint names a common cause of errors that the content has, or returns "".
 func syntaxHint(content []byte) string {
@@ -82,6 +86,10 @@ func syntaxHint(content []byte) string {
 		return " (remove the ``` lines around it)"
 	case bareStar.Match(content):
 		return " (put quotes around a value that starts with *)"
+	case curlyQuote.Match(content):
+		return " (this file has curly quotes, which YAML does not accept as quotes)"
+	case bareDash.Match(content):
+		return " (put a space after the - that starts an entry of a list)"
 	}
 	return ""
 }

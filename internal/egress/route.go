@@ -3,18 +3,21 @@
 package egress
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"langbox/internal/netpolicy"
 )
 
-// lookupRoute asks the kernel at each connection, because container networks come and go while the daemon runs.
+// lookupRoute asks the kernel at each connection, because networks come and go while the daemon runs.
 func lookupRoute(addr netip.Addr) (route netpolicy.Route, err error) {
 	addr = netpolicy.Normalize(addr)
 	if !addr.IsGlobalUnicast() && !addr.IsLinkLocalUnicast() {
@@ -29,7 +32,7 @@ func lookupRoute(addr netip.Addr) (route netpolicy.Route, err error) {
 	case err == nil && routes[0].Type == unix.RTN_LOCAL:
 		route.Local = true
 	case err == nil:
-		route.ContainerSubnet, err = containerSubnet(addr, routes[0])
+		route, err = classify(addr, routes[0])
 	}
 	if err != nil {
 		return route, fmt.Errorf("look up the route to %s: %w", addr, err)
@@ -37,31 +40,93 @@ func lookupRoute(addr netip.Addr) (route netpolicy.Route, err error) {
 	return route, nil
 }
 
-// containerSubnet returns the subnet of addr, if the route leads directly to a container network.
-func containerSubnet(addr netip.Addr, route netlink.Route) (subnet netip.Prefix, err error) {
-	isGateway := route.Gw.Equal(addr.AsSlice())
-	if !isGateway && (route.Gw != nil || route.Via != nil) {
-		return subnet, nil
+// classify tells whether addr, which the kernel sends to hop, is on the LAN or on a container network.
+func classify(addr netip.Addr, hop netlink.Route) (route netpolicy.Route, err error) {
+	// An address's prefix counts even if a router or a VPN carries the traffic for it.
+	route.LAN, err = inOwnPrefix(addr)
+	if err != nil {
+		return route, err
 	}
-	links, err := netlink.LinkList()
-	if errors.Is(err, netlink.ErrDumpInterrupted) { // A container started or stopped during the dump.
-		links, err = netlink.LinkList()
+	isGateway := hop.Gw.Equal(addr.AsSlice())
+	isDirect := isGateway || hop.Gw == nil && hop.Via == nil
+	if !isDirect && !route.LAN {
+		return route, nil
 	}
-	if err != nil || !isContainerLink(route.LinkIndex, links) {
-		return subnet, err
+
+	links, err := dump(netlink.LinkList)
+	if err != nil {
+		return route, err
 	}
-	if isGateway {
-		return addr.Prefix(addr.BitLen())
+	isTunnel := slices.ContainsFunc(links, func(l netlink.Link) bool {
+		return l.Attrs().Index == hop.LinkIndex && !isEthernet(l)
+	})
+	if isTunnel && netpolicy.IsFakeIP(addr) {
+		return netpolicy.Route{}, nil // The subnet of a fake-IP proxy stands for the internet.
 	}
-	entries, err := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
-	if err != nil || entries[0].Dst == nil {
-		return subnet, err
+	if !isDirect {
+		return route, nil
 	}
-	// A default route without a gateway leads to the internet, and not to a subnet.
-	if bits, _ := entries[0].Dst.Mask.Size(); bits > 1 {
-		return addr.Prefix(bits)
+
+	subnet := netip.PrefixFrom(addr, addr.BitLen())
+	if !isGateway {
+		entries, err := netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
+		if err != nil {
+			return route, err
+		}
+		subnet = prefixOf(entries[0].Dst)
+		if netpolicy.IsWholeInternet(subnet) || isWide(subnet) && !route.LAN {
+			return route, nil
+		}
+		if isTunnel && !route.LAN {
+			if uplink, err := isUplink(entries[0]); uplink || err != nil {
+				return route, err
+			}
+		}
 	}
-	return subnet, nil
+	if isContainerLink(hop.LinkIndex, links) {
+		route.ContainerSubnet = subnet
+	}
+	route.LAN = true
+	return route, nil
+}
+
+// inOwnPrefix reports whether addr is in the subnet of one of the host's addresses, or is the peer of one.
+func inOwnPrefix(addr netip.Addr) (bool, error) {
+	own, err := dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, nl.GetIPFamily(addr.AsSlice())) })
+	return slices.ContainsFunc(own, func(a netlink.Addr) bool {
+		subnet := prefixOf(cmp.Or(a.Peer, a.IPNet))
+		return subnet.Contains(addr) && !netpolicy.IsWholeInternet(subnet)
+	}), err
+}
+
+// isUplink reports whether the link of a route leads to the internet.
+// A VPN that leaves out some addresses splits its default route into pieces of every size, and some of those are wide.
+func isUplink(route netlink.Route) (bool, error) {
+	siblings, err := dump(func() ([]netlink.Route, error) {
+		return netlink.RouteListFiltered(route.Family, &route, netlink.RT_FILTER_OIF|netlink.RT_FILTER_TABLE)
+	})
+	return slices.ContainsFunc(siblings, func(r netlink.Route) bool { return isWide(prefixOf(r.Dst)) }), err
+}
+
+// isWide reports whether a range is public, and too large for a subnet: at least a /8, or a /32 in IPv6.
+func isWide(prefix netip.Prefix) bool {
+	first := prefix.Addr()
+	return prefix.Bits() <= first.BitLen()/4 && !first.IsPrivate() && !first.IsMulticast()
+}
+
+// prefixOf returns an invalid prefix for nil.
+func prefixOf(network *net.IPNet) netip.Prefix {
+	prefix, _ := netip.ParsePrefix(network.String())
+	return prefix
+}
+
+// dump lists again if a container has started or stopped during the first try.
+func dump[T any](list func() ([]T, error)) ([]T, error) {
+	items, err := list()
+	if errors.Is(err, netlink.ErrDumpInterrupted) {
+		return list()
+	}
+	return items, err
 }
 
 // isContainerLink reports whether a link leads to containers or virtual machines on this machine.

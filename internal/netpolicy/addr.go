@@ -49,11 +49,14 @@ func IsLoopback(addr netip.Addr) bool {
 // IsFakeIP reports whether addr is in the range that a fake-IP proxy, such as Clash or sing-box, resolves every name to.
 func IsFakeIP(addr netip.Addr) bool { return fakeIPs.Contains(addr) }
 
+// IsWholeInternet reports whether a range is a way to write every address, such as ::/0, 2000::/3 or 128.0.0.0/1.
+func IsWholeInternet(prefix netip.Prefix) bool { return prefix.Bits() <= 3 }
+
 func isMetadata(addr netip.Addr) bool {
 	return addr.IsMulticast() || addr == broadcast || slices.ContainsFunc(metadata, func(p netip.Prefix) bool { return p.Contains(addr) })
 }
 
 // isPrivate counts a fake IP as public only if it is the resolver's answer for a name.
 func (d Destination) isPrivate() bool {
-	return d.Addr.IsPrivate() || carrierNAT.Contains(d.Addr) || IsFakeIP(d.Addr) && d.Name == ""
+	return d.LAN || d.Addr.IsPrivate() || carrierNAT.Contains(d.Addr) || IsFakeIP(d.Addr) && d.Name == ""
 }

@@ -34,6 +34,7 @@ type Destination struct {
 // A Route is what the host's routing table says about an address.
 type Route struct {
 	Local bool // The address is one of the host's own.
+	LAN   bool // The host reaches the address's subnet directly.
 	// ContainerSubnet is valid if the address is on a network of containers on this machine.
 	ContainerSubnet netip.Prefix
 }
@@ -68,7 +69,7 @@ const (
 	Container Reason = "the container networks of this machine are blocked"
 	Metadata  Reason = "cloud metadata, multicast and broadcast addresses are always blocked"
 	LinkLocal Reason = "link-local addresses are blocked"
-	Private   Reason = "private networks are blocked"
+	Private   Reason = "the LAN and private networks are blocked"
 	Denied    Reason = "it is on the operator's deny list"
 	Unlisted  Reason = "it is not on the operator's allow list"
 	TooMany   Reason = "the session has too many connections open"
@@ -100,7 +101,7 @@ func (p *Policy) Check(d Destination) error {
 		}
 	case p.DenyPrivate && d.isPrivate():
 		// A name is not enough, because the owner of a name chooses its address.
-		if !allowedBy(func(r Rule) bool { return r.prefix.Contains(d.Addr) }) {
+		if !allowedBy(func(r Rule) bool { return r.prefix.Contains(d.Addr) && !IsWholeInternet(r.prefix) }) {
 			return p.refuseAddr(Private, d)
 		}
 	case len(p.Allow) > 0 && !allowedBy(func(Rule) bool { return true }):

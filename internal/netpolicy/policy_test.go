@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"net/url"
+	"strings"
 	"testing"
 
 	"langbox/internal/expect"
@@ -169,6 +170,35 @@ func TestRules(t *testing.T) {
 	}
 	for name, want := range map[string]Reason{"a.example.org": allowed, "api.test": allowed, "bad.example.org": Denied, "other.test": Unlisted} {
 		expect.Equal(t, "a query for "+name, reasonOf(policy.CheckName(name, nil)), want)
+	}
+}
+
+func TestWhatAPasteLeavesIsNoRule(t *testing.T) {
+	for _, text := range []string{
+		"“a.test”", "‘a.test’", "“*.a.test”", "“10.0.0.0/8”", "「a.test」", "«a.test»", "`a.test`", "'a.test'", "_a.test_",
+		"-a.test", "-bücher.test", "–a.test", "—a.test", "－a.test", "•a.test", "*.-a.test", "a-.test", "a.test-", "-localhost",
+		"a.test、b.test", "a.test；b.test", "a.test…", "a..test", strings.Repeat("a.", 127) + "test",
+	} {
+		if rule, err := ParseRule(text); err == nil {
+			t.Errorf("%q was read as %+v", text, rule)
+		}
+	}
+	for text, name := range map[string]string{
+		"例子。测试": "xn--fsqu00a.xn--0zwm56d", "xn--fsqu00a.test": "xn--fsqu00a.test", "\u200ba.test": "a.test",
+		"r3---sn.a.test": "r3---sn.a.test", "_sip._tcp.a.test": "_sip._tcp.a.test", "plugin_runtime": "plugin_runtime",
+	} {
+		check(t, &Policy{Deny: rules(t, text)}, to(name, "192.0.2.1:80"), Denied)
+	}
+}
+
+func TestNoRuleForTheInternetOpensTheLAN(t *testing.T) {
+	neighbour := to("nas.test", "[2001:db8:1::5]:80")
+	neighbour.LAN = true
+	internet := rules(t, "*", "0.0.0.0/0", "0.0.0.0/1", "::/0", "2000::/3", "nas.test")
+	for _, d := range []Destination{neighbour, to("nas.test", "10.0.0.5:80")} {
+		check(t, &Policy{DenyPrivate: true, Allow: internet}, d, Private)
+		check(t, &Policy{DenyPrivate: true, Allow: rules(t, "10.0.0.0/8", "2001:db8::/32")}, d, allowed)
+		check(t, &Policy{}, d, allowed)
 	}
 }
 

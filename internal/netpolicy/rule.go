@@ -21,7 +21,14 @@ type Rule struct {
 	low, high uint16
 }
 
-var hostName = regexp.MustCompile(`^([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}$`)
+var (
+	hostName = regexp.MustCompile(`^([a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?\.)*[a-z]([a-z0-9_-]{0,61}[a-z0-9])?$`)
+
+	// The IDNA mapping also encodes punctuation, such as curly quotes and dashes, which no real name has.
+	unicodeName = regexp.MustCompile(`^[\pL\pM\pN_.-]+$`)
+	nameMapping = idna.New(
+		idna.MapForLookup(), idna.StrictDomainName(false), idna.CheckHyphens(false), idna.VerifyDNSLength(true))
+)
 
 // IsHostName reports whether a name from [CanonicalName] is valid.
 // The last label must start with a letter, because a proxy would read "0x7f.1" as an address.
@@ -29,6 +36,16 @@ func IsHostName(name string) bool { return hostName.MatchString(name) }
 
 // CanonicalName returns name in lower case and without a final dot.
 func CanonicalName(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
+
+// ParseName returns the ASCII form of a name that a person has written, and whether the name is valid.
+func ParseName(text string) (name string, ok bool) {
+	name, err := nameMapping.ToASCII(CanonicalName(text))
+	if err != nil || !IsHostName(name) {
+		return "", false
+	}
+	letters, err := nameMapping.ToUnicode(name)
+	return name, err == nil && unicodeName.MatchString(letters) && !strings.HasPrefix(letters, "-")
+}
 
 // ParseRule parses example.org, *.example.org, *, an address or a range,
 // each with an optional :port or :low-high. IPv6 needs brackets before a port.
@@ -60,8 +77,8 @@ func ParseRule(text string) (Rule, error) {
 		return r, nil
 	}
 	domain, wildcard := strings.CutPrefix(host, "*.")
-	name, err := idna.New(idna.MapForLookup(), idna.StrictDomainName(false), idna.CheckHyphens(false)).ToASCII(CanonicalName(domain))
-	if err != nil || !IsHostName(name) {
+	name, ok := ParseName(domain)
+	if !ok {
 		return r, fmt.Errorf("%q is not a name, *.name, address or range, with an optional :port", text)
 	}
 	if r.name = name; wildcard {
