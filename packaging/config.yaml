@@ -95,12 +95,11 @@ shell: bash
   #disk_mb: 4096
   #start_timeout_sec: 240
 
-# What a sandbox with `network: on` can reach. This machine and its containers are blocked.
+# What a sandbox with `network: on` can reach. This machine, its containers and your LAN are blocked.
 network:
-  # Block private networks too, such as your LAN. Without this line, they are open.
-  allow_private: false
+  # true opens your LAN and all private networks.
+  #allow_private: false
   # filtered, off, or host (the machine's own network, with no rules).
-  # To use host, also remove the allow_private line.
   #mode: filtered
   # Names, addresses and ranges. Everything that is not listed is blocked, and '*' is the internet.
   # To open one private address or container as well: ['*', '192.168.1.20:5432']
