@@ -98,7 +98,7 @@ func (n *Network) checkWritten(written document) error {
 	case hasAllow && len(n.Allow) == 0:
 		return errors.New("network.allow is empty: write `allow: ['*']` to allow the internet, or `deny: ['*']` to allow nothing")
 	case len(allow) > len(n.Allow) || len(deny) > len(n.Deny):
-		return errors.New("network.allow or network.deny has an empty rule (YAML drops a word that starts with #, ! or &)")
+		return errors.New("network.allow or deny has an empty rule (YAML drops a word that starts with #, ! or &)")
 	}
 	return nil
 }

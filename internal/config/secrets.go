@@ -90,6 +90,9 @@ func lookupUID(name string) (int, error) {
 
 // check also refuses an empty `users` or `workspaces`, which would give the secret to everyone.
 func (list Secrets) check(written document) error {
+	if _, err := list.Parse(); err != nil {
+		return err
+	}
 	entries, _ := written["secrets"].([]any)
 	for i, entry := range entries {
 		keys, _ := entry.(document)
@@ -99,6 +102,5 @@ func (list Secrets) check(written document) error {
 			return fmt.Errorf("secrets: entry %d: users or workspaces is empty: remove the key to give the secret to all", i+1)
 		}
 	}
-	_, err := list.Parse()
-	return err
+	return nil
 }

@@ -175,8 +175,9 @@ func TestRules(t *testing.T) {
 
 func TestWhatAPasteLeavesIsNoRule(t *testing.T) {
 	for _, text := range []string{
-		"“a.test”", "‘a.test’", "“*.a.test”", "“10.0.0.0/8”", "「a.test」", "«a.test»", "`a.test`", "'a.test'", "_a.test_",
-		"-a.test", "-bücher.test", "–a.test", "—a.test", "－a.test", "•a.test", "*.-a.test", "a-.test", "a.test-", "-localhost",
+		"“a.test”", "‘a.test’", "“*.a.test”", "“10.0.0.0/8”", "「a.test」", "«a.test»", "`a.test`", "'a.test'",
+		"-a.test", "-bücher.test", "–a.test", "—a.test", "－a.test", "•a.test", "*.-a.test", "a-.test",
+		"_a.test_", "a.test-", "-localhost",
 		"a.test、b.test", "a.test；b.test", "a.test…", "a..test", strings.Repeat("a.", 127) + "test",
 	} {
 		if rule, err := ParseRule(text); err == nil {
