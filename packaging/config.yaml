@@ -2,7 +2,7 @@
 # Every key is optional. A line with no space after the "#" shows a setting with
 # its default: remove the "#" to change it. After a change, run:
 #
-#   langbox doctor && systemctl restart langbox
+#   sudo langbox doctor && sudo systemctl restart langbox
 #
 # The manual is in /usr/share/doc/langbox.
 
@@ -16,8 +16,9 @@
 # Whether clients may choose the backend `host`, which isolates nothing.
 #allow_host: true
 
-# Refuse a backend that cannot enforce all of the memory, PID and CPU limits.
-#require_limits: false
+# By default, a session on this machine is refused if its memory and PIDs cannot be limited.
+# false allows such a session. true also requires a CPU limit, and refuses E2B.
+#require_limits: null
 
 # What the journal keeps of a command: digest (its first word, size and SHA-256),
 # full (also its first 4096 bytes, with any secret in them), or off (no record).
@@ -56,6 +57,7 @@ shell: bash
   #io_weight: 50
   # What sandboxes must leave free, whoever uses the rest.
   #free_memory_mb: 0
+  # This also covers what sandboxes write to workspaces and skills.
   #free_disk_mb: 0
   # How long new work waits for memory or PIDs before it is refused.
   #wait_sec: 5
@@ -96,7 +98,7 @@ shell: bash
   #start_timeout_sec: 240
 
 # What a sandbox with `network: on` can reach. This machine, its containers and your LAN are blocked.
-network:
+#network:
   # true opens your LAN and all private networks.
   #allow_private: false
   # filtered, off, or host (the machine's own network, with no rules).
@@ -113,6 +115,7 @@ network:
 
 # Keys that sandboxes can use over HTTPS, but cannot read. An entry looks like this:
 #   - {env: GITHUB_TOKEN, file: /etc/langbox/secrets/github, hosts: [api.github.com]}
+# If the API takes its key in an unusual header, name that header in the entry: headers: [X-Token]
 #secrets: []
 
 #packages:

@@ -193,7 +193,8 @@ func testComposeBoxcheck(t *testing.T) {
 
 // The container starts again over its old state: without an init process, with the operator's own file, and after a kill.
 func testComposeRestart(t *testing.T) {
-	compose(t, `sed 's/^network:/&\n  allow: [langbot]/' /path/to/langbox/packaging/container/config.yaml >langbox.yaml
+	compose(t, `install -m 600 /path/to/langbox/packaging/container/config.yaml langbox.yaml
+		echo 'network: {allow: [langbot]}' >>langbox.yaml
 		sed -i 's/# - /- /; /init: true/d' docker-compose.override.yaml
 		docker compose up -d`)
 	awaitHealthy(t)

@@ -76,6 +76,7 @@ func TestThePackagedFileShowsEveryKeyWithItsDefault(t *testing.T) {
 	expect.NoError(t, err)
 	want, err := parseYAML("", []byte(strings.ReplaceAll(string(defaults), "null", "[]")))
 	expect.NoError(t, err)
+	want["require_limits"] = nil // The default is neither true nor false.
 	for key, value := range want {
 		if section, ok := value.(document); !ok || len(section) > 0 {
 			expect.Equal(t, key, shown[key], value)
@@ -107,5 +108,15 @@ func TestWhatAPasteLeavesIsNamed(t *testing.T) {
 	for text, says := range map[string]string{"audit:\u00a0full\nstorage:\n  images: true\n": "no-break", "```yaml\naudit: full\n```\n": "remove the ```"} {
 		_, err := parseYAML("config.yaml", []byte(text))
 		expect.Mentions(t, err, says)
+	}
+}
+
+func TestTheManualsNetworkSectionCanBePastedIntoThePackagedFiles(t *testing.T) {
+	for _, path := range []string{"../../packaging/config.yaml", "../../packaging/container/config.yaml"} {
+		packaged, err := os.ReadFile(path)
+		expect.NoError(t, err)
+		pasted, err := LoadOperator(file(t, string(packaged)+"network:\n  deny: [a.test]\n"))
+		expect.NoError(t, err)
+		expect.Equal(t, "allow_private", pasted.Network.AllowPrivate, false)
 	}
 }

@@ -9,7 +9,3 @@ allow_host: false
 jail:
   # These files name the mirrors that the image was built with.
   read_only_paths: [/etc/pip.conf, /etc/uv/uv.toml]
-
-network:
-  # From inside a container, most of the host's addresses look like any private address.
-  allow_private: false
