@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/disk"
 	"langbox/internal/statedir"
 	"langbox/remote/internal/mirror"
 )
@@ -44,6 +45,9 @@ type Backend struct {
 	// AllowNoToken accepts a sandbox whose envd has no access token, as on CubeSandbox.
 	AllowNoToken bool
 
+	// Reserve is what the files that come back must leave free on the host.
+	Reserve disk.Reserve
+
 	site    box.Site
 	control control
 	state   *statedir.Run
@@ -64,7 +68,7 @@ func New(site box.Site, state *statedir.Run, log *slog.Logger) *Backend {
 	return &Backend{
 		site: site, state: state, owner: fmt.Sprintf("%x", owner[:12]), log: log.With("engine", box.E2B),
 		control:  control{endpoint{newClient(), site.APIURL, http.Header{"X-Api-Key": {site.APIKey}}, site.APIKey}},
-		lifetime: 5 * time.Minute, syncEvery: 10 * time.Second,
+		lifetime: 5 * time.Minute, syncEvery: mirror.Interval,
 	}
 }
 
@@ -139,8 +143,7 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 		mounts.Close()
 		return nil, err
 	}
-	s := newSandbox(b, m.ID, plan)
-	s.mirror, mounts.Copies = mounts, copies{&s.envd}
+	s := newSandbox(b, m.ID, plan, mounts)
 	if s.envd, err = b.envdOf(m); err == nil {
 		err = s.prepare(ctx)
 	}

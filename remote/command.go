@@ -99,7 +99,7 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	if cmd.Terminal != nil {
 		return nil, box.ErrUnsupported.Errorf("an E2B sandbox has no terminals: use -i without -t")
 	}
-	if err := s.push(ctx); err != nil {
+	if err := s.mirror.Push(ctx); err != nil {
 		return nil, err
 	}
 	token := rand.Text()

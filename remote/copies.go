@@ -50,7 +50,11 @@ trap 'rm -f "$1"' EXIT
 tar -cf - -C ` + mountsDir + ` --no-recursion --hard-dereference --ignore-failed-read --null -T "$1" || [ $? = 1 ]`
 
 // copies implements [mirror.Copies] with scripts.
-type copies struct{ envd *envd }
+type copies struct{ *sandbox }
+
+func (c copies) Retry(ctx context.Context, step func(context.Context) error) error {
+	return c.retry(ctx, step)
+}
 
 func (c copies) List(ctx context.Context, known string, roots []string, read func(io.Reader) error) error {
 	return c.envd.script(ctx, read, listScript+changesScript, append([]string{known}, roots...)...)

@@ -84,8 +84,8 @@ func (p *process) drain() {
 func (p *process) follow(hello startLine) {
 	s := p.sandbox
 	if p.managed {
-		s.managed.Add(1)
-		defer s.managed.Add(-1)
+		s.mirror.Managed.Add(1)
+		defer s.mirror.Managed.Add(-1)
 		p.writeNotes(s.mirror.TakeNotes()) // The process may run for days.
 	}
 	if p.stdin != nil {
@@ -100,7 +100,7 @@ func (p *process) follow(hello startLine) {
 	_ = p.stdout.writer.Close()
 	close(p.done) // The sync does not count towards the command's timeout.
 	if p.err == nil {
-		if err := s.pull(p.ctx); err != nil {
+		if err := s.mirror.Pull(p.ctx); err != nil {
 			p.stderr.note("Could not " + err.Error() + ".")
 		}
 		p.writeNotes(s.mirror.TakeNotes())

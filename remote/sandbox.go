@@ -22,10 +22,7 @@ const (
 	syncDir   = box.PrivatePath + "/sync"   // what a sync uploads
 )
 
-const (
-	syncTimeout     = 10 * time.Minute
-	lastSyncTimeout = 1500 * time.Millisecond // LangBot gives us four seconds to exit
-)
+const killTimeout = time.Minute
 
 // prepareScript creates our directories. Commands' records are in memory, so that a command can still start on a full disk.
 const prepareScript = `
@@ -62,14 +59,15 @@ type sandbox struct {
 	end      context.CancelCauseFunc
 	work     sync.WaitGroup
 	commands atomic.Int64 // how many have been started
-	managed  atomic.Int64 // how many managed processes run
 }
 
-func newSandbox(b *Backend, id string, plan *box.Plan) *sandbox {
-	s := &sandbox{backend: b, id: id, log: b.log.With("session", plan.Label, "e2b_sandbox", printable(id))}
+func newSandbox(b *Backend, id string, plan *box.Plan, mounts *mirror.Mirror) *sandbox {
+	s := &sandbox{backend: b, id: id, mirror: mounts}
+	s.log = b.log.With("session", plan.Label, "e2b_sandbox", printable(id))
 	s.ctx, s.end = context.WithCancelCause(context.Background())
+	mounts.Copies, mounts.Reserve = copies{s}, b.Reserve
 	s.work.Go(s.keepAlive)
-	s.work.Go(s.syncPeriodically)
+	s.work.Go(func() { mounts.SyncPeriodically(s.ctx, b.syncEvery, s.log) })
 	return s
 }
 
@@ -79,7 +77,7 @@ func (s *sandbox) prepare(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("prepare the sandbox: %w", err)
 	}
-	if err := s.push(ctx); err != nil {
+	if err := s.mirror.Push(ctx); err != nil {
 		return err
 	}
 	err = s.withRetry(ctx, createTimeout, func(ctx context.Context) error {
@@ -100,17 +98,6 @@ func (s *sandbox) keepAlive() {
 	}
 }
 
-// syncPeriodically syncs while a managed process runs. Commands sync when they start and end.
-func (s *sandbox) syncPeriodically() {
-	for proc.Sleep(s.ctx, s.backend.syncEvery) {
-		if s.managed.Load() > 0 {
-			if err := s.Sync(s.ctx); err != nil && s.ctx.Err() == nil {
-				s.log.Warn("mounts not synced", "error", err)
-			}
-		}
-	}
-}
-
 // confirmDead asks the control plane. An error from envd does not prove that the sandbox is dead.
 func (s *sandbox) confirmDead(ctx context.Context) bool {
 	if s.ctx.Err() == nil && s.backend.control.gone(ctx, s.id) {
@@ -119,9 +106,16 @@ func (s *sandbox) confirmDead(ctx context.Context) bool {
 	return s.Dead()
 }
 
-// withRetry retries a request to envd after temporary errors. It returns [box.ErrSandboxDead] if the sandbox has died.
+// withRetry is retry with a timeout.
 func (s *sandbox) withRetry(ctx context.Context, timeout time.Duration, try func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	return s.retry(ctx, try)
+}
+
+// retry repeats a request to envd after temporary errors. It returns [box.ErrSandboxDead] if the sandbox has died.
+func (s *sandbox) retry(ctx context.Context, try func(context.Context) error) error {
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(s.ctx, cancel)()
 	err := retry(ctx, func(err error) bool {
@@ -134,27 +128,8 @@ func (s *sandbox) withRetry(ctx context.Context, timeout time.Duration, try func
 	return err
 }
 
-func (s *sandbox) push(ctx context.Context) error {
-	if err := s.withRetry(ctx, syncTimeout, s.mirror.Push); err != nil {
-		return fmt.Errorf("copy files to the sandbox: %w", err)
-	}
-	return nil
-}
-
-func (s *sandbox) pull(ctx context.Context) error {
-	if err := s.withRetry(ctx, syncTimeout, s.mirror.Pull); err != nil {
-		return fmt.Errorf("copy files back from the sandbox: %w", err)
-	}
-	return nil
-}
-
 // Sync implements [box.Syncer].
-func (s *sandbox) Sync(ctx context.Context) error {
-	if err := s.pull(ctx); err != nil {
-		return err
-	}
-	return s.push(ctx)
-}
+func (s *sandbox) Sync(ctx context.Context) error { return s.mirror.Sync(ctx) }
 
 func (s *sandbox) Enforced() box.Enforced { return box.Enforced{} }
 
@@ -164,10 +139,10 @@ func (s *sandbox) Dead() bool { return errors.Is(context.Cause(s.ctx), box.ErrSa
 
 func (s *sandbox) Close(ctx context.Context) error {
 	if s.commands.Load() > 0 && s.ctx.Err() == nil {
-		// Background processes may have written files since the last command.
-		if err := s.withRetry(ctx, lastSyncTimeout, s.mirror.Pull); err != nil && !s.Dead() {
-			s.log.Warn("the last changes were not copied back", "error", err)
-		}
+		s.mirror.PullLast(s.log)
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), killTimeout) // The sync may have outlasted ctx.
+		defer cancel()
 	}
 	s.end(errClosed)
 	s.work.Wait()

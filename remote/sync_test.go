@@ -32,7 +32,7 @@ func TestRequestsDoNotGrowWithFiles(t *testing.T) {
 	for i := range 1000 {
 		f.write(fmt.Sprintf("d%d/f%d", i%20, i), "x")
 	}
-	expect.Equal(t, "requests to send 1000 files", requestsOf("cat */* | wc -c", "1000"), 4)
+	expect.Equal(t, "requests to send 1000 files", requestsOf("cat */* | wc -c", "1000"), 5)
 	expect.Equal(t, "requests with none changed", requestsOf("cat */* | wc -c", "1000"), 2)
 	expect.Equal(t, "requests to fetch 1000 files", requestsOf("for f in */*; do echo y > $f; done", ""), 4)
 	expect.Equal(t, "requests with none changed since", requestsOf(":", ""), 2)
@@ -95,20 +95,6 @@ func TestSwapOfLookalikesIsSeen(t *testing.T) {
 	expect.Equal(t, "files", []string{f.read("a"), f.read("b"), f.read("hard")}, []string{"missing", "1", "1"})
 }
 
-func TestNewerHostFileIsKept(t *testing.T) {
-	f := newFixture(t)
-	for _, name := range []string{"edited", "removed", "directory/old"} {
-		f.write(name, "old")
-	}
-	process := f.start(&box.Command{Script: "cat; echo inside | tee edited > made; rm -r removed directory; exit 1", Stdin: true})
-	for _, name := range []string{"edited", "removed", "made", "directory/new"} {
-		f.write(name, "host")
-	}
-	expect.NoError(t, process.Stdin().Close())
-	expect.Mentions(t, f.finish(process).stderr, `"/workspace/edited" was not copied`, `"/workspace/made"`, `"/workspace/removed"`, "also changed on the host")
-	f.prints("cat edited removed made directory/*", "hosthosthosthost")
-}
-
 func TestMountsAreSyncedSeparately(t *testing.T) {
 	f, skill, fixed := newFixture(t), t.TempDir(), t.TempDir()
 	one := filepath.Join(t.TempDir(), "one")
@@ -138,7 +124,7 @@ func TestLinksAreNeverFollowed(t *testing.T) {
 	f.prints("rm link directory; mkdir directory; echo new | tee link > directory/file; chmod 6777 link", "")
 	process := f.start(&box.Command{Script: "cat; echo new | tee swapped/file > swapped/more", Stdin: true})
 	expect.NoError(t, errors.Join(os.Rename(f.path("swapped"), f.path("moved")), os.Symlink(outside, f.path("swapped")), process.Stdin().Close()))
-	expect.Mentions(t, f.finish(process).stderr, `"/workspace/swapped/more" was not copied`)
+	expect.Mentions(t, f.finish(process).stderr, `"/workspace/swapped/more" changed on both sides`)
 	left, _ := filepath.Glob(outside + "/*")
 	secret, _ := os.ReadFile(outside + "/file")
 	expect.Equal(t, "outside", []any{len(left), string(secret)}, []any{1, "secret"})

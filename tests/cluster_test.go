@@ -24,12 +24,16 @@ import (
 // podNamespace is that of packaging/kubernetes.
 const podNamespace = "langbox-sandboxes"
 
+// offlinePod starts the name of a pod with no network.
+const offlinePod = "langbox-off-"
+
 // A cluster is what kubernetes/cluster.sh runs, with the shipped namespace and role.
 type cluster struct {
 	dir        string
 	server     string
 	agentImage string
 	spares     int
+	openNodes  bool
 }
 
 func startCluster(t *testing.T, args ...string) *cluster {
@@ -86,6 +90,9 @@ func (c *cluster) settingVia(t *testing.T, dir, server, more string) setting {
 contexts: [{name: c, context: {cluster: c, user: u, namespace: %s}}]
 clusters: [{name: c, cluster: {server: %q, certificate-authority: %s/ca.crt}}]
 users: [{name: u, user: {tokenFile: token}}]`, podNamespace, server, c.dir))
+	if c.openNodes {
+		more = "allow_node_access: true\n  " + more
+	}
 	return setting{operator: fmt.Sprintf("max: {spares: %d}\nkubernetes:\n  enabled: true\n  agent_image: %s\n  kubeconfig: %s/kubeconfig\n  %s", c.spares, c.agentImage, dir, more)}
 }
 

@@ -32,7 +32,8 @@ import (
 )
 
 // A fakeKubelet stands in for a scheduler and a node behind a real API server. It runs a pod's real agent in namespaces, over
-// this machine's programs, and with no cgroup. A pod with the image `unfiltered` behaves as if NetworkPolicies had no effect.
+// this machine's programs, and with no cgroup. A pod with the image `unfiltered` behaves as if NetworkPolicies
+// had no effect, and one with the image `open-node` as if they had none on its own node.
 type fakeKubelet struct {
 	*testing.T
 	cluster *cluster
@@ -58,6 +59,7 @@ type fakePod struct {
 				ReadOnly                 bool
 			}
 			SecurityContext struct{ RunAsUser int }
+			Resources       struct{ Limits map[string]string }
 		}
 	}
 	agent *exec.Cmd
@@ -177,16 +179,20 @@ func (k *fakeKubelet) run(p *fakePod) {
 		return deleted || strings.HasPrefix(string(line), inside.Agent)
 	})
 	if !deleted && (p.Metadata.Labels["langbox.network"] == "open" || p.Spec.Containers[0].Image == "unfiltered") {
-		defer k.listenIn(p.agent.Process.Pid).Close()
+		defer k.listenIn(p.agent.Process.Pid, "127.0.0.1:443").Close()
 	}
-	k.setStatus(name, `{"phase": "Running", "containerStatuses": [{"name": "sandbox", "state": {"running": {}}}]}`)
+	if !deleted && p.Spec.Containers[0].Image == "open-node" {
+		defer k.listenIn(p.agent.Process.Pid, "127.0.0.1:10250").Close()
+	}
+	k.setStatus(name, `{"phase": "Running", "hostIP": "127.0.0.1",
+		"containerStatuses": [{"name": "sandbox", "state": {"running": {}}}]}`)
 	_ = p.agent.Wait()
 	k.running.Delete(name)
 	k.setStatus(name, `{"phase": "Failed", "containerStatuses": [{"name": "sandbox", "state": {"terminated": {"exitCode": 1, "reason": "Error"}}}]}`)
 }
 
-// listenIn lets a pod reach what it takes for the API server.
-func (k *fakeKubelet) listenIn(pid int) (listener net.Listener) {
+// listenIn lets a pod reach what it takes for the API server or its node.
+func (k *fakeKubelet) listenIn(pid int, address string) (listener net.Listener) {
 	expect.NoError(k, thread.Disposable(func() error {
 		namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
 		if err != nil {
@@ -194,7 +200,7 @@ func (k *fakeKubelet) listenIn(pid int) (listener net.Listener) {
 		}
 		defer namespace.Close()
 		if err = unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err == nil {
-			listener, err = net.Listen("tcp", "127.0.0.1:443")
+			listener, err = net.Listen("tcp", address)
 		}
 		return err
 	}))
@@ -219,6 +225,9 @@ func (k *fakeKubelet) makeVolumes(p *fakePod) string {
 	}
 	for path, content := range oci.PodFiles(uid) {
 		create(oci.PrivateVolume+strings.TrimPrefix(path, box.PrivatePath), content)
+	}
+	if p.Spec.InitContainers[0].Image == "cpu-limits" && p.Spec.Containers[0].Resources.Limits["cpu"] == "1" {
+		create("upper/sys/fs/cgroup/cpu.max", "100000 100000")
 	}
 	create(oci.PrivateVolume+"/copies/", "")
 	_ = os.Link(k.dir+"/agent", dir+"/"+oci.PrivateVolume+"/agent")

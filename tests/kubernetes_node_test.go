@@ -11,11 +11,8 @@ import (
 	"langbox/internal/expect"
 )
 
-// These addresses are those of kubernetes/cluster.sh, in the tests' own network.
-const (
-	outside      = "198.51.100.1:5000" // the registry, which is not on the node
-	denyServices = "\nnetwork: {deny: [192.0.2.0/24]}"
-)
+// This address is that of kubernetes/cluster.sh, in the tests' own network.
+const outside = "198.51.100.1:5000" // the registry, which is not on the node
 
 // TestKubernetesNode runs real pods on a node in a VM.
 func TestKubernetesNode(t *testing.T) {
@@ -28,6 +25,7 @@ func TestKubernetesNode(t *testing.T) {
 	r, repository := &registry{backend: outside}, "langbox-"+digestOf(program)[:12]
 	r.push(t, repository, image{layer: tarOf(t, tarEntry{"usr/bin/langbox", program})})
 	c.agentImage = "registry.test/" + repository
+	c.openNodes = true // kube-network-policies does not filter what a pod sends to its own node.
 
 	t.Run("conformance", func(t *testing.T) { conformOnPods(t, c.setting(t, ""), true) })
 	t.Run("network", func(t *testing.T) { expectPoliciesToHold(t, c) })
@@ -41,7 +39,7 @@ func TestKubernetesNode(t *testing.T) {
 	})
 	t.Run("disk", func(t *testing.T) {
 		d := startOnPods(t, c.setting(t, "disk_mb: 64"))
-		pod := "pod/langbox-" + d.create()
+		pod := "pod/" + offlinePod + d.create()
 		d.prints("fallocate -l 80M /tmp/full", "")
 		c.kubectl(t, "wait "+pod+" -n "+podNamespace+" --for delete --timeout 9m") // the kubelet measures about once a minute
 		expect.Mentions(t, d.log(), "pod ended")
@@ -50,7 +48,7 @@ func TestKubernetesNode(t *testing.T) {
 	t.Run("network mode", func(t *testing.T) { expectPodInNetworkMode(t, c.setting(t, "")) })
 	t.Run("unclaimed", func(t *testing.T) {
 		d := startOnPods(t, c.setting(t, ""))
-		pod := "pod/langbox-" + d.create()
+		pod := "pod/" + offlinePod + d.create()
 		d.kill()
 		c.kubectl(t, "wait "+pod+" -n "+podNamespace+" --for jsonpath={.status.phase}=Failed --timeout 5m")
 		expect.Equal(t, "the sweep's status", d.invoke(t, "", "sweep").code, 0)
@@ -62,8 +60,9 @@ func expectPoliciesToHold(t *testing.T, c *cluster) {
 	reaches := func(addresses ...string) string {
 		return `for a in ` + strings.Join(addresses, " ") + `; do timeout 10 bash -c ": >/dev/tcp/${a%:*}/${a#*:}" && echo yes || echo no; done`
 	}
-	d := startOnPods(t, c.setting(t, denyServices))
-	listener := c.kubectl(t, "get pod langbox-"+d.create()+" -n "+podNamespace+" -o jsonpath={.status.podIP}") + ":8000"
+	d := startOnPods(t, c.setting(t, ""))
+	pod := offlinePod + d.create()
+	listener := c.kubectl(t, "get pod "+pod+" -n "+podNamespace+" -o jsonpath={.status.podIP}") + ":8000"
 	d.startProcess("server", "exec python3 -c \"import socket, time; s = socket.create_server(('', 8000)); open('/tmp/up', 'w'); time.sleep(900)\"")
 	d.prints(awaits("/tmp/up")+reaches(listener, outside, "192.0.2.1:443"), "yes\nno\nno")
 	d.prints(reaches(outside, "192.0.2.1:443", listener), "yes\nno\nno", fields{"session_id": "on", "network": "on"})
@@ -76,6 +75,7 @@ func expectKustomizationToServe(t *testing.T, c *cluster) {
 		manifests = checkout + "/docker/kubernetes.yaml"
 	}
 	shell(t, `cp ../packaging/kubernetes/* "$1"; cp "$2" "$1/langbot.yaml"; sed -i "s|registry.example/langbox|$3|" "$1/kustomization.yaml"`, dir, manifests, c.agentImage)
+	shell(t, `echo "  allow_node_access: true" >>"$1/config.yaml"`, dir)
 	built := c.kubectl(t, "kustomize "+dir)
 	for _, word := range []string{"hostPath", "affinity", "privileged"} {
 		expect.Equal(t, "the manifests have "+word, strings.Contains(built, word), false)

@@ -32,13 +32,19 @@ func TestKubernetesAPI(t *testing.T) {
 	k.send(http.MethodPost, quotas, `{"metadata": {"name": "q"}, "spec": {"hard": {"limits.memory": "1Ti"}}}`)
 	k.send(http.MethodPatch, quotas+"/q/status", `{"status": {"hard": {"limits.memory": "1Ti"}, "used": {"limits.memory": "0"}}}`)
 	var waiting sync.WaitGroup // these mostly wait for a timeout
-	for name, test := range map[string]func(*testing.T, *fakeKubelet){"no policies": expectRefusalWithoutPolicies, "causes": expectCausesToBeNamed, "faults": expectAPIFaultsToPass} {
+	for name, test := range map[string]func(*testing.T, *fakeKubelet){
+		"no policies": expectRefusalWithoutPolicies, "open node": expectRefusalOnAnOpenNode,
+		"causes": expectCausesToBeNamed, "faults": expectAPIFaultsToPass,
+	} {
 		waiting.Go(func() { t.Run(name, func(t *testing.T) { test(t, k) }) })
 	}
 	t.Run("conformance", func(t *testing.T) { conformOnPods(t, c.setting(t, ""), false) })
 	t.Run("network mode", func(t *testing.T) { expectPodInNetworkMode(t, c.setting(t, "")) })
-	t.Run("takeover", func(t *testing.T) { expectPodTakeover(t, c.setting(t, "")) })
+	t.Run("takeover", func(t *testing.T) { expectPodTakeover(t, olderPods(c.setting(t, ""))) })
+	t.Run("both sides", func(t *testing.T) { expectPodsToKeepBothVersions(t, k) })
+	t.Run("no CPU limit", func(t *testing.T) { expectNoCPULimitToBeReported(t, *c) })
 	waiting.Wait()
+	t.Run("own addresses", func(t *testing.T) { expectTheClusterToBeClosed(t, k) })
 	k.send(http.MethodDelete, quotas+"/q", "")
 	t.Run("spares", func(t *testing.T) { expectSparePods(t, *c) })
 	t.Run("500 sessions", func(t *testing.T) { expectOneWatch(t, c, 500) })
@@ -79,7 +85,11 @@ func expectPodTakeover(t *testing.T, s setting) {
 		writeFile(t, d.workspace+"/changed", fmt.Sprint("new ", i))
 		d = startDaemon(t, d.setting)
 		expect.Equal(t, "the sandbox", d.create(mounts), sandbox)
-		d.prints("cat /tmp/mark changed", fmt.Sprint("kept\nnew ", i), mounts)
+		got := d.exec("cat /tmp/mark changed", mounts)
+		expect.Equal(t, "the files", got.Stdout, fmt.Sprint("kept\nnew ", i))
+		if signal == syscall.SIGKILL { // Nothing tells which side has changed, so both versions are kept.
+			expect.Mentions(t, got.Stderr, "/workspace/changed.conflict-")
+		}
 		expect.Equal(t, "the process's count", exchange(t, d.attach("p"), "{}"), fmt.Sprint(i+2))
 	}
 	d.prints("rm removed", "", mounts)
@@ -119,13 +129,13 @@ func expectSparePods(t *testing.T, c cluster) {
 	d.create(session("b"))
 	expect.Eventually(t, "a spare starts", func() bool { return len(c.pods(t)) > 2 })
 	before := c.pods(t)
-	expect.Mentions(t, before, "pod/langbox-"+d.create(session("c")))
+	expect.Mentions(t, before, "pod/"+offlinePod+d.create(session("c")))
 	d.prints("cat .skills/s/SKILL.md; touch .skills/s/new && ! touch new 2>/dev/null", "skill", session("c"))
 }
 
 // during runs a command that never ends, and returns its error once disturb has been called with the pod's name.
 func (d *daemon) during(disturb func(pod string)) error {
-	pod, failed := "langbox-"+d.create(), make(chan error, 1)
+	pod, failed := offlinePod+d.create(), make(chan error, 1)
 	_ = os.Remove(d.workspace + "/began")
 	go func() {
 		_, err := d.try("touch began; sleep 300")
@@ -138,7 +148,7 @@ func (d *daemon) during(disturb func(pod string)) error {
 
 func expectCausesToBeNamed(t *testing.T, k *fakeKubelet) {
 	d := startOnPods(t, k.cluster.setting(t, "start_timeout_sec: 20\n  node_selector: [pool=a]\n  tolerations: ['pool=a:NoSchedule', spot]\n  pull_secrets: [hub]\nnetwork: {allow: [example.test]}"))
-	expect.Equal(t, "the operator's choices", k.cluster.kubectl(t, "get pod langbox-"+d.create()+" -n "+podNamespace+
+	expect.Equal(t, "the operator's choices", k.cluster.kubectl(t, "get pod "+offlinePod+d.create()+" -n "+podNamespace+
 		` -o 'jsonpath={.spec.nodeSelector.pool} {.spec.tolerations[0:2].operator} {.spec.imagePullSecrets[0].name} {.spec.automountServiceAccountToken}'`), "a Equal Exists hub false")
 	other := func(more fields) error {
 		_, err := d.try("true", fields{"session_id": "other"}, more)

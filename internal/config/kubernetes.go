@@ -22,6 +22,7 @@ type Kubernetes struct {
 	PullSecrets     loose.List   `json:"pull_secrets"`
 	DiskMB          loose.Int    `json:"disk_mb"`
 	StartTimeoutSec loose.Int    `json:"start_timeout_sec"`
+	AllowNodeAccess loose.Bool   `json:"allow_node_access"` // accepts nodes that cannot be closed to sandboxes
 }
 
 func (k *Kubernetes) check(hasSecrets bool) error {

@@ -30,3 +30,18 @@ metadata: {name: langbox, namespace: langbox-sandboxes}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: langbox}
 subjects:
   - {kind: ServiceAccount, name: langbox, namespace: langbot}
+---
+# The daemon reads the cluster's own addresses, to close them to sandboxes.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: langbox}
+rules:
+  - {apiGroups: [''], resources: [nodes], verbs: [list]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: langbox}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: langbox}
+subjects:
+  - {kind: ServiceAccount, name: langbox, namespace: langbot}

@@ -8,6 +8,7 @@ spec:
     spec:
       $patch: replace
       serviceAccountName: langbox
+      terminationGracePeriodSeconds: 660 # The last sync of a pod's files may take ten minutes.
       containers:
         - name: langbot-box
           image: langbox

@@ -9,15 +9,17 @@ import (
 	"net/http/httptest"
 	"slices"
 	"strings"
+	"time"
 )
 
 // A Fault makes requests fail.
 type Fault struct {
 	Request string // a part of "METHOD /path", which for a process is followed by " as USER"
 	Times   int
-	Heard   bool        // the request is carried out, and only its reply fails
-	Status  int         // 0 cuts the connection
-	Header  http.Header // of the reply
+	Heard   bool          // the request is carried out, and only its reply fails
+	Status  int           // 0 cuts the connection
+	Delay   time.Duration // if set, the request is served this much later, and does not fail
+	Header  http.Header   // of the reply
 }
 
 // Inject adds a fault. A request gets the first fault that matches it.
@@ -84,6 +86,11 @@ func (s *Service) intercept(w http.ResponseWriter, r *http.Request) {
 	}()
 
 	if fault == nil {
+		s.route(w, r)
+		return
+	}
+	if fault.Delay > 0 {
+		time.Sleep(fault.Delay)
 		s.route(w, r)
 		return
 	}

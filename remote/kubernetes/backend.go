@@ -14,11 +14,13 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net/http"
+	"net/netip"
 	"slices"
 	"sync"
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/internal/disk"
 	"langbox/internal/statedir"
 	"langbox/oci"
 )
@@ -33,12 +35,16 @@ const (
 type Backend struct {
 	settings *config.Kubernetes
 	network  *config.Network
+	reserve  disk.Reserve
 	state    *statedir.Run
 	log      *slog.Logger
 
 	connecting sync.Mutex
 	api        *api     // set once, by connect
 	watcher    *watcher // set once, by connect
+
+	filtering sync.Mutex     // keeps an older filter from replacing a newer one
+	cluster   []netip.Prefix // guarded by filtering
 
 	mu   sync.Mutex
 	test *selfTest // guarded by mu
@@ -51,6 +57,7 @@ type Backend struct {
 // NewBackend returns the backend that the operator's file describes. It makes no request.
 func NewBackend(operator *config.Operator, state *statedir.Run, log *slog.Logger) *Backend {
 	b := &Backend{settings: &operator.Kubernetes, network: &operator.Network, state: state}
+	b.reserve = operator.Ceiling.Disk()
 	b.log = log.With("engine", b.Engine())
 	b.ctx, b.cancel = context.WithCancel(context.Background())
 	return b
@@ -144,7 +151,7 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	}
 	claimed, err := spare.Claim(ctx, plan)
 	if err != nil {
-		return nil, errors.Join(err, spare.(*sandbox).discard(ctx))
+		return nil, errors.Join(err, spare.Close(ctx))
 	}
 	return claimed, nil
 }
@@ -167,23 +174,38 @@ func (b *Backend) Prepare(ctx context.Context, plan *box.Plan) (box.Spare, error
 	if err != nil {
 		return nil, err
 	}
-	agent := s.link.Load().Client
-	s.record.Enforced = test.enforced
-	if seen := limitsIn(agent, plan.Limits); test.enforced.Memory && !seen.Memory || test.enforced.CPU && !seen.CPU {
-		err = box.ErrUnavailable.Errorf("the pod's node does not enforce its limits: it has %d bytes and %v CPUs, where 0 is no limit", agent.Memory, agent.CPUs)
-	} else if network != open {
-		err = test.witness.awaitClosed(ctx, agent)
-	}
-	if err != nil {
-		return nil, errors.Join(err, s.discard(ctx))
+	if err := s.check(ctx, test); err != nil {
+		return nil, errors.Join(err, s.Close(ctx))
 	}
 	return s, nil
 }
 
+// check holds a new pod to what the self-test has found.
+func (s *sandbox) check(ctx context.Context, test *selfTest) error {
+	agent := s.link.Load().Client
+	s.record.Enforced = test.enforced
+	promised := s.Enforced()
+	if seen := limitsIn(agent, s.limits); promised.Memory && !seen.Memory || promised.CPU && !seen.CPU {
+		return box.ErrUnavailable.Errorf("the pod's node does not enforce its limits: "+
+			"it has %d bytes and %v CPUs, where 0 is no limit", agent.Memory, agent.CPUs)
+	}
+	switch s.record.Network {
+	case open:
+		return nil
+	case filtered: // The cluster may have made a new node for this pod.
+		if err := s.backend.applyFilter(ctx, test.witness); err != nil {
+			return err
+		}
+	case closed:
+	}
+	return s.awaitClosed(ctx, test.witness)
+}
+
 // launch creates a pod, and connects to its agent.
 func (b *Backend) launch(ctx context.Context, plan *box.Plan, points []box.MountPoint, network access) (*sandbox, error) {
-	s := b.newSandbox(plan)
-	s.points, s.record.Network = points, network
+	// The VPC CNI of EKS gives the same policies to all pods whose names are equal up to the last hyphen.
+	s := b.newSandbox(plan, namePrefix+string(network)+"-"+plan.ID)
+	s.points, s.record.Network, s.record.Pod = points, network, s.name
 	spec := oci.Pod(plan, points, firstUID+rand.Uint32N(uids))
 	err := b.api.call(ctx, http.MethodPost, b.api.path("pods"), object[podSpec]{
 		"v1", "Pod",
@@ -198,7 +220,7 @@ func (b *Backend) launch(ctx context.Context, plan *box.Plan, points []box.Mount
 		err = s.connect(ctx, nil)
 	}
 	if err != nil {
-		return nil, errors.Join(err, s.discard(ctx))
+		return nil, errors.Join(err, s.Close(ctx))
 	}
 	s.record.Env = oci.PodEnv(s.link.Load().Env)
 	return s, nil

@@ -68,7 +68,7 @@ func (s *sandbox) stayConnected() {
 			}
 			return
 		}
-		s.backend.log.Warn("the connection to a pod broke, and was replaced; what ran at the time is stopped", "pod", s.name)
+		s.log.Warn("the connection to a pod broke, and was replaced; what ran at the time is stopped")
 		s.link.Store(next)
 		close(old.replaced)
 	}

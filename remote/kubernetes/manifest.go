@@ -23,6 +23,7 @@ const (
 )
 
 const (
+	namePrefix       = "langbox-" // of pods and policies
 	sandboxContainer = "sandbox"
 
 	// program is where the agent's image has langbox.

@@ -4,10 +4,13 @@ package kubernetes
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
 	"net/netip"
+	"slices"
+	"sync"
 	"time"
 
 	"langbox/box"
@@ -26,6 +29,11 @@ const (
 // policyTimeout is how long a network plugin may take to apply the policies to a new pod.
 const policyTimeout = 15 * time.Second
 
+// clusterRefresh is how soon a new node is closed to the pods that run already.
+const clusterRefresh = time.Minute
+
+const kubeletPort = 10250
+
 // An access is the value of a pod's network label, which selects its policy.
 type access string
 
@@ -43,20 +51,25 @@ func (b *Backend) accessOf(network box.Network) (access, error) {
 	case b.network.Mode == config.NetworkHost:
 		return open, nil
 	}
-	if _, err := b.filterRules(); err != nil {
+	if _, err := b.filterRules(nil); err != nil {
 		return "", box.ErrInvalid.Errorf("network must be off: a NetworkPolicy cannot enforce the operator's file: %w", err)
 	}
 	return filtered, nil
 }
 
-func (b *Backend) filterRules() (rules []egressRule, err error) {
+// filterRules treats the ranges of the cluster as private.
+func (b *Backend) filterRules(cluster []netip.Prefix) (rules []egressRule, err error) {
 	policy, err := b.network.Policy()
 	if err != nil {
 		return nil, err
 	}
 	ranges, names, err := policy.Ranges()
 	for _, r := range ranges {
-		rules = append(rules, egressRule{To: []peer{{Block: &ipBlock{r.Prefix, r.Except}}}, Ports: portsOf(r)})
+		block := &ipBlock{r.Prefix, r.Except}
+		for _, closed := range cluster {
+			block.exclude(closed)
+		}
+		rules = append(rules, egressRule{To: []peer{{Block: block}}, Ports: portsOf(r)})
 	}
 	if names {
 		resolver := peer{Namespaces: &selector{labels{"kubernetes.io/metadata.name": "kube-system"}}, Pods: &selector{labels{"k8s-app": "kube-dns"}}}
@@ -73,22 +86,58 @@ func portsOf(r netpolicy.Range) []port {
 	return []port{{"TCP", max(r.Low, 1), r.High}}
 }
 
+func selectorOf(a access) selector {
+	return selector{labels{managerLabel: manager, networkLabel: string(a)}}
+}
+
 // applyPolicies closes all pods in both directions, and opens the way out for those with another label.
 func (b *Backend) applyPolicies(ctx context.Context) error {
-	rules, _ := b.filterRules() // without rules, the policy allows nothing
-	ours := func(a access) selector { return selector{labels{managerLabel: manager, networkLabel: string(a)}} }
-	for a, spec := range map[access]policySpec{
-		closed:   {Pods: selector{labels{managerLabel: manager}}, Types: []string{"Ingress", "Egress"}},
-		filtered: {Pods: ours(filtered), Types: []string{"Egress"}, Egress: rules},
-		open:     {Pods: ours(open), Types: []string{"Egress"}, Egress: []egressRule{{}}},
-	} {
-		name := "langbox-" + string(a)
-		path := "/apis/networking.k8s.io/v1/namespaces/" + b.api.namespace + "/networkpolicies/" + name + "?fieldManager=langbox&force=true"
-		if err := b.api.call(ctx, http.MethodPatch, path, object[policySpec]{"networking.k8s.io/v1", "NetworkPolicy", metadata{Name: name}, spec}, nil); err != nil {
-			return fmt.Errorf("apply the NetworkPolicy %s: %w", name, err)
-		}
+	all := policySpec{Pods: selector{labels{managerLabel: manager}}, Types: []string{"Ingress", "Egress"}}
+	if err := b.applyPolicy(ctx, closed, all); err != nil {
+		return err
+	}
+	everywhere := policySpec{Pods: selectorOf(open), Types: []string{"Egress"}, Egress: []egressRule{{}}}
+	return b.applyPolicy(ctx, open, everywhere)
+}
+
+func (b *Backend) applyPolicy(ctx context.Context, a access, spec policySpec) error {
+	name := namePrefix + string(a)
+	path := "/apis/networking.k8s.io/v1/namespaces/" + b.api.namespace + "/networkpolicies/" + name
+	policy := object[policySpec]{"networking.k8s.io/v1", "NetworkPolicy", metadata{Name: name}, spec}
+	if err := b.api.call(ctx, http.MethodPatch, path+"?fieldManager=langbox&force=true", policy, nil); err != nil {
+		return fmt.Errorf("apply the NetworkPolicy %s: %w", name, err)
 	}
 	return nil
+}
+
+// applyFilter gives the policy of filtered pods the cluster's present addresses, or else the last that were known.
+func (b *Backend) applyFilter(ctx context.Context, w witness) error {
+	b.filtering.Lock()
+	defer b.filtering.Unlock()
+	ranges, unknown := b.api.clusterRanges(ctx)
+	if unknown == nil {
+		b.cluster = ranges
+	}
+	rules, _ := b.filterRules(append(slices.Clip(b.cluster), rangeOf(w.address.Addr()))) // No rules allow nothing.
+	spec := policySpec{Pods: selectorOf(filtered), Types: []string{"Egress"}, Egress: rules}
+	if err := b.applyPolicy(ctx, filtered, spec); err != nil {
+		return err
+	}
+	if unknown != nil && !b.settings.AllowNodeAccess {
+		return box.ErrUnavailable.Errorf("cannot close the cluster's own addresses to `network: on`: %w: "+
+			"apply langbox's access.yaml, or set kubernetes.allow_node_access: true in the operator's file", unknown)
+	}
+	return nil
+}
+
+// followCluster keeps the filter up to date until ctx ends.
+func (b *Backend) followCluster(ctx context.Context, w witness) {
+	for ctx.Err() == nil {
+		if err := b.applyFilter(ctx, w); err != nil && ctx.Err() == nil {
+			b.log.Warn("the NetworkPolicy for `network: on` is not up to date", "error", err)
+		}
+		proc.Sleep(ctx, clusterRefresh)
+	}
 }
 
 // A witness is an address that a pod reaches unless a policy is in force: that of the API server.
@@ -112,13 +161,37 @@ func findWitness(ctx context.Context, agent *stream.Client) (w witness, err erro
 	return w, fmt.Errorf("cannot test the NetworkPolicies: a pod that they leave open does not reach the API server at %v", w.address)
 }
 
-// awaitClosed returns once a new pod cannot reach the witness. Kubernetes lets a pod start before its policies apply.
-func (w witness) awaitClosed(ctx context.Context, agent *stream.Client) error {
+// isReached reports whether a new pod goes on reaching an address. A pod may start before its policies apply.
+func (w witness) isReached(ctx context.Context, agent *stream.Client, address netip.AddrPort) (bool, error) {
 	for deadline := time.Now().Add(policyTimeout); time.Now().Before(deadline); proc.Sleep(ctx, firstBackoff) {
-		if reached, err := agent.Reaches(ctx, w.address, w.timeout); !reached {
-			return err
+		if reached, err := agent.Reaches(ctx, address, w.timeout); !reached {
+			return false, err
 		}
 	}
-	return box.ErrUnavailable.Errorf("a sandbox can reach the API server at %v: the cluster must enforce NetworkPolicies, "+
-		"and neither another policy nor the operator's network.allow may open that address", w.address)
+	return true, nil
+}
+
+// awaitClosed returns once a new pod can reach neither the witness nor its own node.
+func (s *sandbox) awaitClosed(ctx context.Context, w witness) error {
+	agent := s.link.Load().Client
+	var onNode bool
+	var nodeErr error
+	var checks sync.WaitGroup // Each check of a closed address waits for its timeout.
+	p, _ := s.backend.watcher.status(s.watched)
+	if node, err := netip.ParseAddr(p.Status.HostIP); err == nil && !s.backend.settings.AllowNodeAccess {
+		checks.Go(func() { onNode, nodeErr = w.isReached(ctx, agent, netip.AddrPortFrom(node, kubeletPort)) })
+	}
+	onServer, err := w.isReached(ctx, agent, w.address)
+	checks.Wait()
+	switch {
+	case onServer:
+		return box.ErrUnavailable.Errorf("a sandbox can reach the API server at %v: "+
+			"the cluster must enforce NetworkPolicies, and neither another policy "+
+			"nor the operator's network.allow may open that address", w.address)
+	case onNode:
+		return box.ErrUnavailable.Errorf("a sandbox can reach the kubelet of its own node %s: close the nodes to pods "+
+			"with the network plugin's own rules, or set kubernetes.allow_node_access: true in the operator's file",
+			p.Status.HostIP)
+	}
+	return errors.Join(err, nodeErr)
 }

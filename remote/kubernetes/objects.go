@@ -133,6 +133,19 @@ type port struct {
 	Last     uint16 `json:"endPort,omitempty"`
 }
 
+type node struct {
+	Spec struct {
+		PodRanges []netip.Prefix `json:"podCIDRs"`
+	} `json:"spec"`
+	Status struct {
+		Addresses []struct{ Address string } `json:"addresses"`
+	} `json:"status"`
+}
+
+type endpointSlice struct {
+	Endpoints []struct{ Addresses []netip.Addr } `json:"endpoints"`
+}
+
 // A pod is what langbox reads of one.
 type pod struct {
 	Metadata metadata `json:"metadata"`

@@ -30,18 +30,18 @@ func (s *sandbox) follow(agent *link, started *stream.Process, managed bool) *pr
 	p := &process{Process: started, synced: make(chan struct{})}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	if managed {
-		s.managed.Add(1)
+		s.mirror.Managed.Add(1)
 	}
 	go func() {
 		defer close(p.synced)
 		if p.exit, p.err = started.Wait(); managed {
-			s.managed.Add(-1)
+			s.mirror.Managed.Add(-1)
 		}
 		if p.err != nil {
 			p.err = s.whyLost(agent)
 			return
 		}
-		err := s.pull(p.ctx)
+		err := s.mirror.Pull(p.ctx)
 		if p.notes = s.mirror.TakeNotes(); s.Dead() {
 			p.err = context.Cause(s.ctx) // a kernel that kills a whole pod for memory may get to the agent last
 		} else if err != nil {

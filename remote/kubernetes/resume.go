@@ -21,6 +21,7 @@ const recordName = "pod.json"
 
 // A record holds what was found before a pod ran its first command. The pod's own word is worth nothing after that.
 type record struct {
+	Pod      string       `json:"pod"` // if missing, the name has no kind of access
 	Network  access       `json:"network"`
 	Enforced box.Enforced `json:"enforced"`
 	Env      []string     `json:"env"`
@@ -68,23 +69,21 @@ func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string
 	if err := b.connect(ctx); err != nil {
 		return nil, nil, err
 	}
-	s := b.newSandbox(plan)
+	saved := record{Pod: namePrefix + plan.ID}
+	if err := statedir.ReadJSON(filepath.Join(plan.Dir, recordName), &saved); err != nil {
+		return nil, nil, err
+	}
+	s := b.newSandbox(plan, saved.Pod)
+	s.record = saved
 	processes, err := s.resume(ctx, *plan, managed)
 	if err != nil {
-		return nil, nil, errors.Join(err, s.discard(ctx))
+		return nil, nil, errors.Join(err, s.Close(ctx))
 	}
-	s.used.Store(true)
 	s.work.Go(s.syncPeriodically)
 	return s, processes, nil
 }
 
 func (s *sandbox) resume(ctx context.Context, plan box.Plan, managed map[string]box.Limits) (map[string]box.Process, error) {
-	if err := statedir.ReadJSON(filepath.Join(plan.Dir, recordName), &s.record); err != nil {
-		return nil, err
-	}
-	if network, err := s.backend.accessOf(plan.Network); network != s.record.Network {
-		return nil, errors.Join(errors.New("the operator's file now gives it another network"), err)
-	}
 	for _, saved := range s.record.Binds {
 		bind, err := saved.open()
 		if err != nil {
@@ -108,11 +107,18 @@ func (s *sandbox) resume(ctx context.Context, plan box.Plan, managed map[string]
 	if err != nil {
 		return nil, err
 	}
+	s.used.Store(true) // From here on, the pod's files come back even if the pod cannot be kept.
+	if network, err := s.backend.accessOf(plan.Network); network != s.record.Network {
+		return nil, errors.Join(errors.New("the operator's file now gives it another network"), err)
+	}
 	processes, agent := map[string]box.Process{}, s.link.Load()
 	for _, mark := range marks {
 		if adopted, err := agent.Adopt(ctx, mark); err == nil { // the runtime reports the others as lost
 			processes[adopted.Handle()] = s.follow(agent, adopted, true)
 		}
+	}
+	if err := s.mirror.Pull(ctx); err != nil {
+		s.log.Warn("mounts not synced", "error", err)
 	}
 	return processes, nil
 }

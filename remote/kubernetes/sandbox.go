@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -25,22 +26,22 @@ const detachTimeout = time.Second
 type sandbox struct {
 	backend *Backend
 	name    string
+	log     *slog.Logger
 	watched *watched
-	pids    int
+	limits  box.Limits
 	points  []box.MountPoint
 	record  record
 	mirror  *mirror.Mirror // nil in a spare
 	link    atomic.Pointer[link]
 
-	ctx     context.Context // ends with [box.ErrSandboxDead] and the reason, or with [mirror.ErrClosed]
-	end     context.CancelCauseFunc
-	work    sync.WaitGroup
-	managed atomic.Int64 // how many managed processes run
-	used    atomic.Bool  // a command may have run
+	ctx  context.Context // ends with [box.ErrSandboxDead] and the reason, or with [mirror.ErrClosed]
+	end  context.CancelCauseFunc
+	work sync.WaitGroup
+	used atomic.Bool // a command may have run
 }
 
-func (b *Backend) newSandbox(plan *box.Plan) *sandbox {
-	s := &sandbox{backend: b, name: "langbox-" + plan.ID, pids: plan.Limits.PIDs}
+func (b *Backend) newSandbox(plan *box.Plan, name string) *sandbox {
+	s := &sandbox{backend: b, name: name, log: b.log.With("pod", name), limits: plan.Limits}
 	s.watched = b.watcher.claim(s.name)
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	return s
@@ -53,7 +54,7 @@ func (s *sandbox) Claim(ctx context.Context, plan *box.Plan) (box.Sandbox, error
 		err = errors.New("the pod has other mounts than the session")
 	}
 	if err == nil {
-		err = s.push(ctx)
+		err = s.mirror.Push(ctx)
 	}
 	if err == nil && plan.Patience > 0 {
 		if s.record.Binds, err = savedBinds(plan.Binds); err == nil {
@@ -64,20 +65,25 @@ func (s *sandbox) Claim(ctx context.Context, plan *box.Plan) (box.Sandbox, error
 		return nil, err
 	}
 	s.work.Go(s.syncPeriodically)
-	s.backend.log.Info("sandbox started", "session", plan.Label, "pod", s.name)
+	s.log.Info("sandbox started", "session", plan.Label)
 	return s, nil
 }
 
 func (s *sandbox) openMirror(plan *box.Plan) (err error) {
 	if s.mirror, err = mirror.Open(plan); err == nil {
-		s.mirror.Copies = copies{s}
+		s.mirror.Copies, s.mirror.Reserve = copies{s}, s.backend.reserve
 	}
 	return err
 }
 
+func (s *sandbox) syncPeriodically() { s.mirror.SyncPeriodically(s.ctx, mirror.Interval, s.log) }
+
+// Sync implements [box.Syncer].
+func (s *sandbox) Sync(ctx context.Context) error { return s.mirror.Sync(ctx) }
+
 // Start implements [box.Sandbox]. A budget only marks a managed process, which shares the pod's limits.
 func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
-	if err := s.push(ctx); err != nil {
+	if err := s.mirror.Push(ctx); err != nil {
 		return nil, err
 	}
 	agent, err := s.agent(ctx)
@@ -85,7 +91,7 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 		return nil, err
 	}
 	s.used.Store(true)
-	started, err := agent.Start(ctx, cmd, s.record.Env, s.pids)
+	started, err := agent.Start(ctx, cmd, s.record.Env, s.limits.PIDs)
 	switch {
 	case errors.Is(err, stream.ErrLost):
 		// Wrapping [box.ErrSandboxDead] would make the caller retry.
@@ -109,7 +115,11 @@ func (s *sandbox) whyLost(lost *link) error {
 	return box.ErrSandboxDead
 }
 
-func (s *sandbox) Enforced() box.Enforced { return s.record.Enforced }
+func (s *sandbox) Enforced() box.Enforced {
+	enforced := s.record.Enforced
+	enforced.CPU = enforced.CPU && s.limits.CPUs > 0
+	return enforced
+}
 
 func (s *sandbox) Died() <-chan struct{} { return s.ctx.Done() }
 
@@ -117,6 +127,12 @@ func (s *sandbox) Dead() bool { return errors.Is(context.Cause(s.ctx), box.ErrSa
 
 // Detach implements [box.Detacher]. If the message is lost, the pod waits for the time linger.
 func (s *sandbox) Detach(timeout time.Duration) error {
+	if s.used.Load() && s.ctx.Err() == nil {
+		s.mirror.PullLast(s.log) // Perhaps no daemon follows.
+	}
+	if timeout > 0 && s.mirror != nil {
+		_ = s.mirror.Save() // Without the file, the next daemon keeps both versions of what differs.
+	}
 	if s.Dead() {
 		return context.Cause(s.ctx)
 	}
@@ -141,25 +157,15 @@ func (s *sandbox) stopWork() {
 }
 
 // Close first ends the agent, and with it every process. That is quicker than the kubelet.
+// It continues after ctx has ended, because the last sync may outlast ctx.
 func (s *sandbox) Close(ctx context.Context) error {
-	if s.used.Load() && s.ctx.Err() == nil {
-		// Background processes may have written files since the last command.
-		ctx, cancel := context.WithTimeout(ctx, lastSyncTimeout)
-		defer cancel()
-		if err := s.pull(ctx); err != nil && !s.Dead() {
-			s.backend.log.Warn("the last changes were not copied back", "pod", s.name, "error", err)
-		}
-	}
 	if s.Detach(0) != nil {
-		s.backend.log.Warn("pod ended", "pod", s.name, "why", context.Cause(s.ctx))
+		s.log.Warn("pod ended", "why", context.Cause(s.ctx))
 		s.stopWork()
 	}
 	defer s.backend.watcher.release(s.name)
-	if err := s.backend.deletePod(ctx, s.name); err != nil {
+	if err := s.backend.deletePod(context.WithoutCancel(ctx), s.name); err != nil {
 		return fmt.Errorf("delete the pod, which ends by itself within %v: %w", linger, err)
 	}
 	return nil
 }
-
-// discard is Close for a pod that could not be used. It continues after ctx has ended.
-func (s *sandbox) discard(ctx context.Context) error { return s.Close(context.WithoutCancel(ctx)) }

@@ -3,11 +3,9 @@
 package kubernetes
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
-	"net/netip"
 	"strings"
 	"time"
 
@@ -16,12 +14,8 @@ import (
 	"langbox/internal/stream"
 )
 
-const (
-	// retestAfter keeps a readiness probe from starting pods all the time in a cluster that fails the test.
-	retestAfter = 30 * time.Second
-
-	kubeletPort = 10250
-)
+// retestAfter keeps a readiness probe from starting pods all the time in a cluster that fails the test.
+const retestAfter = 30 * time.Second
 
 // A selfTest finds out, with real pods, what the cluster enforces.
 type selfTest struct {
@@ -42,6 +36,9 @@ func (b *Backend) tested(ctx context.Context) (*selfTest, error) {
 		b.work.Go(func() {
 			t.err, t.ended = b.runTest(b.ctx, t), time.Now()
 			close(t.done)
+			if t.err == nil && b.network.Mode != config.NetworkHost {
+				b.followCluster(b.ctx, t.witness)
+			}
 		})
 	}
 	t := b.test
@@ -74,7 +71,7 @@ func (b *Backend) runTest(ctx context.Context, t *selfTest) error {
 		if err != nil {
 			return err
 		}
-		return errors.Join(test(s), s.discard(ctx))
+		return errors.Join(test(s), s.Close(ctx))
 	}
 	err := inPod(open, func(s *sandbox) (err error) {
 		agent := s.link.Load().Client
@@ -87,17 +84,7 @@ func (b *Backend) runTest(ctx context.Context, t *selfTest) error {
 	if err != nil || b.network.Mode == config.NetworkHost {
 		return err
 	}
-	return inPod(closed, func(s *sandbox) error {
-		agent := s.link.Load().Client
-		err := t.witness.awaitClosed(ctx, agent)
-		p, _ := b.watcher.status(s.watched)
-		if node, bad := netip.ParseAddr(p.Status.HostIP); cmp.Or(err, bad) == nil {
-			if reached, _ := agent.Reaches(ctx, netip.AddrPortFrom(node, kubeletPort), t.witness.timeout); reached {
-				b.log.Warn("the network plugin lets sandboxes reach the ports of their own node, even with network: off")
-			}
-		}
-		return err
-	})
+	return inPod(closed, func(s *sandbox) error { return s.awaitClosed(ctx, t.witness) })
 }
 
 // limitsIn compares the cgroup that a new pod sees with the limits that it was given.
@@ -105,6 +92,6 @@ func limitsIn(agent *stream.Client, limits box.Limits) box.Enforced {
 	const rounding = 0.01 // the smallest quota that a kernel takes
 	return box.Enforced{
 		Memory: agent.Memory > 0 && agent.Memory <= int64(limits.MemoryMB)<<20,
-		CPU:    limits.CPUs == 0 || agent.CPUs > 0 && agent.CPUs <= limits.CPUs+rounding,
+		CPU:    agent.CPUs > 0 && agent.CPUs <= limits.CPUs+rounding,
 	}
 }

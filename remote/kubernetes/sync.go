@@ -5,21 +5,13 @@ package kubernetes
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
-	"time"
 
-	"langbox/internal/proc"
 	"langbox/internal/stream"
 	"langbox/remote/internal/mirror"
 )
 
-const (
-	syncTimeout     = 10 * time.Minute
-	syncEvery       = 10 * time.Second        // while a managed process runs
-	lastSyncTimeout = 1500 * time.Millisecond // LangBot gives us four seconds to exit
-	maxSyncAttempts = 3
-)
+const maxSyncAttempts = 3
 
 // copies implements [mirror.Copies] on the sandbox's newest link.
 type copies struct{ sandbox *sandbox }
@@ -40,42 +32,15 @@ func (c copies) Fetch(ctx context.Context, names []string, read func(io.Reader) 
 	return c.sandbox.link.Load().Fetch(ctx, names, read)
 }
 
-// copy runs one direction of a sync, and again on a new link if the link breaks.
-func (s *sandbox) copy(ctx context.Context, direction string, step func(context.Context) error) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
-	defer cancel()
+// Retry runs step again on a new link if the link breaks.
+func (c copies) Retry(ctx context.Context, step func(context.Context) error) (err error) {
 	for range maxSyncAttempts {
-		if _, err = s.agent(ctx); err != nil {
+		if _, err = c.sandbox.agent(ctx); err != nil {
 			return err
 		}
-		if err = step(ctx); err == nil {
-			return nil
-		}
-		if !errors.Is(err, stream.ErrLost) {
+		if err = step(ctx); !errors.Is(err, stream.ErrLost) {
 			break
 		}
 	}
-	return fmt.Errorf("copy files %s the sandbox: %w", direction, err)
-}
-
-func (s *sandbox) push(ctx context.Context) error { return s.copy(ctx, "to", s.mirror.Push) }
-func (s *sandbox) pull(ctx context.Context) error { return s.copy(ctx, "back from", s.mirror.Pull) }
-
-// Sync implements [box.Syncer].
-func (s *sandbox) Sync(ctx context.Context) error {
-	if err := s.pull(ctx); err != nil {
-		return err
-	}
-	return s.push(ctx)
-}
-
-// syncPeriodically syncs while a managed process runs. Commands sync when they start and end.
-func (s *sandbox) syncPeriodically() {
-	for proc.Sleep(s.ctx, syncEvery) {
-		if s.managed.Load() > 0 {
-			if err := s.Sync(s.ctx); err != nil && s.ctx.Err() == nil {
-				s.backend.log.Warn("mounts not synced", "pod", s.name, "error", err)
-			}
-		}
-	}
+	return err
 }

@@ -10,8 +10,10 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"langbox/box"
+	"langbox/internal/disk"
 )
 
 const maxNamed = 10 // the most files that the notes of one sync name
@@ -28,6 +30,9 @@ type Copies interface {
 
 	// Fetch gives read a tar archive of those of the named files and links that can be read.
 	Fetch(ctx context.Context, names []string, read func(io.Reader) error) error
+
+	// Retry runs step, and again after an error that may pass.
+	Retry(ctx context.Context, step func(context.Context) error) error
 }
 
 // ErrNotApplied marks an error of [Copies.Apply] that has left the copies as they were.
@@ -43,18 +48,22 @@ type record struct {
 }
 
 // A Mirror syncs the mounts on the host with their copies in a sandbox. A side has changed if its stamp
-// differs from the record. If both sides have changed, the host wins. Push and Pull can be retried.
+// differs from the record. If both sides have changed, the host's version keeps the name,
+// and the sandbox's is kept beside it. A change also wins over a removal.
 type Mirror struct {
-	Copies Copies // set it before the first sync
+	Copies  Copies       // set it before the first sync
+	Reserve disk.Reserve // likewise; no pull uses it
+	Managed atomic.Int64 // how many managed processes run
 
 	mounts  mounts
 	scratch string
 
-	lock         chan struct{}     // pending during a sync; guards the next four fields
+	lock         chan struct{}     // pending during a sync; guards the next five fields
 	records      map[string]record // by name
 	syncedDigest string            // the digest of the sandbox's last listing, if that listing is fully synced
 	pushSkipped  map[string]string // what the last push skipped, and why
 	pullSkipped  map[string]string // what the last pull skipped, and why
+	unsaved      []string          // what the last pull left in the sandbox alone
 
 	mu    sync.Mutex
 	notes []string // guarded by mu
@@ -104,16 +113,16 @@ func (m *Mirror) Close() {
 	})
 }
 
-// report adds a note for each file that is skipped now and was not skipped before. It returns now.
-func (m *Mirror) report(direction string, before, now map[string]string) map[string]string {
+// report adds a note for each file that has a reason now, unless it had the same before. It returns now.
+func (m *Mirror) report(what string, before, now map[string]string) map[string]string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	fresh := slices.DeleteFunc(slices.Sorted(maps.Keys(now)), func(name string) bool { return before[name] == now[name] })
 	for _, name := range fresh[:min(len(fresh), maxNamed)] {
-		m.notes = append(m.notes, fmt.Sprintf("%.300q was not copied %s the sandbox: %s.", m.mounts.sandboxPath(name), direction, now[name]))
+		m.notes = append(m.notes, fmt.Sprintf("%.300q %s: %s.", m.mounts.sandboxPath(name), what, now[name]))
 	}
 	if len(fresh) > maxNamed {
-		m.notes = append(m.notes, fmt.Sprintf("%d more were not copied %s the sandbox.", len(fresh)-maxNamed, direction))
+		m.notes = append(m.notes, fmt.Sprintf("Each of %d more files %s.", len(fresh)-maxNamed, what))
 	}
 	m.notes = m.notes[max(0, len(m.notes)-4*maxNamed):] // It may be long until a command takes the notes.
 	return now

@@ -78,7 +78,9 @@ func FuzzPull(f *testing.F) {
 				m.records[name] = record{s, s}
 			}
 		}
-		_ = m.unpack(bytes.NewReader(archive), copies, m.applyListing(copies))
+		p := m.newPull(copies)
+		p.applyListing()
+		_ = p.unpack(bytes.NewReader(archive))
 		m.report("from", nil, copies.skipped)
 
 		var outside []string

@@ -71,7 +71,8 @@ func openMount(bind box.Bind, user box.User) (mount, error) {
 	if err != nil {
 		return mount{}, err
 	}
-	return mount{os.NewFile(uintptr(fd), bind.Target), bind.Target, bind.ReadOnly, !info.IsDir(), user}, nil
+	source := os.NewFile(uintptr(fd), bind.Source.Name())
+	return mount{source, bind.Target, bind.ReadOnly, !info.IsDir(), user}, nil
 }
 
 func (ms mounts) close() {
@@ -236,17 +237,6 @@ func (ms mounts) scan() *listing {
 	return l
 }
 
-var errConflict = errors.New("it has also changed on the host, and the host's version is kept")
-
-// checkUnchanged fails if the entry exists and has changed since the last sync.
-func (p location) checkUnchanged(known stamp) error {
-	now, err := p.stamp()
-	if err == nil && now != known && now != (stamp{}) {
-		return errConflict
-	}
-	return err
-}
-
 func (p location) remove(known stamp) error {
 	flags := 0
 	if known.kind == directory {
@@ -261,32 +251,38 @@ func (p location) remove(known stamp) error {
 	return nil
 }
 
-func (p location) mkdir() error {
-	if err := unix.Mkdirat(p.dir, p.base, 0o755); !errors.Is(err, unix.EEXIST) {
-		return err
+// mkdir returns the directory's location, which is beside p if the host has something else there.
+func (p location) mkdir() (location, error) {
+	dir := stamp{kind: directory}
+	if errors.Is(p.checkUnchanged(dir), errConflict) {
+		p = p.beside(dir)
 	}
-	return p.checkUnchanged(stamp{kind: directory})
+	if err := unix.Mkdirat(p.dir, p.base, 0o755); !errors.Is(err, unix.EEXIST) {
+		return p, err
+	}
+	return p, p.checkUnchanged(dir)
 }
 
 // replace lets build create the entry under a temporary name, and then renames it.
-func (p location) replace(known stamp, modified int64, build func(temporary string) error) error {
-	temporary, when := temporaryPrefix+rand.Text(), unix.NsecToTimespec(modified)
+// It returns the entry's location, which is beside p if the host has another version there.
+func (p location) replace(known, s stamp, build func(temporary string) error) (location, error) {
+	temporary, when := temporaryPrefix+rand.Text(), unix.NsecToTimespec(s.modified)
 	err := build(temporary)
 	if err == nil {
 		_ = unix.UtimesNanoAt(p.dir, temporary, []unix.Timespec{when, when}, unix.AT_SYMLINK_NOFOLLOW) // Some file systems do not support this.
-		err = p.checkUnchanged(known)
-	}
-	if err == nil {
+		if p.checkUnchanged(known) != nil && !p.hasContentOf(location{dir: p.dir, base: temporary}) {
+			p = p.beside(s)
+		}
 		err = unix.Renameat(p.dir, temporary, p.dir, p.base)
 	}
 	if err != nil {
 		_ = unix.Unlinkat(p.dir, temporary, 0)
 	}
-	return err
+	return p, err
 }
 
 // writeFile clears the set-id bits and the write bits of group and others. The owner can always read and write.
-func (p location) writeFile(known, s stamp, content io.Reader) error {
+func (p location) writeFile(known, s stamp, content io.Reader) (location, error) {
 	fill := func(file *os.File, err error) error {
 		if err != nil {
 			return err
@@ -297,18 +293,18 @@ func (p location) writeFile(known, s stamp, content io.Reader) error {
 		return cmp.Or(err, file.Close())
 	}
 	if !p.pinned {
-		return p.replace(known, s.modified, func(temporary string) error {
+		return p.replace(known, s, func(temporary string) error {
 			return fill(openat(p.dir, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600))
 		})
 	}
 	if err := p.checkUnchanged(known); err != nil {
-		return err
+		return p, err
 	}
-	return fill(p.open(unix.O_WRONLY | unix.O_TRUNC | unix.O_CLOEXEC))
+	return p, fill(p.open(unix.O_WRONLY | unix.O_TRUNC | unix.O_CLOEXEC))
 }
 
-func (p location) writeLink(known, s stamp, target string) error {
-	return p.replace(known, s.modified, func(temporary string) error { return unix.Symlinkat(target, p.dir, temporary) })
+func (p location) writeLink(known, s stamp, target string) (location, error) {
+	return p.replace(known, s, func(temporary string) error { return unix.Symlinkat(target, p.dir, temporary) })
 }
 
 func (p location) readLink() (string, error) {

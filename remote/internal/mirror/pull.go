@@ -2,13 +2,13 @@ package mirror
 
 import (
 	"archive/tar"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"os"
+	"path"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -19,31 +19,48 @@ import (
 // maxArchive includes space for each entry's headers.
 const maxArchive = maxTotalSize + maxEntries*(8<<10)
 
-// Pull fetches what has changed in the sandbox.
-func (m *Mirror) Pull(ctx context.Context) error {
+// A pull brings the changes in one listing of the sandbox to the host.
+type pull struct {
+	*Mirror
+	copies    *listing          // its skipped entries stay in the sandbox alone
+	wanted    map[string]bool   // the files and links that have not arrived yet
+	dirs      map[string]string // the host's name for each directory of the sandbox
+	conflicts map[string]string // what was kept of an entry that both sides changed
+	unremoved map[string]string // why the host keeps an entry that the sandbox removed
+}
+
+func (m *Mirror) newPull(copies *listing) *pull {
+	return &pull{m, copies, map[string]bool{}, map[string]string{}, map[string]string{}, map[string]string{}}
+}
+
+// pull fetches what has changed in the sandbox.
+func (m *Mirror) pull(ctx context.Context) error {
 	roots := m.mounts.writable()
 	if len(roots) == 0 {
 		return nil
 	}
-	return m.withLock(ctx, func() error {
-		copies, digest, err := m.list(ctx, m.syncedDigest, roots)
-		if err != nil || copies == nil {
+	copies, digest, err := m.list(ctx, m.syncedDigest, roots)
+	if err != nil || copies == nil {
+		return err
+	}
+	m.syncedDigest = ""
+	p, overLimits := m.newPull(copies), len(copies.skipped)
+	defer m.report("changed on both sides", nil, p.conflicts)
+	p.applyListing()
+	if len(p.wanted) > 0 {
+		if err := m.Copies.Fetch(ctx, slices.Sorted(maps.Keys(p.wanted)), p.unpack); err != nil {
 			return err
 		}
-		m.syncedDigest = ""
-		wanted := m.applyListing(copies)
-		if len(wanted) > 0 {
-			unpack := func(r io.Reader) error { return m.unpack(r, copies, wanted) }
-			if err := m.Copies.Fetch(ctx, slices.Sorted(maps.Keys(wanted)), unpack); err != nil {
-				return err
-			}
-		}
-		if len(wanted) == 0 && box.IsSHA256(digest) {
-			m.syncedDigest = digest
-		}
-		m.pullSkipped = m.report("from", m.pullSkipped, copies.skipped)
-		return nil
-	})
+	}
+
+	m.unsaved = slices.AppendSeq(slices.Collect(maps.Keys(p.wanted)), maps.Keys(copies.skipped))
+	// What the host has refused is tried again, because the host may have room for it by then.
+	if len(m.unsaved) == overLimits && box.IsSHA256(digest) {
+		m.syncedDigest = digest
+	}
+	maps.Copy(copies.skipped, p.unremoved)
+	m.pullSkipped = m.report("was not copied from the sandbox", m.pullSkipped, copies.skipped)
+	return nil
 }
 
 // list returns no listing if its digest is known.
@@ -58,63 +75,146 @@ func (m *Mirror) list(ctx context.Context, known string, roots []string) (copies
 	return copies, string(digest[:]), err
 }
 
-// applyListing removes from the host what the sandbox has removed, and creates the new directories.
-// It returns the files and links to fetch.
-func (m *Mirror) applyListing(copies *listing) (wanted map[string]bool) {
-	var gone, changed []string
-	for name, known := range m.records {
-		now, listed := copies.entries[name]
-		if known.copy != (stamp{}) && depthOf(name) > 0 && (copies.lacks(name) || listed && now.kind != known.copy.kind) {
+// changes returns what the sandbox has changed and removed, parents first.
+func (p *pull) changes() (changed, gone []string) {
+	for name, known := range p.records {
+		now, listed := p.copies.entries[name]
+		replaced := listed && now.kind != known.copy.kind
+		if known.copy != (stamp{}) && depthOf(name) > 0 && (replaced || p.copies.lacks(name)) {
 			gone = append(gone, name)
 		}
 	}
-	slices.Sort(gone)
-	refused := map[string]string{}
-	for _, name := range slices.Backward(gone) {
-		err := m.mounts.at(name, func(p location) error { return p.remove(m.records[name].host) })
-		if err != nil && !errors.Is(err, unix.ENOENT) {
-			refused[name] = "its removal failed: " + err.Error()
-		}
-		delete(m.records, name) // If the host still has the entry, the next push sends it again.
-	}
-	for name, s := range copies.entries {
-		if mount, below := m.mounts.locate(name); s != m.records[name].copy && (below != "" || mount.isFile && s.kind == regular) {
+	for name, s := range p.copies.entries {
+		mount, below := p.mounts.locate(name)
+		known := p.records[name]
+		if s != known.copy && known.host.kind != unknown && (below != "" || mount.isFile && s.kind == regular) {
 			changed = append(changed, name)
 		}
 	}
 	slices.Sort(changed)
-	wanted = map[string]bool{}
-	for _, name := range changed {
-		s := copies.entries[name]
-		// Records remain after a truncated listing, so they need their own limit.
-		if _, known := m.records[name]; !known && len(m.records)+len(wanted) >= MaxLines {
-			refused[name] = "the mounts hold too many entries"
-			continue
-		}
-		err := m.mounts.at(name, func(p location) error {
-			if s.kind == directory {
-				return p.mkdir()
-			}
-			return p.checkUnchanged(m.records[name].host)
-		})
-		switch {
-		case err != nil:
-			refused[name] = err.Error()
-		case s.kind == directory:
-			m.records[name] = record{s, s}
-		default:
-			wanted[name] = true
+	slices.Sort(gone)
+	return changed, gone
+}
+
+// applyListing removes from the host what the sandbox has removed, creates the new directories, and fills wanted.
+func (p *pull) applyListing() {
+	changed, gone := p.changes()
+	full := p.checkRoom(changed, gone)
+	for _, name := range slices.Backward(gone) {
+		if full != nil { // The host may have the only copy of a file that the sandbox has moved.
+			p.copies.skipped[name] = "its removal waits until the new files fit: " + full.Error()
+		} else {
+			p.remove(name)
 		}
 	}
-	maps.Copy(copies.skipped, refused)
-	return wanted
+	planned := map[*mount]int64{}
+	for _, name := range changed {
+		if err := p.plan(name, planned); err != nil {
+			p.copies.skipped[name] = err.Error()
+		}
+	}
+}
+
+func (p *pull) remove(name string) {
+	err := p.mounts.at(name, func(l location) error { return l.remove(p.records[name].host) })
+	switch {
+	case errors.Is(err, errConflict), errors.Is(err, unix.ENOTEMPTY):
+		p.conflicts[name] = "the sandbox removed it, and the host's version is kept"
+	case err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENOTDIR):
+		p.unremoved[name] = "its removal failed: " + err.Error()
+	}
+	delete(p.records, name) // If the host still has the entry, the next push sends it again.
+}
+
+// plan creates a changed directory, or adds a file or link to wanted. planned has the bytes that each mount will get.
+func (p *pull) plan(name string, planned map[*mount]int64) error {
+	s := p.copies.entries[name]
+	mount, _ := p.mounts.locate(name)
+	if why := p.copies.skipped[name]; why != "" {
+		return errors.New(why)
+	}
+	// Records remain after a truncated listing, so they need their own limit.
+	if _, known := p.records[name]; !known && len(p.records)+len(p.wanted) >= MaxLines {
+		return errors.New("the mounts hold too many entries")
+	}
+	if err := p.Reserve.Check(mount.source.Name(), planned[mount]+s.diskSize()); err != nil {
+		return err
+	}
+	planned[mount] += s.diskSize()
+	if s.kind == directory {
+		_, err := p.makeDir(name)
+		return err
+	}
+	if _, err := p.hostName(name); err != nil {
+		return err
+	}
+	p.wanted[name] = true
+	return nil
+}
+
+// hostName returns where an entry belongs on the host. It creates the directories above, if they are missing.
+func (p *pull) hostName(name string) (string, error) {
+	if depthOf(name) <= 1 {
+		return name, nil
+	}
+	parent, err := p.makeDir(path.Dir(name))
+	return path.Join(parent, path.Base(name)), err
+}
+
+// makeDir returns the host's name for a directory of the sandbox.
+func (p *pull) makeDir(name string) (string, error) {
+	if why := p.copies.skipped[name]; why != "" {
+		return "", errors.New(why)
+	}
+	if p.dirs[name] != "" {
+		return p.dirs[name], nil
+	}
+	target, err := p.hostName(name)
+	if err != nil {
+		return "", err
+	}
+	p.dirs[name], err = p.put(name, target, location.mkdir)
+	return p.dirs[name], err
+}
+
+// put calls write, which creates an entry of the sandbox at target or beside it.
+// It records the result, and returns the host's name.
+func (p *pull) put(name, target string, write func(location) (location, error)) (stored string, err error) {
+	known, s := p.records[name].host, p.copies.entries[name]
+	err = p.mounts.at(target, func(l location) error {
+		before, err := l.stamp()
+		if err != nil {
+			return err
+		}
+		written, err := write(l)
+		if err != nil {
+			return err
+		}
+		stored = target
+		if written != l {
+			stored = path.Join(path.Dir(target), written.base)
+		}
+		if stored != name {
+			p.conflicts[name] = fmt.Sprintf("the host's version keeps the name, and the sandbox's is %.300q",
+				p.mounts.sandboxPath(stored))
+			p.records[name] = record{known, s} // The next push sends the host's version.
+			return nil
+		}
+		if before == (stamp{}) && known != before {
+			p.conflicts[name] = "the host removed it, and the sandbox's version is kept"
+		}
+		now, err := l.stamp()
+		p.records[name] = record{now, s}
+		return err
+	})
+	return stored, err
 }
 
 // unpack extracts only the wanted entries whose type and size agree with the listing, and deletes
 // them from wanted. An entry that has changed since the listing waits for the next pull.
-func (m *Mirror) unpack(r io.Reader, copies *listing, wanted map[string]bool) error {
+func (p *pull) unpack(r io.Reader) error {
 	archive := tar.NewReader(io.LimitReader(r, maxArchive))
-	spare := maxTotalSize - copies.size // for files that have grown
+	spare := maxTotalSize - p.copies.size // for files that have grown
 	for {
 		header, err := archive.Next()
 		if errors.Is(err, io.EOF) {
@@ -123,45 +223,60 @@ func (m *Mirror) unpack(r io.Reader, copies *listing, wanted map[string]bool) er
 		if err != nil {
 			return fmt.Errorf("read the sandbox's archive: %w", err)
 		}
-		name, s := header.Name, copies.entries[header.Name]
+		name, s := header.Name, p.copies.entries[header.Name]
 		asListed := s.kind == regular && header.Typeflag == tar.TypeReg || s.kind == link && header.Typeflag == tar.TypeSymlink
-		if !wanted[name] || !asListed || header.Size > min(MaxFileSize, s.size+spare) {
+		if !p.wanted[name] || !asListed || header.Size > min(MaxFileSize, s.size+spare) {
 			continue
 		}
 		spare -= max(header.Size-s.size, 0)
-		delete(wanted, name)
+		delete(p.wanted, name)
 		// If the archive itself has failed, Next returns that error again.
-		if err := m.store(name, s, header.Linkname, archive); err != nil {
-			copies.skipped[name] = err.Error()
+		if err := p.store(name, header.Linkname, archive); err != nil {
+			p.copies.skipped[name] = err.Error()
 		}
 	}
 }
 
-func (m *Mirror) store(name string, s stamp, linkTarget string, content io.Reader) error {
-	if mount, _ := m.mounts.locate(name); mount.isFile {
-		// The file is overwritten in location, so all of its content must arrive first.
-		spool, err := os.CreateTemp(m.scratch, "spool")
-		if err != nil {
-			return err
-		}
-		defer spool.Close()
-		size, err := io.Copy(spool, content)
-		if err := cmp.Or(err, os.Remove(spool.Name())); err != nil {
-			return err
-		}
-		content = io.NewSectionReader(spool, 0, size)
+func (p *pull) store(name, linkTarget string, content io.Reader) error {
+	known, s := p.records[name].host, p.copies.entries[name]
+	mount, _ := p.mounts.locate(name)
+	if mount.isFile {
+		return p.storeMount(name, content)
 	}
-	return m.mounts.at(name, func(p location) (err error) {
-		known := m.records[name].host
-		if s.kind == link {
-			err = p.writeLink(known, s, linkTarget)
-		} else {
-			err = p.writeFile(known, s, content)
-		}
-		if err == nil {
-			known, err = p.stamp()
-			m.records[name] = record{known, s}
-		}
+	target, err := p.hostName(name)
+	if err != nil {
 		return err
+	}
+	content = reserveReader{content, p.Reserve, mount.source.Name()}
+	_, err = p.put(name, target, func(l location) (location, error) {
+		if s.kind == link {
+			return l.writeLink(known, s, linkTarget)
+		}
+		return l.writeFile(known, s, content)
 	})
+	return err
+}
+
+// storeMount stores a mount of one file. That file is overwritten in place, so all of its content must arrive first.
+func (p *pull) storeMount(name string, content io.Reader) error {
+	spool, err := os.CreateTemp(p.scratch, "spool")
+	if err != nil {
+		return err
+	}
+	defer spool.Close()
+	if err := os.Remove(spool.Name()); err != nil {
+		return err
+	}
+	size, err := io.Copy(spool, reserveReader{content, p.Reserve, p.scratch})
+	if err != nil {
+		return err
+	}
+
+	known, s := p.records[name].host, p.copies.entries[name]
+	write := func(l location) (location, error) { return l.writeFile(known, s, io.NewSectionReader(spool, 0, size)) }
+	_, err = p.put(name, name, write)
+	if errors.Is(err, errConflict) && !p.mounts[0].readOnly { // Nothing lies beside the file, so the workspace serves.
+		_, err = p.put(name, "0/"+conflictName(path.Base(p.mounts.sandboxPath(name)), s), write)
+	}
+	return err
 }

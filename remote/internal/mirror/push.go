@@ -11,31 +11,37 @@ import (
 	"time"
 )
 
-// Push sends what has changed on the host. It makes no request if nothing has.
-func (m *Mirror) Push(ctx context.Context) error {
-	return m.withLock(ctx, func() error {
-		host := m.mounts.scan()
-		changed, gone := m.hostChanges(host)
-		if len(changed)+len(gone) > 0 {
-			if err := m.send(ctx, host, changed, gone); err != nil {
-				return err
-			}
+func (m *Mirror) push(ctx context.Context) error {
+	host := m.mounts.scan()
+	changed, gone := m.hostChanges(host)
+	if _, filled := m.records["0"]; filled && len(changed)+len(gone) > 0 {
+		// A background process may have changed the same files since the last pull.
+		if err := m.pull(ctx); err != nil {
+			return err
 		}
-		m.pushSkipped = m.report("to", m.pushSkipped, host.skipped)
-		return nil
-	})
+		host = m.mounts.scan()
+		changed, gone = m.hostChanges(host)
+		changed, gone = m.holdBack(changed, host), m.holdBack(gone, host)
+	}
+	if len(changed)+len(gone) > 0 {
+		if err := m.send(ctx, host, changed, gone); err != nil {
+			return err
+		}
+	}
+	m.pushSkipped = m.report("was not copied to the sandbox", m.pushSkipped, host.skipped)
+	return nil
 }
 
 // hostChanges returns what to send, parents first, and what to remove first.
 func (m *Mirror) hostChanges(host *listing) (changed, gone []string) {
 	for name, s := range host.entries {
-		known := m.records[name].host
-		if known == s {
+		known := m.records[name]
+		if known.host == s {
 			continue
 		}
 		changed = append(changed, name)
 		// A new directory merges with one that the sandbox has made meanwhile.
-		if depthOf(name) > 0 && (s.kind != directory || known != stamp{}) {
+		if depthOf(name) > 0 && (s.kind != directory || known != record{}) {
 			gone = append(gone, name)
 		}
 	}
