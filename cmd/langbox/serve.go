@@ -68,6 +68,9 @@ func serve(ctx context.Context, cmd *cli.Command, stdio bool) (err error) {
 	if err != nil {
 		return err
 	}
+	if stdio && needsChild(cmd, sections.With(inherited), workdir) {
+		return serveInChild(ctx, cmd)
+	}
 	role := "" // Without a role, no later daemon takes over the sessions.
 	if !stdio {
 		role = fmt.Sprint(cmd.String("host"), " ", cmd.Uint16("ws-control-port"))
