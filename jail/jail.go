@@ -107,6 +107,9 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 	if err := b.openSources(&sources, host, plan); err != nil {
 		return nil, err
 	}
+	if err := b.trustGateway(host, plan); err != nil {
+		return nil, err
+	}
 	spec := oci.Jail(plan, b.machine.Facts(), host.Userland)
 	request, err := b.request(plan, spec, host.links)
 	if err != nil {

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/internal/egress"
 	"langbox/oci/local"
 )
 
@@ -28,7 +29,7 @@ func (b *Backend) Prepare(ctx context.Context, plan *box.Plan) (box.Spare, error
 func (b *Backend) hostStamp(plan *box.Plan) string {
 	var etc unix.Stat_t
 	_ = unix.Stat("/etc", &etc)
-	stamp := fmt.Appendln(nil, etc.Mtim.Nano())
+	stamp := fmt.Appendln(nil, etc.Mtim.Nano(), egress.HostRootsStamp())
 	for _, path := range slices.Concat(trustStores, programData, b.extra, plan.Hidden) {
 		var stat unix.Stat_t
 		_ = unix.Stat(path, &stat) // a missing file has zeros

@@ -28,6 +28,9 @@ type Userland struct {
 	Shared []string // files and directories, each mounted at its own path
 	Hidden []string // directories inside Shared that appear empty, except for the Shared paths inside them
 	Path   []string // directories that go first on PATH
+
+	Stores []string // files inside Shared that Bundle covers
+	Bundle string   // a file of trusted certificates
 }
 
 // mounts returns parents before children.
@@ -37,6 +40,11 @@ func (u Userland) mounts() (mounts []specs.Mount) {
 	}
 	for _, path := range u.Hidden {
 		mounts = append(mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: path, Options: []string{"ro", "mode=755", inside.NoFail}})
+	}
+	for _, path := range u.Stores {
+		cover := bind(u.Bundle, path, true)
+		cover.Options = append(cover.Options, inside.NoFail)
+		mounts = append(mounts, cover)
 	}
 	slices.SortStableFunc(mounts, func(a, b specs.Mount) int { return strings.Compare(a.Destination, b.Destination) })
 	return mounts

@@ -279,6 +279,7 @@ func TestWhatGoesAroundThePackageCache(t *testing.T) {
 	const fetch = "curl -fsS -o /dev/null " + helloArchive
 	d.prints(fetch, "", plainOnline)
 	writeFile(t, d.workspace+"/ca.pem", server.authority)
+	writeFile(t, d.workspace+"/curlrc", "cacert = ca.pem\ncapath = /none\n")
 	for id, c := range map[string]struct {
 		script string
 		env    fields
@@ -286,7 +287,7 @@ func TestWhatGoesAroundThePackageCache(t *testing.T) {
 		"password":        {script: fetch + " -u me:mine"},
 		"own variable":    {script: fetch, env: fields{"CURL_CA_BUNDLE": "/workspace/ca.pem"}},
 		"bare Node":       {script: `for try in 1 2 3 4; do env -i NODE_EXTRA_CA_CERTS=ca.pem node -e "fetch('` + helloArchive + `')" && break; done`},
-		"own certificate": {script: "for try in 1 2 3; do " + fetch + " --cacert ca.pem --capath /none && break; sleep 0.1; done"},
+		"own certificate": {script: "for try in 1 2 3; do " + fetch + " -K curlrc && break; sleep 0.1; done"},
 	} {
 		server.asked()
 		d.prints(c.script, "", inSession(strings.ReplaceAll(id, " ", "-")), fields{"env": c.env})

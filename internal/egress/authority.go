@@ -13,6 +13,7 @@ import (
 	"crypto/x509/pkix"
 	"encoding/pem"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -26,8 +27,8 @@ type Authority struct {
 }
 
 // NewAuthority issues a certificate for each host. The authority's key depends only on seed,
-// so a program that has loaded the certificate of an earlier daemon also trusts this one.
-func NewAuthority(seed string, hosts []string) (*Authority, error) {
+// so a program that has loaded the certificate of an earlier daemon also trusts this one, if the name is the same.
+func NewAuthority(name, seed string, hosts []string) (*Authority, error) {
 	raw, err := hkdf.Key(sha256.New, []byte(seed), nil, "authority", 32)
 	if err != nil {
 		return nil, err
@@ -36,7 +37,7 @@ func NewAuthority(seed string, hosts []string) (*Authority, error) {
 	if err != nil {
 		return nil, err
 	}
-	root := constrainedTo(hosts)
+	root := constrainedTo(name, hosts)
 	der, err := x509.CreateCertificate(rand.Reader, root, root, key.Public(), key)
 	if err == nil {
 		root, err = x509.ParseCertificate(der)
@@ -60,8 +61,8 @@ func template(subject pkix.Name) *x509.Certificate {
 	return &x509.Certificate{Subject: subject, NotBefore: now.AddDate(0, 0, -1), NotAfter: now.AddDate(10, 0, 0), BasicConstraintsValid: true}
 }
 
-func constrainedTo(hosts []string) *x509.Certificate {
-	c := template(pkix.Name{CommonName: "langbox gateway"})
+func constrainedTo(name string, hosts []string) *x509.Certificate {
+	c := template(pkix.Name{CommonName: name})
 	c.IsCA, c.MaxPathLenZero, c.KeyUsage, c.PermittedDNSDomainsCritical = true, true, x509.KeyUsageCertSign, true
 	for _, host := range hosts {
 		if addr, err := netip.ParseAddr(host); err == nil {
@@ -96,20 +97,46 @@ func issue(host string, root *x509.Certificate, signer *ecdsa.PrivateKey) (tls.C
 	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, err
 }
 
+// SystemBundles are the files in which Linux systems keep all their trusted certificates. Each has only some of them.
+var SystemBundles = []string{
+	"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem",
+	"/etc/ssl/cert.pem", "/etc/pki/tls/cert.pem", "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+}
+
+func hostBundles() []string { return append([]string{os.Getenv("SSL_CERT_FILE")}, SystemBundles...) }
+
 // HostRoots returns the host's trusted certificates. It leaves out any key that is stored with them.
 func HostRoots() (roots []byte, err error) {
-	for _, path := range []string{
-		os.Getenv("SSL_CERT_FILE"), "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem",
-	} {
-		rest, _ := os.ReadFile(path) // Each system has only some of these files.
-		for block, rest := pem.Decode(rest); block != nil; block, rest = pem.Decode(rest) {
-			if block.Type == "CERTIFICATE" {
-				roots = append(roots, pem.EncodeToMemory(block)...)
-			}
-		}
-		if roots != nil {
-			return roots, nil
+	for _, path := range hostBundles() {
+		bundle, _ := os.ReadFile(path) // A missing file has no certificates.
+		roots = append(roots, MissingCertificates(roots, bundle)...)
+	}
+	if roots == nil {
+		return nil, errors.New("this machine has no trusted certificates: install the package ca-certificates")
+	}
+	return roots, nil
+}
+
+// HostRootsStamp changes when the result of [HostRoots] may have changed.
+func HostRootsStamp() (stamp string) {
+	for _, path := range hostBundles() {
+		if info, err := os.Stat(path); err == nil {
+			stamp += fmt.Sprintln(path, info.Size(), info.ModTime().UnixNano())
 		}
 	}
-	return nil, errors.New("this machine has no trusted certificates: install the package ca-certificates")
+	return stamp
+}
+
+// MissingCertificates returns the certificates of wanted that are not in bundle. All three are PEM.
+func MissingCertificates(bundle, wanted []byte) (missing []byte) {
+	known := map[string]bool{}
+	for block, rest := pem.Decode(bundle); block != nil; block, rest = pem.Decode(rest) {
+		known[string(block.Bytes)] = true
+	}
+	for block, rest := pem.Decode(wanted); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type == "CERTIFICATE" && !known[string(block.Bytes)] {
+			missing = append(missing, pem.EncodeToMemory(block)...)
+		}
+	}
+	return missing
 }

@@ -11,10 +11,10 @@ import (
 
 func TestTheAuthorityIsValidOnlyForItsHosts(t *testing.T) {
 	// The same seed gives the same key, so the wider authority issues what a thief of the key could.
-	wider, err := NewAuthority("seed", []string{"api.example.test", "example.test", "other.test", "192.0.2.1"})
+	wider, err := NewAuthority("test", "seed", []string{"api.example.test", "example.test", "other.test", "192.0.2.1"})
 	expect.NoError(t, err)
 	verify := func(seed, own, host string) error {
-		a, err := NewAuthority(seed, []string{own})
+		a, err := NewAuthority("test", seed, []string{own})
 		expect.NoError(t, err)
 		roots := x509.NewCertPool()
 		roots.AppendCertsFromPEM(a.PEM)

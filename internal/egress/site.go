@@ -37,6 +37,7 @@ const (
 // A Site is a web server for which the gateway reads a sandbox's requests, and does not only copy bytes.
 type Site struct {
 	netpolicy.Origin
+	Authority *Authority // has issued the certificate of an origin with TLS
 
 	// Handle serves a request for the origin. It may change proxy, which passes a request on to the real server.
 	Handle func(w http.ResponseWriter, r *http.Request, proxy *httputil.ReverseProxy)
@@ -47,8 +48,7 @@ type Site struct {
 
 // Sites are the sites of one sandbox. The zero value has none.
 type Sites struct {
-	List      []Site
-	Authority *Authority
+	List []Site
 }
 
 // siteServer is the part of a gateway that serves sites.
@@ -116,7 +116,7 @@ func (g *Gateway) serveSite(ctx context.Context, tcp *net.TCPConn, site *Site) {
 	defer closed()
 	var conn net.Conn = watchedConn{tcp, closed}
 	if site.TLS {
-		secure := tls.Server(conn, g.sites.Authority.servers[site.Host])
+		secure := tls.Server(conn, site.Authority.servers[site.Host])
 		var err error
 		if site.Optional {
 			g.sites.open.Add(1)

@@ -95,6 +95,9 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	if err != nil {
 		return nil, err
 	}
+	if err := k.trustGateway(int(process.Fd()), base.env); err != nil {
+		return nil, err
+	}
 	if err := finish(int(process.Fd()), k.plan, k.machine.Facts(), append(binds, oci.CgroupMounts(view)...)); err != nil {
 		return nil, err
 	}

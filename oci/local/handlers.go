@@ -5,7 +5,6 @@ package local
 import (
 	"errors"
 	"io/fs"
-	"iter"
 	"log/slog"
 	"maps"
 	"os"
@@ -27,27 +26,7 @@ import (
 // It is in the artifact directory, which every sandbox mounts and the daemon can add to.
 const HandlerPath = box.ArtifactsPath + "/" + handlerDir
 
-const (
-	handlerDir    = ".gateway"
-	authorityFile = "authority.pem"
-	bundleFile    = "bundle.pem" // the host's certificates and the authority
-)
-
-// trustVariables make OpenSSL, Go, uv, httpx, curl, git, requests, pip and Node trust the gateway's authority.
-var trustVariables = map[string]string{
-	"SSL_CERT_FILE": bundleFile, "CURL_CA_BUNDLE": bundleFile, "GIT_SSL_CAINFO": bundleFile,
-	"REQUESTS_CA_BUNDLE": bundleFile, "NODE_EXTRA_CA_CERTS": authorityFile,
-}
-
-// setsTrust reports whether one of the variables chooses the certificates that programs trust.
-func setsTrust(names iter.Seq[string]) bool {
-	for name := range names {
-		if trustVariables[name] != "" {
-			return true
-		}
-	}
-	return false
-}
+const handlerDir = ".gateway"
 
 // Handlers are what the gateways of all sandboxes do beyond copying. Nothing is set up until a session needs it.
 type Handlers struct {
@@ -62,15 +41,18 @@ type Handlers struct {
 type sharedHandlers struct {
 	hosts    []string // that have TLS
 	settings map[string]string
+	roots    string // from [egress.HostRootsStamp]
 
 	seed      string
 	authority *egress.Authority // nil if there are no hosts
+	late      *egress.Authority // see [trustStores.authorityFor]
+	store     []byte            // the content of storeFile
 	dir       string            // has the files
 	files     []string          // relative to dir
 }
 
 func (h *Handlers) setUp(m *Machine, indexes []packages.Index) (*sharedHandlers, error) {
-	s := &sharedHandlers{settings: map[string]string{}}
+	s := &sharedHandlers{settings: map[string]string{}, roots: egress.HostRootsStamp()}
 	var origins []netpolicy.Origin
 	for i := range h.Secrets {
 		origins = append(origins, h.Secrets[i].Origins...)
@@ -86,13 +68,17 @@ func (h *Handlers) setUp(m *Machine, indexes []packages.Index) (*sharedHandlers,
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.shared == nil || !slices.Equal(h.shared.hosts, s.hosts) || !maps.Equal(h.shared.settings, s.settings) {
+	if h.shared == nil || !h.shared.sameAs(s) {
 		if err := s.write(m.State); err != nil {
 			return nil, err
 		}
 		h.shared = s
 	}
 	return h.shared, nil
+}
+
+func (s *sharedHandlers) sameAs(other *sharedHandlers) bool {
+	return slices.Equal(s.hosts, other.hosts) && maps.Equal(s.settings, other.settings) && s.roots == other.roots
 }
 
 func (s *sharedHandlers) write(state *statedir.Run) (err error) {
@@ -105,10 +91,17 @@ func (s *sharedHandlers) write(state *statedir.Run) (err error) {
 		if s.seed, err = state.Seed(); err != nil {
 			return err
 		}
-		if s.authority, err = egress.NewAuthority(s.seed, s.hosts); err != nil {
+		if s.authority, err = egress.NewAuthority("langbox gateway", s.seed, s.hosts); err != nil {
 			return err
 		}
-		files[authorityFile], files[bundleFile] = string(s.authority.PEM), string(append(roots, s.authority.PEM...))
+		if s.late, err = egress.NewAuthority("langbox gateway for later hosts", s.seed+"late", s.hosts); err != nil {
+			return err
+		}
+		s.store = slices.Concat(roots, s.authority.PEM)
+		files[storeFile] = string(s.store)
+		files[bundleFile] = string(s.store) + string(s.late.PEM)
+		files[authorityFile] = string(s.authority.PEM) + string(s.late.PEM)
+		files[gitFile], files[pythonFile] = gitSettings, pythonModule
 	}
 	if s.dir, err = os.MkdirTemp(state.Dir, handlerDir); err != nil {
 		return err
@@ -150,9 +143,9 @@ func (s *sharedHandlers) link(plan *box.Plan) error {
 	return nil
 }
 
-// indexes returns the package indexes for a sandbox whose image sets those variables.
-func (h *Handlers) indexes(image iter.Seq[string]) []packages.Index {
-	if h.Packages == nil || setsTrust(image) { // The image's certificates would have to be replaced.
+// indexes returns the package indexes that sandboxes can use.
+func (h *Handlers) indexes() []packages.Index {
+	if h.Packages == nil {
 		return nil
 	}
 	return slices.DeleteFunc(slices.Clone(h.Packages.Indexes()), func(index packages.Index) bool { return index.Unused != nil })
@@ -164,12 +157,12 @@ func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sit
 	if h == nil || plan.UsedSecret == nil {
 		return sites, env, nil
 	}
-	own := map[string]bool{}
+	own := map[string]string{}
 	for _, entry := range env {
-		name, _, _ := strings.Cut(entry, "=")
-		own[name] = true
+		name, value, _ := strings.Cut(entry, "=")
+		own[name] = value
 	}
-	indexes := h.indexes(maps.Keys(own))
+	indexes := h.indexes()
 	if len(h.Secrets) == 0 && len(indexes) == 0 {
 		return sites, env, nil
 	}
@@ -180,7 +173,12 @@ func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sit
 	if err != nil {
 		return sites, env, err
 	}
-	env, sites.Authority = slices.Clip(env), shared.authority
+	stores := readStores(plan)
+	current := stores.cover(shared.hosts)
+	if !current && slices.ContainsFunc(TrustVariables, func(name string) bool { return own[name] != "" }) {
+		indexes = nil // The cache is not worth replacing the image's certificates.
+	}
+	env = slices.Clip(env)
 	grants := secrets.Grants(h.Secrets, shared.seed, plan.Owner.UID, plan.Workspace)
 	for _, grant := range grants {
 		env = append(env, grant.Env+"="+grant.Placeholder)
@@ -190,17 +188,18 @@ func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sit
 		}
 	}
 	for _, index := range indexes { // The first site of an origin applies, so a response to a secret is never cached.
-		if name, _, _ := strings.Cut(index.Variable, "="); !own[name] {
+		if name, _, _ := strings.Cut(index.Variable, "="); own[name] == "" {
 			env = append(env, index.Variable)
 		}
 		for _, origin := range index.Origins {
 			sites.List = append(sites.List, egress.Site{Origin: origin, Handle: h.Packages.Handle, Optional: true})
 		}
 	}
+	for i, site := range sites.List {
+		sites.List[i].Authority = stores.authorityFor(site.Host, shared)
+	}
 	if slices.ContainsFunc(sites.List, func(site egress.Site) bool { return site.TLS }) {
-		for name, file := range trustVariables {
-			env = append(env, name+"="+HandlerPath+"/"+file)
-		}
+		env = append(env, trustEnv(own, stores.Bundle, current)...)
 	}
 	return sites, env, nil
 }

@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -154,7 +153,7 @@ func (s *sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 	if cmd.Terminal != nil && !s.agent.Terminals {
 		return box.ErrUnsupported.Errorf("an older langbox started this sandbox, so it has no terminals: use -i without -t, or end the session with `langbox kill`")
 	}
-	if s.gateway != nil && setsTrust(maps.Keys(cmd.Env)) {
+	if s.gateway != nil && choosesTrust(cmd) {
 		s.gateway.SkipOptionalSites()
 	}
 	args, script, err := proc.ShellArgs(cmd, s.dir)
@@ -172,7 +171,7 @@ func (s *sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 		files = append(files, int(script.Fd()))
 	}
 	request := &link.Spawn{
-		Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](proc.Environ(s.env, cmd.Env)), Dir: cmd.Dir,
+		Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](environ(s.env, cmd)), Dir: cmd.Dir,
 		Lasting: cmd.Budget != nil, Shell: cmd.Shell, Offline: s.offline, Terminal: cmd.Terminal,
 	}
 	if p.leaf, err = s.tree.NewLeaf(ctx, cmd.Budget); err != nil {

@@ -1,0 +1,34 @@
+//go:build linux
+
+package jail
+
+import (
+	"path/filepath"
+	"slices"
+
+	"langbox/box"
+	"langbox/internal/egress"
+)
+
+// trustGateway covers the host's bundles of certificates with one that also has the gateway's authority.
+func (b *Backend) trustGateway(u *userland, plan *box.Plan) (err error) {
+	certificates := b.machine.Certificates(plan)
+	if certificates == nil {
+		return nil
+	}
+	for _, path := range egress.SystemBundles {
+		if slices.Contains(u.Shared, path) {
+			u.Stores = append(u.Stores, path)
+		}
+		if resolved, err := filepath.EvalSymlinks(path); err == nil && u.visible(resolved) {
+			u.Stores = append(u.Stores, resolved)
+		}
+	}
+	slices.Sort(u.Stores)
+	u.Stores = slices.Compact(u.Stores)
+	if u.Bundle, err = certificates.LinkBundle(plan); err != nil {
+		return err
+	}
+	// No bundle is sure to keep the authority: the kernel drops a mount when the host replaces the file below it.
+	return certificates.Record(plan, "")
+}

@@ -1,0 +1,139 @@
+//go:build linux
+
+package containerd
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/egress"
+	"langbox/internal/mounts"
+	"langbox/internal/thread"
+	"langbox/oci/local"
+)
+
+const (
+	maxBundleBytes = 4 << 20
+
+	// update-ca-certificates and update-ca-trust build a new bundle from these directories.
+	debianAnchors = "/usr/local/share/ca-certificates"
+	redHatAnchors = "/etc/pki/ca-trust/source/anchors"
+)
+
+// trustGateway adds the gateway's authority to the trust stores of a container in which nothing has run yet.
+// The stores stay ordinary files, so a package manager can replace them. The root is left writable for [finish].
+func (k *container) trustGateway(process int, env []string) error {
+	certificates := k.machine.Certificates(k.plan)
+	if certificates == nil {
+		return nil
+	}
+	var bundle string
+	err := thread.Disposable(func() error {
+		root, err := mounts.Enter(process)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(root)
+		if err := mounts.SetReadOnly(root, false); err != nil {
+			return err
+		}
+		if bundle, err = extendStores(root, env, certificates); err != nil || k.plan.ReadOnlyRoot {
+			return err
+		}
+		return k.addAnchor(root, certificates.Authority)
+	})
+	if err != nil {
+		return fmt.Errorf("add the gateway's authority to the image's certificates: %w", err)
+	}
+	return certificates.Record(k.plan, bundle)
+}
+
+// extendStores returns the path of the system's bundle, or "" if the image has none.
+func extendStores(root int, env []string, certificates *local.Certificates) (bundle string, err error) {
+	for _, path := range egress.SystemBundles {
+		found, err := extendStore(root, path, certificates.Bundle)
+		if err != nil {
+			return "", err
+		}
+		if found && bundle == "" {
+			bundle = path
+		}
+	}
+	for _, entry := range env {
+		if name, path, _ := strings.Cut(entry, "="); slices.Contains(local.TrustVariables, name) {
+			if _, err := extendStore(root, path, certificates.Authority); err != nil {
+				return "", err
+			}
+		}
+	}
+	return bundle, nil
+}
+
+// extendStore appends the certificates that a file lacks. It skips a path that is no regular file of the image.
+func extendStore(root int, path string, certificates []byte) (found bool, err error) {
+	var stat unix.Stat_t
+	if unix.Stat(path, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG {
+		return false, nil
+	}
+	file, err := openInImage(root, path, unix.O_RDWR|unix.O_APPEND, 0)
+	if errors.Is(err, unix.EXDEV) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	defer file.Close()
+	own, err := io.ReadAll(io.LimitReader(file, maxBundleBytes))
+	if err != nil {
+		return false, err
+	}
+	if missing := egress.MissingCertificates(own, certificates); missing != nil {
+		_, err = file.WriteString("\n" + string(missing))
+	}
+	return true, err
+}
+
+// addAnchor keeps the authority in a bundle that the sandbox builds anew. It changes the thread's user.
+func (k *container) addAnchor(root int, authority []byte) error {
+	// New directories must belong to the container's root, who puts other authorities there.
+	if err := errors.Join(unix.Setfsgid(k.plan.Owner.GID), unix.Setfsuid(k.plan.Owner.UID)); err != nil {
+		return err
+	}
+	unix.Umask(0o022)
+	anchors := debianAnchors
+	if _, err := os.Stat(redHatAnchors); err == nil {
+		anchors = redHatAnchors
+	}
+	dir, err := mounts.Ensure(root, anchors, true)
+	if err != nil {
+		return nil //nolint:nilerr // An image with a link or a file there must still start.
+	}
+	defer unix.Close(dir)
+	file, err := openInImage(root, anchors+"/langbox-gateway.crt", unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o644)
+	if errors.Is(err, os.ErrExist) || errors.Is(err, os.ErrPermission) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	_, err = file.Write(authority)
+	return errors.Join(err, file.Close())
+}
+
+// openInImage follows the image's links, but not to another mount, such as /proc.
+func openInImage(root int, path string, flags, mode uint64) (*os.File, error) {
+	how := unix.OpenHow{Flags: flags | unix.O_CLOEXEC, Mode: mode, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_XDEV}
+	fd, err := unix.Openat2(root, path, &how)
+	// The kernel asks for another try if any mount of the machine changes while a link with ".." is followed.
+	for errors.Is(err, unix.EAGAIN) {
+		fd, err = unix.Openat2(root, path, &how)
+	}
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: path, Err: err}
+	}
+	return os.NewFile(uintptr(fd), path), nil
+}
