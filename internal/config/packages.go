@@ -14,6 +14,8 @@ type Packages struct {
 	CacheMB loose.Int    `json:"cache_mb"` // 0 turns the cache off
 	NPM     loose.String `json:"npm"`      // "" means the setting of the host's own program
 	PyPI    loose.String `json:"pypi"`
+
+	PublicPaths loose.Bool `json:"public_paths"` // the paths of the indexes hold no token
 }
 
 func (p *Packages) check() error {

@@ -39,6 +39,9 @@ type Options struct {
 	Reserve   disk.Reserve
 	NPM, PyPI string // the URLs of the upstreams; "" asks the host's own programs
 
+	// PublicPaths says that the paths of the upstreams hold no token, however they look.
+	PublicPaths bool
+
 	// SettingsDir is where a sandbox sees the files of each [Index].
 	SettingsDir string
 
@@ -93,8 +96,8 @@ func (c *Cache) Indexes() []Index {
 	c.start.Do(func() {
 		var asked sync.WaitGroup
 		c.upstreams = make([]*upstream, 2)
-		asked.Go(func() { c.upstreams[0] = newUpstream(c.ctx, npm, c.NPM) })
-		asked.Go(func() { c.upstreams[1] = newUpstream(c.ctx, pypi, c.PyPI) })
+		asked.Go(func() { c.upstreams[0] = newUpstream(c.ctx, npm, c.NPM, c.PublicPaths) })
+		asked.Go(func() { c.upstreams[1] = newUpstream(c.ctx, pypi, c.PyPI, c.PublicPaths) })
 		asked.Wait()
 		for _, u := range c.upstreams {
 			if u.index != nil {
@@ -159,7 +162,7 @@ func (c *Cache) serve(w http.ResponseWriter, r *http.Request) bool {
 		default:
 			w.Header().Set("Cache-Control", "max-age=31536000, immutable")
 			preventUnusedCopy(w, r)
-			digest := c.findDigest(r.Context(), u, u.pages(project), file)
+			digest := c.findDigest(r.Context(), u, u.pages(project), r.URL)
 			return digest != nil && c.serveArchive(w, r, archive{r.URL.String(), digest})
 		}
 	}

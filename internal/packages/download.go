@@ -3,6 +3,7 @@ package packages
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -21,6 +22,9 @@ const (
 	// A request that has another way waits answerTimeout for the upstream's next bytes, and maxWait in all. pip gives up after 15 s.
 	answerTimeout = 5 * time.Second
 	maxWait       = 10 * time.Second
+
+	// shareTimeout is how long a download may be idle before the requests that have joined it ask for themselves.
+	shareTimeout = 3 * time.Second
 
 	// retryDelay is how long requests go around the cache after it could not store their file.
 	// The program's next try must not meet the same cause, such as a full disk or a wrong digest.
@@ -66,34 +70,43 @@ type resource interface {
 // A download fetches one resource for all requests that want it. They read the file as it grows, so that none of them
 // times out on a slow line. The download outlives them, so that a program which has given up finds the file at its next try.
 type download struct {
-	answered chan struct{} // closed once the next four fields are set
+	answered chan struct{} // closed once the next five fields are set
 	failure  error         // why there is no body
 	path     string        // of the draft
 	kind     string        // the Content-Type
 	length   int64         // -1 if it is unknown
+	request  *http.Request // that the upstream has answered
 
 	ended  chan struct{} // closed once the next field is set
 	broken error         // why the body was not stored
 
-	mu       sync.Mutex
-	readable int64         // guarded by mu; leaves out the last byte until the body has been checked
-	received bool          // guarded by mu; the upstream has sent everything
-	end      error         // guarded by mu; io.EOF if the whole body is readable
-	changed  chan struct{} // guarded by mu; closed and replaced at each change
+	mu        sync.Mutex
+	readable  int64         // guarded by mu; leaves out the last byte until the body has been checked
+	received  bool          // guarded by mu; the upstream has sent everything
+	end       error         // guarded by mu; io.EOF if the whole body is readable
+	changedAt time.Time     // guarded by mu
+	changed   chan struct{} // guarded by mu; closed and replaced at each change
+}
+
+// A share is one request's part in a download.
+type share struct {
+	*download
+	joined bool // another request has started the download
 }
 
 // fetch returns the download of a resource, and starts one if there is none. Only requests with the same key share a download.
-func (c *Cache) fetch(key string, r resource) *download {
+func (c *Cache) fetch(key string, r resource) share {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if d := c.downloads[key]; d != nil {
-		return d
+		return share{d, true}
 	}
 	d := &download{answered: make(chan struct{}), ended: make(chan struct{}), changed: make(chan struct{})}
+	d.changedAt = time.Now()
 	if len(c.downloads) == maxDownloads || c.ctx.Err() != nil {
 		d.answer(errLocal)
 		close(d.ended)
-		return d
+		return share{d, false}
 	}
 	c.downloads[key] = d
 	forget := func() {
@@ -112,11 +125,11 @@ func (c *Cache) fetch(key string, r resource) *download {
 			forget()
 		}
 	})
-	return d
+	return share{d, false}
 }
 
 func (d *download) answer(failure error) {
-	d.failure = failure
+	d.update(func() { d.failure = failure })
 	close(d.answered)
 }
 
@@ -136,6 +149,7 @@ func (d *download) run(c *Cache, r resource) error {
 	if err == nil {
 		defer draft.discard()
 		d.path, d.kind, d.length = draft.file.Name(), response.Header.Get("Content-Type"), response.ContentLength
+		d.request = response.Request
 		err = draft.allow(d.length)
 	}
 	if err != nil {
@@ -181,14 +195,40 @@ func (d *download) update(change func()) {
 	defer d.mu.Unlock()
 	change()
 	close(d.changed)
-	d.changed = make(chan struct{})
+	d.changed, d.changedAt = make(chan struct{}), time.Now()
+}
+
+// idleFor returns a channel that fires once the upstream has sent nothing for that long. The caller holds mu.
+func (d *download) idleFor(timeout time.Duration) <-chan time.Time {
+	if d.received || d.failure != nil || d.end != nil {
+		return nil // A busy disk or decoder is not the upstream's fault.
+	}
+	return time.After(timeout - time.Since(d.changedAt))
+}
+
+// stalled fires when the request should no longer wait for another's download. The caller holds mu.
+func (s share) stalled() <-chan time.Time {
+	if !s.joined {
+		return nil // The request waits for its own connection, as it would without the cache.
+	}
+	return s.idleFor(shareTimeout)
 }
 
 // await returns nil if the upstream is sending the file.
-func (d *download) await(ctx context.Context) error {
+func (s share) await(ctx context.Context) error {
+	s.mu.Lock()
+	stalled := s.stalled()
+	s.mu.Unlock()
 	select {
-	case <-d.answered:
-		return d.failure
+	case <-stalled: // A retry must not get the beginning of a file that has stalled.
+		return errStalled
+	default:
+	}
+	select {
+	case <-s.answered:
+		return s.failure
+	case <-stalled:
+		return errStalled
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -198,10 +238,7 @@ func (d *download) await(ctx context.Context) error {
 func (d *download) awaitEnd(ctx context.Context) error {
 	for limit := time.After(maxWait); ; {
 		d.mu.Lock()
-		changed, stalled := d.changed, time.After(answerTimeout)
-		if d.received {
-			stalled = nil // A busy disk or decoder is not the upstream's fault.
-		}
+		changed, stalled := d.changed, d.idleFor(answerTimeout)
 		d.mu.Unlock()
 		select {
 		case <-changed:
@@ -229,7 +266,7 @@ func (d *download) open() (*os.File, error) {
 
 // sendDownload responds with a file that the upstream is sending. If the download fails, the response breaks off before its last byte.
 // It does not respond if the download has ended. The store then has the file, unless the download failed.
-func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d *download) (responded bool) {
+func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d share) (responded bool) {
 	file, err := d.open()
 	if err != nil {
 		return false
@@ -242,7 +279,7 @@ func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d *download
 	buffer := make([]byte, 16<<10)
 	for sent := int64(0); ; {
 		d.mu.Lock()
-		readable, end, changed := d.readable, d.end, d.changed
+		readable, end, changed, stalled := d.readable, d.end, d.changed, d.stalled()
 		d.mu.Unlock()
 		n, err := io.CopyBuffer(struct{ io.Writer }{w}, io.LimitReader(file, readable-sent), buffer)
 		if sent += n; err == nil && end == io.EOF { //nolint:errorlint // run sets EOF itself
@@ -252,10 +289,36 @@ func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d *download
 		}
 		select {
 		case <-changed:
+		case <-stalled:
+			if c.sendRest(w, d.request.Clone(r.Context()), io.NewSectionReader(file, 0, sent)) != nil {
+				panic(http.ErrAbortHandler)
+			}
+			return true
 		case <-r.Context().Done():
 			panic(http.ErrAbortHandler)
 		}
 	}
+}
+
+// sendRest completes a response from a request of its own, if the upstream's answer begins with what has been sent.
+func (c *Cache) sendRest(w http.ResponseWriter, request *http.Request, sent *io.SectionReader) error {
+	response, err := c.Transport.RoundTrip(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return statusError(response.StatusCode)
+	}
+	beginning := sha256.New()
+	if _, err := io.CopyN(beginning, response.Body, sent.Size()); err != nil {
+		return err
+	}
+	if err := (archive{digest: beginning.Sum(nil)}).check(sent); err != nil {
+		return err
+	}
+	_, err = io.Copy(w, response.Body)
+	return err
 }
 
 // get sends a request that has nothing from a sandbox but the URL, so that no sandbox can shape what another one is served.

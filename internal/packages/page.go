@@ -2,6 +2,7 @@ package packages
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
@@ -9,13 +10,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"iter"
 	"net/http"
 	"net/url"
 	"os"
 	"path"
-	"strings"
 	"time"
+
+	"langbox/internal/netpolicy"
 )
 
 const (
@@ -43,6 +44,9 @@ type trailer struct {
 	Body int64  `json:"body"` // its length
 	Type string `json:"type"`
 	ETag string `json:"etag"`
+
+	// Paths is false in a page of an older daemon, whose lines have only the base names of the archives.
+	Paths bool `json:"paths"`
 }
 
 // A lister calls add with the URL and the digest of each archive that a body lists.
@@ -58,7 +62,7 @@ func (p page) get(ctx context.Context, c *Cache) (*http.Response, error) {
 		defer stored.Close()
 		if stored.fresh() {
 			return nil, errUnchanged
-		} else if stored.ETag != "" {
+		} else if stored.ETag != "" && stored.Paths {
 			header.Set("If-None-Match", stored.ETag)
 		}
 	}
@@ -74,20 +78,40 @@ func (p page) get(ctx context.Context, c *Cache) (*http.Response, error) {
 	return response, err
 }
 
-func (p page) seal(body io.Reader, header http.Header, d *draft) error {
-	t := trailer{Body: d.size, Type: header.Get("Content-Type"), ETag: header.Get("ETag")}
+// An entry is an archive that a page lists.
+type entry struct {
+	origin string
+	path   string // decoded, and with any query
+	digest []byte // has a size in hashes
+}
+
+// lineFormat is the stored line of an entry: its path, its digest and its origin.
+const lineFormat = "%q %x %s\n"
+
+// eachArchive parses the body of a page.
+func (p page) eachArchive(body io.Reader, contentType string, visit func(entry)) error {
 	base, err := url.Parse(p.url)
-	if err != nil {
+	if err != nil || p.list == nil {
 		return err
 	}
+	return p.list(body, contentType, func(link string, digest []byte) {
+		u, err := base.Parse(link)
+		if err != nil || hashes[len(digest)] == nil {
+			return
+		}
+		if u.RawQuery != "" {
+			u.Path += "?" + u.RawQuery
+		}
+		if origin, err := netpolicy.OriginOf(u); err == nil {
+			visit(entry{origin.URL().String(), u.Path, digest})
+		}
+	})
+}
+
+func (p page) seal(body io.Reader, header http.Header, d *draft) error {
+	t := trailer{Body: d.size, Type: header.Get("Content-Type"), ETag: header.Get("ETag"), Paths: true}
 	out := bufio.NewWriter(d) // It keeps its first error for Flush.
-	if p.list != nil {
-		err = p.list(body, t.Type, func(link string, digest []byte) {
-			if u, err := base.Parse(link); err == nil && hashes[len(digest)] != nil {
-				fmt.Fprintf(out, "%q %x %s://%s\n", path.Base(u.Path), digest, u.Scheme, u.Host)
-			}
-		})
-	}
+	err := p.eachArchive(body, t.Type, func(e entry) { fmt.Fprintf(out, lineFormat, e.path, e.digest, e.origin) })
 	encoded, _ := json.Marshal(t) // These fields always have an encoding.
 	_, _ = out.Write(binary.BigEndian.AppendUint32(encoded, uint32(len(encoded))))
 	return errors.Join(err, out.Flush())
@@ -130,20 +154,27 @@ func (s *storedPage) readTrailer() error {
 
 func (s *storedPage) fresh() bool { return time.Since(s.checked).Abs() < freshFor }
 
-// listing yields the line of each archive: its quoted name, its digest in hex, and the origin of its URL.
-func (s *storedPage) listing() iter.Seq[string] {
-	return func(yield func(string) bool) {
-		for lines := bufio.NewScanner(io.NewSectionReader(s, s.Body, s.lines)); lines.Scan(); {
-			if !yield(lines.Text()) {
-				return
-			}
+// listing calls visit for the archives of page p. It may leave out those whose path does not contain name.
+func (s *storedPage) listing(p page, name string, visit func(entry)) {
+	if !s.Paths {
+		_ = p.eachArchive(io.NewSectionReader(s, 0, s.Body), s.Type, visit) // The body was valid when it was stored.
+		return
+	}
+	for lines := bufio.NewScanner(io.NewSectionReader(s, s.Body, s.lines)); lines.Scan(); {
+		if !bytes.Contains(lines.Bytes(), []byte(name)) { // Parsing each of thousands of lines would be slow.
+			continue
+		}
+		var e entry
+		_, err := fmt.Sscanf(lines.Text(), lineFormat, &e.path, &e.digest, &e.origin)
+		if err == nil && hashes[len(e.digest)] != nil {
+			visit(e)
 		}
 	}
 }
 
 // refresh asks the upstream for a page, and waits as [download.awaitEnd] does. Only the failure of a known page
 // can make the upstream count as silent, because a sandbox can invent a name at which the upstream fails.
-func (c *Cache) refresh(ctx context.Context, u *upstream, p page, known bool) (*download, error) {
+func (c *Cache) refresh(ctx context.Context, u *upstream, p page, known bool) (share, error) {
 	began, d := time.Now(), c.fetch(p.key(), p)
 	err := d.awaitEnd(ctx)
 	switch status, _ := errors.AsType[statusError](err); {
@@ -167,7 +198,7 @@ func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p
 	if err == nil {
 		defer old.Close()
 	}
-	var d *download
+	var d share
 	switch {
 	case old != nil && old.fresh():
 		return c.sendPage(w, r, old, hit)
@@ -209,36 +240,47 @@ func (c *Cache) sendPage(w http.ResponseWriter, r *http.Request, s *storedPage, 
 
 // findDigest returns the digest that one of a project's pages lists for an archive, or nil.
 // A program that installs from a lock file has asked for no page, so the cache may have to fetch one.
-func (c *Cache) findDigest(ctx context.Context, u *upstream, pages []page, archive string) []byte {
-	old, fresh := c.storedDigest(pages, archive)
+func (c *Cache) findDigest(ctx context.Context, u *upstream, pages []page, archive *url.URL) []byte {
+	old, fresh := c.storedDigest(u, pages, archive)
 	if fresh || old != nil && u.silent() {
 		return old
 	}
 	_, err := c.refresh(ctx, u, pages[0], old != nil)
-	if digest, fresh := c.storedDigest(pages, archive); fresh || isDown(err) || errors.Is(err, errUnfinished) {
+	if digest, fresh := c.storedDigest(u, pages, archive); fresh || isDown(err) || errors.Is(err, errUnfinished) {
 		return digest
 	}
 	return nil
 }
 
 // storedDigest prefers the newest page, because a private index may let a file be replaced. It also reports whether that page is fresh.
-func (c *Cache) storedDigest(pages []page, archive string) (digest []byte, fresh bool) {
+func (c *Cache) storedDigest(u *upstream, pages []page, archive *url.URL) (digest []byte, fresh bool) {
 	var newest time.Time
-	prefix := fmt.Sprintf("%q ", archive)
 	for _, p := range pages {
 		stored, err := c.openPage(p)
 		if err != nil {
 			continue
 		}
-		for line := range stored.listing() {
-			if rest, found := strings.CutPrefix(line, prefix); found && stored.checked.After(newest) {
-				var listed []byte
-				if _, _ = fmt.Sscanf(rest, "%x", &listed); hashes[len(listed)] != nil {
-					digest, newest, fresh = listed, stored.checked, stored.fresh()
-				}
-			}
+		if listed := stored.digest(u, p, archive); listed != nil && stored.checked.After(newest) {
+			digest, newest, fresh = listed, stored.checked, stored.fresh()
 		}
 		_ = stored.Close()
 	}
 	return digest, fresh
+}
+
+// digest returns the digest that page p lists for the URL of an archive, or nil.
+func (s *storedPage) digest(u *upstream, p page, archive *url.URL) (digest []byte) {
+	// A mirror's pages may link to the registry that it mirrors. npm then asks the mirror for the same path.
+	rest, below := cutIndex(u.index, archive)
+	mirrored := below && u.protocol == npm
+	origin := archive.Scheme + "://" + archive.Host
+	s.listing(p, path.Base(archive.Path), func(e entry) {
+		switch {
+		case e.origin == origin && e.path == archive.Path:
+			digest = e.digest
+		case mirrored && digest == nil && e.origin != origin && e.path == "/"+rest:
+			digest = e.digest
+		}
+	})
+	return digest
 }

@@ -103,7 +103,7 @@ type upstream struct {
 	silentAt atomic.Pointer[time.Time]
 }
 
-func newUpstream(ctx context.Context, p *protocol, configured string) *upstream {
+func newUpstream(ctx context.Context, p *protocol, configured string, publicPath bool) *upstream {
 	u := &upstream{protocol: p}
 	if configured == "" {
 		if configured, u.missing = p.ask(ctx); u.missing != nil {
@@ -112,8 +112,37 @@ func newUpstream(ctx context.Context, p *protocol, configured string) *upstream 
 	}
 	if u.index, u.missing = ParseIndex(configured); u.missing != nil {
 		u.missing = fmt.Errorf("this machine's index %w: set packages.%s", u.missing, p.name)
+	} else if !publicPath && mayHoldToken(u.index.Path) {
+		u.missing = fmt.Errorf("the path of the index at %s may hold a token, which every sandbox could read: "+
+			"set packages.%s to another index, or `packages.public_paths: true` if it holds none", u.index.Host, p.name)
+		u.index = nil
 	}
 	return u
+}
+
+var (
+	// plainWord matches a word, a word with a version, or the number of a project. A random token is none of these.
+	plainWord = regexp.MustCompile(`^([A-Z]?[a-z]{1,12}\d{0,3}|\d{1,9})$`)
+
+	// tokenWord matches the words with which people and services mark a token.
+	tokenWord = regexp.MustCompile(`(?i)token|secret|passw|^(t|tok|auth|priv|pass|(api)?key)\d*$`)
+)
+
+// mayHoldToken reports whether the path of an index is anything but short names made of plain words.
+func mayHoldToken(path string) bool {
+	const maxWords = 5
+	for name := range strings.SplitSeq(path, "/") {
+		words := strings.FieldsFunc(name, func(r rune) bool { return strings.ContainsRune("-_.+@", r) })
+		if len(words) > maxWords {
+			return true
+		}
+		for _, word := range words {
+			if !plainWord.MatchString(word) || tokenWord.MatchString(word) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // silent reports whether the upstream has lately let a request wait, and then failed.
@@ -173,12 +202,15 @@ func (c *Cache) addOrigins(origins []netpolicy.Origin, p page) []netpolicy.Origi
 		return origins
 	}
 	defer stored.Close()
-	for line := range stored.listing() {
-		if link, err := url.Parse(line[strings.LastIndexByte(line, ' ')+1:]); err == nil {
-			if origin, err := netpolicy.OriginOf(link); err == nil && len(origins) < maxOrigins && !slices.Contains(origins, origin) {
-				origins = append(origins, origin)
-			}
+	stored.listing(p, "", func(e entry) {
+		link, err := url.Parse(e.origin)
+		if err != nil {
+			return
 		}
-	}
+		origin, err := netpolicy.OriginOf(link)
+		if err == nil && len(origins) < maxOrigins && !slices.Contains(origins, origin) {
+			origins = append(origins, origin)
+		}
+	})
 	return origins
 }
