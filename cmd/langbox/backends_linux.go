@@ -107,10 +107,11 @@ func newHandlers(operator *config.Operator) (h *local.Handlers, err error) {
 func (e *engine) newPackageCache(dialer egress.Dialer) *packages.Cache {
 	c, transport := &e.Operator.Packages, dialer.NewTransport()
 	transport.DisableCompression = false
-	transport.HTTP2.MaxReceiveBufferPerConnection = transport.HTTP2.MaxReceiveBufferPerStream // The cache leaves no response unread.
+	transport.ForceAttemptHTTP2 = false // On one shared connection, a stall would hold every download.
 	return packages.New(packages.Options{
 		Dir: filepath.Join(e.State.Root, "packages"), Staging: e.State.Dir, MaxBytes: int64(c.CacheMB) << 20, Reserve: e.Operator.Ceiling.Disk(),
 		NPM: string(c.NPM), PyPI: string(c.PyPI), SettingsDir: local.HandlerPath, Transport: transport, Check: dialer.Check, Log: e.Log,
+		PublicPaths: bool(c.PublicPaths),
 	})
 }
 
