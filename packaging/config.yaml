@@ -124,6 +124,8 @@ shell: bash
   # The URLs of an npm registry and a Python index. Empty means what this machine's own npm and pip use.
   #npm: ''
   #pypi: ''
+  # An index is not used if its path looks like a token. Set this if every sandbox may read both URLs.
+  #public_paths: false
 
 #storage:
   # If the file system has no project quotas, store each workspace that has a quota in a disk image.
