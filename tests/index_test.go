@@ -17,7 +17,7 @@ func TestATokenInTheURLOfAnIndexStaysOnTheHost(t *testing.T) {
 	inPath := "https://" + indexHost + "/" + token + "/simple"
 	for name, c := range map[string]struct{ pip, npm, operator string }{
 		"path":           {pip: inPath, npm: "https://" + npmHost + "/" + token},
-		"user and query": {pip: "https://" + token + "@" + indexHost + "/simple", npm: "https://" + npmHost + "/?" + token},
+		"user and query": {pip: "https://" + token + "@" + indexHost, npm: "https://" + npmHost + "/?" + token},
 		"operator":       {operator: "packages: {pypi: '" + inPath + "', npm: '" + inPath + "'}"},
 	} {
 		s := server.trusted(setting{engine: "builtin", operator: c.operator, dir: scratch(t)})
@@ -29,14 +29,16 @@ func TestATokenInTheURLOfAnIndexStaysOnTheHost(t *testing.T) {
 		d.must("box_status", fields{}, &status)
 		report, _ := d.command("doctor", "--langbot", "").CombinedOutput()
 		expect.Mentions(t, string(report), "set packages.pypi", "set packages.npm")
-		places := map[string]string{"sandbox": inside, "log": d.log(), "status": asJSON(status), "report": string(report)}
-		for place, text := range places {
+		for place, text := range map[string]string{
+			"sandbox": inside, "log": d.log(), "status": asJSON(status), "report": string(report),
+		} {
 			expect.Equal(t, name+": the "+place+" has the token", strings.Contains(text, token), false)
 		}
 		d.stop()
 	}
 
 	operator := "packages: {public_paths: true, pypi: '" + inPath + "', npm: 'https://" + npmHost + "'}"
-	d := startDaemon(t, server.trusted(setting{engine: "builtin", operator: operator, env: []string{"LANGBOX_PACKAGE_CACHE_MB="}}))
+	s := setting{engine: "builtin", operator: operator, env: []string{"LANGBOX_PACKAGE_CACHE_MB="}}
+	d := startDaemon(t, server.trusted(s))
 	expect.Mentions(t, d.exec(settings, plainOnline).Stdout, inPath)
 }

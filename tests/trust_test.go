@@ -42,16 +42,16 @@ func TestAProgramsOwnAuthorityWins(t *testing.T) {
 		s.operator = "secrets: [{env: TOKEN, file: " + key + ", hosts: api.example.test}]"
 		d := startDaemon(t, s)
 		d.create(plainOnline)
-		prefix := d.copyPrograms(t) + d.copyInstallers()
+		prefix := d.copyPrograms(t) + d.copyInstallers() + "CA=/workspace/ca.pem; "
 		writeFile(t, d.workspace+"/ca.pem", server.authority)
 		programs := func(site, index, registry string) map[string]string {
 			return map[string]string{
-				"curl -sS -o /dev/null --cacert /workspace/ca.pem " + site + " && echo ok": "ok",
-				`python3 -c "import requests; s = requests.Session(); s.verify = '/workspace/ca.pem'; ` +
+				"curl -sS -o /dev/null --cacert $CA " + site + " && echo ok": "ok",
+				`python3 -c "import requests; s = requests.Session(); s.verify = '$CA'; ` +
 					`print(s.get('` + site + `').ok)"`: "True",
-				"git -c http.sslCAInfo=/workspace/ca.pem ls-remote " + site + "/none 2>&1 | grep -om1 'not found$'": "not found",
-				"pip -q --cert /workspace/ca.pem download --retries 0 -i " + index + " greet && echo ok":            "ok",
-				"npm --cafile /workspace/ca.pem --registry " + registry + " view @test/hello version":               "1.0.0",
+				"git -c http.sslCAInfo=$CA ls-remote " + site + "/none 2>&1 | grep -om1 'not found$'": "not found",
+				"pip -q --cert $CA download --retries 0 -i " + index + " greet && echo ok":            "ok",
+				"npm --cafile $CA --registry " + registry + " view @test/hello version":               "1.0.0",
 			}
 		}
 		for script, want := range programs(otherSite, otherSite+"/simple", "https://"+npmHost) {
@@ -98,7 +98,8 @@ func TestAContainerKeepsTheAuthorityWhenItRebuildsItsBundle(t *testing.T) {
 		d.create(writable)
 		writeFile(t, d.workspace+"/ca.pem", server.authority)
 		d.prints(`set -e; cp ca.pem /usr/local/share/ca-certificates/own.crt; update-ca-certificates --fresh >&2
-			echo >>/etc/ssl/certs/ca-certificates.crt; curl -sS `+otherSite+"; "+withSecret+api, "hellowelcome", writable)
+			echo >>/etc/ssl/certs/ca-certificates.crt
+			curl -sS `+otherSite+"; "+withSecret+api, "hellowelcome", writable)
 	})
 }
 
@@ -129,14 +130,15 @@ func TestAnImagesOwnAuthoritiesStayTrusted(t *testing.T) {
 		tarEntry{"etc/ssl/certs/ca-certificates.crt", own}, tarEntry{redHat, own}, tarEntry{"opt/ca.pem", own},
 	).dockerArchive(t, "company:1"))
 	// The daemon does not trust the test network, so its own answer shows that a program has trusted the gateway.
-	s := setting{engine: "containerd", operator: "secrets: [{env: TOKEN, file: " + server.file + ", hosts: api.example.test}]"}
-	d := startDaemon(t, s)
+	operator := "secrets: [{env: TOKEN, file: " + server.file + ", hosts: api.example.test}]"
+	d := startDaemon(t, setting{engine: "containerd", operator: operator})
+	session := fields{"network": "on", "image": "company:1"}
 	for _, program := range []string{
 		"curl -sS ", "curl -sS --capath /none --cacert /" + redHat + " ",
 		`node -e "fetch(process.argv[1]).then(r => r.text()).then(console.log)" `,
 	} {
-		d.prints(program+otherSite, "hello", plainOnline, fields{"image": "company:1"})
-		expect.Mentions(t, d.exec(program+api, plainOnline, fields{"image": "company:1"}).Stdout, "langbox: api.example.test")
+		d.prints(program+otherSite, "hello", session)
+		expect.Mentions(t, d.exec(program+api, session).Stdout, "langbox: api.example.test")
 	}
 }
 
