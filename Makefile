@@ -96,7 +96,7 @@ test: deps
 test-local: deps
 	go test $(RACE) -count=1 $$(go list ./... | grep -v /tests)
 	cd tests && $(SUITE) $(RACE) -skip "$$LANGBOX_TEST_SKIP" | grep --line-buffered -Ev '^(=== | +--- PASS)'
-	cd tests && LANGBOX_TEST_CALLS=50000 CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestStressOfManySessions$$' # enough calls to show a leak of memory
+	cd tests && LANGBOX_TEST_CALLS=50000 CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestStressOf(ManySessions|Output)$$' # these measure memory
 
 test-vm: deps guest-kit
 	tests/vm/vmrun bin/guest

@@ -76,6 +76,7 @@ type Plan struct {
 	Limits       Limits
 	ReadOnlyRoot bool
 	Scratch      Scratch
+	Disks        []Disk // where the sandbox can write; a spare learns them when it is claimed
 
 	// Workspace is LangBot's id of the session's workspace. With Owner, it decides which of the operator's secrets the sandbox may use.
 	Workspace string
@@ -108,6 +109,7 @@ type Bind struct {
 	Source   *os.File
 	Target   string
 	ReadOnly bool
+	Disk     Disk // unless ReadOnly
 }
 
 // A Sandbox runs the commands of one session, side by side.
@@ -169,6 +171,8 @@ type Command struct {
 
 	// NoLogin says that the script reads the profiles itself, so a local sandbox runs it with `sh -c`.
 	NoLogin bool
+	// NoWrites makes every write to a file fail, in a local sandbox. The command can still delete files.
+	NoWrites bool
 }
 
 // Program returns the command that runs argv, found through a login shell's PATH.
@@ -222,6 +226,10 @@ type Exit struct {
 
 	// NoRoute says that a process of the sandbox tried to use the network at the time, although the network is off.
 	NoRoute bool
+	// DiskFull says that the command could not write to files, because a disk was nearly full when it started.
+	DiskFull bool
+	// BackgroundKill is the shared resource, if any, for which background processes were killed since the last command.
+	BackgroundKill Resource
 }
 
 // Usage is what a command's tree used. A zero field means that the kernel does not report it.

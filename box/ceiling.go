@@ -7,7 +7,7 @@ const (
 	CeilingMemory Resource = "ceiling_memory"
 	CeilingPIDs   Resource = "ceiling_pids"
 	MachineMemory Resource = "machine_memory" // of the machine, or of a cgroup around the daemon
-	MachineDisk   Resource = "machine_disk"   // the one that holds the scratch space
+	MachineDisk   Resource = "machine_disk"   // any that a sandbox writes to
 )
 
 // Shortage says in words that a shared resource has run out, and names the setting. It returns "" for any other resource.
@@ -26,7 +26,7 @@ func (r Resource) Shortage() string {
 	}
 }
 
-// An Evictable is a [Sandbox] that is ended if its files in memory keep a shared resource short.
+// An Evictable is a [Sandbox] that is ended if its own files keep a shared resource short.
 type Evictable interface {
 	// Evicted returns that resource, or "" if the sandbox was not ended for one.
 	Evicted() Resource

@@ -13,6 +13,7 @@ type Load struct {
 	Memory  int64 // bytes, with the page cache that the tree is charged for
 	PIDs    int   // processes and threads
 	CPUTime time.Duration
+	Written int64 // bytes, to disks; only for a sandbox
 }
 
 // LoadOf reads a sandbox or process, which need not be a [Meter].

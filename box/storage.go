@@ -33,14 +33,19 @@ type Quotas interface {
 	// FolderMethod is Method for the directories that MakeFolder makes with allowImage.
 	FolderMethod() (Bound, error)
 
+	// FolderBytes measures a directory from MakeFolder without reading it. It returns 0 for a directory that is gone.
+	FolderBytes(path string) int64
 	// Reclaim undoes MakeFolder, so that the sandbox's directory can be removed.
 	Reclaim(sandboxDir string) error
+	// IsImage reports whether Hold has put a directory in an image, which is in the state directory.
+	IsImage(dir string) bool
 }
 
-// A FolderMeter is a [Quotas] that can measure the directories from MakeFolder without reading them.
-type FolderMeter interface {
-	// FolderBytes returns 0 for a directory that is gone.
-	FolderBytes(path string) int64
+// A Disk is a file system on which a sandbox can take space.
+type Disk struct {
+	Top     string       // its highest directory
+	Scratch func() int64 // if set, measures the sandbox's scratch space there
+	InImage bool         // the sandbox has a mount whose files are in an image there
 }
 
 // A Quota is one hold on a directory.

@@ -12,11 +12,9 @@ import (
 // The kernel counts a kill or a refused fork in the victim's cgroup, and does not say whose limit was the cause.
 // These functions work that out. They run only after a hit, so they may read many files.
 
-// killFor records why the leaf's processes are about to be killed, if it has any.
-func (l *Leaf) killFor(cause box.Resource) {
-	if !l.Empty() {
-		l.cause.Store(&cause)
-	}
+// TakeBackgroundKill returns, once, the resource for which processes were killed while no command could be told.
+func (t *Tree) TakeBackgroundKill() box.Resource {
+	return *cmp.Or(t.backgroundKill.Swap(nil), new(box.Resource))
 }
 
 // Evicted returns the shared resource for which the sandbox was ended, or "".

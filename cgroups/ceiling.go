@@ -9,13 +9,15 @@ import (
 	"strings"
 
 	"langbox/box"
+	"langbox/internal/disk"
 )
 
 // A Ceiling bounds all sandboxes together. A zero field is chosen to fit the machine.
 type Ceiling struct {
 	MemoryMB, PIDs      int
-	CPUWeight, IOWeight int // other programs have 100
-	FreeMemoryMB        int // sandboxes are killed to keep this much of the machine's memory available
+	CPUWeight, IOWeight int          // other programs have 100
+	FreeMemoryMB        int          // sandboxes are killed to keep this much of the machine's memory available
+	FreeDisk            disk.Reserve // writers are stopped to keep this much of each disk free
 }
 
 // What happens as the sandboxes approach the ceiling, in percent of it. At 100, the kernel kills or refuses.

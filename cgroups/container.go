@@ -85,11 +85,12 @@ func (m *Manager) Prune(ctx context.Context, id string) {
 	}
 	all, _ := memberships(os.Getpid())
 	for _, own := range all {
-		if id == "" && slices.ContainsFunc(m.own, func(f node) bool { return box.Within(own.Path, f.Path) }) {
-			continue // the parent has the ceiling in this hierarchy, and stays until Close
-		}
-		for name := placement.Path; name != own.name && box.Within(name, own.name); name = path.Dir(name) {
-			_ = unix.Rmdir(path.Join(own.Path, strings.TrimPrefix(name, own.name))) // usually absent or in use
+		root := strings.TrimSuffix(own.Path, own.name)
+		for dir := path.Join(root, placement.Path); dir != root && dir != own.Path; dir = path.Dir(dir) {
+			if slices.ContainsFunc(m.parent, func(f node) bool { return box.Within(f.Path, dir) }) {
+				break // the parent has the ceiling, and stays until Close
+			}
+			_ = unix.Rmdir(dir) // usually absent or in use
 			if id != "" {
 				break // a runtime may be creating another container in the parents
 			}

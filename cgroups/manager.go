@@ -70,6 +70,7 @@ func (s *scope) stop(ctx context.Context) error { return s.Stop(ctx, s.unit) }
 type Manager struct {
 	Scopes  Scopes // nil where systemd does not run
 	Ceiling Ceiling
+	Guest   bool         // a ceiling that is in force belongs to a daemon, and stays as it is
 	Log     *slog.Logger // gets a line for each kill by the ceiling; may be nil
 
 	once        sync.Once
@@ -89,7 +90,7 @@ func (m *Manager) choose(ctx context.Context) {
 			if m.systemd = m.err == nil; m.systemd {
 				var slice group
 				slice, m.ceilingErr = m.openSlice(context.WithoutCancel(ctx))
-				m.watcher.start(slice, m.Ceiling, log)
+				m.watcher.start(slice, m.Ceiling, m.Guest, log)
 				return
 			}
 		}
@@ -98,7 +99,7 @@ func (m *Manager) choose(ctx context.Context) {
 			err = m.openParent(own)
 		}
 		m.err = errors.Join(m.err, err)
-		m.watcher.start(m.parent, m.Ceiling, log)
+		m.watcher.start(m.parent, m.Ceiling, m.Guest, log)
 	})
 }
 
@@ -231,16 +232,16 @@ func (t *Tree) launch(ctx context.Context, first Starter) error {
 	return t.createChildren()
 }
 
-// adopt creates a sandbox's cgroups below an existing top cgroup, which contains the sandbox's first process.
+// adopt creates a sandbox's cgroups for a first process that systemd or a container runtime has put in a cgroup.
 func (m *Manager) adopt(ctx context.Context, plan *box.Plan, pid int) (*Tree, error) {
-	name, owner := namePrefix+plan.ID, (*scope)(nil)
+	// A runtime takes one path for all hierarchies. Where the parent has another path, the process moves below it.
+	top, owner := m.parent.child(namePrefix+plan.ID), (*scope)(nil)
 	if m.systemd {
-		name = unitName(plan.ID)
-		owner = &scope{m.Scopes, name, plan.Label}
-	}
-	top, err := topOf(pid, name)
-	if err != nil {
-		return nil, err
+		var err error
+		if top, err = topOf(pid, unitName(plan.ID)); err != nil {
+			return nil, err
+		}
+		owner = &scope{m.Scopes, unitName(plan.ID), plan.Label}
 	}
 	tree, err := m.newTree(top, plan, owner)
 	if err == nil {
@@ -254,8 +255,10 @@ func (m *Manager) adopt(ctx context.Context, plan *box.Plan, pid int) (*Tree, er
 
 func (t *Tree) adopt(pid int) error {
 	agent := t.top.child("agent")
-	if err := agent.create(); err != nil {
-		return err
+	for _, f := range agent {
+		if err := os.MkdirAll(f.Path, 0o755); err != nil {
+			return err
+		}
 	}
 	if err := agent.adopt(pid); err != nil {
 		return err
@@ -265,7 +268,6 @@ func (t *Tree) adopt(pid int) error {
 
 func unitName(id string) string { return namePrefix + id + ".scope" }
 
-// sandboxID returns the id in the name of a top cgroup.
-func sandboxID(top string) string {
-	return strings.TrimSuffix(strings.TrimPrefix(top, namePrefix), ".scope")
+func (t *Tree) id() string {
+	return strings.TrimSuffix(strings.TrimPrefix(t.top.name(), namePrefix), ".scope")
 }

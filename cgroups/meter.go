@@ -44,6 +44,8 @@ var (
 	throttles    = quantity{cpu, source{"cpu.stat", "nr_throttled", 1}, source{"cpu.stat", "nr_throttled", 1}}
 	cpuTime      = quantity{cpuacct, source{"cpuacct.usage", "", 1}, source{"cpu.stat", "usage_usec", int64(time.Microsecond)}}
 
+	kernelTime = quantity{cpuacct, source{"cpuacct.usage_sys", "", 1}, source{"cpu.stat", "system_usec", 1000}}
+
 	// These count only what the cgroup's own limit refused. On v1, a failure may have been cured by dropping cache.
 	limitFailures     = quantity{memory, source{"memory.failcnt", "", 1}, source{"memory.events.local", "oom", 1}}
 	swapLimitFailures = quantity{memory, source{"memory.memsw.failcnt", "", 1}, source{}}
@@ -126,8 +128,23 @@ func (g group) held() holding {
 	return holding{max(0, g.read(memoryInUse)-stat("active_file")-stat("inactive_file")-stat("slab_reclaimable")), stat("shmem")}
 }
 
+// unflushed returns the bytes that g has written, and that have not reached their disk.
+func (g group) unflushed() int64 {
+	gauge := g.gauge(memoryStat)
+	defer gauge.close()
+	text := fds.ReadOnce(gauge.open)
+	if text != "" && g[0].V2 {
+		return numberAfter(text, "file_dirty") + numberAfter(text, "file_writeback")
+	}
+	return numberAfter(text, "total_dirty") + numberAfter(text, "total_writeback")
+}
+
 // Load reads what the whole sandbox is using, its agent included.
-func (t *Tree) Load() box.Load { return t.top.load() }
+func (t *Tree) Load() box.Load {
+	load := t.top.load()
+	load.Written = t.written()
+	return load
+}
 
 // Load reads what the leaf is using.
 func (l *Leaf) Load() box.Load { return l.load() }

@@ -47,6 +47,9 @@ func (m *Manager) openSlice(ctx context.Context) (group, error) {
 		all[i].Path = path.Join(strings.TrimSuffix(all[i].Path, all[i].name), name)
 	}
 	slice := groupFrom(all)
+	if m.keepsCeiling(slice) {
+		return slice, nil
+	}
 	return slice, manager.LimitSlice(ctx, m.Ceiling.fit(slice))
 }
 
@@ -75,8 +78,14 @@ func (m *Manager) openParent(own group) error {
 		return err
 	}
 	m.own, m.parent = own, parent
-	m.ceilingErr = parent.limitAll(m.Ceiling.fit(parent))
+	if !m.keepsCeiling(parent) {
+		m.ceilingErr = parent.limitAll(m.Ceiling.fit(parent))
+	}
 	return nil
+}
+
+func (m *Manager) keepsCeiling(parent group) bool {
+	return m.Guest && (parent.memoryLimit() > 0 || parent.read(pidsLimit) > 0)
 }
 
 // baseName returns the daemon's longest cgroup name, which is below its names in the other hierarchies.

@@ -33,7 +33,8 @@ type Tree struct {
 	budget    box.Limits
 	scope     *scope // nil unless systemd owns the top
 	watcher   *watcher
-	evicted   atomic.Pointer[box.Resource]
+
+	evicted, backgroundKill atomic.Pointer[box.Resource]
 
 	mu        sync.Mutex
 	serial    int                  // guarded by mu

@@ -3,41 +3,19 @@
 package cgroups
 
 import (
-	"os"
-	"strconv"
 	"testing"
-	"time"
 
 	"langbox/internal/expect"
 )
 
-func TestChooseVictims(t *testing.T) {
-	const ceiling = 400 << 20
-	newHolder := func(name string, mb int64, procs string, change func(*holder)) *holder {
-		h := &holder{group: group{{Path: t.TempDir()}}, sandbox: name, holding: holding{total: mb << 20}}
-		expect.NoError(t, os.WriteFile(h.group[0].Path+"/cgroup.procs", []byte(procs), 0o600))
-		change(h)
-		return h
-	}
-	running, growing := func(h *holder) { h.leaves = []*Leaf{{}} }, func(h *holder) { h.grew = time.Now() }
-	code := strconv.Itoa(os.Getpid())
-	holders := []*holder{
-		newHolder("a tiny command", 1, code, running),
-		newHolder("a command", 20, code, running),
-		newHolder("a growing background process", 30, code, growing),
-		newHolder("a growing server", 40, code, func(h *holder) { h.managed = true; growing(h) }),
-		newHolder("an idle session that has just written files", 50, "", growing),
-		newHolder("an idle background process", 90, code, func(*holder) {}),
-		newHolder("an idle session with very large files", 110, "", func(*holder) {}),
-		newHolder("an idle server", 200, code, func(h *holder) { h.managed = true; running(h) }),
-	}
-	order := []string{"an idle session with very large files", "a growing server", "a growing background process", "a command"}
-	for needMB, count := range map[int64]int{0: 0, 1: 1, 110: 1, 111: 2, 1000: 4} {
-		names := []string{}
-		for _, h := range chooseVictims(holders, needMB<<20, ceiling) {
-			names = append(names, h.sandbox)
+func TestTheLargestHoldersPay(t *testing.T) {
+	holders := []holder{{amount: 20}, {amount: 0}, {amount: 200}, {amount: 110}}
+	for need, want := range map[int64][]int64{0: nil, 1: {200}, 200: {200}, 201: {200, 110}, 1000: {200, 110, 20}} {
+		var amounts []int64
+		for _, h := range chooseVictims(holders, need) {
+			amounts = append(amounts, h.amount)
 		}
-		expect.Equal(t, "the victims", names, order[:count])
+		expect.Equal(t, "the victims", amounts, want)
 	}
 }
 

@@ -12,11 +12,12 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/disk"
 	"langbox/internal/proc"
 )
 
 const (
-	// fastestGrowth is in bytes a second. The next reading comes before memory could run out at this rate.
+	// fastestGrowth is in bytes a second. The next reading comes before memory or a disk could run out at this rate.
 	fastestGrowth      = 4 << 30
 	minPause, maxPause = 10 * time.Millisecond, time.Second
 )
@@ -28,13 +29,15 @@ type watcher struct {
 	outer   []group // the cgroups above the parent that limit memory
 	limit   int64   // of the parent's memory; read once, because throttle changes what it is read from
 	minFree int64
+	guest   bool // it changes nothing in the parent
 	log     *slog.Logger
+	reserve disk.Reserve
 	wake    chan struct{}
+	newDisk chan struct{}
 	cancel  func()
 	running sync.WaitGroup
-	census  census // used only by run
-	lowered int64  // used only by run: the memory.high that throttle has written, or 0
-	forks   gauge  // how many the parent has refused; every failed command reads it
+	lowered int64 // used only by run: the memory.high that throttle has written, or 0
+	forks   gauge // how many the parent has refused; every failed command reads it
 
 	measuring   sync.Mutex   // keeps an older reading from replacing a newer one; taken before mu
 	ceilingOOMs int64        // guarded by measuring
@@ -44,13 +47,16 @@ type watcher struct {
 	last     box.CeilingUse             // except for Commands
 	ranOut   map[box.Resource]time.Time // when each shared resource was last seen to run out
 	trees    map[string]*Tree           // by the name of the top
+	disks    map[string]*watchedDisk    // by their top
 	leaves   map[*Leaf]bool             // those in use; true once the kernel has been told to prefer the leaf
 	commands int                        // how many of the leaves are commands
 	active   bool                       // a leaf has come into use since the last pause began
 	dozing   bool
 }
 
-func (w *watcher) start(parent group, c Ceiling, log *slog.Logger) {
+func (w *watcher) start(parent group, c Ceiling, guest bool, log *slog.Logger) {
+	w.guest, w.reserve = guest, c.FreeDisk
+	w.newDisk, w.disks = make(chan struct{}, 1), map[string]*watchedDisk{}
 	w.parent, w.minFree, w.log = parent, int64(c.fit(parent).FreeMemoryMB)<<20, log
 	w.wake, w.ranOut, w.trees, w.leaves = make(chan struct{}, 1), map[box.Resource]time.Time{}, map[string]*Tree{}, map[*Leaf]bool{}
 	for _, above := range parent.ancestors(memory) {
@@ -63,6 +69,7 @@ func (w *watcher) start(parent group, c Ceiling, log *slog.Logger) {
 	var ctx context.Context
 	ctx, w.cancel = context.WithCancel(context.Background())
 	w.running.Go(func() { w.run(ctx) })
+	w.running.Go(func() { w.watchDisks(ctx) })
 }
 
 func (w *watcher) stop() {
@@ -91,6 +98,9 @@ func (w *watcher) removeTree(t *Tree) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.trees, t.top.name())
+	for _, d := range w.disks {
+		delete(d.users, t)
+	}
 }
 
 func (w *watcher) addLeaf(l *Leaf) {
@@ -102,10 +112,14 @@ func (w *watcher) addLeaf(l *Leaf) {
 	}
 	if w.dozing {
 		w.dozing = false
-		select {
-		case w.wake <- struct{}{}:
-		default:
-		}
+		notify(w.wake)
+	}
+}
+
+func notify(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
 	}
 }
 
@@ -124,10 +138,8 @@ func (w *watcher) run(ctx context.Context) {
 		room, scarce := w.room(use)
 		w.throttle(use.Memory + max(use.FreeMemory-w.minFree, minVictim))
 		w.preferCommands()
-		if room < 0 {
-			w.reclaim(-room, scarce)
-		} else if room < fastestGrowth {
-			w.census.refresh(w.parent, use.Memory)
+		if room < 0 && len(w.parent) > 0 {
+			w.reclaimMemory(-room, scarce)
 		}
 		w.pause(ctx, room, use.Memory <= before)
 		before = use.Memory
@@ -138,6 +150,9 @@ func (w *watcher) run(ctx context.Context) {
 // throttle makes cgroup v2 slow the sandboxes at the use where the machine's memory runs out, if that is below the ceiling.
 // Many of them together would otherwise evict the daemon's code before it could kill one.
 func (w *watcher) throttle(at int64) {
+	if w.guest {
+		return
+	}
 	usual := w.limit * throttleAt / 100
 	high := min(usual, at)
 	if f, ok := w.parent.with(memory); ok && f.V2 && high>>20 != cmp.Or(w.lowered, usual)>>20 && f.write("memory.high", strconv.FormatInt(high, 10)) == nil {
@@ -154,9 +169,13 @@ func (w *watcher) room(use box.CeilingUse) (int64, box.Resource) {
 	return machine, box.MachineMemory
 }
 
+func timeToFill(room int64) time.Duration {
+	return min(max(time.Duration(room>>20)*time.Second/(fastestGrowth>>20), minPause), maxPause)
+}
+
 // pause waits for the next reading. While no command runs and nothing grows, that is seldom due.
 func (w *watcher) pause(ctx context.Context, room int64, steady bool) {
-	due := min(max(time.Duration(room>>20)*time.Second/(fastestGrowth>>20), minPause), maxPause)
+	due := timeToFill(room)
 	w.mu.Lock()
 	dozing := steady && !w.active && w.commands == 0
 	w.dozing, w.active = dozing, false

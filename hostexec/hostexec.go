@@ -179,6 +179,8 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 
 func (s *sandbox) Died() <-chan struct{} { return box.Died(s.Sandbox) }
 
+func (s *sandbox) Evicted() box.Resource { return box.EvictedFor(s.Sandbox) }
+
 func (s *sandbox) Load() box.Load { return box.LoadOf(s.Sandbox) }
 
 func (s *sandbox) Detach(timeout time.Duration) error {

@@ -12,8 +12,8 @@ import (
 // allowed lists the system calls that ordinary programs need, on amd64 and arm64.
 const allowed = `
 	read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close close_range
-	dup dup2 dup3 pipe pipe2 fcntl flock ioctl sendfile splice tee copy_file_range
-	sync syncfs fsync fdatasync sync_file_range fallocate fadvise64 readahead truncate ftruncate
+	dup dup2 dup3 pipe pipe2 fcntl flock sendfile splice tee copy_file_range
+	sync syncfs fsync fdatasync sync_file_range fadvise64 readahead truncate ftruncate
 	stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 getdents getdents64
 	getcwd chdir fchdir mkdir mkdirat rmdir rename renameat renameat2 link linkat unlink unlinkat
 	symlink symlinkat readlink readlinkat chown lchown fchown fchownat chmod fchmod fchmodat fchmodat2 umask
@@ -70,6 +70,7 @@ func filter() *specs.LinuxSeccomp {
 	rules = append(rules, without("mknodat", 2, setID)...)
 	rules = append(rules, opening("open", 1)...)
 	rules = append(rules, opening("openat", 2)...)
+	rules = append(rules, noPreallocation()...)
 	rules = append(rules, without("clone unshare", 0, namespace)...)
 	// Other families are rarely audited, and AF_VSOCK ignores network namespaces.
 	for _, family := range []uint64{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK} {
@@ -104,4 +105,27 @@ func without(names string, index uint, bits uint64) []specs.LinuxSyscall {
 // opening checks the mode argument only if the flags create a file. Otherwise the argument is an arbitrary value.
 func opening(name string, flags uint) []specs.LinuxSyscall {
 	return []specs.LinuxSyscall{allow(name, masked(flags, creating, 0)), allow(name, masked(flags+1, setID, 0))}
+}
+
+// noPreallocation leaves fallocate only for punching holes. One call could otherwise take a whole disk before any
+// measurement. Programs know the error from file systems such as NFS, and the C library then writes the blocks.
+func noPreallocation() []specs.LinuxSyscall {
+	const (
+		punch = unix.FALLOC_FL_PUNCH_HOLE
+		// The ioctls _IOW('X', …) allocate too, or make later writes do so, as FS_IOC_RESVSP and FS_IOC_FSSETXATTR.
+		directionAndType, allocating = 0xc000ff00, 0x40005800
+	)
+	unsupported := []specs.LinuxSyscall{
+		refuse("fallocate", masked(1, punch, 0)),
+		refuse("ioctl", masked(1, directionAndType, allocating)),
+	}
+	for i := range unsupported {
+		unsupported[i].ErrnoRet = new(uint(unix.EOPNOTSUPP))
+	}
+	rules := append(unsupported, allow("fallocate", masked(1, punch, punch)))
+	for bits := uint64(directionAndType); bits != 0; bits &= bits - 1 {
+		lowest := bits & -bits
+		rules = append(rules, allow("ioctl", masked(1, lowest, lowest&^allocating)))
+	}
+	return rules
 }

@@ -96,6 +96,8 @@ shell: bash
   # The node evicts a pod that has written more than this.
   #disk_mb: 4096
   #start_timeout_sec: 240
+  # Accepts pods that can reach their own node.
+  #allow_node_access: false
 
 # What a sandbox with `network: on` can reach. This machine, its containers and your LAN are blocked.
 #network:

@@ -37,6 +37,12 @@ func (m *Manager) Volumes() (volumes []Volume, err error) {
 	return volumes, err
 }
 
+// IsImage implements [box.Quotas].
+func (m *Manager) IsImage(dir string) bool {
+	_, err := os.Lstat(filepath.Join(m.volume(dir).dir, recordName))
+	return err == nil
+}
+
 // Mount mounts a volume on its directory, for example after a boot.
 func (m *Manager) Mount(path string) error {
 	err := m.whileUnused(path, (*volume).reconcile)

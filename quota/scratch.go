@@ -48,7 +48,7 @@ func (m *Manager) FolderMethod() (box.Bound, error) {
 	return (&Manager{Images: true}).Method(m.State)
 }
 
-// FolderBytes implements [box.FolderMeter].
+// FolderBytes implements [box.Quotas].
 func (m *Manager) FolderBytes(path string) int64 {
 	top := filepath.Dir(path)
 	if padding := (unix.Stat_t{}); unix.Stat(filepath.Join(top, paddingName), &padding) == nil {

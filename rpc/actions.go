@@ -24,8 +24,8 @@ var sessionActions = map[string]action{
 	"box_status":                tenant(call.status),
 	"box_exec":                  audited(call.exec, call.refuseExec),
 	"box_create_session":        audited(call.createSession, call.refuseSession),
-	"box_get_session":           admitted(call.getSession),
-	"box_get_sessions":          admitted(call.getSessions),
+	"box_get_session":           long(admitted(call.getSession)),
+	"box_get_sessions":          long(admitted(call.getSessions)),
 	"box_delete_session":        admitted(call.deleteSession),
 	"box_start_managed_process": audited(call.startProcess, call.refuseProcess),
 	"box_get_managed_process":   admitted(call.getProcess),
@@ -89,7 +89,7 @@ func (c call) exec(ctx context.Context, in *specRequest) (*execReply, error) {
 		c.refuseExec(in, err)
 		return nil, err
 	}
-	result, err := c.workspace.Exec(ctx, o.Session, o.Spec, in.command(), o.TimeoutSec)
+	result, err := c.workspace.Exec(ctx, o.Session, o.Spec, in.command(), o.TimeoutSec, c.awaitTurn)
 	if err != nil {
 		return nil, err
 	}

@@ -27,7 +27,7 @@ type connection struct {
 // control serves a connection until it ends.
 func (s *Server) control(ctx context.Context, transport wire.Transport) error {
 	c := &connection{Server: s}
-	c.peer = &wire.Peer{Transport: transport, Handle: c.handle, Describe: describe, Log: s.log}
+	c.peer = &wire.Peer{Transport: transport, Handle: c.handle, Describe: describe, Log: s.log, NewFile: s.principal.TempFile}
 	defer c.uploads.dropAll()
 	return c.peer.Serve(ctx)
 }
@@ -37,6 +37,7 @@ type call struct {
 	*connection
 	context   wire.Context       // zero if it has none
 	workspace *runtime.Workspace // nil for a host action
+	awaitTurn func()             // see [wire.Request]
 }
 
 func (c call) hasContext() bool { return c.context != wire.Context{} }
@@ -91,6 +92,16 @@ func audited[In, Out any](method func(call, context.Context, *In) (Out, error), 
 	return a
 }
 
+// long marks an action whose reply can be much longer than its request.
+func long(a action) action {
+	run := a.run
+	a.run = func(ctx context.Context, c call, data []byte) (any, error) {
+		c.awaitTurn()
+		return run(ctx, c, data)
+	}
+	return a
+}
+
 var actions = merge(sessionActions, grantActions, skillActions, fileActions, inventoryActions)
 
 func merge(tables ...map[string]action) map[string]action {
@@ -114,7 +125,7 @@ func (s *connection) handle(ctx context.Context, r *wire.Request) (any, error) {
 	if err := jsonscan.CheckEntries(r.Data, loose.MaxEntries); err != nil {
 		return nil, box.ErrInvalid.Errorf("%w", err)
 	}
-	c := call{connection: s}
+	c := call{connection: s, awaitTurn: r.AwaitTurn}
 	if r.Context != nil {
 		c.context = *r.Context
 	}

@@ -22,6 +22,7 @@ import (
 	"langbox/hostexec"
 	"langbox/internal/config"
 	"langbox/internal/expect"
+	"langbox/internal/loose"
 	"langbox/internal/statedir"
 	"langbox/rpc/wire"
 	"langbox/runtime"
@@ -47,6 +48,7 @@ func newFixture(t *testing.T, instance string) *fixture {
 	expect.NoError(t, err)
 	log := slog.New(slog.DiscardHandler)
 	r := &runtime.Runtime{Backends: []box.Backend{hostexec.NewUnlimited()}, State: state, Operator: config.DefaultOperator(), IdleTTL: runtime.DefaultIdleTTL, Log: log}
+	r.Operator.RequireLimits = new(loose.Bool(false)) // the backend has no cgroups
 	f := &fixture{T: t, dir: t.TempDir()}
 	journal, err := os.Create(f.dir + "/audit")
 	expect.NoError(t, err)

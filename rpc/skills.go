@@ -16,17 +16,17 @@ import (
 var skillActions = map[string]action{
 	actionChunk: host(call.fileChunk),
 
-	"box_list_skills":          onSkills(skillCall.list),
-	"box_get_skill":            onSkills(skillCall.get),
-	"box_create_skill":         onSkills(skillCall.create),
+	"box_list_skills":          long(onSkills(skillCall.list)),
+	"box_get_skill":            long(onSkills(skillCall.get)),
+	"box_create_skill":         growing(onSkills(skillCall.create)),
 	"box_update_skill":         onSkills(skillCall.update),
 	"box_delete_skill":         onSkills(skillCall.delete),
-	"box_scan_skill_directory": onSkills(skillCall.scan),
-	"box_list_skill_files":     onSkills(skillCall.listFiles),
-	"box_read_skill_file":      onSkills(skillCall.readFile),
-	"box_write_skill_file":     onSkills(skillCall.writeFile),
-	"box_preview_skill_zip":    onZip(skillCall.preview),
-	"box_install_skill_zip":    onZip(skillCall.install),
+	"box_scan_skill_directory": long(onSkills(skillCall.scan)),
+	"box_list_skill_files":     long(onSkills(skillCall.listFiles)),
+	"box_read_skill_file":      long(onSkills(skillCall.readFile)),
+	"box_write_skill_file":     growing(onSkills(skillCall.writeFile)),
+	"box_preview_skill_zip":    long(onZip(skillCall.preview)),
+	"box_install_skill_zip":    growing(onZip(skillCall.install)),
 }
 
 // A skillCall is a request whose workspace's skills are open.
@@ -40,6 +40,18 @@ func onSkills[In, Out any](method func(skillCall, context.Context, *In) (Out, er
 		})
 		return out, err
 	})
+}
+
+// growing marks an action that adds files. A chat's tools can cause one.
+func growing(a action) action {
+	run := a.run
+	a.run = func(ctx context.Context, c call, data []byte) (any, error) {
+		if err := c.workspace.CheckSkillsDisk(); err != nil {
+			return nil, err
+		}
+		return run(ctx, c, data)
+	}
+	return a
 }
 
 // onZip is [onSkills] for an action that consumes an upload, even if the action fails.

@@ -167,17 +167,10 @@ func (w *Workspace) start(o session.Options, provide func(context.Context, *prov
 	s := lease.Session
 	w.sessions[s.ID], p.sessions[s] = s, w
 	p.work.Go(func() {
-		unwatch := func() {}
-		s.Serve(func(ctx context.Context) (*provision.Sandbox, error) {
-			sandbox, err := provide(ctx, w.sandboxRequest(s))
-			if err == nil {
-				unwatch = p.runtime.watchScratch(s, sandbox)
-			}
-			return sandbox, err
-		}, func() {
-			unwatch()
-			w.unregister(s, release)
-		})
+		s.Serve(
+			func(ctx context.Context) (*provision.Sandbox, error) { return provide(ctx, w.sandboxRequest(s)) },
+			func() { w.unregister(s, release) },
+		)
 	})
 	return lease, nil
 }

@@ -19,6 +19,14 @@ func (p *Principal) Backend(ctx context.Context) Choice {
 
 // choose returns the backend for a family and a remote account. Zero values stand for those of the config.
 func (p *Principal) choose(ctx context.Context, family box.Family, account box.Account) backends.Choice {
+	choice := p.findBackend(ctx, family, account)
+	if choice.Backend != nil && !p.rules().LimitsCPU(box.TraitsOf(choice.Backend)) {
+		choice.Abilities.Enforced.CPU = false
+	}
+	return choice
+}
+
+func (p *Principal) findBackend(ctx context.Context, family box.Family, account box.Account) backends.Choice {
 	p.mu.Lock()
 	rules, configErr, configured := p.rules(), p.configErr, p.configured || p.inherited
 	if len(p.sessions) == 0 {
@@ -146,7 +154,6 @@ func (p *Principal) backendStatus(ctx context.Context, family box.Family, query 
 	}
 	traits := box.TraitsOf(choice.Backend)
 	status := BackendStatus{Family: family, Engine: choice.Backend.Engine(), Enforced: choice.Abilities.Enforced, Processes: !rules.Managed()}
-	status.Enforced.CPU = status.Enforced.CPU && rules.LimitsCPU(traits)
 	_, noQuota := p.QuotaMethod()
 	status.Quota = traits.Confined() && (noQuota == nil || rules.Config.NetworkMode)
 	return status

@@ -2,12 +2,10 @@ package runtime
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"langbox/box"
 	"langbox/runtime/internal/capacity"
-	"langbox/runtime/internal/provision"
 	"langbox/runtime/internal/session"
 )
 
@@ -40,29 +38,15 @@ func (r *Runtime) awaitRoomIn(ctx context.Context, lease *session.Lease, work ca
 	return r.awaitRoom(ctx, lease.Backend, work)
 }
 
-// watchScratch ends a session if its scratch space takes the last of the disk.
-func (r *Runtime) watchScratch(s *session.Session, sandbox *provision.Sandbox) (stop func()) {
-	dir := sandbox.Layout.ScratchDir
-	meter, ok := r.Storage.Quotas.(box.FolderMeter)
-	if !ok || dir == "" {
-		return func() {}
-	}
-	return r.parts().scratch.Watch(func() int64 { return meter.FolderBytes(dir) }, func(why error) {
-		r.Log.Warn("ending the largest user of scratch space", "session", s.ID, "why", why)
-		r.rememberEviction(sandbox.ID, box.MachineDisk)
-		s.Stop(fmt.Errorf("the session was ended to free its /tmp and HOME: %w", why))
-	})
-}
-
-// recordEviction is for a session that has stopped, perhaps because its files had to leave memory.
+// recordEviction is for a session that has stopped, perhaps because its files had to be freed.
 func (r *Runtime) recordEviction(s *session.Session) {
-	if sandbox := s.Sandbox(); sandbox != nil && box.EvictedFor(sandbox.Inner) != "" {
-		r.rememberEviction(sandbox.ID, box.EvictedFor(sandbox.Inner))
+	sandbox := s.Sandbox()
+	if sandbox == nil {
+		return
 	}
-}
-
-func (r *Runtime) rememberEviction(sandboxID string, cause box.Resource) {
-	r.parts().audit.CountEviction(cause)
-	r.evictions.Store(sandboxID, cause)
-	time.AfterFunc(evictionMemory, func() { r.evictions.Delete(sandboxID) })
+	if cause := box.EvictedFor(sandbox.Inner); cause != "" {
+		r.parts().audit.CountEviction(cause)
+		r.evictions.Store(sandbox.ID, cause)
+		time.AfterFunc(evictionMemory, func() { r.evictions.Delete(sandbox.ID) })
+	}
 }

@@ -22,7 +22,10 @@ type Result struct {
 }
 
 // Exec runs a script with empty input, and collects its output.
-func (w *Workspace) Exec(ctx context.Context, sessionID string, spec *box.Spec, cmd *box.Command, timeoutSec int) (*Result, error) {
+// It calls awaitTurn before it brings long output into memory.
+func (w *Workspace) Exec(
+	ctx context.Context, sessionID string, spec *box.Spec, cmd *box.Command, timeoutSec int, awaitTurn func(),
+) (*Result, error) {
 	if cmd.Script == "" {
 		return nil, box.ErrInvalid.Errorf("cmd must not be empty")
 	}
@@ -31,12 +34,17 @@ func (w *Workspace) Exec(ctx context.Context, sessionID string, spec *box.Spec, 
 		return nil, err
 	}
 	cmd.Shell = string(w.principal.runtime.Operator.Shell)
-	var stdout, stderr session.Capture
+	stdout, stderr := session.Capture{NewFile: w.principal.TempFile}, session.Capture{NewFile: w.principal.TempFile}
+	defer stdout.Close()
+	defer stderr.Close()
 	s, outcome, err := w.runJob(ctx, &Job{
 		Session: sessionID, Spec: spec, Command: cmd, Timeout: time.Duration(timeoutSec) * time.Second, Stdout: &stdout, Stderr: &stderr,
 	})
 	if err != nil {
 		return nil, err
+	}
+	if stdout.IsLong() || stderr.IsLong() {
+		awaitTurn()
 	}
 	r := &Result{outcome, stdout.String(), stderr.String()}
 	if r.Stderr == "" && r.TimedOut {
@@ -68,6 +76,8 @@ type Outcome struct {
 	TimedOut bool
 	Duration time.Duration
 	Backend  box.Backend
+
+	overQuota error
 }
 
 // Run runs a job, and writes its audit record. A timeout or a cancelled ctx kills the command's whole tree.
@@ -97,7 +107,7 @@ func (p *Principal) recordJob(source audit.Source, job *Job, asked time.Time, s 
 	if err != nil {
 		return nil, err
 	}
-	return &Outcome{Exit: result.Exit, TimedOut: result.TimedOut, Duration: result.Duration, Backend: s.Backend}, nil
+	return &Outcome{result.Exit, result.TimedOut, result.Duration, s.Backend, result.OverQuota}, nil
 }
 
 // runInSession tries a second time if the sandbox dies just before the command starts.

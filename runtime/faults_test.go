@@ -194,7 +194,7 @@ func TestALocalMCPServerGetsItsFiles(t *testing.T) {
 		f.sh("mkdir -p data/box/default/.mcp/id-1/workspace; cd data/box/default/.mcp/id-1/workspace; rm -rf *; " + script)
 	}
 	run := func(id, script string) string {
-		result, err := f.Exec(t.Context(), id, spec, &box.Command{Script: script, Dir: dir}, 300)
+		result, err := f.Exec(t.Context(), id, spec, &box.Command{Script: script, Dir: dir}, 300, func() {})
 		expect.NoError(t, err)
 		return strings.Join(strings.Fields(result.Stdout), " ")
 	}

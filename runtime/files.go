@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
+
 	"langbox/box"
 	"langbox/internal/hostfs"
 	"langbox/runtime/internal/session"
@@ -72,7 +74,10 @@ func (w *Workspace) Upload(ctx context.Context, ref SessionRef, file string, con
 		if old, err := root.Lstat(name); err == nil {
 			growth -= old.Size()
 		}
-		if err := lease.Sandbox().CheckUsage(ctx, root, int(w.principal.Config().Limits.MaxWorkspaceEntries), growth); err != nil {
+		// This goroutine has the owner's rights, and the check opens the daemon's own directories.
+		var check errgroup.Group
+		check.Go(func() error { return lease.Sandbox().CheckRoom(ctx, lease.MaxEntries(), growth) })
+		if err := check.Wait(); err != nil {
 			return err
 		}
 		return transfer.Put(ctx, root, name, content)

@@ -15,6 +15,7 @@ import (
 	"langbox/internal/config"
 	"langbox/internal/expect"
 	"langbox/internal/hostfs"
+	"langbox/internal/loose"
 	"langbox/internal/statedir"
 	"langbox/runtime/internal/session"
 )
@@ -72,6 +73,7 @@ func newFixture(t *testing.T, adjust ...func(*Runtime)) *fixture {
 	expect.NoError(t, err)
 	f := &fixture{T: t, backend: newBackend(box.Nsjail), dir: hostfs.ResolveSetting(t.TempDir())}
 	r := &Runtime{Backends: []box.Backend{f.backend}, State: state, Operator: config.DefaultOperator(), IdleTTL: DefaultIdleTTL, Log: slog.New(slog.DiscardHandler)}
+	r.Operator.RequireLimits = new(loose.Bool(false)) // the backend has no cgroups
 	for _, change := range adjust {
 		change(r)
 	}
@@ -108,7 +110,7 @@ func (f *fixture) create(id string, spec *box.Spec) string {
 }
 
 func (f *fixture) exec(id string, spec *box.Spec, script string, timeoutSec int) (*Result, error) {
-	return f.Exec(f.Context(), id, spec, &box.Command{Script: script, Dir: box.WorkspacePath}, timeoutSec)
+	return f.Exec(f.Context(), id, spec, &box.Command{Script: script, Dir: box.WorkspacePath}, timeoutSec, func() {})
 }
 
 // occupy runs a command until the function that it returns is called, which gives the command's error.

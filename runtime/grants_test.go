@@ -166,7 +166,7 @@ func playGrants(t *testing.T, random *rand.Rand) (ran int) {
 			request := &Request{Session: "any", Spec: new(box.DefaultSpec()), Workdir: box.WorkspacePath, TimeoutSec: 1}
 			expect.NoError(t, w.ApplyPolicy(ctx, request))
 			admitted := m.mayRun(scope.Generation)
-			_, err = w.Exec(ctx, request.Session, request.Spec, &box.Command{Script: ":", Dir: request.Workdir}, request.TimeoutSec)
+			_, err = w.Exec(ctx, request.Session, request.Spec, &box.Command{Script: ":", Dir: request.Workdir}, request.TimeoutSec, func() {})
 			var want []string
 			if admitted && m.mayRun(scope.Generation) { // also once the sandbox had started
 				want, m.session, ran = []string{scope.Namespace()}, true, ran+1

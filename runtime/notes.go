@@ -25,6 +25,17 @@ func (o *Outcome) Notes(limits box.Limits) (notes []string) {
 			". This session's own limit was not the cause. Use less memory, or try again later.")
 	case o.Usage.LimitHit == box.CeilingPIDs && o.Code != 0:
 		notes = append(notes, notePrefix+"A process could not be started because "+o.Usage.LimitHit.Shortage()+". Try again later.")
+	case o.Usage.LimitHit == box.MachineDisk:
+		notes = append(notes, notePrefix+"Out of space: the command was killed because "+box.MachineDisk.Shortage()+
+			". Delete the large files that it has written.")
+	}
+	if o.DiskFull {
+		notes = append(notes, notePrefix+"Out of space: "+box.MachineDisk.Shortage()+noWrites)
+	} else if o.overQuota != nil {
+		notes = append(notes, notePrefix+"Out of space: "+o.overQuota.Error()+noWrites)
+	}
+	if o.BackgroundKill != "" {
+		notes = append(notes, notePrefix+"Background processes were killed because "+o.BackgroundKill.Shortage()+".")
 	}
 	for _, refusal := range o.Refused {
 		notes = append(notes, notePrefix+"Network access refused: "+refusal+".")
@@ -36,6 +47,8 @@ func (o *Outcome) Notes(limits box.Limits) (notes []string) {
 }
 
 func (o *Outcome) failed() bool { return o.Code != 0 || o.TimedOut }
+
+const noWrites = ". Commands cannot write to files until some are deleted."
 
 const networkOffNote = notePrefix + "The network is off in this sandbox (network: off), so nothing can be downloaded or looked up."
 

@@ -9,6 +9,7 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/expect"
+	"langbox/internal/loose"
 )
 
 type accountBackend struct {
@@ -44,6 +45,6 @@ func TestEachAccountHasOneBackend(t *testing.T) {
 	statuses := p.BackendStatuses(t.Context(), BackendQuery{Account: box.Account{APIKey: "k", APIURL: "invalid", Template: "t"}, CheckTemplate: true})
 	expect.Mentions(t, statuses[1].Err, "no template t")
 
-	r.Operator.RequireLimits = true
+	r.Operator.RequireLimits = new(loose.Bool(true))
 	expect.Mentions(t, choose("busy").Err, "require_limits")
 }

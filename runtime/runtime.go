@@ -71,7 +71,6 @@ type Remotes struct {
 type parts struct {
 	backends    *backends.Set
 	users       capacity.Users
-	scratch     capacity.Scratch
 	provisioner *provision.Provisioner
 	audit       *audit.Recorder
 }
@@ -80,7 +79,6 @@ func (r *Runtime) parts() *parts {
 	r.once.Do(func() {
 		r.shared.backends = backends.New(r.Backends, r.Remotes.New, r.Operator, r.Log)
 		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: (*provision.Storage)(&r.Storage), Reserve: r.Operator.Ceiling.Disk(), Log: r.Log}
-		r.shared.scratch.Reserve, r.shared.scratch.Dir = r.Operator.Ceiling.Disk(), r.State.Root
 		pool := &r.shared.provisioner.Spares
 		pool.Max, pool.Short, pool.Log = int(r.Operator.Max.Spares), func() bool { return r.CeilingUse().Short != "" }, r.Log
 		r.shared.audit = audit.New(r.Audit, r.Operator, r.shared.users.Total)

@@ -36,6 +36,11 @@ func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *s
 	return use(ctx, store)
 }
 
+// CheckSkillsDisk refuses to add to the skills while their disk is nearly full.
+func (w *Workspace) CheckSkillsDisk() error {
+	return w.principal.runtime.Operator.Ceiling.Disk().Check(w.principal.Config().SkillsRoot, 0)
+}
+
 // skillRoot returns the directory of a skill's package.
 func (w *Workspace) skillRoot(ctx context.Context, name string) (packageRoot string, err error) {
 	err = w.WithSkills(ctx, func(ctx context.Context, store *skills.Store) error {

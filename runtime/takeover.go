@@ -143,7 +143,7 @@ func (p *Principal) resume(ctx context.Context, dir string, record *store.Sessio
 		if err != nil {
 			return nil, err
 		}
-		if err := policy.CheckEnforced(rules.Operator, sandbox.Inner.Enforced()); err != nil {
+		if err := policy.CheckEnforced(rules.Operator, traits, sandbox.Inner.Enforced()); err != nil {
 			return nil, errors.Join(err, sandbox.Close(ctx))
 		}
 		p.runtime.State.Keep(dir)

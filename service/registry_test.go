@@ -13,6 +13,7 @@ import (
 	"langbox/hostexec"
 	"langbox/internal/config"
 	"langbox/internal/expect"
+	"langbox/internal/loose"
 	"langbox/internal/statedir"
 	"langbox/runtime"
 )
@@ -20,8 +21,10 @@ import (
 func newRegistry(t *testing.T) *Registry {
 	state, err := statedir.Open(t.TempDir() + "/state")
 	expect.NoError(t, err)
+	operator := config.DefaultOperator()
+	operator.RequireLimits = new(loose.Bool(false)) // the backend has no cgroups
 	r := NewRegistry(&runtime.Runtime{
-		Backends: []box.Backend{hostexec.NewUnlimited()}, State: state, Operator: config.DefaultOperator(),
+		Backends: []box.Backend{hostexec.NewUnlimited()}, State: state, Operator: operator,
 		IdleTTL: runtime.DefaultIdleTTL, Log: slog.New(slog.DiscardHandler),
 	})
 	t.Cleanup(r.Close)

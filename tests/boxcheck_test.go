@@ -11,7 +11,7 @@ import (
 	"langbox/internal/expect"
 )
 
-// TestBoxcheck runs an outside black-box suite on each engine: its default cases, and the groups reach/ and work/, which run only if they are named.
+// TestBoxcheck runs an outside black-box suite on each engine: its default cases, and the groups that run only if they are named.
 func TestBoxcheck(t *testing.T) {
 	boxcheck := os.Getenv("LANGBOX_TEST_BOXCHECK")
 	if boxcheck == "" {
@@ -24,7 +24,7 @@ func TestBoxcheck(t *testing.T) {
 			transports = append(transports, "stdio")
 		}
 		for _, transport := range transports {
-			suite := exec.Command("python3", boxcheck, "--backend", s.backend(), "--transport", transport, "--only", ".|reach/|work/", "--", kit("langbox"), "serve")
+			suite := exec.Command("python3", boxcheck, "--backend", s.backend(), "--transport", transport, "--only", ".|reach/|work/|safe/", "--", kit("langbox"), "serve")
 			suite.Env = s.command().Env
 			output, err := suite.CombinedOutput()
 			t.Logf("over %s: %s", transport, strings.TrimSpace(string(output)))

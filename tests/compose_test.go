@@ -147,7 +147,7 @@ func testComposeFiles(t *testing.T) {
 	for i := range 9 {
 		d.prints("df --output=fstype /tmp ~ | xargs", "Type ext4 ext4", fields{"session_id": fmt.Sprint("disk", i), "network": "on", "memory_mb": 64})
 	}
-	d.prints("fallocate -l 300M /tmp/large", "", fields{"session_id": "disk8", "network": "on", "memory_mb": 64})
+	d.prints("head -c 300M /dev/zero >/tmp/large", "", fields{"session_id": "disk8", "network": "on", "memory_mb": 64})
 }
 
 func testComposeNetwork(t *testing.T) {

@@ -97,6 +97,9 @@ func (s *setting) prepare(tb testing.TB) {
 		}
 	}
 	operator := s.operator
+	if s.daemon != nil && !strings.Contains(operator, "require_limits") { // this user may have no cgroups
+		operator += "\nrequire_limits: false"
+	}
 	if s.owner != nil {
 		operator += fmt.Sprintf("\nuser: '%d:%d'", s.owner.UID, s.owner.GID)
 	}

@@ -17,7 +17,7 @@ func TestRealDocker(t *testing.T) {
 	expect.Equal(t, "Docker's store", shell(t, `docker info --format '{{.Driver}}'`), "overlay2")
 	c := newContainerd(t)
 	defer c.destroy()
-	s := setting{socket: c.socket, operator: "containerd: {hosts_dirs: [certs.d], docker_daemon_json: ''}"}
+	s := setting{socket: c.socket, operator: "containerd: {hosts_dirs: [/proc/self/cwd/certs.d], docker_daemon_json: ''}"}
 	s.prepare(t)
 	blockHub(t, s.dir)
 	d := launchDaemon(t, s)

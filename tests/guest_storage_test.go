@@ -56,8 +56,8 @@ func TestGuestProjectQuotas(t *testing.T) {
 		d.prints(fills("big"), "8", inner)
 	})
 	t.Run("reserve", func(t *testing.T) {
-		s := setting{engine: "builtin", operator: "ceiling: {free_disk_mb: 240}"}
-		expectScratchToLeaveTheReserve(t, startDaemon(t, onProjectDisk(t, projectXFS, s)), 240, "project_quota")
+		s := setting{engine: "builtin", operator: "ceiling: {free_disk_mb: 120}"}
+		expectScratchToLeaveTheReserve(t, startDaemon(t, onProjectDisk(t, projectXFS, s)), 120, "project_quota")
 	})
 	t.Run("xfs", func(t *testing.T) {
 		d := startDaemon(t, onProjectDisk(t, projectXFS, setting{engine: "builtin", owner: &tester, operator: "storage: {scratch_mb: 8}"}))

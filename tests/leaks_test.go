@@ -73,7 +73,7 @@ func (d *daemon) hostResources(c *containerdServer) (found []string) {
 		}
 	}
 	_ = filepath.WalkDir(d.dir+"/state", func(path string, entry fs.DirEntry, _ error) error { // there may be none yet
-		if entry != nil && !slices.Contains([]string{"state", "id", "seed", "runs", "volumes", "folders.lock", "writable-0.json", "last-sandboxes"}, entry.Name()) {
+		if entry != nil && !strings.Contains(path, "/writable-0") && !slices.Contains([]string{"state", "id", "seed", "runs", "volumes", "folders.lock", "last-sandboxes"}, entry.Name()) {
 			add("file", path)
 		}
 		return nil

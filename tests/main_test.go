@@ -115,9 +115,14 @@ func setUpNamespaces() error {
 	return nil
 }
 
+func withRaceDetector() bool {
+	info, _ := debug.ReadBuildInfo()
+	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
 func buildKit(dir string) error {
 	build := "make -s -C .. build OUT=$1/langbox"
-	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if withRaceDetector() {
 		build = "make -s -C .. agent && go build -race -tags netgo,osusergo -o $1/langbox ../cmd/langbox"
 	}
 	script := build + `

@@ -34,7 +34,7 @@ func blockHub(t *testing.T, dir string) string {
 func withoutImage(t *testing.T) (*registry, *containerdServer, setting) {
 	r, c := newRegistry(t), newContainerd(t)
 	t.Cleanup(c.destroy)
-	s := setting{socket: c.socket, env: []string{"LANGBOX_JAIL_ENGINE=builtin"}, operator: "containerd: {hosts_dirs: [certs.d], docker_daemon_json: daemon.json, docker_socket: docker.sock}"}
+	s := setting{socket: c.socket, env: []string{"LANGBOX_JAIL_ENGINE=builtin"}, operator: "containerd: {hosts_dirs: [/proc/self/cwd/certs.d], docker_daemon_json: daemon.json, docker_socket: docker.sock}"}
 	s.prepare(t)
 	blockHub(t, s.dir)
 	writeFile(t, s.dir+"/daemon.json", fmt.Sprintf(`{"registry-mirrors": [%q]}`, r.URL))
@@ -236,7 +236,7 @@ func TestBrokenMirrorsAreLeftAndRemembered(t *testing.T) {
 
 func TestProxiesAndInsecureRegistriesOfDaemonJSON(t *testing.T) {
 	r, _, s := pullFixture(t, "app")
-	s.operator, s.env = "containerd: {hosts_dirs: [certs.d], docker_daemon_json: daemon.json}", []string{"HTTP_PROXY=http://127.0.0.1:1"}
+	s.operator, s.env = "containerd: {hosts_dirs: [/proc/self/cwd/certs.d], docker_daemon_json: daemon.json}", []string{"HTTP_PROXY=http://127.0.0.1:1"}
 	s.prepare(t)
 	blockHub(t, s.dir)
 	pull := func(image string, daemon fields) invocation {

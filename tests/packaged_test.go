@@ -195,7 +195,7 @@ func (p *packaged) testTheEnd(t *testing.T) {
 	expect.Equal(t, "whether the operator's file is there", exists(operatorFile), true)
 	writeFile(t, "/var/lib/langbox/kept", "")
 	shell(t, "dpkg --purge langbox")
-	expect.Equal(t, "what is left", shell(t, "ls /var/lib/langbox; find /etc -name 'langbox*'"), "kept\nwritable-1000.json")
+	expect.Equal(t, "what is left", shell(t, "ls /var/lib/langbox; find /etc -name 'langbox*'"), "kept\nwritable-1000")
 	expect.Equal(t, "the workspace", shell(t, `cat "$1/file"`, workspace), "kept")
 }
 

@@ -158,7 +158,7 @@ func TestPullsFollowDockersAndContainerdsSettings(t *testing.T) {
 		},
 		"hosts.toml": func(s *setting, r *registry) {
 			writeFile(t, s.dir+"/certs.d/docker.io/hosts.toml", `[host."`+r.URL+`"]`+"\ncapabilities = [\"pull\", \"resolve\"]")
-			s.operator = "containerd: {hosts_dirs: [certs.d]}"
+			s.operator = "containerd: {hosts_dirs: [/proc/self/cwd/certs.d]}"
 		},
 		"a proxy": func(s *setting, r *registry) {
 			// The front serves as a proxy too. The mirror's name resolves nowhere.

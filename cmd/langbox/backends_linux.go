@@ -55,7 +55,7 @@ func (e *engine) addBackends() error {
 	if err := e.State.Populate(agentbin.Install); err != nil {
 		return err
 	}
-	e.Ceiling, machine.Cgroups.Log = machine.Cgroups, e.Log
+	e.Ceiling, machine.Cgroups.Log, machine.Cgroups.Guest = machine.Cgroups, e.Log, e.guest
 	scopes := &systemd.Manager{}
 	if systemd.Running() {
 		machine.Cgroups.Scopes = scopes
@@ -86,7 +86,8 @@ func (e *engine) addBackends() error {
 
 func newCgroups(c *config.SharedCeiling) *cgroups.Manager {
 	return &cgroups.Manager{Ceiling: cgroups.Ceiling{
-		MemoryMB: int(c.MemoryMB), PIDs: int(c.PIDs), CPUWeight: int(c.CPUWeight), IOWeight: int(c.IOWeight), FreeMemoryMB: int(c.FreeMemoryMB),
+		MemoryMB: int(c.MemoryMB), PIDs: int(c.PIDs), CPUWeight: int(c.CPUWeight), IOWeight: int(c.IOWeight),
+		FreeMemoryMB: int(c.FreeMemoryMB), FreeDisk: c.Disk(),
 	}}
 }
 

@@ -14,6 +14,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/internal/loose"
 	"langbox/runtime"
 	"langbox/service"
 )
@@ -96,6 +97,9 @@ func runOnce(ctx context.Context, cmd *cli.Command) (_ *service.Result, err erro
 	}
 	defer func() { err = errors.Join(err, e.close(ctx)) }()
 	e.Storage.Guest = true
+	if e.Operator.RequireLimits == nil { // The command is the operator's own, and the log says what is not in force.
+		e.Operator.RequireLimits = new(loose.Bool(false))
+	}
 	if cmd.IsSet("image") && spec.Backend == box.Local {
 		// The user has asked for this image, so the command waits for a pull and does not run in a jail meanwhile.
 		if choice := e.Choose(ctx, box.Local); choice.Err == nil {

@@ -22,6 +22,7 @@ import (
 type engine struct {
 	*runtime.Runtime
 	owner        box.User
+	guest        bool // This is not a daemon, so it leaves a daemon's ceiling alone.
 	keepSessions bool // The state directory and the sandboxes stay for the next daemon.
 	sweeping     sync.WaitGroup
 	fdStore      fdStore         // nil where sandboxes end with the daemon
@@ -56,6 +57,7 @@ func openEngineAs(cmd *cli.Command, level slog.Level, role string) (*engine, err
 		return nil, err
 	}
 	e := &engine{Runtime: &runtime.Runtime{Operator: operator, IdleTTL: runtime.DefaultIdleTTL, Log: log}, release: func() {}}
+	e.guest = cmd.Name != "serve" && cmd.Name != "stdio"
 	if e.owner, err = operator.Owner(); err != nil {
 		return nil, err
 	}
@@ -79,6 +81,9 @@ func (e *engine) sweep() {
 	e.sweeping.Go(func() {
 		if err := e.State.Sweep(reclaim); err != nil {
 			e.Log.Warn("could not clean up after an earlier run", "error", err)
+		}
+		if !e.guest {
+			e.State.PruneWritableDirs()
 		}
 	})
 }

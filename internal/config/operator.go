@@ -44,7 +44,7 @@ type Operator struct {
 	User          loose.String  `json:"user"`
 	MountRoots    loose.List    `json:"mount_roots"`
 	AllowHost     loose.Bool    `json:"allow_host"`
-	RequireLimits loose.Bool    `json:"require_limits"`
+	RequireLimits *loose.Bool   `json:"require_limits"` // nil requires limits on memory and PIDs
 	Audit         loose.String  `json:"audit"`
 	Shell         loose.String  `json:"shell"`
 	TCP           TCP           `json:"tcp"`

@@ -17,10 +17,16 @@ import (
 type Reserve int
 
 // Space is the state of one file system, in bytes.
-type Space struct{ Free, Reserved int64 }
+type Space struct {
+	Free, Reserved int64
+	inodes         int64 // the free inodes, as the same share of the size
+}
 
 // Spare returns how much may still be written. It is negative once the reserve is in use.
 func (s Space) Spare() int64 { return s.Free - s.Reserved }
+
+// IsCritical reports whether half of the reserve is gone.
+func (s Space) IsCritical() bool { return s.Reserved > 0 && s.Free < s.Reserved/2 }
 
 // Pause returns how soon to measure again, so that a fast writer cannot get far into the reserve.
 func (s Space) Pause() time.Duration {
@@ -46,10 +52,32 @@ func (r Reserve) Measure(path string) (Space, error) {
 	}
 	bytes := func(blocks uint64) int64 { return int64(blocks * uint64(stat.Bsize)) }
 	space := Space{Free: bytes(stat.Bavail), Reserved: int64(r) << 20}
+	space.inodes = space.Free
+	if stat.Files > 0 {
+		space.inodes = int64(float64(bytes(stat.Blocks)) * float64(stat.Ffree) / float64(stat.Files))
+	}
 	if r == 0 {
 		space.Reserved = min(bytes(stat.Blocks)/20, 1<<30)
 	}
 	return space, nil
+}
+
+// MeasureWithInodes is [Reserve.Measure] for a writer that may use up the inodes before the bytes.
+func (r Reserve) MeasureWithInodes(path string) (Space, error) {
+	space, err := r.Measure(path)
+	space.Free = min(space.Free, space.inodes)
+	return space, err
+}
+
+// Top returns the highest directory above a clean path that is on the same file system.
+// Lower directories may report the figures of a project quota.
+func Top(path string) string {
+	var own, above unix.Stat_t
+	parent := filepath.Dir(path)
+	if parent == path || unix.Stat(path, &own) == nil && (unix.Stat(parent, &above) != nil || above.Dev != own.Dev) {
+		return path
+	}
+	return Top(parent)
 }
 
 // Check returns a [box.ErrCapacity] if writing size bytes at path would use the reserve.

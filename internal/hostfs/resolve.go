@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -23,7 +22,8 @@ const (
 
 // A DirSet is a set of directories that outlives the daemon.
 type DirSet interface {
-	List() ([]string, error)
+	// Find returns the innermost directory of the set that a path is or lies in, or "".
+	Find(path string) (string, error)
 
 	// Add returns once the directory is on disk.
 	Add(dir string) error
@@ -70,36 +70,37 @@ func nextLink(dir string, elements []string) (path string, rest []string, target
 
 // checkLink refuses a link that lies in a directory which a sandbox could write to.
 func (h *Host) checkLink(link string) error {
-	untrusted, err := h.writableDirs()
+	untrusted, err := h.findWritable(filepath.Dir(link))
 	if err != nil {
 		return err
 	}
 	// A process chooses where its links in /proc lead, and the state directory holds scratch space.
 	for _, setting := range append([]string{h.HostRoot, h.SkillsRoot, "/proc"}, h.Protected...) {
-		if setting != "" {
-			untrusted = append(untrusted, ResolveSetting(setting))
+		if untrusted == "" && setting != "" && box.Within(filepath.Dir(link), ResolveSetting(setting)) {
+			untrusted = ResolveSetting(setting)
 		}
 	}
-	if i := slices.IndexFunc(untrusted, func(dir string) bool { return box.Within(filepath.Dir(link), dir) }); i >= 0 {
-		return fmt.Errorf("%.300q is a link, and langbox follows no link below %.300q, because a sandbox could have made it; use the real path", link, untrusted[i])
+	if untrusted == "" {
+		return nil
 	}
-	return nil
+	return fmt.Errorf("%.300q is a link, and langbox follows no link below %.300q, "+
+		"because a sandbox could have made it; use the real path", link, untrusted)
 }
 
-func (h *Host) writableDirs() (dirs []string, err error) {
+func (h *Host) findWritable(path string) (dir string, err error) {
 	if h.Writable == nil {
-		return nil, nil
+		return "", nil
 	}
 	// The caller may be inside As. A new goroutine has the daemon's rights.
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		dirs, err = h.Writable.List()
+		dir, err = h.Writable.Find(path)
 	}()
 	if <-done; err != nil {
-		return nil, fmt.Errorf("read %w: %w", errRecord, err)
+		return "", fmt.Errorf("read %w: %w", errRecord, err)
 	}
-	return dirs, nil
+	return dir, nil
 }
 
 func (h *Host) recordWritable(dir string) error {
@@ -118,8 +119,8 @@ func (h *Host) recordWritable(dir string) error {
 
 // IsWritableSkillDir reports whether a directory of the skill store lies in one that has been mounted writable.
 func (h *Host) IsWritableSkillDir(dir string) (bool, error) {
-	writable, err := h.writableDirs()
-	return slices.ContainsFunc(writable, func(mounted string) bool { return box.Within(dir, mounted) && h.contains(h.SkillsRoot, mounted) }), err
+	mounted, err := h.findWritable(dir)
+	return mounted != "" && h.contains(h.SkillsRoot, mounted), err
 }
 
 // contains reports whether a resolved path is, or lies in, the directory that a setting names.

@@ -12,7 +12,14 @@ import (
 
 type dirList []string
 
-func (l *dirList) List() ([]string, error) { return *l, nil }
+func (l *dirList) Find(path string) (found string, err error) {
+	for _, dir := range *l {
+		if box.Within(path, dir) && len(dir) > len(found) {
+			found = dir
+		}
+	}
+	return found, nil
+}
 
 func (l *dirList) Add(dir string) error {
 	*l = append(*l, dir)

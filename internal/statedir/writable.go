@@ -1,74 +1,129 @@
 package statedir
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
+	"syscall"
 )
 
-const (
-	writableVersion = 1
-	maxWritableDirs = 10_000
-)
-
-// WritableDirs is the file that lists the host directories which one user has mounted writable.
-// It outlives every run, as the links that sandboxes leave in those directories do.
+// WritableDirs records the host directories which one user has mounted writable. It outlives every run, as the links
+// that sandboxes leave in those directories do.
+//
+// It is a directory with a file for each path, named by the path's hash. So a look-up costs the same among any number.
 type WritableDirs string
 
-type writableRecord struct {
-	Version int      `json:"version"`
-	Dirs    [][]byte `json:"dirs"` // not strings, because a path need not be UTF-8
-}
-
-// WritableDirs returns the list of a user.
+// WritableDirs returns the record of a user.
 func (r *Run) WritableDirs(uid int) WritableDirs {
-	return WritableDirs(filepath.Join(r.Root, fmt.Sprintf("writable-%d.json", uid)))
+	return WritableDirs(filepath.Join(r.Root, fmt.Sprint("writable-", uid)))
 }
 
-// List returns the directories.
-func (w WritableDirs) List() (dirs []string, err error) {
-	record := writableRecord{Version: writableVersion}
-	if err := ReadJSON(string(w), &record); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	if record.Version != writableVersion {
-		return nil, fmt.Errorf("%s has version %d, and this langbox reads version %d", w, record.Version, writableVersion)
-	}
-	for _, dir := range record.Dirs {
-		dirs = append(dirs, string(dir))
-	}
-	return dirs, nil
+func (w WritableDirs) entry(dir string) string {
+	sum := sha256.Sum256([]byte(dir))
+	return filepath.Join(string(w), hex.EncodeToString(sum[:]))
 }
 
-// Add adds a directory, and returns once the list is on disk.
+func (w WritableDirs) has(dir string) (bool, error) {
+	_, err := os.Lstat(w.entry(dir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// Find returns the innermost recorded directory that a clean path is or lies in, or "".
+func (w WritableDirs) Find(path string) (string, error) {
+	if err := w.migrate(); err != nil {
+		return "", err
+	}
+	for ; path != filepath.Dir(path); path = filepath.Dir(path) {
+		if found, err := w.has(path); found || err != nil {
+			return path, err
+		}
+	}
+	return "", nil
+}
+
+// Add adds a directory, and returns once the record is on disk.
 func (w WritableDirs) Add(dir string) error {
-	if dirs, err := w.List(); err != nil || slices.Contains(dirs, dir) {
+	if found, err := w.has(dir); found || err != nil {
 		return err
 	}
-	guard, err := lock(filepath.Dir(string(w)), 0) // several processes can share a state directory
+	return w.write(dir)
+}
+
+func (w WritableDirs) write(dirs ...string) error {
+	if err := os.MkdirAll(string(w), 0o700); err != nil {
+		return err
+	}
+	for _, dir := range dirs {
+		if err := os.WriteFile(w.entry(dir), []byte(dir), 0o600); err != nil {
+			return err
+		}
+	}
+	if err := SyncDir(string(w)); err != nil {
+		return err
+	}
+	return SyncDir(filepath.Dir(string(w)))
+}
+
+// migrate takes over version 1 of the record, which is one list in a JSON file.
+func (w WritableDirs) migrate() error {
+	var list struct {
+		Version int      `json:"version"`
+		Dirs    [][]byte `json:"dirs"`
+	}
+	file := string(w) + ".json"
+	err := ReadJSON(file, &list)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
 	if err != nil {
 		return err
 	}
-	defer guard.Close()
-	dirs, err := w.List()
-	if err != nil || slices.Contains(dirs, dir) {
+	if list.Version != 1 {
+		return fmt.Errorf("%s has version %d, and this langbox reads version 1", file, list.Version)
+	}
+
+	var dirs []string
+	for _, dir := range list.Dirs {
+		dirs = append(dirs, string(dir))
+	}
+	if err := w.write(dirs...); err != nil {
 		return err
 	}
-	if len(dirs) >= maxWritableDirs {
-		dirs = slices.DeleteFunc(dirs, func(dir string) bool {
-			_, err := os.Lstat(dir)
-			return errors.Is(err, fs.ErrNotExist)
-		})
+	return Remove(file)
+}
+
+// PruneWritableDirs forgets the directories of all users that have been deleted.
+func (r *Run) PruneWritableDirs() {
+	entries, _ := filepath.Glob(filepath.Join(r.Root, "writable-*", "*")) // an entry that stays costs only its file
+	for _, entry := range entries {
+		dir, _ := os.ReadFile(entry)
+		if !isDeleted(string(dir)) {
+			continue
+		}
+		_ = os.Remove(entry)
+		if !isDeleted(string(dir)) { // a session has made it again, and may have seen the entry
+			_ = WritableDirs(filepath.Dir(entry)).write(string(dir))
+		}
 	}
-	if len(dirs) >= maxWritableDirs {
-		return fmt.Errorf("a user can mount at most %d directories writable; remove those that are no longer used", maxWritableDirs)
+}
+
+// isDeleted tells a deleted directory from one whose disk is not mounted, which leaves an empty mount point above it.
+func isDeleted(dir string) bool {
+	if _, err := os.Lstat(dir); !filepath.IsAbs(dir) || !errors.Is(err, fs.ErrNotExist) {
+		return false
 	}
-	record := writableRecord{Version: writableVersion}
-	for _, dir := range append(dirs, dir) {
-		record.Dirs = append(record.Dirs, []byte(dir))
+	parent, err := os.OpenFile(filepath.Dir(dir), os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	if err != nil {
+		return isDeleted(filepath.Dir(dir))
 	}
-	return WriteJSON(string(w), record, true)
+	defer parent.Close()
+	names, _ := parent.Readdirnames(1)
+	return len(names) > 0
 }

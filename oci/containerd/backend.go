@@ -24,6 +24,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"langbox/box"
+	"langbox/internal/disk"
 	"langbox/oci/local"
 )
 
@@ -126,6 +127,11 @@ func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, erro
 
 // Resume implements [box.Resumer]. It must be called before the first Probe, and works while containerd is down.
 func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+	disks, err := b.rootDisks(ctx, plan)
+	if err != nil { // containerd is down, and usually keeps its files here
+		disks = []box.Disk{{Top: disk.Top("/var/lib/containerd")}}
+	}
+	plan.Disks = append(plan.Disks, disks...)
 	sandbox, processes, err := b.machine.Resume(ctx, plan, managed, func(ctx context.Context) {
 		b.resumed.Delete(plan.ID)
 		b.needsSweep.Store(true)

@@ -91,6 +91,13 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	if k.tree, err = k.machine.Cgroups.Adopt(ctx, k.plan, pid, placement); err != nil {
 		return nil, err
 	}
+	disks, err := k.rootDisks(ctx, k.plan)
+	if err != nil {
+		return nil, err
+	}
+	for _, disk := range disks {
+		k.tree.AddDisk(disk)
+	}
 	view, err := k.tree.View(pid, k.plan.Dir)
 	if err != nil {
 		return nil, err

@@ -7,22 +7,52 @@ import (
 	"fmt"
 	"os"
 
+	"langbox/box"
+	"langbox/internal/disk"
+
 	"github.com/containerd/containerd/v2/client"
 )
 
-// withinReserve runs do, which stores an image, and ends it if containerd's disk gets nearly full.
-func (s *Store) withinReserve(ctx context.Context, c *client.Client, do func(context.Context) error) error {
+// rootDir returns a directory on containerd's disk. It returns "" to a daemon in a container that cannot see one.
+func rootDir(ctx context.Context, c *client.Client) (string, error) {
 	found, err := c.IntrospectionService().Plugins(ctx, "type==io.containerd.content.v1")
 	if err != nil {
-		return fmt.Errorf("find containerd's directory: %w", err)
+		return "", fmt.Errorf("find containerd's directory: %w", err)
 	}
 	for _, plugin := range found.Plugins {
-		root := plugin.Exports["root"]
-		if _, err := os.Stat(root); err == nil { // a daemon in a container may not see the directory
-			return s.Reserve.Guard(ctx, root, do)
+		if _, err := os.Stat(plugin.Exports["root"]); err == nil {
+			return plugin.Exports["root"], nil
 		}
 	}
-	return do(ctx)
+	return "", nil
+}
+
+// withinReserve runs do, which stores an image, and ends it if containerd's disk gets nearly full.
+func (s *Store) withinReserve(ctx context.Context, c *client.Client, do func(context.Context) error) error {
+	root, err := rootDir(ctx, c)
+	if err != nil {
+		return err
+	}
+	if root == "" {
+		return do(ctx)
+	}
+	return s.Reserve.Guard(ctx, root, do)
+}
+
+// rootDisks returns containerd's disk, if changes to the container's root go there.
+func (b *Backend) rootDisks(ctx context.Context, plan *box.Plan) ([]box.Disk, error) {
+	if plan.ReadOnlyRoot || b.Traits().RootInScratch(plan.Scratch) {
+		return nil, nil
+	}
+	c, err := b.store.connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	root, err := rootDir(ctx, c)
+	if root == "" {
+		return nil, err
+	}
+	return []box.Disk{{Top: disk.Top(root)}}, nil
 }
 
 // storing is [Store.leased] within the reserve.

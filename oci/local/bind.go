@@ -25,6 +25,9 @@ func (s *sandbox) Bind(bind box.Bind) error {
 		return err
 	}
 	defer m.close()
+	if !bind.ReadOnly {
+		s.tree.AddDisk(bind.Disk)
+	}
 	return m.mount([]box.Bind{bind}, true)
 }
 

@@ -30,6 +30,7 @@ type process struct {
 	stdin          io.WriteCloser
 	stdout, stderr *proc.Output
 	freeCPUs       func()
+	diskFull       bool
 	done           chan struct{}
 }
 
@@ -107,7 +108,11 @@ func (p *process) Wait() (box.Exit, error) {
 	if exited.Code != 0 {
 		usage = p.leaf.UsageAfterFailure
 	}
-	return box.Exit{Code: exited.Code, Usage: usage(), Refused: p.sandbox.refusals.of(p.leaf), Shared: exited.Shared, NoRoute: exited.NoRoute}, nil
+	return box.Exit{
+		Code: exited.Code, Usage: usage(), Refused: p.sandbox.refusals.of(p.leaf),
+		Shared: exited.Shared, NoRoute: exited.NoRoute,
+		DiskFull: p.diskFull, BackgroundKill: p.sandbox.tree.TakeBackgroundKill(),
+	}, nil
 }
 
 func (p *process) Stop(grace time.Duration) (err error) {

@@ -12,6 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"langbox/box"
 	"langbox/cgroups"
 	"langbox/internal/egress"
@@ -79,6 +81,9 @@ func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tre
 
 // open gives a sandbox to its session: it starts the gateway, and lets the sandbox outlive the daemon.
 func (m *Machine) open(s *sandbox, plan *box.Plan) (err error) {
+	for _, disk := range plan.Disks {
+		s.tree.AddDisk(disk)
+	}
 	if len(s.agent.Egress) > 0 {
 		err = m.serveGateway(s, plan)
 		s.agent.Egress = nil // the gateway has taken them
@@ -173,6 +178,11 @@ func (s *sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 	request := &link.Spawn{
 		Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](environ(s.env, cmd)), Dir: cmd.Dir,
 		Lasting: cmd.Budget != nil, Shell: cmd.Shell, Offline: s.offline, Terminal: cmd.Terminal,
+	}
+	// A managed process would keep the limit after space has been freed.
+	p.diskFull = cmd.Budget == nil && s.tree.DiskIsFull()
+	if p.diskFull || cmd.NoWrites {
+		request.Rlimits = map[int]uint64{unix.RLIMIT_FSIZE: 0}
 	}
 	if p.leaf, err = s.tree.NewLeaf(ctx, cmd.Budget); err != nil {
 		ours.Close()

@@ -24,13 +24,13 @@ func (p *Peer) Call(ctx context.Context, action string, scope *Context, data, re
 		defer p.mu.Unlock()
 		delete(p.calls, strconv.Itoa(seqID))
 	}()
-	message, err := encode(request{seqID, action, data, scope})
-	if err != nil {
+	var out outgoing
+	if err := encode(&out, request{seqID, action, data, scope}); err != nil {
 		return err
 	}
 	p.writing.Lock()
 	// Cancelling a write would close the whole connection.
-	err = p.Transport.Write(context.WithoutCancel(ctx), message)
+	err = out.send(context.WithoutCancel(ctx), p.Transport)
 	p.writing.Unlock()
 	if err != nil {
 		return err

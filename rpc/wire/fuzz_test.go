@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"log/slog"
 	"strings"
@@ -28,8 +29,9 @@ func FuzzStdio(f *testing.F) {
 			if len(read) > 3*len(input) { // an invalid byte becomes U+FFFD
 				t.Fatalf("%d bytes came of %d", len(read), len(input))
 			}
-			message, err := encode([]string{strings.Repeat(string(read), min(int(times), 4*pieceSize/(len(read)+1)))})
-			expect.NoError(t, err)
+			var out outgoing
+			expect.NoError(t, encode(&out, []string{strings.Repeat(string(read), min(int(times), 4*pieceSize/(len(read)+1)))}))
+			message := out.bytes
 			var pipe bytes.Buffer
 			loop := Stdio(&pipe, &pipe)
 			expect.NoError(t, loop.Write(t.Context(), message))
@@ -50,6 +52,8 @@ func (s *script) Read(context.Context) (message []byte, err error) {
 	message, s.messages = s.messages[0], s.messages[1:]
 	return message, nil
 }
+
+func (s *script) Stream(context.Context, *io.SectionReader) error { return errors.ErrUnsupported }
 
 func (s *script) Write(_ context.Context, message []byte) error {
 	s.replies = append(s.replies, message)

@@ -3,12 +3,13 @@
 package wire
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
+	"os"
 	"runtime/debug"
 	"sync"
 
@@ -31,11 +32,13 @@ const (
 	actionCancel = "__cancel_action"
 )
 
-// A Transport carries whole messages. Write is not called concurrently.
+// A Transport carries whole messages. Write and Stream are not called concurrently.
 type Transport interface {
 	// Read returns an [*OversizedError] for a message that it skipped. Any other error ends the connection.
 	Read(ctx context.Context) ([]byte, error)
 	Write(ctx context.Context, message []byte) error
+	// Stream is Write for a message that is not in memory.
+	Stream(ctx context.Context, message *io.SectionReader) error
 }
 
 // An OversizedError reports a message of more than [MaxMessage] bytes.
@@ -59,6 +62,10 @@ type Request struct {
 	Action  string
 	Data    json.RawMessage
 	Context *Context // nil if it has none
+
+	// AwaitTurn must be called, once, before a handler builds a reply that may be long.
+	// It waits until the connection has no other such reply, so that they cannot pile up in memory.
+	AwaitTurn func()
 }
 
 // A Failure is the other side's reply to a call that failed.
@@ -99,7 +106,9 @@ type Peer struct {
 	Handle    func(context.Context, *Request) (any, error) // returns a value that marshals to a JSON object
 	Describe  func(error) string                           // turns an error into a reply's message
 	Log       *slog.Logger
+	NewFile   func() (*os.File, error) // makes the file in which a long reply waits for its reader; may be nil
 
+	turn    sync.Mutex // held from [Request.AwaitTurn] until that reply is written; taken before writing
 	writing sync.Mutex
 
 	mu      sync.Mutex
@@ -114,6 +123,7 @@ type served struct {
 	size    int
 	context Context
 	cancel  context.CancelCauseFunc
+	hasTurn bool
 }
 
 // Serve answers requests until the transport fails. It then cancels the running requests, and waits for them.
@@ -173,7 +183,8 @@ func (p *Peer) dispatch(ctx context.Context, m *incoming, size int, handlers *sy
 		return
 	}
 	work, cancel := context.WithCancelCause(ctx)
-	s := &served{string(m.SeqID), size, scope, cancel}
+	s := &served{seqID: string(m.SeqID), size: size, context: scope, cancel: cancel}
+	r.AwaitTurn = func() { p.awaitTurn(s) }
 	if err := p.track(s); err != nil {
 		cancel(nil)
 		p.answer(ctx, m.SeqID, nil, err, nil)
@@ -181,9 +192,11 @@ func (p *Peer) dispatch(ctx context.Context, m *incoming, size int, handlers *sy
 	}
 	handlers.Go(func() {
 		defer cancel(nil)
+		defer p.endTurn(s)
 		data, err := p.handle(work, r)
 		if errors.Is(context.Cause(work), errCancelled) {
 			p.untrack(s)
+			s.built()
 			return
 		}
 		p.answer(ctx, m.SeqID, data, err, s)
@@ -249,37 +262,4 @@ func (p *Peer) untrack(s *served) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.serving, s)
-}
-
-// answer removes the request from the in-flight set just before it writes the reply. If it did
-// so earlier, a client that never reads could make replies accumulate.
-func (p *Peer) answer(ctx context.Context, seqID json.RawMessage, data any, err error, s *served) {
-	var message []byte
-	if err == nil {
-		message, err = encode(reply{seqID, 0, "success", data, "continue"})
-	}
-	if err != nil {
-		if message, err = encode(reply{seqID, 1, p.Describe(err), struct{}{}, "continue"}); err != nil {
-			p.untrack(s)
-			return // The seq_id is not valid JSON.
-		}
-	}
-	p.writing.Lock()
-	defer p.writing.Unlock()
-	p.untrack(s)
-	_ = p.Transport.Write(ctx, message) // Serve notices a broken connection when it reads.
-}
-
-func encode(v any) ([]byte, error) {
-	var buffer bytes.Buffer
-	encoder := json.NewEncoder(&buffer)
-	encoder.SetEscapeHTML(false)
-	if err := encoder.Encode(v); err != nil {
-		return nil, err
-	}
-	message := bytes.TrimSuffix(buffer.Bytes(), []byte("\n"))
-	if len(message) > MaxMessage {
-		return nil, &OversizedError{}
-	}
-	return message, nil
 }

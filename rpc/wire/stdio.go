@@ -89,23 +89,34 @@ func (s *stdio) readLine() ([]byte, error) {
 	}
 }
 
-func (s *stdio) Write(_ context.Context, message []byte) error {
-	// The buffer keeps the first error, and Flush returns it.
-	if len(message) <= pieceSize {
-		_, _ = s.out.Write(message)
-		_ = s.out.WriteByte('\n')
-		return s.out.Flush()
+// The buffer keeps the first error of a write, and Flush returns it.
+func (s *stdio) Write(ctx context.Context, message []byte) error {
+	if len(message) > pieceSize {
+		return s.Stream(ctx, io.NewSectionReader(bytes.NewReader(message), 0, int64(len(message))))
 	}
+	_, _ = s.out.Write(message)
+	_ = s.out.WriteByte('\n')
+	return s.out.Flush()
+}
+
+func (s *stdio) Stream(_ context.Context, message *io.SectionReader) error {
 	lines := json.NewEncoder(s.out)
 	lines.SetEscapeHTML(false)
-	_ = lines.Encode(chunk{Type: chunkStart, TotalSize: new(len(message))})
-	for offset := 0; offset < len(message); {
-		end := min(offset+pieceSize, len(message))
-		for back := 1; back < utf8.UTFMax && end < len(message) && !utf8.RuneStart(message[end]); back++ {
+	size := int(message.Size())
+	_ = lines.Encode(chunk{Type: chunkStart, TotalSize: &size})
+
+	buffer := make([]byte, pieceSize+1) // the last byte shows whether a piece would end inside a character
+	for offset := 0; offset < size; {
+		ahead := buffer[:min(len(buffer), size-offset)]
+		if _, err := message.ReadAt(ahead, int64(offset)); err != nil {
+			return err
+		}
+		end := min(pieceSize, len(ahead))
+		for back := 1; back < utf8.UTFMax && end < len(ahead) && !utf8.RuneStart(ahead[end]); back++ {
 			end--
 		}
-		_ = lines.Encode(chunk{Type: chunkData, Data: new(string(message[offset:end])), Offset: &offset})
-		offset = end
+		_ = lines.Encode(chunk{Type: chunkData, Data: new(string(ahead[:end])), Offset: &offset})
+		offset += end
 	}
 	_ = lines.Encode(chunk{Type: chunkEnd})
 	return s.out.Flush()

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"context"
+	"errors"
 	"io"
 
 	"github.com/coder/websocket"
@@ -31,6 +32,15 @@ func (w webSocket) Read(ctx context.Context) ([]byte, error) {
 
 func (w webSocket) Write(ctx context.Context, message []byte) error {
 	return w.conn.Write(ctx, websocket.MessageText, message)
+}
+
+func (w webSocket) Stream(ctx context.Context, message *io.SectionReader) error {
+	frames, err := w.conn.Writer(ctx, websocket.MessageText)
+	if err != nil {
+		return err
+	}
+	_, err = io.CopyBuffer(frames, message, make([]byte, maxWaiting))
+	return errors.Join(err, frames.Close())
 }
 
 // A collector gathers a message. Past the limit, it keeps only the seq_id to answer.

@@ -23,8 +23,9 @@ func TestStdioRoundTripKeepsLinesShort(t *testing.T) {
 		for range r.IntN(1 << r.IntN(18)) {
 			text.WriteString(alphabet[r.IntN(min(len(alphabet), 3))])
 		}
-		message, err := encode(map[string]string{"chunk_start": text.String()})
-		expect.NoError(t, err)
+		var out outgoing
+		expect.NoError(t, encode(&out, map[string]string{"chunk_start": text.String()}))
+		message := out.bytes
 		var pipe bytes.Buffer
 		transport := Stdio(&pipe, &pipe)
 		expect.NoError(t, transport.Write(t.Context(), message))

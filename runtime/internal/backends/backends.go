@@ -193,7 +193,7 @@ func (s *Set) check(ctx context.Context, e *entry) (box.Abilities, error) {
 	if err != nil {
 		return abilities, err
 	}
-	if err := policy.CheckEnforced(s.operator, abilities.Enforced); err != nil {
+	if err := policy.CheckEnforced(s.operator, box.TraitsOf(e.backend), abilities.Enforced); err != nil {
 		return abilities, fmt.Errorf("%w (%s)", err, abilities.Cgroups)
 	}
 	return abilities, nil

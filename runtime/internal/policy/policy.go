@@ -113,11 +113,20 @@ func CheckBackend(operator *config.Operator, traits box.Traits) error {
 }
 
 // CheckEnforced refuses a sandbox that lacks a limit which the operator's file requires.
-func CheckEnforced(operator *config.Operator, enforced box.Enforced) error {
-	if bool(operator.RequireLimits) && !enforced.All() {
+func CheckEnforced(operator *config.Operator, traits box.Traits, enforced box.Enforced) error {
+	ownMachine := traits.Remote && !traits.Container // its size is the limit
+	switch {
+	case requiresAllLimits(operator) && !enforced.All():
 		return errors.New("require_limits is set, and not all limits can be enforced")
+	case operator.RequireLimits != nil || ownMachine || enforced.Memory && enforced.PIDs:
+		return nil
 	}
-	return nil
+	return errors.New("memory and processes cannot be limited, so one command could stop the machine; " +
+		"to accept that, set require_limits: false in the operator's file")
+}
+
+func requiresAllLimits(operator *config.Operator) bool {
+	return operator.RequireLimits != nil && bool(*operator.RequireLimits)
 }
 
 // Resources is what a session gets beyond its spec.
@@ -151,7 +160,7 @@ func (r Rules) LimitsCPU(traits box.Traits) bool {
 }
 
 func (r Rules) requiresCPULimit() bool {
-	return bool(r.Operator.RequireLimits) || r.Operator.Max.CPUs < box.MaxCPUs
+	return requiresAllLimits(r.Operator) || r.Operator.Max.CPUs < box.MaxCPUs
 }
 
 // CheckResources refuses a running session that has more than a new session would get.

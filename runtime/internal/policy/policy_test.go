@@ -6,6 +6,7 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/expect"
+	"langbox/internal/loose"
 )
 
 func newRules(t *testing.T, sections config.Sections) Rules {
@@ -18,7 +19,7 @@ func TestAClientCannotLiftTheOperatorsCPULimit(t *testing.T) {
 	spec, container := new(box.DefaultSpec()), box.Docker.Traits()
 	for name, restrict := range map[string]func(*config.Operator){
 		"max.cpus":       func(o *config.Operator) { o.Max.CPUs = 2 },
-		"require_limits": func(o *config.Operator) { o.RequireLimits = true },
+		"require_limits": func(o *config.Operator) { o.RequireLimits = new(loose.Bool(true)) },
 	} {
 		rules := newRules(t, config.Sections{"docker": []byte(`{"cpu_limit_enabled": false}`)})
 		lifted := rules.Resources(spec, container)
@@ -50,6 +51,18 @@ func TestATakeoverChecksEveryCeiling(t *testing.T) {
 		expect.Mentions(t, rules.CheckResources(has, spec, jail), want)
 	}
 	for _, enforced := range []box.Enforced{{PIDs: true, CPU: true}, {Memory: true, CPU: true}, {Memory: true, PIDs: true}} {
-		expect.Mentions(t, CheckEnforced(&config.Operator{RequireLimits: true}, enforced), "require_limits")
+		expect.Mentions(t, CheckEnforced(&config.Operator{RequireLimits: new(loose.Bool(true))}, box.Traits{}, enforced), "require_limits")
 	}
+}
+
+func TestMemoryAndPIDsMustBeLimitedByDefault(t *testing.T) {
+	operator, pod := config.DefaultOperator(), box.Traits{Isolated: true, Remote: true, Container: true}
+	for _, traits := range []box.Traits{box.Nsjail.Traits(), box.Docker.Traits(), box.Host.Traits(), pod} {
+		expect.NoError(t, CheckEnforced(operator, traits, box.Enforced{Memory: true, PIDs: true}))
+		for _, enforced := range []box.Enforced{{}, {Memory: true, CPU: true}, {PIDs: true, CPU: true}} {
+			expect.Mentions(t, CheckEnforced(operator, traits, enforced), "require_limits: false")
+			expect.NoError(t, CheckEnforced(&config.Operator{RequireLimits: new(loose.Bool(false))}, traits, enforced))
+		}
+	}
+	expect.NoError(t, CheckEnforced(operator, box.E2B.Traits(), box.Enforced{}))
 }

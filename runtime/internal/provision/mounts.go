@@ -22,7 +22,7 @@ func (s *Sandbox) openMounts(plan *box.Plan) (*box.Quota, error) {
 		return nil, err
 	}
 	s.held = append(s.held, quota.Release)
-	s.Layout.Workspace, s.Layout.Metered = workspace.Name(), r.NetworkMode && spec.WorkspaceQuotaMB > 0
+	s.Layout.Workspace = workspace.Name()
 	// Scratch space is writable whatever the mode, except in network mode, where it is the only workspace.
 	s.Layout.ReadOnly = spec.Workspace.Mode == box.ReadOnly && (spec.HasHostWorkspace() || r.NetworkMode)
 	plan.Binds = []box.Bind{{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: s.Layout.ReadOnly}}
@@ -41,6 +41,9 @@ func (s *Sandbox) openWorkspace(plan *box.Plan) (*os.File, *box.Quota, error) {
 	if err != nil {
 		return nil, nil, fmt.Errorf("host_path %w", err)
 	}
+	if spec.Workspace.Mode == box.ReadWrite {
+		s.addSource(workspace)
+	}
 	return workspace, quota, nil
 }
 
@@ -58,6 +61,9 @@ func (s *Sandbox) openBinds(binds []box.Bind, spec *box.Spec, mounts []box.Mount
 			continue
 		}
 		bind := box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
+		if !bind.ReadOnly {
+			bind.Disk = s.addSource(source)
+		}
 		if err = s.makeMountPoint(binds, bind); err == nil {
 			binds = append(binds, bind)
 			continue
@@ -109,6 +115,9 @@ func (s *Sandbox) acquireMounts() error {
 			if err != nil {
 				return fmt.Errorf("host_path %w", err)
 			}
+			if workspace.Mode == box.ReadWrite {
+				s.addSource(dir)
+			}
 			_, s.held = dir.Close(), append(s.held, quota.Release)
 			if err := s.storage.require(r.RequireQuota, "the workspace", quota); err != nil {
 				return err
@@ -119,6 +128,9 @@ func (s *Sandbox) acquireMounts() error {
 		source, err := s.acquireSource(m)
 		if err != nil {
 			return err
+		}
+		if source != nil && m.Mode == box.ReadWrite {
+			s.addSource(source)
 		}
 		_ = source.Close() // a nil file is refused harmlessly
 	}

@@ -56,7 +56,6 @@ type Layout struct {
 	Limits    Limits   `json:"limits"`
 	Workspace string   `json:"folder"` // on the host
 	ReadOnly  bool     `json:"read_only"`
-	Metered   bool     `json:"metered"`           // langbox checks the workspace's size around each command
 	Mounts    string   `json:"mounts"`            // their fingerprint; see [Sandbox.Current]
 	Skipped   []string `json:"skipped,omitempty"` // mount paths for which the workspace had no room; see [Sandbox.Current]
 	Bounds    Bounds   `json:"bounds"`
@@ -94,15 +93,20 @@ type Sandbox struct {
 	reserve disk.Reserve
 	log     *slog.Logger
 	mounted atomic.Pointer[mounted] // replaced under mu
+	usage   atomic.Pointer[usage]   // at the last check of the quota
 
 	// mu makes each change to the sandbox's files one step. No other lock is held while it is.
 	mu       sync.Mutex
 	held     []func()                // guarded by mu; these release quotas and artifacts
 	projects map[string]projectStamp // guarded by mu; by process id
+	disks    map[uint64]box.Disk     // guarded by mu; of the writable mounts, by device
 }
 
 func (p *Provisioner) newSandbox(r *Request, dir string, layout Layout) *Sandbox {
-	return &Sandbox{ID: filepath.Base(dir), Dir: dir, Layout: layout, request: r, storage: p.Storage, reserve: p.Reserve, log: p.Log, projects: map[string]projectStamp{}}
+	return &Sandbox{
+		ID: filepath.Base(dir), Dir: dir, Layout: layout, request: r, storage: p.Storage, reserve: p.Reserve, log: p.Log,
+		projects: map[string]projectStamp{}, disks: map[uint64]box.Disk{},
+	}
 }
 
 // Create starts a sandbox, from a spare if the pool has one. On failure, nothing of it is left.
@@ -165,6 +169,7 @@ func (s *Sandbox) create(ctx context.Context, plan *box.Plan) (err error) {
 	if s.Layout.Bounds = boundsOf(traits, plan, quota); s.Layout.Bounds.Missing != "" {
 		s.log.Warn("workspace_quota_mb is not enforced by the kernel", "session", r.Label, "why", s.Layout.Bounds.Missing)
 	}
+	plan.Disks = s.allDisks()
 	inner, err := start(ctx, plan)
 	switch {
 	case err == nil:
@@ -207,8 +212,10 @@ func (p *Provisioner) Resume(ctx context.Context, r *Request, dir string, layout
 	s.mounted.Store(&mounted{r.Spec, layout.Skipped, layout.Mounts})
 	plan := r.plan(box.Limits(layout.Limits))
 	plan.ID, plan.Dir = s.ID, s.Dir
+	plan.Scratch = box.Scratch{Bound: layout.Bounds.Scratch, Dir: layout.ScratchDir, MB: layout.Bounds.ScratchMB}
 	err := s.acquireMounts()
 	if err == nil {
+		plan.Disks = s.allDisks()
 		s.Inner, s.Inherited, err = backend.Resume(ctx, &plan, budgets)
 	}
 	if err != nil {

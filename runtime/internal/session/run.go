@@ -35,6 +35,8 @@ type Result struct {
 	Started  time.Time
 	Duration time.Duration
 	Err      error // why it was interrupted or lost; a timeout is not an error
+
+	OverQuota error // set if the command could not write, because the quota was exceeded when it started
 }
 
 // Run runs a client's command, and releases the lease. The result is nil if the command was not started.
@@ -42,16 +44,7 @@ type Result struct {
 func (l *Lease) Run(ctx context.Context, cmd *Command) (result *Result, err error) {
 	ctx, cancel := l.Bind(ctx)
 	defer cancel()
-	maxEntries := int(l.Rules().Config.Limits.MaxWorkspaceEntries)
-	if err = l.sandbox.Meter(ctx, maxEntries); err == nil {
-		err = l.sandbox.CopyProject(ctx, cmd.Dir)
-	}
-	if err == nil {
-		result, err = Execute(ctx, l.sandbox.Inner, cmd)
-	}
-	if err == nil && !result.TimedOut {
-		err = l.sandbox.Meter(ctx, maxEntries)
-	}
+	result, err = l.runWithinQuota(ctx, cmd)
 	stopping := l.stopAfter(result, err)
 	l.Release(result != nil)
 	if stopping {

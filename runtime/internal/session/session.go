@@ -124,6 +124,9 @@ func (s *Session) start(start func(context.Context) (*provision.Sandbox, error))
 
 // run waits for a reason to stop, and then destroys the sandbox or leaves it to the next daemon.
 func (s *Session) run(log *slog.Logger) error {
+	if s.Spec.WorkspaceQuotaMB > 0 {
+		s.users.Go(s.watchQuota)
+	}
 	select {
 	case <-s.ctx.Done():
 	case <-box.Died(s.sandbox.Inner):
@@ -134,7 +137,7 @@ func (s *Session) run(log *slog.Logger) error {
 	cause := context.Cause(s.ctx)
 	if errors.Is(cause, box.ErrSandboxDead) {
 		if short := box.EvictedFor(s.sandbox.Inner); short != "" {
-			cause = errors.New("its files in memory had to be freed: " + short.Shortage())
+			cause = errors.New("its files had to be freed: " + short.Shortage())
 		}
 		// The history stays, because LangBot must see its MCP servers as exited.
 		log.Warn("session ending", "reason", cause)

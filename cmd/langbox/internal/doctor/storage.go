@@ -9,7 +9,7 @@ import (
 	"langbox/runtime"
 )
 
-const unboundedRoot = "the writable root of a container (read_only_rootfs: false) has no size limit: keep containerd's directory on a separate file system"
+const unboundedRoot = "the writable root of a container (read_only_rootfs: false) has no size limit of its own"
 
 var errScratchTooLarge = errors.New("storage.scratch_mb is above storage.max_image_mb")
 
@@ -26,7 +26,7 @@ func examineStorage(r *runtime.Runtime, report *Report) {
 	}
 
 	if space, err := r.Operator.Ceiling.Disk().Measure(r.State.Root); err == nil && space.Spare() < 0 {
-		report.add("disk", Warning, "%v; new sessions keep /tmp and HOME in memory, and caches take nothing new", space.Refusal(r.State.Root))
+		report.add("disk", Warning, "%v; commands that write much are stopped, and caches take nothing new", space.Refusal(r.State.Root))
 	} else if err == nil {
 		report.add("disk", OK, "%d MB are free for the state directory, and %d MB of them stay free", space.Free>>20, space.Reserved>>20)
 	}
@@ -34,12 +34,12 @@ func examineStorage(r *runtime.Runtime, report *Report) {
 	limit := r.Operator.Storage.ScratchMB
 	switch method, err := r.Storage.ScratchMethod(); {
 	case limit == 0:
-		report.add("scratch", Warning, "a sandbox can fill the disk through /tmp, HOME and a writable root: set storage.scratch_mb above 0")
+		report.add("scratch", Warning, "one sandbox can take all spare disk space through /tmp and HOME: set storage.scratch_mb above 0")
 	case err != nil || method == box.ByImage && limit > r.Operator.Storage.MaxImageMB:
 		report.add("scratch", Info, "/tmp and HOME are in memory, and hold half of a session's memory_mb: %v", cmp.Or(err, errScratchTooLarge))
 		report.add("container_root", Info, "%s", unboundedRoot)
 	case r.Operator.Containerd.Snapshotter != "overlayfs":
-		report.add("container_root", Info, "%s, or use the snapshotter overlayfs", unboundedRoot)
+		report.add("container_root", Info, "%s: use the snapshotter overlayfs", unboundedRoot)
 		fallthrough
 	default:
 		report.add("scratch", OK, "/tmp and HOME hold %d MB, on disk", limit)
