@@ -58,7 +58,7 @@ func TestAStalledDownloadHoldsNoOtherRequest(t *testing.T) {
 
 // publishTwins lists three wheels of one name: two on the upstream, and the first path again on another server.
 func (f *fixture) publishTwins() (page string) {
-	for _, link := range []string{"https://other.test/cpu", "/cpu", "/gpu"} {
+	for _, link := range []string{"/cpu", "/gpu", "https://other.test/cpu"} {
 		page += fmt.Sprintf(`<a href="%s#sha256=%x">`+"\n", link+wheel, sha256.Sum256([]byte(link)))
 		f.put(link+wheel, link)
 	}
