@@ -1,4 +1,4 @@
-# LangBot's own manifests, with langbox in place of the Box Runtime. See docs/kubernetes.md.
+# LangBot's own manifests, with langbox in place of the Box Runtime. See docs/backends.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
