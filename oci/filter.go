@@ -65,7 +65,7 @@ const (
 func filter() *specs.LinuxSeccomp {
 	rules := []specs.LinuxSyscall{allow(allowed), refuse(forbidden)}
 	// A set-id file in the workspace would let a user of the host become the workspace's owner, who may be root.
-	// These rules cover new files. The agent adds a filter for chmod, which directories need: see package setid.
+	// These rules cover new files. The agent adds a filter for chmod, which directories need: see package intercept.
 	rules = append(rules, without("mknod creat", 1, setID)...)
 	rules = append(rules, without("mknodat", 2, setID)...)
 	rules = append(rules, opening("open", 1)...)

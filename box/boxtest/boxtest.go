@@ -66,7 +66,10 @@ func Run(t *testing.T, subject Subject) {
 	}
 	has := declared{abilities, box.TraitsOf(subject.Backend).Remote, subject.Unprivileged}
 	shared := newFixture(t, subject, abilities)
-	for _, group := range [][]testCase{commandCases, terminalCases, limitCases, sharedLimitCases, visibleLimitCases, confinementCases, setIDCases} {
+	for _, group := range [][]testCase{
+		commandCases, terminalCases, limitCases, sharedLimitCases, visibleLimitCases,
+		confinementCases, setIDCases, agentCases,
+	} {
 		for _, c := range group {
 			if c.needs(has) {
 				t.Run(c.name, func(t *testing.T) {

@@ -16,9 +16,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/internal/fds"
+	"langbox/internal/intercept"
 	"langbox/internal/link"
 	"langbox/internal/netns"
-	"langbox/internal/setid"
 	"langbox/internal/spawn"
 )
 
@@ -31,9 +31,9 @@ func Run(flags []string) error {
 	if err := harden(); err != nil {
 		return err
 	}
-	if slices.Contains(flags, link.FlagSetID) {
-		if err := setid.Intercept(); err != nil {
-			return fmt.Errorf("filter set-id bits: %w", err)
+	if isInit() { // On Host, a filter would break sudo, and a command can kill the agent anyway.
+		if err := intercept.Start(slices.Contains(flags, link.FlagSetID)); err != nil {
+			return fmt.Errorf("filter system calls: %w", err)
 		}
 	}
 	listener, err := findListener(flags)
@@ -80,9 +80,9 @@ func isInit() bool { return os.Getpid() == 1 }
 // harden protects the agent from commands, which run as the same user.
 func harden() error {
 	if isInit() {
-		// The kernel drops a signal from inside the sandbox if PID 1 has no handler for it. Catching all signals would not work,
-		// because a queued SIGSEGV still crashes a Go program.
-		spawn.DefaultSignals()
+		// The kernel drops SIGKILL and SIGSTOP from inside the sandbox. Catching the other signals would not work, because
+		// a queued SIGSEGV still crashes a Go program. Their default action ends even PID 1 while its first thread blocks them.
+		spawn.IgnoreSignals()
 	}
 	return cmp.Or(
 		os.NewSyscallError("become non-dumpable", unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)),

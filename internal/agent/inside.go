@@ -4,7 +4,9 @@ package agent
 
 import (
 	"net"
+	"os"
 	"runtime"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -25,19 +27,33 @@ func listenInside() (listener, error) {
 func (l insideListener) AcceptUnix() (*net.UnixConn, error) {
 	for {
 		socket, err := l.UnixListener.AcceptUnix()
-		if err != nil || isFromOutside(socket) {
-			return socket, err
+		if err != nil {
+			return nil, err
+		}
+		peer := peerOf(socket)
+		if stat, ok := proc.ReadStat(peer); ok && stat.Parent == 0 {
+			go keepRunning(peer)
+			return socket, nil
 		}
 		_ = socket.Close()
 	}
 }
 
-func isFromOutside(socket *net.UnixConn) (outside bool) {
-	raw, err := socket.SyscallConn()
-	return err == nil && raw.Control(func(fd uintptr) {
-		if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-			stat, ok := proc.ReadStat(int(peer.Pid))
-			outside = ok && stat.Parent == 0
+// peerOf returns 0 if the peer is not known.
+func peerOf(socket *net.UnixConn) (pid int) {
+	control(socket, func(fd int) {
+		if peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+			pid = int(peer.Pid)
 		}
-	}) == nil && outside
+	})
+	return pid
+}
+
+// keepRunning undoes a SIGSTOP, which commands can send to the process that links them to the daemon.
+func keepRunning(pid int) {
+	process, _ := os.FindProcess(pid) // it never fails on Linux
+	defer process.Release()
+	for process.Signal(unix.SIGCONT) == nil {
+		time.Sleep(time.Second)
+	}
 }

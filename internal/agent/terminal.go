@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -73,7 +74,7 @@ func openSlave(master int) (slave fds.List, err error) {
 }
 
 // control does nothing once file is closed.
-func control(file *os.File, do func(fd int)) {
+func control(file syscall.Conn, do func(fd int)) {
 	if raw, err := file.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { do(int(fd)) })
 	}

@@ -16,6 +16,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -81,7 +82,7 @@ type call struct {
 // replaces it. It returns the child's pid or a negated errno.
 //
 //go:noescape
-func vfork(flags uintptr, calls *call) int
+func vfork(flags uintptr, calls *call, child *atomic.Int32) int
 
 type script struct {
 	calls    []call
@@ -182,7 +183,7 @@ var zeroes [4]uint64
 
 func (s *script) resetSignals() {
 	zero := pin(s, &zeroes)
-	for signal := syscall.Signal(1); signal <= lastSignal && !defaulted.Load(); signal++ {
+	for signal := syscall.Signal(1); signal <= lastSignal; signal++ {
 		if signal != unix.SIGKILL && signal != unix.SIGSTOP {
 			s.add("reset signals", unix.SYS_RT_SIGACTION, uintptr(signal), zero, 0, sigsetSize)
 		}
@@ -200,20 +201,21 @@ func (s *script) execute(attr *Attr) {
 	s.add("run "+attr.Path, unix.SYS_EXECVE, s.text(attr.Path), s.texts(attr.Args), s.texts(attr.Env))
 }
 
-// defaulted is set once all signals have their default action. Children then need not reset them.
-var defaulted atomic.Bool
-
-// DefaultSignals gives every signal of this process its default action, without telling the Go runtime.
-func DefaultSignals() {
-	for signal := uintptr(1); signal <= lastSignal; signal++ {
+// IgnoreSignals makes this process ignore every signal that it can, without telling the Go runtime.
+func IgnoreSignals() {
+	const ignore = 1
+	for signal := syscall.Signal(1); signal <= lastSignal; signal++ {
+		action := [4]uint64{ignore}
+		if signal == unix.SIGCHLD {
+			action = zeroes // otherwise the kernel would discard the status of children
+		}
 		// The call fails for SIGKILL and SIGSTOP, which always have their default action.
-		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, signal, uintptr(unsafe.Pointer(&zeroes)), 0, sigsetSize, 0, 0)
+		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(signal), uintptr(unsafe.Pointer(&action)), 0, sigsetSize, 0, 0)
 	}
-	defaulted.Store(true)
 }
 
-// clone starts a child that shares our memory, and plays the calls.
-func (s *script) clone(flags uintptr) (int, error) {
+// clone starts a child that shares our memory, and plays the calls. The kernel stores the child's id before the child runs.
+func (s *script) clone(namespaces uintptr, child *atomic.Int32) (int, error) {
 	if s.err != nil {
 		return 0, s.err
 	}
@@ -225,7 +227,8 @@ func (s *script) clone(flags uintptr) (int, error) {
 	if err := unix.PthreadSigmask(unix.SIG_SETMASK, &all, &before); err != nil {
 		return 0, fmt.Errorf("block signals: %w", err)
 	}
-	pid := vfork(flags|unix.CLONE_VM, &s.calls[0])
+	const flags = unix.CLONE_VM | unix.CLONE_VFORK | unix.CLONE_PARENT_SETTID | uintptr(unix.SIGCHLD)
+	pid := vfork(flags|namespaces, &s.calls[0], child)
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) // cannot fail where the same call has just worked
 	runtime.KeepAlive(s.pinned)
 
@@ -236,7 +239,12 @@ func (s *script) clone(flags uintptr) (int, error) {
 }
 
 func (s *script) run(namespaces uintptr) (int, error) {
-	pid, err := s.clone(namespaces | unix.CLONE_VFORK | uintptr(unix.SIGCHLD))
+	var child atomic.Int32
+	started := make(chan struct{})
+	watchdog := time.AfterFunc(stopCheck, func() { killIfStopped(&child, started) })
+	pid, err := s.clone(namespaces, &child)
+	watchdog.Stop()
+	close(started)
 	if err != nil {
 		return 0, err
 	}

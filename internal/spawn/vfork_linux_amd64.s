@@ -4,20 +4,20 @@
 #define SYS_clone 56
 #define SYS_exit_group 231
 
-// func vfork(flags uintptr, calls *call) int
-TEXT ·vfork(SB), NOSPLIT, $0-24
+// func vfork(flags uintptr, calls *call, child *atomic.Int32) int
+TEXT ·vfork(SB), NOSPLIT, $0-32
 	CALL	runtime·entersyscall(SB)
 	MOVQ	flags+0(FP), DI
 	MOVQ	calls+8(FP), BX
 	XORL	SI, SI
-	XORL	DX, DX
+	MOVQ	child+16(FP), DX
 	XORL	R10, R10
 	XORL	R8, R8
 	MOVL	$SYS_clone, AX
 	SYSCALL
 	TESTQ	AX, AX
 	JZ	play
-	MOVQ	AX, ret+16(FP)
+	MOVQ	AX, ret+24(FP)
 	CALL	runtime·exitsyscall(SB)
 	RET
 

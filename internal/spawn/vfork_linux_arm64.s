@@ -4,19 +4,19 @@
 #define SYS_clone 220
 #define SYS_exit_group 94
 
-// func vfork(flags uintptr, calls *call) int
-TEXT ·vfork(SB), NOSPLIT, $0-24
+// func vfork(flags uintptr, calls *call, child *atomic.Int32) int
+TEXT ·vfork(SB), NOSPLIT, $0-32
 	BL	runtime·entersyscall(SB)
 	MOVD	flags+0(FP), R0
 	MOVD	calls+8(FP), R9
 	MOVD	ZR, R1
-	MOVD	ZR, R2
+	MOVD	child+16(FP), R2
 	MOVD	ZR, R3
 	MOVD	ZR, R4
 	MOVD	$SYS_clone, R8
 	SVC
 	CBZ	R0, play
-	MOVD	R0, ret+16(FP)
+	MOVD	R0, ret+24(FP)
 	BL	runtime·exitsyscall(SB)
 	RET
 

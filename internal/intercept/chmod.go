@@ -1,19 +1,41 @@
 //go:build linux
 
-package setid
+package intercept
 
 import (
 	"bytes"
-	"path"
 	"strconv"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
 const (
-	sysChmod = 90 // only amd64 has this call
-	maxLinks = 40 // as in the kernel
+	sysChmod  = 90 // only amd64 has this call
+	setIDBits = unix.S_ISUID | unix.S_ISGID
 )
+
+// chmod keeps set-id programs out of the host's directories, without failing the package managers and archivers that
+// ask for set-id bits. A directory gets the whole mode, and any other file gets the mode without the bits.
+// The caller's own system call never runs, so the caller gains nothing by swapping a name.
+func (l listener) chmod(n *notification) error {
+	fd, mode, err := n.open()
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	// If the caller has gone, its thread id may have named another process.
+	if err := l.ioctl(unix.SECCOMP_IOCTL_NOTIF_ID_VALID, unsafe.Pointer(&n.id)); err != nil {
+		return err
+	}
+	if _, inProc := procEntry(fd); inProc {
+		return unix.EPERM
+	}
+	if fileType(fd) != unix.S_IFDIR {
+		mode &^= setIDBits
+	}
+	return unix.Chmod(descriptorPath("self", fd), mode)
+}
 
 // open returns an O_PATH descriptor of the file that the call names, and the mode that the call asks for.
 func (n *notification) open() (fd int, mode uint32, err error) {
@@ -38,7 +60,7 @@ func (n *notification) open() (fd int, mode uint32, err error) {
 	case name == "":
 		err = unix.ENOENT
 	default:
-		fd, err = resolve(caller, descriptorPath(caller, dir)+"/", name, flags&unix.AT_SYMLINK_NOFOLLOW == 0)
+		fd, err = resolve(caller, dir, name, flags&unix.AT_SYMLINK_NOFOLLOW == 0)
 	}
 	return fd, mode, err
 }
@@ -60,37 +82,6 @@ func readPath(caller string, address uint64) (string, error) {
 		return "", unix.ENAMETOOLONG
 	}
 	return string(name), nil
-}
-
-// resolve opens a name as the caller would. It follows a final link by the link's text,
-// because the kernel would follow a link into /proc/self to the agent's own descriptors.
-func resolve(caller, dir, name string, follow bool) (int, error) {
-	for range maxLinks {
-		if !path.IsAbs(name) {
-			name = dir + name
-		}
-		var base string
-		switch dir, base = path.Split(name); dir {
-		case "/proc/self/fd/", "/proc/thread-self/fd/", "/dev/fd/": // glibc implements lchmod with such a name
-			if number, err := strconv.Atoi(base); err == nil && follow {
-				return openDescriptor(caller, number)
-			}
-		}
-		fd, err := unix.Open(name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-		if err != nil || fileType(fd) != unix.S_IFLNK {
-			return fd, err
-		}
-		target := make([]byte, unix.PathMax)
-		count, err := unix.Readlinkat(fd, "", target)
-		if _ = unix.Close(fd); err != nil {
-			return 0, err
-		}
-		if !follow {
-			return 0, unix.EOPNOTSUPP
-		}
-		name = string(target[:count])
-	}
-	return 0, unix.ELOOP
 }
 
 func openDescriptor(caller string, fd int) (int, error) {
