@@ -44,6 +44,7 @@ type Backend struct {
 
 	restrictor       restrictor
 	warnUnrestricted sync.Once
+	trusted          bool // see [Backend.TrustCommands]
 
 	compile sync.Once
 	filter  []byte // for the built-in engine
@@ -55,6 +56,9 @@ type Backend struct {
 func NewBackend(machine *local.Machine, engine string, readOnlyPaths []string) *Backend {
 	return &Backend{machine: machine, engine: engine, extra: readOnlyPaths, restrictor: restrictor{agent: machine.Agent}}
 }
+
+// TrustCommands says that all commands are the operator's own. A jail of root then starts even if it cannot be restricted.
+func (b *Backend) TrustCommands() { b.trusted = true }
 
 // Family implements [box.Backend].
 func (b *Backend) Family() box.Family { return box.Nsjail }
@@ -76,7 +80,9 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	if _, err := b.nsjail(); err != nil {
 		return box.Abilities{}, err
 	}
-	abilities, err := b.selfTest.Run(ctx, b.machine, b.Create, &box.Command{Script: ":", Dir: "/"})
+	// A daemon that cannot restrict root's jails can still serve other users.
+	create := func(ctx context.Context, plan *box.Plan) (box.Sandbox, error) { return b.create(ctx, plan, false) }
+	abilities, err := b.selfTest.Run(ctx, b.machine, create, &box.Command{Script: ":", Dir: "/"})
 	if err != nil {
 		return abilities, diagnose(err, os.DirFS("/"), os.Geteuid() == 0)
 	}
@@ -98,13 +104,17 @@ func (b *Backend) nsjail() (string, error) {
 
 // Create implements [box.Backend].
 func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+	return b.create(ctx, plan, !b.trusted)
+}
+
+func (b *Backend) create(ctx context.Context, plan *box.Plan, mustRestrict bool) (box.Sandbox, error) {
 	host, err := scanHost(b.extra, append([]string{b.machine.State.Root}, plan.Hidden...))
 	if err != nil {
 		return nil, err
 	}
 	var sources sources
 	defer func() { sources.files.Close() }()
-	if err := b.openSources(&sources, host, plan); err != nil {
+	if err := b.openSources(&sources, host, plan, mustRestrict); err != nil {
 		return nil, err
 	}
 	if err := b.trustGateway(host, plan); err != nil {

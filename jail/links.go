@@ -23,7 +23,7 @@ var (
 		`lib/(modules|firmware|systemd|udev|ssl|environment\.d|sysctl\.d|modules-load\.d))$`)
 
 	// packageDir matches the part of a link's target that belongs to one program.
-	packageDir = regexp.MustCompile(`^/(etc|opt|var/lib|var/cache)/[^/]+`)
+	packageDir = regexp.MustCompile(`^/(etc|opt|var/lib|var/cache|usr/local)/[^/]+`)
 )
 
 // MissingPaths returns the paths that the host's programs link to and that a jail does not see, each with one such link.
@@ -38,7 +38,7 @@ func (b *Backend) MissingPaths() ([]string, error) {
 		case entry == nil:
 		case entry.IsDir() && (strings.Count(path, "/") > maxLinkDepth || unusedDir.MatchString(path)):
 			return fs.SkipDir
-		case entry.Type() == fs.ModeSymlink:
+		case entry.Type() == fs.ModeSymlink && host.visible(path):
 			target, _ := filepath.EvalSymlinks(path) // a link that is broken on the host too has no target
 			dir := packageDir.FindString(target)
 			partlyShared := func(shared string) bool { return box.Within(shared, target) }

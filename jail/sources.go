@@ -18,6 +18,9 @@ import (
 	"langbox/internal/mounts"
 )
 
+const unrestricted = "jails of root can read root-only files and connect to unix sockets in the host's program directories: " +
+	"give langbox CAP_SYS_ADMIN (in Compose, `cap_add: [SYS_ADMIN]`), or run LangBot with an ordinary user and group"
+
 // sources are the mount sources that the daemon opens for the setup stage. If the daemon can mount,
 // they are detached mounts, because the stage cannot reach every directory that root can.
 type sources struct {
@@ -26,18 +29,25 @@ type sources struct {
 }
 
 // openSources also adds to u the mounts that an overlay leaves out. The caller closes the files, even after an error.
-func (b *Backend) openSources(s *sources, u *userland, plan *box.Plan) error {
+func (b *Backend) openSources(s *sources, u *userland, plan *box.Plan, mustRestrict bool) error {
 	asRoot := plan.Owner.UID == 0 || plan.Owner.GID == 0
 	for i := 0; i < len(u.Shared); i++ { // the list may grow
 		path := u.Shared[i]
 		restrict := asRoot && !slices.Contains(u.unrestricted, path)
-		if !restrict && !slices.Contains(u.extra, path) {
+		isExtra := slices.Contains(u.extra, path)
+		scanned := box.Within(path, "/usr") && !isExtra
+		if !restrict && !isExtra && !scanned {
 			continue
 		}
-		file, err := os.OpenFile(path, unix.O_PATH, 0)
-		if err != nil {
-			return err
+		how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC}
+		if scanned {
+			how.Resolve = unix.RESOLVE_NO_SYMLINKS // a service may have swapped a part of its prefix since the scan
 		}
+		fd, err := unix.Openat2(unix.AT_FDCWD, path, how)
+		if err != nil {
+			return &os.PathError{Op: "open", Path: path, Err: err}
+		}
+		file := os.NewFile(uintptr(fd), path)
 		defer file.Close()
 		s.paths = append(s.paths, path)
 		if info, _ := file.Stat(); restrict && (info == nil || info.IsDir()) {
@@ -46,10 +56,10 @@ func (b *Backend) openSources(s *sources, u *userland, plan *box.Plan) error {
 			} else if !unsupported(err) {
 				return err
 			}
-			b.warnUnrestricted.Do(func() {
-				b.machine.Log.Warn("jails of root can read root-only files and connect to unix sockets in the host's program directories: "+
-					"run LangBot as an ordinary user, or give langbox CAP_SYS_ADMIN", "error", err)
-			})
+			if mustRestrict {
+				return box.ErrUnavailable.Errorf("the session is refused, because %s (%v)", unrestricted, err)
+			}
+			b.warnUnrestricted.Do(func() { b.machine.Log.Warn(unrestricted, "error", err) })
 		}
 		if err := s.add(file); err != nil {
 			return err

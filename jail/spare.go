@@ -27,9 +27,12 @@ func (b *Backend) Prepare(ctx context.Context, plan *box.Plan) (box.Spare, error
 // hostStamp changes when a new jail would mount or hide other files. A mount holds a file and not its name, and
 // package managers replace files in /etc. A private directory that is new must not stay visible.
 func (b *Backend) hostStamp(plan *box.Plan) string {
-	var etc unix.Stat_t
-	_ = unix.Stat("/etc", &etc)
-	stamp := fmt.Appendln(nil, etc.Mtim.Nano(), egress.HostRootsStamp())
+	stamp := fmt.Appendln(nil, egress.HostRootsStamp())
+	for _, dir := range slices.Concat(usrRoots, linkDirs, []string{"/etc", "/usr/share", "/usr/local/share", "/usr/lib"}) {
+		var stat unix.Stat_t
+		_ = unix.Stat(dir, &stat) // a missing directory has zeros
+		stamp = fmt.Appendln(stamp, stat.Mtim.Nano())
+	}
 	for _, path := range slices.Concat(trustStores, programData, b.extra, plan.Hidden) {
 		var stat unix.Stat_t
 		_ = unix.Stat(path, &stat) // a missing file has zeros

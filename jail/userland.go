@@ -19,16 +19,13 @@ import (
 	"langbox/oci"
 )
 
-// systemDirs hold the host's programs. On current systems, most are links into /usr.
-var systemDirs = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"}
+// systemDirs hold the host's programs outside /usr. On current systems, they are links into /usr.
+var systemDirs = []string{"/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"}
 
-// etcAllowed lists the entries of /etc that programs need and that hold no secret.
-var etcAllowed = []string{
-	"alternatives", "ld.so.cache", "ld-musl-*", "os-release", "localtime", "timezone",
-	"mime.types", "protocols", "services", "terminfo", "fonts", "ImageMagick-*", "matplotlibrc",
-	"python3.*", "perl", "java*", "R", "texmf", "libreoffice", "ca-certificates", "crypto-policies",
-	"chromium", "chromium.d", "ghostscript", "papersize", "groff",
-}
+// etcAllowed matches the entries of /etc that programs need and that hold no secret.
+var etcAllowed = regexp.MustCompile(`^(alternatives|ld\.so\.cache|ld-musl-.*|os-release|localtime|timezone|` +
+	`mime\.types|protocols|services|terminfo|fonts|ImageMagick-\d+|matplotlibrc|python3\.\d+|perl|java(-\d.*)?|R|texmf|` +
+	`libreoffice|ca-certificates|crypto-policies|chromium(\.d)?|ghostscript|papersize|groff)$`)
 
 // programData lists other files that the programs in /usr link to, or read. Maven's settings.xml is left out, because it often holds passwords.
 var programData = []string{
@@ -59,23 +56,25 @@ type userland struct {
 
 // scanHost lists what a jail shares with the host, and which of the private directories lie inside that.
 func scanHost(extra, private []string) (*userland, error) {
-	u := &userland{links: map[string]string{"/etc/mtab": "/proc/mounts"}, private: slices.Sorted(slices.Values(private))}
-	system, err := etcPaths()
-	if err != nil {
-		return nil, err
-	}
+	u := &userland{links: map[string]string{"/etc/mtab": "/proc/mounts"}}
+	u.private = slices.Sorted(slices.Values(append(findServiceDirs(), private...)))
 	for _, dir := range systemDirs {
 		if target, err := os.Readlink(dir); err == nil {
 			u.links[dir] = target
 		} else {
-			system = append(system, dir)
+			u.shareIfPublic(dir)
 		}
 	}
-	for _, path := range system {
-		if !slices.ContainsFunc(extra, func(parent string) bool { return parent != path && box.Within(path, parent) }) && u.shareIfPublic(path) {
-			if err := u.hideBelow(path); err != nil {
-				return nil, err
-			}
+	for _, path := range settingsPaths() {
+		u.shareIfPublic(path)
+	}
+	u.findPrograms()
+	u.Shared = slices.DeleteFunc(u.Shared, func(path string) bool {
+		return slices.ContainsFunc(extra, func(parent string) bool { return parent != path && box.Within(path, parent) })
+	})
+	for _, path := range u.Shared {
+		if err := u.hideBelow(path); err != nil {
+			return nil, err
 		}
 	}
 	for _, path := range slices.Sorted(slices.Values(extra)) {
@@ -99,10 +98,10 @@ func scanHost(extra, private []string) (*userland, error) {
 	return u, nil
 }
 
-// Sees reports whether a file of the host, which need not exist yet, is in a directory that jails share.
+// Sees reports whether a file of the host, which need not exist yet, is in a directory that jails share, or could.
 func Sees(file string, readOnlyPaths []string) bool {
-	system, _ := etcPaths() // Without /etc, no jail starts.
-	return slices.ContainsFunc(slices.Concat(systemDirs, system, readOnlyPaths), func(dir string) bool {
+	shared := slices.Concat(usrRoots, systemDirs, settingsPaths(), readOnlyPaths)
+	return slices.ContainsFunc(shared, func(dir string) bool {
 		return box.Within(hostfs.ResolveSetting(file), hostfs.ResolveSetting(dir))
 	})
 }
@@ -112,49 +111,52 @@ func exists(path string) bool {
 	return err == nil
 }
 
-func etcPaths() ([]string, error) {
-	etc, err := os.Open("/etc")
-	if err != nil {
-		return nil, err
-	}
-	defer etc.Close()
+// settingsPaths returns what a jail sees of /etc and /var.
+func settingsPaths() []string {
 	paths := slices.Concat(trustStores, programData)
-	names, err := etc.Readdirnames(0)
-	for _, name := range names {
-		if slices.ContainsFunc(etcAllowed, func(pattern string) bool {
-			prefix, open := strings.CutSuffix(pattern, "*")
-			return name == pattern || open && strings.HasPrefix(name, prefix)
-		}) {
-			paths = append(paths, "/etc/"+name)
-		}
+	for _, entry := range etcEntries("") {
+		paths = append(paths, "/"+entry)
 	}
-	return paths, err
+	return paths
 }
 
-// shareIfPublic shares a directory, or a regular file that every user can read. It reports whether it shared a directory.
-func (u *userland) shareIfPublic(path string) (isDir bool) {
+// etcEntries returns the allowed entries of a prefix's etc, relative to the prefix.
+func etcEntries(prefix string) (paths []string) {
+	entries, _ := os.ReadDir(prefix + "/etc") // the directory may not exist
+	for _, entry := range entries {
+		if etcAllowed.MatchString(entry.Name()) {
+			paths = append(paths, "etc/"+entry.Name())
+		}
+	}
+	return paths
+}
+
+// shareIfPublic shares a directory, or a regular file that every user can read.
+func (u *userland) shareIfPublic(path string) {
 	info, err := os.Stat(path)
 	if err == nil && (info.IsDir() || info.Mode().IsRegular() && info.Mode()&0o004 != 0) {
 		u.Shared = append(u.Shared, path)
 	}
-	return err == nil && info.IsDir()
 }
 
-// visible reports whether the nearest mount above path is shared, and not hidden.
+// visible reports whether the nearest mount or link above path is the host's, and not hidden.
 func (u *userland) visible(path string) bool {
-	nearest := func(dirs []string) (length int) {
-		for _, dir := range dirs {
-			if box.Within(path, dir) {
-				length = max(length, len(dir))
-			}
+	for ; path != "/" && path != "."; path = filepath.Dir(path) {
+		if slices.Contains(u.Hidden, path) {
+			return false
 		}
-		return length
+		if u.links[path] != "" || slices.Contains(u.Shared, path) {
+			return true
+		}
 	}
-	return max(nearest(systemDirs), nearest(u.Shared)) > nearest(u.Hidden)
+	return false
 }
 
 // hideBelow hides the private directories inside a shared path, which may be a link.
 func (u *userland) hideBelow(shared string) error {
+	if !exists(shared + "/") {
+		return nil
+	}
 	resolved, err := filepath.EvalSymlinks(shared)
 	if err != nil {
 		return err
@@ -183,7 +185,7 @@ func (u *userland) shareExtra(path string) error {
 		}
 		u.Hidden = slices.DeleteFunc(u.Hidden, func(dir string) bool { return dir == name })
 		u.Shared, u.extra = append(u.Shared, name), append(u.extra, name)
-		if !slices.ContainsFunc(append([]string{"/etc"}, systemDirs...), func(dir string) bool { return box.Within(resolved, dir) }) {
+		if !slices.ContainsFunc(append([]string{"/etc", "/usr"}, systemDirs...), func(dir string) bool { return box.Within(resolved, dir) }) {
 			u.unrestricted = append(u.unrestricted, name)
 		}
 		return u.hideBelow(name)

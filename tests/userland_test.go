@@ -96,21 +96,27 @@ func TestAJailOfRootCannotUseRootsFilesOrSockets(t *testing.T) {
 	}
 }
 
-func TestADaemonThatCannotRestrictRootsJailSaysSo(t *testing.T) {
+func TestADaemonThatCannotRestrictRootsJailRefusesIt(t *testing.T) {
 	mountOver(t, "/usr/share/doc", "--bind", scratch(t))
 	shell(t, "umask 077; printf readable > /usr/share/doc/owner")
-	for want, wrapper := range map[string][]string{"denied": nil, "readable": {"setpriv", "--bounding-set", "-sys_admin"}} {
-		d := startDaemon(t, setting{engine: jail.Builtin, wrapper: wrapper})
-		d.prints("cat /usr/share/doc/owner 2>/dev/null || printf denied", want)
-		expect.Equal(t, "the log has the warning", strings.Contains(d.log(), "jails of root can read root-only files"), want == "readable")
-	}
+	const script = "cat /usr/share/doc/owner 2>/dev/null || printf denied"
+	startDaemon(t, setting{engine: jail.Builtin}).prints(script, "denied")
+
+	withoutMounts := []string{"setpriv", "--bounding-set", "-sys_admin"}
+	d := startDaemon(t, setting{engine: jail.Builtin, wrapper: withoutMounts})
+	_, err := d.try(script)
+	expect.Mentions(t, err, "refused", "root-only files", "CAP_SYS_ADMIN")
+
+	own := d.invoke(t, "", "run", "--backend", "nsjail", "--", "sh", "-c", script)
+	expect.Equal(t, "the output of the operator's own command", own.stdout, "readable")
+	expect.Mentions(t, own.stderr, "jails of root can read root-only files")
 }
 
 func TestAJailDoesNotSeeItsClientsDirectories(t *testing.T) {
 	mountOver(t, "/usr/local", "--bind", scratch(t))
 	outside := scratch(t)
-	shell(t, `cd /usr/local; umask 022; mkdir -p bin bot/data/box bot/tools/bin bot/tools/skills "$1/real/bin" "$1/real/data"
-		for dir in bot bot/data bot/data/box bot/tools/skills "$1/real/data"; do echo secret > "$dir/secret"; done
+	shell(t, `cd /usr/local; umask 022; mkdir -p bin bot/lib bot/data/box bot/tools/bin bot/tools/skills "$1/real/bin" "$1/real/data"
+		for dir in bot bot/lib bot/data bot/data/box bot/tools/skills "$1/real/data"; do echo secret > "$dir/secret"; done
 		for tool in bin/a bot/tools/bin/b "$1/real/bin/c"; do echo "echo ${tool##*/}" > "$tool"; chmod 755 "$tool"; done
 		ln -s real "$1/link"; ln -s bot/tools tools`, outside)
 	bot := []string{"/usr/local/bot/data/box", "/usr/local/bot", "/usr/local/bot/data", "/usr/local/bot/tools/skills", "/usr/local/absent"}
@@ -118,8 +124,8 @@ func TestAJailDoesNotSeeItsClientsDirectories(t *testing.T) {
 		readOnlyPaths, hidden []string
 		script, want          string
 	}{
-		"under /usr":             {nil, bot, "a; ls -A /usr/local/bot; touch /usr/local/bot/x 2>/dev/null || echo read-only", "a read-only"},
-		"among the programs":     {nil, []string{"/", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/usr/local/bin", "/usr/local/bot/data"}, "a; perl -le 'print 1'; ls -A /usr/local/bot/data", "a 1"},
+		"under /usr":             {nil, bot, "a; ls -A /usr/local; touch /usr/local/x 2>/dev/null || echo read-only", "a bin tools read-only"},
+		"among the programs":     {nil, []string{"/", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/usr/local/bin", "/usr/local/bot"}, "a; perl -le 'print 1'; find /usr/local -name secret", "a 1"},
 		"around a shared path":   {[]string{"/usr/local/bot/tools"}, bot, "b; ls /usr/local/bot; find /usr/local -name secret", "b tools"},
 		"around a link's target": {[]string{"/usr/local/tools"}, bot, "b; find /usr/local -name secret", "b"},
 		"behind a shared link":   {[]string{outside + "/link"}, []string{outside + "/real", outside + "/real/bin", outside + "/real/data"}, "c; ls -A " + outside + "/link/data", "c"},
