@@ -100,6 +100,11 @@ func runOnce(ctx context.Context, cmd *cli.Command) (_ *service.Result, err erro
 	if e.Operator.RequireLimits == nil { // The command is the operator's own, and the log says what is not in force.
 		e.Operator.RequireLimits = new(loose.Bool(false))
 	}
+	for _, backend := range e.Backends {
+		if jail, ok := backend.(interface{ TrustCommands() }); ok {
+			jail.TrustCommands()
+		}
+	}
 	if cmd.IsSet("image") && spec.Backend == box.Local {
 		// The user has asked for this image, so the command waits for a pull and does not run in a jail meanwhile.
 		if choice := e.Choose(ctx, box.Local); choice.Err == nil {
