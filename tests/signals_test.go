@@ -3,9 +3,13 @@
 package tests
 
 import (
+	"os"
+	"strconv"
+	"syscall"
 	"testing"
 
 	"langbox/internal/expect"
+	"langbox/internal/proc"
 )
 
 // inSandbox starts a script that signals all processes. It keeps the script from running outside a PID namespace of its own.
@@ -64,5 +68,13 @@ func TestALoopOfSignalsDoesNotKillTheAgent(t *testing.T) {
 func TestStoppingEveryProcessOfAPodHarmsNoLaterCommand(t *testing.T) {
 	c := startCluster(t)
 	startFakeKubelet(t, c)
+	defer func() { // The stand-in kubelet uses nsenter, which stops itself when its child stops.
+		for _, process := range processesWith("nsenter\x00") {
+			pid, _ := strconv.Atoi(process)
+			if stat, _ := proc.ReadStat(pid); stat.Parent == os.Getpid() {
+				_ = syscall.Kill(pid, syscall.SIGCONT) // it may have ended
+			}
+		}
+	}()
 	expectOneStopToHarmNoLaterCommand(t, startOnPods(t, c.setting(t, "")))
 }
