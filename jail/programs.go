@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"sync"
 
 	"langbox/box"
 )
@@ -81,26 +82,61 @@ func (u *userland) findPrograms() {
 		u.shareParts(root, etcEntries(root))
 		entries, _ := os.ReadDir(root) // a jail could not read the directory either
 		for _, entry := range entries {
-			u.sharePrefix(u.reach(filepath.Join(root, entry.Name()), 0))
+			if path := filepath.Join(root, entry.Name()); inOwnPrefix(path) {
+				u.sharePrefix(u.reach(path, 0))
+			}
 		}
 	}
 	for _, dir := range linkDirs {
-		entries, _ := os.ReadDir(dir) // the directory may not exist
-		for _, entry := range entries {
-			if entry.Type() == fs.ModeSymlink {
-				u.shareLinked(readLink(filepath.Join(dir, entry.Name())))
-			}
+		for _, target := range linkTargets(dir) {
+			u.shareLinked(target)
 		}
 	}
 }
 
+// knownLinks has the last linkList of each directory. Reading the links takes longer than the rest of a scan.
+var knownLinks sync.Map
+
+type linkList struct {
+	dir     fs.FileInfo
+	targets []string
+}
+
+// linkTargets returns the targets of a directory's links that lead into the prefix of one program.
+func linkTargets(dir string) []string {
+	info, err := os.Stat(dir)
+	if err != nil {
+		return nil
+	}
+	known, _ := knownLinks.Load(dir)
+	if list, ok := known.(linkList); ok && os.SameFile(list.dir, info) && list.dir.ModTime().Equal(info.ModTime()) {
+		return list.targets
+	}
+	list := linkList{dir: info}
+	entries, _ := os.ReadDir(dir) // a jail could not read the directory either
+	for _, entry := range entries {
+		if entry.Type() != fs.ModeSymlink {
+			continue
+		}
+		if target := readLink(filepath.Join(dir, entry.Name())); inOwnPrefix(target) {
+			list.targets = append(list.targets, target)
+		}
+	}
+	knownLinks.Store(dir, list)
+	return list.targets
+}
+
+func inOwnPrefix(path string) bool {
+	return box.Within(path, "/usr") && !slices.ContainsFunc(rootParts, func(part string) bool {
+		return box.Within(path, "/usr/"+part) || box.Within(path, "/usr/local/"+part)
+	})
+}
+
 // shareLinked shares a program that is on PATH through a link, and what the program needs of its prefix.
 func (u *userland) shareLinked(target string) {
-	if !box.Within(target, "/usr") || u.visible(target) && !u.behindLink(target) {
-		return
-	}
 	program := u.reach(target, 0)
-	if info, err := os.Stat(program); err != nil || info.Mode()&0o001 == 0 || u.visible(program) {
+	info, err := os.Stat(program)
+	if err != nil || info.Mode()&0o001 == 0 || u.visible(program) {
 		return
 	}
 	for dir := program; dir != "/"; dir = filepath.Dir(dir) {
@@ -109,18 +145,9 @@ func (u *userland) shareLinked(target string) {
 	if dir := filepath.Dir(program); filepath.Base(dir) == "bin" {
 		u.shareParts(filepath.Dir(dir), []string{"libexec", "share"})
 	}
-	if !exists(program+"/") && !u.visible(program) {
+	if !info.IsDir() && !u.visible(program) {
 		u.shareIfPublic(program)
 	}
-}
-
-func (u *userland) behindLink(path string) bool {
-	for ; path != "/usr"; path = filepath.Dir(path) {
-		if u.links[path] != "" {
-			return true
-		}
-	}
-	return false
 }
 
 func (u *userland) sharePrefix(dir string) {

@@ -51,11 +51,11 @@ func TestALoopThatStopsEveryProcessHangsNothing(t *testing.T) {
 	})
 }
 
-// The agent's first thread blocks all signals while it starts a command.
+// A thread of the agent blocks all signals while it starts a command.
 func TestALoopOfSignalsDoesNotKillTheAgent(t *testing.T) {
 	forEachIsolatedEngine(t, func(t *testing.T, d *daemon) {
 		sandbox := d.create()
-		d.startProcess("loop", inSandbox+"while :; do kill -TERM 1; done")
+		d.startProcess("loop", inSandbox+"threads=$(ls /proc/1/task); while :; do kill -TERM $threads; done")
 		for range 100 {
 			d.prints("true", "")
 		}

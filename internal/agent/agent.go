@@ -81,7 +81,7 @@ func isInit() bool { return os.Getpid() == 1 }
 func harden() error {
 	if isInit() {
 		// The kernel drops SIGKILL and SIGSTOP from inside the sandbox. Catching the other signals would not work, because
-		// a queued SIGSEGV still crashes a Go program. Their default action ends even PID 1 while its first thread blocks them.
+		// a queued SIGSEGV still crashes a Go program. Their default action ends even PID 1 while a thread blocks them.
 		spawn.IgnoreSignals()
 	}
 	return cmp.Or(
