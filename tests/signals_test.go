@@ -5,6 +5,7 @@ package tests
 import (
 	"os"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -76,5 +77,9 @@ func TestStoppingEveryProcessOfAPodHarmsNoLaterCommand(t *testing.T) {
 			}
 		}
 	}()
-	expectOneStopToHarmNoLaterCommand(t, startOnPods(t, c.setting(t, "")))
+	s := c.setting(t, "")
+	if !strings.Contains(s.operator, "require_limits") { // the stand-in kubelet limits no memory
+		s.operator += "\nrequire_limits: false"
+	}
+	expectOneStopToHarmNoLaterCommand(t, startOnPods(t, s))
 }
