@@ -34,6 +34,7 @@ type cluster struct {
 	agentImage string
 	spares     int
 	openNodes  bool
+	noLimits   bool // The stand-in kubelet limits no memory.
 }
 
 func startCluster(t *testing.T, args ...string) *cluster {
@@ -92,6 +93,9 @@ clusters: [{name: c, cluster: {server: %q, certificate-authority: %s/ca.crt}}]
 users: [{name: u, user: {tokenFile: token}}]`, podNamespace, server, c.dir))
 	if c.openNodes {
 		more = "allow_node_access: true\n  " + more
+	}
+	if c.noLimits {
+		more += "\nrequire_limits: false"
 	}
 	return setting{operator: fmt.Sprintf("max: {spares: %d}\nkubernetes:\n  enabled: true\n  agent_image: %s\n  kubeconfig: %s/kubeconfig\n  %s", c.spares, c.agentImage, dir, more)}
 }

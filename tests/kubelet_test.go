@@ -72,6 +72,7 @@ var stuckPods = map[string]string{
 }
 
 func startFakeKubelet(t *testing.T, c *cluster) *fakeKubelet {
+	c.noLimits = true
 	roots := x509.NewCertPool()
 	roots.AppendCertsFromPEM([]byte(shell(t, `cat "$1/ca.crt"`, c.dir)))
 	k := &fakeKubelet{T: t, cluster: c, token: shell(t, `cat "$1/token"`, c.dir), dir: scratch(t)}

@@ -5,7 +5,6 @@ package tests
 import (
 	"os"
 	"strconv"
-	"strings"
 	"syscall"
 	"testing"
 
@@ -77,9 +76,5 @@ func TestStoppingEveryProcessOfAPodHarmsNoLaterCommand(t *testing.T) {
 			}
 		}
 	}()
-	s := c.setting(t, "")
-	if !strings.Contains(s.operator, "require_limits") { // the stand-in kubelet limits no memory
-		s.operator += "\nrequire_limits: false"
-	}
-	expectOneStopToHarmNoLaterCommand(t, startOnPods(t, s))
+	expectOneStopToHarmNoLaterCommand(t, startOnPods(t, c.setting(t, "")))
 }
