@@ -45,7 +45,7 @@ linters:
       - linters: [errcheck]
         source: ^\s*defer .*Close(Now)?\(
       - linters: [forbidigo]
-        path: internal/(thread|spawn)/
+        path: internal/(thread|agent/spawn)/
       # Methods that are sorted into actions take their receiver first, and tests their *testing.T.
       - linters: [revive]
         text: context-as-argument

@@ -5,8 +5,8 @@ import (
 	"os"
 
 	"langbox/box"
-	"langbox/internal/link"
-	"langbox/internal/spawn"
+	"langbox/internal/agent/link"
+	"langbox/internal/agent/spawn"
 	"langbox/oci/local"
 )
 

@@ -20,11 +20,11 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
-	"langbox/internal/link"
+	"langbox/internal/agent/link"
+	"langbox/internal/agent/seccomp"
+	"langbox/internal/agent/setup"
+	"langbox/internal/agent/spawn"
 	"langbox/internal/mounts"
-	"langbox/internal/seccomp"
-	"langbox/internal/setup"
-	"langbox/internal/spawn"
 	"langbox/oci"
 	"langbox/oci/local"
 )

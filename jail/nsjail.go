@@ -10,8 +10,8 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"langbox/internal/link"
-	"langbox/internal/setup"
+	"langbox/internal/agent/link"
+	"langbox/internal/agent/setup"
 )
 
 // nsjailConfig tells nsjail to enter the tree that the setup stage built, and to start the agent.

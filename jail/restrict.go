@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"langbox/internal/link"
+	"langbox/internal/agent/link"
 	"langbox/internal/mounts"
 	"langbox/internal/thread"
 )

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
-	"langbox/internal/egress"
+	"langbox/internal/gateway"
 	"langbox/oci/local"
 )
 
@@ -27,7 +27,7 @@ func (b *Backend) Prepare(ctx context.Context, plan *box.Plan) (box.Spare, error
 // hostStamp changes when a new jail would mount or hide other files. A mount holds a file and not its name, and
 // package managers replace files in /etc. A private directory that is new must not stay visible.
 func (b *Backend) hostStamp(plan *box.Plan) string {
-	stamp := fmt.Appendln(nil, egress.HostRootsStamp())
+	stamp := fmt.Appendln(nil, gateway.HostRootsStamp())
 	for _, dir := range slices.Concat(usrRoots, linkDirs, []string{"/etc", "/usr/share", "/usr/local/share", "/usr/lib"}) {
 		var stat unix.Stat_t
 		_ = unix.Stat(dir, &stat) // a missing directory has zeros

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"langbox/box"
-	"langbox/internal/egress"
+	"langbox/internal/gateway"
 )
 
 // trustGateway covers the host's bundles of certificates with one that also has the gateway's authority.
@@ -16,7 +16,7 @@ func (b *Backend) trustGateway(u *userland, plan *box.Plan) (err error) {
 	if certificates == nil {
 		return nil
 	}
-	for _, path := range egress.SystemBundles {
+	for _, path := range gateway.SystemBundles {
 		if slices.Contains(u.Shared, path) {
 			u.Stores = append(u.Stores, path)
 		}

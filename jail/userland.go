@@ -14,8 +14,8 @@ import (
 	"github.com/moby/sys/mountinfo"
 
 	"langbox/box"
+	"langbox/internal/agent/inside"
 	"langbox/internal/hostfs"
-	"langbox/internal/inside"
 	"langbox/oci"
 )
 

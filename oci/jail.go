@@ -10,7 +10,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"langbox/box"
-	"langbox/internal/inside"
+	"langbox/internal/agent/inside"
 )
 
 // The user inside a jail. It is not root, so that tools such as tar do not try to change owners.

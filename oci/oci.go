@@ -14,8 +14,8 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
-	"langbox/internal/inside"
-	"langbox/internal/link"
+	"langbox/internal/agent/inside"
+	"langbox/internal/agent/link"
 )
 
 // Machine holds the facts about the host that a spec depends on.

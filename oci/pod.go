@@ -10,8 +10,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"langbox/box"
-	"langbox/internal/inside"
-	"langbox/internal/link"
+	"langbox/internal/agent/inside"
+	"langbox/internal/agent/link"
 	"langbox/internal/proc"
 )
 

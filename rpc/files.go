@@ -15,7 +15,7 @@ import (
 	"langbox/box"
 	"langbox/internal/loose"
 	"langbox/runtime"
-	"langbox/runtime/artifacts"
+	"langbox/runtime/files/artifacts"
 )
 
 var fileActions = map[string]action{
@@ -102,7 +102,7 @@ func (c call) downloadFile(ctx context.Context, in *downloadRequest) (*transferI
 	}
 	open := c.workspace.Download
 	if in.Archive {
-		open = c.workspace.DownloadFolder
+		open = c.workspace.DownloadDir
 	}
 	file, err := open(ctx, in.ref(), in.Path)
 	if err != nil {

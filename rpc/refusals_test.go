@@ -12,7 +12,7 @@ import (
 	"langbox/internal/expect"
 	"langbox/internal/loose"
 	"langbox/rpc/wire"
-	"langbox/runtime/artifacts"
+	"langbox/runtime/files/artifacts"
 )
 
 func TestEachRefusedCommandIsRecordedOnce(t *testing.T) {

@@ -19,7 +19,7 @@ import (
 	"langbox/box"
 	"langbox/rpc/wire"
 	"langbox/runtime"
-	"langbox/runtime/managed"
+	"langbox/runtime/relay"
 )
 
 const (
@@ -75,11 +75,11 @@ func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
 	if socket, ok := r.Context().Value(http.LocalAddrContextKey).(tcpAddr); ok && neverReconnects(r) {
 		kept = storeSocket(s.runtime, process, socket.conn)
 	}
-	relay(conn, process.Attach, kept, s.log.With("path", r.URL.Path))()
+	carry(conn, process.Attach, kept, s.log.With("path", r.URL.Path))()
 }
 
-// relay attaches a WebSocket to a process. The returned function copies messages until either side ends. kept may be nil.
-func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error) (*managed.Attachment, error), kept *storedSocket, log *slog.Logger) (run func()) {
+// carry attaches a WebSocket to a process. The returned function copies messages until either side ends. kept may be nil.
+func carry(conn *websocket.Conn, attach func(context.Context, func([]byte) error) (*relay.Attachment, error), kept *storedSocket, log *slog.Logger) (run func()) {
 	// Cancelling a read or a write closes the connection, so this context ends
 	// only after the close frame has had time to go out.
 	connCtx, cancelConn := context.WithCancel(context.Background())
@@ -91,7 +91,7 @@ func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error
 			status, err = websocket.StatusNormalClosure, copyMessages(connCtx, conn, attachment, log)
 		}
 		timer := time.AfterFunc(closeTimeout, cancelConn)
-		if errors.Is(err, managed.ErrSuspended) {
+		if errors.Is(err, relay.ErrSuspended) {
 			if status = websocket.StatusServiceRestart; kept != nil {
 				_ = kept.SetReadDeadline(time.Now()) // The next daemon reads the client's further messages.
 				return                               // No close frame is sent, and a write in progress has time to finish.
@@ -106,14 +106,14 @@ func relay(conn *websocket.Conn, attach func(context.Context, func([]byte) error
 }
 
 func reasonFor(err error) string {
-	if errors.Is(err, managed.ErrExited) || errors.Is(err, managed.ErrSuspended) || box.ClassOf(err) != "" {
+	if errors.Is(err, relay.ErrExited) || errors.Is(err, relay.ErrSuspended) || box.ClassOf(err) != "" {
 		return err.Error()
 	}
 	return ""
 }
 
 // copyMessages passes the client's messages to the process, and returns why the attachment ended.
-func copyMessages(ctx context.Context, conn *websocket.Conn, attachment *managed.Attachment, log *slog.Logger) error {
+func copyMessages(ctx context.Context, conn *websocket.Conn, attachment *relay.Attachment, log *slog.Logger) error {
 	go func() {
 		defer attachment.Close()
 		for {
@@ -128,7 +128,7 @@ func copyMessages(ctx context.Context, conn *websocket.Conn, attachment *managed
 	return context.Cause(attachment.Context())
 }
 
-func send(attachment *managed.Attachment, message io.Reader, log *slog.Logger) error {
+func send(attachment *relay.Attachment, message io.Reader, log *slog.Logger) error {
 	head, err := io.ReadAll(io.LimitReader(message, wire.MaxMessage+1))
 	switch {
 	case err != nil:

@@ -9,7 +9,7 @@ import (
 	"github.com/coder/websocket"
 
 	"langbox/runtime"
-	"langbox/runtime/managed"
+	"langbox/runtime/relay"
 )
 
 // neverReconnects recognises LangBot's relay client. After a clean close, that client waits for the process
@@ -24,11 +24,11 @@ type storedSocket struct {
 }
 
 // storeSocket returns nil if the socket cannot be stored.
-func storeSocket(r *runtime.Runtime, process *managed.Process, socket *net.TCPConn) *storedSocket {
-	if r.Keeper == nil || process.Name() == "" {
+func storeSocket(r *runtime.Runtime, process *relay.Process, socket *net.TCPConn) *storedSocket {
+	if r.FDStore == nil || process.Name() == "" {
 		return nil
 	}
-	release, err := r.Keeper.Keep(process.Name(), socket)
+	release, err := r.FDStore.Keep(process.Name(), socket)
 	if err != nil {
 		r.Log.Warn("a relay will be disconnected if langbox restarts", "error", err)
 		return nil
@@ -37,7 +37,7 @@ func storeSocket(r *runtime.Runtime, process *managed.Process, socket *net.TCPCo
 }
 
 // ResumeRelay continues a relay on a socket that an earlier daemon stored. The process is nil if it was not taken over.
-func ResumeRelay(r *runtime.Runtime, process *managed.Process, kept net.Conn) {
+func ResumeRelay(r *runtime.Runtime, process *relay.Process, kept net.Conn) {
 	conn, err := websocket.Accept(upgraded{kept}, &http.Request{Method: http.MethodGet, ProtoMajor: 1, ProtoMinor: 1, Header: http.Header{
 		"Connection": {"Upgrade"}, "Upgrade": {"websocket"}, "Sec-Websocket-Version": {"13"}, "Sec-Websocket-Key": {"AAAAAAAAAAAAAAAAAAAAAA=="},
 	}}, nil)
@@ -45,9 +45,9 @@ func ResumeRelay(r *runtime.Runtime, process *managed.Process, kept net.Conn) {
 	case err != nil || !isTCP:
 		_ = kept.Close()
 	case process == nil:
-		go conn.Close(websocket.StatusNormalClosure, managed.ErrExited.Error()) //nolint:errcheck // the client may have gone
+		go conn.Close(websocket.StatusNormalClosure, relay.ErrExited.Error()) //nolint:errcheck // the client may have gone
 	default:
-		go relay(conn, process.Reattach, storeSocket(r, process, socket), r.Log)()
+		go carry(conn, process.Reattach, storeSocket(r, process, socket), r.Log)()
 	}
 }
 

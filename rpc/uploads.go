@@ -14,7 +14,7 @@ import (
 	"langbox/box"
 	"langbox/internal/loose"
 	"langbox/rpc/wire"
-	"langbox/runtime/artifacts"
+	"langbox/runtime/files/artifacts"
 )
 
 const actionChunk = "__file_chunk"

@@ -10,10 +10,10 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
-	"langbox/runtime/internal/audit"
-	"langbox/runtime/internal/capacity"
-	"langbox/runtime/internal/provision"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/admission/capacity"
+	"langbox/runtime/audit"
+	"langbox/runtime/provision"
+	"langbox/runtime/session"
 )
 
 // acquire returns a lease on a running session that fits spec, and creates the session if it has to.

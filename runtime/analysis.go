@@ -13,8 +13,8 @@ import (
 
 	"langbox/box"
 	"langbox/internal/hostfs"
-	"langbox/runtime/internal/session"
-	"langbox/runtime/transfer"
+	"langbox/runtime/files"
+	"langbox/runtime/session"
 )
 
 // Bounds on an analysis. What is not reached within them counts as an error of its place.
@@ -29,10 +29,10 @@ type Place struct {
 	Key, Path string
 	Parent    string // the key of the place that it lies in, if any
 	InSandbox bool   // it is the sum over all sessions
-	transfer.Usage
+	files.Usage
 }
 
-func (p *Place) add(u transfer.Usage) {
+func (p *Place) add(u files.Usage) {
 	p.Exists, p.Bytes, p.Files, p.Errors = p.Exists || u.Exists, p.Bytes+u.Bytes, p.Files+u.Files, p.Errors+u.Errors
 }
 
@@ -64,7 +64,7 @@ func (w *Workspace) measureHost(ctx context.Context, key, dir, name string) *Pla
 	}
 	defer root.Close()
 	_ = hostfs.As(host.User, func() error { // OpenRoot has just acted as this user
-		place.Usage = transfer.Measure(ctx, root, name, analysisEntries)
+		place.Usage = files.Measure(ctx, root, name, analysisEntries)
 		return nil
 	})
 	return place
@@ -111,7 +111,7 @@ func (w *Workspace) analyseSessions(ctx context.Context) (places []*Place) {
 	return append(places, workspaces, projects, caches, temp)
 }
 
-type sessionUsage struct{ workspace, projects, cache, temp transfer.Usage }
+type sessionUsage struct{ workspace, projects, cache, temp files.Usage }
 
 // measureScript prints "exists kilobytes files" for two directories that only the sandbox may be able to see.
 const measureScript = `for d in "$HOME/.cache" "${TMPDIR:-/tmp}"; do
@@ -123,7 +123,7 @@ func analyse(ctx context.Context, lease *session.Lease) (found sessionUsage) {
 	defer cancel()
 	if !lease.Spec.HasHostWorkspace() {
 		if lease.Sandbox().InWorkspace(func(root *os.Root) error {
-			found.workspace, found.projects = transfer.Measure(ctx, root, ".", analysisEntries), transfer.Measure(ctx, root, ".mcp", analysisEntries)
+			found.workspace, found.projects = files.Measure(ctx, root, ".", analysisEntries), files.Measure(ctx, root, ".mcp", analysisEntries)
 			return nil
 		}) != nil {
 			found.workspace.Errors++
@@ -133,7 +133,7 @@ func analyse(ctx context.Context, lease *session.Lease) (found sessionUsage) {
 	cmd := &session.Command{Command: &box.Command{Script: measureScript, Dir: "/"}, Timeout: analysisTimeout / 4, Stdout: &output, Stderr: io.Discard}
 	_, _ = session.Execute(ctx, lease.Sandbox().Inner, cmd) // a failure shows as missing output
 	lines := strings.NewReader(output.String())
-	for _, u := range []*transfer.Usage{&found.cache, &found.temp} {
+	for _, u := range []*files.Usage{&found.cache, &found.temp} {
 		var kilobytes, files uint32
 		if _, err := fmt.Fscanln(lines, &u.Exists, &kilobytes, &files); err != nil {
 			u.Errors++

@@ -8,8 +8,8 @@ import (
 
 	"langbox/box"
 	"langbox/internal/hostfs"
-	"langbox/runtime/artifacts"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/files/artifacts"
+	"langbox/runtime/session"
 )
 
 // HasArtifact reports whether the workspace's cache holds a tree. The tree then counts as used.

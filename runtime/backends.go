@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/runtime/internal/backends"
+	"langbox/runtime/backends"
 )
 
 // Backend returns the backend of a session that does not name one.

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/runtime/internal/capacity"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/admission/capacity"
+	"langbox/runtime/session"
 )
 
 // evictionMemory is how long the next command of an evicted session is told the cause.

@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/runtime/internal/audit"
-	"langbox/runtime/internal/capacity"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/admission/capacity"
+	"langbox/runtime/audit"
+	"langbox/runtime/session"
 )
 
 // A Result is an [Outcome] with the command's output as LangBot shows it.

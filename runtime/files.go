@@ -14,8 +14,8 @@ import (
 
 	"langbox/box"
 	"langbox/internal/hostfs"
-	"langbox/runtime/internal/session"
-	"langbox/runtime/transfer"
+	"langbox/runtime/files"
+	"langbox/runtime/session"
 )
 
 // A fileUser works on one path of a session, which name gives relative to the workspace root.
@@ -80,7 +80,7 @@ func (w *Workspace) Upload(ctx context.Context, ref SessionRef, file string, con
 		if err := check.Wait(); err != nil {
 			return err
 		}
-		return transfer.Put(ctx, root, name, content)
+		return files.Put(ctx, root, name, content)
 	})
 }
 
@@ -94,7 +94,7 @@ type Download struct {
 func (w *Workspace) Download(ctx context.Context, ref SessionRef, file string) (d Download, err error) {
 	limit := int64(w.principal.Config().Limits.MaxRPCFileBytes)
 	err = w.withFile(ctx, ref, file, func(_ context.Context, _ *session.Lease, root *os.Root, name string) error {
-		opened, info, err := transfer.Open(root, name, limit)
+		opened, info, err := files.Open(root, name, limit)
 		if err == nil {
 			d = Download{opened, info.Size()}
 		}
@@ -114,7 +114,7 @@ func (w *Workspace) DownloadDir(ctx context.Context, ref SessionRef, dir string)
 		return d, err
 	}
 	err = w.withFile(ctx, ref, dir, func(ctx context.Context, _ *session.Lease, root *os.Root, name string) error {
-		return transfer.Archive(ctx, root, name, d.File)
+		return files.Archive(ctx, root, name, d.File)
 	})
 	if err == nil {
 		d.Size, err = d.Seek(0, io.SeekCurrent)
@@ -139,7 +139,7 @@ func (w *Workspace) CleanUpRun(ctx context.Context, ref SessionRef, run string) 
 		err := checkWritable(lease)
 		for _, dir := range []string{"inbox", "outbox", ".langbot-snapshots"} {
 			if err == nil && len(run) <= hostfs.MaxName {
-				err = transfer.Remove(ctx, root, dir+"/"+run)
+				err = files.Remove(ctx, root, dir+"/"+run)
 			}
 		}
 		return err

@@ -17,7 +17,7 @@ import (
 	"langbox/internal/hostfs"
 	"langbox/internal/loose"
 	"langbox/internal/statedir"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/session"
 )
 
 // A testBackend runs real commands on the host, under any family's name.

@@ -11,8 +11,8 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/runtime/admission"
-	"langbox/runtime/internal/policy"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/admission/policy"
+	"langbox/runtime/session"
 )
 
 // Grant installs a grant for scope's workspace, and returns the grant that is then in force.

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/runtime/internal/audit"
-	"langbox/runtime/internal/provision"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/audit"
+	"langbox/runtime/provision"
+	"langbox/runtime/session"
 )
 
 // Bounds says what limits the size of each writable place of a session.

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"langbox/box"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/session"
 )
 
 // A model can act only on what comes back. So when langbox is the cause of a failure, one line of stderr says so.

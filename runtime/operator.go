@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/session"
 )
 
 // lastOutputTimeout is enough to kill a command, and to tell its user why.

@@ -17,12 +17,12 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/hostfs"
-	"langbox/runtime/artifacts"
-	"langbox/runtime/internal/capacity"
-	"langbox/runtime/internal/policy"
-	"langbox/runtime/internal/readiness"
-	"langbox/runtime/internal/session"
-	"langbox/runtime/internal/store"
+	"langbox/runtime/admission/capacity"
+	"langbox/runtime/admission/policy"
+	"langbox/runtime/files/artifacts"
+	"langbox/runtime/readiness"
+	"langbox/runtime/session"
+	"langbox/runtime/session/store"
 )
 
 // An Identity is who a client is.

@@ -7,11 +7,11 @@ import (
 	"strings"
 
 	"langbox/box"
-	"langbox/runtime/internal/audit"
-	"langbox/runtime/internal/capacity"
-	"langbox/runtime/internal/policy"
-	"langbox/runtime/internal/session"
-	"langbox/runtime/managed"
+	"langbox/runtime/admission/capacity"
+	"langbox/runtime/admission/policy"
+	"langbox/runtime/audit"
+	"langbox/runtime/relay"
+	"langbox/runtime/session"
 )
 
 // A ProcessSpec describes a managed process to start.
@@ -86,7 +86,7 @@ func safeID(id string) string { return strings.Trim(unsafeRun.ReplaceAllString(i
 
 // FindProcess returns the running process that a relay URL names. The scope must be
 // its workspace's current generation and own the session, or the error is [box.ErrForbidden].
-func (p *Principal) FindProcess(scope Scope, physicalID, id string) (*managed.Process, error) {
+func (p *Principal) FindProcess(scope Scope, physicalID, id string) (*relay.Process, error) {
 	p.mu.Lock()
 	w := p.workspaces[scope.Namespace()]
 	p.mu.Unlock()

@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"langbox/box"
-	"langbox/runtime/internal/backends"
-	"langbox/runtime/internal/readiness"
+	"langbox/runtime/backends"
+	"langbox/runtime/readiness"
 )
 
 // A Check is one thing that managed mode needs, by its name on the wire.

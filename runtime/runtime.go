@@ -15,11 +15,11 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/statedir"
-	"langbox/runtime/internal/audit"
-	"langbox/runtime/internal/backends"
-	"langbox/runtime/internal/capacity"
-	"langbox/runtime/internal/provision"
-	"langbox/runtime/logs"
+	"langbox/runtime/admission/capacity"
+	"langbox/runtime/audit"
+	"langbox/runtime/audit/logs"
+	"langbox/runtime/backends"
+	"langbox/runtime/provision"
 )
 
 // DefaultIdleTTL is how long an unused session lives.
@@ -51,7 +51,7 @@ type Runtime struct {
 	Remotes   Remotes
 	Storage   Storage
 	Ceiling   box.Ceiling // nil if sandboxes have none
-	Keeper    box.Keeper  //nolint:staticcheck // a box.FDStore, or nil; the field keeps its type
+	FDStore   box.FDStore // may be nil
 
 	// MoreMetrics writes the metrics of what the backends share. It may be nil.
 	MoreMetrics func(io.Writer)

@@ -10,10 +10,10 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
-	"langbox/runtime/internal/policy"
-	"langbox/runtime/internal/provision"
-	"langbox/runtime/internal/store"
-	"langbox/runtime/managed"
+	"langbox/runtime/admission/policy"
+	"langbox/runtime/provision"
+	"langbox/runtime/relay"
+	"langbox/runtime/session/store"
 )
 
 const concurrentResumes = 32
@@ -166,11 +166,11 @@ func (p *Principal) resume(ctx context.Context, dir string, record *store.Sessio
 }
 
 // InheritedProcesses returns, once and by name, the managed processes that have been taken over.
-func (r *Runtime) InheritedProcesses() map[string]*managed.Process {
+func (r *Runtime) InheritedProcesses() map[string]*relay.Process {
 	defer r.inherited.Clear()
-	processes := map[string]*managed.Process{}
+	processes := map[string]*relay.Process{}
 	for name, process := range r.inherited.Range {
-		processes[name.(string)] = process.(*managed.Process)
+		processes[name.(string)] = process.(*relay.Process)
 	}
 	return processes
 }

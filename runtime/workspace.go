@@ -12,8 +12,8 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/runtime/admission"
-	"langbox/runtime/internal/policy"
-	"langbox/runtime/internal/session"
+	"langbox/runtime/admission/policy"
+	"langbox/runtime/session"
 	"langbox/runtime/skills"
 )
 

@@ -25,7 +25,7 @@ import (
 	"langbox/hostexec"
 	"langbox/internal/config"
 	"langbox/internal/expect"
-	"langbox/internal/netpolicy"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/statedir"
 	"langbox/internal/thread"
 	"langbox/jail"

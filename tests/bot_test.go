@@ -22,9 +22,9 @@ import (
 	"github.com/coder/websocket"
 
 	"langbox/box"
+	"langbox/daemon/service"
 	"langbox/internal/expect"
 	"langbox/rpc/wire"
-	"langbox/service"
 )
 
 const relayAddress = "127.0.0.1:5410"

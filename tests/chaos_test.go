@@ -25,8 +25,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/internal/agent/link"
 	"langbox/internal/expect"
-	"langbox/internal/link"
 	"langbox/internal/loose"
 	"langbox/internal/proc"
 	"langbox/rpc/wire"

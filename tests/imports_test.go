@@ -20,10 +20,9 @@ func goList(t *testing.T, args ...string) []string {
 var rows = [][]string{
 	{"tests/..."},
 	{"cmd/langbox/...", "cmd/langbox-agent"},
-	{"service"},
+	{"daemon/..."},
 	{"rpc/..."},
 	{"runtime/...", "jail", "oci/containerd", "hostexec", "remote/..."},
-	{"internal/local"},
 	{"oci/local"},
 	{"oci"},
 	{"systemd"},
@@ -35,12 +34,11 @@ var rows = [][]string{
 // runtimeRows is the same for the inside of runtime.
 var runtimeRows = [][]string{
 	{"runtime"},
-	{"runtime/internal/readiness"},
-	{"runtime/internal/session"},
-	{"runtime/internal/store"},
-	{"runtime/internal/provision", "runtime/internal/backends", "runtime/internal/capacity"},
-	{"runtime/internal/policy", "runtime/internal/audit", "runtime/internal/spares"},
-	{"runtime/admission", "runtime/artifacts", "runtime/logs", "runtime/managed", "runtime/skills", "runtime/transfer"},
+	{"runtime/readiness"},
+	{"runtime/session/..."},
+	{"runtime/provision/...", "runtime/backends", "runtime/admission/capacity"},
+	{"runtime/admission/policy", "runtime/audit/..."},
+	{"runtime/admission", "runtime/files/...", "runtime/relay", "runtime/skills"},
 }
 
 // findRow returns the row of a package and the name that stands for it there. The row is -1 if there is none.
@@ -94,7 +92,7 @@ func TestHeavyDependenciesStayWhereTheyBelong(t *testing.T) {
 
 // box.Local is not the name of a backend. It asks the runtime to choose one.
 func TestTheRuntimeNamesNoBackend(t *testing.T) {
-	found := shell(t, `cd ..; grep -rnE --include='*.go' --exclude='*_test.go' --exclude=deprecated.go 'box\.(Docker|Nsjail|Host|E2B)\b' runtime || [ $? = 1 ]`)
+	found := shell(t, `cd ..; grep -rnE --include='*.go' --exclude='*_test.go' 'box\.(Docker|Nsjail|Host|E2B)\b' runtime || [ $? = 1 ]`)
 	expect.Equal(t, "the lines that name a family", found, "")
 }
 

@@ -6,8 +6,8 @@ import (
 	"os"
 	"testing"
 
+	"langbox/daemon/service"
 	"langbox/internal/expect"
-	"langbox/service"
 )
 
 func TestHook(t *testing.T) {

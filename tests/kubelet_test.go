@@ -24,8 +24,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/internal/agent/inside"
 	"langbox/internal/expect"
-	"langbox/internal/inside"
 	"langbox/internal/proc"
 	"langbox/internal/thread"
 	"langbox/oci"

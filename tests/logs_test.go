@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"langbox/daemon/service"
 	"langbox/internal/expect"
-	"langbox/service"
 )
 
 func expectNone(tb testing.TB, text string, parts ...string) {

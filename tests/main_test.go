@@ -21,7 +21,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
-	"langbox/internal/netns"
+	"langbox/internal/gateway/netns"
 	"langbox/internal/statedir"
 	"langbox/systemd"
 )

@@ -16,8 +16,8 @@ import (
 	"testing"
 	"time"
 
+	"langbox/internal/agent/inside"
 	"langbox/internal/expect"
-	"langbox/internal/inside"
 )
 
 // stressSize returns LANGBOX_TEST_<name>, which `make stress` sets, or else the size of the short form.

@@ -13,9 +13,9 @@ import (
 	"os"
 
 	"langbox/internal/agent"
-	"langbox/internal/link"
-	"langbox/internal/setup"
-	"langbox/internal/stream"
+	"langbox/internal/agent/link"
+	"langbox/internal/agent/setup"
+	"langbox/internal/agent/stream"
 )
 
 func main() {

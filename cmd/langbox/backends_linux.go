@@ -15,8 +15,8 @@ import (
 	"langbox/cmd/langbox/internal/doctor"
 	"langbox/hostexec"
 	"langbox/internal/config"
-	"langbox/internal/egress"
-	"langbox/internal/packages"
+	"langbox/internal/gateway"
+	"langbox/internal/gateway/packages"
 	"langbox/jail"
 	"langbox/oci/containerd"
 	"langbox/oci/local"
@@ -48,7 +48,7 @@ func (e *engine) addBackends() error {
 		return err
 	}
 	if operator.Packages.CacheMB > 0 && operator.Network.Mode != config.NetworkHost && operator.Network.Mode != config.NetworkOff {
-		e.packages = e.newPackageCache(egress.Dialer{Policy: machine.Egress})
+		e.packages = e.newPackageCache(gateway.Dialer{Policy: machine.Egress})
 		machine.Handlers.Packages, e.MoreMetrics = e.packages, e.packages.WriteMetrics
 	}
 	machine.Agent = agentbin.Path(e.State.Dir)
@@ -105,7 +105,7 @@ func newHandlers(operator *config.Operator) (h *local.Handlers, err error) {
 	return h, nil
 }
 
-func (e *engine) newPackageCache(dialer egress.Dialer) *packages.Cache {
+func (e *engine) newPackageCache(dialer gateway.Dialer) *packages.Cache {
 	c, transport := &e.Operator.Packages, dialer.NewTransport()
 	transport.DisableCompression = false
 	transport.ForceAttemptHTTP2 = false // On one shared connection, a stall would hold every download.
@@ -118,7 +118,7 @@ func (e *engine) newPackageCache(dialer egress.Dialer) *packages.Cache {
 
 func (e *engine) examineGateway(ctx context.Context, report *doctor.Report) {
 	policy, _ := e.Operator.Network.Policy() // The engine has started with it.
-	report.ExamineSecrets(ctx, e.Operator, egress.Dialer{Policy: policy})
+	report.ExamineSecrets(ctx, e.Operator, gateway.Dialer{Policy: policy})
 	report.ExaminePackages(e.packages)
 }
 

@@ -8,7 +8,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"langbox/service"
+	"langbox/daemon/service"
 )
 
 func execCommand() *cli.Command {

@@ -13,7 +13,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"langbox/cmd/langbox/internal/hook"
-	"langbox/service"
+	"langbox/daemon/service"
 )
 
 func langbotCommand() *cli.Command {

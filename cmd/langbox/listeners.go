@@ -14,8 +14,8 @@ import (
 
 	"github.com/urfave/cli/v3"
 
+	"langbox/daemon/service"
 	"langbox/rpc"
-	"langbox/service"
 	"langbox/systemd"
 )
 

@@ -12,8 +12,8 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"langbox/runtime/logs"
-	"langbox/service"
+	"langbox/daemon/service"
+	"langbox/runtime/audit/logs"
 )
 
 const defaultTail = 20

@@ -17,8 +17,8 @@ import (
 
 	"langbox/box"
 	"langbox/cmd/langbox/internal/manual"
+	"langbox/daemon/service"
 	"langbox/internal/config"
-	"langbox/service"
 	"langbox/systemd"
 )
 

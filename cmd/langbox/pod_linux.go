@@ -8,7 +8,7 @@ import (
 
 	"langbox/box"
 	"langbox/cmd/langbox/internal/agentbin"
-	"langbox/internal/inside"
+	"langbox/internal/agent/inside"
 	"langbox/remote/kubernetes"
 )
 

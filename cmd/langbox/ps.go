@@ -13,7 +13,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"langbox/service"
+	"langbox/daemon/service"
 )
 
 func psCommand() *cli.Command {

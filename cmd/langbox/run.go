@@ -13,10 +13,10 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"langbox/box"
+	"langbox/daemon/service"
 	"langbox/internal/config"
 	"langbox/internal/loose"
 	"langbox/runtime"
-	"langbox/service"
 )
 
 // The exit statuses of `run` and `exec` follow timeout(1) and the shell.

@@ -13,11 +13,11 @@ import (
 
 	"github.com/urfave/cli/v3"
 
+	"langbox/daemon/service"
 	"langbox/internal/config"
 	"langbox/internal/loose"
 	"langbox/rpc"
 	"langbox/runtime"
-	"langbox/service"
 	"langbox/systemd"
 )
 
@@ -148,7 +148,7 @@ func (e *engine) restore(ctx context.Context, registry *service.Registry, identi
 		}
 	}
 	if processes := e.InheritedProcesses(); e.fdStore != nil {
-		e.Keeper = e.fdStore
+		e.FDStore = e.fdStore
 		e.fdStore.Inherit(ctx, func(name string, conn net.Conn) { rpc.ResumeRelay(e.Runtime, processes[name], conn) })
 	}
 	e.sweep()

@@ -9,8 +9,8 @@ import (
 
 	"github.com/urfave/cli/v3"
 
+	"langbox/daemon/service"
 	"langbox/runtime"
-	"langbox/service"
 )
 
 func stdioCommand() *cli.Command {

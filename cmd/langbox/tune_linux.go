@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"langbox/internal/spawn"
+	"langbox/internal/agent/spawn"
 )
 
 func relaxTimers() { spawn.RelaxTimers() }

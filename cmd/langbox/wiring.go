@@ -13,7 +13,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
-	"langbox/internal/packages"
+	"langbox/internal/gateway/packages"
 	"langbox/internal/statedir"
 	"langbox/runtime"
 )

@@ -15,11 +15,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"langbox/internal/agent/intercept"
+	"langbox/internal/agent/link"
+	"langbox/internal/agent/spawn"
 	"langbox/internal/fds"
-	"langbox/internal/intercept"
-	"langbox/internal/link"
-	"langbox/internal/netns"
-	"langbox/internal/spawn"
+	"langbox/internal/gateway/netns"
 )
 
 // firstAcceptTimeout is how long a new agent waits for the daemon that started it.

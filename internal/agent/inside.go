@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"langbox/internal/link"
+	"langbox/internal/agent/link"
 	"langbox/internal/proc"
 )
 

@@ -17,10 +17,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/internal/agent/link"
+	"langbox/internal/agent/spawn"
 	"langbox/internal/fds"
-	"langbox/internal/link"
 	"langbox/internal/proc"
-	"langbox/internal/spawn"
 )
 
 // A supervisor starts, tracks and reaps the agent's children.

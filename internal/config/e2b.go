@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"langbox/box"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/loose"
-	"langbox/internal/netpolicy"
 )
 
 const (

@@ -6,8 +6,8 @@ import (
 	"math"
 
 	"langbox/box"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/loose"
-	"langbox/internal/netpolicy"
 )
 
 // maxHostPorts is small because each port costs a sandbox one descriptor and one nftables rule.

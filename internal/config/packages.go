@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"langbox/box"
+	"langbox/internal/gateway/packages"
 	"langbox/internal/loose"
-	"langbox/internal/packages"
 )
 
 // Packages is the `packages` part of the operator's file.

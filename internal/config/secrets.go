@@ -7,9 +7,9 @@ import (
 	"strings"
 
 	"langbox/box"
+	"langbox/internal/gateway/netpolicy"
+	"langbox/internal/gateway/secrets"
 	"langbox/internal/loose"
-	"langbox/internal/netpolicy"
-	"langbox/internal/secrets"
 )
 
 // maxSecretHosts keeps the hosts within the addresses that a sandbox has for them.

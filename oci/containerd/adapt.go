@@ -16,7 +16,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"langbox/box"
-	"langbox/internal/inside"
+	"langbox/internal/agent/inside"
 	"langbox/internal/proc"
 	"langbox/oci"
 )

@@ -22,8 +22,8 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
+	"langbox/internal/agent/link"
 	"langbox/internal/fds"
-	"langbox/internal/link"
 	"langbox/oci"
 	"langbox/oci/local"
 )

@@ -13,8 +13,8 @@ import (
 
 	"langbox/box"
 	"langbox/internal/fds"
+	"langbox/internal/gateway/netns"
 	"langbox/internal/mounts"
-	"langbox/internal/netns"
 	"langbox/internal/thread"
 	"langbox/oci"
 )

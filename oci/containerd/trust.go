@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"langbox/internal/egress"
+	"langbox/internal/gateway"
 	"langbox/internal/mounts"
 	"langbox/internal/thread"
 	"langbox/oci/local"
@@ -56,7 +56,7 @@ func (k *container) trustGateway(process int, env []string) error {
 
 // extendStores returns the path of the system's bundle, or "" if the image has none.
 func extendStores(root int, env []string, certificates *local.Certificates) (bundle string, err error) {
-	for _, path := range egress.SystemBundles {
+	for _, path := range gateway.SystemBundles {
 		found, err := extendStore(root, path, certificates.Bundle)
 		if err != nil {
 			return "", err
@@ -92,7 +92,7 @@ func extendStore(root int, path string, certificates []byte) (found bool, err er
 	if err != nil {
 		return false, err
 	}
-	if missing := egress.MissingCertificates(own, certificates); missing != nil {
+	if missing := gateway.MissingCertificates(own, certificates); missing != nil {
 		_, err = file.WriteString("\n" + string(missing))
 	}
 	return true, err

@@ -14,8 +14,8 @@ import (
 	"syscall"
 
 	"langbox/box"
-	"langbox/internal/link"
-	"langbox/internal/spawn"
+	"langbox/internal/agent/link"
+	"langbox/internal/agent/spawn"
 	"langbox/internal/statedir"
 )
 

@@ -14,10 +14,10 @@ import (
 	"sync"
 
 	"langbox/box"
-	"langbox/internal/egress"
-	"langbox/internal/netpolicy"
-	"langbox/internal/packages"
-	"langbox/internal/secrets"
+	"langbox/internal/gateway"
+	"langbox/internal/gateway/netpolicy"
+	"langbox/internal/gateway/packages"
+	"langbox/internal/gateway/secrets"
 	"langbox/internal/statedir"
 	"langbox/oci"
 )
@@ -41,18 +41,18 @@ type Handlers struct {
 type sharedHandlers struct {
 	hosts    []string // that have TLS
 	settings map[string]string
-	roots    string // from [egress.HostRootsStamp]
+	roots    string // from [gateway.HostRootsStamp]
 
 	seed      string
-	authority *egress.Authority // nil if there are no hosts
-	late      *egress.Authority // see [trustStores.authorityFor]
-	store     []byte            // the content of storeFile
-	dir       string            // has the files
-	files     []string          // relative to dir
+	authority *gateway.Authority // nil if there are no hosts
+	late      *gateway.Authority // see [trustStores.authorityFor]
+	store     []byte             // the content of storeFile
+	dir       string             // has the files
+	files     []string           // relative to dir
 }
 
 func (h *Handlers) setUp(m *Machine, indexes []packages.Index) (*sharedHandlers, error) {
-	s := &sharedHandlers{settings: map[string]string{}, roots: egress.HostRootsStamp()}
+	s := &sharedHandlers{settings: map[string]string{}, roots: gateway.HostRootsStamp()}
 	var origins []netpolicy.Origin
 	for i := range h.Secrets {
 		origins = append(origins, h.Secrets[i].Origins...)
@@ -84,17 +84,17 @@ func (s *sharedHandlers) sameAs(other *sharedHandlers) bool {
 func (s *sharedHandlers) write(state *statedir.Run) (err error) {
 	files := maps.Clone(s.settings)
 	if s.hosts != nil {
-		roots, err := egress.HostRoots()
+		roots, err := gateway.HostRoots()
 		if err != nil {
 			return err
 		}
 		if s.seed, err = state.Seed(); err != nil {
 			return err
 		}
-		if s.authority, err = egress.NewAuthority("langbox gateway", s.seed, s.hosts); err != nil {
+		if s.authority, err = gateway.NewAuthority("langbox gateway", s.seed, s.hosts); err != nil {
 			return err
 		}
-		if s.late, err = egress.NewAuthority("langbox gateway for later hosts", s.seed+"late", s.hosts); err != nil {
+		if s.late, err = gateway.NewAuthority("langbox gateway for later hosts", s.seed+"late", s.hosts); err != nil {
 			return err
 		}
 		s.store = slices.Concat(roots, s.authority.PEM)
@@ -152,7 +152,7 @@ func (h *Handlers) indexes() []packages.Index {
 }
 
 // openSites returns the sites of a session, and adds to env the variables that its commands need for them.
-func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sites egress.Sites, _ []string, err error) {
+func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sites gateway.Sites, _ []string, err error) {
 	h := m.Handlers
 	if h == nil || plan.UsedSecret == nil {
 		return sites, env, nil
@@ -184,7 +184,7 @@ func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sit
 		env = append(env, grant.Env+"="+grant.Placeholder)
 		for _, origin := range grant.Origins {
 			handler := &secrets.Handler{Origin: origin, Grants: grants, Used: plan.UsedSecret, Log: log}
-			sites.List = append(sites.List, egress.Site{Origin: origin, Handle: handler.Handle})
+			sites.List = append(sites.List, gateway.Site{Origin: origin, Handle: handler.Handle})
 		}
 	}
 	for _, index := range indexes { // The first site of an origin applies, so a response to a secret is never cached.
@@ -192,13 +192,13 @@ func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sit
 			env = append(env, index.Variable)
 		}
 		for _, origin := range index.Origins {
-			sites.List = append(sites.List, egress.Site{Origin: origin, Handle: h.Packages.Handle, Optional: true})
+			sites.List = append(sites.List, gateway.Site{Origin: origin, Handle: h.Packages.Handle, Optional: true})
 		}
 	}
 	for i, site := range sites.List {
 		sites.List[i].Authority = stores.authorityFor(site.Host, shared)
 	}
-	if slices.ContainsFunc(sites.List, func(site egress.Site) bool { return site.TLS }) {
+	if slices.ContainsFunc(sites.List, func(site gateway.Site) bool { return site.TLS }) {
 		env = append(env, trustEnv(own, stores.Bundle, current)...)
 	}
 	return sites, env, nil
@@ -212,6 +212,6 @@ func (m *Machine) serveGateway(s *sandbox, plan *box.Plan) error {
 		log.Error("the session gets no secrets and no package cache", "error", err)
 	}
 	s.env = env // The record of the session has none of the new variables, because the next daemon may have other settings.
-	s.gateway, err = egress.Serve(m.Egress, s.agent.Egress, sites, s.refusals.add, log)
+	s.gateway, err = gateway.Serve(m.Egress, s.agent.Egress, sites, s.refusals.add, log)
 	return err
 }

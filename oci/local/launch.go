@@ -16,10 +16,10 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
+	"langbox/internal/agent/link"
+	"langbox/internal/agent/spawn"
 	"langbox/internal/fds"
-	"langbox/internal/link"
 	"langbox/internal/proc"
-	"langbox/internal/spawn"
 )
 
 const (

@@ -17,7 +17,7 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
-	"langbox/internal/netpolicy"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/statedir"
 	"langbox/oci"
 )

@@ -12,11 +12,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
+	"langbox/internal/agent/link"
+	"langbox/internal/agent/setup"
+	"langbox/internal/agent/spawn"
 	"langbox/internal/fds"
-	"langbox/internal/link"
 	"langbox/internal/mounts"
-	"langbox/internal/setup"
-	"langbox/internal/spawn"
 	"langbox/oci"
 )
 

@@ -14,8 +14,8 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
+	"langbox/internal/agent/link"
 	"langbox/internal/fds"
-	"langbox/internal/link"
 	"langbox/internal/proc"
 )
 

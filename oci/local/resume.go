@@ -11,7 +11,7 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
-	"langbox/internal/link"
+	"langbox/internal/agent/link"
 	"langbox/internal/statedir"
 )
 

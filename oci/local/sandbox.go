@@ -16,9 +16,9 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
-	"langbox/internal/egress"
+	"langbox/internal/agent/link"
 	"langbox/internal/fds"
-	"langbox/internal/link"
+	"langbox/internal/gateway"
 	"langbox/internal/proc"
 	"langbox/internal/statedir"
 )
@@ -30,7 +30,7 @@ type sandbox struct {
 	env      []string
 	agent    *link.Client
 	tree     *cgroups.Tree
-	gateway  *egress.Gateway // nil unless the network is on
+	gateway  *gateway.Gateway // nil unless the network is on
 	refusals *refusals
 	offline  bool
 	child    int // the process that [Machine.Launch] started, or 0

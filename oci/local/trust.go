@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"langbox/box"
-	"langbox/internal/egress"
+	"langbox/internal/gateway"
 	"langbox/internal/proc"
 	"langbox/internal/statedir"
 )
@@ -101,7 +101,7 @@ func (t trustStores) cover(hosts []string) bool {
 
 // authorityFor returns the late authority for a host that was added after the stores were written.
 // A program may find the stored copy of the first authority before the new one, and that copy forbids the host.
-func (t trustStores) authorityFor(host string, shared *sharedHandlers) *egress.Authority {
+func (t trustStores) authorityFor(host string, shared *sharedHandlers) *gateway.Authority {
 	if t.Hosts != nil && !slices.Contains(t.Hosts, host) {
 		return shared.late
 	}

@@ -18,7 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"langbox/internal/netns"
+	"langbox/internal/gateway/netns"
 )
 
 // rootVariable makes a copy of the test binary serve as envd, in the root that it names.

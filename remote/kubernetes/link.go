@@ -8,10 +8,10 @@ import (
 	"fmt"
 
 	"langbox/box"
-	"langbox/internal/inside"
+	"langbox/internal/agent/inside"
+	"langbox/internal/agent/stream"
 	"langbox/internal/proc"
 	"langbox/internal/statedir"
-	"langbox/internal/stream"
 	"langbox/oci"
 )
 

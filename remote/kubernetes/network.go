@@ -14,10 +14,10 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/agent/stream"
 	"langbox/internal/config"
-	"langbox/internal/netpolicy"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/proc"
-	"langbox/internal/stream"
 )
 
 // A kubelet gives every container the address of the API server in these variables.

@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"langbox/box"
-	"langbox/internal/stream"
+	"langbox/internal/agent/stream"
 )
 
 // A process copies its changes to the host when it exits.

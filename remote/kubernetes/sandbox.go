@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/agent/stream"
 	"langbox/internal/statedir"
-	"langbox/internal/stream"
 	"langbox/remote/internal/mirror"
 )
 

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/agent/stream"
 	"langbox/internal/config"
-	"langbox/internal/stream"
 )
 
 // retestAfter keeps a readiness probe from starting pods all the time in a cluster that fails the test.

@@ -7,7 +7,7 @@ import (
 	"errors"
 	"io"
 
-	"langbox/internal/stream"
+	"langbox/internal/agent/stream"
 	"langbox/remote/internal/mirror"
 )
 

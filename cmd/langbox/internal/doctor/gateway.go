@@ -11,13 +11,13 @@ import (
 	"strings"
 
 	"langbox/internal/config"
-	"langbox/internal/egress"
-	"langbox/internal/packages"
-	"langbox/internal/secrets"
+	"langbox/internal/gateway"
+	"langbox/internal/gateway/packages"
+	"langbox/internal/gateway/secrets"
 )
 
 // ExamineSecrets checks that each secret can be read, and that the network rules allow its hosts. It contacts none of them.
-func (r *Report) ExamineSecrets(ctx context.Context, operator *config.Operator, dialer egress.Dialer) {
+func (r *Report) ExamineSecrets(ctx context.Context, operator *config.Operator, dialer gateway.Dialer) {
 	list, _ := operator.Secrets.Parse() // The operator's file has been checked.
 	if len(list) == 0 {
 		return
@@ -26,7 +26,7 @@ func (r *Report) ExamineSecrets(ctx context.Context, operator *config.Operator, 
 		r.add("secrets", Warning, "network.mode is %s, so no sandbox gets a secret: use `mode: filtered`", mode)
 		return
 	}
-	if _, err := egress.HostRoots(); err != nil {
+	if _, err := gateway.HostRoots(); err != nil {
 		r.add("secrets", Warning, "no sandbox gets a secret: %v", err)
 		return
 	}
@@ -36,7 +36,7 @@ func (r *Report) ExamineSecrets(ctx context.Context, operator *config.Operator, 
 	r.add("secrets", Info, "only jails and containers with the network on get secrets; E2B and host get neither a value nor a placeholder")
 }
 
-func (r *Report) examineSecret(ctx context.Context, secret *secrets.Secret, dialer egress.Dialer) {
+func (r *Report) examineSecret(ctx context.Context, secret *secrets.Secret, dialer gateway.Dialer) {
 	_, err := secret.Read()
 	var hosts []string
 	for _, origin := range secret.Origins {

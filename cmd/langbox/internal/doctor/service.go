@@ -8,9 +8,9 @@ import (
 	"os/exec"
 	"strings"
 
+	"langbox/daemon/service"
 	"langbox/internal/config"
 	"langbox/rpc"
-	"langbox/service"
 )
 
 // ExamineService asks the service for its health. The service may have other

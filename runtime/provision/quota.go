@@ -1,0 +1,129 @@
+package provision
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"langbox/box"
+	"langbox/internal/hostfs"
+	"langbox/runtime/files"
+)
+
+// ErrOverQuota marks the errors that report a workspace which is too large.
+var ErrOverQuota = box.ErrInvalid.Errorf("the workspace exceeds its quota")
+
+// filesPerMB is what the kernel's quotas allow too.
+const filesPerMB = 256
+
+// A usage is a reading of a sandbox that has a workspace_quota_mb.
+type usage struct {
+	counted int64 // the bytes that only langbox holds to the quota, and not the kernel
+	written int64 // by the sandbox so far, anywhere
+}
+
+// CheckQuota returns an [ErrOverQuota] if the workspace and the other writable mounts exceed the quota together.
+// Sessions can share those directories, so isCause says whether this sandbox has added to them since the last check.
+func (s *Sandbox) CheckQuota(ctx context.Context, maxEntries int) (isCause bool, err error) {
+	if s.request.Spec.WorkspaceQuotaMB == 0 {
+		return false, nil
+	}
+	now := usage{written: box.LoadOf(s.Inner).Written}
+	now.counted, err = s.measure(ctx, maxEntries, 0)
+	last := s.usage.Swap(&now)
+	switch {
+	case !errors.Is(err, ErrOverQuota):
+		return false, err
+	case !s.request.Spec.HasHostWorkspace():
+		return true, err
+	case last == nil || now.counted <= last.counted:
+		return false, err
+	}
+	return box.TraitsOf(s.request.Backend).Remote || 2*(now.written-last.written) >= now.counted-last.counted, err
+}
+
+// HasWritten reports whether the sandbox has written anything since the last check of its quota.
+func (s *Sandbox) HasWritten() bool {
+	last := s.usage.Load()
+	return last == nil || box.LoadOf(s.Inner).Written != last.written
+}
+
+// CheckRoom returns why the daemon may not add growth bytes to the workspace.
+func (s *Sandbox) CheckRoom(ctx context.Context, maxEntries int, growth int64) error {
+	if s.request.Spec.WorkspaceQuotaMB > 0 {
+		if _, err := s.measure(ctx, maxEntries, growth); err != nil {
+			return err
+		}
+	}
+	if s.Layout.Bounds.Workspace != box.Unbounded {
+		return nil // the directory reports the figures of its quota
+	}
+	return s.reserve.Check(s.Layout.Workspace, growth)
+}
+
+// measure counts what the kernel does not, and checks the quota with growth more bytes.
+// What cannot be measured is not counted: the workspace may hold the only copy of its files.
+func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (counted int64, err error) {
+	spec, _ := s.Current()
+	room, limit := int64(spec.WorkspaceQuotaMB)<<20, "limits.max_workspace_entries"
+	if !s.request.NetworkMode {
+		maxEntries, limit = spec.WorkspaceQuotaMB*filesPerMB, "workspace_quota_mb"
+	}
+	var sum files.Usage
+	count := func(root *os.Root) error {
+		u := files.MeasureAll(ctx, root, ".", maxEntries)
+		sum.Bytes, sum.Entries, sum.Errors = sum.Bytes+u.Bytes, sum.Entries+u.Entries, sum.Errors+u.Errors
+		return nil
+	}
+
+	// A command can remove the permissions of the top directory too.
+	if info, err := os.Lstat(s.Layout.Workspace); err == nil && !spec.HasHostWorkspace() {
+		_ = os.Chmod(s.Layout.Workspace, info.Mode()|hostfs.Enterable) // if this fails, so does the next step
+	}
+	err = s.InWorkspace(func(root *os.Root) error {
+		stat, err := statfs(root)
+		if err != nil || s.Layout.Bounds.Workspace == box.Unbounded {
+			return count(root)
+		}
+		// The kernel limits the bytes, and counts the inodes. Its count may include others, so a breach needs a walk.
+		if s.request.NetworkMode && (stat.Files == 0 || stat.Files-stat.Ffree > uint64(maxEntries)) {
+			_ = count(root)
+		}
+		sum.Bytes, growth, room = 0, 0, int64(stat.Bavail*uint64(stat.Bsize))
+		return nil
+	})
+	if err != nil && !spec.HasHostWorkspace() {
+		return 0, err
+	}
+	for _, m := range spec.Mounted() {
+		if m.Mode == box.ReadWrite && !box.Within(m.HostPath, filepath.Clean(s.Layout.Workspace)) {
+			fileSize := s.measureMount(m, count)
+			sum.Bytes += fileSize
+		}
+	}
+
+	switch {
+	case sum.Entries > maxEntries:
+		return sum.Bytes, fmt.Errorf("%w: it has more than %d files and directories (%s)", ErrOverQuota, maxEntries, limit)
+	case sum.Bytes+growth > room:
+		return sum.Bytes, fmt.Errorf("%w of %d MB (workspace_quota_mb), in which writable skills count too",
+			ErrOverQuota, spec.WorkspaceQuotaMB)
+	case sum.Errors > 0 && ctx.Err() == nil:
+		s.log.Warn("a part of the workspace could not be measured", "session", s.request.Label)
+	}
+	return sum.Bytes, context.Cause(ctx)
+}
+
+// measureMount calls count on a directory, and returns the size of any other source.
+func (s *Sandbox) measureMount(m box.Mount, count func(*os.Root) error) int64 {
+	host := s.request.Host
+	root, _, err := host.OpenRoot(m.HostPath, false)
+	if err != nil {
+		return host.Stat(m.HostPath).Size
+	}
+	defer root.Close()
+	_ = hostfs.As(host.User, func() error { return count(root) }) // OpenRoot has just acted as this user
+	return 0
+}

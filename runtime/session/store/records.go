@@ -1,0 +1,123 @@
+package store
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"langbox/box"
+	"langbox/internal/config"
+	"langbox/internal/statedir"
+	"langbox/runtime/admission"
+	"langbox/runtime/provision"
+	"langbox/runtime/relay"
+)
+
+// version rises with any change that an older daemon would misread. A new field needs no new version.
+const version = 1
+
+type versioned struct {
+	Version int `json:"version"`
+}
+
+func (v versioned) check() error {
+	if v.Version != version {
+		return fmt.Errorf("its version is %d, and this langbox reads %d", v.Version, version)
+	}
+	return nil
+}
+
+func read[T interface{ check() error }](path string) (record T, err error) {
+	if err = statedir.ReadJSON(path, &record); err == nil {
+		err = record.check()
+	}
+	return record, err
+}
+
+// A Client is the record of a principal.
+type Client struct {
+	versioned
+	UID      int             `json:"uid"`
+	GID      int             `json:"gid"`
+	Sections config.Sections `json:"config"`
+	Managed  bool            `json:"managed"` // the sections may say otherwise, as only a restart ends managed mode
+	Note     json.RawMessage `json:"note"`
+}
+
+// A Fence is the record of a workspace.
+type Fence struct {
+	versioned
+	Instance   string `json:"instance"`
+	Workspace  string `json:"workspace"`
+	Generation int    `json:"generation"`
+	admission.Record
+}
+
+// A Session is the record of a session.
+type Session struct {
+	versioned
+	Client     string           `json:"client"`
+	Namespace  string           `json:"namespace"`
+	Generation int              `json:"generation"`
+	ID         string           `json:"id"`
+	Engine     string           `json:"engine"`
+	Created    time.Time        `json:"created"`
+	Spec       Spec             `json:"spec"`
+	Layout     provision.Layout `json:"room"`
+	Processes  []Process        `json:"processes"`
+}
+
+// A Process is the record of a managed process.
+type Process struct {
+	ID      string           `json:"id"`
+	Handle  string           `json:"handle"`
+	Command string           `json:"command"`
+	Args    []string         `json:"args"`
+	Dir     string           `json:"dir"`
+	EnvKeys []string         `json:"env_keys"`
+	Budget  provision.Limits `json:"budget"`
+	State   relay.State      `json:"state"`
+}
+
+// Spec is the part of a [box.Spec] that outlives a request.
+type Spec struct {
+	Image        string           `json:"image"`
+	Network      box.Network      `json:"network"`
+	Mounts       []mount          `json:"mounts"` // the workspace first
+	Limits       provision.Limits `json:"limits"`
+	ReadOnlyRoot bool             `json:"read_only_root"`
+	Persistent   bool             `json:"persistent"`
+	QuotaMB      int              `json:"quota_mb"`
+	IdleTTLSec   int              `json:"idle_ttl_sec"`
+}
+
+type mount struct {
+	HostPath  string   `json:"host_path"`
+	MountPath string   `json:"mount_path"`
+	Mode      box.Mode `json:"mode"`
+}
+
+// EncodeSpec returns the record of a spec.
+func EncodeSpec(s *box.Spec) Spec {
+	r := Spec{s.Image, s.Network, []mount{mount(s.Workspace)}, provision.Limits(s.Limits), s.ReadOnlyRoot, s.Persistent, s.WorkspaceQuotaMB, s.IdleTTLSec}
+	for _, m := range s.ExtraMounts {
+		r.Mounts = append(r.Mounts, mount(m))
+	}
+	return r
+}
+
+// Decode returns the spec that was recorded.
+func (r *Spec) Decode() (*box.Spec, error) {
+	if len(r.Mounts) == 0 {
+		return nil, errors.New("it has no workspace")
+	}
+	s := &box.Spec{
+		Image: r.Image, Network: r.Network, Workspace: box.Mount(r.Mounts[0]), Limits: box.Limits(r.Limits),
+		ReadOnlyRoot: r.ReadOnlyRoot, Persistent: r.Persistent, WorkspaceQuotaMB: r.QuotaMB, IdleTTLSec: r.IdleTTLSec,
+	}
+	for _, m := range r.Mounts[1:] {
+		s.ExtraMounts = append(s.ExtraMounts, box.Mount(m))
+	}
+	return s, nil
+}
