@@ -57,7 +57,8 @@ func NewBackend(machine *local.Machine, engine string, readOnlyPaths []string) *
 	return &Backend{machine: machine, engine: engine, extra: readOnlyPaths, restrictor: restrictor{agent: machine.Agent}}
 }
 
-// TrustCommands says that all commands are the operator's own. A jail of root then starts even if it cannot be restricted.
+// TrustCommands says that all commands are the operator's own.
+// A jail of root then starts even if it cannot be restricted.
 func (b *Backend) TrustCommands() { b.trusted = true }
 
 // Family implements [box.Backend].

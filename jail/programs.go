@@ -13,8 +13,6 @@ import (
 	"langbox/box"
 )
 
-// A jail gets only listed parts of /usr, because services keep their settings and state there too.
-
 // usrRoots are the prefixes that all programs share. Any other directory in them is the prefix of one program.
 var usrRoots = []string{"/usr", "/usr/local"}
 
@@ -72,7 +70,7 @@ func findServiceDirs() (dirs []string) {
 	return append(dirs, "/lib/systemd") // where /lib is no link
 }
 
-// findPrograms adds the programs, libraries and data in /usr to u.Shared.
+// findPrograms shares only listed parts of /usr, because services keep their settings and state there too.
 func (u *userland) findPrograms() {
 	for _, root := range usrRoots {
 		u.shareParts(root, rootParts)

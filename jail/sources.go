@@ -18,8 +18,9 @@ import (
 	"langbox/internal/mounts"
 )
 
-const unrestricted = "jails of root can read root-only files and connect to unix sockets in the host's program directories: " +
-	"give langbox CAP_SYS_ADMIN (in Compose, `cap_add: [SYS_ADMIN]`), or run LangBot with an ordinary user and group"
+const unrestricted = "jails of root can read root-only files and connect to unix sockets " +
+	"in the host's program directories: give langbox CAP_SYS_ADMIN (in Compose, `cap_add: [SYS_ADMIN]`), " +
+	"or run LangBot with an ordinary user and group"
 
 // sources are the mount sources that the daemon opens for the setup stage. If the daemon can mount,
 // they are detached mounts, because the stage cannot reach every directory that root can.

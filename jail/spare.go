@@ -28,7 +28,8 @@ func (b *Backend) Prepare(ctx context.Context, plan *box.Plan) (box.Spare, error
 // package managers replace files in /etc. A private directory that is new must not stay visible.
 func (b *Backend) hostStamp(plan *box.Plan) string {
 	stamp := fmt.Appendln(nil, gateway.HostRootsStamp())
-	for _, dir := range slices.Concat(usrRoots, linkDirs, []string{"/etc", "/usr/share", "/usr/local/share", "/usr/lib"}) {
+	listed := []string{"/etc", "/usr/share", "/usr/local/share", "/usr/lib"}
+	for _, dir := range slices.Concat(usrRoots, linkDirs, listed) {
 		var stat unix.Stat_t
 		_ = unix.Stat(dir, &stat) // a missing directory has zeros
 		stamp = fmt.Appendln(stamp, stat.Mtim.Nano())

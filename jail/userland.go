@@ -23,8 +23,8 @@ import (
 var systemDirs = []string{"/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"}
 
 // etcAllowed matches the entries of /etc that programs need and that hold no secret.
-var etcAllowed = regexp.MustCompile(`^(alternatives|ld\.so\.cache|ld-musl-.*|os-release|localtime|timezone|` +
-	`mime\.types|protocols|services|terminfo|fonts|ImageMagick-\d+|matplotlibrc|python3\.\d+|perl|java(-\d.*)?|R|texmf|` +
+var etcAllowed = regexp.MustCompile(`^(alternatives|ld\.so\.cache|ld-musl-.*|os-release|localtime|timezone|R|texmf|` +
+	`mime\.types|protocols|services|terminfo|fonts|ImageMagick-\d+|matplotlibrc|python3\.\d+t?|perl|java(-?\d.*)?|` +
 	`libreoffice|ca-certificates|crypto-policies|chromium(\.d)?|ghostscript|papersize|groff)$`)
 
 // programData lists other files that the programs in /usr link to, or read. Maven's settings.xml is left out, because it often holds passwords.
@@ -185,7 +185,8 @@ func (u *userland) shareExtra(path string) error {
 		}
 		u.Hidden = slices.DeleteFunc(u.Hidden, func(dir string) bool { return dir == name })
 		u.Shared, u.extra = append(u.Shared, name), append(u.extra, name)
-		if !slices.ContainsFunc(append([]string{"/etc", "/usr"}, systemDirs...), func(dir string) bool { return box.Within(resolved, dir) }) {
+		system := append([]string{"/etc", "/usr"}, systemDirs...)
+		if !slices.ContainsFunc(system, func(dir string) bool { return box.Within(resolved, dir) }) {
 			u.unrestricted = append(u.unrestricted, name)
 		}
 		return u.hideBelow(name)

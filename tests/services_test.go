@@ -3,7 +3,6 @@
 package tests
 
 import (
-	"strings"
 	"testing"
 
 	"langbox/internal/expect"
@@ -38,7 +37,8 @@ func layOutUsr(t *testing.T) {
 		ln -s /usr/local/tools/current/bin/tool ../bin/linked-tool`)
 }
 
-const findPasswords = `grep -rls hunter2 /usr/local /usr/etc /usr/src /usr/tomcat /usr/later /usr/share/nginx /usr/lib/systemd; :`
+const findPasswords = `grep -rls hunter2 /usr/local /usr/etc /usr/src /usr/tomcat /usr/later \
+	/usr/share/nginx /usr/lib/systemd; :`
 
 func TestAJailSeesProgramsAndNoServicesSettings(t *testing.T) {
 	for _, engine := range []string{jail.Builtin, jail.Nsjail} {
@@ -61,13 +61,13 @@ func TestAJailSeesProgramsAndNoServicesSettings(t *testing.T) {
 
 func TestAJailDoesNotSeeAServiceThatIsInstalledLater(t *testing.T) {
 	layOutUsr(t)
-	for name, s := range map[string]setting{"root": {engine: "builtin"}, "a user": {engine: "builtin", daemon: &stranger}} {
+	settings := map[string]setting{"root": {engine: "builtin"}, "user": {engine: "builtin", daemon: &stranger}}
+	for name, s := range settings {
 		t.Run(name, func(t *testing.T) {
 			d := startDaemon(t, s)
 			d.prints("npm", "npm")
-			dir := strings.ReplaceAll(name, " ", "-")
 			shell(t, `umask 022; for dir in /usr/later/$1 /usr/local/$1/conf /usr/local/etc/$1 /usr/local/go/$1; do
-				mkdir -p $dir; echo hunter2 > $dir/settings; done`, dir)
+				mkdir -p $dir; echo hunter2 > $dir/settings; done`, name)
 			d.prints(findPasswords, "")
 		})
 	}

@@ -12,7 +12,7 @@ import (
 	"langbox/internal/proc"
 )
 
-// inSandbox starts a script that signals all processes. It keeps the script from running outside a PID namespace of its own.
+// inSandbox starts a script that signals all processes. It ends the script outside a sandbox's PID namespace.
 const inSandbox = `[ "$PPID" = 1 ] && grep -q agent /proc/1/comm || exit 99; `
 
 func forEachIsolatedEngine(t *testing.T, test func(*testing.T, *daemon)) {
@@ -37,7 +37,7 @@ func TestStoppingEveryProcessHarmsNoLaterCommand(t *testing.T) {
 func TestALoopThatStopsEveryProcessHangsNothing(t *testing.T) {
 	forEachIsolatedEngine(t, func(t *testing.T, d *daemon) {
 		sandbox := d.create()
-		loop := inSandbox + "echo >/workspace/began; until [ -e /workspace/end ]; do kill -STOP -1 2>/dev/null; done; exit 7"
+		loop := inSandbox + "cd /workspace; echo >began; until [ -e end ]; do kill -STOP -1 2>/dev/null; done; exit 7"
 		d.startProcess("loop", loop)
 		expect.Eventually(t, "the loop runs", func() bool { return exists(d.workspace + "/began") })
 		for range 4 {

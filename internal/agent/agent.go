@@ -80,8 +80,9 @@ func isInit() bool { return os.Getpid() == 1 }
 // harden protects the agent from commands, which run as the same user.
 func harden() error {
 	if isInit() {
-		// The kernel drops SIGKILL and SIGSTOP from inside the sandbox. Catching the other signals would not work, because
-		// a queued SIGSEGV still crashes a Go program. Their default action ends even PID 1 while a thread blocks them.
+		// The kernel drops SIGKILL and SIGSTOP from inside the sandbox. A handler for the others would not do,
+		// because a queued SIGSEGV still crashes a Go program. Nor would their default action, which can end
+		// even PID 1 while one of its threads blocks them.
 		spawn.IgnoreSignals()
 	}
 	return cmp.Or(

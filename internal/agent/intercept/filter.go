@@ -76,8 +76,8 @@ func load(filter []unix.SockFilter, flags uintptr) (int, error) {
 		return 0, err
 	}
 	flags |= unix.SECCOMP_FILTER_FLAG_TSYNC
-	program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	fd, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(program)))
+	program := unsafe.Pointer(&unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]})
+	fd, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(program))
 	if errno != 0 {
 		return 0, errno
 	}

@@ -20,7 +20,7 @@ var targetArgs = map[uint32]uint32{
 	unix.SYS_IOPRIO_SET:         1,
 }
 
-// checkTarget lets the call run, unless its target is the agent. Every later command would inherit a change to the agent.
+// checkTarget lets the call run, unless its target is the agent. Later commands would inherit the change.
 func (l listener) checkTarget(n *notification, arg uint32) {
 	id := int(int32(n.args[arg]))
 	onlyReads := n.call == unix.SYS_PRLIMIT64 && n.args[2] == 0
@@ -34,7 +34,8 @@ func (l listener) checkTarget(n *notification, arg uint32) {
 	}
 }
 
-// isAgent reports whether a thread is not a command's. Only the agent, and a pod's link to the daemon, are started from outside.
+// isAgent reports whether a thread is not a command's.
+// Only the agent, and a pod's link to the daemon, are started from outside.
 func isAgent(thread proc.Stat) bool { return thread.Parent == 0 }
 
 func isGroup(id int) bool { return id > 1 && unix.Kill(-id, 0) == nil }

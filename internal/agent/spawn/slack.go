@@ -14,7 +14,8 @@ const timerSlack = 2 * time.Millisecond
 // childSlack is the timer slack that this process started with. It is not positive if the kernel has no such setting.
 var childSlack, _ = unix.PrctlRetInt(unix.PR_GET_TIMERSLACK, 0, 0, 0, 0)
 
-// RelaxTimers lets this process's timers fire up to 2 ms late, but not those of the processes from [Start]. Call it before [IgnoreSignals].
+// RelaxTimers lets this process's timers fire up to 2 ms late, but not those of the processes from [Start].
+// Call it before [IgnoreSignals].
 //
 // While any goroutine runs or is in a system call, Go's monitor thread wakes every 20 µs. Each wake-up sets a
 // hardware timer, which is slow in a virtual machine, and takes the processor from a command that is starting.

@@ -205,16 +205,16 @@ func (s *script) execute(attr *Attr) {
 func IgnoreSignals() {
 	const ignore = 1
 	for signal := syscall.Signal(1); signal <= lastSignal; signal++ {
-		action := [4]uint64{ignore}
+		action := unsafe.Pointer(&[4]uint64{ignore})
 		if signal == unix.SIGCHLD {
-			action = zeroes // otherwise the kernel would discard the status of children
+			action = unsafe.Pointer(&zeroes) // otherwise the kernel would discard the status of children
 		}
 		// The call fails for SIGKILL and SIGSTOP, which always have their default action.
-		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(signal), uintptr(unsafe.Pointer(&action)), 0, sigsetSize, 0, 0)
+		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(signal), uintptr(action), 0, sigsetSize, 0, 0)
 	}
 }
 
-// clone starts a child that shares our memory, and plays the calls. The kernel stores the child's id before the child runs.
+// clone starts a child that shares our memory, and plays the calls. The kernel first stores its id in child.
 func (s *script) clone(namespaces uintptr, child *atomic.Int32) (int, error) {
 	if s.err != nil {
 		return 0, s.err

@@ -11,7 +11,7 @@ import (
 
 const stopCheck = 100 * time.Millisecond
 
-// killIfStopped kills a child that another process stops before exec, because the parent would wait for that child forever.
+// killIfStopped kills a child that another process stops before exec, because the parent would wait forever.
 // SIGCONT would not be enough against a process that sends SIGSTOP in a loop.
 func killIfStopped(child *atomic.Int32, started <-chan struct{}) {
 	for {
