@@ -57,7 +57,7 @@ func (h *Host) open(name string, create, writable bool) (file *os.File, err erro
 	}
 	// The walk follows no link, so it fails if sandboxed code has added one since the check.
 	err = As(h.User, func() error {
-		fd, err := walk(unix.AT_FDCWD, resolved, func(dir int, element string, last bool) (int, error) {
+		fd, err := openPath(unix.AT_FDCWD, resolved, func(dir int, element string, last bool) (int, error) {
 			if last && create {
 				return h.stepInto(dir, element)
 			}
@@ -87,8 +87,8 @@ func Errorf(format string, args ...any) error {
 	return box.ErrInvalid.Errorf("%w", err)
 }
 
-// walk opens a path one element at a time, starting from the root if start is AT_FDCWD.
-func walk(start int, name string, open func(dir int, element string, last bool) (int, error)) (int, error) {
+// openPath opens a path one element at a time, starting from the root if start is AT_FDCWD.
+func openPath(start int, name string, open func(dir int, element string, last bool) (int, error)) (int, error) {
 	first := "."
 	if start == unix.AT_FDCWD {
 		first = "/"
@@ -160,7 +160,7 @@ func (h *Host) stepInto(dir int, element string) (int, error) {
 // the mount nor be able to keep every later session from starting.
 func (h *Host) MakeMountPoint(parent *os.File, name string, isDir bool) error {
 	return As(h.User, func() error {
-		fd, err := walk(int(parent.Fd()), name, func(dir int, element string, last bool) (int, error) {
+		fd, err := openPath(int(parent.Fd()), name, func(dir int, element string, last bool) (int, error) {
 			var kind uint32 = unix.S_IFDIR
 			if last && !isDir {
 				kind = unix.S_IFREG
@@ -184,7 +184,16 @@ func (h *Host) MakeMountPoint(parent *os.File, name string, isDir bool) error {
 }
 
 // readFlags neither follow a link nor wait on a FIFO.
-const readFlags = unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLOEXEC
+const readFlags = unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_CLOEXEC
+
+// openAt opens a name in dir. Network and FUSE file systems can be interrupted.
+func openAt(dir *os.File, name string, flags int) (*os.File, error) {
+	fd, err := fds.Retry(func() (int, error) { return unix.Openat(int(dir.Fd()), name, flags, 0o666) })
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: name, Err: err}
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
 
 // ReadFile returns up to limit bytes of a regular file that lies directly in a directory.
 func (h *Host) ReadFile(dirName, name string, limit int64) (content []byte, err error) {

@@ -12,9 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxDepth bounds the descriptors that a removal holds open.
-const maxDepth = 32
-
 var errMounted = fmt.Errorf("something is mounted on or in it: %w", unix.EBUSY)
 
 // Remove removes name from the directory parent, or from the working directory if
@@ -55,7 +52,7 @@ func removeEntry(ctx context.Context, top *os.File, parent int, name string, dep
 	if stat.Mode&0o700 != 0o700 {
 		_ = ChmodDir(parent, name, 0o700) // if it was needed, the next step fails
 	}
-	if depth > maxDepth {
+	if depth > openLevels {
 		return unix.Renameat(parent, name, int(top.Fd()), rand.Text())
 	}
 	fd, err := unix.Openat(parent, name, readFlags|unix.O_DIRECTORY, 0)
@@ -64,7 +61,7 @@ func removeEntry(ctx context.Context, top *os.File, parent int, name string, dep
 	}
 	dir := os.NewFile(uintptr(fd), name)
 	defer dir.Close()
-	if isMountPoint(fd, ".") { // it has taken the name since
+	if isMountPoint(fd, "") { // it has taken the name since
 		return errMounted
 	}
 	if top == nil {

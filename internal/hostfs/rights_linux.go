@@ -28,9 +28,11 @@ func ChmodDir(parent int, name string, mode uint32) error {
 	return cmp.Or(chmod(fd, mode), unix.Close(fd))
 }
 
+// isMountPoint examines a name in parent, or parent itself if the name is "".
 func isMountPoint(parent int, name string) bool {
 	var stat unix.Statx_t
-	return unix.Statx(parent, name, unix.AT_SYMLINK_NOFOLLOW, 0, &stat) == nil && stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
+	err := unix.Statx(parent, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_EMPTY_PATH, 0, &stat)
+	return err == nil && stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
 }
 
 // As runs do with user's rights over files. Goroutines that do starts have the daemon's.

@@ -22,7 +22,8 @@ func ChmodDir(parent int, name string, mode uint32) error {
 
 func isMountPoint(parent int, name string) bool {
 	var own, above unix.Stat_t
-	return unix.Fstatat(parent, name, &own, unix.AT_SYMLINK_NOFOLLOW) == nil && unix.Fstatat(parent, name+"/..", &above, 0) == nil && own.Dev != above.Dev
+	return unix.Fstatat(parent, "./"+name, &own, unix.AT_SYMLINK_NOFOLLOW) == nil &&
+		unix.Fstatat(parent, "./"+name+"/..", &above, 0) == nil && own.Dev != above.Dev
 }
 
 // As runs do, if user is the daemon's own.

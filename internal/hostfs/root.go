@@ -9,7 +9,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-var errSwapped = errors.New("it was replaced while being opened")
+var (
+	errSwapped    = errors.New("it was replaced while being opened")
+	errNotRegular = errors.New("not a regular file")
+)
 
 // OpenRoot is [Host.Open] for a directory to work in. Use the root inside [As].
 func (h *Host) OpenRoot(name string, create bool) (root *os.Root, resolved string, err error) {
@@ -68,7 +71,7 @@ func OpenRegular(root *os.Root, name string) (*os.File, error) {
 		return nil, err
 	}
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
-		return nil, errors.Join(err, &fs.PathError{Op: "open", Path: name, Err: errors.New("not a regular file")}, file.Close())
+		return nil, errors.Join(err, &fs.PathError{Op: "open", Path: name, Err: errNotRegular}, file.Close())
 	}
 	return file, nil
 }
