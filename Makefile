@@ -76,7 +76,7 @@ PLAIN := -trimpath -tags $(TAGS),guest
 RACE  := -race -tags netgo,osusergo
 
 # The suite has no time limit. watch.sh stops it if it falls silent.
-SUITE := ./watch.sh go test -count=1 -timeout 0 -v
+SUITE := ../watch.sh go test -count=1 -timeout 0 -v
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
@@ -95,8 +95,11 @@ test: deps
 
 test-local: deps
 	go test $(RACE) -count=1 $$(go list ./... | grep -v /tests)
-	cd tests && $(SUITE) $(RACE) -skip "$$LANGBOX_TEST_SKIP" | grep --line-buffered -Ev '^(=== | +--- PASS)'
-	cd tests && LANGBOX_TEST_CALLS=50000 CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestStressOf(ManySessions|Output)$$' # these measure memory
+	status=0; for suite in e2e stress; do \
+		(cd tests/$$suite && $(SUITE) $(RACE) -skip "$$LANGBOX_TEST_SKIP") | \
+			grep --line-buffered -Ev '^(=== | +--- PASS)' || status=1; \
+	done; exit $$status
+	cd tests/stress && LANGBOX_TEST_CALLS=50000 CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestStressOf(ManySessions|Output)$$' # these measure memory
 
 test-vm: deps guest-kit
 	tests/vm/vmrun bin/guest
@@ -122,20 +125,20 @@ test-compose: deps manual
 	[[ -z $$LANGBOX_TEST_BOXCHECK ]] || cp -r "$$(dirname "$$LANGBOX_TEST_BOXCHECK")" bin/compose/boxcheck
 	printf %s "$$LANGBOX_TEST_GUEST" >bin/compose/pattern
 	$(MAKE) -s package OUT=bin/compose/langbox DIST=bin/compose/deb FORMATS=deb PACKAGE_VERSION=1
-	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/compose/tests ./tests
+	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/compose/ ./tests/vm
 	LANGBOX_TEST_VM=docker tests/vm/vmrun bin/compose
 
 # Runs real pods on a node in a VM. It needs micromamba.
 test-kubernetes: deps
 	tests/fixtures.sh node && tests/fixtures.sh policies
-	cd tests && LANGBOX_TEST_NODE=1 CGO_ENABLED=0 $(SUITE) $(PLAIN) -run "^TestKubernetesNode$$/$$LANGBOX_TEST_GUEST"
+	cd tests/e2e && LANGBOX_TEST_NODE=1 CGO_ENABLED=0 $(SUITE) $(PLAIN) -run "^TestKubernetesNode$$/$$LANGBOX_TEST_GUEST"
 
 test-boxcheck: deps
-	cd tests && CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestBoxcheck$$'
+	cd tests/e2e && CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestBoxcheck$$'
 
 # Runs Chromium, LibreOffice and other large programs in every engine. Building their fixture needs micromamba, for uv.
 test-programs: deps
-	programs=$$(tests/fixtures.sh programs) && cd tests && LANGBOX_TEST_PROGRAMS=$$programs CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestLargePrograms$$'
+	programs=$$(tests/fixtures.sh programs) && cd tests/e2e && LANGBOX_TEST_PROGRAMS=$$programs CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestLargePrograms$$'
 
 # Checks that the last release's sessions are taken over, and that programs which import its packages still compile.
 RELEASE ?= 12772aa
@@ -143,7 +146,7 @@ APIDIFF := go run golang.org/x/exp/cmd/apidiff@v0.0.0-20261211212107-2c960c75c82
 test-release: deps
 	rm -rf bin/release && mkdir -p bin/release && git archive $(RELEASE) | tar -x -C bin/release --anchored --exclude tests
 	$(MAKE) -C bin/release build VERSION=$(RELEASE)
-	cd tests && LANGBOX_TEST_RELEASE=$(abspath bin/release/bin/langbox) CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestUpgrade$$'
+	cd tests/e2e && LANGBOX_TEST_RELEASE=$(abspath bin/release/bin/langbox) CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestUpgrade$$'
 	cd bin/release && $(APIDIFF) -w api langbox
 	$(APIDIFF) -incompatible bin/release/api langbox | tee bin/release/incompatible
 	test ! -s bin/release/incompatible
@@ -157,14 +160,14 @@ stress: export LANGBOX_TEST_SESSIONS ?= 1000
 stress: export LANGBOX_TEST_CALLS    ?= 100000
 stress: export LANGBOX_TEST_ROUNDS   ?= 15
 stress: deps
-	cd tests && CGO_ENABLED=0 go test $(PLAIN) -count=1 -timeout 0 -v -run '^TestStress'
+	cd tests/stress && CGO_ENABLED=0 go test $(PLAIN) -count=1 -timeout 0 -v -run '^TestStress'
 
 bench: deps
 	tests/deps.sh bubblewrap
-	go test ./tests -run '^$$' -bench 'Warm|Relay' -benchtime 2000x
-	go test ./tests -run '^$$' -bench 'BenchmarkCold|Download|E2B' -benchtime 32x
-	go test ./tests -run '^$$' -bench 'Paced|Peers' -benchtime 12x
-	go test ./tests -run '^$$' -bench 'Packages|GatewayMemory' -benchtime 3x
+	go test ./tests/bench -run '^$$' -bench 'Warm|Relay' -benchtime 2000x
+	go test ./tests/bench -run '^$$' -bench 'BenchmarkCold|Download|E2B' -benchtime 32x
+	go test ./tests/bench -run '^$$' -bench 'Paced|Peers' -benchtime 12x
+	go test ./tests/bench -run '^$$' -bench 'Packages|GatewayMemory' -benchtime 3x
 endif
 
 deps:
@@ -177,7 +180,7 @@ guest-kit: manual
 	printf %s "$$LANGBOX_TEST_GUEST" >bin/guest/pattern
 	for version in 1 2; do $(MAKE) -s package OUT=bin/guest/langbox DIST=bin/guest/packages PACKAGE_VERSION=$$version || exit; done
 	cp cmd/langbox/internal/agentbin/built/*/langbox-agent bin/guest
-	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/guest/tests ./tests
+	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/guest/ ./tests/...
 	if nsjail=$$(command -v nsjail); then \
 		cp "$$nsjail" bin/guest && install -D -t bin/guest/lib $$(ldd "$$nsjail" | awk '$$3 ~ "^/" { print $$3 }'); \
 	fi

@@ -20,7 +20,7 @@ if ((${#missing[@]})); then
 	DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
 fi
 
-pinned=$(dirname "$0")/testdata/e2b
+pinned=$(dirname "$0")/e2e/testdata/e2b
 cache=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}
 client=$cache/e2b-client
 if ! cmp -s "$pinned/package-lock.json" "$client/installed.json"; then

@@ -10,5 +10,5 @@ ln -s /usr/bin/env /usr/local/bin/sudo
 echo "{\"data-root\": \"$PWD/docker\"}" | install -D /dev/stdin /etc/docker/daemon.json
 systemctl start docker
 export LANGBOX_TEST_IN_VM=1 LANGBOX_TEST_KIT=$PWD
-[[ -s pattern ]] || ./tests -test.v -test.run '^TestRealDocker$'
-./tests -test.v -test.run "^TestCompose$/($(cat pattern))"
+[[ -s pattern ]] || ./vm.test -test.v -test.run '^TestRealDocker$'
+./vm.test -test.v -test.run "^TestCompose$/($(cat pattern))"

@@ -15,14 +15,20 @@ export LANGBOX_TEST_IN_VM=1 LANGBOX_TEST_KIT=$PWD PATH=$PWD:$PATH
 pattern=$(cat pattern) status=0
 : "${pattern:=TestGuest|TestPackaged|TestAKilledDaemon|TestLimitsThatCannotHold|TestLocalNever}"
 names=${pattern%%/*}
-selected=$(./tests -test.list "$names")
+selected=
+for suite in *.test; do
+	own=$("./$suite" -test.list "$names")
+	[[ $own ]] || continue
+	selected+=$own$'\n'
+	LANGBOX_TEST_SEALED=1 unshare --mount --net "./$suite" -test.v -test.run "$pattern" -test.skip '^TestPackaged$' \
+		-test.bench "$pattern" -test.benchtime 16x || status=1
+done
 for name in ${names//|/ }; do
 	grep -qE "$name" <<<"$selected" || { echo "FAIL: no test matches $name"; status=1; }
 done
-LANGBOX_TEST_SEALED=1 unshare --mount --net ./tests -test.v -test.run "$pattern" -test.bench "$pattern" -test.benchtime 16x -test.skip '^TestPackaged$' || status=1
 
 # The packaged service is in the machine's own namespaces, and its test changes the machine, so it comes last.
 if [[ $selected == *TestPackaged* ]]; then
-	./tests -test.v -test.run "^TestPackaged$/$(cut -s -d/ -f2- pattern)" || status=1
+	./vm.test -test.v -test.run "^TestPackaged$/$(cut -s -d/ -f2- pattern)" || status=1
 fi
 exit $status

@@ -1,0 +1,24 @@
+//go:build linux
+
+// Package bench measures langbox beside a baseline. `make bench` runs it.
+package bench
+
+import (
+	"flag"
+	"os"
+	"testing"
+
+	. "langbox/tests/harness"
+)
+
+func TestMain(m *testing.M) {
+	flag.Parse()
+	switch {
+	case os.Getenv(echoVariable) != "":
+		serveEcho()
+	case flag.Lookup("test.bench").Value.String() == "": // nothing will run, so no kit is needed
+		m.Run()
+	default:
+		Main(m)
+	}
+}

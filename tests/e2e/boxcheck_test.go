@@ -1,0 +1,35 @@
+//go:build linux
+
+package e2e
+
+import (
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"langbox/internal/expect"
+	. "langbox/tests/harness"
+)
+
+// TestBoxcheck runs an outside black-box suite on each engine: its default cases, and the groups that run only if they are named.
+func TestBoxcheck(t *testing.T) {
+	boxcheck := os.Getenv("LANGBOX_TEST_BOXCHECK")
+	if boxcheck == "" {
+		t.Skip("LANGBOX_TEST_BOXCHECK does not name a boxcheck")
+	}
+	ForEach(t, Engines, func(t *testing.T, s Setting) {
+		s.Prepare(t)
+		transports := []string{"ws"}
+		if s.Engine == "builtin" { // a transport does not depend on the engine
+			transports = append(transports, "stdio")
+		}
+		for _, transport := range transports {
+			suite := exec.Command("python3", boxcheck, "--backend", s.Backend(), "--transport", transport, "--only", ".|reach/|work/|safe/", "--", Kit("langbox"), "serve")
+			suite.Env = s.Command().Env
+			output, err := suite.CombinedOutput()
+			t.Logf("over %s: %s", transport, strings.TrimSpace(string(output)))
+			expect.NoError(t, err)
+		}
+	})
+}

@@ -1,0 +1,51 @@
+//go:build linux
+
+package e2e
+
+import (
+	"testing"
+
+	"langbox/internal/expect"
+	. "langbox/tests/harness"
+)
+
+func TestAQuotaCoversSkillsWithOrWithoutTheKernel(t *testing.T) {
+	for name, operator := range map[string]string{"checked": "", "in an image": "storage: {images: true}"} {
+		t.Run(name, func(t *testing.T) {
+			d := StartDaemon(t, Setting{Engine: "builtin", Operator: operator})
+			t.Cleanup(func() { d.Stop(); _ = d.Command("quota", "release", "--all").Run() })
+			skill := d.Dir + "/box/skills/one"
+			WriteFile(t, skill+"/SKILL.md", "")
+			quota := Fields{
+				"workspace_quota_mb": 8,
+				"extra_mounts":       []Fields{{"host_path": skill, "mount_path": "/workspace/.skills/one"}},
+			}
+			other := Fields{"session_id": "other"}
+			d.Prints(Writes("small", 3)+"; "+Writes("/tmp/big", 20), "", quota)
+			otherSandbox := d.Create(quota, other)
+
+			// A short command, a long one, and a background process.
+			big := Writes(".skills/one/big", 6)
+			for _, cmd := range []string{big, big + "; sleep 100", "(sleep 0.5; " + big + ") >/dev/null 2>&1 &"} {
+				if _, err := d.Try(cmd, quota); cmd[0] != '(' {
+					expect.Mentions(t, err, "BoxValidationError", "quota of 8 MB")
+				}
+				expect.Eventually(t, "the writer's session has ended", func() bool { return d.Status().Sessions == 1 })
+				refused := d.Exec("echo more >more", quota, other)
+				expect.Equal(t, "the write has failed", refused.ExitCode != 0, true)
+				expect.Mentions(t, refused.Stderr, "quota of 8 MB", "Commands cannot write")
+				d.Prints("rm .skills/one/big", "", quota, other)
+				d.Prints("echo more >more", "", quota, other)
+			}
+			expect.Equal(t, "the other session's sandbox", d.Create(quota, other), otherSandbox)
+		})
+	}
+}
+
+func TestAQuotaIsCheckedWhereLangBotCannotSeeTheWorkspace(t *testing.T) {
+	d, quota := StartDaemon(t, Setting{Engine: "builtin"}), Fields{"workspace_quota_mb": 8}
+	_, err := d.Try(Writes("big", 9), quota)
+	expect.Mentions(t, err, "BoxValidationError", "quota of 8 MB")
+	d.Prints("rm big", "", quota)
+	d.Prints(Writes("big", 7), "", quota)
+}
