@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// ArtifactsDir is the directory, in a plan's own, that its sandbox sees at [ArtifactsPath].
+// ArtifactsDir is the directory, in a shape's own, that its sandbox sees at [ArtifactsPath].
 const ArtifactsDir = "artifacts"
 
 // A Digest names a tree by its content: "sha256:" and 64 hex digits.

@@ -2,6 +2,16 @@ package box
 
 import "runtime"
 
+// A Resource is something that a limit bounds.
+type Resource string
+
+// The resources of a session's own [Limits].
+const (
+	Memory Resource = "memory"
+	PIDs   Resource = "pids"
+	CPU    Resource = "cpu"
+)
+
 // The resources that all local sandboxes share. A command can run out of them while it is inside its own [Limits].
 const (
 	CeilingMemory Resource = "ceiling_memory"
@@ -26,19 +36,12 @@ func (r Resource) Shortage() string {
 	}
 }
 
-// An Evictable is a [Sandbox] that is ended if its own files keep a shared resource short.
-type Evictable interface {
-	// Evicted returns that resource, or "" if the sandbox was not ended for one.
-	Evicted() Resource
-}
+// An Eviction is the [ErrSandboxDead] of a sandbox that was ended because its own files kept a shared resource short.
+type Eviction struct{ Resource }
 
-// EvictedFor asks a sandbox, which need not be [Evictable].
-func EvictedFor(sandbox Sandbox) Resource {
-	if evictable, ok := sandbox.(Evictable); ok {
-		return evictable.Evicted()
-	}
-	return ""
-}
+func (e Eviction) Error() string { return "its files had to be freed: " + e.Shortage() }
+
+func (Eviction) Unwrap() error { return ErrSandboxDead }
 
 // A Ceiling bounds all local sandboxes together.
 type Ceiling interface {

@@ -76,16 +76,16 @@ const (
 
 // A Mount asks for a host path to appear in a sandbox.
 type Mount struct {
-	HostPath  string
-	MountPath string
-	Mode      Mode
+	HostPath  string `json:"host_path"`
+	MountPath string `json:"mount_path"`
+	Mode      Mode   `json:"mode"`
 }
 
 // Limits is a budget of resources.
 type Limits struct {
-	CPUs     float64 // 0 lifts the limit; a Spec cannot ask for that
-	MemoryMB int
-	PIDs     int // processes and threads
+	CPUs     float64 `json:"cpus"` // 0 lifts the limit; a Spec cannot ask for that
+	MemoryMB int     `json:"memory_mb"`
+	PIDs     int     `json:"pids"` // processes and threads
 }
 
 // An Account says where and as whom a remote backend makes sandboxes. It holds a secret.

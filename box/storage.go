@@ -58,6 +58,6 @@ type Quota struct {
 // Scratch is the storage behind a sandbox's /tmp, HOME and writable root. See [Traits.RootInScratch].
 type Scratch struct {
 	Bound Bound
-	Dir   string // if a quota or an image bounds it; else that is the plan's own directory
+	Dir   string // if a quota or an image bounds it; else that is the shape's own directory
 	MB    int    // unless Unbounded
 }

@@ -47,8 +47,8 @@ func (m *Manager) Place(ctx context.Context, id string) (Placement, error) {
 }
 
 // Adopt creates a container's cgroups below the top cgroup that the runtime created at the placement.
-func (m *Manager) Adopt(ctx context.Context, plan *box.Plan, pid int, placement Placement) (*Tree, error) {
-	tree, err := m.adopt(ctx, plan, pid)
+func (m *Manager) Adopt(ctx context.Context, shape *box.Shape, pid int, placement Placement) (*Tree, error) {
+	tree, err := m.adopt(ctx, shape, pid)
 	if err != nil {
 		return nil, err
 	}

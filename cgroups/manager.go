@@ -28,8 +28,14 @@ type Scopes interface {
 	Start(ctx context.Context, unit, label string, pid int, limits box.Limits) error
 	// Update sets the description and limits of a scope.
 	Update(ctx context.Context, unit, label string, limits box.Limits) error
+	// Describe changes the description of a scope, and leaves its limits alone.
+	Describe(ctx context.Context, unit, label string) error
 	// Stop returns once the scope is gone.
 	Stop(ctx context.Context, unit string) error
+	// StartSlice returns the name of the cgroup of the [Slice], as in /proc/self/cgroup.
+	StartSlice(ctx context.Context) (string, error)
+	// LimitSlice sets the limits, except for those that the operator has set in systemd.
+	LimitSlice(ctx context.Context, ceiling Ceiling) error
 }
 
 type scope struct {
@@ -39,11 +45,6 @@ type scope struct {
 
 func (s *scope) resize(ctx context.Context, limits box.Limits) error {
 	return s.Update(ctx, s.unit, s.label, limits)
-}
-
-// A Describer is a [Scopes] that can change the description of a scope, and leave its limits alone.
-type Describer interface {
-	Describe(ctx context.Context, unit, label string) error
 }
 
 // renameDelay keeps systemd's work away from a session's first command.
@@ -57,10 +58,8 @@ func (t *Tree) Rename(label string) {
 		return
 	}
 	t.scope.label = label
-	if scopes, ok := t.scope.Scopes.(Describer); ok {
-		// After a failure, the scope keeps the description of a spare.
-		t.rename = time.AfterFunc(renameDelay, func() { _ = scopes.Describe(context.Background(), t.scope.unit, label) })
-	}
+	// After a failure, the scope keeps the description of a spare.
+	t.rename = time.AfterFunc(renameDelay, func() { _ = t.scope.Describe(context.Background(), t.scope.unit, label) })
 }
 
 func (s *scope) stop(ctx context.Context) error { return s.Stop(ctx, s.unit) }
@@ -178,14 +177,14 @@ type Starter struct {
 }
 
 // Start creates the cgroups of a new sandbox. The first process must run no command until Start has returned.
-func (m *Manager) Start(ctx context.Context, plan *box.Plan, first Starter) (*Tree, error) {
+func (m *Manager) Start(ctx context.Context, shape *box.Shape, first Starter) (*Tree, error) {
 	m.choose(ctx)
 	if m.systemd {
 		pid, err := first.Spawn(nil, nil)
 		if err != nil {
 			return nil, err
 		}
-		if err := m.Scopes.Start(ctx, unitName(plan.ID), plan.Label, pid, ParentLimits(plan.Limits)); err != nil {
+		if err := m.Scopes.Start(ctx, unitName(shape.ID), "", pid, ParentLimits(shape.Limits)); err != nil {
 			return nil, err
 		}
 		if first.Unshare != nil {
@@ -193,9 +192,9 @@ func (m *Manager) Start(ctx context.Context, plan *box.Plan, first Starter) (*Tr
 				return nil, err
 			}
 		}
-		return m.adopt(ctx, plan, pid)
+		return m.adopt(ctx, shape, pid)
 	}
-	tree, err := m.newTree(m.parent.child(namePrefix+plan.ID), plan, nil)
+	tree, err := m.newTree(m.parent.child(namePrefix+shape.ID), shape, nil)
 	if err == nil {
 		err = tree.launch(ctx, first)
 	}
@@ -233,17 +232,17 @@ func (t *Tree) launch(ctx context.Context, first Starter) error {
 }
 
 // adopt creates a sandbox's cgroups for a first process that systemd or a container runtime has put in a cgroup.
-func (m *Manager) adopt(ctx context.Context, plan *box.Plan, pid int) (*Tree, error) {
+func (m *Manager) adopt(ctx context.Context, shape *box.Shape, pid int) (*Tree, error) {
 	// A runtime takes one path for all hierarchies. Where the parent has another path, the process moves below it.
-	top, owner := m.parent.child(namePrefix+plan.ID), (*scope)(nil)
+	top, owner := m.parent.child(namePrefix+shape.ID), (*scope)(nil)
 	if m.systemd {
 		var err error
-		if top, err = topOf(pid, unitName(plan.ID)); err != nil {
+		if top, err = topOf(pid, unitName(shape.ID)); err != nil {
 			return nil, err
 		}
-		owner = &scope{m.Scopes, unitName(plan.ID), plan.Label}
+		owner = &scope{m.Scopes, unitName(shape.ID), ""}
 	}
-	tree, err := m.newTree(top, plan, owner)
+	tree, err := m.newTree(top, shape, owner)
 	if err == nil {
 		err = tree.adopt(pid)
 	}

@@ -21,21 +21,9 @@ import (
 // parentName is the cgroup that holds every sandbox where systemd's [Slice] cannot. Processes in one cgroup share it.
 const parentName = "langbox"
 
-// Slices is implemented by [Scopes] that can also limit the [Slice].
-type Slices interface {
-	// StartSlice returns the name of the slice's cgroup, as in /proc/self/cgroup.
-	StartSlice(ctx context.Context) (string, error)
-	// LimitSlice sets the limits, except for those that the operator has set in systemd.
-	LimitSlice(ctx context.Context, ceiling Ceiling) error
-}
-
 // openSlice puts the ceiling on systemd's slice.
 func (m *Manager) openSlice(ctx context.Context) (group, error) {
-	manager, ok := m.Scopes.(Slices)
-	if !ok {
-		return nil, errors.ErrUnsupported
-	}
-	name, err := manager.StartSlice(ctx)
+	name, err := m.Scopes.StartSlice(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -50,7 +38,7 @@ func (m *Manager) openSlice(ctx context.Context) (group, error) {
 	if m.keepsCeiling(slice) {
 		return slice, nil
 	}
-	return slice, manager.LimitSlice(ctx, m.Ceiling.fit(slice))
+	return slice, m.Scopes.LimitSlice(ctx, m.Ceiling.fit(slice))
 }
 
 // openParent creates the parent below the daemon's cgroup, own, and puts the ceiling on it.

@@ -62,20 +62,20 @@ func (g group) drainScope() {
 
 // Resume returns the cgroups that an earlier daemon gave a sandbox.
 // Claim its leaves with [Tree.Leaf], and then call [Tree.PruneLeaves].
-func (m *Manager) Resume(ctx context.Context, plan *box.Plan) (*Tree, error) {
-	top, err := readTop(plan.Dir)
+func (m *Manager) Resume(ctx context.Context, shape *box.Shape) (*Tree, error) {
+	top, err := readTop(shape.Dir)
 	if err != nil {
 		return nil, err
 	}
 	m.choose(ctx)
 	var owner *scope
-	if unit := unitName(plan.ID); len(top) > 0 && path.Base(top[0].Path) == unit {
+	if unit := unitName(shape.ID); len(top) > 0 && path.Base(top[0].Path) == unit {
 		if !m.systemd {
 			return nil, fmt.Errorf("cannot reach systemd, which owns the sandbox's scope: %w", m.err)
 		}
-		owner = &scope{m.Scopes, unit, plan.Label}
+		owner = &scope{m.Scopes, unit, ""}
 	}
-	t := m.treeAt(top, plan, owner)
+	t := m.treeAt(top, shape, owner)
 	for _, parent := range slices.Concat(t.top, t.work) { // a crash can leave a leaf in some hierarchies only
 		entries, err := os.ReadDir(parent.Path)
 		if err != nil {

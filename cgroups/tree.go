@@ -46,15 +46,15 @@ type Tree struct {
 	destroyed bool                 // guarded by mu
 }
 
-func (m *Manager) treeAt(top group, plan *box.Plan, scope *scope) *Tree {
-	t := &Tree{top: top, work: top.child(workName), budget: plan.Limits, scope: scope, watcher: &m.watcher, budgets: map[*Leaf]box.Limits{}, commands: map[*Leaf]bool{}}
+func (m *Manager) treeAt(top group, shape *box.Shape, scope *scope) *Tree {
+	t := &Tree{top: top, work: top.child(workName), budget: shape.Limits, scope: scope, watcher: &m.watcher, budgets: map[*Leaf]box.Limits{}, commands: map[*Leaf]bool{}}
 	m.watcher.addTree(t)
 	return t
 }
 
-func (m *Manager) newTree(top group, plan *box.Plan, scope *scope) (*Tree, error) {
-	t := m.treeAt(top, plan, scope)
-	return t, statedir.WriteJSON(filepath.Join(plan.Dir, recordName), top, false)
+func (m *Manager) newTree(top group, shape *box.Shape, scope *scope) (*Tree, error) {
+	t := m.treeAt(top, shape, scope)
+	return t, statedir.WriteJSON(filepath.Join(shape.Dir, recordName), top, false)
 }
 
 // createChildren creates work/ and sets the limits. The agent must already be in its cgroup.

@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"time"
 
 	"langbox/box"
 	"langbox/internal/hostfs"
@@ -21,98 +20,55 @@ import (
 // inherited lists the only environment variables that a command gets from the client.
 var inherited = []string{"PATH", "LANG", "LC_ALL", "LC_CTYPE", "TERM"}
 
-// A Backend runs commands on the host.
-type Backend struct {
-	start  func(ctx context.Context, plan *box.Plan, env []string) (box.Sandbox, error)
-	probe  func(context.Context) (box.Abilities, error)
-	resume func(context.Context, *box.Plan, map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) // may be nil
-	client []string                                                                                             // the client's environment
-}
+// A Backend runs commands on the host. It translates paths for a backend whose sandboxes know no mounts.
+type Backend struct{ box.Backend }
 
-// Family implements [box.Backend].
-func (b *Backend) Family() box.Family { return box.Host }
-
-// Engine implements [box.Backend].
-func (b *Backend) Engine() string { return "host" }
-
-// Traits implements [box.Describer].
-func (b *Backend) Traits() box.Traits { return box.Traits{} }
-
-// Probe implements [box.Backend].
-func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) { return b.probe(ctx) }
-
-// Close implements [box.Backend].
-func (b *Backend) Close(context.Context) error { return nil }
-
-// Inherit implements [box.Inheritor].
-func (b *Backend) Inherit(env []string) box.Backend {
-	personal := *b
-	personal.client = env
-	return &personal
-}
-
-// Create implements [box.Backend].
-func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-	s, err := b.launch(ctx, plan)
+// Prepare implements [box.Backend].
+func (b Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
+	paths, err := newTranslator(shape)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.paths.bind(plan); err != nil {
-		return nil, errors.Join(err, s.Close(context.WithoutCancel(ctx)))
+	s, bare := &sandbox{shape: *shape, paths: paths}, *shape
+	bare.MountPoints = nil
+	if bare.Env, err = prepareHome(shape, paths); err == nil {
+		s.Sandbox, err = b.Backend.Prepare(ctx, &bare)
+	}
+	if err != nil {
+		return nil, errors.Join(err, paths.close())
 	}
 	return s, nil
 }
 
-// launch starts a sandbox that does not know the plan's binds yet.
-func (b *Backend) launch(ctx context.Context, plan *box.Plan) (*sandbox, error) {
-	paths, err := newTranslator(plan)
-	if err != nil {
-		return nil, err
-	}
-	env, err := prepareHome(plan, paths, b.client)
-	if err == nil {
-		paths.Login, err = writeLogin(paths.Dir, readProfile(), plan.Owner.UID)
-	}
-	if err != nil {
-		return nil, errors.Join(err, paths.close())
-	}
-	inner, err := b.start(ctx, plan, env)
-	if err != nil {
-		return nil, errors.Join(err, paths.close())
-	}
-	return &sandbox{inner, plan.Owner, paths}, nil
-}
-
-// pathsName is the file, in the plan's directory, from which the next daemon gets the translator.
+// pathsName is the file, in the shape's directory, from which the next daemon gets the translator.
 const pathsName = "paths.json"
 
-// Resume implements [box.Resumer].
-func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
-	if b.resume == nil {
-		return nil, nil, errors.ErrUnsupported
-	}
+// Open implements [box.Backend].
+func (b Backend) Open(
+	ctx context.Context, shape *box.Shape, budgets map[string]box.Limits,
+) (box.Sandbox, map[string]box.Process, error) {
 	paths := &translator{}
-	if err := statedir.ReadJSON(filepath.Join(plan.Dir, pathsName), paths); err != nil {
+	if err := statedir.ReadJSON(filepath.Join(shape.Dir, pathsName), paths); err != nil {
 		return nil, nil, err
 	}
-	inner, processes, err := b.resume(ctx, plan, managed)
+	inner, processes, err := b.Backend.Open(ctx, shape, budgets)
 	if err != nil {
 		return nil, nil, errors.Join(err, paths.close())
 	}
-	return &sandbox{inner, plan.Owner, paths}, processes, nil
+	return &sandbox{Sandbox: inner, shape: *shape, paths: paths}, processes, nil
 }
 
 // prepareHome creates the session's directories, and returns the session's environment.
-func prepareHome(plan *box.Plan, paths *translator, client []string) ([]string, error) {
+func prepareHome(shape *box.Shape, paths *translator) ([]string, error) {
 	home, tmp, bin := filepath.Join(paths.Dir, "home"), filepath.Join(paths.Dir, "tmp"), filepath.Join(paths.Dir, "bin")
 	for _, dir := range []string{home, tmp, bin} {
-		if err := statedir.Mkdir(dir, 0o700, &plan.Owner); err != nil {
+		if err := statedir.Mkdir(dir, 0o700, &shape.Owner); err != nil {
 			return nil, err
 		}
 	}
-	search := cmp.Or(box.Getenv(client, "PATH"), "/usr/local/bin:/usr/bin:/bin")
+	search := cmp.Or(box.Getenv(shape.Env, "PATH"), "/usr/local/bin:/usr/bin:/bin")
 	// The owner controls these directories and the PATH, so this step runs with the owner's permissions.
-	err := hostfs.As(plan.Owner, func() error {
+	err := hostfs.As(shape.Owner, func() error {
 		// LangBot's file tools run `python`, and many systems have only `python3`.
 		if python := lookPath(search, "python3"); python != "" {
 			if err := os.Symlink(python, filepath.Join(bin, "python")); err != nil {
@@ -126,7 +82,7 @@ func prepareHome(plan *box.Plan, paths *translator, client []string) ([]string, 
 	}
 	env := []string{"HOME=" + home, "TMPDIR=" + tmp, proc.PathVariable + "="}
 	for _, name := range inherited {
-		value := box.Getenv(client, name)
+		value := box.Getenv(shape.Env, name)
 		if name == "PATH" {
 			value = search + ":" + bin
 		}
@@ -148,8 +104,23 @@ func lookPath(search, name string) string {
 
 type sandbox struct {
 	box.Sandbox
-	owner box.User
+	shape box.Shape
 	paths *translator
+	login loginScript
+}
+
+func (s *sandbox) Attach(ctx context.Context, session *box.Session) error {
+	if len(session.Binds) > 0 {
+		if s.paths.Mounts != nil {
+			return errors.ErrUnsupported // running commands read the mounts without a lock
+		}
+		if err := s.paths.bind(s.shape.Dir, session); err != nil {
+			return err
+		}
+	}
+	bare := *session
+	bare.Binds = nil
+	return s.Sandbox.Attach(ctx, &bare)
 }
 
 func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
@@ -163,11 +134,11 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 		maps.Copy(translated.Env, cmd.Env)
 	}
 	// Another shell has other profiles. The prefix shares the first line, so that line numbers in error messages stay correct.
-	if s.paths.Login != "" && cmd.Shell == "" {
-		translated.Script, translated.NoLogin = ". "+s.paths.Login+"; "+translated.Script, true
+	if login := s.login.path(s.paths.Dir, s.shape.Owner.UID); login != "" && cmd.Shell == "" {
+		translated.Script, translated.NoLogin = ". "+login+"; "+translated.Script, true
 	}
 	// This step follows links and its error reveals their targets, so it runs with the owner's permissions.
-	err := hostfs.As(s.owner, func() (err error) {
+	err := hostfs.As(s.shape.Owner, func() (err error) {
 		translated.Dir, err = s.paths.directory(cmd.Dir)
 		return err
 	})
@@ -177,19 +148,6 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	return s.Sandbox.Start(ctx, &translated)
 }
 
-func (s *sandbox) Died() <-chan struct{} { return box.Died(s.Sandbox) }
-
-func (s *sandbox) Evicted() box.Resource { return box.EvictedFor(s.Sandbox) }
-
-func (s *sandbox) Load() box.Load { return box.LoadOf(s.Sandbox) }
-
-func (s *sandbox) Detach(timeout time.Duration) error {
-	if inner, ok := s.Sandbox.(box.Detacher); ok {
-		return inner.Detach(timeout)
-	}
-	return errors.ErrUnsupported
-}
-
-func (s *sandbox) Close(ctx context.Context) error {
-	return errors.Join(s.Sandbox.Close(ctx), s.paths.close())
+func (s *sandbox) Destroy(ctx context.Context) error {
+	return errors.Join(s.Sandbox.Destroy(ctx), s.paths.close())
 }

@@ -3,10 +3,33 @@ package hostexec
 import (
 	"os"
 	"path/filepath"
+	"sync"
 
 	"langbox/internal/proc"
 	"langbox/internal/statedir"
 )
+
+// A loginScript is the result of [writeLogin] for the profile as it is now.
+type loginScript struct {
+	mu      sync.Mutex
+	profile string // guarded by mu
+	script  string // guarded by mu
+}
+
+// path returns "" if the command must log in by itself.
+func (l *loginScript) path(dir string, uid int) string {
+	profile := readProfile()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if profile != l.profile {
+		script, err := writeLogin(dir, profile, uid)
+		if err != nil {
+			return ""
+		}
+		l.profile, l.script = profile, script
+	}
+	return l.script
+}
 
 // readProfile returns the first script that a login shell reads, or "" unless every user can read it.
 func readProfile() string {

@@ -19,10 +19,9 @@ import (
 // A translator turns the paths of a sandbox into the host's.
 type translator struct {
 	Dir       string    `json:"dir"`                 // the session's directory; its name needs no quoting
-	Temporary bool      `json:"borrowed"`            // Dir is under /tmp, because the name of the plan's directory needs quoting
+	Temporary bool      `json:"borrowed"`            // Dir is under /tmp, because the name of the shape's directory needs quoting
 	Mounts    []mapping `json:"mounts"`              // longest target first
 	Workspace string    `json:"workspace,omitempty"` // its real path
-	Login     string    `json:"login,omitempty"`     // see [writeLogin]
 }
 
 type mapping struct {
@@ -39,23 +38,23 @@ func isPlain(path string) bool {
 	return !slices.ContainsFunc([]byte(path), func(c byte) bool { return c != '/' && !isNameByte(c) })
 }
 
-func newTranslator(plan *box.Plan) (t *translator, err error) {
-	t = &translator{Dir: plan.Dir, Temporary: !isPlain(plan.Dir)}
+func newTranslator(shape *box.Shape) (t *translator, err error) {
+	t = &translator{Dir: shape.Dir, Temporary: !isPlain(shape.Dir)}
 	if t.Temporary {
 		if t.Dir, err = os.MkdirTemp("/tmp", "langbox-"); err != nil {
 			return nil, err
 		}
 	}
-	if err := cmp.Or(os.Chmod(plan.Dir, 0o711), os.Chmod(t.Dir, 0o711)); err != nil { // the owner may be another user
+	if err := cmp.Or(os.Chmod(shape.Dir, 0o711), os.Chmod(t.Dir, 0o711)); err != nil { // the owner may be another user
 		return nil, errors.Join(err, t.close())
 	}
 	return t, nil
 }
 
 // bind sets the mounts, and records the translator for the next daemon.
-func (t *translator) bind(plan *box.Plan) error {
-	t.Mounts = []mapping{{Target: box.ArtifactsPath, Real: filepath.Join(plan.Dir, box.ArtifactsDir)}}
-	for _, bind := range plan.Binds {
+func (t *translator) bind(dir string, session *box.Session) error {
+	t.Mounts = []mapping{{Target: box.ArtifactsPath, Real: filepath.Join(dir, box.ArtifactsDir)}}
+	for _, bind := range session.Binds {
 		t.Mounts = append(t.Mounts, mapping{Target: bind.Target, Real: bind.Source.Name()})
 		t.Workspace = cmp.Or(t.Workspace, bind.Source.Name())
 	}
@@ -69,10 +68,10 @@ func (t *translator) bind(plan *box.Plan) error {
 		}
 	}
 	slices.SortFunc(t.Mounts, func(a, b mapping) int { return cmp.Compare(len(b.Target), len(a.Target)) })
-	if plan.Patience == 0 {
+	if session.Linger == 0 {
 		return nil
 	}
-	return statedir.WriteJSON(filepath.Join(plan.Dir, pathsName), t, false)
+	return statedir.WriteJSON(filepath.Join(dir, pathsName), t, false)
 }
 
 func (t *translator) close() error {

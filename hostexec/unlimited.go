@@ -21,20 +21,32 @@ const shell = "/bin/sh"
 
 // NewUnlimited returns the Host backend for systems without cgroups, such as macOS. It enforces no limit, and can kill only the
 // processes that stay in a command's process group.
-func NewUnlimited() *Backend {
+func NewUnlimited() Backend {
 	hideInheritedFiles()
-	return &Backend{
-		start: func(_ context.Context, plan *box.Plan, env []string) (box.Sandbox, error) {
-			if plan.Owner.UID != os.Geteuid() {
-				return nil, errors.New("without cgroups, commands can run only as the daemon's own user")
-			}
-			return &groups{dir: plan.Dir, env: env, closed: make(chan struct{})}, nil
-		},
-		probe: func(ctx context.Context) (box.Abilities, error) {
-			return box.Abilities{Cgroups: "this system has no cgroups, so no limit is enforced"}, exec.CommandContext(ctx, shell, "-c", ":").Run()
-		},
-	}
+	return Backend{unlimited{}}
 }
+
+type unlimited struct{}
+
+func (unlimited) Traits() box.Traits { return box.Traits{Family: box.Host, Engine: string(box.Host)} }
+
+func (unlimited) Probe(ctx context.Context) (box.Abilities, error) {
+	abilities := box.Abilities{Cgroups: "this system has no cgroups, so no limit is enforced"}
+	return abilities, exec.CommandContext(ctx, shell, "-c", ":").Run()
+}
+
+func (unlimited) Prepare(_ context.Context, shape *box.Shape) (box.Sandbox, error) {
+	if shape.Owner.UID != os.Geteuid() {
+		return nil, errors.New("without cgroups, commands can run only as the daemon's own user")
+	}
+	return &groups{dir: shape.Dir, env: shape.Env, closed: make(chan struct{})}, nil
+}
+
+func (unlimited) Open(context.Context, *box.Shape, map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+	return nil, nil, errors.ErrUnsupported
+}
+
+func (unlimited) Close(context.Context) error { return nil }
 
 // hideInheritedFiles stops commands from inheriting the descriptors that the daemon's parent left open. Files that Go opens
 // already close on exec.
@@ -55,11 +67,15 @@ type groups struct {
 	alive  errgroup.Group
 }
 
-func (g *groups) Enforced() box.Enforced { return box.Enforced{} }
+func (*groups) Attach(context.Context, *box.Session) error { return nil }
+func (*groups) Sync(context.Context) error                 { return nil }
+func (*groups) Enforced() box.Enforced                     { return box.Enforced{} }
+func (*groups) Load() box.Load                             { return box.Load{} }
+func (*groups) Err() error                                 { return nil }
+func (*groups) Died() <-chan struct{}                      { return nil }
+func (*groups) Detach() error                              { return errors.ErrUnsupported }
 
-func (g *groups) Dead() bool { return false }
-
-func (g *groups) Close(context.Context) error {
+func (g *groups) Destroy(context.Context) error {
 	close(g.closed)
 	return g.alive.Wait()
 }
@@ -121,7 +137,7 @@ type group struct {
 	stdin          io.WriteCloser
 	stdout, stderr *proc.Output
 	done           chan struct{} // closed once exit is set
-	exit           box.Exit
+	exit           box.Result
 }
 
 func (p *group) reap(child *os.Process) {
@@ -134,7 +150,7 @@ func (p *group) reap(child *os.Process) {
 		return
 	}
 	status, _ := state.Sys().(syscall.WaitStatus)
-	p.exit = box.Exit{Code: proc.ExitCode(status), Usage: box.Usage{CPUTime: state.UserTime() + state.SystemTime()}}
+	p.exit = box.Result{Code: proc.ExitCode(status), Usage: box.Usage{CPUTime: state.UserTime() + state.SystemTime()}}
 }
 
 // killOnClose kills the process group when the session closes. It returns early if the group ends, because the kernel may then
@@ -158,8 +174,12 @@ func (p *group) Stdin() io.WriteCloser { return p.stdin }
 func (p *group) Stdout() io.Reader     { return p.stdout }
 func (p *group) Stderr() io.Reader     { return p.stderr }
 func (p *group) Done() <-chan struct{} { return p.done }
+func (*group) Resize(box.WindowSize)   {}
+func (*group) Load() box.Load          { return box.Load{} }
+func (*group) Handle() string          { return "" }
+func (*group) Suspend()                {}
 
-func (p *group) Wait() (box.Exit, error) {
+func (p *group) Wait() (box.Result, error) {
 	<-p.done
 	return p.exit, nil
 }

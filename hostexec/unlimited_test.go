@@ -23,7 +23,7 @@ func TestUnlimitedConformanceWithAwkwardPaths(t *testing.T) {
 
 func TestUnlimitedClaimsNothing(t *testing.T) {
 	abilities, err := NewUnlimited().Probe(t.Context())
-	if err != nil || abilities.Isolated || abilities.Enforced != (box.Enforced{}) || abilities.Cgroups == "" {
+	if err != nil || NewUnlimited().Traits().Isolated || abilities.Enforced != (box.Enforced{}) || abilities.Cgroups == "" {
 		t.Errorf("got %+v, %v", abilities, err)
 	}
 }

@@ -37,6 +37,9 @@ const (
 
 // A Backend makes jails with one engine.
 type Backend struct {
+	// Trusted says that all commands are the operator's own. A jail of root then starts even if it cannot be restricted.
+	Trusted bool
+
 	machine  *local.Machine
 	engine   string
 	extra    []string
@@ -44,7 +47,6 @@ type Backend struct {
 
 	restrictor       restrictor
 	warnUnrestricted sync.Once
-	trusted          bool // see [Backend.TrustCommands]
 
 	compile sync.Once
 	filter  []byte // for the built-in engine
@@ -57,18 +59,10 @@ func NewBackend(machine *local.Machine, engine string, readOnlyPaths []string) *
 	return &Backend{machine: machine, engine: engine, extra: readOnlyPaths, restrictor: restrictor{agent: machine.Agent}}
 }
 
-// TrustCommands says that all commands are the operator's own.
-// A jail of root then starts even if it cannot be restricted.
-func (b *Backend) TrustCommands() { b.trusted = true }
-
-// Family implements [box.Backend].
-func (b *Backend) Family() box.Family { return box.Nsjail }
-
-// Engine implements [box.Backend].
-func (b *Backend) Engine() string { return b.engine }
-
-// Traits implements [box.Describer].
-func (b *Backend) Traits() box.Traits { return box.Traits{Isolated: true, HostPrograms: true} }
+// Traits implements [box.Backend].
+func (b *Backend) Traits() box.Traits {
+	return box.Traits{Family: box.Nsjail, Engine: b.engine, Isolated: true, HostPrograms: true, Spares: true, Resumable: true}
+}
 
 // Close implements [box.Backend].
 func (b *Backend) Close(context.Context) error {
@@ -82,12 +76,11 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 		return box.Abilities{}, err
 	}
 	// A daemon that cannot restrict root's jails can still serve other users.
-	create := func(ctx context.Context, plan *box.Plan) (box.Sandbox, error) { return b.create(ctx, plan, false) }
+	create := func(ctx context.Context, shape *box.Shape) (box.Sandbox, error) { return b.create(ctx, shape, false) }
 	abilities, err := b.selfTest.Run(ctx, b.machine, create, &box.Command{Script: ":", Dir: "/"})
 	if err != nil {
 		return abilities, diagnose(err, os.DirFS("/"), os.Geteuid() == 0)
 	}
-	abilities.Isolated = true
 	return abilities, nil
 }
 
@@ -103,26 +96,30 @@ func (b *Backend) nsjail() (string, error) {
 	return path, nil
 }
 
-// Create implements [box.Backend].
-func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-	return b.create(ctx, plan, !b.trusted)
+// Prepare implements [box.Backend].
+func (b *Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
+	return b.create(ctx, shape, !b.Trusted)
 }
 
-func (b *Backend) create(ctx context.Context, plan *box.Plan, mustRestrict bool) (box.Sandbox, error) {
-	host, err := scanHost(b.extra, append([]string{b.machine.State.Root}, plan.Hidden...))
+func (b *Backend) create(ctx context.Context, shape *box.Shape, mustRestrict bool) (box.Sandbox, error) {
+	var before string
+	if shape.Spare {
+		before = b.hostStamp(shape)
+	}
+	host, err := scanHost(b.extra, append([]string{b.machine.State.Root}, shape.Hidden...))
 	if err != nil {
 		return nil, err
 	}
 	var sources sources
 	defer func() { sources.files.Close() }()
-	if err := b.openSources(&sources, host, plan, mustRestrict); err != nil {
+	if err := b.openSources(&sources, host, shape, mustRestrict); err != nil {
 		return nil, err
 	}
-	if err := b.trustGateway(host, plan); err != nil {
+	if err := b.trustGateway(host, shape); err != nil {
 		return nil, err
 	}
-	spec := oci.Jail(plan, b.machine.Facts(), host.Userland)
-	request, err := b.request(plan, spec, host.links)
+	spec := oci.Jail(shape, b.machine.Facts(), host.Userland)
+	request, err := b.request(shape, spec, host.links)
 	if err != nil {
 		return nil, err
 	}
@@ -133,44 +130,51 @@ func (b *Backend) create(ctx context.Context, plan *box.Plan, mustRestrict bool)
 		Namespaces: b.cloneFlags(spec.Linux.Namespaces),
 		Ambient:    setup.Capabilities(),
 	}
-	return b.machine.Launch(ctx, plan, attr, spec.Process.Env, func(pid int, tree *cgroups.Tree, stdin io.Writer) error {
+	sandbox, err := b.machine.Launch(ctx, shape, attr, spec.Process.Env, func(pid int, tree *cgroups.Tree, stdin io.Writer) error {
 		scratch := []string{oci.HomeDir, oci.HomeDir + "/.local", oci.HomeDir + "/.local/lib"} // npx needs the last
-		if !plan.ReadOnlyRoot {
+		if !shape.ReadOnlyRoot {
 			scratch = append(scratch, oci.RootDir)
 		}
-		if err := local.MakeScratch(plan, scratch...); err != nil {
+		if err := local.MakeScratch(shape, scratch...); err != nil {
 			return err
 		}
 		if err := configureProcess(pid, spec); err != nil {
 			return err
 		}
-		view, err := tree.View(pid, plan.Dir)
+		view, err := tree.View(pid, shape.Dir)
 		if err != nil {
 			return err
 		}
 		request.Spec.Mounts = append(request.Spec.Mounts, oci.CgroupMounts(view)...)
 		return json.NewEncoder(stdin).Encode(request)
 	})
+	if err != nil {
+		return nil, err
+	}
+	sandbox.IsCurrent = func(context.Context) bool { return b.hostStamp(shape) == before }
+	return sandbox, nil
 }
 
-// Resume implements [box.Resumer].
-func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
-	return b.machine.Resume(ctx, plan, managed, func(context.Context) {})
+// Open implements [box.Backend].
+func (b *Backend) Open(
+	ctx context.Context, shape *box.Shape, budgets map[string]box.Limits,
+) (box.Sandbox, map[string]box.Process, error) {
+	return b.machine.Open(ctx, shape, budgets, func(context.Context) {})
 }
 
-func (b *Backend) request(plan *box.Plan, spec *specs.Spec, links map[string]string) (request *setup.Request, err error) {
+func (b *Backend) request(shape *box.Shape, spec *specs.Spec, links map[string]string) (request *setup.Request, err error) {
 	if b.compile.Do(func() { b.invalid = b.compileFilter(spec.Linux.Seccomp) }); b.invalid != nil {
 		return nil, b.invalid
 	}
 	request = &setup.Request{
 		Spec:   setup.Extract(spec),
 		Filter: b.filter,
-		Files:  etcFiles(b.machine.Resolver(plan)),
+		Files:  etcFiles(b.machine.Resolver(shape)),
 		Links:  links,
 
-		MountPoints: plan.MountPoints,
+		MountPoints: shape.MountPoints,
 	}
-	if plan.Scratch.Bound == box.ByMemory {
+	if shape.Scratch.Bound == box.ByMemory {
 		request.Files[oci.JailPrefix+"/lib/.keep"] = "" // HOME is part of the root, and npx needs this directory
 	}
 	if request.Nsjail, err = b.nsjail(); request.Nsjail != "" {

@@ -25,13 +25,13 @@ const unrestricted = "jails of root can read root-only files and connect to unix
 // sources are the mount sources that the daemon opens for the setup stage. If the daemon can mount,
 // they are detached mounts, because the stage cannot reach every directory that root can.
 type sources struct {
-	paths []string // of the userland; the plan's binds follow them in files
+	paths []string
 	files fds.List
 }
 
 // openSources also adds to u the mounts that an overlay leaves out. The caller closes the files, even after an error.
-func (b *Backend) openSources(s *sources, u *userland, plan *box.Plan, mustRestrict bool) error {
-	asRoot := plan.Owner.UID == 0 || plan.Owner.GID == 0
+func (b *Backend) openSources(s *sources, u *userland, shape *box.Shape, mustRestrict bool) error {
+	asRoot := shape.Owner.UID == 0 || shape.Owner.GID == 0
 	for i := 0; i < len(u.Shared); i++ { // the list may grow
 		path := u.Shared[i]
 		restrict := asRoot && !slices.Contains(u.unrestricted, path)
@@ -52,7 +52,7 @@ func (b *Backend) openSources(s *sources, u *userland, plan *box.Plan, mustRestr
 		defer file.Close()
 		s.paths = append(s.paths, path)
 		if info, _ := file.Stat(); restrict && (info == nil || info.IsDir()) {
-			if err = b.addRestricted(s, u, file, plan); err == nil {
+			if err = b.addRestricted(s, u, file, shape); err == nil {
 				continue
 			} else if !unsupported(err) {
 				return err
@@ -66,16 +66,11 @@ func (b *Backend) openSources(s *sources, u *userland, plan *box.Plan, mustRestr
 			return err
 		}
 	}
-	for _, bind := range plan.Binds {
-		if err := s.add(bind.Source); err != nil {
-			return err
-		}
-	}
 	return nil
 }
 
-func (b *Backend) addRestricted(s *sources, u *userland, dir *os.File, plan *box.Plan) error {
-	fd, recursive, err := b.restrictor.restrict(dir, filepath.Join(plan.Dir, "empty"))
+func (b *Backend) addRestricted(s *sources, u *userland, dir *os.File, shape *box.Shape) error {
+	fd, recursive, err := b.restrictor.restrict(dir, filepath.Join(shape.Dir, "empty"))
 	if err != nil {
 		return &os.PathError{Op: "restrict", Path: dir.Name(), Err: err}
 	}
@@ -112,13 +107,10 @@ func (s *sources) add(file *os.File) (err error) {
 	return nil
 }
 
-// indexes returns the index of each file's mount in a spec's mounts, which end with the plan's binds.
+// indexes returns the index of each file's mount in a spec's mounts.
 func (s *sources) indexes(all []specs.Mount) (indexes []int) {
 	for _, path := range s.paths {
 		indexes = append(indexes, slices.IndexFunc(all, func(m specs.Mount) bool { return m.Source == path && m.Destination == path }))
-	}
-	for len(indexes) < len(s.files) {
-		indexes = append(indexes, len(all)-len(s.files)+len(indexes))
 	}
 	return indexes
 }

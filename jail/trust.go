@@ -11,8 +11,8 @@ import (
 )
 
 // trustGateway covers the host's bundles of certificates with one that also has the gateway's authority.
-func (b *Backend) trustGateway(u *userland, plan *box.Plan) (err error) {
-	certificates := b.machine.Certificates(plan)
+func (b *Backend) trustGateway(u *userland, shape *box.Shape) (err error) {
+	certificates := b.machine.Certificates(shape)
 	if certificates == nil {
 		return nil
 	}
@@ -26,9 +26,9 @@ func (b *Backend) trustGateway(u *userland, plan *box.Plan) (err error) {
 	}
 	slices.Sort(u.Stores)
 	u.Stores = slices.Compact(u.Stores)
-	if u.Bundle, err = certificates.LinkBundle(plan); err != nil {
+	if u.Bundle, err = certificates.LinkBundle(shape); err != nil {
 		return err
 	}
 	// No bundle is sure to keep the authority: the kernel drops a mount when the host replaces the file below it.
-	return certificates.Record(plan, "")
+	return certificates.Record(shape, "")
 }

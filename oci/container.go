@@ -26,25 +26,25 @@ const (
 )
 
 // Container describes a sandbox over an image that has the given environment.
-func Container(plan *box.Plan, machine Machine, imageEnv []string) *specs.Spec {
-	scratch := scratchMounts(plan.ScratchDir())
-	if plan.Scratch.Bound == box.ByMemory {
-		tmp, varTmp, _ := ContainerShares(plan.Scratch.MB)
+func Container(shape *box.Shape, machine Machine, imageEnv []string) *specs.Spec {
+	scratch := scratchMounts(shape.ScratchDir())
+	if shape.Scratch.Bound == box.ByMemory {
+		tmp, varTmp, _ := ContainerShares(shape.Scratch.MB)
 		for i, size := range []int{tmp, varTmp} {
 			scratch[i].Type, scratch[i].Source = "tmpfs", "tmpfs"
 			scratch[i].Options = append([]string{"nosuid", "nodev", "mode=1777"}, TmpfsSize(size)...)
 		}
 	}
-	spec := base(plan, machine, append(scratch,
-		bind(filepath.Join(plan.Dir, HandoffFile), link.HandoffPath, true),
-		bind(filepath.Join(plan.Dir, HostsFile), "/etc/hosts", true),
-		bind(filepath.Join(plan.Dir, ResolverFile), "/etc/resolv.conf", true),
+	spec := base(shape, machine, append(scratch,
+		bind(filepath.Join(shape.Dir, HandoffFile), link.HandoffPath, true),
+		bind(filepath.Join(shape.Dir, HostsFile), "/etc/hosts", true),
+		bind(filepath.Join(shape.Dir, ResolverFile), "/etc/resolv.conf", true),
 	))
 	spec.Root.Path = inside.BundleRoot
 	spec.Process.Args = append(spec.Process.Args, link.FlagHandoff)
 	spec.Process.Env = containerEnv(imageEnv)
-	spec.Linux.UIDMappings, spec.Linux.GIDMappings = ContainerIDs(plan.Owner)
-	if !plan.ReadOnlyRoot {
+	spec.Linux.UIDMappings, spec.Linux.GIDMappings = ContainerIDs(shape.Owner)
+	if !shape.ReadOnlyRoot {
 		// Package managers need these capabilities. They apply only inside the user namespace.
 		capabilities := []string{"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_KILL", "CAP_SETGID", "CAP_SETUID"}
 		spec.Process.Capabilities = &specs.LinuxCapabilities{Bounding: capabilities, Permitted: capabilities, Effective: capabilities}

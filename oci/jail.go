@@ -52,19 +52,19 @@ func (u Userland) mounts() (mounts []specs.Mount) {
 
 // Jail describes a sandbox over the host's own programs.
 // An empty Root.Path stands for a new tmpfs.
-func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
-	inMemory := plan.Scratch.Bound == box.ByMemory
-	own := append(scratchMounts(plan.ScratchDir()), bind(filepath.Join(plan.ScratchDir(), HomeDir), JailHome, false))
+func Jail(shape *box.Shape, machine Machine, userland Userland) *specs.Spec {
+	inMemory := shape.Scratch.Bound == box.ByMemory
+	own := append(scratchMounts(shape.ScratchDir()), bind(filepath.Join(shape.ScratchDir(), HomeDir), JailHome, false))
 	if inMemory {
 		// These directories share the root's tmpfs, so that any of them can use all the scratch space.
 		own = append(scratchMounts(inside.BundleRoot), bind(inside.BundleRoot+JailHome, JailHome, false))
 	}
-	spec := base(plan, machine, append(own, userland.mounts()...))
+	spec := base(shape, machine, append(own, userland.mounts()...))
 	switch {
 	case inMemory:
-		spec.Annotations = map[string]string{inside.RootOptions: strings.Join(TmpfsSize(plan.Scratch.MB), ",")}
-	case !plan.ReadOnlyRoot:
-		spec.Root.Path = filepath.Join(plan.ScratchDir(), RootDir)
+		spec.Annotations = map[string]string{inside.RootOptions: strings.Join(TmpfsSize(shape.Scratch.MB), ",")}
+	case !shape.ReadOnlyRoot:
+		spec.Root.Path = filepath.Join(shape.ScratchDir(), RootDir)
 	}
 	spec.Process.User = specs.User{UID: JailID, GID: JailID}
 	spec.Process.Env = []string{
@@ -74,7 +74,7 @@ func Jail(plan *box.Plan, machine Machine, userland Userland) *specs.Spec {
 		"PIP_BREAK_SYSTEM_PACKAGES=1", "NPM_CONFIG_PREFIX=" + JailPrefix,
 		"PYTHONUNBUFFERED=1", // keeps what a script printed before a timeout, as the Python runtime does
 	}
-	spec.Linux.UIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.UID), Size: 1}}
-	spec.Linux.GIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(plan.Owner.GID), Size: 1}}
+	spec.Linux.UIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(shape.Owner.UID), Size: 1}}
+	spec.Linux.GIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(shape.Owner.GID), Size: 1}}
 	return spec
 }

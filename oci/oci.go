@@ -1,13 +1,12 @@
 //go:build linux
 
-// Package oci turns a sandbox's plan into an OCI runtime spec. Every isolating engine applies this one description of a
+// Package oci turns a sandbox's shape into an OCI runtime spec. Every isolating engine applies this one description of a
 // sandbox. The functions are pure.
 package oci
 
 import (
 	"fmt"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -28,23 +27,23 @@ type Machine struct {
 }
 
 // SharesNetwork reports whether the sandbox is in the host's network namespace.
-func (m Machine) SharesNetwork(plan *box.Plan) bool {
-	return plan.Network == box.NetworkOn && m.HostNetwork
+func (m Machine) SharesNetwork(shape *box.Shape) bool {
+	return shape.Network == box.NetworkOn && m.HostNetwork
 }
 
 // HasEgress reports whether the sandbox's traffic is redirected to the daemon.
-func (m Machine) HasEgress(plan *box.Plan) bool {
-	return plan.Network == box.NetworkOn && !m.HostNetwork
+func (m Machine) HasEgress(shape *box.Shape) bool {
+	return shape.Network == box.NetworkOn && !m.HostNetwork
 }
 
-// A spec expects these directories in the plan's scratch directory, unless the scratch space is in memory.
+// A spec expects these directories in the shape's scratch directory, unless the scratch space is in memory.
 const (
 	TmpDir  = "tmp"
 	HomeDir = "home"
 	RootDir = "root" // only for a jail with a writable root
 )
 
-// A spec expects these entries in the plan's directory.
+// A spec expects these entries in the shape's directory.
 const (
 	ArtifactsDir = box.ArtifactsDir
 	HostsFile    = "hosts"       // only for a container
@@ -67,17 +66,16 @@ const (
 	shmShare = 4
 )
 
-// base returns the part of a spec that jails and containers share. The plan's binds are the last mounts, so that an engine can
-// attach them by descriptor.
-func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
+// base returns the part of a spec that jails and containers share. A session's mounts are attached later.
+func base(shape *box.Shape, machine Machine, own []specs.Mount) *specs.Spec {
 	args := []string{inside.Agent, link.ModeAgent, link.FlagSetID}
-	if machine.HasEgress(plan) {
+	if machine.HasEgress(shape) {
 		args = append(append(args, link.FlagEgress), link.HostPortFlags(machine.HostPorts)...)
 	}
 	return &specs.Spec{
 		Version:  "1.0.2",
 		Hostname: inside.Hostname,
-		Root:     &specs.Root{Readonly: plan.ReadOnlyRoot},
+		Root:     &specs.Root{Readonly: shape.ReadOnlyRoot},
 		Process: &specs.Process{
 			Args:            args,
 			Cwd:             "/",
@@ -89,10 +87,10 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 				{Type: "RLIMIT_CORE"},
 			},
 		},
-		Mounts: slices.Concat(systemMounts(plan, machine), own, planMounts(plan)),
+		Mounts: append(systemMounts(shape, machine), own...),
 		Linux: &specs.Linux{
-			Namespaces: namespaces(plan, machine),
-			Resources:  resources(cgroups.ParentLimits(plan.Limits)),
+			Namespaces: namespaces(shape, machine),
+			Resources:  resources(cgroups.ParentLimits(shape.Limits)),
 			Seccomp:    filter(),
 			// The sandbox may be the host's root, which needs no capability to chmod its own devices.
 			ReadonlyPaths: devices(),
@@ -106,18 +104,18 @@ func base(plan *box.Plan, machine Machine, own []specs.Mount) *specs.Spec {
 }
 
 // namespaces returns the namespaces that a sandbox does not share with the host.
-func namespaces(plan *box.Plan, machine Machine) []specs.LinuxNamespace {
+func namespaces(shape *box.Shape, machine Machine) []specs.LinuxNamespace {
 	own := []specs.LinuxNamespace{
 		{Type: specs.UserNamespace}, {Type: specs.MountNamespace}, {Type: specs.PIDNamespace},
 		{Type: specs.IPCNamespace}, {Type: specs.UTSNamespace}, {Type: specs.CgroupNamespace},
 	}
-	if machine.SharesNetwork(plan) {
+	if machine.SharesNetwork(shape) {
 		return own
 	}
 	return append(own, specs.LinuxNamespace{Type: specs.NetworkNamespace})
 }
 
-func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
+func systemMounts(shape *box.Shape, machine Machine) []specs.Mount {
 	const processors = "/sys/devices/system/cpu"
 	fresh := func(kind, target string, options ...string) specs.Mount {
 		return specs.Mount{Type: kind, Source: kind, Destination: target, Options: options}
@@ -127,12 +125,12 @@ func systemMounts(plan *box.Plan, machine Machine) []specs.Mount {
 		fresh("proc", "/proc", append([]string{"ro", "nosuid", "nodev", "noexec"}, machine.ProcAtime...)...),
 		fresh("tmpfs", "/dev", "ro", "nosuid", "noexec", "mode=755", "size=64k"),
 		fresh("devpts", "/dev/pts", "nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "max=64"),
-		fresh("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777", fmt.Sprintf("size=%dm", plan.Limits.MemoryMB/shmShare), "nr_inodes=4096"),
+		fresh("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777", fmt.Sprintf("size=%dm", shape.Limits.MemoryMB/shmShare), "nr_inodes=4096"),
 		// Numeric libraries count processors here. The rest of /sys is not mounted. The host mounts /sys with noexec, and runc must
 		// repeat that option when it remounts in a user namespace.
 		{Type: "bind", Source: processors, Destination: processors, Options: append(BindOptions(true), "noexec")},
 		bind(machine.Agent, inside.Agent, true),
-		bind(filepath.Join(plan.Dir, ArtifactsDir), box.ArtifactsPath, true),
+		bind(filepath.Join(shape.Dir, ArtifactsDir), box.ArtifactsPath, true),
 	}
 }
 
@@ -154,14 +152,6 @@ func TmpfsSize(megabytes int) []string {
 	const filesPerMB = 128
 	megabytes = max(megabytes, 1) // a size of 0 means unlimited
 	return []string{fmt.Sprintf("size=%dm", megabytes), fmt.Sprint("nr_inodes=", (megabytes+1)*filesPerMB)}
-}
-
-func planMounts(plan *box.Plan) []specs.Mount {
-	mounts := make([]specs.Mount, len(plan.Binds))
-	for i, b := range plan.Binds {
-		mounts[i] = bind(b.Source.Name(), b.Target, b.ReadOnly)
-	}
-	return mounts
 }
 
 func bind(source, target string, readOnly bool) specs.Mount {

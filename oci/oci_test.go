@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"flag"
 	"os"
-	"syscall"
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -19,14 +18,10 @@ var update = flag.Bool("update", false, "rewrite the golden files")
 
 var machine = Machine{Agent: "/state/langbox-agent", OpenFiles: 65536}
 
-func planFor(t *testing.T, profile box.Profile, owner box.User) *box.Plan {
-	fd, err := syscall.Open(os.DevNull, syscall.O_RDONLY, 0)
-	expect.NoError(t, err)
-	source := os.NewFile(uintptr(fd), "/srv/bot/workspace")
-	t.Cleanup(func() { _ = source.Close() })
-	return &box.Plan{
+func shapeFor(profile box.Profile, owner box.User) *box.Shape {
+	return &box.Shape{
 		ID: "id", Dir: "/state/id", Owner: owner, Network: profile.Network, Limits: profile.Limits, ReadOnlyRoot: profile.ReadOnlyRoot,
-		Binds: []box.Bind{{Source: source, Target: box.WorkspacePath, ReadOnly: profile.WorkspaceMode == box.ReadOnly}},
+		MountPoints: []box.MountPoint{{Target: box.WorkspacePath, IsDir: true}},
 	}
 }
 
@@ -53,14 +48,14 @@ func TestGoldenSpecs(t *testing.T) {
 	}
 	owner := box.User{UID: 1001, GID: 1002}
 	for _, profile := range box.Profiles() {
-		golden(t, "container-"+profile.Name, withoutFilter(Container(planFor(t, profile, owner), machine, []string{"PATH=/bin", "HOME=/x", "LANG=zh_CN.UTF-8"})))
+		golden(t, "container-"+profile.Name, withoutFilter(Container(shapeFor(profile, owner), machine, []string{"PATH=/bin", "HOME=/x", "LANG=zh_CN.UTF-8"})))
 	}
-	golden(t, "jail-default", withoutFilter(Jail(planFor(t, box.Profiles()[0], owner), machine, Userland{Shared: []string{"/usr", "/opt/node"}, Path: []string{"/opt/node/bin"}})))
+	golden(t, "jail-default", withoutFilter(Jail(shapeFor(box.Profiles()[0], owner), machine, Userland{Shared: []string{"/usr", "/opt/node"}, Path: []string{"/opt/node/bin"}})))
 }
 
 func TestOnlyANetworkThatIsOnCanBeTheHosts(t *testing.T) {
 	for _, profile := range box.Profiles() {
-		own := namespaces(planFor(t, profile, box.User{}), Machine{HostNetwork: true})
+		own := namespaces(shapeFor(profile, box.User{}), Machine{HostNetwork: true})
 		expect.Equal(t, profile.Name+" has its own", own[len(own)-1].Type == specs.NetworkNamespace, profile.Network == box.NetworkOff)
 	}
 }

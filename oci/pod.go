@@ -31,11 +31,11 @@ const (
 
 // Pod describes a sandbox that a cluster runs as the user uid, with no privilege at any time.
 // The cluster chooses the namespaces, the system's mounts and the seccomp filter.
-func Pod(plan *box.Plan, points []box.MountPoint, uid uint32) *specs.Spec {
-	spec := base(plan, Machine{}, nil)
+func Pod(shape *box.Shape, points []box.MountPoint, uid uint32) *specs.Spec {
+	spec := base(shape, Machine{}, nil)
 	spec.Process.Args = []string{inside.Agent, link.ModeAgent, link.FlagInside}
 	spec.Process.User = specs.User{UID: uid, GID: uid}
-	spec.Linux.Resources = resources(plan.Limits) // the agent shares the one cgroup
+	spec.Linux.Resources = resources(shape.Limits) // the agent shares the one cgroup
 	spec.Mounts = []specs.Mount{
 		bind(PrivateVolume, box.PrivatePath, true),
 		bind(CopiesVolume, CopiesPath, false),

@@ -72,18 +72,19 @@ func New(site box.Site, state *statedir.Run, log *slog.Logger) *Backend {
 	}
 }
 
-// Family implements [box.Backend].
-func (b *Backend) Family() box.Family { return box.E2B }
+// Traits implements [box.Backend].
+func (b *Backend) Traits() box.Traits {
+	return box.Traits{Family: box.E2B, Engine: string(box.E2B), Isolated: true, Remote: true}
+}
 
-// Engine implements [box.Backend].
-func (b *Backend) Engine() string { return string(box.E2B) }
-
-// Traits implements [box.Describer].
-func (b *Backend) Traits() box.Traits { return box.Traits{Isolated: true, Remote: true} }
+// Open implements [box.Backend].
+func (b *Backend) Open(context.Context, *box.Shape, map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+	return nil, nil, errors.ErrUnsupported
+}
 
 // Probe checks the key by listing our sandboxes, and kills the sandboxes of crashed runs.
 func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
-	abilities := box.Abilities{Isolated: true, Cgroups: "E2B takes CPU and memory from the template, and has no limit on PIDs"}
+	abilities := box.Abilities{Cgroups: "E2B takes CPU and memory from the template, and has no limit on PIDs"}
 	last := b.probed.Load()
 	if last != nil && time.Since(*last) < probeTTL {
 		return abilities, nil
@@ -109,50 +110,44 @@ func isName(id string) bool {
 	return id != "" && len(id) <= 64 && strings.Trim(id, "abcdefghijklmnopqrstuvwxyz0123456789-") == ""
 }
 
-// CheckTemplate implements [box.Remote].
+// CheckTemplate implements [box.TemplateChecker].
 func (b *Backend) CheckTemplate(ctx context.Context) error {
-	m, err := b.launch(ctx, &box.Plan{ID: rand.Text()})
+	m, err := b.launch(ctx, &box.Shape{ID: rand.Text()})
 	if err != nil {
 		return err
 	}
 	return explain(b.control.kill(context.WithoutCancel(ctx), m.ID))
 }
 
-func (b *Backend) launch(ctx context.Context, plan *box.Plan) (machine, error) {
+func (b *Backend) launch(ctx context.Context, shape *box.Shape) (machine, error) {
 	request := &createRequest{
-		Template: b.site.Template, Timeout: int(b.lifetime.Seconds()), Secure: true, Internet: plan.Network == box.NetworkOn,
-		Metadata: map[string]string{ownerLabel: b.owner, runLabel: b.state.ID, sandboxLabel: b.state.ID + "-" + plan.ID},
+		Template: b.site.Template, Timeout: int(b.lifetime.Seconds()), Secure: true, Internet: shape.Network == box.NetworkOn,
+		Metadata: map[string]string{ownerLabel: b.owner, runLabel: b.state.ID, sandboxLabel: b.state.ID + "-" + shape.ID},
 	}
-	if plan.Image != box.DefaultImage {
-		request.Template = cmp.Or(plan.Image, request.Template)
+	if shape.Image != box.DefaultImage {
+		request.Template = cmp.Or(shape.Image, request.Template)
 	}
 	return b.control.create(ctx, request)
 }
 
-// Create implements [box.Backend].
-func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-	if b.Filtered && plan.Network == box.NetworkOn {
+// Prepare implements [box.Backend].
+func (b *Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
+	if b.Filtered && shape.Network == box.NetworkOn {
 		return nil, box.ErrInvalid.Errorf("network must be off: the operator's network.allow and network.deny cannot be enforced on E2B")
 	}
-	mounts, err := mirror.Open(plan)
+	m, err := b.launch(ctx, shape)
 	if err != nil {
 		return nil, err
 	}
-	m, err := b.launch(ctx, plan)
-	if err != nil {
-		mounts.Close()
-		return nil, err
-	}
-	s := newSandbox(b, m.ID, plan, mounts)
+	s := newSandbox(b, m.ID, shape)
 	if s.envd, err = b.envdOf(m); err == nil {
 		err = s.prepare(ctx)
 	}
 	if err != nil {
 		undo, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
 		defer cancel()
-		return nil, errors.Join(err, s.Close(undo))
+		return nil, errors.Join(err, s.Destroy(undo))
 	}
-	s.log.Info("sandbox started")
 	return s, nil
 }
 

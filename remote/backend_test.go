@@ -28,7 +28,7 @@ func TestConformance(t *testing.T) {
 	f := newFixture(t)
 	abilities, err := f.backend.Probe(t.Context())
 	expect.NoError(t, err)
-	expect.Equal(t, "abilities", abilities, box.Abilities{Isolated: true, Cgroups: abilities.Cgroups})
+	expect.Equal(t, "abilities", abilities, box.Abilities{Cgroups: abilities.Cgroups})
 	boxtest.Run(t, boxtest.Subject{Backend: f.backend, Owner: box.User{UID: 54321, GID: 54321}, Image: box.DefaultImage, Dir: t.TempDir()})
 	expect.Equal(t, "sandboxes left", len(f.Sandboxes()), 0)
 }
@@ -46,7 +46,7 @@ func TestHostedService(t *testing.T) {
 func TestCreateAsksForWhatThePlanSays(t *testing.T) {
 	for network, image := range map[box.Network]string{box.NetworkOff: box.DefaultImage, box.NetworkOn: "other"} {
 		f := newFixture(t)
-		f.plan.Network, f.plan.Image = network, image
+		f.shape.Network, f.shape.Image = network, image
 		f.prints("pwd -P; echo /workspace /home/user/workspace", "/workspace\n/workspace /home/user/workspace")
 		made := f.Sandboxes()[0]
 		expect.Equal(t, "secure, internet, public", []bool{made.Secure, made.Internet, made.Network.Public}, []bool{true, network == box.NetworkOn, false})
@@ -135,7 +135,7 @@ func TestRetriesKeepToTheDeadline(t *testing.T) {
 	f.Inject(e2btest.Fault{Times: 9, Status: http.StatusTooManyRequests, Header: http.Header{"Retry-After": {"120"}}})
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
-	_, err := f.backend.Create(ctx, f.plan)
+	_, err := f.create(ctx)
 	expect.Mentions(t, err, "rate limit")
 	expect.NoError(t, ctx.Err())
 	expect.Equal(t, "requests", f.TakeRequests(), []string{creates})
@@ -144,7 +144,7 @@ func TestRetriesKeepToTheDeadline(t *testing.T) {
 func TestFailedCreateLeavesNothing(t *testing.T) {
 	f := newFixture(t)
 	f.Inject(e2btest.Fault{Request: uploads, Times: 1, Status: http.StatusInsufficientStorage})
-	_, err := f.backend.Create(t.Context(), f.plan)
+	_, err := f.create(t.Context())
 	expect.Mentions(t, err, "copy files to the sandbox", "507")
 	expect.Equal(t, "sandboxes left", len(f.Sandboxes()), 0)
 }
@@ -210,7 +210,7 @@ func TestLifetimeIsRenewed(t *testing.T) {
 	f.Inject(e2btest.Fault{Request: "/timeout", Times: 2, Status: http.StatusInternalServerError})
 	f.prints("sleep 3.5; echo alive", "alive")
 	f.Kill(f.Sandboxes()[0].ID)
-	expect.Eventually(t, "a renewal finds it dead", f.sandbox.Dead)
+	expect.Eventually(t, "a renewal finds it dead", func() bool { return f.sandbox.Err() != nil })
 }
 
 func TestOnlyTheControlPlaneDeclaresDeath(t *testing.T) {
@@ -228,20 +228,20 @@ func TestOnlyTheControlPlaneDeclaresDeath(t *testing.T) {
 	f.box()
 	f.Kill(f.Sandboxes()[0].ID)
 	_, err = f.sandbox.Start(t.Context(), &box.Command{Script: ":", Dir: "/"})
-	expect.Equal(t, "dead, and safe to repeat", []bool{f.sandbox.Dead(), errors.Is(err, box.ErrSandboxDead)}, []bool{true, true})
+	expect.Equal(t, "dead, and safe to repeat", []bool{f.sandbox.Err() != nil, errors.Is(err, box.ErrSandboxDead)}, []bool{true, true})
 
 	f = newFixture(t)
 	f.box()
 	f.Kill(f.Sandboxes()[0].ID)
 	f.Inject(e2btest.Fault{Request: commands, Times: 1})
 	_, err = f.sandbox.Start(t.Context(), &box.Command{Script: ":", Dir: "/"})
-	expect.Equal(t, "dead, and not safe to repeat", []bool{f.sandbox.Dead(), errors.Is(err, box.ErrSandboxDead)}, []bool{true, false})
+	expect.Equal(t, "dead, and not safe to repeat", []bool{f.sandbox.Err() != nil, errors.Is(err, box.ErrSandboxDead)}, []bool{true, false})
 }
 
 func TestOnlyOurOrphansAreKilled(t *testing.T) {
 	f := newFixture(t)
 	launch := func(b *Backend) string {
-		m, err := b.launch(t.Context(), f.plan)
+		m, err := b.launch(t.Context(), f.shape)
 		expect.NoError(t, err)
 		return m.ID
 	}

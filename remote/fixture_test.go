@@ -4,6 +4,7 @@ package remote
 
 import (
 	"context"
+	"errors"
 	"io"
 	"log/slog"
 	"os"
@@ -30,7 +31,8 @@ type fixture struct {
 	testing.TB
 	*e2btest.Service
 	backend   *Backend
-	plan      *box.Plan
+	shape     *box.Shape
+	binds     []box.Bind
 	workspace string
 	sandbox   box.Sandbox
 }
@@ -49,7 +51,7 @@ func newFixture(tb testing.TB) *fixture {
 	}
 	f := &fixture{TB: tb, Service: e2btest.Start(tb), workspace: tb.TempDir()}
 	f.backend = newBackend(tb, f.Site(), tb.TempDir())
-	f.plan = &box.Plan{ID: "plan", Dir: tb.TempDir(), Owner: box.CurrentUser(), Image: box.DefaultImage, Network: box.NetworkOff}
+	f.shape = &box.Shape{ID: "shape", Dir: tb.TempDir(), Owner: box.CurrentUser(), Image: box.DefaultImage, Network: box.NetworkOff}
 	f.bind(f.workspace, box.WorkspacePath, false)
 	return f
 }
@@ -58,19 +60,31 @@ func (f *fixture) bind(source, target string, readOnly bool) {
 	file, err := os.Open(source)
 	expect.NoError(f, err)
 	f.Cleanup(func() { _ = file.Close() })
-	f.plan.Binds = append(f.plan.Binds, box.Bind{Source: file, Target: target, ReadOnly: readOnly})
+	f.binds = append(f.binds, box.Bind{Source: file, Target: target, ReadOnly: readOnly})
+}
+
+// create takes the runtime's steps for a new session.
+func (f *fixture) create(ctx context.Context) (box.Sandbox, error) {
+	sandbox, err := f.backend.Prepare(ctx, f.shape)
+	if err != nil {
+		return nil, err
+	}
+	if err := sandbox.Attach(ctx, &box.Session{Binds: f.binds}); err != nil {
+		return nil, errors.Join(err, sandbox.Destroy(ctx))
+	}
+	return sandbox, nil
 }
 
 func (f *fixture) box() box.Sandbox {
 	f.Helper()
 	if f.sandbox == nil {
-		sandbox, err := f.backend.Create(f.Context(), f.plan)
+		sandbox, err := f.create(f.Context())
 		expect.NoError(f, err)
-		for _, bind := range f.plan.Binds {
+		for _, bind := range f.binds {
 			expect.NoError(f, bind.Source.Close())
 		}
 		f.sandbox = sandbox
-		f.Cleanup(func() { expect.NoError(f, sandbox.Close(context.Background())) })
+		f.Cleanup(func() { expect.NoError(f, sandbox.Destroy(context.Background())) })
 	}
 	return f.sandbox
 }

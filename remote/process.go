@@ -215,9 +215,9 @@ func (p *process) Stdout() io.Reader     { return p.stdout.reader }
 func (p *process) Stderr() io.Reader     { return p.stderr.reader }
 func (p *process) Done() <-chan struct{} { return p.done }
 
-func (p *process) Wait() (box.Exit, error) {
+func (p *process) Wait() (box.Result, error) {
 	<-p.synced
-	return box.Exit{Code: p.code}, p.err
+	return box.Result{Code: p.code}, p.err
 }
 
 func (p *process) Stop(grace time.Duration) error {
@@ -291,3 +291,8 @@ func (in *input) Close() error {
 		return err
 	})
 }
+
+func (*process) Resize(box.WindowSize) {}
+func (*process) Load() box.Load        { return box.Load{} }
+func (*process) Handle() string        { return "" }
+func (*process) Suspend()              {}

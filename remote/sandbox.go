@@ -51,6 +51,7 @@ var errClosed = mirror.ErrClosed
 type sandbox struct {
 	backend *Backend
 	id      string // E2B's
+	shape   box.Shape
 	envd    envd
 	mirror  *mirror.Mirror
 	log     *slog.Logger
@@ -61,22 +62,32 @@ type sandbox struct {
 	commands atomic.Int64 // how many have been started
 }
 
-func newSandbox(b *Backend, id string, plan *box.Plan, mounts *mirror.Mirror) *sandbox {
-	s := &sandbox{backend: b, id: id, mirror: mounts}
-	s.log = b.log.With("session", plan.Label, "e2b_sandbox", printable(id))
+func newSandbox(b *Backend, id string, shape *box.Shape) *sandbox {
+	s := &sandbox{backend: b, id: id, shape: *shape, log: b.log.With("e2b_sandbox", printable(id))}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
-	mounts.Copies, mounts.Reserve = copies{s}, b.Reserve
 	s.work.Go(s.keepAlive)
-	s.work.Go(func() { mounts.SyncPeriodically(s.ctx, b.syncEvery, s.log) })
 	return s
 }
 
-// prepare copies the mounts into a new sandbox and mounts them.
 func (s *sandbox) prepare(ctx context.Context) error {
 	err := s.withRetry(ctx, createTimeout, func(ctx context.Context) error { return s.envd.script(ctx, nil, prepareScript, proc.RestorePath) })
 	if err != nil {
 		return fmt.Errorf("prepare the sandbox: %w", err)
 	}
+	return nil
+}
+
+// Attach copies the mounts into the sandbox and mounts them.
+func (s *sandbox) Attach(ctx context.Context, session *box.Session) (err error) {
+	if s.mirror != nil {
+		return errors.ErrUnsupported
+	}
+	if s.mirror, err = mirror.Open(&s.shape, session.Binds); err != nil {
+		return err
+	}
+	s.mirror.Copies, s.mirror.Reserve = copies{s}, s.backend.Reserve
+	s.work.Go(func() { s.mirror.SyncPeriodically(s.ctx, s.backend.syncEvery, s.log) })
+	s.log.Info("sandbox started", "session", session.Label)
 	if err := s.mirror.Push(ctx); err != nil {
 		return err
 	}
@@ -128,7 +139,7 @@ func (s *sandbox) retry(ctx context.Context, try func(context.Context) error) er
 	return err
 }
 
-// Sync implements [box.Syncer].
+// Sync implements [box.Sandbox].
 func (s *sandbox) Sync(ctx context.Context) error { return s.mirror.Sync(ctx) }
 
 func (s *sandbox) Enforced() box.Enforced { return box.Enforced{} }
@@ -137,7 +148,7 @@ func (s *sandbox) Died() <-chan struct{} { return s.ctx.Done() }
 
 func (s *sandbox) Dead() bool { return errors.Is(context.Cause(s.ctx), box.ErrSandboxDead) }
 
-func (s *sandbox) Close(ctx context.Context) error {
+func (s *sandbox) Destroy(ctx context.Context) error {
 	if s.commands.Load() > 0 && s.ctx.Err() == nil {
 		s.mirror.PullLast(s.log)
 		var cancel context.CancelFunc
@@ -146,9 +157,22 @@ func (s *sandbox) Close(ctx context.Context) error {
 	}
 	s.end(errClosed)
 	s.work.Wait()
-	s.mirror.Close()
+	if s.mirror != nil {
+		s.mirror.Close()
+	}
 	if err := s.backend.control.kill(ctx, s.id); err != nil && !s.Dead() {
 		return fmt.Errorf("kill the sandbox, which will expire within %v: %w", s.backend.lifetime, explain(err))
 	}
 	return nil
 }
+
+func (s *sandbox) Load() box.Load { return box.Load{} }
+
+func (s *sandbox) Err() error {
+	if s.Dead() {
+		return context.Cause(s.ctx)
+	}
+	return nil
+}
+
+func (s *sandbox) Detach() error { return errors.ErrUnsupported }

@@ -135,7 +135,7 @@ func TestLinksAreNeverFollowed(t *testing.T) {
 
 func TestSkippedFilesAreNamedOnceAndKept(t *testing.T) {
 	f := newFixture(t)
-	f.plan.Owner = box.User{UID: 54321, GID: 54321}
+	f.shape.Owner = box.User{UID: 54321, GID: 54321}
 	for _, name := range []string{"huge", "grows", "roots"} {
 		f.write(name, "old")
 	}
@@ -153,7 +153,7 @@ func TestLargeFilesAndArtifactsArrive(t *testing.T) {
 	f := newFixture(t)
 	f.box()
 	f.write("upload", "")
-	tree := filepath.Join(f.plan.Dir, "artifacts/abc")
+	tree := filepath.Join(f.shape.Dir, "artifacts/abc")
 	expect.NoError(t, errors.Join(os.Truncate(f.path("upload"), 100<<20), os.Mkdir(tree, 0o555), os.WriteFile(tree+"/run", []byte("wc -c < upload"), 0o555)))
 	f.prints(box.ArtifactsPath+"/abc/run; head -c 5000000 upload > part", fmt.Sprint(100<<20))
 	expect.Equal(t, "the size that came back", len(f.read("part")), 5000000)
@@ -189,6 +189,6 @@ func TestWorkBetweenCommandsIsSynced(t *testing.T) {
 	f.finish(server)
 
 	expect.NoError(t, f.sandbox.(*sandbox).envd.script(t.Context(), nil, "echo last > /workspace/answer"))
-	expect.NoError(t, f.sandbox.Close(t.Context()))
+	expect.NoError(t, f.sandbox.Destroy(t.Context()))
 	expect.Equal(t, "after Close", f.read("answer"), "last")
 }

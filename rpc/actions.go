@@ -10,7 +10,7 @@ import (
 	"langbox/internal/config"
 	"langbox/internal/loose"
 	"langbox/rpc/wire"
-	"langbox/runtime"
+	"langbox/runtime/session"
 )
 
 var sessionActions = map[string]action{
@@ -70,45 +70,33 @@ func (c call) verifySharedWorkspace(_ context.Context, in *marker) (marker, erro
 	return marker{in.Name, hex.EncodeToString(sum[:]), len(content)}, err
 }
 
-// order returns the validated request, with the policy of managed mode applied.
-func (c call) order(ctx context.Context, in *specRequest) (*runtime.Request, error) {
-	spec, err := in.spec()
-	if err != nil {
-		return nil, err
-	}
-	o := &runtime.Request{Session: string(in.SessionID), Spec: spec, Workdir: in.workdir(), Skill: string(in.SkillName), TimeoutSec: int(in.TimeoutSec)}
-	if err := c.workspace.ApplyPolicy(ctx, o); err != nil {
-		return nil, err
-	}
-	return o, o.Spec.CheckWorkdir(o.Workdir)
-}
-
 func (c call) exec(ctx context.Context, in *specRequest) (*execReply, error) {
-	o, err := c.order(ctx, in)
+	r, err := in.request()
 	if err != nil {
 		c.refuseExec(in, err)
 		return nil, err
 	}
-	result, err := c.workspace.Exec(ctx, o.Session, o.Spec, in.command(), o.TimeoutSec, c.awaitTurn)
+	r.AwaitTurn = c.awaitTurn
+	result, err := c.workspace.Exec(ctx, r)
 	if err != nil {
 		return nil, err
 	}
-	return newExecReply(o.Session, result), nil
+	return newExecReply(r.Session, result), nil
 }
 
 func (c call) refuseExec(in *specRequest, why error) {
 	if scope, err := scopeOf(&c.context); err == nil {
-		c.principal.RefuseCommand(scope, string(in.SessionID), in.command(), why)
+		c.principal.RefuseCommand(scope, &box.Request{Session: string(in.SessionID), Command: in.command()}, why)
 	}
 }
 
 func (c call) createSession(ctx context.Context, in *specRequest) (*sessionReply, error) {
-	o, err := c.order(ctx, in)
+	r, err := in.request()
 	if err != nil {
 		c.refuseSession(in, err)
 		return nil, err
 	}
-	info, err := c.workspace.Create(ctx, o.Session, o.Spec)
+	info, err := c.workspace.Create(ctx, r)
 	return c.newSessionReply(info), err
 }
 
@@ -161,8 +149,8 @@ type startRequest struct {
 	} `json:"spec"`
 }
 
-func (r *startRequest) spec() *runtime.ProcessSpec {
-	return &runtime.ProcessSpec{
+func (r *startRequest) spec() *session.ProcessSpec {
+	return &session.ProcessSpec{
 		ID:       string(cmp.Or(r.Spec.ProcessID, defaultProcess)),
 		Command:  string(r.Spec.Command),
 		Args:     r.Spec.Args,

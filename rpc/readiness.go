@@ -4,30 +4,31 @@ import (
 	"context"
 	"net/http"
 
-	"langbox/runtime"
+	"langbox/runtime/backends"
+	"langbox/runtime/readiness"
 )
 
 type readinessReply struct {
-	Ready     bool                   `json:"ready"`
-	Mode      string                 `json:"mode"`
-	Backend   backendReply           `json:"backend"`
-	Checks    map[runtime.Check]bool `json:"checks"`
-	Soft      *bool                  `json:"unsafe_soft_storage_limits,omitempty"`
-	Error     string                 `json:"error,omitempty"`
-	Resources *resourcesReply        `json:"resources,omitempty"`
+	Ready     bool                     `json:"ready"`
+	Mode      string                   `json:"mode"`
+	Backend   backendReply             `json:"backend"`
+	Checks    map[readiness.Check]bool `json:"checks"`
+	Soft      *bool                    `json:"unsafe_soft_storage_limits,omitempty"`
+	Error     string                   `json:"error,omitempty"`
+	Resources *resourcesReply          `json:"resources,omitempty"`
 }
 
 // detailsReply has the raw result of each check, also for a failure that the configuration allows.
-type detailsReply map[runtime.Check]bool
+type detailsReply map[readiness.Check]bool
 
 // brief leaves out the error texts, because they contain host paths.
-func brief(choice runtime.Choice) backendReply {
+func brief(choice backends.Choice) backendReply {
 	full := newBackendReply(choice)
 	return backendReply{Name: full.Name, Available: full.Available, Engine: full.Engine, Unsafe: full.Unsafe}
 }
 
-func newManagedReply(r *runtime.Readiness) *readinessReply {
-	out := &readinessReply{Ready: true, Mode: "grant_enforced", Backend: brief(r.Choice), Checks: map[runtime.Check]bool{}, Soft: &r.AllowSoft}
+func newManagedReply(r *readiness.Readiness) *readinessReply {
+	out := &readinessReply{Ready: true, Mode: "grant_enforced", Backend: brief(r.Choice), Checks: map[readiness.Check]bool{}, Soft: &r.AllowSoft}
 	details := detailsReply{}
 	for check, failure := range r.Findings {
 		out.Checks[check], details[check] = r.Passed(check), failure == nil
@@ -58,7 +59,7 @@ func (s *Server) serveReadiness(w http.ResponseWriter, r *http.Request) {
 		}
 	} else {
 		backend := brief(s.principal.Backend(r.Context()))
-		out = &readinessReply{Ready: backend.Available, Mode: "standard", Backend: backend, Checks: map[runtime.Check]bool{"backend_available": backend.Available}}
+		out = &readinessReply{Ready: backend.Available, Mode: "standard", Backend: backend, Checks: map[readiness.Check]bool{"backend_available": backend.Available}}
 	}
 	out.Resources = new(s.resources())
 	status := http.StatusOK

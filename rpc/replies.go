@@ -5,6 +5,8 @@ import (
 
 	"langbox/box"
 	"langbox/runtime"
+	"langbox/runtime/provision"
+	"langbox/runtime/session"
 )
 
 // orNull returns nil for a zero value, which is null in JSON.
@@ -38,9 +40,9 @@ type execReply struct {
 	LimitHit        *box.Resource `json:"limit_hit"`
 }
 
-func newExecReply(session string, r *runtime.Result) *execReply {
+func newExecReply(session string, r *box.Result) *execReply {
 	out := &execReply{
-		SessionID: session, BackendName: r.Backend.Family(), Engine: r.Backend.Engine(),
+		SessionID: session, BackendName: r.Backend.Family, Engine: r.Backend.Engine,
 		Status: "completed", ExitCode: &r.Code, Stdout: r.Stdout, Stderr: r.Stderr, DurationMS: r.Duration.Milliseconds(),
 		PeakMemoryBytes: orNull(r.Usage.PeakMemory),
 		CPUTimeMS:       orNull(float64(r.Usage.CPUTime.Microseconds()) / 1000),
@@ -60,7 +62,7 @@ type storageReply struct {
 	RootBounded    bool       `json:"root_bounded"`
 }
 
-func newStorageReply(b runtime.Bounds) storageReply {
+func newStorageReply(b provision.Bounds) storageReply {
 	return storageReply{orNull(b.Workspace), b.Missing, orNull(b.Scratch), orNull(b.ScratchMB), b.Root}
 }
 
@@ -135,7 +137,7 @@ type processReply struct {
 	StderrPreview string   `json:"stderr_preview"`
 }
 
-func newProcessReply(info runtime.ProcessInfo) *processReply {
+func newProcessReply(info session.ProcessInfo) *processReply {
 	out := &processReply{
 		SessionID: info.Session, ProcessID: info.ID, Status: "running", Command: info.Command, Cwd: info.Dir,
 		Args: append([]string{}, info.Args...), EnvKeys: append([]string{}, info.EnvKeys...), // never null

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"slices"
 	"strings"
+	"time"
 
 	"langbox/box"
 	"langbox/internal/config"
@@ -129,10 +130,20 @@ func (r *specRequest) setDefaults() {
 	}
 }
 
-func (r *specRequest) workdir() string { return string(cmp.Or(r.Workdir, r.MountPath)) }
+func (r *specRequest) command() box.Command {
+	return box.Command{Script: strings.TrimSpace(r.Cmd), Dir: string(cmp.Or(r.Workdir, r.MountPath)), Env: r.Env}
+}
 
-func (r *specRequest) command() *box.Command {
-	return &box.Command{Script: strings.TrimSpace(r.Cmd), Dir: r.workdir(), Env: r.Env}
+// request returns the validated request.
+func (r *specRequest) request() (*box.Request, error) {
+	spec, err := r.spec()
+	if err != nil {
+		return nil, err
+	}
+	return &box.Request{
+		Session: string(r.SessionID), Spec: *spec, Skill: string(r.SkillName),
+		Command: r.command(), Timeout: time.Duration(r.TimeoutSec) * time.Second,
+	}, nil
 }
 
 func (r *specRequest) spec() (spec *box.Spec, err error) {

@@ -6,7 +6,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
-	"langbox/runtime"
+	"langbox/runtime/backends"
 )
 
 type backendReply struct {
@@ -22,13 +22,13 @@ type backendReply struct {
 	Details        *detailsReply   `json:"details,omitempty"`
 }
 
-func newBackendReply(choice runtime.Choice) backendReply {
+func newBackendReply(choice backends.Choice) backendReply {
 	out := backendReply{Available: choice.Err == nil}
 	if choice.Err != nil {
 		out.Error = choice.Err.Error()
 	}
 	if choice.Backend != nil {
-		out.Name, out.Engine, out.Unsafe = new(choice.Backend.Family()), choice.Backend.Engine(), !choice.Abilities.Isolated
+		out.Name, out.Engine, out.Unsafe = new(choice.Backend.Traits().Family), choice.Backend.Traits().Engine, !choice.Backend.Traits().Isolated
 		out.LimitsEnforced, out.Cgroups, out.PassedOver = new(enforcedReply(choice.Abilities.Enforced)), choice.Abilities.Cgroups, choice.Passed
 	}
 	return out

@@ -10,6 +10,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/config"
+	"langbox/internal/statedir"
 	"langbox/runtime/admission/capacity"
 	"langbox/runtime/audit"
 	"langbox/runtime/provision"
@@ -50,7 +51,7 @@ func (w *Workspace) join(ctx context.Context, s *session.Session, spec *box.Spec
 		return nil, session.Await(ctx, s.Stopped())
 	case session.Running:
 	}
-	if s.Sandbox().Inner.Dead() {
+	if s.Sandbox().Inner.Err() != nil {
 		s.Stop(box.ErrSandboxDead)
 		return nil, nil
 	}
@@ -90,7 +91,7 @@ func (w *Workspace) changeMounts(ctx context.Context, s *session.Session, spec *
 	if err := provision.CheckMounts(w.principal.host(w.principal.Config()), spec); err != nil {
 		return err
 	}
-	if err := w.admit(s.ID, spec); err != nil || s.AddMounts(spec) {
+	if err := w.admit(s.ID, spec); err != nil || s.AddMounts(ctx, spec) {
 		return err
 	}
 	return session.Await(ctx, s.StopIfNoLease(box.ErrNoSession.Errorf("session %s was recreated with other mounts", s.ID)))
@@ -112,7 +113,7 @@ func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*ses
 	}
 	if err = lease.WaitStarted(ctx); err == nil {
 		p.recordStart(spec.Backend, choice.Backend)
-		p.audit.CountStart(choice.Backend.Engine(), lease.Sandbox().WasSpare)
+		p.audit.CountStart(choice.Backend.Traits().Engine, lease.Sandbox().WasSpare)
 		err = w.admit(id, spec) // the grant may have ended during the start
 	}
 	if err != nil {
@@ -128,11 +129,11 @@ func (w *Workspace) sessionOptions(id string, spec *box.Spec, backend box.Backen
 		Key: w.key(id), Spec: *spec, Backend: backend, Created: time.Now(), IdleTTL: time.Duration(spec.IdleTTLSec) * time.Second,
 		Rules: p.rules, Capacity: p.capacity, History: &p.history, Audit: p.audit, Source: p.source(w.scope, id), Log: p.runtime.Log,
 	}
-	o.Spec.Backend = backend.Family()
+	o.Spec.Backend = backend.Traits().Family
 	if !spec.Persistent {
 		o.IdleTTL = cmp.Or(o.IdleTTL, p.runtime.IdleTTL)
 	}
-	if _, ok := backend.(box.Resumer); ok {
+	if backend.Traits().Resumable {
 		o.Store = p.store.Load()
 	}
 	return o
@@ -190,9 +191,13 @@ func (w *Workspace) sandboxRequest(s *session.Session) *provision.Request {
 	p, rules := w.principal, w.principal.rules()
 	c := rules.Config
 	r := &provision.Request{
-		Label: s.ID, Spec: &s.Spec, Backend: s.Backend, Resources: rules.Resources(&s.Spec, box.TraitsOf(s.Backend)), Host: p.host(c), Hidden: p.ownDirs(c),
-		Resumable: s.Store != nil, NetworkMode: c.NetworkMode, RequireQuota: rules.Managed(), Env: p.identity.Env,
-		Workspace: w.scope.Workspace, UsedSecret: func(name, host string) { p.audit.RecordSecret(s.Source, name, host) },
+		Spec: &s.Spec, Backend: s.Backend, Resources: rules.Resources(&s.Spec, s.Backend.Traits()),
+		Host: p.host(c), Hidden: p.ownDirs(c), Env: p.identity.Env, NetworkMode: c.NetworkMode, RequireQuota: rules.Managed(),
+	}
+	r.Label, r.Workspace = s.ID, w.scope.Workspace
+	r.UsedSecret = func(name, host string) { p.audit.RecordSecret(s.Source, name, host) }
+	if s.Store != nil {
+		r.Linger = statedir.TakeoverTimeout
 	}
 	if w.runsMCPServers(s, c) {
 		r.ProjectsDir = filepath.Join(c.DefaultWorkspace, ".mcp")

@@ -130,7 +130,8 @@ func analyse(ctx context.Context, lease *session.Lease) (found sessionUsage) {
 		}
 	}
 	var output session.Capture
-	cmd := &session.Command{Command: &box.Command{Script: measureScript, Dir: "/"}, Timeout: analysisTimeout / 4, Stdout: &output, Stderr: io.Discard}
+	cmd := &box.Request{Timeout: analysisTimeout / 4, Stdout: &output, Stderr: io.Discard}
+	cmd.Script, cmd.Dir = measureScript, "/"
 	_, _ = session.Execute(ctx, lease.Sandbox().Inner, cmd) // a failure shows as missing output
 	lines := strings.NewReader(output.String())
 	for _, u := range []*files.Usage{&found.cache, &found.temp} {

@@ -13,14 +13,14 @@ import (
 )
 
 // Backend returns the backend of a session that does not name one.
-func (p *Principal) Backend(ctx context.Context) Choice {
-	return Choice(p.choose(ctx, "", box.Account{}))
+func (p *Principal) Backend(ctx context.Context) backends.Choice {
+	return p.choose(ctx, "", box.Account{})
 }
 
 // choose returns the backend for a family and a remote account. Zero values stand for those of the config.
 func (p *Principal) choose(ctx context.Context, family box.Family, account box.Account) backends.Choice {
 	choice := p.findBackend(ctx, family, account)
-	if choice.Backend != nil && !p.rules().LimitsCPU(box.TraitsOf(choice.Backend)) {
+	if choice.Backend != nil && !p.rules().LimitsCPU(choice.Backend.Traits()) {
 		choice.Abilities.Enforced.CPU = false
 	}
 	return choice
@@ -57,7 +57,7 @@ func (p *Principal) hasSession(family box.Family) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for s := range p.sessions {
-		if s.Backend.Family() == family {
+		if s.Backend.Traits().Family == family {
 			return true
 		}
 	}
@@ -75,7 +75,7 @@ func (p *Principal) recordStart(family box.Family, backend box.Backend) {
 }
 
 func checkTemplate(ctx context.Context, choice backends.Choice) error {
-	if remote, ok := choice.Backend.(box.Remote); ok {
+	if remote, ok := choice.Backend.(box.TemplateChecker); ok {
 		return remote.CheckTemplate(ctx)
 	}
 	return choice.Err
@@ -144,7 +144,7 @@ func (p *Principal) backendStatus(ctx context.Context, family box.Family, query 
 	}
 	choice := p.choose(ctx, family, query.Account)
 	if choice.Err == nil && rules.Managed() {
-		choice.Err = p.checkReadiness(ctx).Err()
+		choice.Err = p.Readiness(ctx).Err()
 	}
 	if choice.Err == nil && query.CheckTemplate {
 		choice.Err = checkTemplate(ctx, choice)
@@ -152,8 +152,8 @@ func (p *Principal) backendStatus(ctx context.Context, family box.Family, query 
 	if choice.Err != nil {
 		return BackendStatus{Family: family, Err: choice.Err, Reason: reasonOf(choice.Err)}
 	}
-	traits := box.TraitsOf(choice.Backend)
-	status := BackendStatus{Family: family, Engine: choice.Backend.Engine(), Enforced: choice.Abilities.Enforced, Processes: !rules.Managed()}
+	traits := choice.Backend.Traits()
+	status := BackendStatus{Family: family, Engine: choice.Backend.Traits().Engine, Enforced: choice.Abilities.Enforced, Processes: !rules.Managed()}
 	_, noQuota := p.QuotaMethod()
 	status.Quota = traits.Confined() && (noQuota == nil || rules.Config.NetworkMode)
 	return status

@@ -2,6 +2,7 @@ package runtime
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"langbox/box"
@@ -22,7 +23,7 @@ func (r *Runtime) CeilingUse() box.CeilingUse {
 
 // awaitRoom returns once the machine has room for more work on backend, or refuses the work after a short wait.
 func (r *Runtime) awaitRoom(ctx context.Context, backend box.Backend, work capacity.Work) error {
-	if r.Ceiling == nil || box.TraitsOf(backend).Remote {
+	if r.Ceiling == nil || backend.Traits().Remote {
 		return nil
 	}
 	return capacity.Admit(ctx, r.Ceiling, work, time.Duration(r.Operator.Ceiling.WaitSec)*time.Second)
@@ -44,9 +45,9 @@ func (r *Runtime) recordEviction(s *session.Session) {
 	if sandbox == nil {
 		return
 	}
-	if cause := box.EvictedFor(sandbox.Inner); cause != "" {
-		r.parts().audit.CountEviction(cause)
-		r.evictions.Store(sandbox.ID, cause)
+	if eviction, ok := errors.AsType[box.Eviction](sandbox.Inner.Err()); ok {
+		r.parts().audit.CountEviction(eviction.Resource)
+		r.evictions.Store(sandbox.ID, eviction.Resource)
 		time.AfterFunc(evictionMemory, func() { r.evictions.Delete(sandbox.ID) })
 	}
 }

@@ -7,12 +7,14 @@ import (
 	"langbox/box"
 	"langbox/internal/config"
 	"langbox/internal/expect"
+	"langbox/runtime/backends"
+	"langbox/runtime/session"
 )
 
 func TestLocalTakesTheFirstThatWorksAndKeepsIt(t *testing.T) {
 	host, docker, jail := newBackend(box.Host), newBackend(box.Docker), newBackend(box.Nsjail)
 	f := newFixture(t, func(r *Runtime) { r.Backends = []box.Backend{host, docker, jail} })
-	choose := func() Choice {
+	choose := func() backends.Choice {
 		f.principal.backends.Refresh()
 		return f.principal.Backend(t.Context())
 	}
@@ -21,7 +23,7 @@ func TestLocalTakesTheFirstThatWorksAndKeepsIt(t *testing.T) {
 	expect.Mentions(t, choose().Err, "no socket", "no namespaces")
 	docker.broken.Store(nil)
 	jail.broken.Store(nil)
-	expect.Equal(t, "the choice", choose().Backend.Family(), box.Docker)
+	expect.Equal(t, "the choice", choose().Backend.Traits().Family, box.Docker)
 	docker.broken.Store(new(errors.New("down")))
 	f.expectClass("the choice while it is down", choose().Err, box.ErrUnavailable)
 	docker.broken.Store(nil)
@@ -32,9 +34,9 @@ func TestAChangedBackendWaitsForTheLastSession(t *testing.T) {
 	f := newFixture(t, func(r *Runtime) { r.Backends = append(r.Backends, newBackend(box.Host)) })
 	f.create("s", f.spec())
 	expect.NoError(t, f.configure(`{"backend": "host"}`))
-	expect.Equal(t, "the backend meanwhile", f.principal.Backend(t.Context()).Backend.Family(), box.Nsjail)
+	expect.Equal(t, "the backend meanwhile", f.principal.Backend(t.Context()).Backend.Traits().Family, box.Nsjail)
 	expect.NoError(t, f.Delete(t.Context(), "s"))
-	expect.Equal(t, "the backend afterwards", f.principal.Backend(t.Context()).Backend.Family(), box.Host)
+	expect.Equal(t, "the backend afterwards", f.principal.Backend(t.Context()).Backend.Traits().Family, box.Host)
 }
 
 func TestConfigureReplacesTopLevelKeysOrNothing(t *testing.T) {
@@ -63,13 +65,13 @@ func TestTheOperatorsCeiling(t *testing.T) {
 	expect.NoError(t, f.configure(`{"limits": {"max_sessions": 99}}`))
 	big := f.spec()
 	big.Limits.MemoryMB++
-	_, err := f.Create(t.Context(), "s", big)
+	_, err := f.Create(t.Context(), request("s", big))
 	expect.Mentions(t, err, "memory_mb of 513 is above the operator's max.memory_mb of 512")
 	_, err = f.exec("s", f.spec(), "true", 11)
 	expect.Mentions(t, err, "max.timeout_sec")
 	f.create("s", f.spec())
-	_, err = f.StartProcess(t.Context(), "s", &ProcessSpec{ID: "p", Command: "cat", Dir: "/", MemoryMB: 513})
+	_, err = f.StartProcess(t.Context(), "s", &session.ProcessSpec{ID: "p", Command: "cat", Dir: "/", MemoryMB: 513})
 	expect.Mentions(t, err, "max.memory_mb")
-	_, err = f.Create(t.Context(), "t", f.spec())
+	_, err = f.Create(t.Context(), request("t", f.spec()))
 	f.expectClass("a second session", err, box.ErrCapacity)
 }

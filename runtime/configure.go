@@ -99,9 +99,9 @@ func (p *Principal) warmUp(c *config.Box) {
 		p.runtime.Log.Warn("no backend", "error", choice.Err)
 	}
 	if c.Admission.Required {
-		p.checkReadiness(p.ctx)
+		p.Readiness(p.ctx)
 	}
-	if fetcher, ok := choice.Backend.(box.ImageFetcher); ok && choice.Err == nil {
+	if fetcher, ok := choice.Backend.(box.ImageStore); ok && choice.Err == nil {
 		fetcher.Prefetch(c.Image, p.identity.User)
 	}
 }

@@ -1,11 +1,9 @@
 package runtime
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"strings"
 	"time"
 
@@ -15,123 +13,104 @@ import (
 	"langbox/runtime/session"
 )
 
-// A Result is an [Outcome] with the command's output as LangBot shows it.
-type Result struct {
-	*Outcome
-	Stdout, Stderr string
-}
-
-// Exec runs a script with empty input, and collects its output.
-// It calls awaitTurn before it brings long output into memory.
-func (w *Workspace) Exec(
-	ctx context.Context, sessionID string, spec *box.Spec, cmd *box.Command, timeoutSec int, awaitTurn func(),
-) (*Result, error) {
-	if cmd.Script == "" {
+// Exec runs a client's command with empty input, and collects its output. The notes are a part of Stderr.
+func (w *Workspace) Exec(ctx context.Context, r *box.Request) (*box.Result, error) {
+	p := w.principal
+	if err := w.applyPolicy(ctx, r); err != nil {
+		p.RefuseCommand(w.scope, r, err)
+		return nil, err
+	}
+	if r.Script == "" {
 		return nil, box.ErrInvalid.Errorf("cmd must not be empty")
 	}
-	if err := w.principal.rules().CheckTimeout(timeoutSec); err != nil {
-		w.principal.RefuseCommand(w.scope, sessionID, cmd, err)
+	if err := p.rules().CheckTimeout(int(r.Timeout.Seconds())); err != nil {
+		p.RefuseCommand(w.scope, r, err)
 		return nil, err
 	}
-	cmd.Shell = string(w.principal.runtime.Operator.Shell)
-	stdout, stderr := session.Capture{NewFile: w.principal.TempFile}, session.Capture{NewFile: w.principal.TempFile}
+
+	stdout, stderr := &session.Capture{NewFile: p.TempFile}, &session.Capture{NewFile: p.TempFile}
 	defer stdout.Close()
 	defer stderr.Close()
-	s, outcome, err := w.runJob(ctx, &Job{
-		Session: sessionID, Spec: spec, Command: cmd, Timeout: time.Duration(timeoutSec) * time.Second, Stdout: &stdout, Stderr: &stderr,
-	})
+	r.Shell, r.Stdout, r.Stderr = string(p.runtime.Operator.Shell), stdout, stderr
+	s, result, err := w.run(ctx, r)
 	if err != nil {
 		return nil, err
 	}
-	if stdout.IsLong() || stderr.IsLong() {
-		awaitTurn()
+
+	if r.AwaitTurn != nil && (stdout.IsLong() || stderr.IsLong()) {
+		r.AwaitTurn()
 	}
-	r := &Result{outcome, stdout.String(), stderr.String()}
-	if r.Stderr == "" && r.TimedOut {
-		r.Stderr = fmt.Sprintf("Command timed out after %d seconds.", timeoutSec)
+	result.Stdout, result.Stderr = stdout.String(), stderr.String()
+	if result.Stderr == "" && result.TimedOut {
+		result.Stderr = fmt.Sprintf("Command timed out after %.0f seconds.", r.Timeout.Seconds())
 	}
-	r.Stderr = strings.TrimPrefix(strings.Join(append([]string{r.Stderr}, w.notesFor(s, r)...), "\n"), "\n")
-	return r, nil
+	s.ExplainOutput(result)
+	w.explainReplacement(s, result)
+	result.Stderr = strings.TrimPrefix(strings.Join(append([]string{result.Stderr}, result.Notes...), "\n"), "\n")
+	return result, nil
 }
 
-// A Job is a command to run in a session, which is created if it does not exist.
-type Job struct {
-	Session string
-	Spec    *box.Spec
-	Command *box.Command
-	Timeout time.Duration // 0 is none
-
-	Stdin          io.Reader // nil is empty
-	Stdout, Stderr io.Writer
-	Resizes        <-chan box.WindowSize // of the command's terminal; may be nil
+// Run runs the operator's command with the request's own streams, in a session that is created if it does not exist.
+// A timeout or a cancelled ctx kills the command's whole tree.
+func (w *Workspace) Run(ctx context.Context, r *box.Request) (*box.Result, error) {
+	_, result, err := w.run(ctx, r)
+	return result, err
 }
 
-func (j *Job) command() *session.Command {
-	return &session.Command{Command: j.Command, Timeout: j.Timeout, Input: j.Stdin, Stdout: j.Stdout, Stderr: j.Stderr, Resizes: j.Resizes}
-}
-
-// An Outcome is how a job ended.
-type Outcome struct {
-	box.Exit
-	TimedOut bool
-	Duration time.Duration
-	Backend  box.Backend
-
-	overQuota error
-}
-
-// Run runs a job, and writes its audit record. A timeout or a cancelled ctx kills the command's whole tree.
-// A timeout also deletes the session, unless something else is running in it.
-func (w *Workspace) Run(ctx context.Context, job *Job) (*Outcome, error) {
-	_, outcome, err := w.runJob(ctx, job)
-	return outcome, err
-}
-
-func (w *Workspace) runJob(ctx context.Context, job *Job) (*session.Session, *Outcome, error) {
-	asked := time.Now()
-	s, result, err := w.runInSession(ctx, job)
-	outcome, err := w.principal.recordJob(w.principal.source(w.scope, job.Session), job, asked, s, result, err)
-	return s, outcome, err
-}
-
-// recordJob writes a job's audit record, and returns its outcome. result is nil if the command did not start.
-func (p *Principal) recordJob(source audit.Source, job *Job, asked time.Time, s *session.Session, result *session.Result, err error) (*Outcome, error) {
-	if result == nil {
-		p.audit.Record(&audit.Event{Source: source, Command: job.Command, Err: err})
-		return nil, err
-	}
-	p.audit.Record(&audit.Event{
-		Source: source, Command: job.Command, Sandbox: s.Sandbox().ID, Engine: s.Backend.Engine(),
-		Wait: result.Started.Sub(asked), Duration: result.Duration, Exit: result.Exit, TimedOut: result.TimedOut, Err: result.Err,
-	})
-	if err != nil {
-		return nil, err
-	}
-	return &Outcome{result.Exit, result.TimedOut, result.Duration, s.Backend, result.OverQuota}, nil
-}
-
-// runInSession tries a second time if the sandbox dies just before the command starts.
-func (w *Workspace) runInSession(ctx context.Context, job *Job) (*session.Session, *session.Result, error) {
-	if err := cmp.Or(job.Spec.CheckWorkdir(job.Command.Dir), job.Command.Validate()); err != nil {
+// run tries a second time if the sandbox dies just before the command starts. It writes the audit record.
+func (w *Workspace) run(ctx context.Context, r *box.Request) (s *session.Session, result *box.Result, err error) {
+	p, asked := w.principal, time.Now()
+	defer func() { p.record(p.source(w.scope, r.Session), r, asked, s, result, err) }()
+	if err := r.Spec.CheckWorkdir(r.Dir); err != nil {
 		return nil, nil, err
 	}
+	if err := r.Command.Validate(); err != nil {
+		return nil, nil, err
+	}
+
 	for retried := false; ; retried = true {
-		lease, err := w.acquire(ctx, job.Session, job.Spec)
+		lease, err := w.acquire(ctx, r.Session, &r.Spec)
 		if err != nil {
 			return nil, nil, err
 		}
-		if err := w.principal.runtime.awaitRoomIn(ctx, lease, capacity.Command); err != nil {
+		if err := p.runtime.awaitRoomIn(ctx, lease, capacity.Command); err != nil {
 			lease.Release(false)
 			return nil, nil, err
 		}
-		result, err := lease.Run(ctx, job.command())
+		result, err := lease.Run(ctx, r)
 		if retried || result != nil || !errors.Is(err, box.ErrSandboxDead) {
 			return lease.Session, result, err
 		}
 	}
 }
 
+// record writes a command's audit record, and names the backend in the result. The result is nil if the command did not start.
+func (p *Principal) record(
+	source audit.Source, r *box.Request, asked time.Time, s *session.Session, result *box.Result, err error,
+) {
+	event := &audit.Event{Source: source, Command: &r.Command, Err: err}
+	if result != nil {
+		result.Backend = s.Backend.Traits()
+		event.Result, event.Sandbox, event.Wait = *result, s.Sandbox().ID, result.Started.Sub(asked)
+	}
+	p.audit.Record(event)
+}
+
 // RefuseCommand writes the audit record of a command that never ran.
-func (p *Principal) RefuseCommand(scope Scope, sessionID string, cmd *box.Command, why error) {
-	p.audit.Record(&audit.Event{Source: p.source(scope, sessionID), Command: cmd, Err: why})
+func (p *Principal) RefuseCommand(scope Scope, r *box.Request, why error) {
+	p.audit.Record(&audit.Event{Source: p.source(scope, r.Session), Command: &r.Command, Err: why})
+}
+
+// explainReplacement tells a session, once, that its last command ran in another sandbox.
+func (w *Workspace) explainReplacement(s *session.Session, result *box.Result) {
+	if !s.FirstResult() {
+		return
+	}
+	p := w.principal
+	name := strings.Join([]string{fmt.Sprint(p.identity.User.UID), w.namespace, s.ID}, "\x00")
+	if last := p.runtime.State.SwapSandbox(name, s.Sandbox().ID); last != "" && last != s.Sandbox().ID {
+		value, _ := p.runtime.evictions.Load(last)
+		cause, _ := value.(box.Resource)
+		s.ExplainReplacement(result, cause)
+	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
+	"langbox/runtime/session"
 )
 
 // A faultyBackend runs real commands, and lets a test replace how they start.
@@ -24,13 +25,9 @@ type faultyBackend struct {
 	unhashable []string
 }
 
-func (b faultyBackend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-	sandbox, err := b.Backend.Create(ctx, plan)
+func (b faultyBackend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
+	sandbox, err := b.Backend.Prepare(ctx, shape)
 	return faultySandbox{sandbox, b}, err
-}
-
-func (faultyBackend) Prepare(context.Context, *box.Plan) (box.Spare, error) {
-	return nil, errors.ErrUnsupported
 }
 
 type faultySandbox struct {
@@ -40,8 +37,8 @@ type faultySandbox struct {
 
 func (s faultySandbox) Died() <-chan struct{} { return s.faults.died }
 
-func (s faultySandbox) Close(ctx context.Context) error {
-	return errors.Join(s.Sandbox.Close(ctx), s.faults.close)
+func (s faultySandbox) Destroy(ctx context.Context) error {
+	return errors.Join(s.Sandbox.Destroy(ctx), s.faults.close)
 }
 
 func (s faultySandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
@@ -155,12 +152,12 @@ func TestAnInvalidRequestFailsNoOtherForTheSameSession(t *testing.T) {
 	for i := 0; i < 200 && !t.Failed(); i++ {
 		var racers sync.WaitGroup
 		racers.Go(func() {
-			if _, err := f.Create(t.Context(), "s", invalid[i%2]); err == nil {
+			if _, err := f.Create(t.Context(), request("s", invalid[i%2])); err == nil {
 				t.Error("the invalid request succeeded")
 			}
 		})
 		racers.Go(func() {
-			if _, err := f.Create(t.Context(), "s", f.spec()); err != nil {
+			if _, err := f.Create(t.Context(), request("s", f.spec())); err != nil {
 				t.Errorf("the valid request got: %v", err)
 			}
 		})
@@ -194,7 +191,9 @@ func TestALocalMCPServerGetsItsFiles(t *testing.T) {
 		f.sh("mkdir -p data/box/default/.mcp/id-1/workspace; cd data/box/default/.mcp/id-1/workspace; rm -rf *; " + script)
 	}
 	run := func(id, script string) string {
-		result, err := f.Exec(t.Context(), id, spec, &box.Command{Script: script, Dir: dir}, 300, func() {})
+		r := request(id, spec)
+		r.Script, r.Dir, r.Timeout = script, dir, time.Minute
+		result, err := f.Exec(t.Context(), r)
 		expect.NoError(t, err)
 		return strings.Join(strings.Fields(result.Stdout), " ")
 	}
@@ -203,7 +202,7 @@ func TestALocalMCPServerGetsItsFiles(t *testing.T) {
 	expect.Equal(t, "what the bootstrap finds", run("mcp-shared", "test -x main && ls; mkdir .venv build"), "lib main")
 	expect.Equal(t, "what the next command finds", run("mcp-shared", "LC_ALL=C ls -A"), ".venv build lib main")
 	stage("touch new")
-	_, err := f.StartProcess(t.Context(), "mcp-shared", &ProcessSpec{ID: "id-1", Command: "cat", Dir: dir})
+	_, err := f.StartProcess(t.Context(), "mcp-shared", &session.ProcessSpec{ID: "id-1", Command: "cat", Dir: dir})
 	expect.NoError(t, err)
 	expect.Equal(t, "after a new copy", f.sh("LC_ALL=C ls -A "+spec.Workspace.HostPath+"/.mcp/id-1/workspace"), ".venv new")
 	expect.NoError(t, f.StopProcess(t.Context(), "mcp-shared", "id-1"))

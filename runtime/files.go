@@ -34,10 +34,8 @@ func (w *Workspace) withFile(ctx context.Context, ref SessionRef, file string, u
 	if err != nil {
 		return err
 	}
-	if syncer, ok := lease.Sandbox().Inner.(box.Syncer); ok {
-		if err := syncer.Sync(ctx); err != nil { // a background process may have written the file
-			return err
-		}
+	if err := lease.Sandbox().Inner.Sync(ctx); err != nil { // a background process may have written the file
+		return err
 	}
 	if err := lease.Sandbox().InWorkspace(func(root *os.Root) error { return use(ctx, lease, root, name) }); err != nil {
 		return hostfs.Errorf("path %.200q: %w", file, err)

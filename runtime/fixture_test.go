@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"langbox/box"
 	"langbox/hostexec"
@@ -23,20 +24,22 @@ import (
 // A testBackend runs real commands on the host, under any family's name.
 type testBackend struct {
 	box.Backend
-	family   box.Family
-	broken   atomic.Pointer[error]
-	gate     chan struct{} // if not nil, Create waits for it
-	creates  atomic.Int32
-	lastPlan atomic.Pointer[box.Plan]
+	family      box.Family
+	broken      atomic.Pointer[error]
+	gate        chan struct{} // if not nil, Create waits for it
+	creates     atomic.Int32
+	lastSession atomic.Pointer[box.Session]
 }
 
 func newBackend(family box.Family) *testBackend {
 	return &testBackend{Backend: hostexec.NewUnlimited(), family: family}
 }
 
-func (b *testBackend) Family() box.Family { return b.family }
-
-func (b *testBackend) Traits() box.Traits { return b.family.Traits() }
+func (b *testBackend) Traits() box.Traits {
+	traits := b.family.Traits()
+	traits.Engine = b.Backend.Traits().Engine
+	return traits
+}
 
 func (b *testBackend) Probe(ctx context.Context) (box.Abilities, error) {
 	if err := b.broken.Load(); err != nil {
@@ -45,9 +48,8 @@ func (b *testBackend) Probe(ctx context.Context) (box.Abilities, error) {
 	return b.Backend.Probe(ctx)
 }
 
-func (b *testBackend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+func (b *testBackend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
 	b.creates.Add(1)
-	b.lastPlan.Store(plan)
 	if b.gate != nil {
 		if err := session.Await(ctx, b.gate); err != nil {
 			return nil, err
@@ -56,7 +58,22 @@ func (b *testBackend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, 
 	if err := b.broken.Load(); err != nil {
 		return nil, *err
 	}
-	return b.Backend.Create(ctx, plan)
+	sandbox, err := b.Backend.Prepare(ctx, shape)
+	return testSandbox{sandbox, b}, err
+}
+
+type testSandbox struct {
+	box.Sandbox
+	backend *testBackend
+}
+
+func (s testSandbox) Attach(ctx context.Context, session *box.Session) error {
+	s.backend.lastSession.Store(session)
+	return s.Sandbox.Attach(ctx, session)
+}
+
+func request(id string, spec *box.Spec) *box.Request {
+	return &box.Request{Session: id, Spec: *spec, Command: box.Command{Dir: box.WorkspacePath}}
 }
 
 type fixture struct {
@@ -104,13 +121,15 @@ func (f *fixture) spec(mounts ...box.Mount) *box.Spec {
 
 func (f *fixture) create(id string, spec *box.Spec) string {
 	f.Helper()
-	info, err := f.Create(f.Context(), id, spec)
+	info, err := f.Create(f.Context(), request(id, spec))
 	expect.NoError(f, err)
 	return info.SandboxID
 }
 
-func (f *fixture) exec(id string, spec *box.Spec, script string, timeoutSec int) (*Result, error) {
-	return f.Exec(f.Context(), id, spec, &box.Command{Script: script, Dir: box.WorkspacePath}, timeoutSec, func() {})
+func (f *fixture) exec(id string, spec *box.Spec, script string, timeoutSec int) (*box.Result, error) {
+	r := request(id, spec)
+	r.Script, r.Timeout = script, time.Duration(timeoutSec)*time.Second
+	return f.Exec(f.Context(), r)
 }
 
 // occupy runs a command until the function that it returns is called, which gives the command's error.
@@ -131,7 +150,7 @@ func (f *fixture) occupy(id string, spec *box.Spec) (finish func() error) {
 }
 
 func (f *fixture) startProcess(sessionID, id, script string) error {
-	_, err := f.StartProcess(f.Context(), sessionID, &ProcessSpec{ID: id, Command: "sh", Args: []string{"-c", script}, Dir: box.WorkspacePath})
+	_, err := f.StartProcess(f.Context(), sessionID, &session.ProcessSpec{ID: id, Command: "sh", Args: []string{"-c", script}, Dir: box.WorkspacePath})
 	return err
 }
 

@@ -164,7 +164,7 @@ func (w *Workspace) Admit(ctx context.Context) error {
 	if !w.principal.rules().Managed() {
 		return nil
 	}
-	if err := w.principal.checkReadiness(ctx).Err(); err != nil {
+	if err := w.principal.Readiness(ctx).Err(); err != nil {
 		return err
 	}
 	w.mu.Lock()
@@ -172,23 +172,14 @@ func (w *Workspace) Admit(ctx context.Context) error {
 	return w.checkGrantLocked()
 }
 
-// A Request is a client's request for a session, and perhaps for a command in it.
-type Request struct {
-	Session    string
-	Spec       *box.Spec
-	Workdir    string
-	Skill      string
-	TimeoutSec int
-}
-
-// ApplyPolicy refuses a request that managed mode forbids, and otherwise overwrites it with the policy's settings.
+// applyPolicy refuses a request that managed mode forbids, and otherwise overwrites it with the policy's settings.
 // Outside managed mode it does nothing.
-func (w *Workspace) ApplyPolicy(ctx context.Context, r *Request) error {
+func (w *Workspace) applyPolicy(ctx context.Context, r *box.Request) error {
 	rules := w.principal.rules()
 	if !rules.Managed() {
 		return nil
 	}
-	spec, err := rules.ManagedSpec(r.Spec, r.Workdir, w.tenant(rules.Config))
+	spec, err := rules.ManagedSpec(&r.Spec, r.Dir, w.tenant(rules.Config))
 	if err != nil {
 		return err
 	}
@@ -199,6 +190,7 @@ func (w *Workspace) ApplyPolicy(ctx context.Context, r *Request) error {
 		}
 		spec.ExtraMounts = append(spec.ExtraMounts, box.Mount{HostPath: root, MountPath: path.Join(box.WorkspacePath, ".skills", r.Skill), Mode: box.ReadOnly})
 	}
-	r.Session, r.Spec, r.TimeoutSec = config.ManagedSession, spec, min(r.TimeoutSec, int(rules.Config.Admission.MaxTimeoutSec))
+	r.Session, r.Spec = config.ManagedSession, *spec
+	r.Timeout = min(r.Timeout, time.Duration(rules.Config.Admission.MaxTimeoutSec)*time.Second)
 	return nil
 }

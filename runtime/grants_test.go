@@ -25,9 +25,9 @@ type observer struct {
 
 func (w *observer) Probe(context.Context) (box.Abilities, error) { return box.Abilities{}, nil }
 
-func (w *observer) Create(_ context.Context, plan *box.Plan) (box.Sandbox, error) {
+func (w *observer) Prepare(context.Context, *box.Shape) (box.Sandbox, error) {
 	time.Sleep(time.Second)
-	return &watched{observer: w, tenant: filepath.Base(plan.Binds[0].Source.Name())}, nil
+	return &watched{observer: w}, nil
 }
 
 // watched is a sandbox and, at once, a command in it that has ended.
@@ -37,18 +37,27 @@ type watched struct {
 	tenant   string
 }
 
+func (s *watched) Attach(_ context.Context, session *box.Session) error {
+	s.tenant = filepath.Base(session.Binds[0].Source.Name())
+	return nil
+}
+
 func (s *watched) Start(context.Context, *box.Command) (box.Process, error) {
 	s.observer.ran = append(s.observer.ran, s.tenant)
 	return s, nil
 }
 
-func (*watched) Enforced() box.Enforced      { return box.Enforced{} }
-func (*watched) Dead() bool                  { return false }
-func (*watched) Close(context.Context) error { return nil }
-func (*watched) Stdout() io.Reader           { return strings.NewReader("") }
-func (*watched) Stderr() io.Reader           { return strings.NewReader("") }
-func (*watched) Wait() (box.Exit, error)     { return box.Exit{}, nil }
-func (*watched) Release()                    {}
+func (*watched) Enforced() box.Enforced        { return box.Enforced{} }
+func (*watched) Err() error                    { return nil }
+func (*watched) Died() <-chan struct{}         { return nil }
+func (*watched) Load() box.Load                { return box.Load{} }
+func (*watched) Sync(context.Context) error    { return nil }
+func (*watched) Detach() error                 { return nil }
+func (*watched) Destroy(context.Context) error { return nil }
+func (*watched) Stdout() io.Reader             { return strings.NewReader("") }
+func (*watched) Stderr() io.Reader             { return strings.NewReader("") }
+func (*watched) Wait() (box.Result, error)     { return box.Result{}, nil }
+func (*watched) Release()                      {}
 
 func (*watched) Done() <-chan struct{} {
 	done := make(chan struct{})
@@ -163,10 +172,10 @@ func playGrants(t *testing.T, random *rand.Rand) (ran int) {
 				break
 			}
 			backend.ran = nil
-			request := &Request{Session: "any", Spec: new(box.DefaultSpec()), Workdir: box.WorkspacePath, TimeoutSec: 1}
-			expect.NoError(t, w.ApplyPolicy(ctx, request))
+			r := request("any", new(box.DefaultSpec()))
+			r.Script, r.Timeout = ":", time.Second
 			admitted := m.mayRun(scope.Generation)
-			_, err = w.Exec(ctx, request.Session, request.Spec, &box.Command{Script: ":", Dir: request.Workdir}, request.TimeoutSec, func() {})
+			_, err = w.Exec(ctx, r)
 			var want []string
 			if admitted && m.mayRun(scope.Generation) { // also once the sandbox had started
 				want, m.session, ran = []string{scope.Namespace()}, true, ran+1

@@ -12,9 +12,6 @@ import (
 	"langbox/runtime/session"
 )
 
-// Bounds says what limits the size of each writable place of a session.
-type Bounds provision.Bounds
-
 // SessionInfo describes a session.
 type SessionInfo struct {
 	ID         string
@@ -22,21 +19,21 @@ type SessionInfo struct {
 	Engine     string
 	Spec       box.Spec
 	Enforced   box.Enforced
-	Bounds     Bounds
+	Bounds     provision.Bounds
 	Folder     string // the workspace, on the host
 	Busy       bool   // a command is running
 	Closing    bool
 	CreatedAt  time.Time
 	LastUsedAt time.Time
 	Running    int // managed processes
-	Processes  []ProcessInfo
+	Processes  []session.ProcessInfo
 }
 
 func describe(s *session.Session, status session.Status) SessionInfo {
 	sandbox := s.Sandbox()
 	spec, _ := sandbox.Current()
 	return SessionInfo{
-		ID: s.ID, SandboxID: sandbox.ID, Engine: s.Backend.Engine(), Spec: *spec, Enforced: sandbox.Inner.Enforced(), Bounds: Bounds(sandbox.Layout.Bounds),
+		ID: s.ID, SandboxID: sandbox.ID, Engine: s.Backend.Traits().Engine, Spec: *spec, Enforced: sandbox.Inner.Enforced(), Bounds: sandbox.Layout.Bounds,
 		Folder: sandbox.Layout.Workspace, Busy: status.Leases > 0, Closing: status.State != session.Running,
 		CreatedAt: s.Created, LastUsedAt: status.LastUsed, Running: status.Processes,
 	}
@@ -50,7 +47,7 @@ func (w *Workspace) Session(id string) (SessionInfo, error) {
 	}
 	info := describe(s, s.Status())
 	for _, process := range s.Processes() {
-		info.Processes = append(info.Processes, ProcessInfo(process.Info()))
+		info.Processes = append(info.Processes, process.Info())
 	}
 	return info, nil
 }
@@ -113,7 +110,7 @@ func (p *Principal) Counts() Counts {
 // Spares returns how many sandboxes wait for a session of the principal's user.
 func (p *Principal) Spares() int { return p.provisioner.Spares.Ready(p.ownsShape) }
 
-func (p *Principal) ownsShape(shape provision.Shape) bool { return shape.UID == p.identity.User.UID }
+func (p *Principal) ownsShape(shape provision.Key) bool { return shape.UID == p.identity.User.UID }
 
 // An Activity is a session as an operator sees it.
 type Activity struct {
@@ -140,7 +137,7 @@ func (p *Principal) Activities() (activities []Activity) {
 		if status.State != session.Running {
 			continue
 		}
-		activity := Activity{SessionInfo: describe(s, status), Scope: w.scope, Commands: status.Leases, Load: box.LoadOf(s.Sandbox().Inner)}
+		activity := Activity{SessionInfo: describe(s, status), Scope: w.scope, Commands: status.Leases, Load: s.Sandbox().Inner.Load()}
 		for _, process := range s.Processes() {
 			if info := process.Info(); info.Running {
 				activity.Managed = append(activity.Managed, ProcessActivity{info.ID, audit.ProgramName(info.Command), info.StartedAt, process.Load(), process.Summary()})

@@ -8,6 +8,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
+	"langbox/runtime/backends"
 )
 
 // An imageBackend can run one image.
@@ -17,7 +18,11 @@ type imageBackend struct {
 	fetched atomic.Value
 }
 
-func (b *imageBackend) Engine() string { return "images" }
+func (b *imageBackend) Traits() box.Traits {
+	traits := b.testBackend.Traits()
+	traits.Engine = "images"
+	return traits
+}
 
 func (b *imageBackend) Prefetch(image string, _ box.User) { b.fetched.Store(image) }
 
@@ -28,10 +33,10 @@ func (b *imageBackend) CheckImage(_ context.Context, image string) error {
 	return nil
 }
 
-func newImageFixture(t *testing.T) (f *fixture, docker *imageBackend, choose func() Choice) {
+func newImageFixture(t *testing.T) (f *fixture, docker *imageBackend, choose func() backends.Choice) {
 	docker = &imageBackend{testBackend: newBackend(box.Docker)}
 	f = newFixture(t, func(r *Runtime) { r.Backends = append([]box.Backend{docker}, r.Backends...) })
-	return f, docker, func() Choice {
+	return f, docker, func() backends.Choice {
 		f.principal.backends.Refresh()
 		return f.principal.Backend(t.Context())
 	}
@@ -51,16 +56,16 @@ func TestLocalMovesUpAndNeverDown(t *testing.T) {
 	docker.broken.Store(nil)
 
 	docker.image.Store("mine")
-	expect.Equal(t, "the choice during a session", choose().Backend.Family(), box.Nsjail)
+	expect.Equal(t, "the choice during a session", choose().Backend.Traits().Family, box.Nsjail)
 	expect.NoError(t, f.Delete(t.Context(), "s"))
-	expect.Equal(t, "the choice afterwards", choose().Backend.Family(), box.Docker)
+	expect.Equal(t, "the choice afterwards", choose().Backend.Traits().Family, box.Docker)
 	f.create("s", f.spec())
 	expect.NoError(t, f.Delete(t.Context(), "s"))
 
 	expect.NoError(t, f.configure(`{"local": {"image": "missing"}}`))
-	expect.Equal(t, "the choice for a missing image", choose().Backend.Family(), box.Docker)
+	expect.Equal(t, "the choice for a missing image", choose().Backend.Traits().Family, box.Docker)
 	other := f.principal.runtime.ChooseLocal(t.Context(), box.User{UID: 54321}, "missing")
-	expect.Equal(t, "the choice for another user", other.Backend.Family(), box.Nsjail)
+	expect.Equal(t, "the choice for another user", other.Backend.Traits().Family, box.Nsjail)
 	docker.broken.Store(new(errors.New("down")))
 	f.expectClass("the choice while it is down", choose().Err, box.ErrUnavailable)
 }
@@ -71,7 +76,7 @@ func TestLocalKeepsAnEngineThatHadTheImage(t *testing.T) {
 	jailed := f.spec()
 	jailed.Backend = box.Nsjail
 	f.create("s", jailed)
-	expect.Equal(t, "the choice beside a session that asked for a jail", choose().Backend.Family(), box.Docker)
+	expect.Equal(t, "the choice beside a session that asked for a jail", choose().Backend.Traits().Family, box.Docker)
 	docker.broken.Store(new(errors.New("down")))
 	f.expectClass("the choice while it is down", choose().Err, box.ErrUnavailable)
 }

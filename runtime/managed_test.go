@@ -18,10 +18,10 @@ func TestATenantMountsNothingOfAnothers(t *testing.T) {
 		os.Symlink("../other", root+"default/"+own+"/link"), os.Symlink("../../../shared", root+"default/"+own+"/out"),
 	))
 	apply := func(change func(*box.Spec)) error {
-		o := &Request{Spec: new(box.DefaultSpec()), Workdir: box.WorkspacePath}
+		o := request("", new(box.DefaultSpec()))
 		o.Spec.FixedMounts = true
-		change(o.Spec)
-		return f.ApplyPolicy(t.Context(), o)
+		change(&o.Spec)
+		return f.applyPolicy(t.Context(), o)
 	}
 	mount := func(name string) error {
 		return apply(func(s *box.Spec) {

@@ -12,30 +12,35 @@ import (
 // lastOutputTimeout is enough to kill a command, and to tell its user why.
 const lastOutputTimeout = 3 * time.Second
 
-// RunInSandbox runs a job for `langbox exec`, in the running session that has a sandbox. by is the user who asks.
-// The job's Session, Spec and Timeout are set here, and an empty directory stands for the workspace.
-// disconnect must make the job's writers fail. It is called soon after the session starts to stop, so that a user who
-// has stopped reading cannot keep the session from ending.
-func (p *Principal) RunInSandbox(ctx context.Context, sandboxID string, by int, job *Job, disconnect func()) (*Outcome, error) {
-	asked := time.Now()
+// RunInSandbox runs a command for `langbox exec`, in the running session that has a sandbox. by is the user who asks.
+// The request's Timeout is set here, and an empty directory stands for the workspace.
+// disconnect must make the request's writers fail. It is called soon after the session starts to stop, so that a user
+// who has stopped reading cannot keep the session from ending.
+func (p *Principal) RunInSandbox(
+	ctx context.Context, sandboxID string, by int, r *box.Request, disconnect func(),
+) (result *box.Result, err error) {
 	s, w, err := p.findSandbox(sandboxID)
 	if err != nil {
 		return nil, err
 	}
-	job.Session, job.Spec, job.Timeout = s.ID, &s.Spec, time.Duration(p.runtime.Operator.Max.TimeoutSec)*time.Second
-	job.Command.Dir = cmp.Or(job.Command.Dir, s.Spec.Workspace.MountPath)
-	source := s.Source
+	r.Timeout = time.Duration(p.runtime.Operator.Max.TimeoutSec) * time.Second
+	r.Dir = cmp.Or(r.Dir, s.Spec.Workspace.MountPath)
+	source, asked := s.Source, time.Now()
 	source.ExecUID = &by
-	var lease *session.Lease
-	var result *session.Result
-	if err = cmp.Or(box.CheckPath("workdir", job.Command.Dir), job.Command.Validate()); err == nil {
-		lease, err = w.acquireExisting(SessionRef{ID: s.ID, Generation: sandboxID})
+	defer func() { p.record(source, r, asked, s, result, err) }()
+
+	if err := box.CheckPath("workdir", r.Dir); err != nil {
+		return nil, err
 	}
-	if err == nil {
-		defer lease.OnStop(func() { time.AfterFunc(lastOutputTimeout, disconnect) })()
-		result, err = lease.Run(ctx, job.command())
+	if err := r.Command.Validate(); err != nil {
+		return nil, err
 	}
-	return p.recordJob(source, job, asked, s, result, err)
+	lease, err := w.acquireExisting(SessionRef{ID: s.ID, Generation: sandboxID})
+	if err != nil {
+		return nil, err
+	}
+	defer lease.OnStop(func() { time.AfterFunc(lastOutputTimeout, disconnect) })()
+	return lease.Run(ctx, r)
 }
 
 // findSandbox returns the running session that has a sandbox.

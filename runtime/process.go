@@ -14,22 +14,14 @@ import (
 	"langbox/runtime/session"
 )
 
-// A ProcessSpec describes a managed process to start.
-type ProcessSpec session.ProcessSpec
-
-func (spec *ProcessSpec) command() *box.Command { return (*session.ProcessSpec)(spec).BoxCommand() }
-
-// ProcessInfo describes a managed process that has been started.
-type ProcessInfo session.ProcessInfo
-
 // StartProcess starts a managed process in an existing session, in place of any process with the same id.
-func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *ProcessSpec) (info ProcessInfo, err error) {
+func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *session.ProcessSpec) (info session.ProcessInfo, err error) {
 	defer func() {
 		if err != nil {
 			w.principal.RefuseProcess(w.scope, sessionID, spec, err)
 		}
 	}()
-	if err := w.principal.rules().CheckProcess(spec.ID, spec.command(), spec.MemoryMB); err != nil {
+	if err := w.principal.rules().CheckProcess(spec.ID, spec.BoxCommand(), spec.MemoryMB); err != nil {
 		return info, err
 	}
 	lease, err := w.acquireExisting(SessionRef{ID: sessionID})
@@ -40,13 +32,12 @@ func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *Pr
 	if err := w.principal.runtime.awaitRoomIn(ctx, lease, capacity.Lasting); err != nil {
 		return info, err
 	}
-	started, err := lease.StartProcess(ctx, (*session.ProcessSpec)(spec))
-	return ProcessInfo(started), err
+	return lease.StartProcess(ctx, spec)
 }
 
 // RefuseProcess writes the audit record of a managed process that never ran.
-func (p *Principal) RefuseProcess(scope Scope, sessionID string, spec *ProcessSpec, why error) {
-	p.audit.Record(&audit.Event{Source: p.source(scope, sessionID), Process: spec.ID, Command: spec.command(), Err: why})
+func (p *Principal) RefuseProcess(scope Scope, sessionID string, spec *session.ProcessSpec, why error) {
+	p.audit.Record(&audit.Event{Source: p.source(scope, sessionID), Process: spec.ID, Command: spec.BoxCommand(), Err: why})
 }
 
 // StopProcess ends a managed process, and removes its record.
@@ -60,7 +51,7 @@ func (w *Workspace) StopProcess(ctx context.Context, sessionID, id string) error
 }
 
 // Process describes a managed process. A process that has died with its sandbox is still found, as exited.
-func (w *Workspace) Process(sessionID, id string) (ProcessInfo, error) {
+func (w *Workspace) Process(sessionID, id string) (session.ProcessInfo, error) {
 	var process *session.Process
 	s := w.lookup(sessionID)
 	if s != nil {
@@ -70,11 +61,11 @@ func (w *Workspace) Process(sessionID, id string) (ProcessInfo, error) {
 	}
 	switch {
 	case process != nil:
-		return ProcessInfo(process.Info()), nil
+		return process.Info(), nil
 	case s != nil && s.Status().State == session.Running:
-		return ProcessInfo{}, session.NoProcess(sessionID, id)
+		return session.ProcessInfo{}, session.NoProcess(sessionID, id)
 	}
-	return ProcessInfo{}, w.errNotRunning(sessionID)
+	return session.ProcessInfo{}, w.errNotRunning(sessionID)
 }
 
 func (s Scope) physicalPrefix() string { return fmt.Sprintf("%s-g%d-", s.Namespace(), s.Generation) }

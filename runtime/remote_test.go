@@ -10,6 +10,7 @@ import (
 	"langbox/internal/config"
 	"langbox/internal/expect"
 	"langbox/internal/loose"
+	"langbox/runtime/backends"
 )
 
 type accountBackend struct {
@@ -17,10 +18,10 @@ type accountBackend struct {
 	site box.Site
 }
 
-func (*accountBackend) Family() box.Family { return box.E2B }
+func (*accountBackend) Traits() box.Traits { return box.E2B.Traits() }
 
 func (*accountBackend) Probe(context.Context) (box.Abilities, error) {
-	return box.Abilities{Isolated: true}, nil
+	return box.Abilities{}, nil
 }
 
 func (b *accountBackend) CheckTemplate(context.Context) error {
@@ -29,11 +30,11 @@ func (b *accountBackend) CheckTemplate(context.Context) error {
 
 func TestEachAccountHasOneBackend(t *testing.T) {
 	r := &Runtime{State: newFixture(t).principal.runtime.State, Operator: config.DefaultOperator(), Log: slog.New(slog.DiscardHandler)}
-	r.Remotes.New = func(site box.Site) box.Remote { return &accountBackend{site: site} }
+	r.NewRemote = func(site box.Site) box.Backend { return &accountBackend{site: site} }
 	p := r.NewPrincipal(Identity{Workdir: t.TempDir()}, nil)
 	defer p.Close()
-	choose := func(key string) Choice {
-		return Choice(p.choose(t.Context(), box.E2B, box.Account{APIKey: key, APIURL: "invalid"}))
+	choose := func(key string) backends.Choice {
+		return p.choose(t.Context(), box.E2B, box.Account{APIKey: key, APIURL: "invalid"})
 	}
 	busy, idle := choose("busy").Backend, choose("idle").Backend
 	for i := range 600 {

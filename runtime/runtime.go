@@ -2,7 +2,7 @@
 //
 // A [Runtime] has a [Principal] for each client, a Principal has a [Workspace] for each of LangBot's workspaces,
 // and a Workspace has sessions. Their locks are taken in that order, and no I/O is done while one is held.
-// The work itself is done by the packages in runtime/internal.
+// The work itself is done by the packages below this one.
 package runtime
 
 import (
@@ -25,20 +25,6 @@ import (
 // DefaultIdleTTL is how long an unused session lives.
 const DefaultIdleTTL = 300 * time.Second
 
-// A Choice is the backend that a family's name stands for.
-type Choice backends.Choice
-
-// Storage bounds what sandboxes write.
-type Storage provision.Storage
-
-// Method returns what would bound a directory in dir, or why nothing can and the fix.
-func (s *Storage) Method(dir string) (box.Bound, error) { return (*provision.Storage)(s).Method(dir) }
-
-// ScratchMethod returns what would bound a directory of a sandbox's own, or why nothing can and the fix.
-func (s *Storage) ScratchMethod() (box.Bound, error) {
-	return (*provision.Storage)(s).ScratchMethod()
-}
-
 // A Runtime is what all principals share. Set its fields before the first call of a method.
 type Runtime struct {
 	Backends  []box.Backend // of a family, the first that works is used
@@ -48,24 +34,19 @@ type Runtime struct {
 	IdleTTL   time.Duration
 	Log       *slog.Logger
 	Audit     slog.Handler // gets a record of each command; may be nil
-	Remotes   Remotes
-	Storage   Storage
+	Storage   provision.Storage
 	Ceiling   box.Ceiling // nil if sandboxes have none
 	FDStore   box.FDStore // may be nil
 
+	// NewRemote makes the backend for an account. It holds resources only through its sandboxes, and so needs no Close.
+	NewRemote func(box.Site) box.Backend
 	// MoreMetrics writes the metrics of what the backends share. It may be nil.
 	MoreMetrics func(io.Writer)
 
 	once      sync.Once
 	shared    parts
-	inherited sync.Map // of *managed.Process by name, until the daemon serves
+	inherited sync.Map // of *relay.Process by name, until the daemon serves
 	evictions sync.Map // of box.Resource by sandbox id
-}
-
-// Remotes makes the remote backends, one for each account.
-type Remotes struct {
-	// New makes a backend that holds resources only through its sandboxes, and so needs no Close.
-	New func(box.Site) box.Remote
 }
 
 type parts struct {
@@ -77,26 +58,26 @@ type parts struct {
 
 func (r *Runtime) parts() *parts {
 	r.once.Do(func() {
-		r.shared.backends = backends.New(r.Backends, r.Remotes.New, r.Operator, r.Log)
-		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: (*provision.Storage)(&r.Storage), Reserve: r.Operator.Ceiling.Disk(), Log: r.Log}
+		r.shared.backends = backends.New(r.Backends, r.NewRemote, r.Operator, r.Log)
+		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: &r.Storage, Reserve: r.Operator.Ceiling.Disk(), Log: r.Log}
 		pool := &r.shared.provisioner.Spares
 		pool.Max, pool.Short, pool.Log = int(r.Operator.Max.Spares), func() bool { return r.CeilingUse().Short != "" }, r.Log
 		r.shared.audit = audit.New(r.Audit, r.Operator, r.shared.users.Total)
 		pool.Busy = func() bool { return r.CeilingUse().Busy() }
-		r.shared.audit.WatchSpares(func() int { return pool.Ready(func(provision.Shape) bool { return true }) })
+		r.shared.audit.WatchSpares(func() int { return pool.Ready(func(provision.Key) bool { return true }) })
 		r.shared.audit.WatchCeiling(r.CeilingUse)
 	})
 	return &r.shared
 }
 
 // Choose returns the backend for a family, whatever images it has. The first backend that works stays the choice.
-func (r *Runtime) Choose(ctx context.Context, family box.Family) Choice {
-	return Choice(r.parts().backends.Choose(ctx, family))
+func (r *Runtime) Choose(ctx context.Context, family box.Family) backends.Choice {
+	return r.parts().backends.Choose(ctx, family)
 }
 
 // ChooseLocal returns the backend that `local` stands for if a user's config names image. It starts no download.
-func (r *Runtime) ChooseLocal(ctx context.Context, user box.User, image string) Choice {
-	return Choice(r.parts().backends.ChooseLocal(ctx, backends.Client{User: user, Image: image}))
+func (r *Runtime) ChooseLocal(ctx context.Context, user box.User, image string) backends.Choice {
+	return r.parts().backends.ChooseLocal(ctx, backends.Client{User: user, Image: image})
 }
 
 // Probe returns a recent answer of a backend, checked against the operator's file.

@@ -22,7 +22,7 @@ func TestCreationOutlivesItsCallerAndIsShared(t *testing.T) {
 	ctx, giveUp := context.WithCancel(t.Context())
 	var callers sync.WaitGroup
 	callers.Go(func() {
-		_, err := f.Create(ctx, "s", f.spec())
+		_, err := f.Create(ctx, request("s", f.spec()))
 		expect.Equal(t, "the first caller's error", err, context.Canceled)
 	})
 	expect.Eventually(t, "it is being made", func() bool { return f.principal.Counts().Creating == 1 })
@@ -40,10 +40,10 @@ func TestAFailedCreationFreesItsPlace(t *testing.T) {
 	f := newFixture(t)
 	expect.NoError(t, f.configure(`{"limits": {"max_sessions": 1}}`))
 	bad := f.spec(box.Mount{HostPath: "/etc", MountPath: "/e", Mode: box.ReadOnly})
-	_, err := f.Create(t.Context(), "s", bad)
+	_, err := f.Create(t.Context(), request("s", bad))
 	f.expectClass("a forbidden mount", err, box.ErrInvalid)
 	f.create("s", f.spec())
-	_, err = f.Create(t.Context(), "t", f.spec())
+	_, err = f.Create(t.Context(), request("t", f.spec()))
 	f.expectClass("a second session", err, box.ErrCapacity)
 }
 
@@ -51,10 +51,10 @@ func TestABadRequestCostsALiveSessionNothing(t *testing.T) {
 	f := newFixture(t)
 	before, other := f.create("s", f.spec()), f.spec()
 	other.Limits.MemoryMB = 64
-	_, err := f.Create(t.Context(), "s", other)
+	_, err := f.Create(t.Context(), request("s", other))
 	f.expectClass("another size", err, box.ErrSessionConflict)
 	expect.Mentions(t, err, "Box session s already exists with memory_mb=512")
-	_, err = f.Create(t.Context(), "s", f.spec(box.Mount{HostPath: "/etc", MountPath: "/e", Mode: box.ReadOnly}))
+	_, err = f.Create(t.Context(), request("s", f.spec(box.Mount{HostPath: "/etc", MountPath: "/e", Mode: box.ReadOnly})))
 	f.expectClass("a forbidden mount", err, box.ErrInvalid)
 	expect.Equal(t, "the sandbox", f.create("s", f.spec()), before)
 }
@@ -92,7 +92,7 @@ func TestMountsAreComparedAsASetOfFolders(t *testing.T) {
 	isNew("another order", false, b, a, box.Mount{HostPath: "/x", MountPath: "/x", Mode: box.Unmounted})
 	expect.NoError(t, os.Rename(a.HostPath, a.HostPath+".old"))
 	isNew("a source has gone", true, a, b)
-	expect.Equal(t, "the binds without it", len(f.backend.lastPlan.Load().Binds), 2)
+	expect.Equal(t, "the binds without it", len(f.backend.lastSession.Load().Binds), 2)
 	isNew("nothing", false, a, b)
 	isNew("it is back", true, skill("a"), b)
 	expect.NoError(t, statedir.Remove(f.dir+"/workspace/.skills"))
@@ -137,7 +137,7 @@ func TestTheGenerationFence(t *testing.T) {
 	expect.NoError(t, err)
 	expect.Equal(t, "what the older generation still holds", f.principal.Counts(), Counts{})
 	expect.Mentions(t, finish(), "Stale Box placement generation")
-	_, err = f.Create(t.Context(), "s", f.spec())
+	_, err = f.Create(t.Context(), request("s", f.spec()))
 	f.expectClass("the older workspace", err, box.ErrForbidden)
 	_, err = f.principal.Enter(t.Context(), Scope{"i", "w", 2})
 	f.expectClass("a lower generation", err, box.ErrForbidden)
@@ -182,7 +182,7 @@ func TestRandomUseLeavesNothing(t *testing.T) {
 				case 2:
 					err = f.StopProcess(t.Context(), id, process)
 				case 3:
-					_, err = f.Create(t.Context(), id, f.spec(box.Mount{HostPath: f.dir, MountPath: "/m" + process, Mode: box.ReadOnly}))
+					_, err = f.Create(t.Context(), request(id, f.spec(box.Mount{HostPath: f.dir, MountPath: "/m" + process, Mode: box.ReadOnly})))
 				case 4:
 					_, err = f.Session(id)
 				default:

@@ -121,13 +121,13 @@ func (p *Principal) resume(ctx context.Context, dir string, record *store.Sessio
 	if err != nil {
 		return err
 	}
-	rules, traits := p.rules(), box.TraitsOf(backend)
+	rules, traits := p.rules(), backend.Traits()
 	err = cmp.Or(rules.CheckSession(record.ID, spec), rules.CheckIsolation(traits), rules.CheckResources(record.Layout.Resources(), spec, traits))
 	budgets := map[string]box.Limits{}
 	for _, process := range record.Processes {
 		if process.State.Running {
-			budgets[process.Handle] = box.Limits(process.Budget)
-			err = cmp.Or(err, rules.CheckLimits(box.Limits(process.Budget)))
+			budgets[process.Handle] = process.Budget
+			err = cmp.Or(err, rules.CheckLimits(process.Budget))
 		}
 	}
 	p.mu.Lock()

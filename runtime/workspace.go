@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -133,12 +134,22 @@ func (w *Workspace) errNotRunning(id string) error {
 	return box.ErrNoSession.Errorf("session %s not found", id)
 }
 
-// Create returns the session with that id, and creates it if it does not exist.
+// Create returns the request's session, and creates it if it does not exist.
 // If the caller gives up, the creation continues, and the next call waits for it.
-func (w *Workspace) Create(ctx context.Context, id string, spec *box.Spec) (SessionInfo, error) {
-	lease, err := w.acquire(ctx, id, spec)
+func (w *Workspace) Create(ctx context.Context, r *box.Request) (_ SessionInfo, err error) {
+	defer func() {
+		if err != nil {
+			w.principal.RefuseSession(w.scope, r.Session, err)
+		}
+	}()
+	if err := w.applyPolicy(ctx, r); err != nil {
+		return SessionInfo{}, err
+	}
+	if err := r.Spec.CheckWorkdir(cmp.Or(r.Dir, r.Spec.Workspace.MountPath)); err != nil {
+		return SessionInfo{}, err
+	}
+	lease, err := w.acquire(ctx, r.Session, &r.Spec)
 	if err != nil {
-		w.principal.RefuseSession(w.scope, id, err)
 		return SessionInfo{}, err
 	}
 	lease.Release(true)

@@ -78,7 +78,7 @@ func (m *Manager) Update(ctx context.Context, unit, label string, limits box.Lim
 	})
 }
 
-// Describe implements [cgroups.Describer].
+// Describe implements [cgroups.Scopes].
 func (m *Manager) Describe(ctx context.Context, unit, label string) error {
 	return m.call(ctx, "describe "+unit, func(ctx context.Context, conn *sd.Conn) error {
 		return conn.SetUnitPropertiesContext(ctx, unit, true, sd.PropDescription(describe(label)))

@@ -14,7 +14,7 @@ import (
 	"langbox/cgroups"
 )
 
-// StartSlice implements [cgroups.Slices].
+// StartSlice implements [cgroups.Scopes].
 func (m *Manager) StartSlice(ctx context.Context) (cgroup string, err error) {
 	err = m.job(ctx, "start "+cgroups.Slice, func(ctx context.Context, conn *sd.Conn, result chan<- string) (int, error) {
 		return conn.StartUnitContext(ctx, cgroups.Slice, "replace", result)
@@ -32,7 +32,7 @@ func (m *Manager) StartSlice(ctx context.Context) (cgroup string, err error) {
 	return cgroup, err
 }
 
-// LimitSlice implements [cgroups.Slices]. The limits last until the next boot.
+// LimitSlice implements [cgroups.Scopes]. The limits last until the next boot.
 func (m *Manager) LimitSlice(ctx context.Context, c cgroups.Ceiling) error {
 	return m.call(ctx, "limit "+cgroups.Slice, func(ctx context.Context, conn *sd.Conn) error {
 		var dropIns []string

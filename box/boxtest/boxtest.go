@@ -9,7 +9,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -29,7 +28,7 @@ type Subject struct {
 	Dir     string // where the suite may make directories; Owner can pass through it
 
 	NoPeakMemory bool // the kernel does not report it, so it must be 0
-	Spares       bool // each sandbox is a spare first; the backend must be a [box.Preparer]
+	Spares       bool // each sandbox is a spare first
 	Unprivileged bool // its sandboxes are remote, but have no more privilege than local ones
 	Reuse        bool // sandboxes start slowly, so the cases that change nothing before the start share one
 }
@@ -42,21 +41,22 @@ type testCase struct {
 
 type declared struct {
 	box.Abilities
-	remote, unprivileged bool
+	box.Traits
+	unprivileged bool
 }
 
 func always(declared) bool       { return true }
 func isolated(d declared) bool   { return d.Isolated }
-func limited(d declared) bool    { return d.Enforced.All() && !d.remote }
+func limited(d declared) bool    { return d.Enforced.All() && !d.Remote }
 func limitsPIDs(d declared) bool { return d.Enforced.PIDs }
 
 // A confined sandbox shares the host's kernel and files, and so must be denied what a remote one may have.
-func confined(d declared) bool { return d.Isolated && !d.remote }
+func confined(d declared) bool { return d.Isolated && !d.Remote }
 
 func unprivileged(d declared) bool { return confined(d) || d.unprivileged }
 
 // A tracked sandbox can find a process that has left its parent and its session.
-func tracked(d declared) bool { return limited(d) || d.remote }
+func tracked(d declared) bool { return limited(d) || d.Remote }
 
 // Run runs every case that the backend's abilities call for.
 func Run(t *testing.T, subject Subject) {
@@ -64,7 +64,7 @@ func Run(t *testing.T, subject Subject) {
 	if err != nil {
 		t.Fatalf("Probe: %v", err)
 	}
-	has := declared{abilities, box.TraitsOf(subject.Backend).Remote, subject.Unprivileged}
+	has := declared{abilities, subject.Backend.Traits(), subject.Unprivileged}
 	shared := newFixture(t, subject, abilities)
 	for _, group := range [][]testCase{
 		commandCases, terminalCases, limitCases, sharedLimitCases, visibleLimitCases,
@@ -87,7 +87,8 @@ type fixture struct {
 	*testing.T
 	Subject
 	abilities box.Abilities
-	plan      box.Plan
+	shape     box.Shape
+	binds     []box.Bind
 	workspace string
 	sandbox   box.Sandbox
 	shared    *fixture // see [Subject.Reuse]
@@ -96,12 +97,12 @@ type fixture struct {
 func newFixture(t *testing.T, subject Subject, abilities box.Abilities) *fixture {
 	spec := box.DefaultSpec()
 	f := &fixture{T: t, Subject: subject, abilities: abilities}
-	f.plan = box.Plan{
-		ID: strings.ToLower(rand.Text()[:16]), Label: t.Name(), Owner: subject.Owner,
+	f.shape = box.Shape{
+		ID: strings.ToLower(rand.Text()[:16]), Spare: subject.Spares, Owner: subject.Owner,
 		Image: subject.Image, Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true,
 	}
-	f.plan.Dir = filepath.Join(subject.Dir, f.plan.ID)
-	f.check(os.Mkdir(f.plan.Dir, 0o700))
+	f.shape.Dir = filepath.Join(subject.Dir, f.shape.ID)
+	f.check(os.Mkdir(f.shape.Dir, 0o700))
 	f.workspace = f.mkdir("workspace")
 	f.bind(f.workspace, box.WorkspacePath, false)
 	t.Cleanup(func() {
@@ -121,7 +122,7 @@ func (f *fixture) check(err error) {
 
 // mkdir creates a host directory that only the owner can enter, as LangBot does.
 func (f *fixture) mkdir(name string) string {
-	dir := filepath.Join(f.Dir, f.plan.ID+"-"+name)
+	dir := filepath.Join(f.Dir, f.shape.ID+"-"+name)
 	f.check(os.MkdirAll(dir, 0o700))
 	f.check(os.Chown(dir, f.Owner.UID, f.Owner.GID))
 	return dir
@@ -136,19 +137,13 @@ func (f *fixture) bind(source, target string, readOnly bool) {
 	file, err := os.Open(source)
 	f.check(err)
 	f.Cleanup(func() { _ = file.Close() })
-	f.plan.Binds = append(f.plan.Binds, box.Bind{Source: file, Target: target, ReadOnly: readOnly})
+	f.binds = append(f.binds, box.Bind{Source: file, Target: target, ReadOnly: readOnly})
 }
 
 func (f *fixture) box() box.Sandbox {
 	f.Helper()
 	if f.sandbox == nil && !f.reuse() {
-		create := f.Backend.Create
-		if f.Spares {
-			create = f.claim
-		}
-		sandbox, err := create(f.Context(), &f.plan)
-		f.check(err)
-		f.sandbox = sandbox
+		f.check(f.create())
 	}
 	return f.sandbox
 }
@@ -156,38 +151,29 @@ func (f *fixture) box() box.Sandbox {
 // reuse gives a case the shared sandbox with an empty workspace, if that is what the case would start.
 func (f *fixture) reuse() bool {
 	files, _ := os.ReadDir(f.workspace)
-	if p := &f.plan; !f.Reuse || len(files) > 0 || len(p.Binds) > 1 || p.Binds[0].ReadOnly || !p.ReadOnlyRoot || p.Limits != f.shared.plan.Limits {
+	sameShape := f.shape.ReadOnlyRoot && f.shape.Limits == f.shared.shape.Limits
+	if !f.Reuse || !sameShape || len(files) > 0 || len(f.binds) > 1 || f.binds[0].ReadOnly {
 		return false
 	}
 	if shared := f.shared; shared.sandbox == nil {
-		shared.plan.ID = f.plan.ID
-		sandbox, err := f.Backend.Create(f.Context(), &shared.plan)
-		f.check(err)
-		shared.sandbox = sandbox
+		shared.shape.ID = f.shape.ID
+		f.check(shared.create())
 	}
-	f.sandbox, f.workspace, f.plan.Dir = f.shared.sandbox, f.shared.workspace, f.shared.plan.Dir
+	f.sandbox, f.workspace, f.shape.Dir = f.shared.sandbox, f.shared.workspace, f.shared.shape.Dir
 	f.expect("find /workspace -mindepth 1 -delete", "")
 	return true
 }
 
-// claim is Create by way of a spare.
-func (f *fixture) claim(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-	early := *plan
-	early.Label, early.Binds = "", nil
-	for i, bind := range plan.Binds {
-		if !slices.ContainsFunc(plan.Binds[:i], func(parent box.Bind) bool { return box.Within(bind.Target, parent.Target) }) {
-			info, err := bind.Source.Stat()
-			f.check(err)
-			early.MountPoints = append(early.MountPoints, box.MountPoint{Target: bind.Target, IsDir: info.IsDir()})
-		}
-	}
-	spare, err := f.Backend.(box.Preparer).Prepare(ctx, &early)
+// create prepares the sandbox and attaches it.
+func (f *fixture) create() (err error) {
+	f.shape.MountPoints, err = f.Backend.Traits().MountPoints(f.binds)
 	f.check(err)
-	sandbox, err := spare.Claim(ctx, plan)
+	sandbox, err := f.Backend.Prepare(f.Context(), &f.shape)
 	if err != nil {
-		f.check(spare.Close(ctx))
+		return err
 	}
-	return sandbox, err
+	f.sandbox = sandbox
+	return sandbox.Attach(f.Context(), &box.Session{Label: f.Name(), Binds: f.binds})
 }
 
 func (f *fixture) close() {
@@ -195,8 +181,8 @@ func (f *fixture) close() {
 		f.shared.sandbox = nil
 	}
 	if f.sandbox != nil {
-		if err := f.sandbox.Close(context.Background()); err != nil {
-			f.Errorf("Close: %v", err)
+		if err := f.sandbox.Destroy(context.Background()); err != nil {
+			f.Errorf("Destroy: %v", err)
 		}
 		f.sandbox = nil
 	}
@@ -213,7 +199,7 @@ func (f *fixture) start(cmd *box.Command) box.Process {
 }
 
 type result struct {
-	box.Exit
+	box.Result
 	stdout, stderr string
 }
 
@@ -275,9 +261,7 @@ func (f *fixture) await(what string, done func() bool) {
 func (f *fixture) awaitFile(name string) {
 	f.Helper()
 	f.await(name+" exists", func() bool {
-		if copies, ok := f.sandbox.(box.Syncer); ok {
-			f.check(copies.Sync(f.Context()))
-		}
+		f.check(f.sandbox.Sync(f.Context()))
 		_, err := os.Stat(filepath.Join(f.workspace, name))
 		return err == nil
 	})

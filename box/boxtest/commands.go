@@ -18,7 +18,7 @@ const holdLock = `python3 -c "import fcntl, time; f = open('lock', 'w'); fcntl.f
 
 // lockIsHeld can ask a remote sandbox only while it is open.
 func (f *fixture) lockIsHeld() bool {
-	if _, remote := f.sandbox.(box.Syncer); remote {
+	if f.Backend.Traits().Remote {
 		return f.run(`python3 -c "import fcntl; fcntl.flock(open('lock'), fcntl.LOCK_EX | fcntl.LOCK_NB)"`).Code != 0
 	}
 	file, err := os.Open(filepath.Join(f.workspace, "lock"))
@@ -91,7 +91,7 @@ os.openpty()
 print(socket.gethostbyname('localhost'))`), "[1, 2]\n127.0.0.1")
 	}},
 	{"input is a stream", always, func(f *fixture) {
-		cat := f.start(&box.Command{Script: "cat; echo end", Stdin: true, Budget: &f.plan.Limits})
+		cat := f.start(&box.Command{Script: "cat; echo end", Stdin: true, Budget: &f.shape.Limits})
 		_, err := io.WriteString(cat.Stdin(), "one\n")
 		f.check(err)
 		if line, err := bufio.NewReader(cat.Stdout()).ReadString('\n'); line != "one\n" {
@@ -118,7 +118,7 @@ print(socket.gethostbyname('localhost'))`), "[1, 2]\n127.0.0.1")
 		}
 		sandbox := f.sandbox
 		f.close()
-		if _, remote := sandbox.(box.Syncer); !remote {
+		if !f.Backend.Traits().Remote {
 			f.await("the child has ended", func() bool { return !f.lockIsHeld() })
 		} else if _, err := sandbox.Start(f.Context(), &box.Command{Script: ":", Dir: "/"}); err == nil {
 			f.Error("a closed sandbox ran a command")

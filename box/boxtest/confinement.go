@@ -19,7 +19,7 @@ var confinementCases = []testCase{
 	}},
 	{"a user with a name, and a place for artifacts", isolated, func(f *fixture) {
 		f.expect(`test "$(whoami)" = "$USER"`, "")
-		f.write(filepath.Join(f.plan.Dir, "artifacts", "added"), "later")
+		f.write(filepath.Join(f.shape.Dir, "artifacts", "added"), "later")
 		f.expect("cat "+box.ArtifactsPath+"/added", "later")
 		f.refuse("touch " + box.ArtifactsPath + "/x")
 	}},
@@ -28,7 +28,7 @@ var confinementCases = []testCase{
 			f.refuse("touch " + path)
 		}
 		// These are the files' current modes, so an unexpected success does no harm.
-		if !box.TraitsOf(f.Backend).Remote { // a cluster's runtime makes device nodes of the sandbox's own
+		if !f.Backend.Traits().Remote { // a cluster's runtime makes device nodes of the sandbox's own
 			f.refuse("chmod 666 /dev/null")
 		}
 		f.refuse("chmod 555 /.langbox/agent")
@@ -36,8 +36,8 @@ var confinementCases = []testCase{
 		f.expect("test -w /proc/sys/kernel/core_pattern || echo no", "no")
 	}},
 	{"a writable root is private", confined, func(f *fixture) {
-		f.plan.ReadOnlyRoot = false
-		name := "/etc/boxtest-" + f.plan.ID
+		f.shape.ReadOnlyRoot = false
+		name := "/etc/boxtest-" + f.shape.ID
 		f.expect("echo x > "+name+" && mkdir /data && cat "+name, "x")
 		if os.Remove(name) == nil {
 			f.Errorf("%s appeared on the host", name)
@@ -46,7 +46,7 @@ var confinementCases = []testCase{
 print(bits & ~0b11101011)`), "0") // only the capabilities for files, ids and signals remain
 	}},
 	{"a writable mount below a read-only workspace", isolated, func(f *fixture) {
-		f.plan.Binds[0].ReadOnly = true
+		f.binds[0].ReadOnly = true
 		f.mkdir("workspace/skill")
 		f.bind(f.mkdir("skill"), "/workspace/skill", false)
 		notes := filepath.Join(f.mkdir("notes"), "notes.txt")
@@ -62,16 +62,14 @@ print(bits & ~0b11101011)`), "0") // only the capabilities for files, ids and si
 		f.check(os.Rename(f.workspace, f.workspace+"-moved"))
 		f.check(os.Symlink(other, f.workspace))
 		// A backend may either mount the directory that was opened, or refuse to start.
-		if sandbox, err := f.Backend.Create(f.Context(), &f.plan); err == nil {
-			f.sandbox = sandbox
+		if f.create() == nil {
 			f.expect("ls /workspace", "")
 		}
 	}},
 	{"a mount point swapped for a link is not followed", isolated, func(f *fixture) {
 		f.check(os.Symlink("/usr", filepath.Join(f.workspace, "skill")))
 		f.bind(f.mkdir("skill"), "/workspace/skill", false)
-		if sandbox, err := f.Backend.Create(f.Context(), &f.plan); err == nil {
-			f.sandbox = sandbox
+		if f.create() == nil {
 			f.Error("the sandbox started")
 		}
 	}},

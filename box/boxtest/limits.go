@@ -38,7 +38,7 @@ var limitCases = []testCase{
 		}
 	}},
 	{"memory kills the hog alone", limited, func(f *fixture) {
-		f.plan.Limits.MemoryMB = 64
+		f.shape.Limits.MemoryMB = 64
 		got := f.run(hog)
 		f.expectOutOfMemory(got)
 		if got.Code != 137 || got.Usage.PeakMemory > 65<<20 {
@@ -56,7 +56,7 @@ var limitCases = []testCase{
 		}
 	}},
 	{"a limit that one command hit is not reported for the next", limited, func(f *fixture) {
-		f.plan.Limits.MemoryMB, f.plan.Limits.PIDs = 64, 16
+		f.shape.Limits.MemoryMB, f.shape.Limits.PIDs = 64, 16
 		stopped := func() result {
 			process := f.start(&box.Command{Script: ": > started; sleep 300"})
 			f.awaitFile("started")
@@ -74,7 +74,7 @@ var limitCases = []testCase{
 		}
 	}},
 	{"a login profile is inside the limits", limited, func(f *fixture) {
-		f.plan.Limits.MemoryMB = 64
+		f.shape.Limits.MemoryMB = 64
 		f.expect(`cat > ~/.profile <<'END'
 for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd is open"; done
 `+hog+"\nEND", "")
@@ -84,7 +84,7 @@ for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd i
 		}
 	}},
 	{"PIDs are capped, and a full session refuses more", limitsPIDs, func(f *fixture) {
-		f.plan.Limits.PIDs = 16
+		f.shape.Limits.PIDs = 16
 		loop := box.Program("python3", "-c", forkLoop+"\nopen('full', 'w'); time.sleep(300)")
 		process := f.start(loop)
 		f.awaitFile("full")
@@ -94,7 +94,7 @@ for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd i
 		f.check(process.Stop(0))
 		got := f.finish(process)
 		made, _ := strconv.Atoi(got.stdout)
-		if box.TraitsOf(f.Backend).Remote {
+		if f.Backend.Traits().Remote {
 			// A thread that the agent starts meanwhile counts too.
 			if made < 8 || made > 15 {
 				f.Errorf("a fork loop gave %+v, want at most 15 children", got)
@@ -108,11 +108,11 @@ for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd i
 		})
 	}},
 	{"orphans are reaped", limitsPIDs, func(f *fixture) {
-		f.plan.Limits.PIDs = 32
+		f.shape.Limits.PIDs = 32
 		f.expect("for i in $(seq 100); do (true &); sleep 0.005; done; echo done", "done")
 	}},
 	{"CPU is throttled", limited, func(f *fixture) {
-		f.plan.Limits.CPUs = 0.1
+		f.shape.Limits.CPUs = 0.1
 		began := time.Now()
 		got := f.run("timeout 1 sh -c 'while :; do :; done'")
 		// A slow machine only lowers the share.
@@ -121,7 +121,7 @@ for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd i
 		}
 	}},
 	{"a budget of its own may exceed the session's", limited, func(f *fixture) {
-		f.plan.Limits.MemoryMB = 64
+		f.shape.Limits.MemoryMB = 64
 		f.expectFrom(&box.Command{Script: hog, Budget: &box.Limits{CPUs: 1, MemoryMB: 400, PIDs: 8}}, "held")
 		f.expectOutOfMemory(f.run(hog))
 	}},

@@ -18,7 +18,7 @@ var terminalCases = []testCase{
 		if line, _ := bufio.NewReader(process.Stdout()).ReadString('\n'); line != "24 80\r\n" {
 			f.Errorf("the first size is %q", line)
 		}
-		process.(box.Resizer).Resize(box.WindowSize{Rows: 50, Columns: 132})
+		process.Resize(box.WindowSize{Rows: 50, Columns: 132})
 		f.expect("true", "") // The agent takes its messages in order, so it has resized the terminal.
 		_, err := io.WriteString(process.Stdin(), "\x03")
 		f.check(err)

@@ -10,6 +10,7 @@ import (
 
 	containerdlog "github.com/containerd/log"
 
+	"langbox/box"
 	"langbox/cgroups"
 	"langbox/cmd/langbox/internal/agentbin"
 	"langbox/cmd/langbox/internal/doctor"
@@ -131,5 +132,14 @@ func newStore(operator *config.Operator) *containerd.Store {
 		DockerSocket: strings.TrimPrefix(string(c.DockerSocket), "unix://"),
 		Reserve:      operator.Ceiling.Disk(),
 		Registries:   containerd.Registries{HostsDirs: c.HostsDirs, DaemonJSON: string(c.DockerFile)},
+	}
+}
+
+// trustCommands tells the jails that all commands are the operator's own.
+func trustCommands(backends []box.Backend) {
+	for _, backend := range backends {
+		if backend, ok := backend.(*jail.Backend); ok {
+			backend.Trusted = true
+		}
 	}
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
+	"langbox/box"
 	"langbox/cmd/langbox/internal/doctor"
 	"langbox/hostexec"
 )
@@ -27,3 +28,5 @@ func platformCommands() []*cli.Command { return nil }
 func relaxTimers() {}
 
 func unmapStartupPages() {}
+
+func trustCommands([]box.Backend) {}

@@ -7,7 +7,7 @@ import (
 
 // addRemote adds the E2B backend.
 func (e *engine) addRemote() {
-	e.Remotes.New = func(site box.Site) box.Remote {
+	e.NewRemote = func(site box.Site) box.Backend {
 		backend := remote.New(site, e.State, e.Log)
 		backend.Filtered = e.Operator.Network.RestrictsInternet()
 		backend.AllowNoToken = bool(e.Operator.E2B.AllowNoToken)

@@ -100,15 +100,11 @@ func runOnce(ctx context.Context, cmd *cli.Command) (_ *service.Result, err erro
 	if e.Operator.RequireLimits == nil { // The command is the operator's own, and the log says what is not in force.
 		e.Operator.RequireLimits = new(loose.Bool(false))
 	}
-	for _, backend := range e.Backends {
-		if jail, ok := backend.(interface{ TrustCommands() }); ok {
-			jail.TrustCommands()
-		}
-	}
+	trustCommands(e.Backends)
 	if cmd.IsSet("image") && spec.Backend == box.Local {
 		// The user has asked for this image, so the command waits for a pull and does not run in a jail meanwhile.
 		if choice := e.Choose(ctx, box.Local); choice.Err == nil {
-			spec.Backend = choice.Backend.Family()
+			spec.Backend = choice.Backend.Traits().Family
 		}
 	}
 	principal := e.NewPrincipal(runtime.Identity{User: e.owner, Workdir: workdir}, sections)
@@ -117,9 +113,9 @@ func runOnce(ctx context.Context, cmd *cli.Command) (_ *service.Result, err erro
 	if err != nil {
 		return nil, err
 	}
-	job := &runtime.Job{
-		Session: "run", Spec: spec, Command: box.ProgramOrShell(cmd.Args().Slice()...), Timeout: cmd.Duration("timeout"),
-		Stdin: console.stdin, Stdout: raw(cmd.Root().Writer), Stderr: raw(cmd.Root().ErrWriter), Resizes: console.resizes,
+	job := &box.Request{
+		Session: "run", Spec: *spec, Command: *box.Program(cmd.Args().Slice()...), Timeout: cmd.Duration("timeout"),
+		Input: console.stdin, Stdout: raw(cmd.Root().Writer), Stderr: raw(cmd.Root().ErrWriter), Resizes: console.resizes,
 	}
 	if job.Command.Dir = box.WorkspacePath; console.size != nil {
 		job.Command.UseTerminal(*console.size)
@@ -128,7 +124,7 @@ func runOnce(ctx context.Context, cmd *cli.Command) (_ *service.Result, err erro
 	if console.restore(); err != nil {
 		return nil, err
 	}
-	return service.ResultOf(job, outcome), nil
+	return service.ResultOf(outcome), nil
 }
 
 // specFor applies the flags over the config, and returns the config under which to run.

@@ -16,7 +16,6 @@ import (
 
 	"langbox/box"
 	"langbox/internal/proc"
-	"langbox/runtime"
 )
 
 // An exec is a WebSocket. Its URL describes the command, because a URL keeps bytes that are not UTF-8.
@@ -60,13 +59,11 @@ type Exec struct {
 type Result struct {
 	Code     int      `json:"code"`
 	TimedOut bool     `json:"timed_out"`
-	Notes    []string `json:"notes"` // see [runtime.Outcome.Notes]
+	Notes    []string `json:"notes"`
 }
 
-// ResultOf describes the outcome of a job.
-func ResultOf(job *runtime.Job, outcome *runtime.Outcome) *Result {
-	return &Result{outcome.Code, outcome.TimedOut, outcome.Notes(job.Spec.Limits)}
-}
+// ResultOf returns the part of a result that the operator sees.
+func ResultOf(r *box.Result) *Result { return &Result{r.Code, r.TimedOut, r.Notes} }
 
 func (e *Exec) query() url.Values {
 	query := url.Values{"name": {e.Name}, "arg": e.Argv, "dir": {e.Dir}, "env": e.Env}
@@ -81,7 +78,7 @@ func (e *Exec) query() url.Values {
 
 // commandIn is the reverse of [Exec.query].
 func commandIn(query url.Values) (*box.Command, error) {
-	cmd := box.ProgramOrShell(query["arg"]...)
+	cmd := box.Program(query["arg"]...)
 	cmd.Dir, cmd.Env, cmd.Stdin = query.Get("dir"), map[string]string{}, query.Has("stdin")
 	if query.Has("terminal") {
 		var size box.WindowSize
@@ -208,19 +205,19 @@ func (r *Registry) serveExec(w http.ResponseWriter, request *http.Request, user 
 		defer disconnect()
 		probe(ctx, conn)
 	}()
-	job := &runtime.Job{
-		Command: cmd, Resizes: resizes,
+	job := &box.Request{
+		Command: *cmd, Resizes: resizes,
 		Stdout: frameWriter{ctx, conn, func(p []byte) frame { return frame{Stdout: p} }},
 		Stderr: frameWriter{ctx, conn, func(p []byte) frame { return frame{Stderr: p} }},
 	}
 	if cmd.Stdin {
-		job.Stdin = stdin
+		job.Input = stdin
 	}
 	var last frame
 	if outcome, err := session.owner.RunInSandbox(ctx, session.Sandbox, user.UID, job, disconnect); err != nil {
 		last.Error = err.Error()
 	} else {
-		last.Result = ResultOf(job, outcome)
+		last.Result = ResultOf(outcome)
 	}
 	_ = wsjson.Write(ctx, conn, last) // This fails only if the client has left.
 	return nil

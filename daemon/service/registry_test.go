@@ -16,6 +16,7 @@ import (
 	"langbox/internal/loose"
 	"langbox/internal/statedir"
 	"langbox/runtime"
+	"langbox/runtime/session"
 )
 
 func newRegistry(t *testing.T) *Registry {
@@ -45,9 +46,9 @@ func attach(t *testing.T, r *Registry, client Client) *Conn {
 func startProcess(t *testing.T, attached *Conn) {
 	w, err := attached.entry.principal.Enter(t.Context(), runtime.Scope{Generation: 1})
 	expect.NoError(t, err)
-	_, err = w.Create(t.Context(), "s", new(box.DefaultSpec()))
+	_, err = w.Create(t.Context(), &box.Request{Session: "s", Spec: *new(box.DefaultSpec())})
 	expect.NoError(t, err)
-	_, err = w.StartProcess(t.Context(), "s", &runtime.ProcessSpec{ID: "p", Command: "cat", Dir: box.WorkspacePath})
+	_, err = w.StartProcess(t.Context(), "s", &session.ProcessSpec{ID: "p", Command: "cat", Dir: box.WorkspacePath})
 	expect.NoError(t, err)
 }
 

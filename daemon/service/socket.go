@@ -16,6 +16,7 @@ import (
 	"langbox/internal/loose"
 	"langbox/rpc"
 	"langbox/runtime"
+	"langbox/runtime/backends"
 )
 
 // The socket speaks HTTP. A bridge's request is answered with 101, and LangBot's stdio protocol follows.
@@ -85,7 +86,7 @@ func (r *Registry) handle(serve func(http.ResponseWriter, *http.Request, box.Use
 }
 
 // chooseLocal uses the image of a LangBot that the user can see, and prefers one that is waiting for its image.
-func (r *Registry) chooseLocal(ctx context.Context, user box.User) (choice runtime.Choice) {
+func (r *Registry) chooseLocal(ctx context.Context, user box.User) (choice backends.Choice) {
 	for _, p := range r.visibleTo(user.UID) {
 		if c := p.Config(); c.Backend == box.Local && !choice.Interim {
 			if own := p.Backend(ctx); own.Backend != nil {
@@ -104,7 +105,7 @@ func (r *Registry) health(ctx context.Context, user box.User, version string) He
 	if choice.Err != nil {
 		return Health{Version: version, Problem: choice.Err.Error()}
 	}
-	health := Health{Version: version, Engine: choice.Backend.Engine(), Limits: choice.Abilities.Enforced.All()}
+	health := Health{Version: version, Engine: choice.Backend.Traits().Engine, Limits: choice.Abilities.Enforced.All()}
 	if choice.Interim {
 		health.Interim = choice.Passed
 	}

@@ -24,7 +24,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"langbox/box"
-	"langbox/internal/disk"
 	"langbox/oci/local"
 )
 
@@ -75,15 +74,12 @@ func NewBackend(machine *local.Machine, store *Store, runtime string) *Backend {
 	return b
 }
 
-// Family implements [box.Backend].
-func (b *Backend) Family() box.Family { return box.Docker }
-
-// Engine implements [box.Backend].
-func (b *Backend) Engine() string { return "containerd" }
-
-// Traits implements [box.Describer].
+// Traits implements [box.Backend].
 func (b *Backend) Traits() box.Traits {
-	return box.Traits{Isolated: true, Container: true, OverlayRoot: b.store.Snapshotter == overlayfs}
+	return box.Traits{
+		Family: box.Docker, Engine: "containerd", Isolated: true, Container: true,
+		OverlayRoot: b.store.Snapshotter == overlayfs, Spares: true, Resumable: true,
+	}
 }
 
 func (b *Backend) labels() map[string]string {
@@ -104,45 +100,47 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 		return box.Abilities{}, errors.New("langbox must run as root to use containerd")
 	}
 	b.sweep(ctx, c)
-	abilities, err := b.selfTest.Run(ctx, b.machine, func(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-		return b.start(ctx, c, plan, &base{})
+	return b.selfTest.Run(ctx, b.machine, func(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
+		return b.start(ctx, c, shape, &base{})
 	}, nil)
-	abilities.Isolated = true
-	return abilities, err
 }
 
-// Create implements [box.Backend].
-func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
+// Prepare implements [box.Backend]. Only a sandbox that is not a spare may cause a download.
+func (b *Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
 	c, err := b.store.connect(ctx)
 	if err != nil {
 		return nil, err
 	}
-	base, err := b.base(ctx, c, plan.Image, plan.Owner)
+	if shape.Spare {
+		if err := b.CheckImage(ctx, shape.Image); err != nil {
+			return nil, err
+		}
+	}
+	base, err := b.base(ctx, c, shape.Image, shape.Owner)
 	if err != nil {
 		return nil, b.store.explain(err)
 	}
-	sandbox, err := b.start(ctx, c, plan, base)
+	sandbox, err := b.start(ctx, c, shape, base)
 	return sandbox, b.store.explain(err)
 }
 
-// Resume implements [box.Resumer]. It must be called before the first Probe, and works while containerd is down.
-func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
-	disks, err := b.rootDisks(ctx, plan)
-	if err != nil { // containerd is down, and usually keeps its files here
-		disks = []box.Disk{{Top: disk.Top("/var/lib/containerd")}}
-	}
-	plan.Disks = append(plan.Disks, disks...)
-	sandbox, processes, err := b.machine.Resume(ctx, plan, managed, func(ctx context.Context) {
-		b.resumed.Delete(plan.ID)
+// Open implements [box.Backend]. It works while containerd is down.
+func (b *Backend) Open(
+	ctx context.Context, shape *box.Shape, budgets map[string]box.Limits,
+) (box.Sandbox, map[string]box.Process, error) {
+	sandbox, processes, err := b.machine.Open(ctx, shape, budgets, func(ctx context.Context) {
+		b.resumed.Delete(shape.ID)
 		b.needsSweep.Store(true)
 		if c, err := b.store.connect(ctx); err == nil {
 			b.sweep(ctx, c)
 		}
 	})
-	if err == nil {
-		b.resumed.Store(plan.ID, nil)
+	if err != nil {
+		return nil, nil, err
 	}
-	return sandbox, processes, err
+	b.resumed.Store(shape.ID, nil)
+	b.watchRootDisk(ctx, shape, sandbox)
+	return sandbox, processes, nil
 }
 
 // Close implements [box.Backend].
@@ -159,7 +157,7 @@ func (b *Backend) Close(ctx context.Context) error {
 	return b.store.Close()
 }
 
-func (b *Backend) log() *slog.Logger { return b.machine.Log.With("engine", b.Engine()) }
+func (b *Backend) log() *slog.Logger { return b.machine.Log.With("engine", b.Traits().Engine) }
 
 // sweep removes what crashed runs of this state directory left behind. It also removes what this run could not remove while
 // containerd was down.

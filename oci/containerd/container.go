@@ -42,36 +42,42 @@ const (
 type container struct {
 	*Backend
 	client *client.Client
-	plan   *box.Plan
+	shape  *box.Shape
 	record containers.Container
 	task   client.Task
 	tree   *cgroups.Tree
 }
 
 // start makes a container from base, whose zero value is an empty root.
-func (b *Backend) start(ctx context.Context, c *client.Client, plan *box.Plan, base *base) (box.Sandbox, error) {
+func (b *Backend) start(ctx context.Context, c *client.Client, shape *box.Shape, base *base) (box.Sandbox, error) {
 	// containerd would continue a cancelled call, and could create resources after the clean-up has run.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), startTimeout)
 	defer cancel()
-	k := &container{Backend: b, client: c, plan: plan, record: containers.Container{
-		ID: plan.ID, Image: base.image, Snapshotter: b.store.Snapshotter, SnapshotKey: plan.ID,
+	k := &container{Backend: b, client: c, shape: shape, record: containers.Container{
+		ID: shape.ID, Image: base.image, Snapshotter: b.store.Snapshotter, SnapshotKey: shape.ID,
 	}}
 	sandbox, err := k.start(ctx, base)
 	if err != nil {
 		ctx, cancel := cleanupContext(ctx)
 		defer cancel()
-		return nil, errors.Join(local.StartError(plan, err), k.destroy(ctx))
+		return nil, errors.Join(local.StartError(shape, err), k.destroy(ctx))
 	}
+	sandbox.IsCurrent = func(ctx context.Context) bool {
+		ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+		defer cancel()
+		return base.isImage(ctx, c)
+	}
+	b.watchRootDisk(ctx, shape, sandbox)
 	return sandbox, nil
 }
 
-func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) {
+func (k *container) start(ctx context.Context, base *base) (*local.Sandbox, error) {
 	handoff, err := k.prepareFiles()
 	if err != nil {
 		return nil, err
 	}
 	defer handoff.Close()
-	placement, err := k.machine.Cgroups.Place(ctx, k.plan.ID)
+	placement, err := k.machine.Cgroups.Place(ctx, k.shape.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -83,29 +89,22 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	}
 	// The runtime has created the container and waits for Start. Privileged setup happens now.
 	pid := int(k.task.Pid())
-	process, err := openProcess(pid, k.plan)
+	process, err := openProcess(pid, k.shape)
 	if err != nil {
 		return nil, err
 	}
 	defer process.Close()
-	if k.tree, err = k.machine.Cgroups.Adopt(ctx, k.plan, pid, placement); err != nil {
+	if k.tree, err = k.machine.Cgroups.Adopt(ctx, k.shape, pid, placement); err != nil {
 		return nil, err
 	}
-	disks, err := k.rootDisks(ctx, k.plan)
-	if err != nil {
-		return nil, err
-	}
-	for _, disk := range disks {
-		k.tree.AddDisk(disk)
-	}
-	view, err := k.tree.View(pid, k.plan.Dir)
+	view, err := k.tree.View(pid, k.shape.Dir)
 	if err != nil {
 		return nil, err
 	}
 	if err := k.trustGateway(int(process.Fd()), base.env); err != nil {
 		return nil, err
 	}
-	if err := finish(int(process.Fd()), k.plan, k.machine.Facts(), append(binds, oci.CgroupMounts(view)...)); err != nil {
+	if err := finish(int(process.Fd()), k.shape, k.machine.Facts(), append(binds, oci.CgroupMounts(view)...)); err != nil {
 		return nil, err
 	}
 	if err := k.task.Start(ctx); err != nil {
@@ -114,16 +113,16 @@ func (k *container) start(ctx context.Context, base *base) (box.Sandbox, error) 
 	if err := k.handOff(handoff); err != nil {
 		return nil, fmt.Errorf("reach the agent: %w", err)
 	}
-	return k.machine.Connect(ctx, k.plan, k.tree, env, k.destroy)
+	return k.machine.Connect(ctx, k.shape, k.tree, env, k.destroy)
 }
 
-// prepareFiles makes what the spec expects in the plan's directory.
+// prepareFiles makes what the spec expects in the shape's directory.
 func (k *container) prepareFiles() (*net.UnixListener, error) {
-	if err := local.MakeScratch(k.plan, oci.HomeDir); err != nil {
+	if err := local.MakeScratch(k.shape, oci.HomeDir); err != nil {
 		return nil, err
 	}
-	for name, content := range map[string]string{oci.HostsFile: oci.Hosts(), oci.ResolverFile: k.machine.Resolver(k.plan)} {
-		path := filepath.Join(k.plan.Dir, name)
+	for name, content := range map[string]string{oci.HostsFile: oci.Hosts(), oci.ResolverFile: k.machine.Resolver(k.shape)} {
+		path := filepath.Join(k.shape.Dir, name)
 		if err := os.WriteFile(path, []byte(content), 0o644); err != nil {
 			return nil, err
 		}
@@ -131,12 +130,12 @@ func (k *container) prepareFiles() (*net.UnixListener, error) {
 			return nil, err
 		}
 	}
-	path := filepath.Join(k.plan.Dir, oci.HandoffFile)
+	path := filepath.Join(k.shape.Dir, oci.HandoffFile)
 	handoff, err := link.Listen(path)
 	if err != nil {
 		return nil, err
 	}
-	if err := os.Chown(path, k.plan.Owner.UID, k.plan.Owner.GID); err != nil {
+	if err := os.Chown(path, k.shape.Owner.UID, k.shape.Owner.GID); err != nil {
 		return nil, errors.Join(err, handoff.Close())
 	}
 	return handoff, nil
@@ -144,12 +143,10 @@ func (k *container) prepareFiles() (*net.UnixListener, error) {
 
 // spec returns the spec for the runtime, and the binds that are left to [finish].
 func (k *container) spec(base *base, placement cgroups.Placement) (spec *specs.Spec, binds []specs.Mount) {
-	spec = oci.Container(k.plan, k.machine.Facts(), base.env)
-	// A runtime would mount these by name, and follow a link that another sandbox has swapped in.
-	spec.Mounts = spec.Mounts[:len(spec.Mounts)-len(k.plan.Binds)]
+	spec = oci.Container(k.shape, k.machine.Facts(), base.env)
 	// A runtime in another mount namespace would not see the image that holds the scratch space.
 	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool {
-		inImage := k.plan.Scratch.Bound == box.ByImage && box.Within(m.Source, k.plan.Scratch.Dir)
+		inImage := k.shape.Scratch.Bound == box.ByImage && box.Within(m.Source, k.shape.Scratch.Dir)
 		if inImage {
 			binds = append(binds, m)
 		}
@@ -175,12 +172,12 @@ func (k *container) spec(base *base, placement cgroups.Placement) (spec *specs.S
 
 func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, placement cgroups.Placement) error {
 	// The record is created first. It protects the snapshot from garbage collection, and lets a sweep find the snapshot.
-	created, err := k.client.NewContainer(ctx, k.plan.ID,
+	created, err := k.client.NewContainer(ctx, k.shape.ID,
 		client.WithRuntime(plugins.RuntimeRuncV2, &options.Options{
 			BinaryName:    k.runtime,
 			SystemdCgroup: placement.Systemd,
-			IoUid:         uint32(k.plan.Owner.UID),
-			IoGid:         uint32(k.plan.Owner.GID),
+			IoUid:         uint32(k.shape.Owner.UID),
+			IoGid:         uint32(k.shape.Owner.GID),
 		}),
 		client.WithSpec(spec),
 		client.WithContainerLabels(k.labels()),
@@ -196,7 +193,7 @@ func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, pl
 	}
 	root, err := k.client.SnapshotService(k.record.Snapshotter).Prepare(ctx, k.record.SnapshotKey, base.snapshot)
 	if err == nil && base.snapshot == "" {
-		err = mount.WithTempMount(ctx, root, func(dir string) error { return os.Chown(dir, k.plan.Owner.UID, k.plan.Owner.GID) })
+		err = mount.WithTempMount(ctx, root, func(dir string) error { return os.Chown(dir, k.shape.Owner.UID, k.shape.Owner.GID) })
 	}
 	if err == nil {
 		root, err = k.boundedRoot(root)
@@ -205,7 +202,7 @@ func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, pl
 		return fmt.Errorf("prepare the container's snapshot: %w", err)
 	}
 	defer k.lockShim()()
-	if k.task, err = created.NewTask(ctx, cio.LogFile(filepath.Join(k.plan.Dir, local.LogName)), client.WithRootFS(root)); err != nil {
+	if k.task, err = created.NewTask(ctx, cio.LogFile(filepath.Join(k.shape.Dir, local.LogName)), client.WithRootFS(root)); err != nil {
 		return fmt.Errorf("create the container's task: %w", err)
 	}
 	k.tasks.Add(1)
@@ -234,7 +231,7 @@ func (k *container) handOff(handoff *net.UnixListener) error {
 		return err
 	}
 	defer socket.Close()
-	listener, err := local.Listen(k.plan)
+	listener, err := local.Listen(k.shape)
 	if err != nil {
 		return err
 	}

@@ -57,7 +57,7 @@ func (b *Backend) locate(ctx context.Context, c *client.Client, name string) (st
 	return "", nil
 }
 
-// CheckImage implements [box.ImageChecker].
+// CheckImage implements [box.ImageStore].
 func (b *Backend) CheckImage(ctx context.Context, image string) error {
 	name, err := normalize(image)
 	if err != nil {
@@ -83,7 +83,7 @@ func (b *Backend) CheckImage(ctx context.Context, image string) error {
 	return nil
 }
 
-// Prefetch implements [box.ImageFetcher].
+// Prefetch implements [box.ImageStore].
 func (b *Backend) Prefetch(image string, owner box.User) {
 	name, _ := normalize(image) // base reports a bad name.
 	if time.Now().Before(b.lastFailure(name).retryAt) {

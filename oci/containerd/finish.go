@@ -20,10 +20,10 @@ import (
 )
 
 // openProcess returns a pidfd of the container's first process.
-func openProcess(pid int, plan *box.Plan) (*os.File, error) {
+func openProcess(pid int, shape *box.Shape) (*os.File, error) {
 	fd, err := unix.PidfdOpen(pid, 0)
 	if err == nil {
-		if table, _ := os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid)); strings.Contains(string(table), plan.ID) {
+		if table, _ := os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid)); strings.Contains(string(table), shape.ID) {
 			return os.NewFile(uintptr(fd), "pidfd"), nil
 		}
 		_ = unix.Close(fd)
@@ -31,9 +31,9 @@ func openProcess(pid int, plan *box.Plan) (*os.File, error) {
 	return nil, errors.New("cannot find the container's process: langbox must share containerd's pid namespace, and containerd.runtime must run containers on the host's kernel")
 }
 
-// finish does the steps that a runtime cannot do. It attaches binds and the plan's binds, makes HOME writable, and
+// finish does the steps that a runtime cannot do. It attaches binds, makes HOME writable, and
 // redirects the network.
-func finish(process int, plan *box.Plan, machine oci.Machine, binds []specs.Mount) error {
+func finish(process int, shape *box.Shape, machine oci.Machine, binds []specs.Mount) error {
 	var trees fds.List
 	defer func() { trees.Close() }()
 	for _, bind := range binds {
@@ -43,20 +43,13 @@ func finish(process int, plan *box.Plan, machine oci.Machine, binds []specs.Moun
 		}
 		trees = append(trees, tree)
 	}
-	for _, bind := range plan.Binds {
-		tree, err := mounts.Clone(int(bind.Source.Fd()))
-		if err != nil {
-			return &os.PathError{Op: "bind", Path: bind.Source.Name(), Err: err}
-		}
-		trees, binds = append(trees, tree), append(binds, specs.Mount{Destination: bind.Target, Options: oci.BindOptions(bind.ReadOnly)})
-	}
-	home, err := openHome(plan)
+	home, err := openHome(shape)
 	if err != nil {
 		return fmt.Errorf("create scratch space for %s: %w", oci.ContainerHome, err)
 	}
 	defer home.Close()
 	return thread.Disposable(func() error {
-		if err := configureNetwork(process, plan, machine); err != nil {
+		if err := configureNetwork(process, shape, machine); err != nil {
 			return err
 		}
 		root, err := mounts.Enter(process)
@@ -65,22 +58,22 @@ func finish(process int, plan *box.Plan, machine oci.Machine, binds []specs.Moun
 		}
 		defer unix.Close(root)
 		unix.Umask(0o022)
-		return attach(root, plan, binds, trees, home)
+		return attach(root, shape, binds, trees, home)
 	})
 }
 
-func configureNetwork(process int, plan *box.Plan, machine oci.Machine) error {
-	if machine.SharesNetwork(plan) {
+func configureNetwork(process int, shape *box.Shape, machine oci.Machine) error {
+	if machine.SharesNetwork(shape) {
 		return nil
 	}
 	if err := unix.Setns(process, unix.CLONE_NEWNET); err != nil {
 		return os.NewSyscallError("enter the container's network", err)
 	}
-	return netns.Configure(machine.HasEgress(plan), machine.HostPorts...)
+	return netns.Configure(machine.HasEgress(shape), machine.HostPorts...)
 }
 
-func attach(root int, plan *box.Plan, binds []specs.Mount, trees, home fds.List) error {
-	if plan.ReadOnlyRoot {
+func attach(root int, shape *box.Shape, binds []specs.Mount, trees, home fds.List) error {
+	if shape.ReadOnlyRoot {
 		if err := mounts.SetReadOnly(root, false); err != nil {
 			return os.NewSyscallError("make the root writable", err)
 		}
@@ -94,8 +87,8 @@ func attach(root int, plan *box.Plan, binds []specs.Mount, trees, home fds.List)
 			return fmt.Errorf("mount %q: %w", bind.Destination, err)
 		}
 	}
-	if err := mounts.EnsureAll(root, plan.MountPoints); err != nil {
+	if err := mounts.EnsureAll(root, shape.MountPoints); err != nil {
 		return err
 	}
-	return os.NewSyscallError("make the root read-only", mounts.SetReadOnly(root, plan.ReadOnlyRoot))
+	return os.NewSyscallError("make the root read-only", mounts.SetReadOnly(root, shape.ReadOnlyRoot))
 }

@@ -18,17 +18,17 @@ import (
 
 // openHome returns the detached mount that receives writes to HOME under a read-only root. It returns no mount if those writes
 // go to the container's own layer.
-func openHome(plan *box.Plan) (fds.List, error) {
+func openHome(shape *box.Shape) (fds.List, error) {
 	var tree int
 	var err error
 	switch {
-	case !plan.ReadOnlyRoot || plan.Scratch.Bound == box.Unbounded:
+	case !shape.ReadOnlyRoot || shape.Scratch.Bound == box.Unbounded:
 		return nil, nil
-	case plan.Scratch.Bound == box.ByMemory:
-		_, _, size := oci.ContainerShares(plan.Scratch.MB)
+	case shape.Scratch.Bound == box.ByMemory:
+		_, _, size := oci.ContainerShares(shape.Scratch.MB)
 		tree, err = mounts.New("tmpfs", 0, oci.TmpfsSize(size))
 	default:
-		tree, err = unix.OpenTree(unix.AT_FDCWD, filepath.Join(plan.ScratchDir(), oci.HomeDir), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+		tree, err = unix.OpenTree(unix.AT_FDCWD, filepath.Join(shape.ScratchDir(), oci.HomeDir), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	}
 	if err != nil {
 		return nil, err

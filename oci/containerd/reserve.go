@@ -3,12 +3,14 @@
 package containerd
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
 
 	"langbox/box"
 	"langbox/internal/disk"
+	"langbox/oci/local"
 
 	"github.com/containerd/containerd/v2/client"
 )
@@ -39,20 +41,16 @@ func (s *Store) withinReserve(ctx context.Context, c *client.Client, do func(con
 	return s.Reserve.Guard(ctx, root, do)
 }
 
-// rootDisks returns containerd's disk, if changes to the container's root go there.
-func (b *Backend) rootDisks(ctx context.Context, plan *box.Plan) ([]box.Disk, error) {
-	if plan.ReadOnlyRoot || b.Traits().RootInScratch(plan.Scratch) {
-		return nil, nil
+// watchRootDisk keeps the reserve on containerd's disk, if changes to the container's root go there.
+func (b *Backend) watchRootDisk(ctx context.Context, shape *box.Shape, sandbox *local.Sandbox) {
+	if shape.ReadOnlyRoot || b.Traits().RootInScratch(shape.Scratch) {
+		return
 	}
-	c, err := b.store.connect(ctx)
-	if err != nil {
-		return nil, err
+	var root string
+	if c, err := b.store.connect(ctx); err == nil {
+		root, _ = rootDir(ctx, c) // while containerd is down, its usual directory stands in
 	}
-	root, err := rootDir(ctx, c)
-	if root == "" {
-		return nil, err
-	}
-	return []box.Disk{{Top: disk.Top(root)}}, nil
+	sandbox.AddDisk(box.Disk{Top: disk.Top(cmp.Or(root, "/var/lib/containerd"))})
 }
 
 // storing is [Store.leased] within the reserve.

@@ -21,14 +21,14 @@ const overlayfs = "overlayfs"
 // boundedRoot returns a copy of the snapshot's overlay that writes to the scratch space, or nothing if the root is not
 // to be there. containerd mounts the copy over the snapshot, whose own upper directory then stays empty.
 func (k *container) boundedRoot(snapshot []mount.Mount) ([]mount.Mount, error) {
-	if k.plan.ReadOnlyRoot || !k.Traits().RootInScratch(k.plan.Scratch) {
+	if k.shape.ReadOnlyRoot || !k.Traits().RootInScratch(k.shape.Scratch) {
 		return nil, nil
 	}
 	if len(snapshot) != 1 || snapshot[0].Type != "overlay" {
 		return nil, fmt.Errorf("the snapshotter %s returned no overlay", overlayfs)
 	}
-	upper, work := filepath.Join(k.plan.ScratchDir(), oci.RootDir), filepath.Join(k.plan.ScratchDir(), "work")
-	if err := statedir.Mkdir(upper, 0o755, &k.plan.Owner); err != nil {
+	upper, work := filepath.Join(k.shape.ScratchDir(), oci.RootDir), filepath.Join(k.shape.ScratchDir(), "work")
+	if err := statedir.Mkdir(upper, 0o755, &k.shape.Owner); err != nil {
 		return nil, err
 	}
 	root := snapshot[0]

@@ -29,7 +29,7 @@ const (
 // trustGateway adds the gateway's authority to the trust stores of a container in which nothing has run yet.
 // The stores stay ordinary files, so a package manager can replace them. The root is left writable for [finish].
 func (k *container) trustGateway(process int, env []string) error {
-	certificates := k.machine.Certificates(k.plan)
+	certificates := k.machine.Certificates(k.shape)
 	if certificates == nil {
 		return nil
 	}
@@ -43,7 +43,7 @@ func (k *container) trustGateway(process int, env []string) error {
 		if err := mounts.SetReadOnly(root, false); err != nil {
 			return err
 		}
-		if bundle, err = extendStores(root, env, certificates); err != nil || k.plan.ReadOnlyRoot {
+		if bundle, err = extendStores(root, env, certificates); err != nil || k.shape.ReadOnlyRoot {
 			return err
 		}
 		return k.addAnchor(root, certificates.Authority)
@@ -51,7 +51,7 @@ func (k *container) trustGateway(process int, env []string) error {
 	if err != nil {
 		return fmt.Errorf("add the gateway's authority to the image's certificates: %w", err)
 	}
-	return certificates.Record(k.plan, bundle)
+	return certificates.Record(k.shape, bundle)
 }
 
 // extendStores returns the path of the system's bundle, or "" if the image has none.
@@ -101,7 +101,7 @@ func extendStore(root int, path string, certificates []byte) (found bool, err er
 // addAnchor keeps the authority in a bundle that the sandbox builds anew. It changes the thread's user.
 func (k *container) addAnchor(root int, authority []byte) error {
 	// New directories must belong to the container's root, who puts other authorities there.
-	if err := errors.Join(unix.Setfsgid(k.plan.Owner.GID), unix.Setfsuid(k.plan.Owner.UID)); err != nil {
+	if err := errors.Join(unix.Setfsgid(k.shape.Owner.GID), unix.Setfsuid(k.shape.Owner.UID)); err != nil {
 		return err
 	}
 	unix.Umask(0o022)

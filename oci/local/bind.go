@@ -18,17 +18,25 @@ import (
 	"langbox/oci"
 )
 
-// Bind implements [box.Binder].
-func (s *sandbox) Bind(bind box.Bind) error {
-	m, err := s.openMounter()
-	if err != nil {
-		return err
+// mount adds binds from outside. Once the sandbox is attached, commands may be running in it.
+func (s *Sandbox) mount(binds []box.Bind) (err error) {
+	defer s.closeMounter()
+	if len(binds) == 0 {
+		return nil
 	}
-	defer m.close()
-	if !bind.ReadOnly {
-		s.tree.AddDisk(bind.Disk)
+	if s.mounter == nil {
+		if s.mounter, err = s.openMounter(); err != nil {
+			return err
+		}
 	}
-	return m.mount([]box.Bind{bind}, true)
+	return s.mounter.mount(binds, s.attached)
+}
+
+func (s *Sandbox) closeMounter() {
+	if s.mounter != nil {
+		s.mounter.close()
+	}
+	s.mounter = nil
 }
 
 // A mounter adds binds to a sandbox, once. It works from outside, so nothing in the sandbox needs a privilege.
@@ -37,7 +45,7 @@ type mounter interface {
 	close()
 }
 
-func (s *sandbox) openMounter() (mounter, error) {
+func (s *Sandbox) openMounter() (mounter, error) {
 	first, err := s.openFirstProcess()
 	if err != nil {
 		return nil, err
@@ -68,7 +76,7 @@ func (m threadMounter) mount(binds []box.Bind, live bool) error {
 func (m threadMounter) close() { _ = m.first.Close() }
 
 // openFirstProcess returns a pidfd of process 1 of the sandbox. A sandbox without a PID namespace has none.
-func (s *sandbox) openFirstProcess() (*os.File, error) {
+func (s *Sandbox) openFirstProcess() (*os.File, error) {
 	for _, pid := range s.agentPIDs() {
 		fd, err := unix.PidfdOpen(pid, 0)
 		if err != nil {
@@ -84,7 +92,7 @@ func (s *sandbox) openFirstProcess() (*os.File, error) {
 }
 
 // agentPIDs includes the agent. Without cgroups, the agent is the daemon's child, or the child of nsjail.
-func (s *sandbox) agentPIDs() []int {
+func (s *Sandbox) agentPIDs() []int {
 	if pids := s.tree.AgentPIDs(); len(pids) > 0 || s.child == 0 {
 		return pids
 	}

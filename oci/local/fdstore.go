@@ -28,7 +28,7 @@ type FDStore struct {
 	Machine *Machine
 
 	mu      sync.Mutex
-	sandbox *sandbox // guarded by mu
+	sandbox *Sandbox // guarded by mu
 	closed  bool     // guarded by mu
 }
 
@@ -43,7 +43,7 @@ func (f *FDStore) Keep(name string, conn syscall.Conn) (release func(), err erro
 	switch {
 	case f.closed:
 		err = net.ErrClosed
-	case f.sandbox != nil && f.sandbox.Dead():
+	case f.sandbox != nil && f.sandbox.Err() != nil:
 		if err := f.destroy(context.Background()); err != nil {
 			f.Machine.Log.Warn("cannot remove the dead descriptor store", "error", err)
 		}
@@ -58,23 +58,28 @@ func (f *FDStore) Keep(name string, conn syscall.Conn) (release func(), err erro
 	return release, cmp.Or(controlErr, err)
 }
 
-func (f *FDStore) launch() (s *sandbox, err error) {
-	plan := &box.Plan{Label: "langbox descriptor store", Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, Patience: statedir.TakeoverTimeout}
-	if plan.ID, plan.Dir, err = f.Machine.State.NewSandbox(); err != nil {
+func (f *FDStore) launch() (s *Sandbox, err error) {
+	shape := &box.Shape{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits}
+	if shape.ID, shape.Dir, err = f.Machine.State.NewSandbox(); err != nil {
 		return nil, err
 	}
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, statedir.Remove(plan.Dir))
+			err = errors.Join(err, statedir.Remove(shape.Dir))
 		}
 	}()
-	if err := os.WriteFile(filepath.Join(plan.Dir, fdStoreMarker), nil, 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(shape.Dir, fdStoreMarker), nil, 0o600); err != nil {
 		return nil, err
 	}
 	attr := spawn.Attr{Args: []string{"langbox-agent", link.ModeAgent}}
-	launched, err := f.Machine.Launch(context.Background(), plan, attr, nil, nil)
-	s, _ = launched.(*sandbox)
-	return s, err
+	ctx := context.Background()
+	if s, err = f.Machine.Launch(ctx, shape, attr, nil, nil); err != nil {
+		return nil, err
+	}
+	if err := s.Attach(ctx, &box.Session{Label: "langbox descriptor store", Linger: statedir.TakeoverTimeout}); err != nil {
+		return nil, errors.Join(err, s.Destroy(ctx))
+	}
+	return s, nil
 }
 
 // Inherit calls take with each connection that earlier daemons stored, oldest first. It then ends their stores.
@@ -115,7 +120,7 @@ func (f *FDStore) Close(ctx context.Context, handOver bool) error {
 	switch f.closed = true; {
 	case f.sandbox == nil:
 		return nil
-	case handOver && f.sandbox.Detach(statedir.TakeoverTimeout) == nil:
+	case handOver && f.sandbox.Detach() == nil:
 		return nil
 	}
 	return f.destroy(ctx)
@@ -124,8 +129,8 @@ func (f *FDStore) Close(ctx context.Context, handOver bool) error {
 func (f *FDStore) destroy(ctx context.Context) error {
 	s := f.sandbox
 	f.sandbox = nil
-	if err := s.Close(ctx); err != nil {
+	if err := s.Destroy(ctx); err != nil {
 		return err // the directory stays, so that a sweep finds the cgroups
 	}
-	return statedir.Remove(s.dir)
+	return statedir.Remove(s.shape.Dir)
 }

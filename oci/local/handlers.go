@@ -120,8 +120,8 @@ func (s *sharedHandlers) write(state *statedir.Run) (err error) {
 }
 
 // link gives a sandbox the files. After a takeover, it replaces those of the earlier daemon while programs may be reading them.
-func (s *sharedHandlers) link(plan *box.Plan) error {
-	root := filepath.Join(plan.Dir, oci.ArtifactsDir, handlerDir)
+func (s *sharedHandlers) link(shape *box.Shape) error {
+	root := filepath.Join(shape.Dir, oci.ArtifactsDir, handlerDir)
 	for _, name := range s.files {
 		path := filepath.Join(root, name)
 		for _, dir := range []string{root, filepath.Dir(path)} {
@@ -152,9 +152,10 @@ func (h *Handlers) indexes() []packages.Index {
 }
 
 // openSites returns the sites of a session, and adds to env the variables that its commands need for them.
-func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sites gateway.Sites, _ []string, err error) {
+func (s *Sandbox) openSites(session *box.Session, log *slog.Logger) (sites gateway.Sites, env []string, err error) {
+	m, shape, env := s.machine, &s.shape, s.env
 	h := m.Handlers
-	if h == nil || plan.UsedSecret == nil {
+	if h == nil || session.UsedSecret == nil {
 		return sites, env, nil
 	}
 	own := map[string]string{}
@@ -168,22 +169,22 @@ func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sit
 	}
 	shared, err := h.setUp(m, indexes)
 	if err == nil {
-		err = shared.link(plan)
+		err = shared.link(shape)
 	}
 	if err != nil {
 		return sites, env, err
 	}
-	stores := readStores(plan)
+	stores := readStores(shape)
 	current := stores.cover(shared.hosts)
 	if !current && slices.ContainsFunc(TrustVariables, func(name string) bool { return own[name] != "" }) {
 		indexes = nil // The cache is not worth replacing the image's certificates.
 	}
 	env = slices.Clip(env)
-	grants := secrets.Grants(h.Secrets, shared.seed, plan.Owner.UID, plan.Workspace)
+	grants := secrets.Grants(h.Secrets, shared.seed, shape.Owner.UID, session.Workspace)
 	for _, grant := range grants {
 		env = append(env, grant.Env+"="+grant.Placeholder)
 		for _, origin := range grant.Origins {
-			handler := &secrets.Handler{Origin: origin, Grants: grants, Used: plan.UsedSecret, Log: log}
+			handler := &secrets.Handler{Origin: origin, Grants: grants, Used: session.UsedSecret, Log: log}
 			sites.List = append(sites.List, gateway.Site{Origin: origin, Handle: handler.Handle})
 		}
 	}
@@ -204,14 +205,18 @@ func (m *Machine) openSites(plan *box.Plan, env []string, log *slog.Logger) (sit
 	return sites, env, nil
 }
 
-// serveGateway starts the gateway of a sandbox whose session is known.
-func (m *Machine) serveGateway(s *sandbox, plan *box.Plan) error {
-	log := m.Log.With("session", plan.Label)
-	sites, env, err := m.openSites(plan, s.env, log)
+// serveGateway starts the gateway, if the sandbox's network is redirected to the daemon.
+func (s *Sandbox) serveGateway(session *box.Session) error {
+	sockets := s.agent.Egress
+	if len(sockets) == 0 {
+		return nil
+	}
+	log := s.machine.Log.With("session", session.Label)
+	sites, env, err := s.openSites(session, log)
 	if err != nil { // A full disk must not end the sessions that a daemon takes over.
 		log.Error("the session gets no secrets and no package cache", "error", err)
 	}
-	s.env = env // The record of the session has none of the new variables, because the next daemon may have other settings.
-	s.gateway, err = gateway.Serve(m.Egress, s.agent.Egress, sites, s.refusals.add, log)
+	s.env, s.agent.Egress = env, nil
+	s.gateway, err = gateway.Serve(s.machine.Egress, sockets, sites, s.refusals.add, log)
 	return err
 }

@@ -26,15 +26,15 @@ const (
 	startTimeout = time.Minute
 	exitGrace    = 2 * time.Second // for an agent that has lost its link
 
-	// LogName is the file, in the plan's directory, that gets the agent's standard error.
+	// LogName is the file, in the shape's directory, that gets the agent's standard error.
 	LogName = "agent.log"
 
 	socketName = "agent.sock"
 )
 
 // Listen creates the socket on which a sandbox's agent listens. The socket has no path inside the sandbox.
-func Listen(plan *box.Plan) (*os.File, error) {
-	listener, err := link.Listen(filepath.Join(plan.Dir, socketName))
+func Listen(shape *box.Shape) (*os.File, error) {
+	listener, err := link.Listen(filepath.Join(shape.Dir, socketName))
 	if err != nil {
 		return nil, err
 	}
@@ -43,8 +43,8 @@ func Listen(plan *box.Plan) (*os.File, error) {
 }
 
 // StartError returns the error that the agent or the setup stage logged. If the log is empty, it returns err.
-func StartError(plan *box.Plan, err error) error {
-	log, openErr := os.Open(filepath.Join(plan.Dir, LogName))
+func StartError(shape *box.Shape, err error) error {
+	log, openErr := os.Open(filepath.Join(shape.Dir, LogName))
 	if openErr != nil {
 		return err
 	}
@@ -60,7 +60,7 @@ type Release func(pid int, tree *cgroups.Tree, stdin io.Writer) error
 
 // Launch starts a sandbox whose agent is a child of the daemon. It sets Path, Env, Dir and Cgroups in attr, and puts attr.Files
 // after the listener. Commands get the environment env.
-func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, env []string, release Release) (box.Sandbox, error) {
+func (m *Machine) Launch(ctx context.Context, shape *box.Shape, attr spawn.Attr, env []string, release Release) (*Sandbox, error) {
 	stdin, request, err := socketPair()
 	if err != nil {
 		return nil, err
@@ -70,7 +70,7 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, e
 	first := cgroups.Starter{Spawn: func(top, agent fds.List) (int, error) {
 		defer stdin.Close()
 		attr.CgroupRoot, attr.Cgroups = top, agent
-		if child, err = m.spawn(plan, attr, stdin); err != nil {
+		if child, err = m.spawn(shape, attr, stdin); err != nil {
 			return 0, err
 		}
 		return child.Pid, nil
@@ -79,7 +79,7 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, e
 		attr.Namespaces &^= unix.CLONE_NEWCGROUP // the process is not yet in its cgroup when it is cloned
 		first.Unshare = func() error { return unshareCgroups(request) }
 	}
-	tree, err := m.Cgroups.Start(ctx, plan, first)
+	tree, err := m.Cgroups.Start(ctx, shape, first)
 	_ = stdin.Close() // Spawn may not have been called
 	if err != nil {
 		if child != nil {
@@ -93,15 +93,15 @@ func (m *Machine) Launch(ctx context.Context, plan *box.Plan, attr spawn.Attr, e
 	if release != nil {
 		err = release(child.Pid, tree, request)
 	}
-	var started box.Sandbox
+	s := &Sandbox{machine: m, shape: *shape, tree: tree, env: env, child: child.Pid}
+	s.teardown = func(ctx context.Context) error { return teardown(ctx, exitGrace) }
 	if err == nil {
-		started, err = m.Connect(ctx, plan, tree, env, func(ctx context.Context) error { return teardown(ctx, exitGrace) })
+		err = s.connect(ctx)
 	}
 	if err != nil {
-		return nil, errors.Join(teardown(context.WithoutCancel(ctx), 0), StartError(plan, err))
+		return nil, errors.Join(teardown(context.WithoutCancel(ctx), 0), StartError(shape, err))
 	}
-	started.(*sandbox).child = child.Pid
-	return started, nil
+	return s, nil
 }
 
 // socketPair returns a child's end, which blocks, and the daemon's end, which can have deadlines.
@@ -128,13 +128,13 @@ func unshareCgroups(stage *os.File) error {
 	return nil
 }
 
-func (m *Machine) spawn(plan *box.Plan, attr spawn.Attr, stdin *os.File) (*os.Process, error) {
-	listener, err := Listen(plan)
+func (m *Machine) spawn(shape *box.Shape, attr spawn.Attr, stdin *os.File) (*os.Process, error) {
+	listener, err := Listen(shape)
 	if err != nil {
 		return nil, err
 	}
 	defer listener.Close()
-	log, err := unix.Open(filepath.Join(plan.Dir, LogName), unix.O_WRONLY|unix.O_CREAT|unix.O_APPEND|unix.O_CLOEXEC, 0o600)
+	log, err := unix.Open(filepath.Join(shape.Dir, LogName), unix.O_WRONLY|unix.O_CREAT|unix.O_APPEND|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return nil, fmt.Errorf("open the agent's log: %w", err)
 	}

@@ -57,8 +57,8 @@ func procAtime() (options []string) {
 }
 
 // Resolver returns the content of a sandbox's /etc/resolv.conf.
-func (m *Machine) Resolver(plan *box.Plan) string {
-	if !m.Facts().SharesNetwork(plan) {
+func (m *Machine) Resolver(shape *box.Shape) string {
+	if !m.Facts().SharesNetwork(shape) {
 		return oci.Resolver()
 	}
 	host, _ := os.ReadFile("/etc/resolv.conf") // without this file, the sandbox uses the same defaults as the host
@@ -67,17 +67,17 @@ func (m *Machine) Resolver(plan *box.Plan) string {
 
 // MakeScratch creates a sandbox's artifact directory. Unless the scratch space is in memory, it also creates /tmp and the other
 // named directories, which belong to the sandbox's owner.
-func MakeScratch(plan *box.Plan, others ...string) error {
-	artifacts := filepath.Join(plan.Dir, oci.ArtifactsDir)
-	if err := statedir.Mkdir(artifacts, 0o755, nil); err != nil || plan.Scratch.Bound == box.ByMemory {
+func MakeScratch(shape *box.Shape, others ...string) error {
+	artifacts := filepath.Join(shape.Dir, oci.ArtifactsDir)
+	if err := statedir.Mkdir(artifacts, 0o755, nil); err != nil || shape.Scratch.Bound == box.ByMemory {
 		return err
 	}
 	for _, name := range others {
-		if err := statedir.Mkdir(filepath.Join(plan.ScratchDir(), name), 0o755, &plan.Owner); err != nil {
+		if err := statedir.Mkdir(filepath.Join(shape.ScratchDir(), name), 0o755, &shape.Owner); err != nil {
 			return err
 		}
 	}
-	return statedir.Mkdir(filepath.Join(plan.ScratchDir(), oci.TmpDir), 0o777|os.ModeSticky, &plan.Owner)
+	return statedir.Mkdir(filepath.Join(shape.ScratchDir(), oci.TmpDir), 0o777|os.ModeSticky, &shape.Owner)
 }
 
 // A SelfTest checks that a backend works by running a sandbox, and remembers the first success.
@@ -86,15 +86,18 @@ type SelfTest struct {
 	abilities *box.Abilities // guarded by mu; set by the first success
 }
 
-// Run returns the abilities of a sandbox from create. If cmd is not nil, the command must succeed in that sandbox.
-func (t *SelfTest) Run(ctx context.Context, m *Machine, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (box.Abilities, error) {
+// A Preparer is [box.Backend.Prepare].
+type Preparer func(context.Context, *box.Shape) (box.Sandbox, error)
+
+// Run returns the abilities of a sandbox from prepare. If cmd is not nil, the command must succeed in that sandbox.
+func (t *SelfTest) Run(ctx context.Context, m *Machine, prepare Preparer, cmd *box.Command) (box.Abilities, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.abilities == nil {
 		if err := checkKernel(); err != nil {
 			return box.Abilities{}, err
 		}
-		enforced, err := m.runSelfTest(ctx, create, cmd)
+		enforced, err := m.runSelfTest(ctx, prepare, cmd)
 		if stat := (unix.Statfs_t{}); err != nil && unix.Statfs(m.Agent, &stat) == nil && stat.Flags&unix.ST_NOEXEC != 0 {
 			err = fmt.Errorf("%w; the state directory %s is on a noexec mount, so the agent cannot run: "+
 				"name another with --state-dir or LANGBOX_STATE_DIR", err, m.State.Root)
@@ -107,18 +110,29 @@ func (t *SelfTest) Run(ctx context.Context, m *Machine, create func(context.Cont
 	return *t.abilities, nil
 }
 
-func (m *Machine) runSelfTest(ctx context.Context, create func(context.Context, *box.Plan) (box.Sandbox, error), cmd *box.Command) (enforced box.Enforced, err error) {
+func (m *Machine) runSelfTest(ctx context.Context, prepare Preparer, cmd *box.Command) (enforced box.Enforced, err error) {
 	spec := box.DefaultSpec()
-	plan := &box.Plan{Label: "probe", Owner: m.Owner, Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true}
-	if plan.ID, plan.Dir, err = m.State.NewSandbox(); err != nil {
+	shape := &box.Shape{Owner: m.Owner, Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true}
+	shape.MountPoints = []box.MountPoint{{Target: box.WorkspacePath, IsDir: true}}
+	if shape.ID, shape.Dir, err = m.State.NewSandbox(); err != nil {
 		return enforced, err
 	}
-	defer func() { err = errors.Join(err, statedir.Remove(plan.Dir)) }()
-	sandbox, err := create(ctx, plan)
+	defer func() { err = errors.Join(err, statedir.Remove(shape.Dir)) }()
+	sandbox, err := prepare(ctx, shape)
 	if err != nil {
 		return enforced, err
 	}
-	defer func() { err = errors.Join(err, sandbox.Close(context.WithoutCancel(ctx))) }()
+	defer func() { err = errors.Join(err, sandbox.Destroy(context.WithoutCancel(ctx))) }()
+
+	dir, err := os.Open(shape.Dir)
+	if err != nil {
+		return enforced, err
+	}
+	defer dir.Close()
+	session := &box.Session{Label: "probe", Binds: []box.Bind{{Source: dir, Target: box.WorkspacePath, ReadOnly: true}}}
+	if err := sandbox.Attach(ctx, session); err != nil {
+		return enforced, err
+	}
 	if cmd == nil {
 		return sandbox.Enforced(), nil
 	}

@@ -23,7 +23,7 @@ import (
 const reportTimeout = 10 * time.Second
 
 type process struct {
-	sandbox        *sandbox
+	sandbox        *Sandbox
 	child          *link.Child
 	leaf           *cgroups.Leaf
 	ends           fds.List // ours, of the pipes, while the process starts
@@ -95,20 +95,20 @@ func (p *process) Suspend() {
 	p.stderr.Suspend()
 }
 
-func (p *process) Wait() (box.Exit, error) {
+func (p *process) Wait() (box.Result, error) {
 	<-p.done
 	exited, reported := p.child.Wait()
 	switch {
-	case !reported && p.sandbox.Evicted() != "":
-		return box.Exit{Code: 128 + int(unix.SIGKILL), Usage: p.leaf.Usage()}, nil
+	case !reported && p.sandbox.tree.Evicted() != "":
+		return box.Result{Code: 128 + int(unix.SIGKILL), Usage: p.leaf.Usage()}, nil
 	case !reported:
-		return box.Exit{}, box.ErrSandboxDead
+		return box.Result{}, box.ErrSandboxDead
 	}
 	usage := p.leaf.Usage
 	if exited.Code != 0 {
 		usage = p.leaf.UsageAfterFailure
 	}
-	return box.Exit{
+	return box.Result{
 		Code: exited.Code, Usage: usage(), Refused: p.sandbox.refusals.of(p.leaf),
 		Shared: exited.Shared, NoRoute: exited.NoRoute,
 		DiskFull: p.diskFull, BackgroundKill: p.sandbox.tree.TakeBackgroundKill(),

@@ -4,9 +4,7 @@ package local
 
 import (
 	"context"
-	"errors"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"langbox/box"
@@ -16,7 +14,7 @@ import (
 )
 
 const (
-	// envName is the file, in the plan's directory, with the environment of the sandbox's commands.
+	// envName is the file, in the shape's directory, with the environment of the sandbox's commands.
 	envName = "env.json"
 
 	// resumeTimeout limits how long a stuck agent can delay the start of a daemon.
@@ -25,26 +23,32 @@ const (
 	orphanGrace = 2 * time.Second
 )
 
-// Resume implements [box.Resumer.Resume] for every local backend. The agent is not a child of this daemon, so closing the
+// Open implements [box.Backend.Open] for every local backend. The agent is not a child of this daemon, so destroying the
 // sandbox kills the agent through its cgroups, and then calls after.
-func (m *Machine) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits, after func(context.Context)) (box.Sandbox, map[string]box.Process, error) {
+func (m *Machine) Open(
+	ctx context.Context, shape *box.Shape, budgets map[string]box.Limits, after func(context.Context),
+) (*Sandbox, map[string]box.Process, error) {
 	ctx, cancel := context.WithTimeout(ctx, resumeTimeout)
 	defer cancel()
-	var env []string
-	tree, err := m.Cgroups.Resume(ctx, plan)
-	if err := errors.Join(err, statedir.ReadJSON(filepath.Join(plan.Dir, envName), &env)); err != nil {
-		return nil, nil, err
-	}
-	s, err := m.connect(ctx, plan, tree, env, syscall.S_IFIFO, func(ctx context.Context) error {
-		defer after(ctx)
-		return tree.Destroy(ctx)
-	})
+	tree, err := m.Cgroups.Resume(ctx, shape)
 	if err != nil {
 		return nil, nil, err
 	}
+	s := &Sandbox{machine: m, shape: *shape, tree: tree, reopened: true}
+	s.teardown = func(ctx context.Context) error {
+		defer after(ctx)
+		return tree.Destroy(ctx)
+	}
+	if err := statedir.ReadJSON(filepath.Join(shape.Dir, envName), &s.env); err != nil {
+		return nil, nil, err
+	}
+	if err := s.connect(ctx); err != nil {
+		return nil, nil, err
+	}
+
 	processes := map[string]box.Process{}
 	for _, inherited := range s.agent.Inherited {
-		budget, known := managed[inherited.Tag]
+		budget, known := budgets[inherited.Tag]
 		if outputs := len(inherited.Files); known && processes[inherited.Tag] == nil && (outputs == 2 || outputs == 3) {
 			p := s.inherit(inherited, tree.Leaf(inherited.Tag, &budget))
 			if p.watch(inherited.Files); p.stdin == nil {
@@ -61,14 +65,14 @@ func (m *Machine) Resume(ctx context.Context, plan *box.Plan, managed map[string
 	return s, processes, nil
 }
 
-func (s *sandbox) inherit(inherited link.Inherited, leaf *cgroups.Leaf) *process {
+func (s *Sandbox) inherit(inherited link.Inherited, leaf *cgroups.Leaf) *process {
 	p := s.newProcess()
 	p.child, p.leaf = inherited.Child, leaf
 	return p
 }
 
 // stopOrphan stops a process whose caller has left.
-func (s *sandbox) stopOrphan(p *process) {
+func (s *Sandbox) stopOrphan(p *process) {
 	go func() {
 		<-p.child.Done()
 		close(p.done)

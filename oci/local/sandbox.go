@@ -23,89 +23,138 @@ import (
 	"langbox/internal/statedir"
 )
 
-type sandbox struct {
+// A Sandbox implements [box.Sandbox] for jails, containers and Host.
+type Sandbox struct {
+	// IsCurrent reports whether a new sandbox would be the same as this one. A backend may set it before Attach.
+	IsCurrent func(context.Context) bool
+
 	machine  *Machine
-	dir      string
-	owner    box.User
+	shape    box.Shape
 	env      []string
+	resolver string // the content of its /etc/resolv.conf
 	agent    *link.Client
 	tree     *cgroups.Tree
-	gateway  *gateway.Gateway // nil unless the network is on
 	refusals *refusals
-	offline  bool
 	child    int // the process that [Machine.Launch] started, or 0
 	teardown func(context.Context) error
+
+	mounter  mounter // ready for the first Attach; nil if there is nothing to mount
+	reopened bool    // an earlier daemon has attached it
+	attached bool
+	linger   time.Duration
+	gateway  *gateway.Gateway // nil unless the network is on
 
 	starting chan struct{} // a lock, held from the check for a free PID until the command has taken that PID
 	cleanup  sync.WaitGroup
 }
 
-// Connect connects to the agent on the socket from [Listen], and returns the sandbox. Closing the sandbox ends the link, and
-// then calls teardown.
-func (m *Machine) Connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tree, env []string, teardown func(context.Context) error) (box.Sandbox, error) {
-	if plan.Patience > 0 {
-		if err := statedir.WriteJSON(filepath.Join(plan.Dir, envName), env, false); err != nil {
-			return nil, err
-		}
-	}
-	s, err := m.connect(ctx, plan, tree, env, 0, teardown)
-	if err != nil {
-		return nil, err
-	}
-	return s, nil
+// Connect returns the new sandbox whose agent has the socket from [Listen]. Commands get the environment env.
+// Destroying the sandbox ends the link, and then calls teardown.
+func (m *Machine) Connect(
+	ctx context.Context, shape *box.Shape, tree *cgroups.Tree, env []string, teardown func(context.Context) error,
+) (*Sandbox, error) {
+	s := &Sandbox{machine: m, shape: *shape, tree: tree, env: env, teardown: teardown}
+	return s, s.connect(ctx)
 }
 
-// connect accepts descriptors of the file type kept from the agent. See [link.Greeting].
-func (m *Machine) connect(ctx context.Context, plan *box.Plan, tree *cgroups.Tree, env []string, kept uint32, teardown func(context.Context) error) (*sandbox, error) {
+func (s *Sandbox) connect(ctx context.Context) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	want := link.Greeting{Egress: m.Facts().HasEgress(plan), Kept: kept}
-	agent, err := link.Dial(ctx, filepath.Join(plan.Dir, socketName), want)
-	if err != nil {
-		return nil, fmt.Errorf("reach the agent: %w", err)
+	want := link.Greeting{Egress: s.machine.Facts().HasEgress(&s.shape)}
+	if s.reopened {
+		want.Kept = unix.S_IFIFO
 	}
-	s := &sandbox{machine: m, dir: plan.Dir, owner: plan.Owner, env: env, agent: agent, tree: tree, teardown: teardown, starting: make(chan struct{}, 1)}
-	s.refusals, s.offline = newRefusals(), plan.Network == box.NetworkOff
-	if len(plan.MountPoints) > 0 {
-		return s, nil // a spare is opened by its claim
+	if s.agent, err = link.Dial(ctx, filepath.Join(s.shape.Dir, socketName), want); err != nil {
+		return fmt.Errorf("reach the agent: %w", err)
 	}
-	if err := m.open(s, plan); err != nil {
-		_ = s.Detach(0)
-		for _, process := range agent.Inherited {
-			process.Files.Close()
-		}
-		return nil, err
-	}
-	return s, nil
-}
+	s.resolver, s.refusals, s.starting = s.machine.Resolver(&s.shape), newRefusals(), make(chan struct{}, 1)
 
-// open gives a sandbox to its session: it starts the gateway, and lets the sandbox outlive the daemon.
-func (m *Machine) open(s *sandbox, plan *box.Plan) (err error) {
-	for _, disk := range plan.Disks {
-		s.tree.AddDisk(disk)
+	if s.shape.Spare {
+		s.tree.Prepare()
 	}
-	if len(s.agent.Egress) > 0 {
-		err = m.serveGateway(s, plan)
-		s.agent.Egress = nil // the gateway has taken them
-	}
-	if err == nil && plan.Patience > 0 {
-		err = s.agent.Linger(plan.Patience)
+	if len(s.shape.MountPoints) > 0 {
+		if s.mounter, err = s.openMounter(); err != nil {
+			_ = s.disconnect(0)
+		}
 	}
 	return err
 }
 
-func (s *sandbox) Enforced() box.Enforced { return s.tree.Enforced() }
+var errStale = errors.New("the host has changed since the spare was made")
 
-func (s *sandbox) Load() box.Load { return s.tree.Load() }
+// Attach implements [box.Sandbox].
+func (s *Sandbox) Attach(ctx context.Context, session *box.Session) error {
+	if err := s.Err(); err != nil {
+		return err
+	}
+	if s.shape.Spare && !s.attached && !s.isCurrent(ctx) {
+		return errStale
+	}
+	for _, disk := range session.Disks {
+		s.tree.AddDisk(disk)
+	}
+	if err := s.mount(session.Binds); err != nil || s.attached {
+		return err
+	}
 
-func (s *sandbox) Evicted() box.Resource { return s.tree.Evicted() }
+	s.attached, s.linger = true, session.Linger
+	s.tree.Rename(session.Label)
+	if s.linger > 0 && !s.reopened {
+		// The record has none of the gateway's variables, because the next daemon may have other settings.
+		if err := statedir.WriteJSON(filepath.Join(s.shape.Dir, envName), s.env, false); err != nil {
+			return err
+		}
+	}
+	if err := s.serveGateway(session); err != nil || s.linger == 0 {
+		return err
+	}
+	return s.agent.Linger(s.linger)
+}
 
-func (s *sandbox) Died() <-chan struct{} { return s.agent.Done() }
+func (s *Sandbox) isCurrent(ctx context.Context) bool {
+	return s.resolver == s.machine.Resolver(&s.shape) && (s.IsCurrent == nil || s.IsCurrent(ctx))
+}
 
-func (s *sandbox) Dead() bool { return s.agent.Lost() }
+// AddDisk names a disk that the sandbox can write to, besides those of its session.
+func (s *Sandbox) AddDisk(disk box.Disk) { s.tree.AddDisk(disk) }
 
-func (s *sandbox) Detach(timeout time.Duration) error {
-	err := s.agent.Detach(timeout)
+// Sync implements [box.Sandbox]. Mounts are live, so there is nothing to copy.
+func (s *Sandbox) Sync(context.Context) error { return nil }
+
+// Enforced implements [box.Sandbox].
+func (s *Sandbox) Enforced() box.Enforced { return s.tree.Enforced() }
+
+// Load implements [box.Sandbox].
+func (s *Sandbox) Load() box.Load { return s.tree.Load() }
+
+// Died implements [box.Sandbox].
+func (s *Sandbox) Died() <-chan struct{} { return s.agent.Done() }
+
+// Err implements [box.Sandbox].
+func (s *Sandbox) Err() error {
+	if cause := s.tree.Evicted(); cause != "" {
+		return box.Eviction{Resource: cause}
+	}
+	if s.agent.Lost() {
+		return box.ErrSandboxDead
+	}
+	return nil
+}
+
+// Detach implements [box.Sandbox].
+func (s *Sandbox) Detach() error { return s.disconnect(s.linger) }
+
+// Destroy implements [box.Sandbox].
+func (s *Sandbox) Destroy(ctx context.Context) error {
+	_ = s.disconnect(0) // if the message is lost, teardown kills the agent
+	return s.teardown(ctx)
+}
+
+func (s *Sandbox) disconnect(linger time.Duration) error {
+	s.closeMounter()
+	s.agent.Egress.Close() // unless the gateway has taken them
+	s.agent.Egress = nil
+	err := s.agent.Detach(linger)
 	if s.gateway != nil {
 		s.gateway.Close()
 	}
@@ -113,17 +162,12 @@ func (s *sandbox) Detach(timeout time.Duration) error {
 	return err
 }
 
-func (s *sandbox) Close(ctx context.Context) error {
-	_ = s.Detach(0) // if the message is lost, teardown kills the agent
-	return s.teardown(ctx)
-}
-
-func (s *sandbox) newProcess() *process {
+func (s *Sandbox) newProcess() *process {
 	return &process{sandbox: s, done: make(chan struct{}), freeCPUs: func() {}}
 }
 
 // Start stops waiting for the agent when ctx is cancelled; see also [link.Client.Spawn]. If the agent starts the command after that, the command is killed.
-func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
+func (s *Sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
 	select {
 	case s.starting <- struct{}{}:
 	case <-ctx.Done():
@@ -151,7 +195,7 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 }
 
 // request asks the agent to start cmd.
-func (s *sandbox) request(ctx context.Context, p *process, cmd *box.Command) error {
+func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) error {
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
@@ -161,12 +205,12 @@ func (s *sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 	if s.gateway != nil && choosesTrust(cmd) {
 		s.gateway.SkipOptionalSites()
 	}
-	args, script, err := proc.ShellArgs(cmd, s.dir)
+	args, script, err := proc.ShellArgs(cmd, s.shape.Dir)
 	if err != nil {
 		return err
 	}
 	defer script.Close()
-	theirs, ours, err := proc.Pipes(cmd.Stdin, s.owner)
+	theirs, ours, err := proc.Pipes(cmd.Stdin, s.shape.Owner)
 	if err != nil {
 		return err
 	}
@@ -177,7 +221,8 @@ func (s *sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 	}
 	request := &link.Spawn{
 		Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](environ(s.env, cmd)), Dir: cmd.Dir,
-		Lasting: cmd.Budget != nil, Shell: cmd.Shell, Offline: s.offline, Terminal: cmd.Terminal,
+		Lasting: cmd.Budget != nil, Shell: cmd.Shell,
+		Offline: s.shape.Network == box.NetworkOff, Terminal: cmd.Terminal,
 	}
 	// A managed process would keep the limit after space has been freed.
 	p.diskFull = cmd.Budget == nil && s.tree.DiskIsFull()
@@ -206,20 +251,20 @@ func (s *sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 }
 
 // cpuQuota returns the CPU limit that is in force for a new process, or 0.
-func (s *sandbox) cpuQuota(budget *box.Limits) float64 {
+func (s *Sandbox) cpuQuota(budget *box.Limits) float64 {
 	if !s.tree.Enforced().CPU {
 		return 0
 	}
 	return cmp.Or(budget, new(s.tree.Budget())).CPUs
 }
 
-func (s *sandbox) classify(err error, cmd *box.Command) error {
+func (s *Sandbox) classify(err error, cmd *box.Command) error {
 	switch {
 	case errors.Is(err, link.ErrBadDir):
 		return box.ErrInvalid.Errorf("working directory %q: %w", cmd.Dir, err)
 	case errors.Is(err, link.ErrLost):
 		return fmt.Errorf("start the command: %w", err) // the command may have run, so the caller must not retry it
-	case s.Dead():
+	case s.Err() != nil:
 		return box.ErrSandboxDead
 	default:
 		return fmt.Errorf("start the command: %w", err)

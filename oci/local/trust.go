@@ -30,7 +30,7 @@ const gitSettings = "[http]\nsslCAInfo = " + HandlerPath + "/" + bundleFile + "\
 //go:embed sitecustomize.py
 var pythonModule string
 
-// storesName is the file, in the plan's directory, with the sandbox's [trustStores].
+// storesName is the file, in the shape's directory, with the sandbox's [trustStores].
 const storesName = "trust.json"
 
 // TrustVariables name the file of certificates that some program trusts.
@@ -61,9 +61,8 @@ type Certificates struct {
 }
 
 // Certificates returns nil if the sandbox's gateway will end no TLS.
-func (m *Machine) Certificates(plan *box.Plan) *Certificates {
-	isSpare := len(plan.MountPoints) > 0
-	if m.Handlers == nil || !m.Facts().HasEgress(plan) || plan.UsedSecret == nil && !isSpare {
+func (m *Machine) Certificates(shape *box.Shape) *Certificates {
+	if m.Handlers == nil || !m.Facts().HasEgress(shape) {
 		return nil
 	}
 	shared, err := m.Handlers.setUp(m, m.Handlers.indexes())
@@ -74,8 +73,8 @@ func (m *Machine) Certificates(plan *box.Plan) *Certificates {
 }
 
 // LinkBundle returns a file with the bundle, which lasts as long as the sandbox.
-func (c *Certificates) LinkBundle(plan *box.Plan) (string, error) {
-	path := filepath.Join(plan.Dir, storeFile)
+func (c *Certificates) LinkBundle(shape *box.Shape) (string, error) {
+	path := filepath.Join(shape.Dir, storeFile)
 	return path, os.Link(filepath.Join(c.shared.dir, storeFile), path)
 }
 
@@ -86,12 +85,12 @@ type trustStores struct {
 }
 
 // Record notes that the sandbox's bundles, and the files that its [TrustVariables] name, have the authority.
-func (c *Certificates) Record(plan *box.Plan, bundle string) error {
-	return statedir.WriteJSON(filepath.Join(plan.Dir, storesName), trustStores{c.shared.hosts, bundle}, false)
+func (c *Certificates) Record(shape *box.Shape, bundle string) error {
+	return statedir.WriteJSON(filepath.Join(shape.Dir, storesName), trustStores{c.shared.hosts, bundle}, false)
 }
 
-func readStores(plan *box.Plan) (stores trustStores) {
-	_ = statedir.ReadJSON(filepath.Join(plan.Dir, storesName), &stores) // An older daemon wrote no such file.
+func readStores(shape *box.Shape) (stores trustStores) {
+	_ = statedir.ReadJSON(filepath.Join(shape.Dir, storesName), &stores) // An older daemon wrote no such file.
 	return stores
 }
 

@@ -58,20 +58,17 @@ type Backend struct {
 func NewBackend(operator *config.Operator, state *statedir.Run, log *slog.Logger) *Backend {
 	b := &Backend{settings: &operator.Kubernetes, network: &operator.Network, state: state}
 	b.reserve = operator.Ceiling.Disk()
-	b.log = log.With("engine", b.Engine())
+	b.log = log.With("engine", b.Traits().Engine)
 	b.ctx, b.cancel = context.WithCancel(context.Background())
 	return b
 }
 
-// Family implements [box.Backend].
-func (b *Backend) Family() box.Family { return box.Docker }
-
-// Engine implements [box.Backend].
-func (b *Backend) Engine() string { return "kubernetes" }
-
-// Traits implements [box.Describer].
+// Traits implements [box.Backend].
 func (b *Backend) Traits() box.Traits {
-	return box.Traits{Isolated: true, Remote: true, Container: true, FixedMounts: true}
+	return box.Traits{
+		Family: box.Docker, Engine: "kubernetes", Isolated: true, Remote: true, Container: true,
+		FixedMounts: true, Spares: true, Resumable: true,
+	}
 }
 
 // connect starts the watch, unless it runs already.
@@ -108,7 +105,7 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	if err != nil {
 		return box.Abilities{}, err
 	}
-	abilities := box.Abilities{Isolated: true, Enforced: test.enforced, Cgroups: "each pod's cgroup, and RLIMIT_NPROC for a user of its own"}
+	abilities := box.Abilities{Enforced: test.enforced, Cgroups: "each pod's cgroup, and RLIMIT_NPROC for a user of its own"}
 	if !test.enforced.All() {
 		abilities.Cgroups = "a test pod did not see all of its limits in force"
 	}
@@ -134,31 +131,9 @@ func (b *Backend) deletePod(ctx context.Context, name string) error {
 	return nil
 }
 
-// Create implements [box.Backend].
-func (b *Backend) Create(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-	early := *plan
-	early.MountPoints = nil
-	for _, bind := range plan.Binds {
-		info, err := bind.Source.Stat()
-		if err != nil {
-			return nil, err
-		}
-		early.MountPoints = append(early.MountPoints, box.MountPoint{Target: bind.Target, IsDir: info.IsDir(), ReadOnly: bind.ReadOnly})
-	}
-	spare, err := b.Prepare(ctx, &early)
-	if err != nil {
-		return nil, err
-	}
-	claimed, err := spare.Claim(ctx, plan)
-	if err != nil {
-		return nil, errors.Join(err, spare.Close(ctx))
-	}
-	return claimed, nil
-}
-
-// Prepare implements [box.Preparer]. No pod is used before it has shown that its limits and its NetworkPolicy are in force.
-func (b *Backend) Prepare(ctx context.Context, plan *box.Plan) (box.Spare, error) {
-	network, err := b.accessOf(plan.Network)
+// Prepare implements [box.Backend]. No pod is used before it has shown that its limits and its NetworkPolicy are in force.
+func (b *Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
+	network, err := b.accessOf(shape.Network)
 	if err == nil {
 		err = b.connect(ctx)
 	}
@@ -169,13 +144,13 @@ func (b *Backend) Prepare(ctx context.Context, plan *box.Plan) (box.Spare, error
 	if err != nil {
 		return nil, err
 	}
-	points := append(slices.Clip(plan.MountPoints), box.MountPoint{Target: box.ArtifactsPath, IsDir: true, ReadOnly: true})
-	s, err := b.launch(ctx, plan, points, network)
+	points := append(slices.Clip(shape.MountPoints), box.MountPoint{Target: box.ArtifactsPath, IsDir: true, ReadOnly: true})
+	s, err := b.launch(ctx, shape, points, network)
 	if err != nil {
 		return nil, err
 	}
 	if err := s.check(ctx, test); err != nil {
-		return nil, errors.Join(err, s.Close(ctx))
+		return nil, errors.Join(err, s.Destroy(ctx))
 	}
 	return s, nil
 }
@@ -202,15 +177,15 @@ func (s *sandbox) check(ctx context.Context, test *selfTest) error {
 }
 
 // launch creates a pod, and connects to its agent.
-func (b *Backend) launch(ctx context.Context, plan *box.Plan, points []box.MountPoint, network access) (*sandbox, error) {
+func (b *Backend) launch(ctx context.Context, shape *box.Shape, points []box.MountPoint, network access) (*sandbox, error) {
 	// The VPC CNI of EKS gives the same policies to all pods whose names are equal up to the last hyphen.
-	s := b.newSandbox(plan, namePrefix+string(network)+"-"+plan.ID)
+	s := b.newSandbox(shape, namePrefix+string(network)+"-"+shape.ID)
 	s.points, s.record.Network, s.record.Pod = points, network, s.name
-	spec := oci.Pod(plan, points, firstUID+rand.Uint32N(uids))
+	spec := oci.Pod(shape, points, firstUID+rand.Uint32N(uids))
 	err := b.api.call(ctx, http.MethodPost, b.api.path("pods"), object[podSpec]{
 		"v1", "Pod",
 		metadata{Name: s.name, Labels: labels{managerLabel: manager, stateLabel: b.state.StateID, runLabel: b.state.ID, networkLabel: string(network)}},
-		podSpecOf(spec, namesToPrepare(points), b.settings, plan.Image, network),
+		podSpecOf(spec, namesToPrepare(points), b.settings, shape.Image, network),
 	}, nil)
 	if err != nil && refused(err).Reason != "AlreadyExists" { // it exists if the reply to an earlier attempt was lost
 		b.watcher.release(s.name) // if the pod exists after all, the sweep finds it
@@ -220,7 +195,7 @@ func (b *Backend) launch(ctx context.Context, plan *box.Plan, points []box.Mount
 		err = s.connect(ctx, nil)
 	}
 	if err != nil {
-		return nil, errors.Join(err, s.Close(ctx))
+		return nil, errors.Join(err, s.Destroy(ctx))
 	}
 	s.record.Env = oci.PodEnv(s.link.Load().Env)
 	return s, nil

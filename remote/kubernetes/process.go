@@ -21,7 +21,7 @@ type process struct {
 	cancel context.CancelFunc
 
 	synced chan struct{} // closed once these are set
-	exit   box.Exit
+	exit   box.Result
 	err    error
 	notes  []string
 }
@@ -83,7 +83,7 @@ func (e *stderr) Read(data []byte) (int, error) {
 	return e.tail.Read(data)
 }
 
-func (p *process) Wait() (box.Exit, error) {
+func (p *process) Wait() (box.Result, error) {
 	<-p.synced
 	return p.exit, p.err
 }
@@ -97,3 +97,7 @@ func (p *process) Release() {
 	p.cancel()
 	p.Process.Release()
 }
+
+func (*process) Resize(box.WindowSize) {}
+
+func (*process) Load() box.Load { return box.Load{} }

@@ -16,7 +16,7 @@ import (
 	"langbox/internal/statedir"
 )
 
-// recordName is the file, in the plan's directory, that the next daemon reads.
+// recordName is the file, in the shape's directory, that the next daemon reads.
 const recordName = "pod.json"
 
 // A record holds what was found before a pod ran its first command. The pod's own word is worth nothing after that.
@@ -62,42 +62,43 @@ func (b savedBind) open() (box.Bind, error) {
 	return bind, nil
 }
 
-// Resume implements [box.Resumer]. It must be called before the first Probe.
-func (b *Backend) Resume(ctx context.Context, plan *box.Plan, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+// Open implements [box.Backend].
+func (b *Backend) Open(ctx context.Context, shape *box.Shape, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
 	ctx, cancel := context.WithTimeout(ctx, linger)
 	defer cancel()
 	if err := b.connect(ctx); err != nil {
 		return nil, nil, err
 	}
-	saved := record{Pod: namePrefix + plan.ID}
-	if err := statedir.ReadJSON(filepath.Join(plan.Dir, recordName), &saved); err != nil {
+	saved := record{Pod: namePrefix + shape.ID}
+	if err := statedir.ReadJSON(filepath.Join(shape.Dir, recordName), &saved); err != nil {
 		return nil, nil, err
 	}
-	s := b.newSandbox(plan, saved.Pod)
+	s := b.newSandbox(shape, saved.Pod)
 	s.record = saved
-	processes, err := s.resume(ctx, *plan, managed)
+	processes, err := s.resume(ctx, *shape, managed)
 	if err != nil {
-		return nil, nil, errors.Join(err, s.Close(ctx))
+		return nil, nil, errors.Join(err, s.Destroy(ctx))
 	}
 	s.work.Go(s.syncPeriodically)
 	return s, processes, nil
 }
 
-func (s *sandbox) resume(ctx context.Context, plan box.Plan, managed map[string]box.Limits) (map[string]box.Process, error) {
+func (s *sandbox) resume(ctx context.Context, shape box.Shape, managed map[string]box.Limits) (map[string]box.Process, error) {
+	var binds []box.Bind
 	for _, saved := range s.record.Binds {
 		bind, err := saved.open()
 		if err != nil {
 			return nil, err
 		}
 		defer bind.Source.Close()
-		plan.Binds = append(plan.Binds, bind)
+		binds = append(binds, bind)
 	}
 	var marks []uint64
 	for handle := range managed {
 		mark, _ := strconv.ParseUint(handle, 10, 64) // no process has the mark 0
 		marks = append(marks, mark)
 	}
-	err := s.openMirror(&plan)
+	err := s.openMirror(binds)
 	if err == nil {
 		err = s.connect(ctx, marks)
 	}
@@ -108,7 +109,7 @@ func (s *sandbox) resume(ctx context.Context, plan box.Plan, managed map[string]
 		return nil, err
 	}
 	s.used.Store(true) // From here on, the pod's files come back even if the pod cannot be kept.
-	if network, err := s.backend.accessOf(plan.Network); network != s.record.Network {
+	if network, err := s.backend.accessOf(shape.Network); network != s.record.Network {
 		return nil, errors.Join(errors.New("the operator's file now gives it another network"), err)
 	}
 	processes, agent := map[string]box.Process{}, s.link.Load()

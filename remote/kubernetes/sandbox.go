@@ -22,12 +22,14 @@ import (
 // detachTimeout is how long the daemon waits for an agent to confirm that it leaves.
 const detachTimeout = time.Second
 
-// A sandbox is a pod. Until it is claimed, it is a [box.Spare].
+// A sandbox is a pod. Until it is claimed, it is a [box.Sandbox].
 type sandbox struct {
 	backend *Backend
 	name    string
 	log     *slog.Logger
 	watched *watched
+	shape   box.Shape
+	linger  time.Duration
 	limits  box.Limits
 	points  []box.MountPoint
 	record  record
@@ -40,37 +42,43 @@ type sandbox struct {
 	used atomic.Bool // a command may have run
 }
 
-func (b *Backend) newSandbox(plan *box.Plan, name string) *sandbox {
-	s := &sandbox{backend: b, name: name, log: b.log.With("pod", name), limits: plan.Limits}
+func (b *Backend) newSandbox(shape *box.Shape, name string) *sandbox {
+	s := &sandbox{backend: b, name: name, log: b.log.With("pod", name), shape: *shape, limits: shape.Limits}
 	s.watched = b.watcher.claim(s.name)
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	return s
 }
 
-// Claim implements [box.Spare].
-func (s *sandbox) Claim(ctx context.Context, plan *box.Plan) (box.Sandbox, error) {
-	err := s.openMirror(plan)
+// Attach implements [box.Sandbox].
+func (s *sandbox) Attach(ctx context.Context, session *box.Session) error {
+	s.linger = session.Linger
+	if s.mirror != nil && len(session.Binds) > 0 {
+		return errors.ErrUnsupported
+	} else if s.mirror != nil {
+		return nil
+	}
+	err := s.openMirror(session.Binds)
 	if err == nil && !slices.Equal(s.mirror.MountPoints(), s.points) {
 		err = errors.New("the pod has other mounts than the session")
 	}
 	if err == nil {
 		err = s.mirror.Push(ctx)
 	}
-	if err == nil && plan.Patience > 0 {
-		if s.record.Binds, err = savedBinds(plan.Binds); err == nil {
-			err = statedir.WriteJSON(filepath.Join(plan.Dir, recordName), &s.record, false)
+	if err == nil && session.Linger > 0 {
+		if s.record.Binds, err = savedBinds(session.Binds); err == nil {
+			err = statedir.WriteJSON(filepath.Join(s.shape.Dir, recordName), &s.record, false)
 		}
 	}
 	if err != nil {
-		return nil, err
+		return err
 	}
 	s.work.Go(s.syncPeriodically)
-	s.log.Info("sandbox started", "session", plan.Label)
-	return s, nil
+	s.log.Info("sandbox started", "session", session.Label)
+	return nil
 }
 
-func (s *sandbox) openMirror(plan *box.Plan) (err error) {
-	if s.mirror, err = mirror.Open(plan); err == nil {
+func (s *sandbox) openMirror(binds []box.Bind) (err error) {
+	if s.mirror, err = mirror.Open(&s.shape, binds); err == nil {
 		s.mirror.Copies, s.mirror.Reserve = copies{s}, s.backend.reserve
 	}
 	return err
@@ -78,7 +86,7 @@ func (s *sandbox) openMirror(plan *box.Plan) (err error) {
 
 func (s *sandbox) syncPeriodically() { s.mirror.SyncPeriodically(s.ctx, mirror.Interval, s.log) }
 
-// Sync implements [box.Syncer].
+// Sync implements [box.Sandbox].
 func (s *sandbox) Sync(ctx context.Context) error { return s.mirror.Sync(ctx) }
 
 // Start implements [box.Sandbox]. A budget only marks a managed process, which shares the pod's limits.
@@ -125,8 +133,10 @@ func (s *sandbox) Died() <-chan struct{} { return s.ctx.Done() }
 
 func (s *sandbox) Dead() bool { return errors.Is(context.Cause(s.ctx), box.ErrSandboxDead) }
 
-// Detach implements [box.Detacher]. If the message is lost, the pod waits for the time linger.
-func (s *sandbox) Detach(timeout time.Duration) error {
+// Detach implements [box.Sandbox]. If the message is lost, the pod waits for the time linger.
+func (s *sandbox) Detach() error { return s.detach(s.linger) }
+
+func (s *sandbox) detach(timeout time.Duration) error {
 	if s.used.Load() && s.ctx.Err() == nil {
 		s.mirror.PullLast(s.log) // Perhaps no daemon follows.
 	}
@@ -158,14 +168,23 @@ func (s *sandbox) stopWork() {
 
 // Close first ends the agent, and with it every process. That is quicker than the kubelet.
 // It continues after ctx has ended, because the last sync may outlast ctx.
-func (s *sandbox) Close(ctx context.Context) error {
-	if s.Detach(0) != nil {
+func (s *sandbox) Destroy(ctx context.Context) error {
+	if s.detach(0) != nil {
 		s.log.Warn("pod ended", "why", context.Cause(s.ctx))
 		s.stopWork()
 	}
 	defer s.backend.watcher.release(s.name)
 	if err := s.backend.deletePod(context.WithoutCancel(ctx), s.name); err != nil {
 		return fmt.Errorf("delete the pod, which ends by itself within %v: %w", linger, err)
+	}
+	return nil
+}
+
+func (s *sandbox) Load() box.Load { return box.Load{} }
+
+func (s *sandbox) Err() error {
+	if s.Dead() {
+		return context.Cause(s.ctx)
 	}
 	return nil
 }

@@ -64,18 +64,18 @@ func (b *Backend) runTest(ctx context.Context, t *selfTest) error {
 	if err := b.applyPolicies(ctx); err != nil {
 		return err
 	}
-	plan := &box.Plan{Image: string(b.settings.AgentImage), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	shape := &box.Shape{Image: string(b.settings.AgentImage), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
 	inPod := func(network access, test func(*sandbox) error) error {
-		plan.ID = "test-" + strings.ToLower(rand.Text()[:16])
-		s, err := b.launch(ctx, plan, nil, network)
+		shape.ID = "test-" + strings.ToLower(rand.Text()[:16])
+		s, err := b.launch(ctx, shape, nil, network)
 		if err != nil {
 			return err
 		}
-		return errors.Join(test(s), s.Close(ctx))
+		return errors.Join(test(s), s.Destroy(ctx))
 	}
 	err := inPod(open, func(s *sandbox) (err error) {
 		agent := s.link.Load().Client
-		t.enforced = limitsIn(agent, plan.Limits)
+		t.enforced = limitsIn(agent, shape.Limits)
 		if t.enforced.PIDs, err = agent.LimitsPIDs(ctx); err == nil {
 			t.witness, err = findWitness(ctx, agent)
 		}

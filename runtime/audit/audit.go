@@ -49,12 +49,10 @@ type Event struct {
 	Err     error
 
 	// These are zero if the command never ran.
-	Sandbox, Engine string
-	Wait            time.Duration // from the request to the start
-	Duration        time.Duration
-	Exit            box.Exit
-	TimedOut        bool
-	Stopped         bool // a managed process was told to stop
+	box.Result
+	Sandbox string
+	Wait    time.Duration // from the request to the start
+	Stopped bool          // a managed process was told to stop
 }
 
 func (e *Event) ran() bool { return e.Sandbox != "" }
@@ -111,12 +109,12 @@ func (r *Recorder) Record(e *Event) {
 	if ended == refused {
 		attrs = append(attrs, slog.String("reason", string(box.ClassOf(e.Err))))
 	}
-	if usage := e.Exit.Usage; e.ran() {
+	if usage := e.Usage; e.ran() {
 		attrs = append(attrs,
-			slog.String("sandbox", e.Sandbox), slog.String("engine", e.Engine),
-			slog.Int("exit_code", e.Exit.Code), slog.Int64("duration_us", e.Duration.Microseconds()),
+			slog.String("sandbox", e.Sandbox), slog.String("engine", e.Backend.Engine),
+			slog.Int("exit_code", e.Code), slog.Int64("duration_us", e.Duration.Microseconds()),
 			slog.Int64("cpu_us", usage.CPUTime.Microseconds()), slog.Int64("peak_memory_bytes", usage.PeakMemory),
-			slog.String("limit_hit", string(usage.LimitHit)), slog.Int("network_refusals", len(e.Exit.Refused)),
+			slog.String("limit_hit", string(usage.LimitHit)), slog.Int("network_refusals", len(e.Refused)),
 		)
 	}
 	r.write("command", attrs)

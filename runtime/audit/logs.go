@@ -36,7 +36,7 @@ func (r *Recorder) log(e *Event, ended string) {
 }
 
 // Failed reports whether a managed process ended with an error, although nobody had stopped it.
-func (e *Event) Failed() bool { return e.Exit.Code != 0 && !e.Stopped }
+func (e *Event) Failed() bool { return e.Code != 0 && !e.Stopped }
 
 func (e *Event) status(ended string) string {
 	if !e.ran() {
@@ -49,14 +49,14 @@ func (e *Event) status(ended string) string {
 	case ended == timedOut:
 		text = "timed out"
 	case ended == exited:
-		text = fmt.Sprint("exited with ", e.Exit.Code)
+		text = fmt.Sprint("exited with ", e.Code)
 	}
 	text += " after " + e.Duration.Round(time.Millisecond).String()
-	if hit := e.Exit.Usage.LimitHit; hit != "" && hit != box.CPU {
+	if hit := e.Usage.LimitHit; hit != "" && hit != box.CPU {
 		text += "; limit hit: " + string(hit)
 	}
-	if len(e.Exit.Refused) > 0 {
-		text += "; network access refused: " + e.Exit.Refused[0]
+	if len(e.Refused) > 0 {
+		text += "; network access refused: " + e.Refused[0]
 	}
 	if e.Err != nil {
 		text += "; " + e.Err.Error()

@@ -60,17 +60,17 @@ func (r *Recorder) count(e *Event, ended string) {
 		r.CountRefusal(e.Err)
 		return
 	}
-	kind, engine := "managed_process_exits", `{engine="`+e.Engine+`"`
+	kind, engine := "managed_process_exits", `{engine="`+e.Backend.Engine+`"`
 	if e.Process == "" {
 		kind = "commands"
 		r.observe("langbox_command_start_seconds"+engine+"}", e.Wait)
 		r.observe("langbox_command_duration_seconds"+engine+"}", e.Duration)
 	}
 	r.counter("langbox_" + kind + "_total" + engine + `,ended="` + ended + `"}`).Inc()
-	if hit := e.Exit.Usage.LimitHit; hit != "" {
+	if hit := e.Usage.LimitHit; hit != "" {
 		r.limitHits(hit).Inc()
 	}
-	if n := len(e.Exit.Refused); n > 0 {
+	if n := len(e.Refused); n > 0 {
 		r.counter(`langbox_refusals_total{reason="network"}`).Add(n)
 	}
 }

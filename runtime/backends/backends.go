@@ -32,7 +32,7 @@ type Choice struct {
 // A Set holds the backends of a runtime.
 type Set struct {
 	local     []*entry
-	newRemote func(box.Site) box.Remote
+	newRemote func(box.Site) box.Backend
 	operator  *config.Operator
 	log       *slog.Logger
 	ctx       context.Context // of the probes; ends at Close
@@ -57,7 +57,7 @@ type chosen struct {
 }
 
 // New returns a set that prefers the backends in the given order. newRemote may be nil.
-func New(local []box.Backend, newRemote func(box.Site) box.Remote, operator *config.Operator, log *slog.Logger) *Set {
+func New(local []box.Backend, newRemote func(box.Site) box.Backend, operator *config.Operator, log *slog.Logger) *Set {
 	s := &Set{newRemote: newRemote, operator: operator, log: log, chosen: map[request]*chosen{}, users: map[int]user{}}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	for _, backend := range local {
@@ -79,7 +79,7 @@ func (s *Set) choose(ctx context.Context, r request) Choice {
 	if earlier != nil {
 		choice := earlier.Choice
 		if _, err := s.check(ctx, earlier.entry); err != nil {
-			choice.Err = box.ErrUnavailable.Errorf("%s: %w", choice.Backend.Engine(), err)
+			choice.Err = box.ErrUnavailable.Errorf("%s: %w", choice.Backend.Traits().Engine, err)
 		}
 		return choice
 	}
@@ -95,7 +95,7 @@ func (s *Set) choose(ctx context.Context, r request) Choice {
 		if err == nil {
 			return s.remember(r, &chosen{Choice{Backend: e.backend, Abilities: abilities, Passed: joinReasons(reasons...)}, e})
 		}
-		reasons = append(reasons, fmt.Sprintf("%s: %v", e.backend.Engine(), err))
+		reasons = append(reasons, fmt.Sprintf("%s: %v", e.backend.Traits().Engine, err))
 	}
 	return Unavailable(r.family, errors.New(cmp.Or(joinReasons(reasons...), unsupported)))
 }
@@ -119,14 +119,14 @@ func (s *Set) remember(r request, c *chosen) Choice {
 	if first != c {
 		return first.Choice
 	}
-	log := s.log.With("backend", c.Backend.Family(), "engine", c.Backend.Engine())
+	log := s.log.With("backend", c.Backend.Traits().Family, "engine", c.Backend.Traits().Engine)
 	if r.family != box.Local || !needsImage(c.Backend) { // Otherwise the image has yet to be checked.
 		log.Info("backend chosen", "for", r.family, "passed_over", c.Passed)
 	}
 	if !c.Abilities.Enforced.All() {
 		log.Warn("some limits are not enforced", "enforced", c.Abilities.Enforced, "why", c.Abilities.Cgroups)
 	}
-	if !c.Abilities.Isolated {
+	if !c.Backend.Traits().Isolated {
 		log.Warn("commands run on the host with no isolation")
 	}
 	return c.Choice
@@ -167,8 +167,8 @@ func (s *Set) remote(site box.Site) (e *entry) {
 // ForEngine returns the backend that can take over a session which an engine made.
 func (s *Set) ForEngine(engine string) (box.Backend, error) {
 	for _, e := range s.local {
-		if e.backend.Engine() == engine {
-			return e.backend, policy.CheckBackend(s.operator, box.TraitsOf(e.backend))
+		if e.backend.Traits().Engine == engine {
+			return e.backend, policy.CheckBackend(s.operator, e.backend.Traits())
 		}
 	}
 	return nil, fmt.Errorf("the engine %s is no longer in use", engine)
@@ -178,7 +178,7 @@ func (s *Set) ForEngine(engine string) (box.Backend, error) {
 func (s *Set) Probe(ctx context.Context, backend box.Backend) (box.Abilities, error) {
 	// Backends are not compared, because a backend's type need not be comparable.
 	for _, e := range s.local {
-		if e.backend.Family() == backend.Family() && e.backend.Engine() == backend.Engine() {
+		if e.backend.Traits() == backend.Traits() {
 			return s.check(ctx, e)
 		}
 	}
@@ -186,14 +186,14 @@ func (s *Set) Probe(ctx context.Context, backend box.Backend) (box.Abilities, er
 }
 
 func (s *Set) check(ctx context.Context, e *entry) (box.Abilities, error) {
-	if err := policy.CheckBackend(s.operator, box.TraitsOf(e.backend)); err != nil {
+	if err := policy.CheckBackend(s.operator, e.backend.Traits()); err != nil {
 		return box.Abilities{}, err
 	}
 	abilities, err := e.probe(ctx, s.ctx)
 	if err != nil {
 		return abilities, err
 	}
-	if err := policy.CheckEnforced(s.operator, box.TraitsOf(e.backend), abilities.Enforced); err != nil {
+	if err := policy.CheckEnforced(s.operator, e.backend.Traits(), abilities.Enforced); err != nil {
 		return abilities, fmt.Errorf("%w (%s)", err, abilities.Cgroups)
 	}
 	return abilities, nil

@@ -24,7 +24,7 @@ type user struct {
 }
 
 func needsImage(backend box.Backend) bool {
-	_, ok := backend.(box.ImageChecker)
+	_, ok := backend.(box.ImageStore)
 	return ok
 }
 
@@ -35,16 +35,15 @@ func (s *Set) ChooseLocal(ctx context.Context, client Client) Choice {
 	used := s.users[client.User.UID].used
 	s.mu.Unlock()
 	if needsImage(used) {
-		return s.Choose(ctx, used.Family())
+		return s.Choose(ctx, used.Traits().Family)
 	}
 	preferred := s.Choose(ctx, box.Local)
-	checker, ok := preferred.Backend.(box.ImageChecker)
-	if !ok || preferred.Err != nil && used == nil && s.hadImage.Load() {
+	if !needsImage(preferred.Backend) || preferred.Err != nil && used == nil && s.hadImage.Load() {
 		return preferred
 	}
 	why := preferred.Err
 	if why == nil {
-		why = checkImage(ctx, checker, client, used)
+		why = checkImage(ctx, preferred.Backend, client, used)
 	}
 	if ctx.Err() != nil {
 		return Choice{Err: context.Cause(ctx)}
@@ -63,16 +62,17 @@ func (s *Set) ChooseLocal(ctx context.Context, client Client) Choice {
 	return interim
 }
 
-// checkImage returns why the client cannot move to checker now.
-func checkImage(ctx context.Context, checker box.ImageChecker, client Client, used box.Backend) error {
-	if err := checker.CheckImage(ctx, client.Image); err != nil {
+// checkImage returns why the client cannot move to a backend that keeps images now.
+func checkImage(ctx context.Context, backend box.Backend, client Client, used box.Backend) error {
+	images, engine := backend.(box.ImageStore), backend.Traits().Engine
+	if err := images.CheckImage(ctx, client.Image); err != nil {
 		if client.Fetch {
-			checker.Prefetch(client.Image, client.User)
+			images.Prefetch(client.Image, client.User)
 		}
-		return fmt.Errorf("%s: %w", checker.Engine(), err)
+		return fmt.Errorf("%s: %w", engine, err)
 	}
-	if used != nil && client.HasSession != nil && client.HasSession(used.Family()) {
-		return fmt.Errorf("%s: the image is ready, and is used once no session is left on %s", checker.Engine(), used.Engine())
+	if used != nil && client.HasSession != nil && client.HasSession(used.Traits().Family) {
+		return fmt.Errorf("%s: the image is ready, and is used once no session is left on %s", engine, used.Traits().Engine)
 	}
 	return nil
 }
@@ -91,12 +91,12 @@ func (s *Set) RecordLocal(uid int, backend box.Backend) {
 func (s *Set) logChange(client Client, choice Choice) {
 	s.mu.Lock()
 	u := s.users[client.User.UID]
-	summary := choice.Backend.Engine() + choice.Passed
+	summary := choice.Backend.Traits().Engine + choice.Passed
 	changed := u.logged != summary
 	u.logged = summary
 	s.users[client.User.UID] = u
 	s.mu.Unlock()
-	switch log := s.log.With("engine", choice.Backend.Engine(), "uid", client.User.UID); {
+	switch log := s.log.With("engine", choice.Backend.Traits().Engine, "uid", client.User.UID); {
 	case changed && choice.Interim:
 		log.Warn("backend local uses another engine for now", "passed_over", choice.Passed)
 	case changed:

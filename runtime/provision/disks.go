@@ -8,22 +8,20 @@ import (
 	"langbox/internal/disk"
 )
 
-// addSource records a file of the host that the sandbox has mounted writable, and returns its disk.
-func (s *Sandbox) addSource(source *os.File) box.Disk {
+// addDisk records the disk of a file that the sandbox has mounted writable.
+func (s *Sandbox) addDisk(source *os.File) {
 	var device uint64
 	if info, err := source.Stat(); err == nil {
 		device = uint64(info.Sys().(*syscall.Stat_t).Dev) //nolint:unconvert // it is 32 bits on macOS
 	}
-	d, known := s.disks[device]
-	if known {
-		return d
+	if _, known := s.disks[device]; known {
+		return
 	}
-	d.Top = disk.Top(source.Name())
+	d := box.Disk{Top: disk.Top(source.Name())}
 	if s.storage.Quotas != nil && s.storage.Quotas.IsImage(d.Top) {
 		d = box.Disk{Top: disk.Top(s.Dir), InImage: true}
 	}
 	s.disks[device] = d
-	return d
 }
 
 // allDisks returns the disks of the writable mounts, and that of the sandbox's own directory if it writes there.

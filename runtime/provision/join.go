@@ -1,6 +1,7 @@
 package provision
 
 import (
+	"context"
 	"errors"
 	"path"
 	"slices"
@@ -24,22 +25,21 @@ func (s *Sandbox) Current() (*box.Spec, Layout) {
 
 // AddMounts gives the running sandbox the mounts of spec, and reports whether it has them.
 // It can only add mounts in the workspace. To take one away needs a new sandbox, because a process may hold it open.
-func (s *Sandbox) AddMounts(spec *box.Spec) bool {
+func (s *Sandbox) AddMounts(ctx context.Context, spec *box.Spec) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.HasMounts(spec) {
 		return true // another request was first
 	}
-	binder, ok := s.Inner.(box.Binder)
 	now := s.mounted.Load()
 	next := *now.spec
 	next.ExtraMounts = slices.DeleteFunc(next.Mounted(), func(m box.Mount) bool { return slices.Contains(now.skipped, m.MountPath) })
 	added := addedMounts(&next, spec)
-	if !ok || len(added) == 0 || now.fingerprint != s.fingerprint(now.spec, now.skipped) {
+	if len(added) == 0 || now.fingerprint != s.fingerprint(now.spec, now.skipped) {
 		return false
 	}
 	next.ExtraMounts = spec.ExtraMounts
-	if err := s.join(binder, &next, added); err != nil {
+	if err := s.join(ctx, &next, added); err != nil {
 		if !errors.Is(err, errors.ErrUnsupported) {
 			s.log.Warn("mount not added to the running session", "session", s.request.Label, "error", err)
 		}
@@ -71,7 +71,7 @@ func addedMounts(from, to *box.Spec) (added []box.Mount) {
 	return added
 }
 
-func (s *Sandbox) join(binder box.Binder, next *box.Spec, added []box.Mount) error {
+func (s *Sandbox) join(ctx context.Context, next *box.Spec, added []box.Mount) error {
 	dir, err := s.request.Host.Open(s.Layout.Workspace, true)
 	if err != nil {
 		return err
@@ -82,10 +82,8 @@ func (s *Sandbox) join(binder box.Binder, next *box.Spec, added []box.Mount) err
 	if binds, result, err = s.openBinds(binds, next, added); err != nil {
 		return err
 	}
-	for _, bind := range binds[1:] {
-		if err := binder.Bind(bind); err != nil {
-			return err
-		}
+	if err := s.attach(ctx, binds[1:]); err != nil {
+		return err
 	}
 	s.mounted.Store(result)
 	return nil

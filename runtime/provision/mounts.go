@@ -14,37 +14,41 @@ import (
 	"langbox/internal/hostfs"
 )
 
-// openMounts fills in plan.Binds, which the caller must close even on failure, and returns the workspace's quota.
-func (s *Sandbox) openMounts(plan *box.Plan) (*box.Quota, error) {
-	r, spec := s.request, s.request.Spec
-	workspace, quota, err := s.openWorkspace(plan)
+// openMounts returns the binds, which the caller must close even on failure, and the workspace's quota.
+func (s *Sandbox) openMounts() ([]box.Bind, *box.Quota, error) {
+	spec := s.request.Spec
+	workspace, quota, err := s.openWorkspace()
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	s.held = append(s.held, quota.Release)
-	s.Layout.Workspace = workspace.Name()
-	// Scratch space is writable whatever the mode, except in network mode, where it is the only workspace.
-	s.Layout.ReadOnly = spec.Workspace.Mode == box.ReadOnly && (spec.HasHostWorkspace() || r.NetworkMode)
-	plan.Binds = []box.Bind{{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: s.Layout.ReadOnly}}
-	var result *mounted
-	plan.Binds, result, err = s.openBinds(plan.Binds, spec, spec.Mounted())
+	s.Layout.Workspace, s.Layout.ReadOnly = workspace.Name(), s.request.readOnly()
+
+	first := box.Bind{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: s.Layout.ReadOnly}
+	binds, result, err := s.openBinds([]box.Bind{first}, spec, spec.Mounted())
 	s.mounted.Store(result)
-	return quota, err
+	return binds, quota, err
 }
 
-func (s *Sandbox) openWorkspace(plan *box.Plan) (*os.File, *box.Quota, error) {
+func (s *Sandbox) openWorkspace() (*os.File, *box.Quota, error) {
 	spec := s.request.Spec
 	if !spec.HasHostWorkspace() {
-		return s.storage.makeWorkspace(plan, spec.WorkspaceQuotaMB)
+		return s.storage.makeWorkspace(&s.shape, spec.WorkspaceQuotaMB)
 	}
-	workspace, quota, err := s.storage.acquire(s.request.Host, spec.Workspace, true, spec.WorkspaceQuotaMB)
+	workspace, quota, err := s.acquire(spec.Workspace, true, spec.WorkspaceQuotaMB)
 	if err != nil {
 		return nil, nil, fmt.Errorf("host_path %w", err)
 	}
-	if spec.Workspace.Mode == box.ReadWrite {
-		s.addSource(workspace)
-	}
 	return workspace, quota, nil
+}
+
+// acquire is [Storage.acquire] for a mount of this sandbox.
+func (s *Sandbox) acquire(m box.Mount, create bool, limitMB int) (*os.File, *box.Quota, error) {
+	source, quota, err := s.storage.acquire(s.request.Host, m, create, limitMB)
+	if err == nil && m.Mode == box.ReadWrite {
+		s.addDisk(source)
+	}
+	return source, quota, err
 }
 
 // openBinds appends some of spec's mounts to binds, also on failure, and returns what the sandbox has once they are attached.
@@ -61,9 +65,6 @@ func (s *Sandbox) openBinds(binds []box.Bind, spec *box.Spec, mounts []box.Mount
 			continue
 		}
 		bind := box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
-		if !bind.ReadOnly {
-			bind.Disk = s.addSource(source)
-		}
 		if err = s.makeMountPoint(binds, bind); err == nil {
 			binds = append(binds, bind)
 			continue
@@ -88,7 +89,7 @@ func isFull(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is
 
 // acquireSource opens the source of an extra mount, and keeps its files from moving into or out of an image.
 func (s *Sandbox) acquireSource(m box.Mount) (*os.File, error) {
-	source, quota, err := s.storage.acquire(s.request.Host, m, false, box.KeepQuota)
+	source, quota, err := s.acquire(m, false, box.KeepQuota)
 	if err != nil {
 		return nil, sourceError(err)
 	}
@@ -111,12 +112,9 @@ func (s *Sandbox) acquireMounts() error {
 		workspace.HostPath = s.Layout.Workspace
 		// The first call keeps the second from moving the files from under the sandbox.
 		for _, limitMB := range []int{box.KeepQuota, r.Spec.WorkspaceQuotaMB} {
-			dir, quota, err := s.storage.acquire(r.Host, workspace, true, limitMB)
+			dir, quota, err := s.acquire(workspace, true, limitMB)
 			if err != nil {
 				return fmt.Errorf("host_path %w", err)
-			}
-			if workspace.Mode == box.ReadWrite {
-				s.addSource(dir)
 			}
 			_, s.held = dir.Close(), append(s.held, quota.Release)
 			if err := s.storage.require(r.RequireQuota, "the workspace", quota); err != nil {
@@ -128,9 +126,6 @@ func (s *Sandbox) acquireMounts() error {
 		source, err := s.acquireSource(m)
 		if err != nil {
 			return err
-		}
-		if source != nil && m.Mode == box.ReadWrite {
-			s.addSource(source)
 		}
 		_ = source.Close() // a nil file is refused harmlessly
 	}

@@ -3,49 +3,51 @@
 package provision
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"path"
 	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"langbox/box"
 	"langbox/internal/disk"
 	"langbox/internal/hostfs"
 	"langbox/internal/statedir"
 	"langbox/runtime/admission/policy"
+	"langbox/runtime/provision/spares"
 )
 
-const closeTimeout = time.Minute
+const (
+	prepareTimeout = 2 * time.Minute // of a spare
+	closeTimeout   = time.Minute
+)
 
 // A Provisioner makes sandboxes in one run of the state directory.
 type Provisioner struct {
 	State   *statedir.Run
 	Storage *Storage
-	Spares  Pool
+	Spares  spares.Pool[Key, *Sandbox]
 	Reserve disk.Reserve
 	Log     *slog.Logger
 }
 
 // A Request describes a sandbox whose spec has passed the policy.
 type Request struct {
-	Label     string
-	Spec      *box.Spec
-	Backend   box.Backend
-	Resources policy.Resources
-	Host      *hostfs.Host
-	Hidden    []string // the client's own directories
-	Env       []string // the client's variables, for a [box.Inheritor]
+	box.Session // without its Binds and Disks
+	Spec        *box.Spec
+	Backend     box.Backend
+	Resources   policy.Resources
+	Host        *hostfs.Host
+	Hidden      []string // the client's own directories
+	Env         []string // the client's variables
 
-	Workspace  string                  // as in [box.Plan]
-	UsedSecret func(name, host string) // as in [box.Plan]
-
-	Resumable    bool   // the sandbox outlives the daemon
 	NetworkMode  bool   // LangBot cannot see the workspace
 	RequireQuota bool   // a quota that is not in force is an error
 	ProjectsDir  string // if set, where LangBot copies the files of local MCP servers
@@ -53,28 +55,21 @@ type Request struct {
 
 // A Layout is how a sandbox was set up. It is part of the session's record.
 type Layout struct {
-	Limits    Limits   `json:"limits"`
-	Workspace string   `json:"folder"` // on the host
-	ReadOnly  bool     `json:"read_only"`
-	Mounts    string   `json:"mounts"`            // their fingerprint; see [Sandbox.Current]
-	Skipped   []string `json:"skipped,omitempty"` // mount paths for which the workspace had no room; see [Sandbox.Current]
-	Bounds    Bounds   `json:"bounds"`
+	Limits    box.Limits `json:"limits"`
+	Workspace string     `json:"folder"` // on the host
+	ReadOnly  bool       `json:"read_only"`
+	Mounts    string     `json:"mounts"`            // their fingerprint; see [Sandbox.Current]
+	Skipped   []string   `json:"skipped,omitempty"` // mount paths for which the workspace had no room; see [Sandbox.Current]
+	Bounds    Bounds     `json:"bounds"`
 
 	ScratchDir  string   `json:"scratch_dir,omitempty"` // if the scratch space is bounded and on disk
 	HostNetwork bool     `json:"host_network,omitempty"`
 	HostPaths   []string `json:"host_paths,omitempty"`
 }
 
-// Limits is [box.Limits] in a record.
-type Limits struct {
-	CPUs     float64 `json:"cpus"`
-	MemoryMB int     `json:"memory_mb"`
-	PIDs     int     `json:"pids"`
-}
-
 // Resources returns what the sandbox was given.
 func (l *Layout) Resources() policy.Resources {
-	return policy.Resources{Limits: box.Limits(l.Limits), ScratchMB: l.Bounds.ScratchMB, HostNetwork: l.HostNetwork, HostPaths: l.HostPaths}
+	return policy.Resources{Limits: l.Limits, ScratchMB: l.Bounds.ScratchMB, HostNetwork: l.HostNetwork, HostPaths: l.HostPaths}
 }
 
 // A Sandbox is a backend's sandbox together with what it holds on the host.
@@ -85,9 +80,7 @@ type Sandbox struct {
 	Inherited map[string]box.Process // after Resume: the managed processes, by handle
 	WasSpare  bool
 
-	spare   box.Spare   // until it is claimed, and Inner is set
-	scratch box.Scratch // of the spare
-
+	shape   box.Shape
 	request *Request
 	storage *Storage
 	reserve disk.Reserve
@@ -102,151 +95,224 @@ type Sandbox struct {
 	disks    map[uint64]box.Disk     // guarded by mu; of the writable mounts, by device
 }
 
-func (p *Provisioner) newSandbox(r *Request, dir string, layout Layout) *Sandbox {
+// A Key is a shape as the pool of spares compares it.
+type Key struct {
+	UID  int
+	rest string
+}
+
+func (p *Provisioner) newSandbox(shape box.Shape, dir string) *Sandbox {
+	shape.ID, shape.Dir = filepath.Base(dir), dir
 	return &Sandbox{
-		ID: filepath.Base(dir), Dir: dir, Layout: layout, request: r, storage: p.Storage, reserve: p.Reserve, log: p.Log,
+		ID: shape.ID, Dir: dir, shape: shape, storage: p.Storage, reserve: p.Reserve, log: p.Log,
 		projects: map[string]projectStamp{}, disks: map[uint64]box.Disk{},
 	}
 }
 
-// Create starts a sandbox, from a spare if the pool has one. On failure, nothing of it is left.
-func (p *Provisioner) Create(ctx context.Context, r *Request) (*Sandbox, error) {
-	plan := r.plan(r.Resources.Limits)
-	if box.TraitsOf(r.Backend).HostPrograms {
+func (r *Request) shape() box.Shape {
+	shape := box.Shape{
+		Owner: r.Host.User, Env: r.Env, Image: r.Spec.Image, Network: r.Spec.Network,
+		Limits: r.Resources.Limits, ReadOnlyRoot: r.Spec.ReadOnlyRoot,
+	}
+	if r.Backend.Traits().HostPrograms {
 		for _, dir := range r.Hidden {
-			plan.Hidden = append(plan.Hidden, hostfs.ResolveSetting(dir))
+			shape.Hidden = append(shape.Hidden, hostfs.ResolveSetting(dir))
 		}
 	}
-	spare, done := p.takeSpare(ctx, r, &plan)
-	s, err := p.create(ctx, r, plan, spare)
-	if !errors.Is(err, errSpare) {
-		done(nil)
-		return s, err
-	}
-	done(err)
-	return p.create(ctx, r, plan, nil)
+	return shape
 }
 
-// create makes s the request's sandbox. If s is nil, it starts a new one.
-func (p *Provisioner) create(ctx context.Context, r *Request, plan box.Plan, s *Sandbox) (*Sandbox, error) {
-	if s == nil {
-		_, dir, err := p.State.NewSandbox()
-		if err != nil {
+// Create opens the request's mounts, gets a prepared sandbox, and attaches it. On failure, nothing is left.
+func (p *Provisioner) Create(ctx context.Context, r *Request) (*Sandbox, error) {
+	shape := r.shape()
+	shape.MountPoints = r.mountPoints()
+	spare, done := p.takeSpare(ctx, r, shape)
+	var spareErr error
+	defer func() { done(spareErr) }()
+	if spare != nil {
+		switch err := spare.serve(ctx, r); {
+		case err == nil:
+			return spare, nil
+		case errors.Is(err, errSpare):
+			spareErr = err
+		default:
 			return nil, err
 		}
-		s = p.newSandbox(r, dir, Layout{})
 	}
-	s.request, s.Layout = r, Layout{Limits: Limits(r.Resources.Limits), HostNetwork: r.Resources.HostNetwork, HostPaths: r.Resources.HostPaths}
-	s.WasSpare, plan.ID, plan.Dir = s.spare != nil, s.ID, s.Dir
-	if err := s.create(ctx, &plan); err != nil {
-		if err := s.Close(ctx); err != nil {
-			p.Log.Error("session not fully removed", "session", r.Label, "error", err)
-		}
+
+	_, dir, err := p.State.NewSandbox()
+	if err != nil {
+		return nil, err
+	}
+	s := p.newSandbox(shape, dir)
+	if err := s.serve(ctx, r); err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *Sandbox) create(ctx context.Context, plan *box.Plan) (err error) {
-	r, traits := s.request, box.TraitsOf(s.request.Backend)
-	defer func() { closeSources(plan.Binds) }()
-	quota, err := s.openMounts(plan)
+// takeSpare is [spares.Pool.Take] for a request.
+func (p *Provisioner) takeSpare(ctx context.Context, r *Request, shape box.Shape) (_ *Sandbox, done func(error)) {
+	traits := r.Backend.Traits()
+	if !traits.Spares || p.Spares.Max == 0 || p.Reserve.Check(p.State.Root, 0) != nil { // a spare may have scratch space there
+		return nil, func(error) {}
+	}
+	backend, scratchMB := r.Backend, r.Resources.ScratchMB
+	key := Key{shape.Owner.UID, fmt.Sprintf("%s %#v %d", traits.Engine, shape, scratchMB)}
+	shape.Spare = true
+	return p.Spares.Take(ctx, key, func(ctx context.Context) (*Sandbox, error) {
+		ctx, cancel := context.WithTimeout(ctx, prepareTimeout)
+		defer cancel()
+		_, dir, err := p.State.NewSandbox()
+		if err != nil {
+			return nil, err
+		}
+		s := p.newSandbox(shape, dir)
+		if err := s.prepare(ctx, backend, scratchMB); err != nil {
+			return nil, errors.Join(err, s.Close(ctx))
+		}
+		return s, nil
+	})
+}
+
+// mountPoints is [box.Traits.MountPoints] for mounts that are not open yet.
+// The skills in a workspace are no part of its shape, unless the backend fixes its mounts.
+func (r *Request) mountPoints() []box.MountPoint {
+	fixed, workspace := r.Backend.Traits().FixedMounts, r.Spec.Workspace
+	points := []box.MountPoint{{Target: path.Clean(workspace.MountPath), IsDir: true, ReadOnly: fixed && r.readOnly()}}
+	for _, m := range r.Spec.Mounted() {
+		nested := slices.ContainsFunc(points, func(parent box.MountPoint) bool { return box.Within(m.MountPath, parent.Target) })
+		if nested && !fixed {
+			continue
+		}
+		if mode := r.Host.Stat(m.HostPath).Mode; mode != 0 { // a missing source is not mounted
+			points = append(points, box.MountPoint{
+				Target: m.MountPath, IsDir: mode&unix.S_IFMT == unix.S_IFDIR, ReadOnly: fixed && m.Mode == box.ReadOnly,
+			})
+		}
+	}
+	return points
+}
+
+// readOnly reports whether the workspace is read-only.
+// Scratch space is writable whatever the mode, except in network mode, where it is the only workspace.
+func (r *Request) readOnly() bool {
+	return r.Spec.Workspace.Mode == box.ReadOnly && (r.Spec.HasHostWorkspace() || r.NetworkMode)
+}
+
+func (s *Sandbox) prepare(ctx context.Context, backend box.Backend, scratchMB int) error {
+	traits, full := backend.Traits(), s.reserve.Check(s.Dir, 0)
+	if full != nil && traits.Container && !s.shape.ReadOnlyRoot {
+		return full // a container's root cannot be in memory
+	}
+	s.shape.Scratch = s.storage.scratch(&s.shape, scratchMB, full, s.log)
+	inner, err := backend.Prepare(ctx, &s.shape)
+	if err == nil {
+		s.Inner = inner
+	}
+	return explain(ctx, traits, err)
+}
+
+func explain(ctx context.Context, traits box.Traits, err error) error {
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return context.Cause(ctx)
+	case err != nil && box.ClassOf(err) == "":
+		return fmt.Errorf("%s could not start the sandbox: %w", traits.Engine, err)
+	}
+	return err
+}
+
+// errSpare marks the failure of a spare. A sandbox that is made on demand may still work.
+var errSpare = errors.New("attach")
+
+// serve makes s the request's sandbox, and prepares s first unless it is a spare. On failure, it closes s.
+func (s *Sandbox) serve(ctx context.Context, r *Request) (err error) {
+	defer func() {
+		if err == nil {
+			return
+		}
+		if err := s.Close(ctx); err != nil {
+			s.log.Error("session not fully removed", "session", r.Label, "error", err)
+		}
+	}()
+	s.request, s.WasSpare = r, s.Inner != nil
+	s.Layout = Layout{Limits: r.Resources.Limits, HostNetwork: r.Resources.HostNetwork, HostPaths: r.Resources.HostPaths}
+	binds, quota, err := s.openMounts()
+	defer closeSources(binds)
 	if err != nil {
 		return err
 	}
 	if err := s.storage.require(r.RequireQuota, "the workspace", quota); err != nil {
 		return err
 	}
-	start := s.claim
-	if plan.Scratch = s.scratch; s.spare == nil {
-		full := s.reserve.Check(s.Dir, 0)
-		if full != nil && traits.Container && !plan.ReadOnlyRoot {
-			return full // a container's root cannot be in memory
+
+	traits := r.Backend.Traits()
+	if !s.WasSpare {
+		if s.shape.MountPoints, err = traits.MountPoints(binds); err != nil {
+			return err
 		}
-		start, plan.Scratch = r.backend().Create, s.storage.scratch(plan, r.Resources.ScratchMB, full, s.log)
+		if err := s.prepare(ctx, r.Backend, r.Resources.ScratchMB); err != nil {
+			return err
+		}
 	}
-	s.Layout.ScratchDir = plan.Scratch.Dir
-	if s.Layout.Bounds = boundsOf(traits, plan, quota); s.Layout.Bounds.Missing != "" {
-		s.log.Warn("workspace_quota_mb is not enforced by the kernel", "session", r.Label, "why", s.Layout.Bounds.Missing)
+	s.Layout.ScratchDir, s.Layout.Bounds = s.shape.Scratch.Dir, boundsOf(traits, &s.shape, quota)
+	if why := s.Layout.Bounds.Missing; why != "" {
+		s.log.Warn("workspace_quota_mb is not enforced by the kernel", "session", r.Label, "why", why)
 	}
-	plan.Disks = s.allDisks()
-	inner, err := start(ctx, plan)
-	switch {
-	case err == nil:
-		s.Inner = inner
-	case ctx.Err() != nil:
-		return context.Cause(ctx)
-	case box.ClassOf(err) == "":
-		return fmt.Errorf("%s could not start the sandbox: %w", r.Backend.Engine(), err)
+
+	err = s.attach(ctx, binds)
+	if err != nil && s.WasSpare {
+		return fmt.Errorf("%w: %w", errSpare, err)
 	}
-	return err
+	return explain(ctx, traits, err)
 }
 
-func (r *Request) backend() box.Backend {
-	if inheritor, ok := r.Backend.(box.Inheritor); ok {
-		return inheritor.Inherit(r.Env)
-	}
-	return r.Backend
-}
-
-// plan returns the part of a plan that follows from the request alone.
-func (r *Request) plan(limits box.Limits) box.Plan {
-	plan := box.Plan{
-		Label: r.Label, Owner: r.Host.User, Workspace: r.Workspace, UsedSecret: r.UsedSecret,
-		Image: r.Spec.Image, Network: r.Spec.Network, Limits: limits, ReadOnlyRoot: r.Spec.ReadOnlyRoot,
-	}
-	if r.Resumable {
-		plan.Patience = statedir.TakeoverTimeout
-	}
-	return plan
+func (s *Sandbox) attach(ctx context.Context, binds []box.Bind) error {
+	session := s.request.Session
+	session.Binds, session.Disks = binds, s.allDisks()
+	return s.Inner.Attach(ctx, &session)
 }
 
 // Resume takes over the sandbox in dir, with the managed processes that budgets lists by handle.
-// On failure, the sweep of the state directory ends the sandbox.
-func (p *Provisioner) Resume(ctx context.Context, r *Request, dir string, layout Layout, budgets map[string]box.Limits) (*Sandbox, error) {
-	backend, ok := r.backend().(box.Resumer)
-	if !ok {
-		return nil, errors.ErrUnsupported
-	}
-	s := p.newSandbox(r, dir, layout)
+// On failure, the sweep of the state directory ends what is left of the sandbox.
+func (p *Provisioner) Resume(
+	ctx context.Context, r *Request, dir string, layout Layout, budgets map[string]box.Limits,
+) (*Sandbox, error) {
+	s := p.newSandbox(r.shape(), dir)
+	s.request, s.Layout, s.shape.Limits = r, layout, layout.Limits
+	s.shape.Scratch = box.Scratch{Bound: layout.Bounds.Scratch, Dir: layout.ScratchDir, MB: layout.Bounds.ScratchMB}
 	s.mounted.Store(&mounted{r.Spec, layout.Skipped, layout.Mounts})
-	plan := r.plan(box.Limits(layout.Limits))
-	plan.ID, plan.Dir = s.ID, s.Dir
-	plan.Scratch = box.Scratch{Bound: layout.Bounds.Scratch, Dir: layout.ScratchDir, MB: layout.Bounds.ScratchMB}
 	err := s.acquireMounts()
 	if err == nil {
-		plan.Disks = s.allDisks()
-		s.Inner, s.Inherited, err = backend.Resume(ctx, &plan, budgets)
+		s.Inner, s.Inherited, err = r.Backend.Open(ctx, &s.shape, budgets)
 	}
 	if err != nil {
 		s.release()
 		return nil, err
+	}
+	if err := s.attach(ctx, nil); err != nil {
+		return nil, errors.Join(err, s.Close(ctx))
 	}
 	return s, nil
 }
 
 // Detach leaves the sandbox to the next daemon. If Detach fails, call Close.
 func (s *Sandbox) Detach() error {
-	inner, ok := s.Inner.(box.Detacher)
-	if !ok {
-		return errors.ErrUnsupported
-	}
-	err := inner.Detach(statedir.TakeoverTimeout)
+	err := s.Inner.Detach()
 	if err == nil {
 		s.release()
 	}
 	return err
 }
 
-type closer interface{ Close(context.Context) error }
-
 // Close kills everything in the sandbox and removes its files. It continues after ctx has ended.
 func (s *Sandbox) Close(ctx context.Context) error {
 	defer s.release()
-	if inner := cmp.Or[closer](s.Inner, s.spare); inner != nil {
+	if s.Inner != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTimeout)
 		defer cancel()
-		if err := inner.Close(ctx); err != nil {
+		if err := s.Inner.Destroy(ctx); err != nil {
 			return err // the directory stays, with the records that a sweep needs
 		}
 	}

@@ -30,7 +30,7 @@ func (s *Sandbox) CheckQuota(ctx context.Context, maxEntries int) (isCause bool,
 	if s.request.Spec.WorkspaceQuotaMB == 0 {
 		return false, nil
 	}
-	now := usage{written: box.LoadOf(s.Inner).Written}
+	now := usage{written: s.Inner.Load().Written}
 	now.counted, err = s.measure(ctx, maxEntries, 0)
 	last := s.usage.Swap(&now)
 	switch {
@@ -41,13 +41,13 @@ func (s *Sandbox) CheckQuota(ctx context.Context, maxEntries int) (isCause bool,
 	case last == nil || now.counted <= last.counted:
 		return false, err
 	}
-	return box.TraitsOf(s.request.Backend).Remote || 2*(now.written-last.written) >= now.counted-last.counted, err
+	return s.request.Backend.Traits().Remote || 2*(now.written-last.written) >= now.counted-last.counted, err
 }
 
 // HasWritten reports whether the sandbox has written anything since the last check of its quota.
 func (s *Sandbox) HasWritten() bool {
 	last := s.usage.Load()
-	return last == nil || box.LoadOf(s.Inner).Written != last.written
+	return last == nil || s.Inner.Load().Written != last.written
 }
 
 // CheckRoom returns why the daemon may not add growth bytes to the workspace.

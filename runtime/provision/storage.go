@@ -112,19 +112,19 @@ func (s *Storage) makeDir(sandboxDir, name string, limitMB int) (string, box.Bou
 }
 
 // makeWorkspace makes a workspace that lives as long as its sandbox.
-func (s *Storage) makeWorkspace(plan *box.Plan, limitMB int) (*os.File, *box.Quota, error) {
+func (s *Storage) makeWorkspace(shape *box.Shape, limitMB int) (*os.File, *box.Quota, error) {
 	var dir string
 	quota := &box.Quota{Release: func() {}}
 	if limitMB > 0 {
-		dir, quota.Bound, quota.Missing = s.makeDir(plan.Dir, "workspace", limitMB)
+		dir, quota.Bound, quota.Missing = s.makeDir(shape.Dir, "workspace", limitMB)
 	}
 	if dir == "" {
-		dir = filepath.Join(plan.Dir, "workspace")
+		dir = filepath.Join(shape.Dir, "workspace")
 	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, nil, err
 	}
-	if err := errors.Join(os.Chmod(dir, 0o755), os.Chown(dir, plan.Owner.UID, plan.Owner.GID)); err != nil {
+	if err := errors.Join(os.Chmod(dir, 0o755), os.Chown(dir, shape.Owner.UID, shape.Owner.GID)); err != nil {
 		return nil, nil, err
 	}
 	file, err := os.Open(dir)
@@ -133,19 +133,19 @@ func (s *Storage) makeWorkspace(plan *box.Plan, limitMB int) (*os.File, *box.Quo
 
 // scratch finds room for a sandbox's /tmp and HOME: on disk where that can be bounded, and otherwise in a part of its memory.
 // If the disk is nearly full, err says so.
-func (s *Storage) scratch(plan *box.Plan, limitMB int, err error, log *slog.Logger) box.Scratch {
+func (s *Storage) scratch(shape *box.Shape, limitMB int, err error, log *slog.Logger) box.Scratch {
 	if limitMB == 0 {
 		return box.Scratch{}
 	}
 	if scratch := (box.Scratch{MB: limitMB}); err == nil {
-		if scratch.Dir, scratch.Bound, err = s.makeDir(plan.Dir, "scratch", limitMB); err == nil {
+		if scratch.Dir, scratch.Bound, err = s.makeDir(shape.Dir, "scratch", limitMB); err == nil {
 			return scratch
 		}
 	}
-	if installs := plan.Network == box.NetworkOn || !plan.ReadOnlyRoot; installs && os.Geteuid() == 0 {
-		log.Warn("/tmp and HOME are in memory, not on disk", "session", plan.Label, "why", err)
+	if installs := shape.Network == box.NetworkOn || !shape.ReadOnlyRoot; installs && os.Geteuid() == 0 {
+		log.Warn("/tmp and HOME are in memory, not on disk", "sandbox", shape.ID, "why", err)
 	}
-	return box.Scratch{Bound: box.ByMemory, MB: min(limitMB, plan.Limits.MemoryMB/2)}
+	return box.Scratch{Bound: box.ByMemory, MB: min(limitMB, shape.Limits.MemoryMB/2)}
 }
 
 // remove removes the directory of a sandbox that has ended.
@@ -168,8 +168,8 @@ type Bounds struct {
 }
 
 // boundsOf returns what is really in force.
-func boundsOf(traits box.Traits, plan *box.Plan, quota *box.Quota) Bounds {
-	b := Bounds{Workspace: quota.Bound, Scratch: plan.Scratch.Bound, ScratchMB: plan.Scratch.MB}
+func boundsOf(traits box.Traits, shape *box.Shape, quota *box.Quota) Bounds {
+	b := Bounds{Workspace: quota.Bound, Scratch: shape.Scratch.Bound, ScratchMB: shape.Scratch.MB}
 	switch {
 	case quota.Missing != nil:
 		b.Missing = quota.Missing.Error()
@@ -178,6 +178,6 @@ func boundsOf(traits box.Traits, plan *box.Plan, quota *box.Quota) Bounds {
 	case !traits.Isolated && quota.Bound == box.ByProject:
 		b.Workspace, b.Missing = box.Unbounded, "a project quota cannot bind commands that have no isolation"
 	}
-	b.Root = traits.Confined() && (plan.ReadOnlyRoot || traits.RootInScratch(plan.Scratch))
+	b.Root = traits.Confined() && (shape.ReadOnlyRoot || traits.RootInScratch(shape.Scratch))
 	return b
 }

@@ -66,7 +66,7 @@ func (cache *selfTestCache) get(ctx context.Context, p *provision.Provisioner, s
 	c := subject.Rules.Config
 	workspace, _ := p.QuotaMethod(c)
 	skills, _ := p.Storage.Method(c.SkillsRoot)
-	settings := fmt.Sprint(c.Admission.Policy, c.NetworkMode, c.DefaultWorkspace, workspace, c.SkillsRoot, skills, backend.Engine())
+	settings := fmt.Sprint(c.Admission.Policy, c.NetworkMode, c.DefaultWorkspace, workspace, c.SkillsRoot, skills, backend.Traits().Engine)
 	last := Readiness{Findings: cache.findings, AllowSoft: p.Storage.AllowSoft}
 	if settings != cache.settings || last.Err() != nil || time.Since(cache.at) > selfTestTTL {
 		t := &selfTest{Subject: subject, provisioner: p, missing: map[string]error{}, seen: map[string]string{}}
@@ -111,10 +111,11 @@ func (t *selfTest) run(ctx context.Context, backend box.Backend) (err error) {
 		spec.Workspace.HostPath, t.missing[skillsPath] = workspace, quota.Missing
 		spec.ExtraMounts = []box.Mount{{HostPath: skills, MountPath: skillsPath, Mode: box.ReadWrite}}
 	}
-	resources := t.Rules.Resources(&spec, box.TraitsOf(backend))
+	resources := t.Rules.Resources(&spec, backend.Traits())
 	resources.ScratchMB = min(resources.ScratchMB, quotaMB)
 	sandbox, err := t.provisioner.Create(ctx, &provision.Request{
-		Label: "readiness", Spec: &spec, Backend: backend, Resources: resources, Host: t.Host, Hidden: t.Hidden, NetworkMode: c.NetworkMode,
+		Session: box.Session{Label: "readiness"}, Spec: &spec, Backend: backend, Resources: resources,
+		Host: t.Host, Hidden: t.Hidden, NetworkMode: c.NetworkMode,
 	})
 	if err != nil {
 		return err
@@ -125,7 +126,8 @@ func (t *selfTest) run(ctx context.Context, backend box.Backend) (err error) {
 
 	var output strings.Builder
 	args := []string{"sh", state.Root, filepath.Join(hostfs.ResolveSetting(c.DefaultWorkspace), policy.TenantsDir)}
-	_, err = session.Execute(ctx, sandbox.Inner, &session.Command{Command: &box.Command{Script: script, Args: args, Dir: "/"}, Stdout: &output, Stderr: io.Discard})
+	request := &box.Request{Command: box.Command{Script: script, Args: args, Dir: "/"}, Stdout: &output, Stderr: io.Discard}
+	_, err = session.Execute(ctx, sandbox.Inner, request)
 	for line := range strings.Lines(output.String()) {
 		name, value, _ := strings.Cut(strings.TrimSpace(line), " ")
 		t.seen[name] = value

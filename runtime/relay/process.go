@@ -35,7 +35,7 @@ type Process struct {
 	stderr  tail
 
 	exited     chan struct{} // closed once exit and ended are set
-	exit       box.Exit
+	exit       box.Result
 	ended      time.Time
 	outputDone chan struct{} // closed when no more lines will come
 	released   chan struct{}
@@ -111,9 +111,9 @@ func (past Past) newProcess() *Process {
 
 // Suspend leaves the process and its undelivered output to the next daemon. It returns
 // when reading has stopped. Detach the sandbox afterwards.
-func (p *Process) Suspend(process box.Handle) {
+func (p *Process) Suspend() {
 	close(p.suspended)
-	process.Suspend()
+	p.process.Suspend()
 	if client, _ := p.currentClient(); client != nil {
 		client.cancel(ErrSuspended)
 	}

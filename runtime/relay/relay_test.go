@@ -30,12 +30,12 @@ type fakePipes struct {
 	stop           func()
 }
 
-func (p *fakePipes) Stdin() io.WriteCloser    { return p.stdin }
-func (p *fakePipes) Stdout() io.Reader        { return p.stdout }
-func (p *fakePipes) Stderr() io.Reader        { return p.stderr }
-func (p *fakePipes) Wait() (box.Exit, error)  { return box.Exit{}, nil }
-func (p *fakePipes) Stop(time.Duration) error { p.stop(); return nil }
-func (p *fakePipes) Release()                 { _ = p.stdin.Close() }
+func (p *fakePipes) Stdin() io.WriteCloser     { return p.stdin }
+func (p *fakePipes) Stdout() io.Reader         { return p.stdout }
+func (p *fakePipes) Stderr() io.Reader         { return p.stderr }
+func (p *fakePipes) Wait() (box.Result, error) { return box.Result{}, nil }
+func (p *fakePipes) Stop(time.Duration) error  { p.stop(); return nil }
+func (p *fakePipes) Release()                  { _ = p.stdin.Close() }
 
 func newFakeProcess(t *testing.T) *fakeProcess {
 	hears, stdin := io.Pipe()

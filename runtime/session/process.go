@@ -13,7 +13,6 @@ import (
 	"langbox/box"
 	"langbox/runtime/audit"
 	"langbox/runtime/audit/logs"
-	"langbox/runtime/provision"
 	"langbox/runtime/relay"
 	"langbox/runtime/session/store"
 )
@@ -68,7 +67,7 @@ func (p *Process) record() store.Process {
 func (p *Process) Inherited() bool { return p.inner != nil && p.saved.State.Running }
 
 // Load returns what a running process is using now.
-func (p *Process) Load() box.Load { return box.LoadOf(p.inner.Process) }
+func (p *Process) Load() box.Load { return p.inner.Load() }
 
 func commandOf(saved *store.Process) *box.Command {
 	return (&ProcessSpec{Command: saved.Command, Args: saved.Args}).BoxCommand()
@@ -86,10 +85,10 @@ func (p *Process) Info() ProcessInfo {
 // waitOnce keeps how a process ended, which cannot be read after its supervisor has released it.
 type waitOnce struct {
 	box.Process
-	wait func() (box.Exit, error)
+	wait func() (box.Result, error)
 }
 
-func (w *waitOnce) Wait() (box.Exit, error) { return w.wait() }
+func (w *waitOnce) Wait() (box.Result, error) { return w.wait() }
 
 // StartProcess starts a managed process, in place of any process with the same id.
 func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInfo, error) {
@@ -110,7 +109,7 @@ func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInf
 	if err != nil {
 		return ProcessInfo{}, err
 	}
-	cmd, budget := spec.BoxCommand(), rules.Resources(&l.Spec, box.TraitsOf(l.Backend)).Limits
+	cmd, budget := spec.BoxCommand(), rules.Resources(&l.Spec, l.Backend.Traits()).Limits
 	budget.MemoryMB, cmd.Budget = cmp.Or(spec.MemoryMB, budget.MemoryMB), &budget
 	var inner box.Process
 	if err = l.sandbox.CopyProject(ctx, spec.Dir); err == nil {
@@ -120,7 +119,7 @@ func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInf
 		release()
 		return ProcessInfo{}, cmp.Or(context.Cause(ctx), err)
 	}
-	saved := store.Process{ID: spec.ID, Command: spec.Command, Args: spec.Args, Dir: spec.Dir, EnvKeys: slices.Sorted(maps.Keys(spec.Env)), Budget: provision.Limits(budget)}
+	saved := store.Process{ID: spec.ID, Command: spec.Command, Args: spec.Args, Dir: spec.Dir, EnvKeys: slices.Sorted(maps.Keys(spec.Env)), Budget: budget}
 	l.Log.Info("managed process started", "session", l.ID, "process", spec.ID)
 	defer l.save()
 	return l.supervise(inner, saved, release).Info(), nil
@@ -144,19 +143,19 @@ func (s *Session) adopt(saved store.Process) {
 func (s *Session) beginLog(saved *store.Process) relay.Past {
 	name := s.Source.LogName(saved.ID)
 	s.Audit.Logs.Begin(name, logs.Run{
-		Sandbox: s.sandbox.ID, Engine: s.Backend.Engine(), Command: audit.Summary(commandOf(saved)), StartedAt: cmp.Or(saved.State.StartedAt, time.Now()),
+		Sandbox: s.sandbox.ID, Engine: s.Backend.Traits().Engine, Command: audit.Summary(commandOf(saved)), StartedAt: cmp.Or(saved.State.StartedAt, time.Now()),
 	})
 	return relay.Past{State: saved.State, Stderr: s.Audit.Logs.Stderr(name)}
 }
 
 func (s *Session) supervise(inner box.Process, saved store.Process, release func()) *Process {
 	past := s.beginLog(&saved)
-	if handle, ok := inner.(box.Handle); ok && s.Store != nil {
-		saved.Handle = handle.Handle()
+	if s.Store != nil {
+		saved.Handle = inner.Handle()
 		past.Spool = filepath.Join(s.sandbox.Dir, saved.Handle+".unread")
 	}
 	p := &Process{key: s.Key, saved: saved, inner: &waitOnce{inner, sync.OnceValues(inner.Wait)}, recorded: make(chan struct{})}
-	p.Process = past.Supervise(p.inner, box.Limits(saved.Budget))
+	p.Process = past.Supervise(p.inner, saved.Budget)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.processes[saved.ID] = p
@@ -169,8 +168,8 @@ func (s *Session) watch(p *Process, release func()) {
 	select {
 	case <-p.Exited():
 	case <-s.ctx.Done():
-		if handle, ok := p.inner.Process.(box.Handle); ok && s.isSuspended() {
-			p.Suspend(handle)
+		if s.isSuspended() {
+			p.Suspend()
 			release()
 			close(p.recorded)
 			return
@@ -178,12 +177,10 @@ func (s *Session) watch(p *Process, release func()) {
 		_ = p.Stop(stopGrace) // closing the sandbox kills what is left, and reports a failure
 	}
 	state := p.State()
-	event := audit.Event{
-		Source: s.Source, Process: p.saved.ID, Command: commandOf(&p.saved),
-		Sandbox: s.sandbox.ID, Engine: s.Backend.Engine(), Duration: state.ExitedAt.Sub(state.StartedAt),
-	}
-	event.Exit, event.Err = p.inner.Wait()
-	event.Exit.Code, event.Stopped = state.ExitCode, p.Stopped() && event.Err == nil
+	event := audit.Event{Source: s.Source, Process: p.saved.ID, Command: commandOf(&p.saved), Sandbox: s.sandbox.ID}
+	event.Result, event.Err = p.inner.Wait()
+	event.Code, event.Stopped = state.ExitCode, p.Stopped() && event.Err == nil
+	event.Backend, event.Duration = s.Backend.Traits(), state.ExitedAt.Sub(state.StartedAt)
 	s.Audit.Record(&event)
 	if log := s.Log.With("session", s.ID, "process", p.saved.ID, "code", state.ExitCode); event.Failed() {
 		log.Warn("managed process exited", "see", "langbox logs "+s.sandbox.ID) // A client's id must not get into a command.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"langbox/box"
 	"langbox/internal/proc"
 	"langbox/runtime/provision"
 )
@@ -20,21 +21,21 @@ func (s *Session) MaxEntries() int { return int(s.Rules().Config.Limits.MaxWorks
 
 // runWithinQuota checks the quota before and after a command. A command that finds the quota exceeded still runs,
 // because only a command can delete files.
-func (l *Lease) runWithinQuota(ctx context.Context, cmd *Command) (*Result, error) {
+func (l *Lease) runWithinQuota(ctx context.Context, r *box.Request) (*box.Result, error) {
 	isCause, before := l.sandbox.CheckQuota(ctx, l.MaxEntries())
 	if isCause || before != nil && !errors.Is(before, provision.ErrOverQuota) {
 		return nil, before
 	}
-	if err := l.sandbox.CopyProject(ctx, cmd.Dir); err != nil {
+	if err := l.sandbox.CopyProject(ctx, r.Dir); err != nil {
 		return nil, err
 	}
 
-	cmd.NoWrites = before != nil
-	result, err := Execute(ctx, l.sandbox.Inner, cmd)
+	r.NoWrites = before != nil
+	result, err := Execute(ctx, l.sandbox.Inner, r)
 	if err != nil {
 		return result, err
 	}
-	result.OverQuota = before
+	result.Notes = notes(result, l.Spec.Limits, before)
 
 	if isCause, err := l.sandbox.CheckQuota(ctx, l.MaxEntries()); isCause && !result.TimedOut {
 		return result, err

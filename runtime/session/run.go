@@ -19,32 +19,12 @@ const stopGrace = 2 * time.Second
 
 var errTimedOut = errors.New("a command timed out")
 
-// A Command is a [box.Command] with its streams.
-type Command struct {
-	*box.Command
-	Timeout        time.Duration // 0 is none
-	Input          io.Reader     // nil is empty
-	Stdout, Stderr io.Writer
-	Resizes        <-chan box.WindowSize // of the command's terminal; may be nil
-}
-
-// A Result is how a command that was started has ended.
-type Result struct {
-	box.Exit
-	TimedOut bool
-	Started  time.Time
-	Duration time.Duration
-	Err      error // why it was interrupted or lost; a timeout is not an error
-
-	OverQuota error // set if the command could not write, because the quota was exceeded when it started
-}
-
-// Run runs a client's command, and releases the lease. The result is nil if the command was not started.
+// Run runs a request's command, and releases the lease. The result is nil if the command was not started.
 // A timeout stops the session, unless something else is running in it.
-func (l *Lease) Run(ctx context.Context, cmd *Command) (result *Result, err error) {
+func (l *Lease) Run(ctx context.Context, r *box.Request) (*box.Result, error) {
 	ctx, cancel := l.Bind(ctx)
 	defer cancel()
-	result, err = l.runWithinQuota(ctx, cmd)
+	result, err := l.runWithinQuota(ctx, r)
 	stopping := l.stopAfter(result, err)
 	l.Release(result != nil)
 	if stopping {
@@ -54,7 +34,7 @@ func (l *Lease) Run(ctx context.Context, cmd *Command) (result *Result, err erro
 }
 
 // stopAfter stops the session if the end of a command calls for that.
-func (l *Lease) stopAfter(result *Result, err error) bool {
+func (l *Lease) stopAfter(result *box.Result, err error) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch {
@@ -67,28 +47,28 @@ func (l *Lease) stopAfter(result *Result, err error) bool {
 }
 
 // Execute is the one way to run a command to its end. A timeout or the end of ctx kills the command's whole tree.
-// The result is nil if the command was not started, and otherwise the error is the result's.
-func Execute(ctx context.Context, sandbox box.Sandbox, cmd *Command) (*Result, error) {
-	cmd.Stdin = cmd.Input != nil
-	result := &Result{Started: time.Now()}
-	process, err := sandbox.Start(ctx, cmd.Command)
+// The result is nil if the command was not started. A timeout is not an error.
+func Execute(ctx context.Context, sandbox box.Sandbox, r *box.Request) (*box.Result, error) {
+	r.Stdin = r.Input != nil
+	started := time.Now()
+	process, err := sandbox.Start(ctx, &r.Command)
 	if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
 	defer process.Release()
 	ctx, abort := context.WithCancelCause(ctx)
 	defer abort(nil)
-	if cmd.Timeout > 0 {
-		defer time.AfterFunc(cmd.Timeout, func() { abort(errTimedOut) }).Stop()
+	if r.Timeout > 0 {
+		defer time.AfterFunc(r.Timeout, func() { abort(errTimedOut) }).Stop()
 	}
-	if cmd.Stdin {
+	if r.Stdin {
 		go func() { // nothing waits for this copy, because a terminal may never yield another byte
-			_, _ = io.Copy(process.Stdin(), cmd.Input)
+			_, _ = io.Copy(process.Stdin(), r.Input)
 			_ = process.Stdin().Close()
 		}()
 	}
-	if resizer, ok := process.(box.Resizer); ok && cmd.Resizes != nil {
-		go resize(ctx, resizer, cmd.Resizes)
+	if r.Resizes != nil {
+		go resize(ctx, process, r.Resizes)
 	}
 	var streams sync.WaitGroup
 	copyOutput := func(to io.Writer, from io.Reader) {
@@ -96,26 +76,30 @@ func Execute(ctx context.Context, sandbox box.Sandbox, cmd *Command) (*Result, e
 			abort(fmt.Errorf("copy the command's output: %w", err))
 		}
 	}
-	streams.Go(func() { copyOutput(cmd.Stdout, process.Stdout()) })
-	streams.Go(func() { copyOutput(cmd.Stderr, process.Stderr()) })
+	streams.Go(func() { copyOutput(r.Stdout, process.Stdout()) })
+	streams.Go(func() { copyOutput(r.Stderr, process.Stderr()) })
 
+	var interrupted error
+	timedOut := false
 	select {
 	case <-process.Done():
 	case <-ctx.Done():
-		if result.TimedOut = errors.Is(context.Cause(ctx), errTimedOut); !result.TimedOut {
-			result.Err = context.Cause(ctx)
+		if timedOut = errors.Is(context.Cause(ctx), errTimedOut); !timedOut {
+			interrupted = context.Cause(ctx)
 		}
-		result.Err = errors.Join(result.Err, killError(process.Stop(stopGrace)))
+		interrupted = errors.Join(interrupted, killError(process.Stop(stopGrace)))
 	}
 	streams.Wait()
-	if result.Exit, err = process.Wait(); result.Err == nil && !result.TimedOut {
-		result.Err = err
+
+	result, err := process.Wait()
+	result.Started, result.Duration, result.TimedOut = started, time.Since(started), timedOut
+	if interrupted != nil || timedOut {
+		return &result, interrupted
 	}
-	result.Duration = time.Since(result.Started)
-	return result, result.Err
+	return &result, err
 }
 
-func resize(ctx context.Context, terminal box.Resizer, sizes <-chan box.WindowSize) {
+func resize(ctx context.Context, terminal box.Process, sizes <-chan box.WindowSize) {
 	for {
 		select {
 		case size := <-sizes:

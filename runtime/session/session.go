@@ -2,6 +2,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -92,7 +93,7 @@ func (s *Session) Sandbox() *provision.Sandbox { return s.sandbox }
 // Serve gets the sandbox from start, and returns once the session has stopped.
 // It calls unregister before any waiter learns that the session has stopped.
 func (s *Session) Serve(start func(context.Context) (*provision.Sandbox, error), unregister func()) {
-	log := s.Log.With("session", s.ID, "engine", s.Backend.Engine())
+	log := s.Log.With("session", s.ID, "engine", s.Backend.Traits().Engine)
 	s.History.drop(s.Key)
 	if s.start(start); s.startErr != nil {
 		log.Warn("session not created", "error", s.startErr)
@@ -112,7 +113,7 @@ func (s *Session) start(start func(context.Context) (*provision.Sandbox, error))
 		s.Stop(s.startErr)
 		return
 	}
-	s.Audit.Logs.Begin(s.Source.LogName(""), logs.Run{Sandbox: s.sandbox.ID, Engine: s.Backend.Engine(), StartedAt: s.Created})
+	s.Audit.Logs.Begin(s.Source.LogName(""), logs.Run{Sandbox: s.sandbox.ID, Engine: s.Backend.Traits().Engine, StartedAt: s.Created})
 	for _, saved := range s.Inherited {
 		s.adopt(saved)
 	}
@@ -129,16 +130,14 @@ func (s *Session) run(log *slog.Logger) error {
 	}
 	select {
 	case <-s.ctx.Done():
-	case <-box.Died(s.sandbox.Inner):
+	case <-s.sandbox.Inner.Died():
 		s.Stop(box.ErrSandboxDead)
 	}
 	s.save()
 	s.users.Wait() // no new lease is given out, and the users stop by themselves
 	cause := context.Cause(s.ctx)
 	if errors.Is(cause, box.ErrSandboxDead) {
-		if short := box.EvictedFor(s.sandbox.Inner); short != "" {
-			cause = errors.New("its files had to be freed: " + short.Shortage())
-		}
+		cause = cmp.Or(s.sandbox.Inner.Err(), cause) // the sandbox may know why
 		// The history stays, because LangBot must see its MCP servers as exited.
 		log.Warn("session ending", "reason", cause)
 	} else {
@@ -162,14 +161,14 @@ func (s *Session) isSuspended() bool {
 }
 
 // AddMounts is [provision.Sandbox.AddMounts] for a session that is still running.
-func (s *Session) AddMounts(spec *box.Spec) bool {
+func (s *Session) AddMounts(ctx context.Context, spec *box.Spec) bool {
 	lease := s.Acquire()
 	if lease == nil {
 		return false
 	}
 	defer lease.Release(false)
 	defer s.save()
-	return s.sandbox.AddMounts(spec)
+	return s.sandbox.AddMounts(ctx, spec)
 }
 
 // save brings the session's record up to date. A session that is stopping for good has none.
@@ -185,7 +184,7 @@ func (s *Session) save() {
 	}
 	spec, layout := s.sandbox.Current()
 	record := store.Session{
-		Namespace: s.Namespace, Generation: s.Generation, ID: s.ID, Engine: s.Backend.Engine(),
+		Namespace: s.Namespace, Generation: s.Generation, ID: s.ID, Engine: s.Backend.Traits().Engine,
 		Created: s.Created, Spec: store.EncodeSpec(spec), Layout: layout,
 	}
 	for _, p := range s.Processes() {

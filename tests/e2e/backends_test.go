@@ -32,6 +32,7 @@ import (
 	"langbox/oci/containerd"
 	"langbox/oci/local"
 	"langbox/runtime"
+	"langbox/runtime/session"
 	"langbox/systemd"
 	. "langbox/tests/harness"
 )
@@ -72,15 +73,22 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 	return backend, machine.State
 }
 
-// newSandbox gives plan its id and directory, and creates it.
-func newSandbox(t *testing.T, engine string, plan *box.Plan) box.Sandbox {
-	backend, state := newBackend(t, engine)
+// startSandbox gives shape its id and directory, prepares it, and attaches it to session.
+func startSandbox(t *testing.T, backend box.Backend, state *statedir.Run, shape *box.Shape, session *box.Session) box.Sandbox {
 	var err error
-	plan.ID, plan.Dir, err = state.NewSandbox()
+	shape.ID, shape.Dir, err = state.NewSandbox()
 	expect.NoError(t, err)
-	sandbox, err := backend.Create(t.Context(), plan)
+	sandbox, err := backend.Prepare(t.Context(), shape)
 	expect.NoError(t, err)
-	t.Cleanup(func() { expect.NoError(t, sandbox.Close(context.Background())) })
+	expect.NoError(t, sandbox.Attach(t.Context(), session))
+	return sandbox
+}
+
+// newSandbox starts a sandbox with no mounts, which ends with the test.
+func newSandbox(t *testing.T, engine string, shape *box.Shape) box.Sandbox {
+	backend, state := newBackend(t, engine)
+	sandbox := startSandbox(t, backend, state, shape, &box.Session{})
+	t.Cleanup(func() { expect.NoError(t, sandbox.Destroy(context.Background())) })
 	return sandbox
 }
 
@@ -89,7 +97,7 @@ func conform(t *testing.T, engine string, owner box.User) {
 	abilities, err := backend.Probe(t.Context())
 	expect.NoError(t, err)
 	// Or the suite would pass by leaving cases out.
-	expect.Equal(t, "Isolated", abilities.Isolated, engine != "host")
+	expect.Equal(t, "Isolated", backend.Traits().Isolated, engine != "host")
 	if !abilities.Enforced.All() {
 		t.Fatalf("not all limits are enforced: %s", abilities.Cgroups)
 	}
@@ -150,8 +158,8 @@ func TestConformanceAsOrdinaryUser(t *testing.T) {
 
 // The kernel gives up on writing a v1 memory limit if any signal is pending, and Go sends itself many.
 func TestLimitsAreSetWhileSignalsArrive(t *testing.T) {
-	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits}
-	sandbox := newSandbox(t, "host", plan)
+	shape := &box.Shape{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits}
+	sandbox := newSandbox(t, "host", shape)
 	expect.NoError(t, thread.Disposable(func() error {
 		var over atomic.Bool
 		defer over.Store(true)
@@ -162,7 +170,7 @@ func TestLimitsAreSetWhileSignalsArrive(t *testing.T) {
 			}
 		}(unix.Gettid())
 		for range 50 {
-			process, err := sandbox.Start(t.Context(), &box.Command{Script: ":", Dir: "/", Budget: &plan.Limits})
+			process, err := sandbox.Start(t.Context(), &box.Command{Script: ":", Dir: "/", Budget: &shape.Limits})
 			if err != nil {
 				return err
 			}
@@ -208,17 +216,18 @@ func TestThousandSessionsLeaveNothing(t *testing.T) {
 		if i%20 == 0 {
 			spec.Network = box.NetworkOn
 		}
-		info, err := workspace.Create(t.Context(), id, &spec)
+		request := &box.Request{Session: id, Spec: spec, Stdout: io.Discard, Stderr: io.Discard}
+		info, err := workspace.Create(t.Context(), request)
 		if err != nil {
 			return err
 		}
 		sandboxes.Store(info.SandboxID, nil)
-		job := &runtime.Job{Session: id, Spec: &spec, Command: &box.Command{Script: "sleep " + marker + " &", Dir: "/tmp"}, Stdout: io.Discard, Stderr: io.Discard}
-		if _, err := workspace.Run(t.Context(), job); err != nil {
+		request.Script, request.Dir = "sleep "+marker+" &", "/tmp"
+		if _, err := workspace.Run(t.Context(), request); err != nil {
 			return err
 		}
 		if i%10 == 0 {
-			if _, err := workspace.StartProcess(t.Context(), id, &runtime.ProcessSpec{ID: "p", Command: "cat", Dir: "/tmp"}); err != nil {
+			if _, err := workspace.StartProcess(t.Context(), id, &session.ProcessSpec{ID: "p", Command: "cat", Dir: "/tmp"}); err != nil {
 				return err
 			}
 		}

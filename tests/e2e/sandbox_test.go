@@ -32,8 +32,8 @@ func pidsIn(t *testing.T, sandboxID, pattern string) (pids []int) {
 	return pids
 }
 
-func stopAgent(t *testing.T, plan *box.Plan) (agent int) {
-	agent = pidsIn(t, plan.ID, "agent")[0]
+func stopAgent(t *testing.T, shape *box.Shape) (agent int) {
+	agent = pidsIn(t, shape.ID, "agent")[0]
 	expect.NoError(t, unix.Kill(agent, unix.SIGSTOP))
 	expect.Eventually(t, "the agent has stopped", func() bool {
 		return Shell(t, `cut -d' ' -f3 /proc/$1/task/*/stat | sort -u`, strconv.Itoa(agent)) == "T"
@@ -42,9 +42,9 @@ func stopAgent(t *testing.T, plan *box.Plan) (agent int) {
 }
 
 func TestStartReturnsWhenItIsCancelled(t *testing.T) {
-	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
-	sandbox := newSandbox(t, "builtin", plan)
-	agent := stopAgent(t, plan)
+	shape := &box.Shape{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	sandbox := newSandbox(t, "builtin", shape)
+	agent := stopAgent(t, shape)
 
 	// The first command waits for the agent, and the second waits for the first.
 	for _, script := range []string{"sleep 300", "touch /tmp/queued"} {
@@ -61,23 +61,23 @@ func TestStartReturnsWhenItIsCancelled(t *testing.T) {
 	exit, err := process.Wait()
 	expect.NoError(t, err)
 	expect.Equal(t, "the status of the check that the queued command never ran", exit.Code, 0)
-	expect.Eventually(t, "the cancelled command is killed", func() bool { return len(pidsIn(t, plan.ID, "work/*")) == 0 })
+	expect.Eventually(t, "the cancelled command is killed", func() bool { return len(pidsIn(t, shape.ID, "work/*")) == 0 })
 }
 
 func TestAStartThatIsTooLargeForTheSocketCanBeCancelled(t *testing.T) {
-	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
-	sandbox := newSandbox(t, "builtin", plan)
-	stopAgent(t, plan)
+	shape := &box.Shape{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	sandbox := newSandbox(t, "builtin", shape)
+	stopAgent(t, shape)
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
 	_, err := sandbox.Start(ctx, &box.Command{Script: "true", Dir: "/", Args: slices.Repeat([]string{strings.Repeat("x", 100_000)}, 10)})
 	expect.Equal(t, "the error", err, context.DeadlineExceeded)
-	expect.Eventually(t, "the sandbox counts as dead", sandbox.Dead)
+	expect.Eventually(t, "the sandbox counts as dead", func() bool { return sandbox.Err() != nil })
 }
 
 func TestTheAgentKeepsItsOOMScoreWhileACommandStarts(t *testing.T) {
-	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
-	sandbox := newSandbox(t, "builtin", plan)
+	shape := &box.Shape{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	sandbox := newSandbox(t, "builtin", shape)
 	run := func(script string) {
 		process, err := sandbox.Start(t.Context(), &box.Command{Script: script, Dir: "/"})
 		expect.NoError(t, err)
@@ -85,7 +85,7 @@ func TestTheAgentKeepsItsOOMScoreWhileACommandStarts(t *testing.T) {
 		process.Release()
 	}
 	run("true")
-	agent := stopAgent(t, plan)
+	agent := stopAgent(t, shape)
 	score := func() string { return Shell(t, "cat /proc/$1/oom_score_adj", strconv.Itoa(agent)) }
 	before := score()
 	time.AfterFunc(2500*time.Millisecond, func() { _ = unix.Kill(agent, unix.SIGCONT) }) // after two readings of the ceiling
@@ -100,28 +100,24 @@ func TestAKillThatFailsIsReported(t *testing.T) {
 		t.Skip("this needs the freezer of cgroup v1")
 	}
 	backend, state := newBackend(t, "host")
-	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits}
-	var err error
-	plan.ID, plan.Dir, err = state.NewSandbox()
-	expect.NoError(t, err)
-	sandbox, err := backend.Create(t.Context(), plan)
-	expect.NoError(t, err)
+	shape := &box.Shape{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits}
+	sandbox := startSandbox(t, backend, state, shape, &box.Session{})
 	process, err := sandbox.Start(t.Context(), &box.Command{Script: "exec sleep 300", Dir: "/"})
 	expect.NoError(t, err)
 
-	freezer := filepath.Join("/sys/fs/cgroup/freezer", own, "frozen-"+plan.ID)
+	freezer := filepath.Join("/sys/fs/cgroup/freezer", own, "frozen-"+shape.ID)
 	expect.NoError(t, os.Mkdir(freezer, 0o755))
 	t.Cleanup(func() {
 		WriteFile(t, freezer+"/freezer.state", "THAWED")
 		expect.Eventually(t, "the freezer is empty", func() bool { return os.Remove(freezer) == nil })
 	})
-	WriteFile(t, freezer+"/cgroup.procs", strconv.Itoa(pidsIn(t, plan.ID, "work/*")[0]))
+	WriteFile(t, freezer+"/cgroup.procs", strconv.Itoa(pidsIn(t, shape.ID, "work/*")[0]))
 	WriteFile(t, freezer+"/freezer.state", "FROZEN")
 	expect.Eventually(t, "the process is frozen", func() bool { return Shell(t, `cat "$1"/freezer.state`, freezer) == "FROZEN" })
 
 	expect.Mentions(t, process.Stop(0), "after SIGKILL")
 	process.Release()
-	expect.Mentions(t, sandbox.Close(t.Context()), "after SIGKILL")
+	expect.Mentions(t, sandbox.Destroy(t.Context()), "after SIGKILL")
 }
 
 func TestADeadDescriptorStoreIsRemoved(t *testing.T) {

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"os"
@@ -312,11 +313,13 @@ func expectServiceTakeover(t *testing.T, s Setting) {
 }
 
 func TestASandboxThatNobodyClaimsEndsItself(t *testing.T) {
-	plan := &box.Plan{Owner: box.CurrentUser(), Network: box.NetworkOff, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true, Patience: time.Second}
-	sandbox := newSandbox(t, "builtin", plan)
-	agent := fmt.Sprint("/proc/", agentOf(t, plan.ID), "/exe")
-	expect.NoError(t, sandbox.(box.Detacher).Detach(expect.Timeout*2))
-	killed, err := net.Dial("unix", plan.Dir+"/agent.sock") // a daemon that says nothing before it goes
+	shape := &box.Shape{Owner: box.CurrentUser(), Network: box.NetworkOff, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	backend, state := newBackend(t, "builtin")
+	sandbox := startSandbox(t, backend, state, shape, &box.Session{Linger: 3 * time.Second})
+	t.Cleanup(func() { expect.NoError(t, sandbox.Destroy(context.Background())) })
+	agent := fmt.Sprint("/proc/", agentOf(t, shape.ID), "/exe")
+	expect.NoError(t, sandbox.Detach())
+	killed, err := net.Dial("unix", shape.Dir+"/agent.sock") // a daemon that says nothing before it goes
 	expect.NoError(t, err)
 	expect.NoError(t, killed.Close())
 	expect.Eventually(t, "the agent has ended", func() bool {

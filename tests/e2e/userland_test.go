@@ -42,13 +42,9 @@ func runInJail(t *testing.T, engine string, readOnlyPaths, hidden []string, scri
 	machine := newMachine(t)
 	backend := jail.NewBackend(machine, engine, readOnlyPaths)
 	defer backend.Close(context.Background())
-	plan := &box.Plan{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true, Hidden: hidden}
-	var err error
-	plan.ID, plan.Dir, err = machine.State.NewSandbox()
-	expect.NoError(t, err)
-	sandbox, err := backend.Create(t.Context(), plan)
-	expect.NoError(t, err)
-	defer func() { expect.NoError(t, sandbox.Close(context.Background())) }()
+	shape := &box.Shape{Owner: box.CurrentUser(), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true, Hidden: hidden}
+	sandbox := startSandbox(t, backend, machine.State, shape, &box.Session{})
+	defer func() { expect.NoError(t, sandbox.Destroy(context.Background())) }()
 	process, err := sandbox.Start(t.Context(), &box.Command{Script: "exec 2>&1\n" + script, Dir: "/tmp"})
 	expect.NoError(t, err)
 	defer process.Release()
@@ -141,10 +137,10 @@ func TestAJailDoesNotSeeItsClientsDirectories(t *testing.T) {
 
 func TestNoProcessInASandboxHoldsTheAgentsLog(t *testing.T) {
 	ForEach(t, Engines, func(t *testing.T, s Setting) {
-		plan := &box.Plan{Owner: box.CurrentUser(), Image: box.DefaultImage, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
-		newSandbox(t, s.Engine, plan)
+		shape := &box.Shape{Owner: box.CurrentUser(), Image: box.DefaultImage, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+		newSandbox(t, s.Engine, shape)
 		agents := 0
-		for _, cgroup := range CgroupsOf(t, plan.ID) {
+		for _, cgroup := range CgroupsOf(t, shape.ID) {
 			for pid := range strings.FieldsSeq(Shell(t, `find "$1" -name cgroup.procs -exec cat {} +`, cgroup)) {
 				if name, _ := os.ReadFile("/proc/" + pid + "/comm"); strings.Contains(string(name), "agent") {
 					agents++

@@ -15,7 +15,7 @@ import (
 const maxKeptFiles = 3
 
 // A Greeting says which descriptors an agent must or may send when a connection opens.
-// The daemon decides that from its own plan, because the agent runs beside hostile code.
+// The daemon decides that from its own shape, because the agent runs beside hostile code.
 type Greeting struct {
 	Egress bool   // the agent must send a TCP socket and a UDP socket
 	Kept   uint32 // the file type of what an earlier daemon left, such as S_IFIFO; 0 for a new agent

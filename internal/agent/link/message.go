@@ -126,8 +126,8 @@ type Started struct {
 // Exited reports the end of a spawned process.
 type Exited struct {
 	Code    int  `json:"code"`
-	Shared  bool `json:"shared,omitempty"`   // see [box.Exit]
-	NoRoute bool `json:"no_route,omitempty"` // see [box.Exit]
+	Shared  bool `json:"shared,omitempty"`   // see [box.Result]
+	NoRoute bool `json:"no_route,omitempty"` // see [box.Result]
 }
 
 // Convert turns strings into byte slices, or back.

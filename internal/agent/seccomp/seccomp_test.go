@@ -20,7 +20,7 @@ import (
 )
 
 func ourFilter() *specs.LinuxSeccomp {
-	return oci.Jail(&box.Plan{}, oci.Machine{}, oci.Userland{}).Linux.Seccomp
+	return oci.Jail(&box.Shape{}, oci.Machine{}, oci.Userland{}).Linux.Seccomp
 }
 
 // verdicts reads the spec as it is written, and returns those of all rules that match.

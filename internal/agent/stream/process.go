@@ -28,7 +28,7 @@ type Process struct {
 	stdout, stderr *output
 
 	done chan struct{} // closed once these are set
-	exit box.Exit
+	exit box.Result
 	err  error
 }
 
@@ -91,7 +91,7 @@ func (p *Process) await(events *yamux.Stream) {
 		return
 	}
 	_ = events.Close()
-	if p.exit = (box.Exit{Code: got.Exited.Code, Shared: got.Exited.Shared}); got.OOMKilled {
+	if p.exit = (box.Result{Code: got.Exited.Code, Shared: got.Exited.Shared}); got.OOMKilled {
 		p.exit.Usage.LimitHit = box.Memory
 	}
 	p.stdout.expectEnd()
@@ -116,7 +116,7 @@ func (p *Process) Stderr() io.Reader { return p.stderr }
 func (p *Process) Done() <-chan struct{} { return p.done }
 
 // Wait implements [box.Process].
-func (p *Process) Wait() (box.Exit, error) {
+func (p *Process) Wait() (box.Result, error) {
 	<-p.done
 	return p.exit, p.err
 }

@@ -13,7 +13,7 @@ import (
 	"langbox/internal/statedir"
 )
 
-// versionsName is the file, in the plan's directory, with the [versionOf] each side of each record.
+// versionsName is the file, in the shape's directory, with the [versionOf] each side of each record.
 const versionsName = "synced.json"
 
 func versionOf(name string, s stamp) uint64 {

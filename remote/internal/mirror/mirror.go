@@ -69,13 +69,13 @@ type Mirror struct {
 	notes []string // guarded by mu
 }
 
-// Open returns the mirror of a plan's binds, followed by its artifacts.
-func Open(plan *box.Plan) (*Mirror, error) {
-	mounts, err := openMounts(plan)
+// Open returns the mirror of a shape's binds, followed by its artifacts.
+func Open(shape *box.Shape, binds []box.Bind) (*Mirror, error) {
+	mounts, err := openMounts(shape, binds)
 	if err != nil {
 		return nil, err
 	}
-	return newMirror(mounts, plan.Dir), nil
+	return newMirror(mounts, shape.Dir), nil
 }
 
 func newMirror(mounts mounts, scratch string) *Mirror {

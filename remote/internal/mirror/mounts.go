@@ -37,11 +37,11 @@ type mount struct {
 	user     box.User // every access has this user's permissions
 }
 
-// mounts are the binds of a plan, followed by its artifacts.
+// mounts are the binds of a shape, followed by its artifacts.
 type mounts []mount
 
-func openMounts(plan *box.Plan) (opened mounts, err error) {
-	dir := filepath.Join(plan.Dir, box.ArtifactsDir)
+func openMounts(shape *box.Shape, binds []box.Bind) (opened mounts, err error) {
+	dir := filepath.Join(shape.Dir, box.ArtifactsDir)
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}
@@ -50,8 +50,8 @@ func openMounts(plan *box.Plan) (opened mounts, err error) {
 		return nil, err
 	}
 	defer artifacts.Close()
-	for _, bind := range append(slices.Clip(plan.Binds), box.Bind{Source: artifacts, Target: box.ArtifactsPath, ReadOnly: true}) {
-		m, err := openMount(bind, plan.Owner)
+	for _, bind := range append(slices.Clip(binds), box.Bind{Source: artifacts, Target: box.ArtifactsPath, ReadOnly: true}) {
+		m, err := openMount(bind, shape.Owner)
 		if err != nil {
 			opened.close()
 			return nil, err

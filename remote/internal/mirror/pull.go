@@ -109,7 +109,7 @@ func (p *pull) applyListing() {
 	}
 	planned := map[*mount]int64{}
 	for _, name := range changed {
-		if err := p.plan(name, planned); err != nil {
+		if err := p.shape(name, planned); err != nil {
 			p.copies.skipped[name] = err.Error()
 		}
 	}
@@ -126,8 +126,8 @@ func (p *pull) remove(name string) {
 	delete(p.records, name) // If the host still has the entry, the next push sends it again.
 }
 
-// plan creates a changed directory, or adds a file or link to wanted. planned has the bytes that each mount will get.
-func (p *pull) plan(name string, planned map[*mount]int64) error {
+// shape creates a changed directory, or adds a file or link to wanted. planned has the bytes that each mount will get.
+func (p *pull) shape(name string, planned map[*mount]int64) error {
 	s := p.copies.entries[name]
 	mount, _ := p.mounts.locate(name)
 	if why := p.copies.skipped[name]; why != "" {

@@ -4,7 +4,6 @@ package spares
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"slices"
 	"sync"
@@ -53,7 +52,7 @@ type Pool[K comparable, S Spare] struct {
 
 type shape[K comparable, S Spare] struct {
 	key     K
-	prepare func(context.Context) (S, error) // nil once it has returned [errors.ErrUnsupported]
+	prepare func(context.Context) (S, error)
 
 	want          int // how many spares would have served the recent requests
 	asked, missed time.Time
@@ -88,7 +87,7 @@ func (p *Pool[K, S]) Take(ctx context.Context, key K, prepare func(context.Conte
 	s, known := p.touchLocked(key, prepare)
 	if len(s.ready) > 0 {
 		spare = s.takeOldest()
-	} else if known && s.prepare != nil {
+	} else if known {
 		s.want, s.missed = min(s.want+1, p.Max), s.asked
 		spare = p.awaitLocked(ctx, s)
 	}
@@ -210,8 +209,7 @@ func (p *Pool[K, S]) adjust() {
 		for s.onDemand == 0 && p.making < maxMaking && len(s.ready)+s.making-len(s.waiters) < share {
 			s.making++
 			p.making++
-			prepare := s.prepare
-			p.goLocked(s, func() { p.make(s, prepare) })
+			p.goLocked(s, func() { p.make(s) })
 		}
 	}
 	if len(p.shapes) > 0 {
@@ -246,8 +244,8 @@ func (p *Pool[K, S]) sharesLocked(room int) []int {
 	return shares
 }
 
-func (p *Pool[K, S]) make(s *shape[K, S], prepare func(context.Context) (S, error)) {
-	spare, err := prepare(s.ctx)
+func (p *Pool[K, S]) make(s *shape[K, S]) {
+	spare, err := s.prepare(s.ctx)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s.making--
@@ -262,8 +260,6 @@ func (p *Pool[K, S]) make(s *shape[K, S], prepare func(context.Context) (S, erro
 	switch {
 	case s.ctx.Err() != nil:
 		p.trimLocked(s, 0)
-	case errors.Is(err, errors.ErrUnsupported):
-		s.prepare, s.want = nil, 0
 	case err != nil:
 		p.failLocked(s, "a spare sandbox could not be made", err)
 	}

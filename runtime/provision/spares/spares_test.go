@@ -131,16 +131,14 @@ func TestNoSpareIsKeptWhileMemoryIsShort(t *testing.T) {
 }
 
 func TestAFaultIsNotRetriedWithoutARequest(t *testing.T) {
-	for fault, want := range map[error]int64{errors.New("the disk is full"): 4, errors.ErrUnsupported: 1} {
-		inBubble(t, func(f *fixture) {
-			f.fault.Store(&fault)
-			for range 5 {
-				f.request("a")
-				f.expectAfter(time.Minute, "a", 0)
-			}
-			expect.Equal(t, "the attempts after: "+fault.Error(), f.attempts.Load(), want)
-		})
-	}
+	inBubble(t, func(f *fixture) {
+		f.fault.Store(new(errors.New("the disk is full")))
+		for range 5 {
+			f.request("a")
+			f.expectAfter(time.Minute, "a", 0)
+		}
+		expect.Equal(t, "the attempts", f.attempts.Load(), 4)
+	})
 }
 
 func TestAFailedClaimDropsTheOtherSparesOfItsShape(t *testing.T) {

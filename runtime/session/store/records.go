@@ -70,41 +70,32 @@ type Session struct {
 
 // A Process is the record of a managed process.
 type Process struct {
-	ID      string           `json:"id"`
-	Handle  string           `json:"handle"`
-	Command string           `json:"command"`
-	Args    []string         `json:"args"`
-	Dir     string           `json:"dir"`
-	EnvKeys []string         `json:"env_keys"`
-	Budget  provision.Limits `json:"budget"`
-	State   relay.State      `json:"state"`
+	ID      string      `json:"id"`
+	Handle  string      `json:"handle"`
+	Command string      `json:"command"`
+	Args    []string    `json:"args"`
+	Dir     string      `json:"dir"`
+	EnvKeys []string    `json:"env_keys"`
+	Budget  box.Limits  `json:"budget"`
+	State   relay.State `json:"state"`
 }
 
 // Spec is the part of a [box.Spec] that outlives a request.
 type Spec struct {
-	Image        string           `json:"image"`
-	Network      box.Network      `json:"network"`
-	Mounts       []mount          `json:"mounts"` // the workspace first
-	Limits       provision.Limits `json:"limits"`
-	ReadOnlyRoot bool             `json:"read_only_root"`
-	Persistent   bool             `json:"persistent"`
-	QuotaMB      int              `json:"quota_mb"`
-	IdleTTLSec   int              `json:"idle_ttl_sec"`
-}
-
-type mount struct {
-	HostPath  string   `json:"host_path"`
-	MountPath string   `json:"mount_path"`
-	Mode      box.Mode `json:"mode"`
+	Image        string      `json:"image"`
+	Network      box.Network `json:"network"`
+	Mounts       []box.Mount `json:"mounts"` // the workspace first
+	Limits       box.Limits  `json:"limits"`
+	ReadOnlyRoot bool        `json:"read_only_root"`
+	Persistent   bool        `json:"persistent"`
+	QuotaMB      int         `json:"quota_mb"`
+	IdleTTLSec   int         `json:"idle_ttl_sec"`
 }
 
 // EncodeSpec returns the record of a spec.
 func EncodeSpec(s *box.Spec) Spec {
-	r := Spec{s.Image, s.Network, []mount{mount(s.Workspace)}, provision.Limits(s.Limits), s.ReadOnlyRoot, s.Persistent, s.WorkspaceQuotaMB, s.IdleTTLSec}
-	for _, m := range s.ExtraMounts {
-		r.Mounts = append(r.Mounts, mount(m))
-	}
-	return r
+	mounts := append([]box.Mount{s.Workspace}, s.ExtraMounts...)
+	return Spec{s.Image, s.Network, mounts, s.Limits, s.ReadOnlyRoot, s.Persistent, s.WorkspaceQuotaMB, s.IdleTTLSec}
 }
 
 // Decode returns the spec that was recorded.
@@ -112,12 +103,8 @@ func (r *Spec) Decode() (*box.Spec, error) {
 	if len(r.Mounts) == 0 {
 		return nil, errors.New("it has no workspace")
 	}
-	s := &box.Spec{
-		Image: r.Image, Network: r.Network, Workspace: box.Mount(r.Mounts[0]), Limits: box.Limits(r.Limits),
+	return &box.Spec{
+		Image: r.Image, Network: r.Network, Workspace: r.Mounts[0], ExtraMounts: r.Mounts[1:], Limits: r.Limits,
 		ReadOnlyRoot: r.ReadOnlyRoot, Persistent: r.Persistent, WorkspaceQuotaMB: r.QuotaMB, IdleTTLSec: r.IdleTTLSec,
-	}
-	for _, m := range r.Mounts[1:] {
-		s.ExtraMounts = append(s.ExtraMounts, box.Mount(m))
-	}
-	return s, nil
+	}, nil
 }

@@ -59,14 +59,14 @@ func Examine(ctx context.Context, r *runtime.Runtime, owner box.User, image stri
 	}
 	report.add("state", OK, "%s", r.State.Root)
 	for _, backend := range r.Backends {
-		if abilities, err := r.Probe(ctx, backend); err != nil {
-			report.add("engine."+backend.Engine(), Info, "%v", err)
+		if _, err := r.Probe(ctx, backend); err != nil {
+			report.add("engine."+backend.Traits().Engine, Info, "%v", err)
 		} else if err := checkImage(ctx, backend, image); err != nil {
-			report.add("engine."+backend.Engine(), Warning, "%v: run `sudo langbox image pull %s`, or import the image with `sudo langbox image import FILE`", err, image)
-		} else if abilities.Isolated {
-			report.add("engine."+backend.Engine(), OK, "works, as backend %s", backend.Family())
+			report.add("engine."+backend.Traits().Engine, Warning, "%v: run `sudo langbox image pull %s`, or import the image with `sudo langbox image import FILE`", err, image)
+		} else if backend.Traits().Isolated {
+			report.add("engine."+backend.Traits().Engine, OK, "works, as backend %s", backend.Traits().Family)
 		} else {
-			report.add("engine."+backend.Engine(), OK, "works, but has no isolation; it is used only if box.backend is host")
+			report.add("engine."+backend.Traits().Engine, OK, "works, but has no isolation; it is used only if box.backend is host")
 		}
 	}
 	choice := r.ChooseLocal(ctx, owner, image)
@@ -75,9 +75,9 @@ func Examine(ctx context.Context, r *runtime.Runtime, owner box.User, image stri
 		return report
 	}
 	if choice.Interim {
-		report.add("local", Warning, "backend local uses %s for now: %s", choice.Backend.Engine(), choice.Passed)
+		report.add("local", Warning, "backend local uses %s for now: %s", choice.Backend.Traits().Engine, choice.Passed)
 	} else {
-		report.add("local", OK, "backend local uses %s", choice.Backend.Engine())
+		report.add("local", OK, "backend local uses %s", choice.Backend.Traits().Engine)
 	}
 	if enforced := choice.Abilities.Enforced; enforced.All() {
 		report.add("limits", OK, "memory, PIDs and CPU are enforced by %s", choice.Abilities.Cgroups)
@@ -106,7 +106,7 @@ func examineCeiling(use box.CeilingUse, report *Report) {
 }
 
 func checkImage(ctx context.Context, backend box.Backend, image string) error {
-	if checker, ok := backend.(box.ImageChecker); ok {
+	if checker, ok := backend.(box.ImageStore); ok {
 		return checker.CheckImage(ctx, image)
 	}
 	return nil
@@ -123,9 +123,9 @@ func examineJail(ctx context.Context, r *runtime.Runtime, owner box.User, report
 		spec := box.DefaultSpec()
 		spec.Backend, spec.Network = box.Nsjail, network
 		var out strings.Builder
-		outcome, err := workspace.Run(ctx, &runtime.Job{
-			Session: "doctor-" + string(network), Spec: &spec, Timeout: time.Minute,
-			Command: &box.Command{Script: script, Dir: box.WorkspacePath}, Stdout: &out, Stderr: io.Discard,
+		outcome, err := workspace.Run(ctx, &box.Request{
+			Session: "doctor-" + string(network), Spec: spec, Timeout: time.Minute,
+			Command: box.Command{Script: script, Dir: box.WorkspacePath}, Stdout: &out, Stderr: io.Discard,
 		})
 		if err == nil && outcome.TimedOut {
 			err = errors.New("a command timed out")

@@ -3,7 +3,6 @@
 package jail
 
 import (
-	"context"
 	"fmt"
 	"slices"
 
@@ -11,22 +10,11 @@ import (
 
 	"langbox/box"
 	"langbox/internal/gateway"
-	"langbox/oci/local"
 )
-
-// Prepare implements [box.Preparer].
-func (b *Backend) Prepare(ctx context.Context, plan *box.Plan) (box.Spare, error) {
-	before := b.hostStamp(plan)
-	sandbox, err := b.Create(ctx, plan)
-	if err != nil {
-		return nil, err
-	}
-	return local.NewSpare(ctx, sandbox, plan, func(context.Context) bool { return b.hostStamp(plan) == before })
-}
 
 // hostStamp changes when a new jail would mount or hide other files. A mount holds a file and not its name, and
 // package managers replace files in /etc. A private directory that is new must not stay visible.
-func (b *Backend) hostStamp(plan *box.Plan) string {
+func (b *Backend) hostStamp(shape *box.Shape) string {
 	stamp := fmt.Appendln(nil, gateway.HostRootsStamp())
 	listed := []string{"/etc", "/usr/share", "/usr/local/share", "/usr/lib"}
 	for _, dir := range slices.Concat(usrRoots, linkDirs, listed) {
@@ -34,7 +22,7 @@ func (b *Backend) hostStamp(plan *box.Plan) string {
 		_ = unix.Stat(dir, &stat) // a missing directory has zeros
 		stamp = fmt.Appendln(stamp, stat.Mtim.Nano())
 	}
-	for _, path := range slices.Concat(trustStores, programData, b.extra, plan.Hidden) {
+	for _, path := range slices.Concat(trustStores, programData, b.extra, shape.Hidden) {
 		var stat unix.Stat_t
 		_ = unix.Stat(path, &stat) // a missing file has zeros
 		stamp = fmt.Appendln(stamp, stat.Dev, stat.Ino)
