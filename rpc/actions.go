@@ -7,9 +7,9 @@ import (
 	"encoding/hex"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/loose"
 	"langbox/rpc/wire"
+	"langbox/runtime/config"
 	"langbox/runtime/session"
 )
 

@@ -20,12 +20,12 @@ import (
 
 	"langbox/box"
 	"langbox/hostexec"
-	"langbox/internal/config"
 	"langbox/internal/expect"
 	"langbox/internal/loose"
 	"langbox/internal/statedir"
 	"langbox/rpc/wire"
 	"langbox/runtime"
+	"langbox/runtime/config"
 )
 
 const testToken = "0123456789abcdef0123456789abcdef"

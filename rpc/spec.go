@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/loose"
+	"langbox/runtime/config"
 	"langbox/runtime/skills"
 )
 

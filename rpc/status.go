@@ -5,8 +5,8 @@ import (
 	"net/http"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/runtime/backends"
+	"langbox/runtime/config"
 )
 
 type backendReply struct {

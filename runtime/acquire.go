@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/statedir"
 	"langbox/runtime/admission/capacity"
 	"langbox/runtime/audit"
+	"langbox/runtime/config"
 	"langbox/runtime/provision"
 	"langbox/runtime/session"
 )

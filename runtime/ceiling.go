@@ -26,7 +26,7 @@ func (r *Runtime) awaitRoom(ctx context.Context, backend box.Backend, work capac
 	if r.Ceiling == nil || backend.Traits().Remote {
 		return nil
 	}
-	return capacity.Admit(ctx, r.Ceiling, work, time.Duration(r.Operator.Ceiling.WaitSec)*time.Second)
+	return capacity.Admit(ctx, r.Ceiling, work, r.Operator.Wait)
 }
 
 // awaitRoomIn is awaitRoom for the holder of a lease, who stops waiting if the session stops.

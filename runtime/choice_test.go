@@ -5,9 +5,9 @@ import (
 	"testing"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/expect"
 	"langbox/runtime/backends"
+	"langbox/runtime/config"
 	"langbox/runtime/session"
 )
 

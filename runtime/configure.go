@@ -5,8 +5,8 @@ import (
 	"regexp"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/hostfs"
+	"langbox/runtime/config"
 )
 
 // Configure replaces top-level keys of the config. On failure nothing changes.

@@ -13,11 +13,11 @@ import (
 
 	"langbox/box"
 	"langbox/hostexec"
-	"langbox/internal/config"
 	"langbox/internal/expect"
 	"langbox/internal/hostfs"
 	"langbox/internal/loose"
 	"langbox/internal/statedir"
+	"langbox/runtime/config"
 	"langbox/runtime/session"
 )
 

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/runtime/admission"
 	"langbox/runtime/admission/policy"
+	"langbox/runtime/config"
 	"langbox/runtime/session"
 )
 

@@ -15,10 +15,10 @@ import (
 	"sync/atomic"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/hostfs"
 	"langbox/runtime/admission/capacity"
 	"langbox/runtime/admission/policy"
+	"langbox/runtime/config"
 	"langbox/runtime/files/artifacts"
 	"langbox/runtime/readiness"
 	"langbox/runtime/session"
@@ -95,7 +95,7 @@ func (r *Runtime) NewPrincipal(identity Identity, sections config.Sections) *Pri
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	p.capacity = p.users.NewAccount(identity.User.UID)
 	p.readiness = readiness.Checker{Lifetime: p.ctx, Provisioner: p.provisioner, Log: r.Log}
-	p.artifacts.Dir, p.artifacts.Reserve = filepath.Join(r.State.Dir, "cache-"+rand.Text()), r.Operator.Ceiling.Disk()
+	p.artifacts.Dir, p.artifacts.Reserve = filepath.Join(r.State.Dir, "cache-"+rand.Text()), r.Operator.Reserve
 	p.sections = p.sections.With(sections)
 	c, err := p.parse(p.sections)
 	if p.configErr = err; err != nil {
@@ -122,7 +122,7 @@ func (p *Principal) host(c *config.Box) *hostfs.Host {
 	r, user := p.runtime, p.identity.User
 	return &hostfs.Host{
 		User: user, HostRoot: c.HostRoot, SkillsRoot: c.SkillsRoot, Writable: r.State.WritableDirs(user.UID),
-		Roots: r.Operator.MountRoots, Programs: r.Operator.Jail.ReadOnlyPaths, Protected: append([]string{r.State.Root}, r.Protected...),
+		Roots: r.Operator.MountRoots, Programs: r.Operator.JailPaths, Protected: append([]string{r.State.Root}, r.Protected...),
 	}
 }
 

@@ -7,10 +7,10 @@ import (
 	"testing"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/expect"
 	"langbox/internal/loose"
 	"langbox/runtime/backends"
+	"langbox/runtime/config"
 )
 
 type accountBackend struct {

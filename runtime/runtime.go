@@ -13,12 +13,12 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/statedir"
 	"langbox/runtime/admission/capacity"
 	"langbox/runtime/audit"
 	"langbox/runtime/audit/logs"
 	"langbox/runtime/backends"
+	"langbox/runtime/config"
 	"langbox/runtime/provision"
 )
 
@@ -59,7 +59,7 @@ type parts struct {
 func (r *Runtime) parts() *parts {
 	r.once.Do(func() {
 		r.shared.backends = backends.New(r.Backends, r.NewRemote, r.Operator, r.Log)
-		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: &r.Storage, Reserve: r.Operator.Ceiling.Disk(), Log: r.Log}
+		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: &r.Storage, Reserve: r.Operator.Reserve, Log: r.Log}
 		pool := &r.shared.provisioner.Spares
 		pool.Max, pool.Short, pool.Log = int(r.Operator.Max.Spares), func() bool { return r.CeilingUse().Short != "" }, r.Log
 		r.shared.audit = audit.New(r.Audit, r.Operator, r.shared.users.Total)

@@ -19,7 +19,7 @@ func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *s
 	p, rules := w.principal, w.principal.rules()
 	c, tenant, limitMB := rules.Config, w.tenant(rules.Config), 0
 	if rules.Managed() {
-		limitMB = int(rules.Operator.Storage.SkillsMB)
+		limitMB = rules.Operator.SkillsMB
 	}
 	places := skills.Places{Root: tenant.Dir(c.SkillsRoot), Workspace: tenant.Dir(c.DefaultWorkspace), Workdir: p.identity.Workdir}
 	quota, err := p.provisioner.AcquireDir(p.host(c), places.Root, limitMB, rules.Managed())
@@ -38,7 +38,7 @@ func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *s
 
 // CheckSkillsDisk refuses to add to the skills while their disk is nearly full.
 func (w *Workspace) CheckSkillsDisk() error {
-	return w.principal.runtime.Operator.Ceiling.Disk().Check(w.principal.Config().SkillsRoot, 0)
+	return w.principal.runtime.Operator.Reserve.Check(w.principal.Config().SkillsRoot, 0)
 }
 
 // skillRoot returns the directory of a skill's package.

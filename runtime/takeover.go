@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/runtime/admission/policy"
+	"langbox/runtime/config"
 	"langbox/runtime/provision"
 	"langbox/runtime/relay"
 	"langbox/runtime/session/store"

@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/runtime/admission"
 	"langbox/runtime/admission/policy"
+	"langbox/runtime/config"
 	"langbox/runtime/session"
 	"langbox/runtime/skills"
 )

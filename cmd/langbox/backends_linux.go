@@ -14,9 +14,11 @@ import (
 	"langbox/cgroups"
 	"langbox/cmd/langbox/internal/agentbin"
 	"langbox/cmd/langbox/internal/doctor"
+	"langbox/daemon/configfile"
 	"langbox/hostexec"
-	"langbox/internal/config"
+	"langbox/internal/disk"
 	"langbox/internal/gateway"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/gateway/packages"
 	"langbox/jail"
 	"langbox/oci/containerd"
@@ -34,13 +36,13 @@ func reclaim(sandboxDir string) error {
 }
 
 func (e *engine) addBackends() error {
-	operator := e.Operator
+	operator := e.operator
 	if operator.Kubernetes.Enabled { // If the cluster fails, no session may move into the daemon's own pod.
-		backend := kubernetes.NewBackend(operator, e.State, e.Log)
+		backend := kubernetes.NewBackend(&operator.Kubernetes, &operator.Network, operator.Reserve, e.State, e.Log)
 		e.Backends, e.Protected = append(e.Backends, backend), backend.SecretFiles()
 		return nil
 	}
-	machine := &local.Machine{Owner: e.owner, State: e.State, Cgroups: newCgroups(&operator.Ceiling), HostNetwork: operator.Network.Mode == config.NetworkHost, Log: e.Log}
+	machine := &local.Machine{Owner: e.owner, State: e.State, Cgroups: newCgroups(&operator.Ceiling), HostNetwork: operator.Network.Mode == netpolicy.ModeHost, Log: e.Log}
 	var err error
 	if machine.Egress, err = operator.Network.Policy(); err != nil {
 		return err
@@ -48,7 +50,7 @@ func (e *engine) addBackends() error {
 	if machine.Handlers, err = newHandlers(operator); err != nil {
 		return err
 	}
-	if operator.Packages.CacheMB > 0 && operator.Network.Mode != config.NetworkHost && operator.Network.Mode != config.NetworkOff {
+	if operator.Packages.CacheMB > 0 && operator.Network.Mode != netpolicy.ModeHost && operator.Network.Mode != netpolicy.ModeOff {
 		e.packages = e.newPackageCache(gateway.Dialer{Policy: machine.Egress})
 		machine.Handlers.Packages, e.MoreMetrics = e.packages, e.packages.WriteMetrics
 	}
@@ -85,14 +87,14 @@ func (e *engine) addBackends() error {
 	return nil
 }
 
-func newCgroups(c *config.SharedCeiling) *cgroups.Manager {
+func newCgroups(c *cgroups.Settings) *cgroups.Manager {
 	return &cgroups.Manager{Ceiling: cgroups.Ceiling{
 		MemoryMB: int(c.MemoryMB), PIDs: int(c.PIDs), CPUWeight: int(c.CPUWeight), IOWeight: int(c.IOWeight),
-		FreeMemoryMB: int(c.FreeMemoryMB), FreeDisk: c.Disk(),
+		FreeMemoryMB: int(c.FreeMemoryMB), FreeDisk: disk.Reserve(c.FreeDiskMB),
 	}}
 }
 
-func newHandlers(operator *config.Operator) (h *local.Handlers, err error) {
+func newHandlers(operator *configfile.Operator) (h *local.Handlers, err error) {
 	log.SetOutput(io.Discard) // net/http logs there what a server sends unasked, which may echo a secret.
 	h = &local.Handlers{}
 	if h.Secrets, err = operator.Secrets.Parse(); err != nil {
@@ -107,30 +109,30 @@ func newHandlers(operator *config.Operator) (h *local.Handlers, err error) {
 }
 
 func (e *engine) newPackageCache(dialer gateway.Dialer) *packages.Cache {
-	c, transport := &e.Operator.Packages, dialer.NewTransport()
+	c, transport := &e.operator.Packages, dialer.NewTransport()
 	transport.DisableCompression = false
 	transport.ForceAttemptHTTP2 = false // On one shared connection, a stall would hold every download.
 	return packages.New(packages.Options{
-		Dir: filepath.Join(e.State.Root, "packages"), Staging: e.State.Dir, MaxBytes: int64(c.CacheMB) << 20, Reserve: e.Operator.Ceiling.Disk(),
+		Dir: filepath.Join(e.State.Root, "packages"), Staging: e.State.Dir, MaxBytes: int64(c.CacheMB) << 20, Reserve: e.operator.Reserve,
 		NPM: string(c.NPM), PyPI: string(c.PyPI), SettingsDir: local.HandlerPath, Transport: transport, Check: dialer.Check, Log: e.Log,
 		PublicPaths: bool(c.PublicPaths),
 	})
 }
 
 func (e *engine) examineGateway(ctx context.Context, report *doctor.Report) {
-	policy, _ := e.Operator.Network.Policy() // The engine has started with it.
-	report.ExamineSecrets(ctx, e.Operator, gateway.Dialer{Policy: policy})
+	policy, _ := e.operator.Network.Policy() // The engine has started with it.
+	report.ExamineSecrets(ctx, e.operator, gateway.Dialer{Policy: policy})
 	report.ExaminePackages(e.packages)
 }
 
-func newStore(operator *config.Operator) *containerd.Store {
+func newStore(operator *configfile.Operator) *containerd.Store {
 	containerdlog.L.Logger.SetOutput(io.Discard) // The library also returns each error that it logs.
 	c := operator.Containerd
 	return &containerd.Store{
 		Address:      string(c.Address),
 		Snapshotter:  string(c.Snapshotter),
 		DockerSocket: strings.TrimPrefix(string(c.DockerSocket), "unix://"),
-		Reserve:      operator.Ceiling.Disk(),
+		Reserve:      operator.Reserve,
 		Registries:   containerd.Registries{HostsDirs: c.HostsDirs, DaemonJSON: string(c.DockerFile)},
 	}
 }

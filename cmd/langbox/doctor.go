@@ -29,8 +29,8 @@ func examine(ctx context.Context, cmd *cli.Command) (err error) {
 		report = doctor.CannotStart(openErr)
 	} else {
 		defer func() { err = errors.Join(err, e.close(ctx)) }()
-		report = doctor.Examine(ctx, e.Runtime, e.owner, cmd.String("image"))
-		report.ExamineOperator(ctx, e.Operator)
+		report = doctor.Examine(ctx, e.Runtime, e.operator, e.owner, cmd.String("image"))
+		report.ExamineOperator(ctx, e.operator)
 		e.examineGateway(ctx, report)
 	}
 	report.ExamineService(ctx, socketOf(cmd), version)

@@ -11,7 +11,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"langbox/box"
-	"langbox/internal/config"
+	"langbox/daemon/configfile"
 	"langbox/oci/containerd"
 )
 
@@ -37,7 +37,7 @@ func withStore(action func(context.Context, *cli.Command, *containerd.Store) err
 		if cmd.NArg() > 1 {
 			return errors.New("too many arguments: name only one image")
 		}
-		operator, err := config.LoadOperator(cmd.String("operator-config"))
+		operator, err := configfile.LoadOperator(cmd.String("operator-config"))
 		if err != nil {
 			return err
 		}

@@ -73,11 +73,11 @@ func (e *engine) openListeners(cmd *cli.Command, credentials *rpc.Credentials, s
 
 func (e *engine) loadTCPSettings(l *listeners, credentials *rpc.Credentials) (err error) {
 	if credentials.Token == "" {
-		if credentials.Token, err = e.Operator.TCP.Token(); err != nil {
+		if credentials.Token, err = e.operator.TCP.Token(); err != nil {
 			return err
 		}
 	}
-	l.tls, err = e.Operator.TCP.TLS()
+	l.tls, err = e.operator.TCP.TLS()
 	return errors.Join(err, credentials.Validate())
 }
 
@@ -86,7 +86,7 @@ func (e *engine) checkActivatedTCP(token string) error {
 	if token == "" {
 		errs = append(errs, errors.New("control over TCP needs a token: set tcp.token_file in the operator's file, or give the service the credential `token`"))
 	}
-	if os.Geteuid() == 0 && e.Operator.User == "" {
+	if os.Geteuid() == 0 && e.operator.User == "" {
 		errs = append(errs, errors.New("control over TCP needs a user to run commands as: set `user` in the operator's file"))
 	}
 	return errors.Join(errs...)

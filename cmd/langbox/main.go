@@ -17,8 +17,8 @@ import (
 
 	"langbox/box"
 	"langbox/cmd/langbox/internal/manual"
+	"langbox/daemon/configfile"
 	"langbox/daemon/service"
-	"langbox/internal/config"
 	"langbox/systemd"
 )
 
@@ -83,7 +83,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		ErrWriter: escapingWriter{stderr},
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "state-dir", Usage: "`DIR` in which langbox keeps its state", Sources: cli.EnvVars("LANGBOX_STATE_DIR"), DefaultText: "/var/lib/langbox, or ~/.local/state/langbox"},
-			&cli.StringFlag{Name: "operator-config", Usage: "the operator's configuration `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: config.OperatorPath},
+			&cli.StringFlag{Name: "operator-config", Usage: "the operator's configuration `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: configfile.OperatorPath},
 			&cli.StringFlag{Name: "socket", Usage: "`PATH` of the service's unix socket; serve creates a socket only if this is set", Sources: cli.EnvVars("LANGBOX_SOCKET"), DefaultText: "the socket of this user's service, or " + service.SystemSocket},
 			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve and stdio, error for doctor, warn for other commands"},
 		},

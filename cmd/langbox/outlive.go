@@ -11,7 +11,8 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"langbox/box"
-	"langbox/internal/config"
+	"langbox/daemon/configfile"
+	"langbox/runtime/config"
 )
 
 // childVariable marks the process that [serveInChild] has started.
@@ -26,7 +27,7 @@ func needsChild(cmd *cli.Command, sections config.Sections, workdir string) bool
 	if c, err := sections.Parse(workdir); err == nil && c.Backend == box.E2B {
 		return true
 	}
-	operator, err := config.LoadOperator(cmd.String("operator-config"))
+	operator, err := configfile.LoadOperator(cmd.String("operator-config"))
 	return err == nil && bool(operator.Kubernetes.Enabled)
 }
 

@@ -11,7 +11,7 @@ func (e *engine) addRemote() {
 		backend := remote.New(site, e.State, e.Log)
 		backend.Filtered = e.Operator.Network.RestrictsInternet()
 		backend.AllowNoToken = bool(e.Operator.E2B.AllowNoToken)
-		backend.Reserve = e.Operator.Ceiling.Disk()
+		backend.Reserve = e.Operator.Reserve
 		return backend
 	}
 }

@@ -14,9 +14,9 @@ import (
 
 	"langbox/box"
 	"langbox/daemon/service"
-	"langbox/internal/config"
 	"langbox/internal/loose"
 	"langbox/runtime"
+	"langbox/runtime/config"
 )
 
 // The exit statuses of `run` and `exec` follow timeout(1) and the shell.

@@ -14,10 +14,10 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"langbox/daemon/service"
-	"langbox/internal/config"
 	"langbox/internal/loose"
 	"langbox/rpc"
 	"langbox/runtime"
+	"langbox/runtime/config"
 	"langbox/systemd"
 )
 

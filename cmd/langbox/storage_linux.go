@@ -18,7 +18,7 @@ import (
 
 // addStorage sets up disk quotas.
 func (e *engine) addStorage() {
-	settings := e.Operator.Storage
+	settings := e.operator.Storage
 	e.Storage.Quotas = &quota.Manager{State: e.State.Root, Images: bool(settings.Images), MaxImageMB: int(settings.MaxImageMB)}
 	var soft loose.Bool // As in LangBot's own runtime, an invalid value means false.
 	_ = soft.UnmarshalJSON(strconv.AppendQuote(nil, os.Getenv("LANGBOT_BOX_ALLOW_UNSAFE_SOFT_STORAGE_LIMITS")))
@@ -28,7 +28,7 @@ func (e *engine) addStorage() {
 // keepSpareImages is for a process that starts many sessions.
 func (e *engine) keepSpareImages() {
 	quotas := e.Storage.Quotas.(*quota.Manager)
-	quotas.SpareMB, quotas.Busy = int(e.Operator.Storage.ScratchMB), func() bool { return e.CeilingUse().Busy() }
+	quotas.SpareMB, quotas.Busy = int(e.operator.Storage.ScratchMB), func() bool { return e.CeilingUse().Busy() }
 }
 
 func storageCommands() []*cli.Command {

@@ -12,15 +12,17 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"langbox/box"
-	"langbox/internal/config"
+	"langbox/daemon/configfile"
 	"langbox/internal/gateway/packages"
 	"langbox/internal/statedir"
 	"langbox/runtime"
+	"langbox/runtime/config"
 )
 
 // An engine is a runtime with this machine's backends, and the resources to close after the runtime.
 type engine struct {
 	*runtime.Runtime
+	operator     *configfile.Operator
 	owner        box.User
 	guest        bool // This is not a daemon, so it leaves a daemon's ceiling alone.
 	keepSessions bool // The state directory and the sandboxes stay for the next daemon.
@@ -56,7 +58,7 @@ func openEngineAs(cmd *cli.Command, level slog.Level, role string) (*engine, err
 	if err != nil {
 		return nil, err
 	}
-	e := &engine{Runtime: &runtime.Runtime{Operator: operator, IdleTTL: runtime.DefaultIdleTTL, Log: log}, release: func() {}}
+	e := &engine{Runtime: &runtime.Runtime{Operator: &operator.Operator, IdleTTL: runtime.DefaultIdleTTL, Log: log}, operator: operator, release: func() {}}
 	e.guest = cmd.Name != "serve" && cmd.Name != "stdio"
 	if e.owner, err = operator.Owner(); err != nil {
 		return nil, err
@@ -127,7 +129,7 @@ func loadBoxConfig(cmd *cli.Command) (config.Sections, string, error) {
 		workdir, err := os.Getwd()
 		return nil, workdir, err
 	}
-	sections, workdir, err := config.LoadLangBot(path, os.Environ())
+	sections, workdir, err := configfile.LoadLangBot(path, os.Environ())
 	if err != nil {
 		return nil, "", err
 	}

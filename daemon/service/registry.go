@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/rpc"
 	"langbox/runtime"
+	"langbox/runtime/config"
 )
 
 const (

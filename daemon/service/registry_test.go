@@ -11,11 +11,11 @@ import (
 
 	"langbox/box"
 	"langbox/hostexec"
-	"langbox/internal/config"
 	"langbox/internal/expect"
 	"langbox/internal/loose"
 	"langbox/internal/statedir"
 	"langbox/runtime"
+	"langbox/runtime/config"
 	"langbox/runtime/session"
 )
 

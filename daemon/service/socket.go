@@ -11,12 +11,12 @@ import (
 	"strings"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/jsonscan"
 	"langbox/internal/loose"
 	"langbox/rpc"
 	"langbox/runtime"
 	"langbox/runtime/backends"
+	"langbox/runtime/config"
 )
 
 // The socket speaks HTTP. A bridge's request is answered with 101, and LangBot's stdio protocol follows.

@@ -19,8 +19,8 @@ import (
 	"sync"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/disk"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/statedir"
 	"langbox/oci"
 )
@@ -33,8 +33,8 @@ const (
 
 // A Backend makes pods in one namespace.
 type Backend struct {
-	settings *config.Kubernetes
-	network  *config.Network
+	settings *Settings
+	network  *netpolicy.Settings
 	reserve  disk.Reserve
 	state    *statedir.Run
 	log      *slog.Logger
@@ -55,9 +55,10 @@ type Backend struct {
 }
 
 // NewBackend returns the backend that the operator's file describes. It makes no request.
-func NewBackend(operator *config.Operator, state *statedir.Run, log *slog.Logger) *Backend {
-	b := &Backend{settings: &operator.Kubernetes, network: &operator.Network, state: state}
-	b.reserve = operator.Ceiling.Disk()
+func NewBackend(
+	settings *Settings, network *netpolicy.Settings, reserve disk.Reserve, state *statedir.Run, log *slog.Logger,
+) *Backend {
+	b := &Backend{settings: settings, network: network, reserve: reserve, state: state}
 	b.log = log.With("engine", b.Traits().Engine)
 	b.ctx, b.cancel = context.WithCancel(context.Background())
 	return b

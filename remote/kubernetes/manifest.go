@@ -9,7 +9,6 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"langbox/internal/config"
 	"langbox/oci"
 )
 
@@ -36,7 +35,7 @@ const (
 )
 
 // podSpecOf translates the description of a sandbox. prepare has the arguments of [Prepare].
-func podSpecOf(spec *specs.Spec, prepare []string, settings *config.Kubernetes, image string, network access) podSpec {
+func podSpecOf(spec *specs.Spec, prepare []string, settings *Settings, image string, network access) podSpec {
 	sandbox := container{
 		Name: sandboxContainer, Image: image, PullPolicy: "IfNotPresent", Command: spec.Process.Args, WorkingDir: spec.Process.Cwd,
 		LastWords: "FallbackToLogsOnError",
@@ -81,7 +80,7 @@ func podSpecOf(spec *specs.Spec, prepare []string, settings *config.Kubernetes, 
 }
 
 // place adds the operator's choice of nodes and registries.
-func place(pod *podSpec, settings *config.Kubernetes) {
+func place(pod *podSpec, settings *Settings) {
 	for _, label := range settings.NodeSelector {
 		key, value, _ := strings.Cut(label, "=")
 		pod.NodeSelector[key] = value

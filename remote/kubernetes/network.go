@@ -15,7 +15,6 @@ import (
 
 	"langbox/box"
 	"langbox/internal/agent/stream"
-	"langbox/internal/config"
 	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/proc"
 )
@@ -48,7 +47,7 @@ func (b *Backend) accessOf(network box.Network) (access, error) {
 	switch {
 	case network == box.NetworkOff:
 		return closed, nil
-	case b.network.Mode == config.NetworkHost:
+	case b.network.Mode == netpolicy.ModeHost:
 		return open, nil
 	}
 	if _, err := b.filterRules(nil); err != nil {

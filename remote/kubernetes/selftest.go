@@ -11,7 +11,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/agent/stream"
-	"langbox/internal/config"
+	"langbox/internal/gateway/netpolicy"
 )
 
 // retestAfter keeps a readiness probe from starting pods all the time in a cluster that fails the test.
@@ -36,7 +36,7 @@ func (b *Backend) tested(ctx context.Context) (*selfTest, error) {
 		b.work.Go(func() {
 			t.err, t.ended = b.runTest(b.ctx, t), time.Now()
 			close(t.done)
-			if t.err == nil && b.network.Mode != config.NetworkHost {
+			if t.err == nil && b.network.Mode != netpolicy.ModeHost {
 				b.followCluster(b.ctx, t.witness)
 			}
 		})
@@ -81,7 +81,7 @@ func (b *Backend) runTest(ctx context.Context, t *selfTest) error {
 		}
 		return err
 	})
-	if err != nil || b.network.Mode == config.NetworkHost {
+	if err != nil || b.network.Mode == netpolicy.ModeHost {
 		return err
 	}
 	return inPod(closed, func(s *sandbox) error { return s.awaitClosed(ctx, t.witness) })

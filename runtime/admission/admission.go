@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
+	"langbox/runtime/config"
 )
 
 // A Grant lets one generation of a tenant have sessions for a while.

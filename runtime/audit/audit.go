@@ -15,8 +15,8 @@ import (
 	"github.com/VictoriaMetrics/metrics"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/runtime/audit/logs"
+	"langbox/runtime/config"
 )
 
 const (

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/runtime/audit/logs"
+	"langbox/runtime/config"
 )
 
 // LogName names the log of a managed process, or the session's own log if process is "".

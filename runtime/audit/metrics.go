@@ -10,7 +10,7 @@ import (
 	"github.com/VictoriaMetrics/metrics"
 
 	"langbox/box"
-	"langbox/internal/config"
+	"langbox/runtime/config"
 )
 
 // No name or label of a metric is a client's text.

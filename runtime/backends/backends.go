@@ -13,8 +13,8 @@ import (
 	"sync/atomic"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/runtime/admission/policy"
+	"langbox/runtime/config"
 )
 
 // maxRemotes bounds the remote accounts that are remembered. A forgotten account costs another probe, and its sessions continue.

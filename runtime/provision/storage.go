@@ -7,9 +7,9 @@ import (
 	"path/filepath"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/hostfs"
 	"langbox/internal/statedir"
+	"langbox/runtime/config"
 )
 
 // Storage bounds what sandboxes write.

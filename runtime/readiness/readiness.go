@@ -16,11 +16,11 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/hostfs"
 	"langbox/runtime/admission"
 	"langbox/runtime/admission/policy"
 	"langbox/runtime/backends"
+	"langbox/runtime/config"
 	"langbox/runtime/provision"
 )
 

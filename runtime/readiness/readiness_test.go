@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"testing"
 
-	"langbox/internal/config"
 	"langbox/internal/expect"
 	"langbox/runtime/admission/policy"
+	"langbox/runtime/config"
 )
 
 func TestTheCapsAreProbed(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"time"
 
-	"langbox/internal/config"
+	"langbox/runtime/config"
 )
 
 // A History keeps the managed processes of one client for a while after they have exited.

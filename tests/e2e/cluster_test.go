@@ -14,7 +14,7 @@ import (
 
 	"langbox/box"
 	"langbox/box/boxtest"
-	"langbox/internal/config"
+	"langbox/daemon/configfile"
 	"langbox/internal/expect"
 	"langbox/internal/proc"
 	"langbox/internal/statedir"
@@ -104,12 +104,12 @@ users: [{name: u, user: {tokenFile: token}}]`, podNamespace, server, c.dir))
 // conformOnPods runs the conformance suite on a backend in this process.
 func conformOnPods(t *testing.T, s Setting, onNode bool) {
 	s.Prepare(t)
-	operator, err := config.LoadOperator(s.Dir + "/operator.yaml")
+	operator, err := configfile.LoadOperator(s.Dir + "/operator.yaml")
 	expect.NoError(t, err)
 	state, err := statedir.Open(s.Dir + "/state")
 	expect.NoError(t, err)
 	defer state.Detach()
-	backend := kubernetes.NewBackend(operator, state, slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})))
+	backend := kubernetes.NewBackend(&operator.Kubernetes, &operator.Network, operator.Reserve, state, slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})))
 	defer backend.Close(context.Background())
 	abilities, err := backend.Probe(t.Context())
 	expect.NoError(t, err)

@@ -40,6 +40,7 @@ var runtimeRows = [][]string{
 	{"runtime/provision/...", "runtime/backends", "runtime/admission/capacity"},
 	{"runtime/admission/policy", "runtime/audit/..."},
 	{"runtime/admission", "runtime/files/...", "runtime/relay", "runtime/skills"},
+	{"runtime/config"},
 }
 
 // findRow returns the row of a package and the name that stands for it there. The row is -1 if there is none.
@@ -79,7 +80,7 @@ func TestHeavyDependenciesStayWhereTheyBelong(t *testing.T) {
 		"./runtime/...":       backends,
 		"./rpc/...":           backends,
 		"./oci":               {"github.com/containerd/containerd"},
-		"./remote":            {"langbox/oci", "langbox/cgroups", "langbox/internal/config", "langbox/remote/e2btest", "github.com/"},
+		"./remote":            {"langbox/oci", "langbox/cgroups", "langbox/remote/e2btest", "github.com/"},
 		"./remote/kubernetes": {"k8s.io/", "github.com/containerd/containerd"},
 		"./cmd/langbox-agent": {"langbox/runtime", "langbox/rpc", "langbox/oci", "github.com/containerd/", "google.golang.org/", "net/http"},
 	} {

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"langbox/box"
-	"langbox/internal/config"
+	"langbox/runtime/config"
 )
 
 // TenantsDir is the directory, in the default workspace and in skills_root, that has a directory for each tenant.

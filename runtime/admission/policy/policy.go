@@ -9,7 +9,8 @@ import (
 	"slices"
 
 	"langbox/box"
-	"langbox/internal/config"
+	"langbox/internal/gateway/netpolicy"
+	"langbox/runtime/config"
 )
 
 const maxIDLength = 1024
@@ -44,7 +45,7 @@ func (r Rules) CheckSession(id string, spec *box.Spec) error {
 func (Rules) checkFields(spec *box.Spec) error { return spec.Validate() }
 
 func (r Rules) checkNetwork(spec *box.Spec) error {
-	if spec.Network == box.NetworkOn && r.Operator.Network.Mode == config.NetworkOff {
+	if spec.Network == box.NetworkOn && r.Operator.Network.Mode == netpolicy.ModeOff {
 		return box.ErrInvalid.Errorf("network must be off: the operator's file has network.mode: off")
 	}
 	return nil
@@ -144,11 +145,11 @@ func (r Rules) Resources(spec *box.Spec, traits box.Traits) Resources {
 		given.Limits.CPUs = 0
 	}
 	if traits.Confined() {
-		given.ScratchMB = int(r.Operator.Storage.ScratchMB)
-		given.HostNetwork = spec.Network == box.NetworkOn && r.Operator.Network.Mode == config.NetworkHost
+		given.ScratchMB = r.Operator.ScratchMB
+		given.HostNetwork = spec.Network == box.NetworkOn && r.Operator.Network.Mode == netpolicy.ModeHost
 	}
 	if traits.HostPrograms {
-		given.HostPaths = r.Operator.Jail.ReadOnlyPaths
+		given.HostPaths = r.Operator.JailPaths
 	}
 	return given
 }

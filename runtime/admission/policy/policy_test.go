@@ -4,9 +4,10 @@ import (
 	"testing"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/expect"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/loose"
+	"langbox/runtime/config"
 )
 
 func newRules(t *testing.T, sections config.Sections) Rules {
@@ -39,12 +40,12 @@ func TestATakeoverChecksEveryCeiling(t *testing.T) {
 		"max.cpus":             func(o *config.Operator) { o.Max.CPUs = 0.5 },
 		"max.memory_mb":        func(o *config.Operator) { o.Max.MemoryMB = 64 },
 		"max.pids_limit":       func(o *config.Operator) { o.Max.PIDs = 64 },
-		"storage.scratch_mb":   func(o *config.Operator) { o.Storage.ScratchMB = 1 },
-		"network.mode":         func(o *config.Operator) { o.Network.Mode = config.NetworkOff },
-		"jail.read_only_paths": func(o *config.Operator) { o.Jail.ReadOnlyPaths = nil },
+		"storage.scratch_mb":   func(o *config.Operator) { o.ScratchMB = 1 },
+		"network.mode":         func(o *config.Operator) { o.Network.Mode = netpolicy.ModeOff },
+		"jail.read_only_paths": func(o *config.Operator) { o.JailPaths = nil },
 	} {
 		rules := newRules(t, nil)
-		rules.Operator.Network.Mode, rules.Operator.Jail.ReadOnlyPaths = config.NetworkHost, []string{"/opt/tools"}
+		rules.Operator.Network.Mode, rules.Operator.JailPaths = netpolicy.ModeHost, []string{"/opt/tools"}
 		has := rules.Resources(spec, jail)
 		expect.NoError(t, rules.CheckResources(has, spec, jail))
 		restrict(rules.Operator)

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
 	"langbox/internal/statedir"
 	"langbox/runtime/admission"
+	"langbox/runtime/config"
 	"langbox/runtime/provision"
 	"langbox/runtime/relay"
 )

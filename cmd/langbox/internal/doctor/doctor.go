@@ -10,7 +10,8 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/config"
+	"langbox/daemon/configfile"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/runtime"
 )
 
@@ -51,7 +52,7 @@ func CannotStart(err error) *Report {
 }
 
 // Examine probes every backend, and then checks the backend that `local` selects in detail.
-func Examine(ctx context.Context, r *runtime.Runtime, owner box.User, image string) *Report {
+func Examine(ctx context.Context, r *runtime.Runtime, operator *configfile.Operator, owner box.User, image string) *Report {
 	report := &Report{OK: true}
 	if err := r.State.Prepare(); err != nil {
 		report.add("state", Error, "%v", err)
@@ -85,7 +86,7 @@ func Examine(ctx context.Context, r *runtime.Runtime, owner box.User, image stri
 		report.add("limits", Warning, "enforced: memory %t, PIDs %t, CPU %t; %s", enforced.Memory, enforced.PIDs, enforced.CPU, choice.Abilities.Cgroups)
 	}
 	examineCeiling(r.CeilingUse(), report)
-	examineStorage(r, report)
+	examineStorage(r, operator, report)
 	// The remaining checks run in a jail, because a container would need an image.
 	if r.Choose(ctx, box.Nsjail).Err == nil {
 		examineJail(ctx, r, owner, report)
@@ -156,9 +157,9 @@ func examineJail(ctx context.Context, r *runtime.Runtime, owner box.User, report
 	}
 
 	switch r.Operator.Network.Mode {
-	case config.NetworkOff:
+	case netpolicy.ModeOff:
 		report.add("network", Info, "network.mode is off, so sessions that ask for the network are refused")
-	case config.NetworkHost:
+	case netpolicy.ModeHost:
 		report.add("network", Warning, "network.mode is host, so sandboxes can reach this machine's own ports")
 	default:
 		if _, err := inJail(box.NetworkOn, ":"); err != nil {

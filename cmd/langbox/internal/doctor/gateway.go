@@ -10,19 +10,20 @@ import (
 	"os"
 	"strings"
 
-	"langbox/internal/config"
+	"langbox/daemon/configfile"
 	"langbox/internal/gateway"
+	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/gateway/packages"
 	"langbox/internal/gateway/secrets"
 )
 
 // ExamineSecrets checks that each secret can be read, and that the network rules allow its hosts. It contacts none of them.
-func (r *Report) ExamineSecrets(ctx context.Context, operator *config.Operator, dialer gateway.Dialer) {
+func (r *Report) ExamineSecrets(ctx context.Context, operator *configfile.Operator, dialer gateway.Dialer) {
 	list, _ := operator.Secrets.Parse() // The operator's file has been checked.
 	if len(list) == 0 {
 		return
 	}
-	if mode := operator.Network.Mode; mode == config.NetworkHost || mode == config.NetworkOff {
+	if mode := operator.Network.Mode; mode == netpolicy.ModeHost || mode == netpolicy.ModeOff {
 		r.add("secrets", Warning, "network.mode is %s, so no sandbox gets a secret: use `mode: filtered`", mode)
 		return
 	}

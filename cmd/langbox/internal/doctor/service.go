@@ -8,9 +8,10 @@ import (
 	"os/exec"
 	"strings"
 
+	"langbox/daemon/configfile"
 	"langbox/daemon/service"
-	"langbox/internal/config"
 	"langbox/rpc"
+	"langbox/runtime/config"
 )
 
 // ExamineService asks the service for its health. The service may have other
@@ -46,10 +47,10 @@ func unitIs(ctx context.Context, state, unit string) bool {
 }
 
 // ExamineOperator checks the settings that only a daemon uses.
-func (r *Report) ExamineOperator(ctx context.Context, operator *config.Operator) {
+func (r *Report) ExamineOperator(ctx context.Context, operator *configfile.Operator) {
 	if operator.Unreadable {
 		r.add("operator", Info, "this user cannot read %s, so the checks above used the default settings, "+
-			"and this user's own daemon does not start: run `sudo langbox doctor`", config.OperatorPath)
+			"and this user's own daemon does not start: run `sudo langbox doctor`", configfile.OperatorPath)
 		return
 	}
 	if operator.Audit == config.AuditOff {
@@ -58,7 +59,7 @@ func (r *Report) ExamineOperator(ctx context.Context, operator *config.Operator)
 		r.add("audit", OK, "each command is recorded (audit: %s): see `journalctl -u langbox LANGBOX_EVENT=command`", operator.Audit)
 	}
 	tcp, listens := &operator.TCP, unitIs(ctx, "is-active", "langbox-tcp.socket")
-	if !listens && *tcp == (config.TCP{}) {
+	if !listens && *tcp == (rpc.TCP{}) {
 		return
 	}
 	token, tokenErr := tcp.Token()

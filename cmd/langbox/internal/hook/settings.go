@@ -10,9 +10,10 @@ import (
 	"strings"
 
 	"langbox/box"
-	"langbox/internal/config"
+	"langbox/daemon/configfile"
 	"langbox/internal/hostfs"
 	"langbox/internal/loose"
+	"langbox/runtime/config"
 )
 
 // environ returns LangBot's variables. A LangBot that is not running is assumed to start with ours.
@@ -33,7 +34,7 @@ func (e *Environment) boxSection() (sections config.Sections) {
 	for _, dir := range dirs {
 		if path := dir + "/data/config.yaml"; isRegular(path) {
 			_ = hostfs.As(e.Owner, func() (err error) { // LangBot reports a bad file itself.
-				sections, _, err = config.LoadLangBot(path, e.environ())
+				sections, _, err = configfile.LoadLangBot(path, e.environ())
 				return err
 			})
 			break

@@ -1,4 +1,4 @@
-package config
+package rpc
 
 import (
 	"crypto/tls"
@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"langbox/internal/loose"
+	"langbox/internal/setting"
 )
 
 // TCP configures control by WebSocket.
@@ -22,7 +23,8 @@ type TCP struct {
 // tokenCredential is the name of the token among a systemd service's credentials.
 const tokenCredential = "token"
 
-func (t *TCP) check() error {
+// Check refuses half of a key pair.
+func (t *TCP) Check() error {
 	if (t.CertFile == "") != (t.KeyFile == "") {
 		return errors.New("tcp.tls_cert_file and tcp.tls_key_file go together: set both, or neither")
 	}
@@ -39,7 +41,7 @@ func (t *TCP) Token() (string, error) {
 		}
 		path = filepath.Join(dir, tokenCredential)
 	}
-	content, err := readText(path)
+	content, err := setting.ReadText(path)
 	token := strings.TrimSpace(string(content))
 	switch {
 	case t.TokenFile == "" && errors.Is(err, fs.ErrNotExist):
@@ -49,7 +51,7 @@ func (t *TCP) Token() (string, error) {
 	case token == "":
 		return "", fmt.Errorf("read the token: %s is empty", path)
 	}
-	if err := checkPrivate(path, "the token"); err != nil {
+	if err := setting.CheckPrivate(path, "the token"); err != nil {
 		return "", err
 	}
 	return token, nil

@@ -1,7 +1,6 @@
 package config
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/loose"
+	"langbox/internal/setting"
 )
 
 // ManagedSession is the id of a tenant's one session in managed mode.
@@ -41,7 +41,8 @@ type Policy struct {
 
 func defaultPolicy() Policy {
 	return Policy{
-		Session: ManagedSession, Backend: loose.String(box.Nsjail), MaxSessions: 1, MaxGrantTTLSec: 300, MaxTimeoutSec: 120,
+		Session: ManagedSession, Backend: loose.String(box.Nsjail), MaxSessions: 1,
+		MaxGrantTTLSec: 300, MaxTimeoutSec: 120,
 		CPUs: 1, MemoryMB: 512, PIDs: 128, ReadOnlyRoot: true, ReadinessCacheSec: 15,
 	}
 }
@@ -50,7 +51,11 @@ func defaultPolicy() Policy {
 func parseAdmission(section json.RawMessage) Admission {
 	policy := defaultPolicy()
 	if len(section) > 0 {
-		if err := cmp.Or(loose.DecodeStrict(section, &policy), policy.check()); err != nil {
+		err := loose.DecodeStrict(section, &policy)
+		if err == nil {
+			err = policy.check()
+		}
+		if err != nil {
 			return closedAdmission(fmt.Errorf("admission: %w", err))
 		}
 	}
@@ -67,7 +72,8 @@ func closedAdmission(why error) Admission {
 func (a Admission) After(previous Admission) Admission {
 	latched := previous.latched || bool(previous.Required) && previous.Err == nil
 	if latched && !bool(a.Required) {
-		a = closedAdmission(errors.New("admission: once managed mode is on, only a restart turns it off: systemctl restart langbox"))
+		a = closedAdmission(errors.New("admission: once managed mode is on, only a restart turns it off: " +
+			"systemctl restart langbox"))
 	}
 	a.latched = latched
 	return a
@@ -75,14 +81,14 @@ func (a Admission) After(previous Admission) Admission {
 
 func (p *Policy) check() error {
 	spec := p.Spec()
-	return cmp.Or(
-		oneOf("logical_session_id", p.Session, ManagedSession),
-		oneOf("required_backend", p.Backend, string(box.Nsjail)),
-		box.CheckRange("max_sessions", int(p.MaxSessions), 0, 1),
-		box.CheckRange("max_managed_processes", int(p.MaxProcesses), 0, 0),
-		box.CheckRange("max_grant_ttl_sec", int(p.MaxGrantTTLSec), 1, math.MaxInt32),
-		box.CheckRange("max_timeout_sec", int(p.MaxTimeoutSec), 1, MaxTimeoutSec),
-		box.CheckRange("readiness_cache_sec", int(p.ReadinessCacheSec), 0, math.MaxInt32),
+	return errors.Join(
+		setting.OneOf("logical_session_id", p.Session, ManagedSession),
+		setting.OneOf("required_backend", p.Backend, string(box.Nsjail)),
+		setting.Between("max_sessions", p.MaxSessions, 0, 1),
+		setting.Between("max_managed_processes", p.MaxProcesses, 0, 0),
+		setting.Between("max_grant_ttl_sec", p.MaxGrantTTLSec, 1, math.MaxInt32),
+		setting.Between("max_timeout_sec", p.MaxTimeoutSec, 1, MaxTimeoutSec),
+		setting.Between("readiness_cache_sec", p.ReadinessCacheSec, 0, math.MaxInt32),
 		spec.Validate(),
 	)
 }

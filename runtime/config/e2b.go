@@ -32,15 +32,20 @@ type E2B struct {
 func (e *E2B) check() error { return checkLengths(e.account()) }
 
 func (e *E2B) account() box.Account {
-	return box.Account{APIKey: string(e.APIKey), APIURL: string(e.APIURL), SandboxURL: string(e.SandboxURL), Template: string(e.Template)}
+	return box.Account{
+		APIKey: string(e.APIKey), APIURL: string(e.APIURL),
+		SandboxURL: string(e.SandboxURL), Template: string(e.Template),
+	}
 }
 
-// SessionAccount reads the settings as a session's `e2b_config`, where an address must be a whole URL. Errors never include an address.
+// SessionAccount reads the settings as a session's `e2b_config`, where an address must be a whole URL.
+// Errors never include an address.
 func (e *E2B) SessionAccount() (box.Account, error) {
 	account := e.account()
 	for _, address := range []string{account.APIURL, account.SandboxURL} {
 		if _, err := baseURL(address); address != "" && err != nil {
-			return box.Account{}, box.ErrInvalid.Errorf("e2b_config: api_url and sandbox_url must be HTTP(S) URLs with no credentials, query or fragment")
+			return box.Account{}, box.ErrInvalid.Errorf(
+				"e2b_config: api_url and sandbox_url must be HTTP(S) URLs with no credentials, query or fragment")
 		}
 	}
 	account.Template = cmp.Or(account.Template, baseTemplate)
@@ -73,7 +78,8 @@ func (e *E2B) Site(session box.Account, clientEnv, daemonEnv []string) (box.Site
 	if err != nil || daemonKey == "" {
 		return site, err
 	}
-	switch daemons, err := complete(withVariables(box.Site{Account: box.Account{Template: site.Template}}, daemonEnv)); {
+	daemons, err := complete(withVariables(box.Site{Account: box.Account{Template: site.Template}}, daemonEnv))
+	switch {
 	case err != nil || site == daemons:
 		return daemons, err
 	case own.APIKey != "":
@@ -135,7 +141,8 @@ func apiURL(text string) (string, error) {
 
 func baseURL(text string) (string, error) {
 	u, err := url.Parse(text)
-	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil || strings.ContainsAny(text, "?#") {
+	isHTTP := err == nil && (u.Scheme == "http" || u.Scheme == "https")
+	if !isHTTP || u.Hostname() == "" || u.User != nil || strings.ContainsAny(text, "?#") {
 		return "", errors.New("an http or https URL without credentials, query or fragment")
 	}
 	u.Host = strings.ToLower(u.Host)
@@ -144,8 +151,8 @@ func baseURL(text string) (string, error) {
 
 // E2BCeiling is the `e2b` part of the operator's file.
 type E2BCeiling struct {
-	Allow     *loose.Bool `json:"allow"`     // nil is true
-	Addresses loose.List  `json:"addresses"` // If there are any, no other address may be used.
+	Allow     loose.Bool `json:"allow"`
+	Addresses loose.List `json:"addresses"` // If there are any, no other address may be used.
 
 	AllowNoToken loose.Bool `json:"allow_no_token"` // accepts a cluster that gives its sandboxes no access token
 }
@@ -180,7 +187,7 @@ func namesHost(address string) bool {
 func (e *E2BCeiling) Permit(site box.Site) error {
 	listed := func(address string) bool { return len(e.Addresses) == 0 || slices.Contains(e.Addresses, address) }
 	switch {
-	case e.Allow != nil && !bool(*e.Allow):
+	case !bool(e.Allow):
 		return box.ErrForbidden.Errorf("the operator's file has e2b.allow: false")
 	case !listed(site.APIURL):
 		return box.ErrForbidden.Errorf("api_url is not among the operator's e2b.addresses")

@@ -1,10 +1,11 @@
-// Package config reads the two configurations: LangBot's `box` section, which
-// a client sends, and the operator's file, which a client cannot override.
+// Package config has the runtime's two configurations: LangBot's `box` section, which a client
+// sends, and the runtime's part of the operator's file, which a client cannot override.
 package config
 
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"maps"
 	"math"
 	"os"
@@ -14,6 +15,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/loose"
+	"langbox/internal/setting"
 )
 
 // Sections is LangBot's `box` section, by top-level key.
@@ -41,7 +43,8 @@ func (s Sections) CheckSize() error {
 		size += len(key) + len(value)
 	}
 	if size > maxBytes || len(s) > loose.MaxEntries {
-		return box.ErrInvalid.Errorf("the config, with the keys of earlier calls, may have %d bytes and %d keys", maxBytes, loose.MaxEntries)
+		return box.ErrInvalid.Errorf("the config, with the keys of earlier calls, may have %d bytes and %d keys",
+			maxBytes, loose.MaxEntries)
 	}
 	return nil
 }
@@ -90,6 +93,14 @@ const (
 	maxArtifactBytes = 256 << 20
 )
 
+var defaultLimits = Limits{
+	Caps: Caps{
+		MaxSessions: 64, MaxManagedProcesses: 64, MaxCompletedProcesses: 256,
+		MaxAdmissionRecords: 100_000, MaxRPCFileBytes: 20 << 20,
+	},
+	RetentionSec: 300, MaxWorkspaceEntries: 100_000, MaxArtifactBytes: maxArtifactBytes, ArtifactTTLSec: 300,
+}
+
 // boxSection is the section as written.
 type boxSection struct {
 	Enabled      loose.Bool   `json:"enabled"`
@@ -128,18 +139,19 @@ func (s Sections) ParseAt(workdir, home string) (*Box, error) {
 		}
 		return filepath.Join(base, path)
 	}
-	raw := boxSection{Enabled: true, DefaultMemoryMB: 1536, Limits: Limits{RetentionSec: 300, MaxWorkspaceEntries: 100_000, MaxArtifactBytes: maxArtifactBytes, ArtifactTTLSec: 300, Caps: Caps{
-		MaxSessions: 64, MaxManagedProcesses: 64, MaxCompletedProcesses: 256,
-		MaxAdmissionRecords: 100_000, MaxRPCFileBytes: 20 << 20,
-	}}}
+	raw := boxSection{Enabled: true, DefaultMemoryMB: 1536, Limits: defaultLimits}
 	raw.Docker.CPULimitEnabled = true
 	data, err := json.Marshal(s)
 	if err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(loose.Decode(data, &raw), raw.check()); err != nil {
+	if err := loose.Decode(data, &raw); err != nil {
 		return nil, err
 	}
+	if err := raw.check(); err != nil {
+		return nil, err
+	}
+
 	c := &Box{
 		NetworkMode:     raw.transferMode() == "network",
 		InstanceID:      string(raw.InstanceID),
@@ -173,23 +185,23 @@ func (s *boxSection) transferMode() loose.String {
 }
 
 func (s *boxSection) check() error {
-	if err := oneOf("file_transfer_mode", s.transferMode(), "legacy", "network"); err != nil {
+	if err := setting.OneOf("file_transfer_mode", s.transferMode(), "legacy", "network"); err != nil {
 		return box.ErrInvalid.Errorf("%w", err)
 	}
 	if quota, err := strconv.ParseFloat(string(cmp.Or(s.Local.QuotaMB, "0")), 64); err != nil || quota < 0 {
 		return box.ErrInvalid.Errorf("local.workspace_quota_mb must be a number, 0 or more")
 	}
 	l := s.Limits
-	return cmp.Or(
+	return errors.Join(
 		s.E2B.check(),
-		box.CheckRange("default_memory_mb", int(s.DefaultMemoryMB), 0, math.MaxInt32),
-		box.CheckRange("limits.max_sessions", int(l.MaxSessions), 0, maxSessions),
-		box.CheckRange("limits.max_managed_processes", int(l.MaxManagedProcesses), 0, 1024),
-		box.CheckRange("limits.max_completed_processes", int(l.MaxCompletedProcesses), 0, 10_000),
-		box.CheckRange("limits.completed_process_retention_sec", int(l.RetentionSec), 0, 86_400),
-		box.CheckRange("limits.max_admission_records", int(l.MaxAdmissionRecords), 1, 250_000),
-		box.CheckRange("limits.max_rpc_file_bytes", int(l.MaxRPCFileBytes), 1, 100<<20),
-		box.CheckRange("limits.max_artifact_cache_bytes", int(l.MaxArtifactBytes), 1, maxArtifactBytes),
-		box.CheckRange("limits.artifact_cache_ttl_sec", int(l.ArtifactTTLSec), 0, 86_400),
+		setting.Between("default_memory_mb", s.DefaultMemoryMB, 0, math.MaxInt32),
+		setting.Between("limits.max_sessions", l.MaxSessions, 0, maxSessions),
+		setting.Between("limits.max_managed_processes", l.MaxManagedProcesses, 0, 1024),
+		setting.Between("limits.max_completed_processes", l.MaxCompletedProcesses, 0, 10_000),
+		setting.Between("limits.completed_process_retention_sec", l.RetentionSec, 0, 86_400),
+		setting.Between("limits.max_admission_records", l.MaxAdmissionRecords, 1, 250_000),
+		setting.Between("limits.max_rpc_file_bytes", l.MaxRPCFileBytes, 1, 100<<20),
+		setting.Between("limits.max_artifact_cache_bytes", l.MaxArtifactBytes, 1, maxArtifactBytes),
+		setting.Between("limits.artifact_cache_ttl_sec", l.ArtifactTTLSec, 0, 86_400),
 	)
 }

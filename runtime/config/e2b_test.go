@@ -2,8 +2,6 @@ package config
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -43,29 +41,5 @@ func TestE2BSite(t *testing.T) {
 		if expect.Mentions(t, got, c.want); strings.Contains(got, "secret") {
 			t.Errorf("%+v gave %s", c, got)
 		}
-	}
-}
-
-func TestE2BCeiling(t *testing.T) {
-	const listed = "\ufeffE2B:\r\n  Addresses: [A.invalid, 'http://Proxy.invalid:3002/']\r\n"
-	for _, c := range []struct{ operator, variables, want string }{
-		{"", "E2B_DOMAIN=b.invalid", "<nil>"},
-		{"e2b: {allow: 'No'}", "E2B_DOMAIN=a.invalid", "e2b.allow: false"},
-		{"e2b: {addresses: 'ftp://a.invalid'}", "", "each of e2b.addresses"},
-		{listed, "E2B_API_URL=https://api.a.invalid/", "<nil>"},
-		{listed, "E2B_DOMAIN=a.invalid E2B_SANDBOX_URL=http://proxy.invalid:3002", "<nil>"},
-		{listed, "E2B_API_URL=a.invalid.b.invalid", "api_url is not among"},
-		{listed, "E2B_API_URL=a.invalid E2B_SANDBOX_URL=http://proxy.invalid:3003", "sandbox_url is not among"},
-		{listed, "E2B_API_URL=a.invalid E2B_DOMAIN=b.invalid", "E2B_DOMAIN is not among"},
-	} {
-		path := filepath.Join(t.TempDir(), "config.yaml")
-		expect.NoError(t, os.WriteFile(path, []byte(c.operator), 0o600))
-		site, err := new(E2B).Site(box.Account{}, strings.Fields("E2B_API_KEY=k "+c.variables), nil)
-		expect.NoError(t, err)
-		operator, err := LoadOperator(path)
-		if err == nil {
-			err = operator.E2B.Permit(site)
-		}
-		expect.Mentions(t, err, c.want)
 	}
 }

@@ -1,7 +1,6 @@
-package config
+package configfile
 
 import (
-	"encoding/json"
 	"os"
 	"path/filepath"
 	"strings"
@@ -11,53 +10,15 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
+	"langbox/internal/gateway/netpolicy"
+	"langbox/runtime/config"
 )
-
-func parse(t *testing.T, text string) (*Box, error) {
-	var sections Sections
-	expect.NoError(t, json.Unmarshal([]byte(text), &sections))
-	return sections.Parse("/bot")
-}
 
 func file(t *testing.T, content string) string {
 	path := filepath.Join(t.TempDir(), "data", "config.yaml")
 	expect.NoError(t, os.Mkdir(filepath.Dir(path), 0o755))
 	expect.NoError(t, os.WriteFile(path, []byte(content), 0o600))
 	return path
-}
-
-func TestDefaultsAndPaths(t *testing.T) {
-	t.Setenv("HOME", "/home/me")
-	c, err := parse(t, `{"unknown": 1, "docker": null, "local": {"default_workspace": "", "workspace_quota_mb": null}}`)
-	expect.NoError(t, err)
-	expect.Equal(t, "the config", c, &Box{
-		Enabled: true, Backend: box.Local, Profile: "default", Image: box.DefaultImage, LimitContainers: true,
-		HostRoot: "/bot/data/box", DefaultWorkspace: "/bot/data/box/default", SkillsRoot: "/bot/data/box/skills", MountRoots: []string{"/bot/data/box"},
-		Admission: Admission{Policy: defaultPolicy()},
-		Limits:    Limits{Caps{64, 64, 256, 100_000, 20 << 20}, 300, 100_000, 256 << 20, 300},
-	})
-	c, err = parse(t, `{"backend": " Containerd", "docker": {"cpu_limit_enabled": "False"}, "limits": {"max_sessions": "0"},
-		"local": {"host_root": "~/box", "default_workspace": "w", "allowed_mount_roots": "./a, /tmp,"}}`)
-	expect.NoError(t, err)
-	expect.Equal(t, "what came as text", []any{c.Backend, c.LimitContainers, int(c.Limits.MaxSessions), c.DefaultWorkspace, c.MountRoots},
-		[]any{box.Docker, false, 0, "/home/me/box/w", []string{"/bot/a", "/tmp"}})
-}
-
-func TestABadValueNamesItsKey(t *testing.T) {
-	for text, says := range map[string]string{
-		`{"backend": "lxc"}`:                         "backend must be",
-		`{"limits": {"max_sessions": 5001}}`:         "limits.max_sessions must be between",
-		`{"limits": {"max_sessions": 1.5}}`:          "limits.max_sessions must be a whole number",
-		`{"limits": {"max_sessions": true}}`:         "limits.max_sessions must be a whole number",
-		`{"limits": []}`:                             "limits must be a mapping",
-		`{"docker": {"cpu_limit_enabled": "maybe"}}`: "docker.cpu_limit_enabled must be true or false",
-		`{"local": {"host_root": ["a"]}}`:            "local.host_root must be text",
-		`{"local": {"allowed_mount_roots": [{}]}}`:   "local.allowed_mount_roots must be a list",
-		`{"local": {"workspace_quota_mb": -1}}`:      "local.workspace_quota_mb",
-	} {
-		_, err := parse(t, text)
-		expect.Mentions(t, err, says)
-	}
 }
 
 func TestLangBotsFileAsPeopleSaveIt(t *testing.T) {
@@ -105,7 +66,7 @@ func TestOperatorsFile(t *testing.T) {
 	expect.NoError(t, err)
 	policy, err := o.Network.Policy()
 	expect.NoError(t, err)
-	expect.Equal(t, "the settings", []any{int(o.Max.MemoryMB), string(o.Network.Mode), policy.HostPorts}, []any{1024, NetworkOff, []uint16{80, 443}})
+	expect.Equal(t, "the settings", []any{int(o.Max.MemoryMB), string(o.Network.Mode), policy.HostPorts}, []any{1024, netpolicy.ModeOff, []uint16{80, 443}})
 
 	for content, says := range map[string]string{
 		"max: {memory: 1}":                        `unknown field "memory"`,
@@ -126,19 +87,26 @@ func TestOperatorsFile(t *testing.T) {
 	expect.Mentions(t, err, "no such file")
 }
 
-func TestOnlyAGoodSectionLatchesManagedMode(t *testing.T) {
-	const on, off, typo = `{"required": true}`, `{"required": false}`, `{"required": false, "max_sesions": 1}`
-	after := func(sections ...string) (a Admission) {
-		for _, section := range sections {
-			a = parseAdmission([]byte(section)).After(a)
+func TestE2BCeiling(t *testing.T) {
+	const listed = "\ufeffE2B:\r\n  Addresses: [A.invalid, 'http://Proxy.invalid:3002/']\r\n"
+	for _, c := range []struct{ operator, variables, want string }{
+		{"", "E2B_DOMAIN=b.invalid", "<nil>"},
+		{"e2b: {allow: 'No'}", "E2B_DOMAIN=a.invalid", "e2b.allow: false"},
+		{"e2b: {addresses: 'ftp://a.invalid'}", "", "each of e2b.addresses"},
+		{listed, "E2B_API_URL=https://api.a.invalid/", "<nil>"},
+		{listed, "E2B_DOMAIN=a.invalid E2B_SANDBOX_URL=http://proxy.invalid:3002", "<nil>"},
+		{listed, "E2B_API_URL=a.invalid.b.invalid", "api_url is not among"},
+		{listed, "E2B_API_URL=a.invalid E2B_SANDBOX_URL=http://proxy.invalid:3003", "sandbox_url is not among"},
+		{listed, "E2B_API_URL=a.invalid E2B_DOMAIN=b.invalid", "E2B_DOMAIN is not among"},
+	} {
+		path := filepath.Join(t.TempDir(), "config.yaml")
+		expect.NoError(t, os.WriteFile(path, []byte(c.operator), 0o600))
+		site, err := new(config.E2B).Site(box.Account{}, strings.Fields("E2B_API_KEY=k "+c.variables), nil)
+		expect.NoError(t, err)
+		operator, err := LoadOperator(path)
+		if err == nil {
+			err = operator.E2B.Permit(site)
 		}
-		return a
+		expect.Mentions(t, err, c.want)
 	}
-	expect.Mentions(t, after(typo).Err, "max_sesions")
-	expect.Equal(t, "a corrected section", after(typo, typo, off), Admission{Policy: defaultPolicy()})
-	for _, a := range []Admission{after(on, off), after(on, off, off), after(on, typo, off), after(typo, on, on, off)} {
-		expect.Equal(t, "required", bool(a.Required), true)
-		expect.Mentions(t, a.Err, "systemctl restart langbox")
-	}
-	expect.NoError(t, after(on, off, on).Err)
 }

@@ -1,4 +1,4 @@
-package config
+package configfile
 
 import (
 	"encoding/json"
@@ -7,10 +7,12 @@ import (
 	"strings"
 	"testing"
 
+	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
 
 	"langbox/internal/expect"
 	"langbox/internal/loose"
+	"langbox/rpc"
 )
 
 func TestAMistakeIsReportedWithItsLine(t *testing.T) {
@@ -22,7 +24,7 @@ func TestAMistakeIsReportedWithItsLine(t *testing.T) {
 		"  sessions: 5\n  Processes: -1":                                "line 6: max.processes must be between",
 		"network:\n  allow:\n  - a.test\n  - http://b.test":             "line 8: network.allow",
 		"network:\n  deny: [a.test]\n  mode: host":                      "line 7: network.mode is host",
-		"tcp: {\n  tls_key_file: /k }":                                  "line 5: tcp.tls_cert_file and",
+		"tcp: {\n  tls_key_file: /k }":                                  "line 6: tcp.tls_cert_file and",
 		"user: nobody-of-this-name":                                     "line 5: user:",
 		"network:\n  allow_private: false\n  mode: host":                "line 7: network.mode is host, so langbox cannot filter traffic: remove `allow_private: false`",
 		"network:\n  allow: []":                                         "line 6: network.allow is empty",
@@ -45,8 +47,9 @@ func TestAMistakeIsReportedWithItsLine(t *testing.T) {
 		"kubernetes:\n  node_selector: [pool]":                          "line 6: kubernetes.node_selector must be a list of key=value",
 		"kubernetes:\n  tolerations: ['a:Never']":                       "line 6: kubernetes.tolerations must be",
 		"kubernetes:\n  namespace: a/b":                                 "line 6: kubernetes.namespace must be",
-		"audit: all":                                                    "line 5: audit must be",
-		"jail: a: b":                                                    "line 5: mapping values",
+		"network:\n  deny: [a.test]\n  Deny: [b.test]":                  `line 7: mapping key "deny" already defined`,
+		"audit: all": "line 5: audit must be",
+		"jail: a: b": "line 5: mapping values",
 	} {
 		clean := before + mistake + after
 		utf16, err := unicode.UTF16(unicode.BigEndian, unicode.UseBOM).NewEncoder().String(clean)
@@ -64,44 +67,45 @@ func TestAMistakeIsReportedWithItsLine(t *testing.T) {
 func TestThePackagedFileShowsEveryKeyWithItsDefault(t *testing.T) {
 	packaged, err := os.ReadFile("../../packaging/config.yaml")
 	expect.NoError(t, err)
-	shown, err := parseYAML("", regexp.MustCompile(`(?m)^( *)#([a-z])`).ReplaceAll(packaged, []byte("$1$2")))
+	root, err := parseYAML("", regexp.MustCompile(`(?m)^( *)#([a-z])`).ReplaceAll(packaged, []byte("$1$2")))
 	expect.NoError(t, err)
+	var shown, want document
+	expect.NoError(t, root.Decode(&shown))
 	installed, err := LoadOperator("../../packaging/config.yaml")
 	expect.NoError(t, err)
 	expect.Equal(t, "allow_private in a new install", installed.Network.AllowPrivate, false)
 	expect.Equal(t, "a new install refuses E2B's network", installed.Network.RestrictsInternet(), false)
-	operator := DefaultOperator()
+	operator := defaultOperator()
 	operator.Network.Allow, operator.Shell = loose.List{"*"}, "bash"
 	defaults, err := json.Marshal(operator)
 	expect.NoError(t, err)
-	want, err := parseYAML("", []byte(strings.ReplaceAll(string(defaults), "null", "[]")))
-	expect.NoError(t, err)
+	expect.NoError(t, yaml.Unmarshal([]byte(strings.ReplaceAll(string(defaults), "null", "[]")), &want))
 	want["require_limits"] = nil // The default is neither true nor false.
 	for key, value := range want {
 		if section, ok := value.(document); !ok || len(section) > 0 {
 			expect.Equal(t, key, shown[key], value)
 		}
 	}
-	_, err = decodeOperator(shown)
+	_, err = decodeOperator(root)
 	expect.NoError(t, err)
 }
 
 func TestTokenFiles(t *testing.T) {
 	credentials := t.TempDir()
 	t.Setenv("CREDENTIALS_DIRECTORY", credentials)
-	token := func(tcp TCP) string {
+	token := func(tcp rpc.TCP) string {
 		token, err := tcp.Token()
 		if err != nil {
 			return err.Error()
 		}
 		return token
 	}
-	expect.Equal(t, "with no credential", token(TCP{}), "")
+	expect.Equal(t, "with no credential", token(rpc.TCP{}), "")
 	expect.NoError(t, os.WriteFile(credentials+"/token", []byte("given\n"), 0o600))
-	expect.Equal(t, "the credential", token(TCP{}), "given")
-	expect.Equal(t, "a file from Windows", token(TCP{TokenFile: loose.String(file(t, "\ufeffnamed\r\n"))}), "named")
-	expect.Mentions(t, token(TCP{TokenFile: loose.String(file(t, "\n"))}), "is empty")
-	expect.Mentions(t, token(TCP{TokenFile: loose.String(credentials + "/absent")}), "no such file")
+	expect.Equal(t, "the credential", token(rpc.TCP{}), "given")
+	expect.Equal(t, "a file from Windows", token(rpc.TCP{TokenFile: loose.String(file(t, "\ufeffnamed\r\n"))}), "named")
+	expect.Mentions(t, token(rpc.TCP{TokenFile: loose.String(file(t, "\n"))}), "is empty")
+	expect.Mentions(t, token(rpc.TCP{TokenFile: loose.String(credentials + "/absent")}), "no such file")
 }
 
 func TestWhatAPasteLeavesIsNamed(t *testing.T) {

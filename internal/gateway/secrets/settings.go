@@ -1,4 +1,4 @@
-package config
+package secrets
 
 import (
 	"errors"
@@ -8,15 +8,15 @@ import (
 
 	"langbox/box"
 	"langbox/internal/gateway/netpolicy"
-	"langbox/internal/gateway/secrets"
 	"langbox/internal/loose"
+	"langbox/internal/setting"
 )
 
 // maxSecretHosts keeps the hosts within the addresses that a sandbox has for them.
 const maxSecretHosts = 128
 
-// A Secret is a key that sandboxes can use, but not read.
-type Secret struct {
+// An Entry is a [Secret] as the operator writes it.
+type Entry struct {
 	Env        loose.String `json:"env"`
 	File       loose.String `json:"file"`
 	Hosts      loose.List   `json:"hosts"`
@@ -25,11 +25,11 @@ type Secret struct {
 	Workspaces loose.List   `json:"workspaces"`
 }
 
-// Secrets is the `secrets` part of the operator's file.
-type Secrets []Secret
+// Settings is the `secrets` part of the operator's file.
+type Settings []Entry
 
 // Parse returns the secrets for the gateway. It does not read their files.
-func (list Secrets) Parse() (parsed []secrets.Secret, err error) {
+func (list Settings) Parse() (parsed []Secret, err error) {
 	hosts := 0
 	for i, entry := range list {
 		secret, err := entry.parse()
@@ -45,8 +45,8 @@ func (list Secrets) Parse() (parsed []secrets.Secret, err error) {
 }
 
 // parse does not repeat env or file in an error, because the secret itself may have been written there.
-func (s *Secret) parse() (secret secrets.Secret, err error) {
-	secret = secrets.Secret{Env: string(s.Env), File: string(s.File), Headers: s.Headers, Workspaces: s.Workspaces}
+func (s *Entry) parse() (secret Secret, err error) {
+	secret = Secret{Env: string(s.Env), File: string(s.File), Headers: s.Headers, Workspaces: s.Workspaces}
 	const letters, digits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_", "0123456789"
 	switch {
 	case secret.Env == "" || strings.Trim(secret.Env, letters+digits) != "" || strings.Contains(digits, secret.Env[:1]):
@@ -59,14 +59,16 @@ func (s *Secret) parse() (secret secrets.Secret, err error) {
 	for _, host := range s.Hosts {
 		origin, err := netpolicy.OriginOf(&url.URL{Scheme: "https", Host: host})
 		if err != nil || origin.Addr().IsValid() {
-			return secret, fmt.Errorf("hosts: %.80q is not an exact name with an optional :port; a URL, a wildcard, an address or localhost gets no secret", host)
+			return secret, fmt.Errorf("hosts: %.80q is not an exact name with an optional :port; "+
+				"a URL, a wildcard, an address or localhost gets no secret", host)
 		}
 		secret.Origins = append(secret.Origins, origin)
 	}
-	if err := matchAll("headers", "a list of names, such as X-Token", `\w[\w.-]*`, s.Headers...); err != nil {
+	if err := setting.Match("headers", "a list of names, such as X-Token", `\w[\w.-]*`, s.Headers...); err != nil {
 		return secret, err
 	}
-	if err := matchAll("workspaces", "a list of LangBot's ids", `[\pL\pN][\pL\pN_.:@/-]*`, s.Workspaces...); err != nil {
+	const workspaceID = `[\pL\pN][\pL\pN_.:@/-]*`
+	if err := setting.Match("workspaces", "a list of LangBot's ids", workspaceID, s.Workspaces...); err != nil {
 		return secret, err
 	}
 	for _, name := range s.Users {
@@ -84,23 +86,6 @@ func lookupUID(name string) (int, error) {
 	if strings.Trim(name, "0123456789") == "" {
 		name += ":0"
 	}
-	user, err := lookupUser(name)
+	user, err := setting.LookupUser(name)
 	return user.UID, err
-}
-
-// check also refuses an empty `users` or `workspaces`, which would give the secret to everyone.
-func (list Secrets) check(written document) error {
-	if _, err := list.Parse(); err != nil {
-		return err
-	}
-	entries, _ := written["secrets"].([]any)
-	for i, entry := range entries {
-		keys, _ := entry.(document)
-		keys = lowerKeys(keys)
-		_, users := keys["users"]
-		if _, workspaces := keys["workspaces"]; users && len(list[i].Users) == 0 || workspaces && len(list[i].Workspaces) == 0 {
-			return fmt.Errorf("secrets: entry %d: users or workspaces is empty: remove the key to give the secret to all", i+1)
-		}
-	}
-	return nil
 }

@@ -1,4 +1,4 @@
-package config
+package configfile
 
 import (
 	"testing"
