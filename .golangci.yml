@@ -12,6 +12,7 @@ linters:
     - errorlint
     - forbidigo
     - gocritic
+    - lll
     - misspell
     - nilerr
     - nolintlint
@@ -33,6 +34,9 @@ linters:
           msg: it fails on the trees that sandboxed code can make; use statedir.Remove
         - pattern: ^runtime\.LockOSThread$
           msg: a thread with changed credentials must not return to the pool; use thread.Disposable
+    lll:
+      line-length: 120
+      tab-width: 1
     misspell:
       ignore-rules: [cancelled]
     nolintlint:
@@ -49,6 +53,13 @@ linters:
       # Methods that are sorted into actions take their receiver first, and tests their *testing.T.
       - linters: [revive]
         text: context-as-argument
+      # `make lint` checks the length of new lines in tests with a second run.
+      - linters: [lll]
+        path: _test\.go$|^tests/
+      # The harness is the vocabulary of the suites, and has no other users.
+      - linters: [revive]
+        path: ^tests/
+        text: ^(dot-imports|exported)
 
 formatters:
   enable: [gofmt]

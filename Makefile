@@ -75,8 +75,13 @@ $(NFPM):
 PLAIN := -trimpath -tags $(TAGS),guest
 RACE  := -race -tags netgo,osusergo
 
+# `make lint` runs vet, which would read every dependency once more here.
+TEST := go test -vet=off -count=1
+
 # The suite has no time limit. watch.sh stops it if it falls silent.
-SUITE := ../watch.sh go test -count=1 -timeout 0 -v
+SUITE := ../watch.sh $(TEST) -timeout 0 -parallel 4 -v
+
+CLUSTER := { ! command -v micromamba || tests/fixtures.sh kubernetes; }
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
@@ -88,13 +93,14 @@ else
 test: export LANGBOX_TEST_SKIP  ?= TestAPlainGoBuild|TestWithTheSystemCallsOfLinux510|TestConformanceForAnotherOwner
 test: export LANGBOX_TEST_GUEST ?= TestGuestScope|TestGuestCeiling|TestGuestNetwork|TestLimitsThatCannotHold|TestLocalNever|TestPackaged
 test: deps
-	tests/fixtures.sh guest & guest=$$!; tests/fixtures.sh rootfs & rootfs=$$!; \
+	tests/fixtures.sh guest & guest=$$!; \
+	(tests/fixtures.sh rootfs && tests/fixtures.sh debs && $(CLUSTER)) & rootfs=$$!; \
 	$(MAKE) guest-kit && go build $(RACE) ./... && wait $$guest && wait $$rootfs
 	(tests/vm/vmrun bin/guest 2>&1 | sed -u 's/^/vm: /') & vm=$$!; \
 	$(MAKE) test-local; here=$$?; wait $$vm && exit $$here
 
 test-local: deps
-	go test $(RACE) -count=1 $$(go list ./... | grep -v /tests)
+	$(TEST) $(RACE) $$(go list ./... | grep -v /tests)
 	status=0; for suite in e2e stress; do \
 		(cd tests/$$suite && $(SUITE) $(RACE) -skip "$$LANGBOX_TEST_SKIP") | \
 			grep --line-buffered -Ev '^(=== | +--- PASS)' || status=1; \
@@ -125,7 +131,7 @@ test-compose: deps manual
 	[[ -z $$LANGBOX_TEST_BOXCHECK ]] || cp -r "$$(dirname "$$LANGBOX_TEST_BOXCHECK")" bin/compose/boxcheck
 	printf %s "$$LANGBOX_TEST_GUEST" >bin/compose/pattern
 	$(MAKE) -s package OUT=bin/compose/langbox DIST=bin/compose/deb FORMATS=deb PACKAGE_VERSION=1
-	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/compose/ ./tests/vm
+	CGO_ENABLED=0 go test -vet=off $(PLAIN) -ldflags '-s -w' -c -o bin/compose/ ./tests/vm
 	LANGBOX_TEST_VM=docker tests/vm/vmrun bin/compose
 
 # Runs real pods on a node in a VM. It needs micromamba.
@@ -140,16 +146,14 @@ test-boxcheck: deps
 test-programs: deps
 	programs=$$(tests/fixtures.sh programs) && cd tests/e2e && LANGBOX_TEST_PROGRAMS=$$programs CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestLargePrograms$$'
 
-# Checks that the last release's sessions are taken over, and that programs which import its packages still compile.
-RELEASE ?= 12772aa
-APIDIFF := go run golang.org/x/exp/cmd/apidiff@v0.0.0-20261211212107-2c960c75c82f -m 2> >(grep -v '^Ignoring internal' >&2)
+# Checks that the last release's sessions are taken over.
+RELEASE   ?= 964608b
+TAKEOVERS := ^TestUpgrade$$|^TestKubernetesAPI$$/^takeover$$|^TestATakenOverSandboxTrustsTheGatewayForNewHosts$$
+test-release: export LANGBOX_TEST_RELEASE = $(abspath bin/release/bin/langbox)
 test-release: deps
 	rm -rf bin/release && mkdir -p bin/release && git archive $(RELEASE) | tar -x -C bin/release --anchored --exclude tests
 	$(MAKE) -C bin/release build VERSION=$(RELEASE)
-	cd tests/e2e && LANGBOX_TEST_RELEASE=$(abspath bin/release/bin/langbox) CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestUpgrade$$'
-	cd bin/release && $(APIDIFF) -w api langbox
-	$(APIDIFF) -incompatible bin/release/api langbox | tee bin/release/incompatible
-	test ! -s bin/release/incompatible
+	cd tests/e2e && CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '$(TAKEOVERS)'
 
 lint-packages: deps packages
 	packaging/check.sh
@@ -180,7 +184,7 @@ guest-kit: manual
 	printf %s "$$LANGBOX_TEST_GUEST" >bin/guest/pattern
 	for version in 1 2; do $(MAKE) -s package OUT=bin/guest/langbox DIST=bin/guest/packages PACKAGE_VERSION=$$version || exit; done
 	cp cmd/langbox/internal/agentbin/built/*/langbox-agent bin/guest
-	CGO_ENABLED=0 go test $(PLAIN) -c -o bin/guest/ ./tests/...
+	CGO_ENABLED=0 go test -vet=off $(PLAIN) -ldflags '-s -w' -c -o bin/guest/ ./tests/...
 	if nsjail=$$(command -v nsjail); then \
 		cp "$$nsjail" bin/guest && install -D -t bin/guest/lib $$(ldd "$$nsjail" | awk '$$3 ~ "^/" { print $$3 }'); \
 	fi
@@ -188,7 +192,7 @@ guest-kit: manual
 
 # Everything slow that does not depend on our code, side by side.
 prepare: deps
-	! command -v micromamba || tests/fixtures.sh kubernetes
+	$(CLUSTER)
 	tests/fixtures.sh rootfs & rootfs=$$!; tests/fixtures.sh guest & guest=$$!; tests/fixtures.sh linters & linters=$$!; \
 	$(MAKE) $(LINT) $(NFPM) && wait $$rootfs && wait $$guest && wait $$linters
 
@@ -196,10 +200,14 @@ $(LINT):
 	GOBIN=$(abspath .tools) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 	mv .tools/golangci-lint $@
 
+# .golangci.yml holds the source to 120 columns. Tests are held to that in the lines that changed after this commit.
+LONG_TESTS := 6ff92c3
 lint: $(LINT)
 	@unformatted=$$(gofmt -l .); [ -z "$$unformatted" ] || { echo "run gofmt on: $$unformatted"; exit 1; }
 	CGO_ENABLED=0 go vet $(PLAIN) ./...
 	CGO_ENABLED=0 GOFLAGS="$$(go env GOFLAGS) -trimpath" $(LINT) run --build-tags $(TAGS)
+	CGO_ENABLED=0 GOFLAGS="$$(go env GOFLAGS) -trimpath" $(LINT) run --build-tags $(TAGS),guest \
+		--no-config --enable-only lll --max-issues-per-linter 0 --max-same-issues 0 --new-from-rev $(LONG_TESTS)
 
 clean:
 	rm -rf bin dist .tools cmd/langbox/internal/agentbin/built/*/

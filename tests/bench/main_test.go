@@ -16,9 +16,9 @@ func TestMain(m *testing.M) {
 	switch {
 	case os.Getenv(echoVariable) != "":
 		serveEcho()
-	case flag.Lookup("test.bench").Value.String() == "": // nothing will run, so no kit is needed
+	case TestFlag("bench") == "": // nothing will run, so no kit is needed
 		m.Run()
 	default:
-		Main(m)
+		Main(m, 1)
 	}
 }

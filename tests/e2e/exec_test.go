@@ -139,8 +139,8 @@ func TestE2BRefusesATerminal(t *testing.T) {
 	expect.Mentions(t, got.Stderr, "an E2B sandbox has no terminals")
 }
 
-// expectAnOldAgentToRefuseATerminal needs a first daemon from before terminals.
-func expectAnOldAgentToRefuseATerminal(t *testing.T, s Setting) {
+// expectAnOldAgentToServeExec needs an older release as the first daemon. The oldest have no terminals.
+func expectAnOldAgentToServeExec(t *testing.T, s Setting) {
 	d := StartDaemon(t, s)
 	d.Create()
 	d.StartProcess("p", "echo from before >&2; cat")
@@ -148,7 +148,12 @@ func expectAnOldAgentToRefuseATerminal(t *testing.T, s Setting) {
 	d.End(syscall.SIGTERM)
 	LaunchDaemon(t, d.Setting, "--socket", d.Dir+"/socket")
 	site := Site{Binary: Kit("langbox"), Env: []string{"LANGBOX_SOCKET=" + d.Dir + "/socket"}}
-	expect.Mentions(t, inTerminal(t, site.Command(Superuser, "exec", "-it", "s")).expectExit(125), "an older langbox started this sandbox")
+	shell := inTerminal(t, site.Command(Superuser, "exec", "-it", "s"))
+	if help := (Site{Binary: s.Release}).Says(Superuser, "exec", "--help"); strings.Contains(help, "--tty") {
+		expectAShell(shell)
+	} else {
+		expect.Mentions(t, shell.expectExit(125), "an older langbox started this sandbox")
+	}
 	expect.Equal(t, "without a terminal", Invoke(t, site.Command(Superuser, "exec", "-i", "s", "cat"), "hello"), Invocation{Code: 0, Stdout: "hello", Stderr: ""})
 	expect.Mentions(t, site.Says(Superuser, "logs"), "| from before")
 }

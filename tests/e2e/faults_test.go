@@ -39,10 +39,11 @@ func TestAKilledDaemonsSandboxesEndAndAreSweptUp(t *testing.T) {
 		d := StartNewest(t, s, true) // no daemon takes over from LangBot's own child
 		d.Init("legacy")
 		sandbox := d.Create()
-		d.Prints("mkdir -p ~/d/e && chmod 0 ~/d/e ~/d; setsid sleep 27182818 >/dev/null 2>&1 &", "")
-		expect.Eventually(t, "the child runs", func() bool { return len(ProcessesWith("sleep\x0027182818")) > 0 })
+		sleep, running := LongSleep()
+		d.Prints("mkdir -p ~/d/e && chmod 0 ~/d/e ~/d; setsid "+sleep+" >/dev/null 2>&1 &", "")
+		expect.Eventually(t, "the child runs", running)
 		d.Kill()
-		expect.Eventually(t, "the child has ended", func() bool { return len(ProcessesWith("sleep\x0027182818")) == 0 })
+		expect.Eventually(t, "the child has ended", func() bool { return !running() })
 
 		next := StartDaemon(t, d.Setting)
 		next.Status()
@@ -97,9 +98,11 @@ func TestTheAgentHoldsNothingOfTheHost(t *testing.T) {
 
 // Every way to end a command also ends the children that called setsid.
 func TestNoEndLeavesAProcess(t *testing.T) {
-	const marker, escape = "sleep\x0016180339", "(trap '' TERM; setsid sleep 16180339 &); sleep 300"
-	running := func() bool { return len(ProcessesWith(marker)) > 0 }
+	t.Parallel()
 	ForEach(t, []Setting{{Engine: "builtin"}, {Engine: "host"}}, func(t *testing.T, s Setting) {
+		t.Parallel()
+		sleep, running := LongSleep()
+		escape := "(trap '' TERM; setsid " + sleep + " &); sleep 300"
 		d := StartDaemon(t, s)
 		inBackground := func() { go func() { _, _ = d.Try(escape) }() }
 		for _, c := range []struct {

@@ -13,7 +13,7 @@ import (
 
 func TestMain(m *testing.M) {
 	if url := os.Getenv(ClientVariable); url == "" {
-		Main(m)
+		Main(m, 2) // one copy leaves a core idle, since a test mostly waits for its daemon
 	} else if err := runGoClient(url); err != nil {
 		fmt.Println("FAIL:", err)
 		os.Exit(1)

@@ -68,16 +68,18 @@ func playARun(t *testing.T, n *Newest) {
 
 	abandon, abandoned := context.WithCancel(t.Context())
 	defer abandoned()
+	sleep, running := LongSleep()
 	go func() {
-		_ = n.Peer.Call(abandon, "box_exec", &wire.Context{Instance: Instance, Workspace: "w", Generation: 1}, n.Spec(run, Fields{"cmd": "sleep 27182818"}), nil)
+		scope := &wire.Context{Instance: Instance, Workspace: "w", Generation: 1}
+		_ = n.Peer.Call(abandon, "box_exec", scope, n.Spec(run, Fields{"cmd": sleep}), nil)
 	}()
-	expect.Eventually(t, "the command runs", func() bool { return len(ProcessesWith("sleep\x0027182818")) > 0 })
+	expect.Eventually(t, "the command runs", running)
 	var reply Fields
 	n.Must("box_get_session", Fields{"session_id": "s"}, &reply)
 	expect.Equal(t, "the status", reply["status"], "running")
 	n.Must("__cancel_action", Fields{"seq_id": n.LastSeq}, &reply)
 	expect.Equal(t, "whether it was cancelled", reply["cancelled"], true)
-	expect.Eventually(t, "the command has ended", func() bool { return len(ProcessesWith("sleep\x0027182818")) == 0 })
+	expect.Eventually(t, "the command has ended", func() bool { return !running() })
 
 	for path, want := range map[string][]byte{"/workspace/outbox/run-1/copy": attachment, "/workspace/empty": nil} {
 		got, err := n.Download(path, same)

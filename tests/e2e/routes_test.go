@@ -290,6 +290,7 @@ func TestTheHookNeedsAnEngineThatWorks(t *testing.T) {
 	h := newUserHome(t)
 	h.newVenv()
 	h.Env[0] = "LANGBOX_SOCKET=" + h.dir + "/absent"
+	h.Env = append(h.Env, withoutLimits(t))
 	state := h.dir + "/state"
 	expect.NoError(t, os.Mkdir(state, 0o700))
 	expect.NoError(t, unix.Mount("tmpfs", state, "tmpfs", syscall.MS_NOEXEC, "mode=700,uid=54321"))

@@ -95,6 +95,7 @@ func TestTheAgentKeepsItsOOMScoreWhileACommandStarts(t *testing.T) {
 
 // A process that the v1 freezer holds does not act on SIGKILL.
 func TestAKillThatFailsIsReported(t *testing.T) {
+	t.Parallel()
 	own := Shell(t, `sed -n 's/^[0-9]*:freezer://p' /proc/self/cgroup`)
 	if own == "" {
 		t.Skip("this needs the freezer of cgroup v1")

@@ -181,8 +181,16 @@ func TestAuditAndMetrics(t *testing.T) {
 	expect.Mentions(t, full.Logged(), `command="echo s3cret; exit 3"`)
 }
 
+// withoutLimits returns the variable for an operator's file that accepts a user who has no cgroups.
+func withoutLimits(t *testing.T) string {
+	file := Scratch(t) + "/operator.yaml"
+	WriteFile(t, file, "require_limits: false")
+	return "LANGBOX_OPERATOR_CONFIG=" + file
+}
+
 func TestStdioServesInProcessWithNoService(t *testing.T) {
 	site := Site{Binary: Kit("langbox"), Env: []string{"LANGBOX_SOCKET=" + Scratch(t) + "/absent", "CONTAINERD_ADDRESS=" + Scratch(t) + "/absent"}}
+	site.Env = append(site.Env, withoutLimits(t))
 	b := site.StartBot(t, Alice, "nsjail")
 	b.ExpectToActAsItsUser()
 	expect.Mentions(t, b.Logged(), "serving in this process")

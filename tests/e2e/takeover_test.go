@@ -62,13 +62,13 @@ func TestUpgrade(t *testing.T) {
 		t.Run("kill", func(t *testing.T) { expectTakeover(t, s, syscall.SIGKILL) })
 		t.Run("relay", func(t *testing.T) { expectRelayToStayOpen(t, s) })
 		t.Run("service", func(t *testing.T) { expectServiceTakeover(t, s) })
-		t.Run("terminal", func(t *testing.T) { expectAnOldAgentToRefuseATerminal(t, s) })
+		t.Run("terminal", func(t *testing.T) { expectAnOldAgentToServeExec(t, s) })
 	})
 	t.Run("network and quota", func(t *testing.T) { expectNetworkAndQuotaAfterTakeover(t, settings) })
 }
 
 func expectTakeover(t *testing.T, s Setting, signal syscall.Signal) {
-	const inFlight = "sleep\x0031415926"
+	sleep, inFlight := LongSleep()
 	limits := Fields{"memory_mb": 100}
 	d := StartDaemon(t, s)
 	sandbox := d.Create(limits)
@@ -84,9 +84,9 @@ func expectTakeover(t *testing.T, s Setting, signal syscall.Signal) {
 	Exchange(t, attached, "1")
 	escape := map[bool]string{true: "setsid"}[s.Daemon == nil] // without cgroups, only its process group can be found
 	go func() {
-		_, _ = d.Try("trap 'touch termed' TERM; (trap '' TERM; exec "+escape+" sleep 31415926) & sleep 300; wait", limits)
+		_, _ = d.Try("trap 'touch termed' TERM; (trap '' TERM; exec "+escape+" "+sleep+") & sleep 300; wait", limits)
 	}()
-	expect.Eventually(t, "a command is in flight", func() bool { return len(ProcessesWith(inFlight)) > 0 })
+	expect.Eventually(t, "a command is in flight", inFlight)
 	leaveOutputUnread(d, relay, sandbox)
 
 	d.End(signal)
@@ -105,7 +105,7 @@ func expectTakeover(t *testing.T, s Setting, signal syscall.Signal) {
 		d.Prints(`cat "${TMPDIR:-/tmp}/mark" /workspace/go`, "kept", limits)
 		expect.Equal(t, "the one that ended before", d.ProcessState("early"), ProcessState{Status: "exited", ExitCode: 3, Stderr: "last words"})
 		expect.Equal(t, "the one that ended meanwhile", d.AwaitExit("late"), ProcessState{Status: "exited", ExitCode: 4, Stderr: "later words"})
-		expect.Eventually(t, "the command in flight has ended", func() bool { return len(ProcessesWith(inFlight)) == 0 })
+		expect.Eventually(t, "the command in flight has ended", func() bool { return !inFlight() })
 		relay = d.Attach("p")
 		if restart == 0 {
 			expect.Equal(t, "the unread output", []string{read(t, relay), read(t, relay), read(t, relay)}, []string{`"two"`, `"three"`, `"four"`})

@@ -3,6 +3,8 @@
 package harness
 
 import (
+	"fmt"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -58,6 +60,12 @@ func ProcessesWith(marker string) (pids []string) {
 		}
 	}
 	return pids
+}
+
+// LongSleep returns a command that nothing else on the machine runs, and a function that says whether it runs.
+func LongSleep() (command string, running func() bool) {
+	seconds := fmt.Sprint(1e8 + rand.IntN(9e8))
+	return "sleep " + seconds, func() bool { return len(ProcessesWith("sleep\x00"+seconds)) > 0 }
 }
 
 // CgroupsOf lists the cgroups of a sandbox, in every hierarchy.

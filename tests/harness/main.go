@@ -15,9 +15,11 @@ import (
 	"path/filepath"
 	"runtime/debug"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
@@ -28,11 +30,13 @@ import (
 
 // The suite passes these variables to copies of itself.
 const (
-	KitVariable    = "LANGBOX_TEST_KIT" // a directory that every user can read, with langbox, langbox-agent, rootfs.tar and perhaps nsjail
+	// KitVariable names a directory that every user can read, with langbox, its agent, rootfs.tar and perhaps nsjail.
+	KitVariable    = "LANGBOX_TEST_KIT"
 	sealedVariable = "LANGBOX_TEST_SEALED"
 )
 
-// noPackageCache is in the environment of every langbox that a test starts. The cache would otherwise take its upstreams from this machine's pip and npm.
+// noPackageCache is in the environment of every langbox that a test starts.
+// The cache would otherwise take its upstreams from this machine's pip and npm.
 const noPackageCache = "LANGBOX_PACKAGE_CACHE_MB=0"
 
 // Stranger is an ordinary user with no account on the machine.
@@ -45,14 +49,17 @@ func SuiteProgram() string { return Kit(filepath.Base(os.Args[0])) }
 
 // Main builds the kit, and then runs the tests in network and mount namespaces
 // of their own: no packet can leave, and nothing is left in the machine's /run.
-func Main(m *testing.M) {
+//
+// Unless -run selects tests, they are dealt out to that many copies of the suite, which run side by side.
+// Each copy has its own ports, mounts and containerd, but sees the processes and cgroups of the others.
+func Main(m *testing.M, copies int) {
 	flag.Parse()
 	var err error
 	switch {
-	case flag.Lookup("test.list").Value.String() != "":
+	case TestFlag("list") != "":
 		m.Run()
 	case os.Getenv(KitVariable) == "":
-		err = runSealed()
+		err = runSealed(copies)
 	case os.Getenv(sealedVariable) != "":
 		err = setUpNamespaces()
 		fallthrough
@@ -75,7 +82,10 @@ func Main(m *testing.M) {
 	}
 }
 
-func runSealed() error {
+// TestFlag returns the value of one of the flags of `go test`.
+func TestFlag(name string) string { return flag.Lookup("test." + name).Value.String() }
+
+func runSealed(copies int) error {
 	if os.Geteuid() != 0 {
 		return errors.New("these tests need root: run `make test`")
 	}
@@ -97,11 +107,43 @@ func runSealed() error {
 	if err != nil {
 		return err
 	}
-	sealed := exec.Command(filepath.Join(dir, filepath.Base(os.Args[0])), os.Args[1:]...)
-	sealed.Stdout, sealed.Stderr = os.Stdout, os.Stderr
-	sealed.Env = append(os.Environ(), KitVariable+"="+dir, sealedVariable+"=1", "LANGBOX_TEST_GO="+goTool, noPackageCache, "PATH="+dir+":/usr/sbin:/usr/bin:/sbin:/bin")
-	sealed.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET}
-	return sealed.Run()
+	patterns, err := dealTests(copies)
+	if err != nil {
+		return err
+	}
+
+	var running errgroup.Group
+	for _, pattern := range patterns {
+		args := append(slices.Clone(os.Args[1:]), "-test.run="+pattern)
+		sealed := exec.Command(filepath.Join(dir, filepath.Base(os.Args[0])), args...)
+		sealed.Stdout, sealed.Stderr = os.Stdout, os.Stderr
+		sealed.Env = append(os.Environ(), KitVariable+"="+dir, sealedVariable+"=1", "LANGBOX_TEST_GO="+goTool,
+			noPackageCache, "PATH="+dir+":/usr/sbin:/usr/bin:/sbin:/bin")
+		sealed.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET}
+		running.Go(sealed.Run)
+	}
+	return running.Wait()
+}
+
+// dealTests returns the pattern for -run of each copy.
+func dealTests(copies int) ([]string, error) {
+	if pattern := TestFlag("run"); pattern != "" || copies == 1 {
+		return []string{pattern}, nil
+	}
+	list, err := exec.Command(os.Args[0], "-test.list=^Test").Output()
+	if err != nil {
+		return nil, fmt.Errorf("list the tests: %w", err)
+	}
+
+	hands := make([][]string, copies)
+	for i, name := range strings.Fields(string(list)) {
+		hands[i%copies] = append(hands[i%copies], name)
+	}
+	var patterns []string
+	for _, names := range hands {
+		patterns = append(patterns, "^("+strings.Join(names, "|")+")$")
+	}
+	return patterns, nil
 }
 
 // setUpNamespaces brings up loopback, and mounts an empty /run. If systemd is running, its sockets stay in reach.
@@ -133,7 +175,7 @@ func buildKit(dir string) error {
 	build := `program=bin/tests/plain/langbox; make -s build OUT=$program`
 	if WithRaceDetector() {
 		build = `program=bin/tests/race/langbox; make -s agent
-			go build -race -tags netgo,osusergo -o $program ./cmd/langbox`
+			go build -race -tags netgo,osusergo -ldflags '-s -w' -o $program ./cmd/langbox`
 	}
 	script := `cp "$2" "$1"; cd ../..; ` + build + `
 		chmod 755 "$1"

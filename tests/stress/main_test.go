@@ -9,4 +9,4 @@ import (
 	. "langbox/tests/harness"
 )
 
-func TestMain(m *testing.M) { Main(m) }
+func TestMain(m *testing.M) { Main(m, 1) }

@@ -15,5 +15,5 @@ func TestMain(m *testing.M) {
 		m.Run()
 		return
 	}
-	Main(m)
+	Main(m, 1)
 }
