@@ -72,6 +72,9 @@ var stuckPods = map[string]string{
 	"unschedulable": `{"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "1 Insufficient memory"}]}`,
 }
 
+// olderImage stands for the image of the last release.
+const olderImage = "older-langbox"
+
 func startFakeKubelet(t *testing.T, c *cluster) *fakeKubelet {
 	c.noLimits = true
 	roots := x509.NewCertPool()
@@ -232,7 +235,11 @@ func (k *fakeKubelet) makeVolumes(p *fakePod) string {
 		create("upper/sys/fs/cgroup/cpu.max", "100000 100000")
 	}
 	create(oci.PrivateVolume+"/copies/", "")
-	_ = os.Link(k.dir+"/agent", dir+"/"+oci.PrivateVolume+"/agent")
+	agent := k.dir + "/agent"
+	if p.Spec.InitContainers[0].Image == olderImage {
+		agent = k.dir + "/older-agent"
+	}
+	_ = os.Link(agent, dir+"/"+oci.PrivateVolume+"/agent")
 	fstab := fmt.Sprintf("overlay %[1]s/root overlay lowerdir=/,upperdir=%[1]s/upper,workdir=%[1]s/work\nproc %[1]s/root/proc proc defaults\n/dev %[1]s/root/dev none rbind\n", dir)
 	for _, m := range p.Spec.Containers[0].VolumeMounts {
 		source := filepath.Join(dir, m.Name, m.SubPath)

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"net/http"
 	"os"
 	"strings"
@@ -95,8 +96,19 @@ func expectTheClusterToBeClosed(t *testing.T, k *fakeKubelet) {
 	d.Prints("echo offline", "offline", Fields{"session_id": "other"})
 }
 
-// olderPods makes the first daemon an older release, if one is given.
-func olderPods(s Setting) Setting {
-	s.Release = os.Getenv("LANGBOX_TEST_RELEASE")
+// olderPods makes the first daemon and its pods' agent those of an older release, if one is given.
+func olderPods(t *testing.T, k *fakeKubelet) Setting {
+	release := os.Getenv("LANGBOX_TEST_RELEASE")
+	if release == "" {
+		return k.cluster.setting(t, "")
+	}
+	d := StartDaemon(t, Setting{Engine: "builtin", Release: release}) // the agent is embedded, so copy a running one
+	Shell(t, `install "/proc/$1/exe" "$2/older-agent"`, fmt.Sprint(agentOf(t, d.Create())), k.dir)
+	d.Stop()
+
+	older := *k.cluster
+	older.agentImage = olderImage
+	s := older.setting(t, "")
+	s.Release = release
 	return s
 }

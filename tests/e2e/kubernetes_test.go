@@ -41,7 +41,7 @@ func TestKubernetesAPI(t *testing.T) {
 	}
 	t.Run("conformance", func(t *testing.T) { conformOnPods(t, c.setting(t, ""), false) })
 	t.Run("network mode", func(t *testing.T) { expectPodInNetworkMode(t, c.setting(t, "")) })
-	t.Run("takeover", func(t *testing.T) { expectPodTakeover(t, olderPods(c.setting(t, ""))) })
+	t.Run("takeover", func(t *testing.T) { expectPodTakeover(t, olderPods(t, k)) })
 	t.Run("both sides", func(t *testing.T) { expectPodsToKeepBothVersions(t, k) })
 	t.Run("no CPU limit", func(t *testing.T) { expectNoCPULimitToBeReported(t, *c) })
 	waiting.Wait()
@@ -70,6 +70,7 @@ func expectPodTakeover(t *testing.T, s Setting) {
 	d.Prints("echo kept >/tmp/mark; echo old | tee removed >changed; cat .skills/s/SKILL.md; ls /var/run/secrets 2>/dev/null; env | grep KUBERNETES || true", "skill", mounts)
 	d.StartProcess("p", `n=0; while read line; do echo $((n += 1)); done`)
 	expect.Equal(t, "the first reply", Exchange(t, d.Attach("p"), "{}"), "1")
+	d.Operator = strings.Replace(d.Operator, olderImage, "langbox", 1) // an upgrade changes the image too
 	for i, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
 		d.End(signal)
 		WriteFile(t, d.Workspace+"/changed", fmt.Sprint("new ", i))
