@@ -23,7 +23,7 @@ const (
 	callTimeout = 30 * time.Second
 	maxLabel    = 120
 
-	// maxStarts keeps a burst of sessions from using up callTimeout in systemd's queue, because systemd works on one at a time.
+	// maxStarts keeps a burst of sessions from using up callTimeout in systemd's queue, which runs one at a time.
 	maxStarts = 4
 
 	// stopTimeout is the time from SIGTERM to SIGKILL when systemd stops a scope, as it does at a reboot.
@@ -136,7 +136,9 @@ func liveProperties(label string, limits box.Limits) []sd.Property {
 }
 
 // job calls queue, and waits for the job to finish. The D-Bus call itself only queues the job.
-func (m *Manager) job(ctx context.Context, what string, queue func(context.Context, *sd.Conn, chan<- string) (int, error)) error {
+func (m *Manager) job(
+	ctx context.Context, what string, queue func(context.Context, *sd.Conn, chan<- string) (int, error),
+) error {
 	return m.call(ctx, what, func(ctx context.Context, conn *sd.Conn) error {
 		result := make(chan string, 1)
 		if _, err := queue(ctx, conn, result); err != nil {

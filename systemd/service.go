@@ -32,7 +32,8 @@ func Sockets() (unix, tcp []net.Listener, err error) {
 // Supervise tells the service manager, if there is one, that the daemon is ready, and returns when ctx ends.
 // Until then it calls checkLiveness regularly, and notifies the watchdog after each call.
 func Supervise(ctx context.Context, checkLiveness func()) {
-	notify := func(state string) { _, _ = daemon.SdNotify(false, state) } // systemd handles a missing notification with its own timeouts.
+	// systemd handles a missing notification with its own timeouts.
+	notify := func(state string) { _, _ = daemon.SdNotify(false, state) }
 	notify(daemon.SdNotifyReady)
 	defer notify(daemon.SdNotifyStopping)
 	timeout, _ := daemon.SdWatchdogEnabled(false)

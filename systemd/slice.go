@@ -16,8 +16,8 @@ import (
 
 // StartSlice implements [cgroups.Scopes].
 func (m *Manager) StartSlice(ctx context.Context) (cgroup string, err error) {
-	err = m.job(ctx, "start "+cgroups.Slice, func(ctx context.Context, conn *sd.Conn, result chan<- string) (int, error) {
-		return conn.StartUnitContext(ctx, cgroups.Slice, "replace", result)
+	err = m.job(ctx, "start "+cgroups.Slice, func(ctx context.Context, conn *sd.Conn, done chan<- string) (int, error) {
+		return conn.StartUnitContext(ctx, cgroups.Slice, "replace", done)
 	})
 	if err != nil {
 		return "", err
@@ -48,7 +48,8 @@ func (m *Manager) LimitSlice(ctx context.Context, c cgroups.Ceiling) error {
 			high = math.MaxUint64
 		}
 		properties := slices.DeleteFunc([]sd.Property{
-			property("MemoryMax", uint64(c.MemoryMB)<<20), property("MemoryHigh", high), property("TasksMax", uint64(c.PIDs)),
+			property("MemoryMax", uint64(c.MemoryMB)<<20), property("MemoryHigh", high),
+			property("TasksMax", uint64(c.PIDs)),
 			property("CPUWeight", uint64(c.CPUWeight)), property("IOWeight", uint64(c.IOWeight)),
 		}, func(p sd.Property) bool { return operatorSets(dropIns, p.Name) })
 		return conn.SetUnitPropertiesContext(ctx, cgroups.Slice, true, properties...)

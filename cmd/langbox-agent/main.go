@@ -4,7 +4,8 @@
 //go:debug containermaxprocs=0
 //go:debug updatemaxprocs=0
 
-// Command langbox-agent is the first process of every sandbox. It is a separate binary so that it stays small and starts fast.
+// Command langbox-agent is the first process of every sandbox.
+// It is a separate binary so that it stays small and starts fast.
 package main
 
 import (

@@ -13,12 +13,14 @@ package main
 #include <netdb.h>
 #include <pwd.h>
 
-int getaddrinfo(const char *name, const char *service, const struct addrinfo *hints, struct addrinfo **result) { return EAI_FAIL; }
+int getaddrinfo(const char *name, const char *service, const struct addrinfo *hints, struct addrinfo **result) {
+	return EAI_FAIL;
+}
 void freeaddrinfo(struct addrinfo *list) {}
-int getpwnam_r(const char *name, struct passwd *user, char *buffer, size_t size, struct passwd **result) { return ENOSYS; }
-int getpwuid_r(uid_t id, struct passwd *user, char *buffer, size_t size, struct passwd **result) { return ENOSYS; }
-int getgrnam_r(const char *name, struct group *group, char *buffer, size_t size, struct group **result) { return ENOSYS; }
-int getgrgid_r(gid_t id, struct group *group, char *buffer, size_t size, struct group **result) { return ENOSYS; }
+int getpwnam_r(const char *name, struct passwd *user, char *buffer, size_t size, struct passwd **out) { return ENOSYS; }
+int getpwuid_r(uid_t id, struct passwd *user, char *buffer, size_t size, struct passwd **out) { return ENOSYS; }
+int getgrnam_r(const char *name, struct group *group, char *buffer, size_t size, struct group **out) { return ENOSYS; }
+int getgrgid_r(gid_t id, struct group *group, char *buffer, size_t size, struct group **out) { return ENOSYS; }
 int getgrouplist(const char *name, gid_t id, gid_t *groups, int *count) { return -1; }
 */
 import "C"

@@ -11,25 +11,27 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"langbox/box"
+	"langbox/daemon"
 	"langbox/daemon/configfile"
 	"langbox/oci/containerd"
 )
 
 const progressInterval = time.Second
 
-func platformCommands() []*cli.Command {
-	return []*cli.Command{preparePodCommand(), {
+func imageCommand() *cli.Command {
+	return &cli.Command{
 		Name:  "image",
 		Usage: "manage langbox's container images in containerd",
 		Commands: []*cli.Command{
 			{Name: "pull", Usage: "download an image", ArgsUsage: "[IMAGE]", Action: withStore(pullImage)},
 			{
-				Name: "import", Usage: "import an OCI archive, or an archive from `docker save`", ArgsUsage: "FILE|-", Action: withStore(importImage),
-				Flags: []cli.Flag{&cli.StringFlag{Name: "name", Usage: "`NAME` to use if the archive does not name the image"}},
+				Name: "import", Usage: "import an OCI archive, or an archive from `docker save`", ArgsUsage: "FILE|-",
+				Flags:  []cli.Flag{textFlag("name", "`NAME` to use if the archive does not name the image", "")},
+				Action: withStore(importImage),
 			},
 			{Name: "list", Aliases: []string{"ls"}, Usage: "list images", Action: withStore(listImages)},
 		},
-	}}
+	}
 }
 
 func withStore(action func(context.Context, *cli.Command, *containerd.Store) error) cli.ActionFunc {
@@ -41,7 +43,7 @@ func withStore(action func(context.Context, *cli.Command, *containerd.Store) err
 		if err != nil {
 			return err
 		}
-		store := newStore(operator)
+		store := daemon.NewImageStore(operator)
 		return errors.Join(action(ctx, cmd, store), store.Close())
 	}
 }

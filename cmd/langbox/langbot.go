@@ -12,7 +12,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"langbox/cmd/langbox/internal/hook"
+	"langbox/daemon/hook"
 	"langbox/daemon/service"
 )
 
@@ -20,14 +20,15 @@ func langbotCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "langbot",
 		Usage: "switch LangBot to langbox, or back to its own runtime",
-		Commands: []*cli.Command{
-			{
-				Name: "install", Usage: "make LangBot start langbox", ArgsUsage: "[PATH]", Action: withEnvironment(installHook),
-				Description: "PATH is LangBot's directory, virtual environment or Python. Without PATH, langbox looks for a running LangBot,\n" +
-					"then for one that uv or pipx has installed, and for a checkout in the working directory or in ~/LangBot.",
-			},
-			{Name: "uninstall", Usage: "make LangBot start its own runtime again", ArgsUsage: "[PATH]", Action: withEnvironment(removeHook)},
-		},
+		Commands: []*cli.Command{{
+			Name: "install", Usage: "make LangBot start langbox", ArgsUsage: "[PATH]", Action: withEnvironment(installHook),
+			Description: "PATH is LangBot's directory, virtual environment or Python. " +
+				"Without PATH, langbox looks for a running LangBot,\n" +
+				"then for one that uv or pipx has installed, and for a checkout in the working directory or in ~/LangBot.",
+		}, {
+			Name: "uninstall", Usage: "make LangBot start its own runtime again", ArgsUsage: "[PATH]",
+			Action: withEnvironment(removeHook),
+		}},
 	}
 }
 
@@ -58,7 +59,8 @@ func findEnvironment(ctx context.Context, cmd *cli.Command) (*hook.Environment, 
 
 func installHook(ctx context.Context, cmd *cli.Command, env *hook.Environment) error {
 	if env.Cached() {
-		return errors.New("this LangBot runs from the cache of uvx or pipx, where the next upgrade would lose the hook: " + hook.InstallAsTool)
+		return errors.New("this LangBot runs from the cache of uvx or pipx, " +
+			"where the next upgrade would lose the hook: " + hook.InstallAsTool)
 	}
 	binary, err := os.Executable()
 	if err != nil {
@@ -71,7 +73,8 @@ func installHook(ctx context.Context, cmd *cli.Command, env *hook.Environment) e
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(cmd.Root().Writer, "Wrote and tested %s. The engine %s works.\n", printable(env.File), printable(engine))
+	fmt.Fprintf(cmd.Root().Writer, "Wrote and tested %s. The engine %s works.\n",
+		printable(env.File), printable(engine))
 	if bypass := env.Bypass(); bypass != nil {
 		return errors.New("LangBot will not start the hook, because " + bypass.Reason)
 	}
@@ -81,7 +84,8 @@ func installHook(ctx context.Context, cmd *cli.Command, env *hook.Environment) e
 	}
 	fmt.Fprintf(cmd.Root().Writer, `Next:
   1. Restart LangBot, in the same directory as before.%s
-  2. Run "sudo langbox doctor". Its line "hook" must say "LangBot uses langbox". Check again after each upgrade of LangBot.
+  2. Run "sudo langbox doctor". Its line "hook" must say "LangBot uses langbox".
+     Check again after each upgrade of LangBot.
   3. Ask the bot to run a command. "sudo langbox ps" then shows the session.
 `, how)
 	return nil
@@ -100,14 +104,17 @@ func addToGroup(ctx context.Context, cmd *cli.Command, env *hook.Environment) er
 	}
 	name := userName(env.Owner.UID)
 	if !cmd.Args().Present() && name != os.Getenv("SUDO_USER") { // Any user can run a program that looks like LangBot.
-		return fmt.Errorf("this would add the user %s to the group %s. If that is your LangBot, run the command again with the path %s",
+		return fmt.Errorf("this would add the user %s to the group %s. "+
+			"If that is your LangBot, run the command again with the path %s",
 			printable(name), service.Group, strconv.QuoteToGraphic(env.Python))
 	}
-	if output, err := exec.CommandContext(ctx, "usermod", "-aG", service.Group, "--", name).CombinedOutput(); err != nil {
+	output, err := exec.CommandContext(ctx, "usermod", "-aG", service.Group, "--", name).CombinedOutput()
+	if err != nil {
 		return fmt.Errorf("add %s to the group %s: %w: %s", name, service.Group, err, output)
 	}
 	env.Owner.Groups = append(env.Owner.Groups, gid)
-	fmt.Fprintf(cmd.Root().Writer, "Added %s to the group %s. The user must log in again before starting LangBot from a shell.\n", name, service.Group)
+	fmt.Fprintf(cmd.Root().Writer,
+		"Added %s to the group %s. The user must log in again before starting LangBot from a shell.\n", name, service.Group)
 	return nil
 }
 

@@ -7,7 +7,6 @@ import (
 	"io"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/urfave/cli/v3"
@@ -26,7 +25,10 @@ func logsCommand() *cli.Command {
 		UseShortOptionHandling: true,
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "follow", Aliases: []string{"f"}, Usage: "keep showing new lines"},
-			&cli.StringFlag{Name: "tail", Aliases: []string{"n"}, Usage: "show the last `N` lines of each log, or all", DefaultText: fmt.Sprintf("%d, or all for one process", defaultTail)},
+			&cli.StringFlag{
+				Name: "tail", Aliases: []string{"n"}, Usage: "show the last `N` lines of each log, or all",
+				DefaultText: fmt.Sprintf("%d, or all for one process", defaultTail),
+			},
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
 			query, err := logQuery(cmd)
@@ -35,13 +37,10 @@ func logsCommand() *cli.Command {
 			}
 			printer := &logPrinter{out: cmd.Root().Writer}
 			err = errors.Join(socketOf(cmd).Logs(ctx, query, printer.print), printer.flush())
-			switch {
-			case ctx.Err() != nil:
-				return exitStatus{code: statusInterrupted}
-			case errors.Is(err, syscall.EPIPE):
-				return exitStatus{code: statusBrokenPipe}
+			if err != nil {
+				return failure(ctx, err, 1)
 			}
-			return err
+			return nil
 		},
 	}
 }

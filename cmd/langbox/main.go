@@ -9,14 +9,14 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
-	goruntime "runtime"
-	"slices"
+	"runtime"
 	"syscall"
 
 	"github.com/urfave/cli/v3"
 
-	"langbox/box"
+	"langbox/cmd/langbox/internal/agentbin"
 	"langbox/cmd/langbox/internal/manual"
+	"langbox/daemon"
 	"langbox/daemon/configfile"
 	"langbox/daemon/service"
 	"langbox/systemd"
@@ -53,20 +53,12 @@ func main() {
 	os.Exit(status.code)
 }
 
-// A signalError is the cause of a shutdown that a signal started.
-type signalError struct{ os.Signal }
-
-func (s signalError) Error() string { return "langbox received the signal " + s.String() }
-
-// Unwrap gives the calls that a signal interrupts the class of a shutdown.
-func (signalError) Unwrap() error { return box.ErrShuttingDown }
-
 func untilSignal(stopSignals []os.Signal) context.Context {
 	ctx, stop := context.WithCancelCause(context.Background())
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, stopSignals...)
 	go func() {
-		stop(signalError{<-signals})
+		stop(daemon.Signal{Signal: <-signals})
 		signal.Stop(signals) // A second signal ends the program without the cleanup.
 	}()
 	return ctx
@@ -82,48 +74,70 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		Writer:    escapingWriter{stdout},
 		ErrWriter: escapingWriter{stderr},
 		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "state-dir", Usage: "`DIR` in which langbox keeps its state", Sources: cli.EnvVars("LANGBOX_STATE_DIR"), DefaultText: "/var/lib/langbox, or ~/.local/state/langbox"},
-			&cli.StringFlag{Name: "operator-config", Usage: "the operator's configuration `FILE`", Sources: cli.EnvVars("LANGBOX_OPERATOR_CONFIG"), DefaultText: configfile.OperatorPath},
-			&cli.StringFlag{Name: "socket", Usage: "`PATH` of the service's unix socket; serve creates a socket only if this is set", Sources: cli.EnvVars("LANGBOX_SOCKET"), DefaultText: "the socket of this user's service, or " + service.SystemSocket},
-			&cli.StringFlag{Name: "log-level", Usage: "debug, info, warn or error", Sources: cli.EnvVars("LANGBOX_LOG_LEVEL"), DefaultText: "info for serve and stdio, error for doctor, warn for other commands"},
+			textFlag("state-dir", "`DIR` in which langbox keeps its state",
+				"/var/lib/langbox, or ~/.local/state/langbox", "LANGBOX_STATE_DIR"),
+			textFlag("operator-config", "the operator's configuration `FILE`",
+				configfile.OperatorPath, "LANGBOX_OPERATOR_CONFIG"),
+			textFlag("socket", "`PATH` of the service's unix socket; serve creates a socket only if this is set",
+				"the socket of this user's service, or "+service.SystemSocket, "LANGBOX_SOCKET"),
+			textFlag("log-level", "debug, info, warn or error",
+				"info for serve and stdio, error for doctor, warn for other commands", "LANGBOX_LOG_LEVEL"),
 		},
-		Commands: slices.Concat([]*cli.Command{
-			serveCommand(), stdioCommand(), runCommand(), psCommand(), logsCommand(), execCommand(), killCommand(), sweepCommand(), langbotCommand(), doctorCommand(), versionCommand(), manualCommand(),
-		}, platformCommands(), storageCommands()),
-		EnableShellCompletion:           true,
-		ConfigureShellCompletionCommand: func(c *cli.Command) { c.Hidden, c.Usage = false, "print a completion script for a shell" },
-		ExitErrHandler:                  func(context.Context, *cli.Command, error) {}, // Only main may exit.
+		Before: func(ctx context.Context, cmd *cli.Command) (context.Context, error) {
+			if name := cmd.String("log-level"); name != "" && new(slog.Level).UnmarshalText([]byte(name)) != nil {
+				return nil, fmt.Errorf("--log-level must be debug, info, warn or error, not %q", name)
+			}
+			return ctx, nil
+		},
+		Commands: append([]*cli.Command{
+			serveCommand(), stdioCommand(), runCommand(), psCommand(), logsCommand(), execCommand(), killCommand(),
+			sweepCommand(), langbotCommand(), doctorCommand(),
+			{Name: "version", Usage: "print the version", Action: printVersion},
+			{Name: "manual", Hidden: true, ArgsUsage: "man|bash|zsh|fish", Action: printManual},
+		}, platformCommands()...),
+		EnableShellCompletion: true,
+		ConfigureShellCompletionCommand: func(c *cli.Command) {
+			c.Hidden, c.Usage = false, "print a completion script for a shell"
+		},
+		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // Only main may exit.
 	}
 	return root.Run(ctx, args)
 }
 
-func versionCommand() *cli.Command {
-	return &cli.Command{Name: "version", Usage: "print the version", Action: func(_ context.Context, cmd *cli.Command) error {
-		_, err := fmt.Fprintf(cmd.Root().Writer, "langbox %s (%s, %s/%s)\n", version, goruntime.Version(), goruntime.GOOS, goruntime.GOARCH)
-		return err
-	}}
+// textFlag returns a flag whose empty value stands for what defaultText describes.
+func textFlag(name, usage, defaultText string, variables ...string) cli.Flag {
+	return &cli.StringFlag{Name: name, Usage: usage, DefaultText: defaultText, Sources: cli.EnvVars(variables...)}
 }
 
-// manualCommand writes the man page and the completion scripts that go into a package.
-func manualCommand() *cli.Command {
-	return &cli.Command{Name: "manual", Hidden: true, ArgsUsage: "man|bash|zsh|fish", Action: func(ctx context.Context, cmd *cli.Command) error {
-		format := cmd.Args().First()
-		if format == "man" {
-			return manual.Write(cmd.Root().Writer, cmd.Root())
-		}
-		if script := cmd.Root().Command("completion").Command(format); script != nil {
-			return script.Action(ctx, script)
-		}
-		return fmt.Errorf("the format must be man, bash, zsh or fish, not %q", format)
-	}}
+func printVersion(_ context.Context, cmd *cli.Command) error {
+	_, err := fmt.Fprintf(cmd.Root().Writer, "langbox %s (%s, %s/%s)\n",
+		version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+	return err
 }
 
-func newLogger(cmd *cli.Command, level slog.Level) (*slog.Logger, error) {
-	if name := cmd.String("log-level"); name != "" && level.UnmarshalText([]byte(name)) != nil {
-		return nil, fmt.Errorf("--log-level must be debug, info, warn or error, not %q", name)
+// printManual writes the man page and the completion scripts that go into a package.
+func printManual(ctx context.Context, cmd *cli.Command) error {
+	format := cmd.Args().First()
+	if format == "man" {
+		return manual.Write(cmd.Root().Writer, cmd.Root())
 	}
-	return slog.New(newHandler(cmd, level)), nil
+	if script := cmd.Root().Command("completion").Command(format); script != nil {
+		return script.Action(ctx, script)
+	}
+	return fmt.Errorf("the format must be man, bash, zsh or fish, not %q", format)
 }
+
+// options returns what the common flags say. level is the command's default for --log-level.
+func options(cmd *cli.Command, level slog.Level) *daemon.Options {
+	_ = level.UnmarshalText([]byte(cmd.String("log-level"))) // An empty name leaves the level as it is.
+	return &daemon.Options{
+		Version: version, StateDir: cmd.String("state-dir"), Socket: cmd.String("socket"),
+		OperatorFile: cmd.String("operator-config"), LangBotFile: cmd.String("config"),
+		Log: slog.New(newHandler(cmd, level)), InstallAgent: agentbin.Install,
+	}
+}
+
+func socketOf(cmd *cli.Command) service.Socket { return service.FindSocket(cmd.String("socket")) }
 
 func newHandler(cmd *cli.Command, level slog.Level) slog.Handler {
 	if journal := systemd.Journal(level); journal != nil {

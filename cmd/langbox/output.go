@@ -33,7 +33,8 @@ func (w escapingWriter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// raw returns one of the root command's writers without escaping, for the protocol and for the output of `run` and `exec`.
+// raw returns one of the root command's writers without escaping, for the protocol
+// and for the output of `run` and `exec`.
 func raw(w io.Writer) io.Writer { return w.(escapingWriter).raw }
 
 // printable quotes text that has special characters, so that a newline or tab cannot forge a row of a table.

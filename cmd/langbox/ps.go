@@ -20,13 +20,12 @@ func psCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "ps",
 		Usage: "list sessions and managed processes, with their memory and CPU use",
-		Flags: []cli.Flag{jsonFlag(), &cli.BoolFlag{Name: "all", Aliases: []string{"a"}, Usage: "also list those that have ended"}},
+		Flags: []cli.Flag{
+			jsonFlag(),
+			&cli.BoolFlag{Name: "all", Aliases: []string{"a"}, Usage: "also list those that have ended"},
+		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
-			list := socketOf(cmd).Sessions
-			if cmd.Bool("all") {
-				list = socketOf(cmd).AllSessions
-			}
-			sessions, err := list(ctx)
+			sessions, err := socketOf(cmd).Sessions(ctx, cmd.Bool("all"))
 			switch {
 			case err != nil:
 				return err
@@ -63,9 +62,11 @@ func printSessions(w io.Writer, sessions []service.Session) error {
 		return fmt.Sprintf("%v\t%.1fM\t%.0f%%\t%d", age, float64(load.MemoryBytes)/(1<<20), load.CPUPercent, load.PIDs)
 	}
 	for _, s := range sessions {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s%s\n", cmp.Or(s.Sandbox, "-"), userName(s.UID), cmp.Or(s.Engine, "-"), usage(s.CreatedAt, s.Load), printable(s.ID), ending(s.End))
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s%s\n", cmp.Or(s.Sandbox, "-"), userName(s.UID), cmp.Or(s.Engine, "-"),
+			usage(s.CreatedAt, s.Load), printable(s.ID), ending(s.End))
 		for _, p := range s.Processes {
-			fmt.Fprintf(table, "\t\t\t%s\t  %s%s\n", usage(p.StartedAt, p.Load), processName(p.ID, cmp.Or(p.Command, p.Program)), ending(p.End))
+			fmt.Fprintf(table, "\t\t\t%s\t  %s%s\n", usage(p.StartedAt, p.Load),
+				processName(p.ID, cmp.Or(p.Command, p.Program)), ending(p.End))
 		}
 	}
 	return table.Flush()

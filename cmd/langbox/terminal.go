@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"io"
 	"os"
@@ -31,51 +30,42 @@ func descriptorOf(stream any) (fd int, isTerminal bool) {
 	return int(file.Fd()), term.IsTerminal(int(file.Fd()))
 }
 
-// A console is the user's side of a command's input and terminal.
-type console struct {
-	stdin   io.Reader       // nil if the command gets no input
-	size    *box.WindowSize // nil if the command gets no terminal
-	resizes chan box.WindowSize
-	restore func() // must be called before langbox prints anything itself
-}
-
-// openConsole follows the size of the user's terminal until ctx ends.
-func openConsole(ctx context.Context, root *cli.Command, interactive, tty bool) (*console, error) {
-	c := &console{restore: func() {}}
+// attachStreams gives a request the user's streams, and a terminal if tty is set.
+// restore must be called before langbox prints anything itself.
+func attachStreams(root *cli.Command, r *box.Request, interactive, tty bool) (restore func(), err error) {
 	in, typed := descriptorOf(root.Reader)
+	keyboard := &rawInput{Reader: root.Reader, fd: in}
 	switch {
 	case interactive && tty && !typed:
 		return nil, errors.New("standard input is not a terminal: use -i without -t")
 	case interactive && tty:
-		keyboard := &rawInput{Reader: root.Reader, fd: in}
-		c.stdin, c.restore = keyboard, keyboard.restore
+		r.Input = keyboard
 	case interactive:
-		c.stdin = root.Reader
+		r.Input = root.Reader
 	}
-	if !tty {
-		return c, nil
+	r.Stdout, r.Stderr, r.Env = raw(root.Writer), raw(root.ErrWriter), map[string]string{}
+
+	if tty {
+		screen, shown := descriptorOf(r.Stdout)
+		if !shown {
+			screen = in
+		}
+		r.Resizes = followSize(screen)
+		r.UseTerminal(sizeOf(screen))
 	}
-	screen, shown := descriptorOf(raw(root.Writer))
-	if !shown {
-		screen = in
-	}
-	changes := make(chan os.Signal, 1)
+	return keyboard.restore, nil
+}
+
+// followSize sends each new size of a terminal, until the program ends.
+func followSize(fd int) <-chan box.WindowSize {
+	changes, sizes := make(chan os.Signal, 1), make(chan box.WindowSize)
 	signal.Notify(changes, syscall.SIGWINCH)
-	c.size, c.resizes = new(sizeOf(screen)), make(chan box.WindowSize)
 	go func() {
-		defer signal.Stop(changes)
-		for ctx.Err() == nil {
-			select {
-			case <-changes:
-				select {
-				case c.resizes <- sizeOf(screen):
-				case <-ctx.Done():
-				}
-			case <-ctx.Done():
-			}
+		for range changes {
+			sizes <- sizeOf(fd)
 		}
 	}()
-	return c, nil
+	return sizes
 }
 
 func sizeOf(fd int) box.WindowSize {
@@ -96,7 +86,8 @@ type rawInput struct {
 }
 
 func (r *rawInput) Read(p []byte) (int, error) {
-	r.first.Do(func() { r.saved, _ = term.MakeRaw(r.fd) }) // This fails if the terminal has hung up, and so does the read.
+	// MakeRaw fails if the terminal has hung up, and so does the read.
+	r.first.Do(func() { r.saved, _ = term.MakeRaw(r.fd) })
 	return r.Reader.Read(p)
 }
 

@@ -29,8 +29,11 @@ func LoadLangBot(path string, environ []string) (sections config.Sections, workd
 		return nil, "", err
 	}
 	var whole struct{ Box yaml.Node }
-	if err := root.Decode(&whole); err != nil || whole.Box.IsZero() {
-		return nil, "", fmt.Errorf("%s has no `box:` section, or more than one", path)
+	if err := root.Decode(&whole); err != nil {
+		return nil, "", fmt.Errorf("%s: %w", path, err)
+	}
+	if whole.Box.IsZero() {
+		return nil, "", fmt.Errorf("%s has no `box:` section", path)
 	}
 	var written document
 	if err := whole.Box.Decode(&written); err != nil {

@@ -1,5 +1,5 @@
-// Package service lets the users of a machine share one daemon. Each LangBot connects through a bridge, which is `langbox
-// stdio` copying its standard streams to a unix socket. The kernel reports which user has connected.
+// Package service lets the users of a machine share one daemon. Each LangBot connects through a bridge, which is
+// `langbox stdio` copying its standard streams to a unix socket. The kernel reports which user has connected.
 package service
 
 import (
@@ -23,8 +23,8 @@ const (
 	firstOpenPort = 1024
 )
 
-// A Client is the data from which a [Registry] creates a principal. It contains secrets.
-type Client struct {
+// A client is the data from which a [Registry] creates a principal. It contains secrets.
+type client struct {
 	Identity  runtime.Identity `json:"identity"`
 	Instance  string           `json:"instance"`
 	Token     string           `json:"token"`      // authenticates relays; without a token the client gets no port
@@ -37,13 +37,13 @@ type key struct {
 	instance, workdir string
 }
 
-func (c *Client) key() key { return key{c.Identity.User.UID, c.Instance, c.Identity.Workdir} }
+func (c *client) key() key { return key{c.Identity.User.UID, c.Instance, c.Identity.Workdir} }
 
-func (c *Client) credentials() rpc.Credentials {
+func (c *client) credentials() rpc.Credentials {
 	return rpc.Credentials{Token: c.Token, Instance: c.Instance}
 }
 
-func (c *Client) check() error {
+func (c *client) check() error {
 	var err error
 	switch workdir := c.Identity.Workdir; {
 	case c.Instance == "":

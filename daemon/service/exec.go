@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/url"
 	"strings"
@@ -23,7 +22,8 @@ import (
 const (
 	maxFrame = 128 << 10 // enough for one buffer of io.Copy in base64
 
-	// probeInterval is how often the daemon checks that the client is there. While the command reads no input, no read would tell.
+	// probeInterval is how often the daemon checks that the client is there.
+	// While the command reads no input, no read would tell.
 	probeInterval = time.Second
 )
 
@@ -35,48 +35,28 @@ type frame struct {
 	Resize *box.WindowSize `json:"resize,omitempty"`
 
 	// From the daemon.
-	Stdout []byte  `json:"stdout,omitempty"`
-	Stderr []byte  `json:"stderr,omitempty"`
-	Result *Result `json:"result,omitempty"`
-	Error  string  `json:"error,omitempty"`
+	Stdout []byte      `json:"stdout,omitempty"`
+	Stderr []byte      `json:"stderr,omitempty"`
+	Result *box.Result `json:"result,omitempty"`
+	Error  string      `json:"error,omitempty"`
 }
 
-// An Exec is a command to run in a running session.
-type Exec struct {
-	Name string   // of the session, as for [Socket.Kill]
-	Argv []string // empty for a shell
-	Dir  string   // "" for the workspace
-	Env  []string // each NAME=VALUE
-
-	Terminal *box.WindowSize // nil for none
-	Resizes  <-chan box.WindowSize
-
-	Stdin          io.Reader // nil is empty
-	Stdout, Stderr io.Writer
-}
-
-// A Result is how a command ended.
-type Result struct {
-	Code     int      `json:"code"`
-	TimedOut bool     `json:"timed_out"`
-	Notes    []string `json:"notes"`
-}
-
-// ResultOf returns the part of a result that the operator sees.
-func ResultOf(r *box.Result) *Result { return &Result{r.Code, r.TimedOut, r.Notes} }
-
-func (e *Exec) query() url.Values {
-	query := url.Values{"name": {e.Name}, "arg": e.Argv, "dir": {e.Dir}, "env": e.Env}
-	if e.Stdin != nil {
+// queryOf describes a request whose command comes from [box.Program].
+func queryOf(r *box.Request) url.Values {
+	query := url.Values{"name": {r.Session}, "dir": {r.Dir}, "env": proc.Environ(nil, r.Env)}
+	if len(r.Args) > 0 {
+		query["arg"] = r.Args[1:]
+	}
+	if r.Input != nil {
 		query.Set("stdin", "1")
 	}
-	if e.Terminal != nil {
-		query.Set("terminal", fmt.Sprint(e.Terminal.Rows, e.Terminal.Columns))
+	if r.Terminal != nil {
+		query.Set("terminal", fmt.Sprint(r.Terminal.Rows, r.Terminal.Columns))
 	}
 	return query
 }
 
-// commandIn is the reverse of [Exec.query].
+// commandIn is the reverse of [queryOf].
 func commandIn(query url.Values) (*box.Command, error) {
 	cmd := box.Program(query["arg"]...)
 	cmd.Dir, cmd.Env, cmd.Stdin = query.Get("dir"), map[string]string{}, query.Has("stdin")
@@ -108,27 +88,33 @@ func (w frameWriter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// Exec runs a command, and returns when it has ended. If ctx ends first, the daemon kills the command.
-func (s Socket) Exec(ctx context.Context, e *Exec) (*Result, error) {
+// Exec runs a [box.Program] in a running session, which is named as for [Socket.Kill].
+// It returns when the command has ended. If ctx ends first, the daemon kills the command.
+func (s Socket) Exec(ctx context.Context, r *box.Request) (*box.Result, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	conn, err := s.dialWebSocket(ctx, pathExec+"?"+e.query().Encode())
+	options := &websocket.DialOptions{HTTPClient: &http.Client{Transport: s}}
+	conn, _, err := websocket.Dial(ctx, address(pathExec, queryOf(r)), options) //nolint:bodyclose // the library does
+	if failed, ok := errors.AsType[*url.Error](err); ok {
+		err = failed.Err // The rest of the text repeats the URL, which holds the variables.
+	}
 	if err != nil {
 		return nil, err
 	}
 	defer conn.CloseNow()
 	conn.SetReadLimit(maxFrame)
 	// The loop below reports a connection that fails.
-	if e.Stdin != nil {
+	if r.Input != nil {
 		go func() { // Nothing waits for this copy, because a read from a terminal cannot be cancelled.
-			_, _ = io.Copy(frameWriter{ctx, conn, func(p []byte) frame { return frame{Stdin: p} }}, struct{ io.Reader }{e.Stdin})
+			stdin := frameWriter{ctx, conn, func(p []byte) frame { return frame{Stdin: p} }}
+			_, _ = io.Copy(stdin, struct{ io.Reader }{r.Input})
 			_ = wsjson.Write(ctx, conn, frame{EOF: true})
 		}()
 	}
 	go func() {
 		for {
 			select {
-			case size := <-e.Resizes:
+			case size := <-r.Resizes:
 				_ = wsjson.Write(ctx, conn, frame{Resize: &size})
 			case <-ctx.Done():
 				return
@@ -145,31 +131,12 @@ func (s Socket) Exec(ctx context.Context, e *Exec) (*Result, error) {
 		case f.Error != "":
 			err = daemonError(f.Error)
 		case f.Stdout != nil:
-			_, err = e.Stdout.Write(f.Stdout)
+			_, err = r.Stdout.Write(f.Stdout)
 		case f.Stderr != nil:
-			_, err = e.Stderr.Write(f.Stderr)
+			_, err = r.Stderr.Write(f.Stderr)
 		}
 	}
 	return nil, err
-}
-
-func (s Socket) dialWebSocket(ctx context.Context, target string) (*websocket.Conn, error) {
-	socket, err := s.dial()
-	if err != nil {
-		return nil, err
-	}
-	transport := &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return socket, nil }}
-	conn, response, err := websocket.Dial(ctx, "ws://langbox"+target, &websocket.DialOptions{ //nolint:bodyclose // the library does
-		HTTPClient: &http.Client{Transport: transport, Timeout: responseTimeout},
-	})
-	if err == nil {
-		return conn, nil
-	}
-	_ = socket.Close()
-	if response == nil {
-		return nil, s.errNoAnswer(err)
-	}
-	return nil, refusal(response)
 }
 
 var errClientLeft = errors.New("`langbox exec` was interrupted")
@@ -203,7 +170,9 @@ func (r *Registry) serveExec(w http.ResponseWriter, request *http.Request, user 
 	}()
 	go func() {
 		defer disconnect()
-		probe(ctx, conn)
+		for wsjson.Write(ctx, conn, frame{}) == nil && ctx.Err() == nil {
+			proc.Sleep(ctx, probeInterval)
+		}
 	}()
 	job := &box.Request{
 		Command: *cmd, Resizes: resizes,
@@ -213,11 +182,10 @@ func (r *Registry) serveExec(w http.ResponseWriter, request *http.Request, user 
 	if cmd.Stdin {
 		job.Input = stdin
 	}
+
 	var last frame
-	if outcome, err := session.owner.RunInSandbox(ctx, session.Sandbox, user.UID, job, disconnect); err != nil {
-		last.Error = err.Error()
-	} else {
-		last.Result = ResultOf(outcome)
+	if last.Result, err = session.owner.RunInSandbox(ctx, session.Sandbox, user.UID, job, disconnect); err != nil {
+		last = frame{Error: err.Error()}
 	}
 	_ = wsjson.Write(ctx, conn, last) // This fails only if the client has left.
 	return nil
@@ -239,15 +207,6 @@ func receive(ctx context.Context, conn *websocket.Conn, stdin io.WriteCloser, re
 			case resizes <- *f.Resize:
 			case <-ctx.Done():
 			}
-		}
-	}
-}
-
-// probe sends empty frames until the connection fails.
-func probe(ctx context.Context, conn *websocket.Conn) {
-	for wsjson.Write(ctx, conn, frame{}) == nil {
-		if !proc.Sleep(ctx, probeInterval) {
-			return
 		}
 	}
 }

@@ -23,11 +23,13 @@ func (r *Registry) find(request *http.Request, user box.User) (session *Session,
 		func(p Process) bool { return strings.HasPrefix(p.ID, name) })
 	switch len(found) {
 	case 0:
-		return nil, "", box.ErrNoProcess.Errorf("session %s has no managed process %.200s: see `langbox ps -a`", session.ID, name)
+		return nil, "", box.ErrNoProcess.Errorf("session %s has no managed process %.200s: see `langbox ps -a`",
+			session.ID, name)
 	case 1:
 		return session, found[0].ID, nil
 	}
-	return nil, "", box.ErrInvalid.Errorf("the ids of %d managed processes start with %.80q: give more of the id, which `langbox ps -a --json` shows", len(found), name)
+	return nil, "", box.ErrInvalid.Errorf("the ids of %d managed processes start with %.80q: "+
+		"give more of the id, which `langbox ps -a --json` shows", len(found), name)
 }
 
 // findRunning is [Registry.find] for a session that must be running.
@@ -41,7 +43,7 @@ func (r *Registry) findRunning(request *http.Request, user box.User) (*Session, 
 
 func findSession(sessions []Session, name string) (*Session, error) {
 	found := firstMatches(sessions,
-		func(s Session) bool { return s.Sandbox == name }, // This comes first, so that no session's id can hide a sandbox.
+		func(s Session) bool { return s.Sandbox == name }, // No session's id can hide a sandbox.
 		func(s Session) bool { return s.ID == name && s.owner != nil },
 		func(s Session) bool { return s.ID == name },
 		func(s Session) bool { return strings.HasPrefix(s.Sandbox, name) || strings.HasPrefix(s.ID, name) })
@@ -55,7 +57,8 @@ func findSession(sessions []Session, name string) (*Session, error) {
 	for _, s := range found[:min(len(found), 10)] {
 		sandboxes = append(sandboxes, s.Sandbox)
 	}
-	return nil, box.ErrInvalid.Errorf("%d sessions are called %.80q, or have an id that starts so: name a sandbox instead, such as one of %v", len(found), name, sandboxes)
+	return nil, box.ErrInvalid.Errorf("%d sessions are called %.80q, or have an id that starts so: "+
+		"name a sandbox instead, such as one of %v", len(found), name, sandboxes)
 }
 
 // firstMatches returns the items that pass the first test which any item passes.

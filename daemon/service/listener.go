@@ -1,7 +1,6 @@
 package service
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -73,7 +72,7 @@ func (l *userListener) Accept() (net.Conn, error) {
 			return c, nil
 		}
 		l.refused(err)
-		fmt.Fprintf(conn, "HTTP/1.0 403 Forbidden\r\n\r\n%v", err) // The text fits in the socket's buffer, so this cannot block.
+		fmt.Fprintf(conn, "HTTP/1.0 403 Forbidden\r\n\r\n%v", err) // This fits in the buffer, so it cannot block.
 		_ = conn.Close()
 	}
 }
@@ -89,7 +88,8 @@ func (l *userListener) admit(conn net.Conn) (*userConn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.open[user.UID] >= maxConnectionsPerUser {
-		return nil, box.ErrCapacity.Errorf("user %d already has %d connections to the service, which is the limit", user.UID, maxConnectionsPerUser)
+		return nil, box.ErrCapacity.Errorf("user %d already has %d connections to the service, which is the limit",
+			user.UID, maxConnectionsPerUser)
 	}
 	l.open[user.UID]++
 	return &userConn{conn, user, sync.OnceFunc(func() {
@@ -112,5 +112,5 @@ func userOf(conn net.Conn) (user box.User, err error) {
 	}
 	var peerErr error
 	err = raw.Control(func(fd uintptr) { user, peerErr = peerOf(int(fd)) })
-	return user, cmp.Or(err, peerErr)
+	return user, errors.Join(err, peerErr)
 }

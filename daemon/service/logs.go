@@ -26,19 +26,19 @@ type LogQuery struct {
 	Follow  bool
 }
 
-// Logs passes each selected log to show, those of failures last. With query.Follow, it then passes on new entries until ctx ends.
+// Logs passes each selected log to show, those of failures last.
+// With query.Follow, it then passes on new entries until ctx ends.
 func (s Socket) Logs(ctx context.Context, query LogQuery, show func(*logs.Log) error) error {
 	values := url.Values{"name": {query.Name}, "process": {query.Process}, "tail": {strconv.Itoa(query.Tail)}}
 	if query.Follow {
 		values.Set("follow", "1")
 	}
-	b, response, err := s.roundTrip(ctx, http.MethodGet, pathLogs+"?"+values.Encode(), nil)
+	response, err := s.send(ctx, http.MethodGet, address(pathLogs, values), nil)
 	if err != nil {
 		return err
 	}
 	defer response.Body.Close()
-	defer b.conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = b.conn.Close() })()
+
 	for decoder := json.NewDecoder(response.Body); ; {
 		var l logs.Log
 		switch err := decoder.Decode(&l); {
@@ -103,6 +103,12 @@ func importance(l *logs.Log) (rank int) {
 
 // failedProcesses counts the managed processes that have failed in the last day, and have not started again.
 func (r *Registry) failedProcesses(user box.User) int {
-	found, _ := r.runtime.Logs().Read(0, func(name logs.Name) bool { return name.Process != "" && sees(user.UID, name.UID) })
-	return len(slices.DeleteFunc(found, func(l logs.Log) bool { return !l.Failed || time.Since(l.EndedAt) > 24*time.Hour }))
+	return len(slices.DeleteFunc(r.endedLogs(user), func(l logs.Log) bool {
+		return l.Process == "" || !l.Failed || time.Since(l.EndedAt) > 24*time.Hour
+	}))
+}
+
+func (r *Registry) endedLogs(user box.User) []logs.Log {
+	all, _ := r.runtime.Logs().Read(0, func(name logs.Name) bool { return sees(user.UID, name.UID) })
+	return slices.DeleteFunc(all, func(l logs.Log) bool { return l.EndedAt.IsZero() })
 }

@@ -17,7 +17,8 @@ import (
 
 var loopback = net.IPv4(127, 0, 0, 1)
 
-// A port serves the relays of all clients that asked for its number. Ports are shared because every LangBot dials 5410.
+// A port serves the relays of all clients that asked for its number.
+// Ports are shared because every LangBot dials 5410.
 type port struct {
 	number  uint16
 	members []*entry // guarded by the registry's mu
@@ -55,15 +56,15 @@ func (r *Registry) joinPortLocked(e *entry) error {
 }
 
 // holdPort takes the bridge's port again, if its principal is without that port.
-func (c *Conn) holdPort() error {
-	r, e := c.registry, c.entry
+func (r *Registry) holdPort(b *bridge) error {
+	e := b.entry
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
 	case e.ctx.Err() != nil:
 		return errClosed
-	case c.Port != 0 && c.Port != e.client.RelayPort:
-		return fmt.Errorf("a later bridge of this LangBot has replaced port %d with %d", c.Port, e.client.RelayPort)
+	case b.port != 0 && b.port != e.client.RelayPort:
+		return fmt.Errorf("a later bridge of this LangBot has replaced port %d with %d", b.port, e.client.RelayPort)
 	case e.port != nil:
 		return nil
 	}
@@ -99,7 +100,9 @@ func (r *Registry) openPortLocked(number uint16) (*port, error) {
 	r.ports[p.number] = p
 	mux := http.NewServeMux()
 	mux.HandleFunc("/v1/", func(w http.ResponseWriter, _ *http.Request) { rpc.Refuse(r.runtime, w) })
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, `{"live":true}`) })
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, `{"live":true}`)
+	})
 	mux.Handle("GET /metrics", rpc.Metrics(r.runtime))
 	r.closing.Go(func() {
 		if err := rpc.Serve(ctx, listener, r.route(p, mux), r.runtime.Log); err != nil && !closed.Load() {
@@ -119,7 +122,8 @@ func (r *Registry) abandon(p *port) {
 	}
 }
 
-// unlisten frees a port at once. Close is not enough while a child process between fork and exec has a copy of the socket.
+// unlisten frees a port at once.
+// Close is not enough while a child process between fork and exec has a copy of the socket.
 func unlisten(listener *net.TCPListener) {
 	if raw, err := listener.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { _ = syscall.Shutdown(int(fd), syscall.SHUT_RD) })
@@ -163,7 +167,8 @@ func (r *Registry) reserve(listener net.Listener) *port {
 	return r.ports[number]
 }
 
-// Share reserves a port. The returned handler serves the relays of that port's clients, and passes other requests to rest.
+// Share reserves a port.
+// The returned handler serves the relays of that port's clients, and passes other requests to rest.
 func (r *Registry) Share(listener net.Listener, rest http.Handler) http.Handler {
 	return r.route(r.reserve(listener), rest)
 }
@@ -175,7 +180,8 @@ func (r *Registry) route(p *port, rest http.Handler) http.Handler {
 		if i := slices.IndexFunc(p.members, func(e *entry) bool { return e.server.Admits(request) }); i >= 0 {
 			// An open relay lasts as long as its principal, even if the port or the token changes. The handler
 			// needs the local address to find the socket that it stores for the next daemon.
-			ctx := context.WithValue(p.members[i].ctx, http.LocalAddrContextKey, request.Context().Value(http.LocalAddrContextKey))
+			local := request.Context().Value(http.LocalAddrContextKey)
+			ctx := context.WithValue(p.members[i].ctx, http.LocalAddrContextKey, local)
 			handler, request = p.members[i].server.Relays(rest), request.WithContext(ctx)
 		}
 		r.mu.Unlock()

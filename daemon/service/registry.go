@@ -3,7 +3,6 @@ package service
 import (
 	"context"
 	"encoding/json"
-	"io"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -12,7 +11,6 @@ import (
 	"langbox/box"
 	"langbox/rpc"
 	"langbox/runtime"
-	"langbox/runtime/config"
 )
 
 const (
@@ -25,8 +23,8 @@ type Registry struct {
 	runtime *runtime.Runtime
 	closing sync.WaitGroup
 
-	// After its last bridge disconnects, a principal keeps its sessions for sessionTimeout. If it runs a managed process, it
-	// keeps its port for portTimeout. That time is short, because a LangBot that was switched back needs the port.
+	// After its last bridge disconnects, a principal keeps its sessions for sessionTimeout. If it runs a managed
+	// process, it keeps its port for portTimeout, which is short because a LangBot that was switched back needs it.
 	portTimeout, sessionTimeout time.Duration
 
 	mu      sync.Mutex
@@ -41,7 +39,7 @@ type entry struct {
 	cancel    context.CancelFunc
 
 	// Guarded by the registry's mu.
-	client  Client
+	client  client
 	server  *rpc.Server // for the latest token
 	port    *port       // nil while it has none
 	bridges int
@@ -50,42 +48,41 @@ type entry struct {
 
 // NewRegistry returns an empty registry. Close it before the runtime.
 func NewRegistry(r *runtime.Runtime) *Registry {
-	return &Registry{runtime: r, portTimeout: 10 * time.Second, sessionTimeout: time.Hour, entries: map[key]*entry{}, ports: map[uint16]*port{}}
+	return &Registry{
+		runtime: r, portTimeout: 10 * time.Second, sessionTimeout: time.Hour,
+		entries: map[key]*entry{}, ports: map[uint16]*port{},
+	}
 }
 
-// A Conn is one bridge's connection to a principal.
-type Conn struct {
-	Port    uint16 // the port that the bridge's LangBot dials for relays
-	PortErr error  // why the port could not be opened when the bridge connected
-
-	registry *Registry
-	entry    *entry
-	server   *rpc.Server
-}
-
-// Attach finds or creates the client's principal, and gives it the client's token and port. A new principal is configured
-// with sections. If the user's groups or environment variables have changed, the principal is recreated.
-func (r *Registry) Attach(client Client, sections config.Sections) (*Conn, error) {
-	return r.attach(client, func(identity runtime.Identity) *runtime.Principal { return r.runtime.NewPrincipal(identity, sections) })
+// A bridge is one connection to a principal.
+type bridge struct {
+	entry   *entry
+	server  *rpc.Server
+	port    uint16 // the port that the bridge's LangBot dials for relays
+	portErr error  // why the port could not be opened when the bridge connected
 }
 
 // Restore restores a client of an earlier daemon, as if its bridge had just disconnected. It
 // reports false if the saved client did not come from a registry.
 func (r *Registry) Restore(ctx context.Context, saved *runtime.SavedClient) bool {
-	var client *Client
-	if json.Unmarshal(saved.Note, &client) != nil || client == nil {
+	var c *client
+	if json.Unmarshal(saved.Note, &c) != nil || c == nil {
 		return false
 	}
-	attached, err := r.attach(*client, func(identity runtime.Identity) *runtime.Principal { return saved.Restore(ctx, identity, nil) })
+	attached, err := r.attach(*c, func(identity runtime.Identity) *runtime.Principal {
+		return saved.Restore(ctx, identity, nil)
+	})
 	if err != nil {
-		r.runtime.Log.Warn("client not taken over", "uid", client.Identity.User.UID, "error", err)
+		r.runtime.Log.Warn("client not taken over", "uid", c.Identity.User.UID, "error", err)
 		return true
 	}
-	attached.Detach()
+	r.detach(attached.entry)
 	return true
 }
 
-func (r *Registry) attach(client Client, newPrincipal func(runtime.Identity) *runtime.Principal) (*Conn, error) {
+// attach finds or creates the client's principal, and gives it the client's token and port.
+// If the user's groups or environment variables have changed, the principal is recreated.
+func (r *Registry) attach(client client, newPrincipal func(runtime.Identity) *runtime.Principal) (*bridge, error) {
 	client.Identity.Env = runtime.ClientEnv(client.Identity.Env)
 	client.Identity.Workdir = filepath.Clean(client.Identity.Workdir)
 	if err := client.check(); err != nil {
@@ -109,10 +106,9 @@ func (r *Registry) attach(client Client, newPrincipal func(runtime.Identity) *ru
 	e.stopTimersLocked()
 	e.bridges++
 	e.client, e.server = client, rpc.NewServer(r.runtime, e.principal, client.credentials())
-	attached := &Conn{registry: r, entry: e, server: e.server}
-	attached.PortErr = r.joinPortLocked(e)
-	attached.Port = e.client.RelayPort
-	e.server.HoldRelayPort = attached.holdPort
+	attached := &bridge{entry: e, server: e.server, portErr: r.joinPortLocked(e)}
+	attached.port = e.client.RelayPort
+	e.server.HoldRelayPort = func() error { return r.holdPort(attached) }
 	e.principal.Persist(e.client)
 	return attached, nil
 }
@@ -137,21 +133,15 @@ func (r *Registry) ensureCapacityLocked(user box.User) error {
 	}
 	i := slices.IndexFunc(full, func(e *entry) bool { return e.bridges == 0 && e.principal.Counts() == runtime.Counts{} })
 	if i < 0 {
-		return box.ErrCapacity.Errorf("%s has %d LangBots with a connection or sessions, which is the limit: see `langbox ps`", whose, len(full))
+		return box.ErrCapacity.Errorf(
+			"%s has %d LangBots with a connection or sessions, which is the limit: see `langbox ps`", whose, len(full))
 	}
 	r.dropLocked(full[i], "the limit on clients was reached")
 	return nil
 }
 
-// Serve answers the bridge's requests until the bridge or the principal ends.
-func (c *Conn) Serve(in io.Reader, out io.WriteCloser) error {
-	defer context.AfterFunc(c.entry.ctx, func() { _ = out.Close() })()
-	return c.server.ServeStdio(c.entry.ctx, in, out)
-}
-
-// Detach must be called once. The principal and its sessions stay.
-func (c *Conn) Detach() {
-	r, e := c.registry, c.entry
+// detach must be called once for each attach. The principal and its sessions stay.
+func (r *Registry) detach(e *entry) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if e.bridges--; e.bridges > 0 || e.ctx.Err() != nil {
@@ -183,7 +173,8 @@ func (e *entry) stopTimersLocked() {
 }
 
 func (r *Registry) dropLocked(e *entry, reason string) {
-	r.runtime.Log.Info("client dropped", "uid", e.client.Identity.User.UID, "instance", e.client.Instance, "reason", reason)
+	r.runtime.Log.Info("client dropped", "uid", e.client.Identity.User.UID, "instance", e.client.Instance,
+		"reason", reason)
 	r.removeLocked(e, (*runtime.Principal).Close)
 }
 
@@ -223,13 +214,8 @@ func (r *Registry) CheckLiveness() {
 	}
 }
 
-// Close ends every principal that came from a bridge, and its sessions.
-func (r *Registry) Close() { r.stop((*runtime.Principal).Close) }
-
-// Suspend is like [Registry.Close], but leaves the sessions running for the next daemon.
-func (r *Registry) Suspend() { r.stop((*runtime.Principal).Suspend) }
-
-func (r *Registry) stop(end func(*runtime.Principal)) {
+// Close removes every principal that came from a bridge, and passes it to end.
+func (r *Registry) Close(end func(*runtime.Principal)) {
 	r.mu.Lock()
 	for _, e := range r.entries {
 		r.removeLocked(e, end)

@@ -28,25 +28,31 @@ func newRegistry(t *testing.T) *Registry {
 		Backends: []box.Backend{hostexec.NewUnlimited()}, State: state, Operator: operator,
 		IdleTTL: runtime.DefaultIdleTTL, Log: slog.New(slog.DiscardHandler),
 	})
-	t.Cleanup(r.Close)
+	t.Cleanup(func() { r.Close((*runtime.Principal).Close) })
 	return r
 }
 
-func newClient(instance string) Client {
-	return Client{Identity: runtime.Identity{User: box.CurrentUser(), Workdir: "/bot"}, Instance: instance, Token: strings.Repeat("t", 32)}
+func newClient(instance string) client {
+	return client{Identity: runtime.Identity{User: box.CurrentUser(), Workdir: "/bot"}, Instance: instance, Token: strings.Repeat("t", 32)}
 }
 
-func attach(t *testing.T, r *Registry, client Client) *Conn {
+func tryAttach(r *Registry, c client) (*bridge, error) {
+	return r.attach(c, func(identity runtime.Identity) *runtime.Principal {
+		return r.runtime.NewPrincipal(identity, config.Sections{"backend": []byte(`"host"`)})
+	})
+}
+
+func attach(t *testing.T, r *Registry, client client) *bridge {
 	t.Helper()
-	attached, err := r.Attach(client, config.Sections{"backend": []byte(`"host"`)})
+	attached, err := tryAttach(r, client)
 	expect.NoError(t, err)
 	return attached
 }
 
-func startProcess(t *testing.T, attached *Conn) {
+func startProcess(t *testing.T, attached *bridge) {
 	w, err := attached.entry.principal.Enter(t.Context(), runtime.Scope{Generation: 1})
 	expect.NoError(t, err)
-	_, err = w.Create(t.Context(), &box.Request{Session: "s", Spec: *new(box.DefaultSpec())})
+	_, err = w.Create(t.Context(), &box.Request{Session: "s", Spec: box.DefaultSpec()})
 	expect.NoError(t, err)
 	_, err = w.StartProcess(t.Context(), "s", &session.ProcessSpec{ID: "p", Command: "cat", Dir: box.WorkspacePath})
 	expect.NoError(t, err)
@@ -59,21 +65,21 @@ func isFree(port uint16) bool {
 
 func TestWhatMakesAPrincipalTheSame(t *testing.T) {
 	for name, c := range map[string]struct {
-		change func(*Client)
+		change func(*client)
 		same   bool
 	}{
-		"token":             {func(c *Client) { c.Token += "2" }, true},
-		"spelling":          {func(c *Client) { c.Identity.Workdir = "/bot/" }, true},
-		"another variable":  {func(c *Client) { c.Identity.Env = []string{"SHLVL=2", "LANGBOT_BOX_CONTROL_TOKEN=x"} }, true},
-		"a variable we use": {func(c *Client) { c.Identity.Env = []string{"E2B_API_KEY=new"} }, false},
-		"groups":            {func(c *Client) { c.Identity.User.Groups = []int{7} }, false},
-		"user":              {func(c *Client) { c.Identity.User.UID++ }, false},
-		"instance":          {func(c *Client) { c.Instance = "j" }, false},
-		"directory":         {func(c *Client) { c.Identity.Workdir = "/other" }, false},
+		"token":             {func(c *client) { c.Token += "2" }, true},
+		"spelling":          {func(c *client) { c.Identity.Workdir = "/bot/" }, true},
+		"another variable":  {func(c *client) { c.Identity.Env = []string{"SHLVL=2", "LANGBOT_BOX_CONTROL_TOKEN=x"} }, true},
+		"a variable we use": {func(c *client) { c.Identity.Env = []string{"E2B_API_KEY=new"} }, false},
+		"groups":            {func(c *client) { c.Identity.User.Groups = []int{7} }, false},
+		"user":              {func(c *client) { c.Identity.User.UID++ }, false},
+		"instance":          {func(c *client) { c.Instance = "j" }, false},
+		"directory":         {func(c *client) { c.Identity.Workdir = "/other" }, false},
 	} {
 		r, client := newRegistry(t), newClient("i")
 		first := attach(t, r, client)
-		first.Detach()
+		r.detach(first.entry)
 		c.change(&client)
 		expect.Equal(t, "the same after a change of "+name, attach(t, r, client).entry == first.entry, c.same)
 	}
@@ -84,7 +90,7 @@ func TestAClientSurvivesJSONWithoutTheDaemonsVariables(t *testing.T) {
 	e := attach(t, newRegistry(t), newClient("i")).entry
 	stored, err := json.Marshal(e.client)
 	expect.NoError(t, err)
-	var restored Client
+	var restored client
 	expect.NoError(t, json.Unmarshal(stored, &restored))
 	expect.Equal(t, "the client", restored, e.client)
 	expect.Equal(t, "its variables", e.principal.Identity().Env, []string{})
@@ -92,7 +98,7 @@ func TestAClientSurvivesJSONWithoutTheDaemonsVariables(t *testing.T) {
 
 func TestPrincipalsAreBounded(t *testing.T) {
 	r := newRegistry(t)
-	var conns []*Conn
+	var conns []*bridge
 	for i := range maxPrincipals {
 		client := newClient(fmt.Sprint(i))
 		client.Token, client.Identity.User.UID = "", client.Identity.User.UID+i/maxPrincipalsPerUser
@@ -100,14 +106,14 @@ func TestPrincipalsAreBounded(t *testing.T) {
 	}
 	extra, stranger := newClient("extra"), newClient("extra")
 	stranger.Identity.User.UID += maxPrincipals
-	_, err := r.Attach(stranger, nil)
+	_, err := tryAttach(r, stranger)
 	expect.Mentions(t, err, "the service has 256")
 
 	startProcess(t, conns[0])
-	conns[0].Detach()
-	_, err = r.Attach(extra, nil)
+	r.detach(conns[0].entry)
+	_, err = tryAttach(r, extra)
 	expect.Mentions(t, err, "this user has 16")
-	conns[1].Detach()
+	r.detach(conns[1].entry)
 	attach(t, r, extra)
 	expect.Equal(t, "the sessions of the one that was kept", conns[0].entry.principal.Counts().Sessions, 1)
 }
@@ -115,24 +121,24 @@ func TestPrincipalsAreBounded(t *testing.T) {
 func TestWhatALangBotThatIsGoneKeeps(t *testing.T) {
 	r := newRegistry(t)
 	attached := attach(t, r, newClient("i"))
-	attached.Detach()
-	expect.Equal(t, "the port of one that runs nothing is free", isFree(attached.Port), true)
+	r.detach(attached.entry)
+	expect.Equal(t, "the port of one that runs nothing is free", isFree(attached.port), true)
 
 	r.portTimeout = time.Hour
 	attached = attach(t, r, newClient("i"))
 	startProcess(t, attached)
-	attached.Detach()
-	expect.Equal(t, "the port of one with a process is free", isFree(attached.Port), false)
+	r.detach(attached.entry)
+	expect.Equal(t, "the port of one with a process is free", isFree(attached.port), false)
 
 	r.portTimeout = 0
 	moved := attach(t, r, newClient("i"))
-	expect.Equal(t, "the earlier port is free", isFree(attached.Port) || moved.Port == attached.Port, true)
-	moved.Detach()
-	expect.Eventually(t, "the port is free", func() bool { return isFree(moved.Port) })
+	expect.Equal(t, "the earlier port is free", isFree(attached.port) || moved.port == attached.port, true)
+	r.detach(moved.entry)
+	expect.Eventually(t, "the port is free", func() bool { return isFree(moved.port) })
 	expect.Equal(t, "its processes", attached.entry.principal.Counts().Running, 1)
 
 	r.sessionTimeout = 0
-	attach(t, r, newClient("i")).Detach()
+	r.detach(attach(t, r, newClient("i")).entry)
 	expect.Eventually(t, "its sessions are gone", func() bool { return attached.entry.principal.Counts().Running == 0 })
 }
 
@@ -149,28 +155,28 @@ func TestAPortIsFreedThoughAChildHasItsSocket(t *testing.T) {
 func TestABridgeKnowsThatALaterBridgeGaveUpItsPort(t *testing.T) {
 	r, client := newRegistry(t), newClient("i")
 	first := attach(t, r, client)
-	client.RelayPort = attach(t, r, newClient("other")).Port
+	client.RelayPort = attach(t, r, newClient("other")).port
 	second := attach(t, r, client)
-	expect.NoError(t, second.holdPort())
-	expect.Mentions(t, first.holdPort(), "a later bridge")
+	expect.NoError(t, r.holdPort(second))
+	expect.Mentions(t, r.holdPort(first), "a later bridge")
 }
 
 func TestWhatABridgeCannotAskFor(t *testing.T) {
 	r := newRegistry(t)
-	for says, change := range map[string]func(*Client){
-		"absolute path": func(c *Client) { c.Identity.Workdir = "bot" },
-		"is not set":    func(c *Client) { c.Instance = "" },
-		"must match":    func(c *Client) { c.Instance = "a\nb" },
-		"32 characters": func(c *Client) { c.Token = "short" },
-		"together":      func(c *Client) { c.Identity.Env = []string{"PATH=" + strings.Repeat("x", maxEnv)} },
+	for says, change := range map[string]func(*client){
+		"absolute path": func(c *client) { c.Identity.Workdir = "bot" },
+		"is not set":    func(c *client) { c.Instance = "" },
+		"must match":    func(c *client) { c.Instance = "a\nb" },
+		"32 characters": func(c *client) { c.Token = "short" },
+		"together":      func(c *client) { c.Identity.Env = []string{"PATH=" + strings.Repeat("x", maxEnv)} },
 	} {
 		client := newClient("i")
 		change(&client)
-		_, err := r.Attach(client, nil)
+		_, err := tryAttach(r, client)
 		expect.Mentions(t, err, says)
 	}
 	other := newClient("i")
-	other.RelayPort = attach(t, r, other).Port
+	other.RelayPort = attach(t, r, other).port
 	other.Identity.User.UID++
-	expect.Mentions(t, attach(t, r, other).PortErr, "another user's")
+	expect.Mentions(t, attach(t, r, other).portErr, "another user's")
 }

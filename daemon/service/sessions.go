@@ -70,12 +70,14 @@ func (r *Registry) running(user box.User) []Session {
 	for _, p := range r.visibleTo(user.UID) {
 		for _, a := range p.Activities() {
 			s := Session{
-				Sandbox: a.SandboxID, UID: p.Identity().User.UID, Instance: a.Scope.Instance, Workspace: a.Scope.Workspace, ID: a.ID,
-				Engine: a.Engine, CreatedAt: a.CreatedAt, LastUsedAt: a.LastUsedAt, Commands: a.Commands,
+				Sandbox: a.SandboxID, UID: p.Identity().User.UID, Instance: a.Scope.Instance, Workspace: a.Scope.Workspace,
+				ID: a.ID, Engine: a.Engine, CreatedAt: a.CreatedAt, LastUsedAt: a.LastUsedAt, Commands: a.Commands,
 				Load: loadOf(a.Load), Processes: []Process{}, owner: p,
 			}
 			for _, m := range a.Managed {
-				s.Processes = append(s.Processes, Process{ID: m.ID, Program: m.Program, Command: m.Command, StartedAt: m.StartedAt, Load: loadOf(m.Load)})
+				s.Processes = append(s.Processes, Process{
+					ID: m.ID, Program: m.Program, Command: m.Command, StartedAt: m.StartedAt, Load: loadOf(m.Load),
+				})
 			}
 			sessions = append(sessions, s)
 		}
@@ -89,8 +91,7 @@ func (r *Registry) addEnded(user box.User, sessions []Session) []Session {
 	for i, s := range sessions {
 		index[s.logName("")] = i
 	}
-	all, _ := r.runtime.Logs().Read(0, func(name logs.Name) bool { return sees(user.UID, name.UID) })
-	for _, l := range slices.DeleteFunc(all, func(l logs.Log) bool { return l.EndedAt.IsZero() }) {
+	for _, l := range r.endedLogs(user) {
 		end, started := End{l.EndedAt, l.Status}, cmp.Or(l.StartedAt, l.EndedAt)
 		s := Session{
 			Sandbox: l.Sandbox, UID: l.UID, Instance: l.Instance, Workspace: l.Workspace, ID: l.Session,
@@ -123,7 +124,8 @@ func (r *Registry) sample(user box.User) []Session {
 		}
 	}
 	before, began := map[subject]float64{}, time.Now()
-	if eachLoad(r.running(user), func(of subject, load *Load) { before[of] = load.CPUTimeMS }); len(before) > 0 {
+	eachLoad(r.running(user), func(of subject, load *Load) { before[of] = load.CPUTimeMS })
+	if len(before) > 0 {
 		time.Sleep(sampleTime)
 	}
 	elapsed, sessions := max(time.Since(began), sampleTime), r.running(user)
@@ -139,7 +141,9 @@ func (r *Registry) serveSessions(w http.ResponseWriter, request *http.Request, u
 	if request.FormValue("all") != "" {
 		sessions = r.addEnded(user, sessions)
 	}
-	slices.SortFunc(sessions, func(a, b Session) int { return cmp.Or(cmp.Compare(a.UID, b.UID), a.CreatedAt.Compare(b.CreatedAt)) })
+	slices.SortFunc(sessions, func(a, b Session) int {
+		return cmp.Or(cmp.Compare(a.UID, b.UID), a.CreatedAt.Compare(b.CreatedAt))
+	})
 	return json.NewEncoder(w).Encode(sessions)
 }
 

@@ -23,11 +23,8 @@ const name = "langbox-agent"
 // a Host session from tracing the agent, even before the agent has protected itself.
 const mode = 0o511
 
-// Path returns the path of the agent in dir.
-func Path(dir string) string { return filepath.Join(dir, name) }
-
-// Install writes the agent into dir, or leaves no file.
-func Install(dir string) error {
+// Install writes the agent at path, or leaves no file.
+func Install(path string) error {
 	source, err := built.Open("built/" + runtime.GOARCH + "/" + name)
 	if err != nil {
 		source, err = openBesideExecutable()
@@ -36,7 +33,6 @@ func Install(dir string) error {
 		return fmt.Errorf("%w: build both programs with `go install ./cmd/...`, or use `make build`", err)
 	}
 	defer source.Close()
-	path := Path(dir)
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
 		return err
@@ -55,7 +51,7 @@ func openBesideExecutable() (fs.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	path := Path(filepath.Dir(self))
+	path := filepath.Join(filepath.Dir(self), name)
 	var own, agent syscall.Stat_t
 	// In a directory such as /tmp, another user could have made the file.
 	if syscall.Lstat(path, &agent) != nil || syscall.Stat(self, &own) != nil || agent.Uid != own.Uid {

@@ -28,8 +28,8 @@ The manual.
 // Write writes the man page of root.
 func Write(w io.Writer, root *cli.Command) error {
 	var page strings.Builder
-	fmt.Fprintf(&page, ".TH LANGBOX 1\n.SH NAME\nlangbox \\- %s\n.SH SYNOPSIS\n.B langbox\n.I command\n[options]\n.SH DESCRIPTION\n%s\n.SH OPTIONS\n",
-		root.Usage, roff(root.Description))
+	fmt.Fprintf(&page, ".TH LANGBOX 1\n.SH NAME\nlangbox \\- %s\n.SH SYNOPSIS\n.B langbox\n.I command\n[options]\n"+
+		".SH DESCRIPTION\n%s\n.SH OPTIONS\n", root.Usage, roff(root.Description))
 	writeFlags(&page, root)
 	page.WriteString(".SH COMMANDS\n")
 	writeCommands(&page, root, root.Name)

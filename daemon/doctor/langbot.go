@@ -5,13 +5,21 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"os"
 	"time"
 
-	"langbox/cmd/langbox/internal/hook"
+	"langbox/daemon/hook"
 )
 
-// ExamineLangBot says whether the LangBot at path uses langbox. Without a path, it examines every LangBot that it finds.
-func (r *Report) ExamineLangBot(ctx context.Context, path, binary string) {
+// ExamineLangBot says whether the LangBot at path uses langbox.
+// Without a path, it examines every LangBot that it finds.
+func (r *Report) ExamineLangBot(ctx context.Context, path string) {
+	binary, err := os.Executable()
+	if err != nil {
+		r.add("hook", Warning, "%v", err)
+		return
+	}
+
 	var found []*hook.Environment
 	if path == "" {
 		found = hook.Discover()
@@ -42,7 +50,8 @@ func judge(ctx context.Context, env *hook.Environment, binary string) (Severity,
 	case !present && env.Process != nil && env.Process.Runtime == hook.Langbox:
 		return Warning, "the hook was lost, so LangBot uses langbox only until it restarts: " + install
 	case !present:
-		return Warning, "the hook is missing, so LangBot starts its own runtime (an upgrade that rebuilds the environment removes the hook): " + install
+		return Warning, "the hook is missing, so LangBot starts its own runtime " +
+			"(an upgrade that rebuilds the environment removes the hook): " + install
 	case !current:
 		return Warning, fmt.Sprintf("the hook starts a program other than %s: %s", binary, install)
 	case env.Process == nil:
@@ -50,7 +59,8 @@ func judge(ctx context.Context, env *hook.Environment, binary string) (Severity,
 	case env.Process.Runtime == hook.Original:
 		return Warning, "LangBot still uses its own runtime: restart LangBot"
 	case env.Process.Runtime == hook.NoRuntime:
-		return Warning, "LangBot has no Box runtime now: see LangBot's log, and check that LangBot's user is in the group langbox"
+		return Warning, "LangBot has no Box runtime now: see LangBot's log, " +
+			"and check that LangBot's user is in the group langbox"
 	}
 	return OK, "LangBot uses langbox"
 }
@@ -59,7 +69,7 @@ func judgeEndpoint(ctx context.Context, endpoint *url.URL) (Severity, string) {
 	const fix = "start langbox there, or clear box.runtime.endpoint to use the hook"
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	request := &http.Request{URL: &url.URL{Scheme: endpoint.Scheme, Host: endpoint.Host, Path: "/healthz"}, Header: http.Header{}, Close: true}
+	request := &http.Request{URL: endpoint.JoinPath("healthz"), Header: http.Header{}, Close: true}
 	response, err := new(http.Transport).RoundTrip(request.WithContext(ctx)) // It uses no proxy, and follows no redirect.
 	if err != nil {
 		return Warning, fmt.Sprintf("box.runtime.endpoint names %s, which does not answer (%v): %s", endpoint.Host, err, fix)

@@ -6,55 +6,42 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strconv"
 
 	"github.com/urfave/cli/v3"
 
+	"langbox/daemon"
 	"langbox/internal/hostfs"
-	"langbox/internal/loose"
 	"langbox/internal/statedir"
 	"langbox/quota"
 )
 
-// addStorage sets up disk quotas.
-func (e *engine) addStorage() {
-	settings := e.operator.Storage
-	e.Storage.Quotas = &quota.Manager{State: e.State.Root, Images: bool(settings.Images), MaxImageMB: int(settings.MaxImageMB)}
-	var soft loose.Bool // As in LangBot's own runtime, an invalid value means false.
-	_ = soft.UnmarshalJSON(strconv.AppendQuote(nil, os.Getenv("LANGBOT_BOX_ALLOW_UNSAFE_SOFT_STORAGE_LIMITS")))
-	e.Storage.AllowSoft = bool(soft)
-}
-
-// keepSpareImages is for a process that starts many sessions.
-func (e *engine) keepSpareImages() {
-	quotas := e.Storage.Quotas.(*quota.Manager)
-	quotas.SpareMB, quotas.Busy = int(e.operator.Storage.ScratchMB), func() bool { return e.CeilingUse().Busy() }
-}
-
-func storageCommands() []*cli.Command {
-	return []*cli.Command{{
+func quotaCommand() *cli.Command {
+	return &cli.Command{
 		Name:  "quota",
 		Usage: "manage the directories that are stored in disk images to enforce a quota",
-		Commands: []*cli.Command{
-			{Name: "list", Aliases: []string{"ls"}, Usage: "list the directories and their quotas", Action: withVolumes(listVolumes)},
-			{Name: "mount", Usage: "mount all disk images, as langbox-quota.service does at boot", Action: withVolumes(mountVolumes)},
-			{
-				Name: "release", Usage: "move the files out of the disk image, and remove the quota", ArgsUsage: "DIR...", Action: withVolumes(releaseVolumes),
-				Flags: []cli.Flag{&cli.BoolFlag{Name: "all", Usage: "release all directories"}},
-			},
-		},
-	}}
+		Commands: []*cli.Command{{
+			Name: "list", Aliases: []string{"ls"}, Usage: "list the directories and their quotas",
+			Action: withVolumes(listVolumes),
+		}, {
+			Name: "mount", Usage: "mount all disk images, as langbox-quota.service does at boot",
+			Action: withVolumes(mountVolumes),
+		}, {
+			Name: "release", Usage: "move the files out of the disk image, and remove the quota", ArgsUsage: "DIR...",
+			Flags:  []cli.Flag{&cli.BoolFlag{Name: "all", Usage: "release all directories"}},
+			Action: withVolumes(releaseVolumes),
+		}},
+	}
 }
 
-// withVolumes does not read the operator's file, because a mistake there must not keep workspaces from being mounted. For
-// the same reason, the action runs on the readable volumes even if the record of another volume is damaged.
+// withVolumes does not read the operator's file, because a mistake there must not keep workspaces from being
+// mounted. For the same reason, the action runs on the readable volumes even if another volume's record is damaged.
 func withVolumes(action func(*cli.Command, *quota.Manager, []quota.Volume) error) cli.ActionFunc {
 	return func(_ context.Context, cmd *cli.Command) (err error) {
 		if os.Geteuid() != 0 {
 			return errors.New("only root can manage disk images: use sudo")
 		}
 		manager := &quota.Manager{}
-		if manager.State, err = stateDir(cmd); err != nil {
+		if manager.State, err = daemon.StateDir(cmd.String("state-dir")); err != nil {
 			return err
 		}
 		if manager.State, err = resolve(manager.State); err != nil {
@@ -92,7 +79,8 @@ func releaseVolumes(cmd *cli.Command, manager *quota.Manager, volumes []quota.Vo
 		return errors.New("name the directories, or pass --all")
 	}
 	if statedir.Unclaimed(manager.State) {
-		return errors.New("sessions of a stopped daemon may still be writing: start the daemon again, or end the sessions with `langbox sweep`")
+		return errors.New("sessions of a stopped daemon may still be writing: " +
+			"start the daemon again, or end the sessions with `langbox sweep`")
 	}
 	if cmd.Bool("all") {
 		for _, v := range volumes {

@@ -1,15 +1,13 @@
-//go:build linux
-
 package doctor
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"strings"
 
+	"langbox/daemon"
 	"langbox/daemon/configfile"
 	"langbox/internal/gateway"
 	"langbox/internal/gateway/netpolicy"
@@ -17,13 +15,19 @@ import (
 	"langbox/internal/gateway/secrets"
 )
 
-// ExamineSecrets checks that each secret can be read, and that the network rules allow its hosts. It contacts none of them.
-func (r *Report) ExamineSecrets(ctx context.Context, operator *configfile.Operator, dialer gateway.Dialer) {
+func (r *Report) examineGateway(ctx context.Context, d *daemon.Daemon) {
+	r.examineSecrets(ctx, d.Settings)
+	r.examinePackages(d.Packages)
+}
+
+// examineSecrets checks that each secret can be read, and that the network rules allow its hosts. It contacts no host.
+func (r *Report) examineSecrets(ctx context.Context, operator *configfile.Operator) {
+	policy, _ := operator.Network.Policy()
 	list, _ := operator.Secrets.Parse() // The operator's file has been checked.
 	if len(list) == 0 {
 		return
 	}
-	if mode := operator.Network.Mode; mode == netpolicy.ModeHost || mode == netpolicy.ModeOff {
+	if mode := operator.Network.Mode; mode != netpolicy.ModeFiltered {
 		r.add("secrets", Warning, "network.mode is %s, so no sandbox gets a secret: use `mode: filtered`", mode)
 		return
 	}
@@ -32,9 +36,10 @@ func (r *Report) ExamineSecrets(ctx context.Context, operator *configfile.Operat
 		return
 	}
 	for _, secret := range list {
-		r.examineSecret(ctx, &secret, dialer)
+		r.examineSecret(ctx, &secret, gateway.Dialer{Policy: policy})
 	}
-	r.add("secrets", Info, "only jails and containers with the network on get secrets; E2B and host get neither a value nor a placeholder")
+	r.add("secrets", Info, "only jails and containers with the network on get secrets; "+
+		"E2B and host get neither a value nor a placeholder")
 }
 
 func (r *Report) examineSecret(ctx context.Context, secret *secrets.Secret, dialer gateway.Dialer) {
@@ -47,10 +52,8 @@ func (r *Report) examineSecret(ctx context.Context, secret *secrets.Secret, dial
 		}
 	}
 	switch info, _ := os.Stat(secret.File); {
-	case errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0:
-		r.add("secret."+secret.Env, Info, "%v: run `sudo langbox doctor` to check it", err)
 	case err != nil:
-		r.add("secret."+secret.Env, Warning, "%v", err)
+		r.addFailure("secret."+secret.Env, err, "")
 	case info != nil && info.Mode()&0o004 != 0:
 		r.add("secret."+secret.Env, Warning, "every user can read the file: run `chmod o= %s`", secret.File)
 	default:
@@ -58,10 +61,11 @@ func (r *Report) examineSecret(ctx context.Context, secret *secrets.Secret, dial
 	}
 }
 
-// ExaminePackages reports the size of the package cache, which may be nil, and asks each upstream for one page.
-func (r *Report) ExaminePackages(cache *packages.Cache) {
+// examinePackages reports the size of the package cache, which may be nil, and asks each upstream for one page.
+func (r *Report) examinePackages(cache *packages.Cache) {
 	if cache == nil {
-		r.add("packages", Info, "the package cache is off: it needs packages.cache_mb above 0, and `network.mode: filtered`")
+		r.add("packages", Info,
+			"the package cache is off: it needs packages.cache_mb above 0, and `network.mode: filtered`")
 		return
 	}
 	indexes := cache.Indexes()

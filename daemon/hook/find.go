@@ -65,7 +65,8 @@ func Discover() (found []*Environment) {
 		if python == "" || slices.ContainsFunc(found, func(e *Environment) bool { return e.sameAs(python) }) {
 			continue
 		}
-		if e := newEnvironment(python, nil); e.File != "" && (exists(e.prefix()+"/bin/langbot") || exists(path+"/src/langbot")) {
+		e := newEnvironment(python, nil)
+		if e.File != "" && (exists(e.prefix()+"/bin/langbot") || exists(path+"/src/langbot")) {
 			found = append(found, e)
 		}
 	}
@@ -132,7 +133,8 @@ func sameFile(a, b string) bool {
 }
 
 // Cached reports whether the environment is an entry of a cache, which the next upgrade replaces.
-// uv and pipx mark their caches by the Cache Directory Tagging standard. uv also marks each virtual environment itself.
+// uv and pipx mark their caches by the Cache Directory Tagging standard.
+// uv also marks each virtual environment itself.
 func (e *Environment) Cached() bool {
 	dir := e.prefix()
 	for range 2 {
@@ -149,12 +151,14 @@ func (e *Environment) IsUVTool() bool { return exists(e.prefix() + "/uv-receipt.
 // Choose returns the one LangBot that a command without a path refers to. A running LangBot comes before the others.
 func Choose(found []*Environment) (*Environment, error) {
 	lasting := slices.DeleteFunc(slices.Clone(found), (*Environment).Cached)
-	if running := slices.DeleteFunc(slices.Clone(lasting), func(e *Environment) bool { return e.Process == nil }); len(running) > 0 {
+	running := slices.DeleteFunc(slices.Clone(lasting), func(e *Environment) bool { return e.Process == nil })
+	if len(running) > 0 {
 		lasting = running
 	}
 	switch {
 	case len(found) == 0:
-		return nil, fmt.Errorf("found no LangBot: name its directory, its virtual environment or its Python. If you start it with uvx, then %s", InstallAsTool)
+		return nil, fmt.Errorf("found no LangBot: name its directory, its virtual environment or its Python. "+
+			"If you start it with uvx, then %s", InstallAsTool)
 	case len(lasting) == 0:
 		return found[0], nil
 	case slices.ContainsFunc(lasting, func(e *Environment) bool { return !e.sameAs(lasting[0].Python) }):

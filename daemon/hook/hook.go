@@ -4,7 +4,6 @@ package hook
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -26,6 +25,8 @@ import (
 	"langbox/box"
 	"langbox/internal/hostfs"
 	"langbox/internal/loose"
+	"langbox/internal/setting"
+	"langbox/internal/statedir"
 	"langbox/rpc/wire"
 )
 
@@ -59,7 +60,8 @@ func (e *Environment) String() string {
 func (e *Environment) Inspect(ctx context.Context) error {
 	const script = `import importlib.util, site, sys, sysconfig
 if sys.version_info < (3, 11): sys.exit("LangBot needs Python 3.11 or later, so this is not its Python")
-sdk = importlib.util.find_spec("langbot_plugin") or sys.exit("langbot_plugin is not installed there, so this is not LangBot's Python")
+sdk = importlib.util.find_spec("langbot_plugin")
+if not sdk: sys.exit("langbot_plugin is not installed there, so this is not LangBot's Python")
 own = site.getusersitepackages()
 print(own if any(path.startswith(own) for path in sdk.submodule_search_locations) else sysconfig.get_path("purelib"))`
 	out, err := e.output(ctx, "-c", script)
@@ -97,20 +99,14 @@ func ownerOf(paths []string) box.User {
 
 // lookUp returns a user with the groups of a new login. A user who has no account gets only gid.
 func lookUp(uid, gid int) box.User {
-	owner := box.User{UID: uid, GID: gid}
-	if account, err := user.LookupId(strconv.Itoa(uid)); err == nil {
-		owner.GID, _ = strconv.Atoi(account.Gid) // On Unix, ids are numbers.
-		groups, _ := account.GroupIds()
-		for _, group := range groups {
-			id, _ := strconv.Atoi(group)
-			owner.Groups = append(owner.Groups, id)
-		}
+	if owner, err := setting.LookupUser(strconv.Itoa(uid)); err == nil && owner.UID == uid {
+		return owner
 	}
-	return owner
+	return box.User{UID: uid, GID: gid}
 }
 
-// line returns the text of the hook. Every Python process of the environment runs the hook, so the hook prints nothing and
-// matches only LangBot's stdio runtime. If binary has been removed, LangBot's own runtime starts.
+// line returns the text of the hook. Every Python process of the environment runs the hook, so the hook prints
+// nothing and matches only LangBot's stdio runtime. If binary has been removed, LangBot's own runtime starts.
 func line(binary string) string {
 	var literal []byte
 	for _, c := range []byte(binary) {
@@ -129,7 +125,8 @@ func line(binary string) string {
 func (e *Environment) Install(ctx context.Context, binary string) (engine string, err error) {
 	before := e.read()
 	if err := hostfs.As(e.Owner, func() error { return e.write([]byte(line(binary))) }); err != nil {
-		return "", fmt.Errorf("write the hook as user %d: %w; if another user owns the environment, name its path and use sudo", e.Owner.UID, err)
+		return "", fmt.Errorf("write the hook as user %d: %w; "+
+			"if another user owns the environment, name its path and use sudo", e.Owner.UID, err)
 	}
 	if engine, err = e.check(ctx); err == nil {
 		return engine, nil
@@ -160,16 +157,14 @@ func (e *Environment) read() (content []byte) {
 // write replaces the file atomically, so that a starting Python never reads half a line.
 func (e *Environment) write(content []byte) error {
 	staging := e.File + ".new"
-	if err := os.WriteFile(staging, content, 0o644); err != nil {
-		return err
-	}
-	if err := os.Chmod(staging, 0o644); err != nil {
+	if err := statedir.WritePublic(staging, string(content)); err != nil {
 		return err
 	}
 	return os.Rename(staging, e.File)
 }
 
-// check starts the runtime as LangBot does, and returns the engine of LangBot's backend. The runtime tries a sandbox for that answer.
+// check starts the runtime as LangBot does, and returns the engine of LangBot's backend.
+// The runtime tries a sandbox for that answer.
 func (e *Environment) check(ctx context.Context) (engine string, err error) {
 	child := []string{"-m", module, "box", "-s"}
 	if help, err := e.output(ctx, append(child, "--help")...); err != nil || !strings.Contains(help, "langbox stdio") {
@@ -187,13 +182,15 @@ func (e *Environment) check(ctx context.Context) (engine string, err error) {
 	settings.Backend, settings.E2B = sections["backend"], sections["e2b"]
 	_ = loose.Decode(sections["local"], &settings.Local) // A bad section keeps the default image.
 	text, _ := json.Marshal(settings)                    // The values were decoded from JSON.
-	variables := append(withPrefix(e.environ(), "E2B_"), "LANGBOT_BOX_CONFIG="+string(text), "LANGBOT_BOX_CONTROL_TOKEN="+rand.Text()+rand.Text())
+	variables := append(withPrefix(e.environ(), "E2B_"),
+		"LANGBOT_BOX_CONFIG="+string(text), "LANGBOT_BOX_CONTROL_TOKEN="+rand.Text()+rand.Text())
 
 	var backend struct {
 		Available     bool
 		Engine, Error string
 	}
-	err = e.run(ctx, append(child, "--ws-control-port", "0"), variables, func(ctx context.Context, stdout io.Reader, stdin io.Writer) error {
+	args := append(child, "--ws-control-port", "0")
+	err = e.run(ctx, args, variables, func(ctx context.Context, stdout io.Reader, stdin io.Writer) error {
 		peer := &wire.Peer{Transport: wire.Stdio(stdout, stdin), Log: slog.New(slog.DiscardHandler)}
 		go func() { _ = peer.Serve(ctx) }() // Call reports a failure.
 		return peer.Call(ctx, "box_get_backend_info", nil, struct{}{}, &backend)
@@ -229,14 +226,17 @@ func (e *Environment) output(ctx context.Context, args ...string) (string, error
 }
 
 // run runs Python as the owner. Python's input stays open until talk returns.
-func (e *Environment) run(ctx context.Context, args, variables []string, talk func(ctx context.Context, stdout io.Reader, stdin io.Writer) error) error {
+func (e *Environment) run(
+	ctx context.Context, args, variables []string, talk func(ctx context.Context, stdout io.Reader, stdin io.Writer) error,
+) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, e.Python, args...)
 	cmd.Dir, cmd.Env, cmd.Stderr, cmd.WaitDelay = "/", os.Environ(), &stderr, time.Second
 	if os.Geteuid() == 0 {
-		// Another user must not get root's variables. Root must not load code from the HOME or PYTHONPATH that sudo has kept.
+		// Another user must not get root's variables.
+		// Root must not load code from the HOME or PYTHONPATH that sudo has kept.
 		cmd.Env = withPrefix(cmd.Env, "PATH=", "LANGBOX_", "CONTAINERD_ADDRESS=")
 		if account, err := user.LookupId(strconv.Itoa(e.Owner.UID)); err == nil {
 			cmd.Env = append(cmd.Env, "HOME="+account.HomeDir)
@@ -249,7 +249,9 @@ func (e *Environment) run(ctx context.Context, args, variables []string, talk fu
 		}
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: credential, Setsid: true} // The user must not get root's terminal.
 	}
-	cmd.Env = slices.Concat(cmd.Env, variables, []string{"LANGBOT_BOX_TRUSTED_INSTANCE_UUID=langbox-hook-check", "LANGBOX_LOG_LEVEL=error"})
+	cmd.Env = append(cmd.Env, variables...)
+	cmd.Env = append(cmd.Env, "LANGBOT_BOX_TRUSTED_INSTANCE_UUID=langbox-hook-check", "LANGBOX_LOG_LEVEL=error")
+
 	stdin, inErr := cmd.StdinPipe()
 	stdout, outErr := cmd.StdoutPipe()
 	if err := errors.Join(inErr, outErr); err != nil {
@@ -261,7 +263,10 @@ func (e *Environment) run(ctx context.Context, args, variables []string, talk fu
 	defer context.AfterFunc(ctx, func() { _ = stdout.Close() })() // A child of Python may keep the pipe open.
 	err := talk(ctx, stdout, stdin)
 	_ = stdin.Close()
-	if err := cmp.Or(cmd.Wait(), err); err != nil {
+	if failure := cmd.Wait(); failure != nil {
+		err = failure
+	}
+	if err != nil {
 		return fmt.Errorf("%s: %w: %.1000q", e.Python, err, bytes.TrimSpace(stderr.Bytes()))
 	}
 	return nil

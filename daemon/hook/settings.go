@@ -51,36 +51,45 @@ type Bypass struct {
 
 // Bypass follows LangBot's own choice of a runtime. It returns nil if LangBot starts its runtime as a child.
 func (e *Environment) Bypass() *Bypass {
-	const useEndpoint = "set box.runtime.endpoint to a langbox daemon (see \"Control over WebSocket\" on the Install page)"
+	const useEndpoint = "set box.runtime.endpoint to a langbox daemon " +
+		"(see \"Control over WebSocket\" on the Install page)"
 	var runtime struct{ Endpoint loose.String }
 	enabled, sections := loose.Bool(true), e.boxSection()
-	_, _ = loose.Decode(sections["enabled"], &enabled), loose.Decode(sections["runtime"], &runtime) // A bad value keeps the default.
+	_ = loose.Decode(sections["enabled"], &enabled) // A bad value keeps the default.
+	_ = loose.Decode(sections["runtime"], &runtime)
 	root := ""
 	if e.Process != nil {
 		root = fmt.Sprintf("/proc/%d/root", e.Process.PID)
 	}
-	switch endpoint := strings.TrimSpace(cmp.Or(box.Getenv(e.environ(), "BOX__RUNTIME__ENDPOINT"), string(runtime.Endpoint))); {
+
+	endpoint := strings.TrimSpace(cmp.Or(box.Getenv(e.environ(), "BOX__RUNTIME__ENDPOINT"), string(runtime.Endpoint)))
+	switch {
 	case !bool(enabled):
 		return &Bypass{Reason: "box.enabled is false: set it to true in data/config.yaml"}
 	case endpoint != "":
-		return &Bypass{"box.runtime.endpoint is set: clear it in data/config.yaml, and unset BOX__RUNTIME__ENDPOINT", httpAddress(endpoint)}
+		return &Bypass{
+			Reason:   "box.runtime.endpoint is set: clear it in data/config.yaml, and unset BOX__RUNTIME__ENDPOINT",
+			Endpoint: httpAddress(endpoint),
+		}
 	case exists(root + "/.dockerenv"):
 		return &Bypass{Reason: "/.dockerenv exists, so LangBot connects to the container langbot_box: " + useEndpoint}
 	case box.Getenv(e.environ(), "DOCKER_ENV") == "true":
-		return &Bypass{Reason: "DOCKER_ENV is true, so LangBot connects to the container langbot_box: unset it, or " + useEndpoint}
+		return &Bypass{Reason: "DOCKER_ENV is true, so LangBot connects to the container langbot_box: " +
+			"unset it, or " + useEndpoint}
 	case e.Process != nil && slices.Contains(e.Process.args, "--standalone-box"):
 		return &Bypass{Reason: "LangBot runs with --standalone-box: leave the flag out, or " + useEndpoint}
 	}
 	return nil
 }
 
-// httpAddress keeps only the host and port of an endpoint, with LangBot's defaults. It returns nil if the endpoint is not a URL.
+// httpAddress keeps only the host and port of an endpoint, with LangBot's defaults.
+// It returns nil if the endpoint is not a URL.
 func httpAddress(endpoint string) *url.URL {
 	u, err := url.Parse(endpoint)
 	if err != nil || u.Hostname() == "" {
 		return nil
 	}
-	address := &url.URL{Scheme: strings.Replace(u.Scheme, "ws", "http", 1), Host: u.Host}
+	address := &url.URL{Scheme: strings.Replace(u.Scheme, "ws", "http", 1), Host: u.Host, Path: "/"}
 	if u.Port() == "" {
 		address.Host += ":5410"
 	}

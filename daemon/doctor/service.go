@@ -3,8 +3,6 @@ package doctor
 import (
 	"context"
 	"errors"
-	"io/fs"
-	"os"
 	"os/exec"
 	"strings"
 
@@ -14,9 +12,9 @@ import (
 	"langbox/runtime/config"
 )
 
-// ExamineService asks the service for its health. The service may have other
+// examineService asks the service for its health. The service may have other
 // permissions than this process, and so other results.
-func (r *Report) ExamineService(ctx context.Context, socket service.Socket, version string) {
+func (r *Report) examineService(ctx context.Context, socket service.Socket, version string) {
 	health, err := socket.Health(ctx)
 	switch {
 	case errors.Is(err, service.ErrAbsent) && unitIs(ctx, "is-enabled", "langbox.socket"):
@@ -27,18 +25,24 @@ func (r *Report) ExamineService(ctx context.Context, socket service.Socket, vers
 	case err != nil:
 		r.add("service", Warning, "%v", err)
 	case health.Engine == "":
-		r.add("service", Error, "the service answers on %s, but no engine with isolation works: %s", socket, health.Problem)
+		r.add("service", Error, "the service answers on %s, but no engine with isolation works: %s",
+			socket, health.Problem)
 	case !health.Limits:
-		r.add("service", Warning, "the service answers on %s with %s, but cannot enforce every limit: %s", socket, health.Engine, health.Problem)
+		r.add("service", Warning, "the service answers on %s with %s, but cannot enforce every limit: %s",
+			socket, health.Engine, health.Problem)
 	case health.Interim != "":
-		r.add("service", Warning, "the service answers on %s, and uses %s for now: %s", socket, health.Engine, health.Interim)
+		r.add("service", Warning, "the service answers on %s, and uses %s for now: %s",
+			socket, health.Engine, health.Interim)
 	case health.Version != version:
-		r.add("service", Warning, "the service has version %s, but this program has version %s: run `systemctl restart langbox`", health.Version, version)
+		r.add("service", Warning, "the service has version %s, but this program has version %s: "+
+			"run `systemctl restart langbox`", health.Version, version)
 	default:
-		r.add("service", OK, "the service answers on %s with %s and every limit, and serves /metrics there", socket, health.Engine)
+		r.add("service", OK, "the service answers on %s with %s and every limit, and serves /metrics there",
+			socket, health.Engine)
 	}
 	if health.FailedProcesses > 0 {
-		r.add("processes", Warning, "managed processes, such as MCP servers, that have failed in the last day: %d; run `langbox logs` to see why", health.FailedProcesses)
+		r.add("processes", Warning, "managed processes, such as MCP servers, that have failed in the last day: %d; "+
+			"run `langbox logs` to see why", health.FailedProcesses)
 	}
 }
 
@@ -46,8 +50,8 @@ func unitIs(ctx context.Context, state, unit string) bool {
 	return exec.CommandContext(ctx, "systemctl", "--quiet", state, unit).Run() == nil
 }
 
-// ExamineOperator checks the settings that only a daemon uses.
-func (r *Report) ExamineOperator(ctx context.Context, operator *configfile.Operator) {
+// examineOperator checks the settings that only a daemon uses.
+func (r *Report) examineOperator(ctx context.Context, operator *configfile.Operator) {
 	if operator.Unreadable {
 		r.add("operator", Info, "this user cannot read %s, so the checks above used the default settings, "+
 			"and this user's own daemon does not start: run `sudo langbox doctor`", configfile.OperatorPath)
@@ -56,7 +60,8 @@ func (r *Report) ExamineOperator(ctx context.Context, operator *configfile.Opera
 	if operator.Audit == config.AuditOff {
 		r.add("audit", Info, "commands are not recorded: set `audit: digest` in the operator's file")
 	} else {
-		r.add("audit", OK, "each command is recorded (audit: %s): see `journalctl -u langbox LANGBOX_EVENT=command`", operator.Audit)
+		r.add("audit", OK, "each command is recorded (audit: %s): see `journalctl -u langbox LANGBOX_EVENT=command`",
+			operator.Audit)
 	}
 	tcp, listens := &operator.TCP, unitIs(ctx, "is-active", "langbox-tcp.socket")
 	if !listens && *tcp == (rpc.TCP{}) {
@@ -65,10 +70,8 @@ func (r *Report) ExamineOperator(ctx context.Context, operator *configfile.Opera
 	token, tokenErr := tcp.Token()
 	_, tlsErr := tcp.TLS()
 	switch err := errors.Join(tokenErr, tlsErr, rpc.Credentials{Token: token}.Validate()); {
-	case errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0:
-		r.add("tcp", Info, "%v: run `sudo langbox doctor` to check it", err)
 	case err != nil:
-		r.add("tcp", Warning, "%v: fix `tcp` in the operator's file", err)
+		r.addFailure("tcp", err, ": fix `tcp` in the operator's file")
 	case listens && operator.User == "":
 		r.add("tcp", Warning, "langbox-tcp.socket refuses every client: set `user` in the operator's file")
 	case listens && token == "" && !unitGivesToken(ctx):
@@ -83,7 +86,8 @@ func unitGivesToken(ctx context.Context) bool {
 	unit, _ := exec.CommandContext(ctx, "systemctl", "cat", "langbox.service").Output() // A missing unit has no text.
 	for line := range strings.Lines(string(unit)) {
 		key, value, _ := strings.Cut(strings.TrimSpace(line), "=")
-		if strings.Contains(key, "Credential") && strings.HasPrefix(value, "token") || key == "EnvironmentFile" || strings.Contains(value, "LANGBOT_BOX_CONTROL_TOKEN=") {
+		isCredential := strings.Contains(key, "Credential") && strings.HasPrefix(value, "token")
+		if isCredential || key == "EnvironmentFile" || strings.Contains(value, "LANGBOT_BOX_CONTROL_TOKEN=") {
 			return true
 		}
 	}

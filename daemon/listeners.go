@@ -1,4 +1,4 @@
-package main
+package daemon
 
 import (
 	"crypto/tls"
@@ -12,15 +12,17 @@ import (
 	"strconv"
 	"sync"
 
-	"github.com/urfave/cli/v3"
-
+	"langbox/daemon/configfile"
 	"langbox/daemon/service"
 	"langbox/rpc"
 	"langbox/systemd"
 )
 
-// listeners are the sockets of a daemon. They come from systemd, or else from the flags.
+// listeners are the sockets of a daemon. They come from systemd, or else from the options.
 type listeners struct {
+	options     *Options
+	credentials rpc.Credentials // from the environment, or else with the operator's token
+
 	unix, tcp []net.Listener
 	tls       *tls.Config // for the TCP listeners; may be nil
 	disabled  bool        // The TCP settings are unsafe, so TCP requests get an error.
@@ -29,78 +31,69 @@ type listeners struct {
 	relayErr error      // why a daemon on standard input has no relay port
 }
 
-// openListeners also reads the operator's token into credentials, if the environment has no token.
-func (e *engine) openListeners(cmd *cli.Command, credentials *rpc.Credentials, stdio bool) (l *listeners, err error) {
-	l = &listeners{}
-	if stdio {
+func (l *listeners) open(operator *configfile.Operator) (err error) {
+	if l.options.Stdin != nil {
 		// This port is for LangBot's relay client, which knows neither the operator's token nor TLS.
-		if l.relayErr = l.bind(cmd, credentials.Token); l.relayErr != nil {
-			e.Log.Warn("cannot open the relay port, so stdio MCP servers will not work", "error", l.relayErr)
+		if l.relayErr = l.bind(); l.relayErr != nil {
+			l.options.Log.Warn(service.NoRelayPort, "error", l.relayErr)
 		}
-		return l, nil
+		return nil
 	}
-	if l.unix, l.tcp, err = systemd.Sockets(); err != nil {
-		return nil, err
-	}
-	if len(l.unix)+len(l.tcp) > 0 {
-		if len(l.tcp) == 0 {
-			return l, nil
-		}
+
+	l.unix, l.tcp, err = systemd.Sockets()
+	if len(l.tcp) > 0 {
 		// A mistake in the TCP settings must not stop the service for the clients of the unix socket.
-		loadErr := e.loadTCPSettings(l, credentials)
-		if err := errors.Join(loadErr, e.checkActivatedTCP(credentials.Token)); err != nil {
-			e.Log.Error("control over TCP is refused", "error", err)
+		if err := l.checkActivatedTCP(operator); err != nil {
+			l.options.Log.Error("control over TCP is refused", "error", err)
 			l.disabled = true
 		}
-		return l, nil
 	}
-	if err := e.loadTCPSettings(l, credentials); err != nil {
-		return nil, err
+	if err != nil || len(l.unix)+len(l.tcp) > 0 {
+		return err
 	}
-	if err := l.bind(cmd, credentials.Token); err != nil {
-		return nil, err
+
+	if err := l.loadTCPSettings(&operator.TCP); err != nil {
+		return err
 	}
-	if path := cmd.String("socket"); path != "" {
-		listener, err := service.Listen(path)
-		if err != nil {
-			l.close()
-			return nil, err
-		}
+	if err := l.bind(); err != nil || l.options.Socket == "" {
+		return err
+	}
+	listener, err := service.Listen(l.options.Socket)
+	if err == nil {
 		l.unix = append(l.unix, listener)
 	}
-	return l, nil
+	return err
 }
 
-func (e *engine) loadTCPSettings(l *listeners, credentials *rpc.Credentials) (err error) {
-	if credentials.Token == "" {
-		if credentials.Token, err = e.operator.TCP.Token(); err != nil {
+func (l *listeners) loadTCPSettings(settings *rpc.TCP) (err error) {
+	if l.credentials.Token == "" {
+		if l.credentials.Token, err = settings.Token(); err != nil {
 			return err
 		}
 	}
-	l.tls, err = e.operator.TCP.TLS()
-	return errors.Join(err, credentials.Validate())
+	l.tls, err = settings.TLS()
+	return errors.Join(err, l.credentials.Validate())
 }
 
-func (e *engine) checkActivatedTCP(token string) error {
-	var errs []error
-	if token == "" {
-		errs = append(errs, errors.New("control over TCP needs a token: set tcp.token_file in the operator's file, or give the service the credential `token`"))
+func (l *listeners) checkActivatedTCP(operator *configfile.Operator) error {
+	errs := []error{l.loadTCPSettings(&operator.TCP)}
+	if l.credentials.Token == "" {
+		errs = append(errs, errors.New("control over TCP needs a token: "+
+			"set tcp.token_file in the operator's file, or give the service the credential `token`"))
 	}
-	if os.Geteuid() == 0 && e.operator.User == "" {
+	if os.Geteuid() == 0 && operator.User == "" {
 		errs = append(errs, errors.New("control over TCP needs a user to run commands as: set `user` in the operator's file"))
 	}
 	return errors.Join(errs...)
 }
 
-func (l *listeners) bind(cmd *cli.Command, token string) error {
-	address, err := net.ResolveTCPAddr("tcp", net.JoinHostPort(cmd.String("host"), strconv.Itoa(int(cmd.Uint16("ws-control-port")))))
+func (l *listeners) bind() error {
+	address, err := net.ResolveTCPAddr("tcp", net.JoinHostPort(l.options.Host, strconv.Itoa(int(l.options.Port))))
 	if err != nil {
 		return fmt.Errorf("--host: %w", err)
 	}
-	if token == "" {
-		if err := checkNoToken(address, cmd.Bool("allow-no-token")); err != nil {
-			return err
-		}
+	if err := l.checkToken(address); err != nil {
+		return err
 	}
 	listener, err := net.Listen("tcp", address.String())
 	if err == nil {
@@ -109,14 +102,14 @@ func (l *listeners) bind(cmd *cli.Command, token string) error {
 	return err
 }
 
-// checkNoToken returns why the daemon may not listen on an address without a token.
-func checkNoToken(address *net.TCPAddr, allowed bool) error {
+// checkToken returns why the daemon may not listen on an address without a token.
+func (l *listeners) checkToken(address *net.TCPAddr) error {
 	const fix = "set LANGBOT_BOX_CONTROL_TOKEN here and in LangBot"
 	switch {
+	case l.credentials.Token != "":
 	case goruntime.GOOS != "linux":
 		return errors.New("only on Linux can langbox keep other users out without a token: " + fix)
-	case allowed:
-		return nil
+	case l.options.AllowNoToken:
 	case !address.IP.IsLoopback():
 		return fmt.Errorf("other machines could run commands on %s: %s, or pass --allow-no-token", address, fix)
 	case os.Geteuid() == 0:
@@ -126,21 +119,23 @@ func checkNoToken(address *net.TCPAddr, allowed bool) error {
 }
 
 // holdRelayPort tries again to open the relay port if it is not open, and passes a new listener to serve.
-func (l *listeners) holdRelayPort(cmd *cli.Command, token string, serve func(net.Listener)) error {
+func (l *listeners) holdRelayPort(serve func(net.Listener)) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	// Without a token, a new port would give its clients a principal that was not created as anonymous.
-	if l.relayErr == nil || token == "" {
+	if l.relayErr == nil || l.credentials.Token == "" {
 		return l.relayErr
 	}
-	if l.relayErr = l.bind(cmd, token); l.relayErr == nil {
+	if l.relayErr = l.bind(); l.relayErr == nil {
 		serve(l.tcp[0])
 	}
 	return l.relayErr
 }
 
 // prepareTCP adds TLS to a TCP listener if TLS is configured, and returns the listener's handler.
-func (l *listeners) prepareTCP(listener net.Listener, server *rpc.Server, registry *service.Registry) (net.Listener, http.Handler) {
+func (l *listeners) prepareTCP(
+	listener net.Listener, server *rpc.Server, registry *service.Registry,
+) (net.Listener, http.Handler) {
 	handler := server.Handler()
 	if l.disabled {
 		handler = http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
