@@ -92,10 +92,7 @@ type Download struct {
 func (w *Workspace) Download(ctx context.Context, ref SessionRef, file string) (d Download, err error) {
 	limit := int64(w.principal.Config().Limits.MaxRPCFileBytes)
 	err = w.withFile(ctx, ref, file, func(_ context.Context, _ *session.Lease, root *os.Root, name string) error {
-		opened, info, err := files.Open(root, name, limit)
-		if err == nil {
-			d = Download{opened, info.Size()}
-		}
+		d.File, d.Size, err = files.Open(root, name, limit)
 		return err
 	})
 	return d, err
@@ -112,11 +109,9 @@ func (w *Workspace) DownloadDir(ctx context.Context, ref SessionRef, dir string)
 		return d, err
 	}
 	err = w.withFile(ctx, ref, dir, func(ctx context.Context, _ *session.Lease, root *os.Root, name string) error {
-		return files.Archive(ctx, root, name, d.File)
+		d.Size, err = files.Archive(ctx, root, name, d.File)
+		return err
 	})
-	if err == nil {
-		d.Size, err = d.Seek(0, io.SeekCurrent)
-	}
 	if err != nil {
 		return d, errors.Join(err, d.Close())
 	}

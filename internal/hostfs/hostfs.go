@@ -11,12 +11,10 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"langbox/box"
-	"langbox/internal/fds"
 )
 
 // A Host is the host's file system as one principal may use it.
@@ -55,17 +53,12 @@ func (h *Host) open(name string, create, writable bool) (file *os.File, err erro
 	if err != nil {
 		return nil, Errorf("%q: %w", name, err)
 	}
-	// The walk follows no link, so it fails if sandboxed code has added one since the check.
-	err = As(h.User, func() error {
-		fd, err := openPath(unix.AT_FDCWD, resolved, func(dir int, element string, last bool) (int, error) {
-			if last && create {
-				return h.stepInto(dir, element)
-			}
-			return step(dir, element, create)
+
+	// No link is followed now, so this fails if sandboxed code has added one since the check.
+	err = As(h.User, func() (err error) {
+		file, err = openPath(nil, resolved, func(dir int, element string, last bool) (int, error) {
+			return h.pin(dir, element, create, create && last)
 		})
-		if err == nil {
-			file = os.NewFile(uintptr(fd), resolved)
-		}
 		return err
 	})
 	if err != nil {
@@ -75,82 +68,48 @@ func (h *Host) open(name string, create, writable bool) (file *os.File, err erro
 }
 
 // machineFaults are errors that no change to a request can avoid.
-var machineFaults = []error{unix.EIO, unix.EMFILE, unix.ENFILE, unix.ENOMEM, errRecord, context.Canceled, context.DeadlineExceeded}
+var machineFaults = []error{
+	unix.EIO, unix.EMFILE, unix.ENFILE, unix.ENOMEM, errRecord, context.Canceled, context.DeadlineExceeded,
+}
 
 // Errorf formats the failure of an operation on a client's path. The result is a
 // [box.ErrInvalid], unless it wraps a fault of the machine or an error that has a class.
 func Errorf(format string, args ...any) error {
 	err := fmt.Errorf(format, args...)
-	if box.ClassOf(err) != "" || slices.ContainsFunc(machineFaults, func(fault error) bool { return errors.Is(err, fault) }) {
+	isMachineFault := slices.ContainsFunc(machineFaults, func(fault error) bool { return errors.Is(err, fault) })
+	if isMachineFault || box.ClassOf(err) != "" {
 		return err
 	}
 	return box.ErrInvalid.Errorf("%w", err)
 }
 
-// openPath opens a path one element at a time, starting from the root if start is AT_FDCWD.
-func openPath(start int, name string, open func(dir int, element string, last bool) (int, error)) (int, error) {
-	first := "."
-	if start == unix.AT_FDCWD {
-		first = "/"
-	}
-	dir, err := unix.Openat(start, first, pinFlags|unix.O_CLOEXEC, 0)
-	elements := strings.FieldsFunc(name, func(r rune) bool { return r == '/' })
-	for i := 0; i < len(elements) && err == nil; i++ {
-		parent := dir
-		// Network and FUSE file systems can be interrupted.
-		dir, err = fds.Retry(func() (int, error) { return open(parent, elements[i], i == len(elements)-1) })
-		_ = unix.Close(parent)
-	}
-	return dir, err
-}
-
 var errSpecial = errors.New("it is, or passes through, a link or special file")
-
-// step opens a directory or a regular file in dir, with no link followed.
-func step(dir int, element string, create bool) (int, error) {
-	const flags = pinFlags | unix.O_NOFOLLOW | unix.O_CLOEXEC
-	fd, err := unix.Openat(dir, element, flags, 0)
-	if create && errors.Is(err, unix.ENOENT) {
-		if err := unix.Mkdirat(dir, element, 0o777); err != nil && !errors.Is(err, unix.EEXIST) {
-			return 0, err
-		}
-		fd, err = unix.Openat(dir, element, flags, 0)
-	}
-	if err != nil {
-		return 0, err
-	}
-	var stat unix.Stat_t
-	if err = unix.Fstat(fd, &stat); err == nil && stat.Mode&unix.S_IFMT != unix.S_IFDIR && stat.Mode&unix.S_IFMT != unix.S_IFREG {
-		err = errSpecial
-	}
-	if err != nil {
-		_ = unix.Close(fd)
-		return 0, err
-	}
-	return fd, nil
-}
 
 // Enterable is the part of a directory's mode that lets its owner in.
 const Enterable = 0o500
 
-// stepInto opens or makes a directory that sandboxed code can change, and restores its owner's permissions.
+// pin opens a directory or a regular file in dir, with no link followed.
+//
+// With enter, it must be a directory, and its owner's permissions are restored.
 // Otherwise one `chmod 0` would block every later command, including the command to undo it.
-func (h *Host) stepInto(dir int, element string) (int, error) {
-	fd, err := step(dir, element, true)
+func (h *Host) pin(dir int, name string, create, enter bool) (int, error) {
+	fd, err := openOrMake(dir, name, pinFlags|unix.O_NOFOLLOW|unix.O_CLOEXEC, create, 0o777)
 	if err != nil {
 		return 0, err
 	}
-	var stat unix.Stat_t
-	switch err = unix.Fstat(fd, &stat); {
+
+	var e Entry
+	switch err = unix.Fstat(fd, &e.Stat); {
 	case err != nil:
-	case stat.Mode&unix.S_IFMT != unix.S_IFDIR:
+	case !e.Is(unix.S_IFDIR) && !e.Is(unix.S_IFREG):
+		err = errSpecial
+	case enter && !e.Is(unix.S_IFDIR):
 		err = unix.ENOTDIR
-	case stat.Mode&Enterable != Enterable && int(stat.Uid) == h.User.UID:
-		err = chmod(fd, uint32(stat.Mode&^unix.S_IFMT|0o700)) //nolint:unconvert // it is 16 bits on macOS
+	case enter && e.Perm()&Enterable != Enterable && int(e.Stat.Uid) == h.User.UID:
+		err = chmod(fd, uint32(e.Stat.Mode&^unix.S_IFMT|0o700)) //nolint:unconvert // it is 16 bits on macOS
 	}
 	if err != nil {
-		_ = unix.Close(fd)
-		return 0, err
+		return 0, errors.Join(err, unix.Close(fd))
 	}
 	return fd, nil
 }
@@ -159,40 +118,33 @@ func (h *Host) stepInto(dir int, element string) (int, error) {
 // What sandboxed code has put in its way is renamed: it must neither redirect
 // the mount nor be able to keep every later session from starting.
 func (h *Host) MakeMountPoint(parent *os.File, name string, isDir bool) error {
+	step := func(dir int, element string, last bool) (int, error) {
+		var kind uint32 = unix.S_IFDIR
+		if last && !isDir {
+			kind = unix.S_IFREG
+		}
+
+		var old Entry
+		if unix.Fstatat(dir, element, &old.Stat, unix.AT_SYMLINK_NOFOLLOW) == nil && !old.Is(kind) {
+			err := unix.Renameat(dir, element, dir, element+".displaced-"+rand.Text()[:8])
+			if err != nil && !errors.Is(err, unix.ENOENT) {
+				return 0, err
+			}
+		}
+
+		if kind == unix.S_IFREG {
+			return unix.Openat(dir, element, unix.O_CREAT|readFlags, 0o666)
+		}
+		return h.pin(dir, element, true, true)
+	}
+
 	return As(h.User, func() error {
-		fd, err := openPath(int(parent.Fd()), name, func(dir int, element string, last bool) (int, error) {
-			var kind uint32 = unix.S_IFDIR
-			if last && !isDir {
-				kind = unix.S_IFREG
-			}
-			var stat unix.Stat_t
-			if unix.Fstatat(dir, element, &stat, unix.AT_SYMLINK_NOFOLLOW) == nil && uint32(stat.Mode)&unix.S_IFMT != kind { //nolint:unconvert // it is 16 bits on macOS
-				if err := unix.Renameat(dir, element, dir, element+".displaced-"+rand.Text()[:8]); err != nil && !errors.Is(err, unix.ENOENT) {
-					return 0, err
-				}
-			}
-			if kind == unix.S_IFREG {
-				return unix.Openat(dir, element, unix.O_CREAT|readFlags, 0o666)
-			}
-			return h.stepInto(dir, element)
-		})
+		point, err := openPath(parent, name, step)
 		if err != nil {
 			return err
 		}
-		return unix.Close(fd)
+		return point.Close()
 	})
-}
-
-// readFlags neither follow a link nor wait on a FIFO.
-const readFlags = unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_CLOEXEC
-
-// openAt opens a name in dir. Network and FUSE file systems can be interrupted.
-func openAt(dir *os.File, name string, flags int) (*os.File, error) {
-	fd, err := fds.Retry(func() (int, error) { return unix.Openat(int(dir.Fd()), name, flags, 0o666) })
-	if err != nil {
-		return nil, &os.PathError{Op: "open", Path: name, Err: err}
-	}
-	return os.NewFile(uintptr(fd), name), nil
 }
 
 // ReadFile returns up to limit bytes of a regular file that lies directly in a directory.
@@ -202,18 +154,27 @@ func (h *Host) ReadFile(dirName, name string, limit int64) (content []byte, err 
 		return nil, err
 	}
 	defer dir.Close()
+
 	err = As(h.User, func() error {
-		fd, err := fds.Retry(func() (int, error) { return unix.Openat(int(dir.Fd()), name, readFlags, 0) })
+		file, err := (&Entry{Dir: dir, Name: name}).open(unix.S_IFREG)
 		if err != nil {
 			return err
 		}
-		file := os.NewFile(uintptr(fd), name)
 		defer file.Close()
-		if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
-			return errors.Join(err, errors.New("not a regular file"))
-		}
 		content, err = io.ReadAll(io.LimitReader(file, limit))
 		return err
 	})
 	return content, err
+}
+
+// Stat returns the status of a client's path. That is the zero value if the path is missing, or leads through a link
+// that is not trusted. Stat is called for every mount of every command, so it resolves a path only if that has a link.
+func (h *Host) Stat(name string) (stat unix.Stat_t) {
+	if hasLink := statWithoutLinks(name, &stat); !hasLink {
+		return stat
+	}
+	if resolved, err := h.Resolve(name); err == nil {
+		_ = unix.Lstat(resolved, &stat)
+	}
+	return stat
 }

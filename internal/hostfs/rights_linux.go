@@ -1,7 +1,6 @@
 package hostfs
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -25,7 +24,7 @@ func ChmodDir(parent int, name string, mode uint32) error {
 	if err != nil {
 		return err
 	}
-	return cmp.Or(chmod(fd, mode), unix.Close(fd))
+	return errors.Join(chmod(fd, mode), unix.Close(fd))
 }
 
 // isMountPoint examines a name in parent, or parent itself if the name is "".
@@ -86,7 +85,8 @@ func withinQuota(do func() error) error {
 
 // statWithoutLinks fills in stat, unless the path is missing or may have a link in it.
 func statWithoutLinks(name string, stat *unix.Stat_t) (hasLink bool) {
-	fd, err := unix.Openat2(unix.AT_FDCWD, name, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
+	fd, err := unix.Openat2(unix.AT_FDCWD, name, how)
 	if err == nil {
 		_, _ = unix.Fstat(fd, stat), unix.Close(fd)
 	}

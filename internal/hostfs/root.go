@@ -4,15 +4,15 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"strings"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 )
 
-var (
-	errSwapped    = errors.New("it was replaced while being opened")
-	errNotRegular = errors.New("not a regular file")
-)
+var errSwapped = errors.New("it was replaced while being opened")
+
+// ErrNotRegular refuses a link, a directory or a special file.
+var ErrNotRegular = errors.New("not a regular file")
 
 // OpenRoot is [Host.Open] for a directory to work in. Use the root inside [As].
 func (h *Host) OpenRoot(name string, create bool) (root *os.Root, resolved string, err error) {
@@ -21,11 +21,9 @@ func (h *Host) OpenRoot(name string, create bool) (root *os.Root, resolved strin
 		return nil, "", err
 	}
 	defer pinned.Close()
-	err = As(h.User, func() error {
-		checked, err := pinned.Stat()
-		if err == nil {
-			root, err = openSame(os.OpenRoot, pinned.Name(), checked)
-		}
+
+	err = As(h.User, func() (err error) {
+		root, err = asRoot(os.OpenRoot, pinned)
 		return err
 	})
 	if err != nil {
@@ -34,32 +32,48 @@ func (h *Host) OpenRoot(name string, create bool) (root *os.Root, resolved strin
 	return root, pinned.Name(), nil
 }
 
-// Descend opens a directory below root, which name gives as a clean path.
-// Unlike [os.Root.OpenRoot], it follows no link at all.
-func Descend(root *os.Root, name string) (*os.Root, error) {
-	first, rest, deeper := strings.Cut(name, "/")
-	info, err := root.Lstat(first)
+// OpenBelow opens a directory below root, and follows no link at all. With create, it makes missing directories.
+func OpenBelow(root *os.Root, name string, create bool) (*os.File, error) {
+	if !filepath.IsLocal(name) {
+		return nil, &fs.PathError{Op: "open", Path: name, Err: fs.ErrInvalid}
+	}
+	top, err := OpenDir(root, ".")
 	if err != nil {
 		return nil, err
 	}
-	child, err := openSame(root.OpenRoot, first, info)
-	if err != nil || !deeper {
-		return child, err
+	defer top.Close()
+
+	dir, err := openPath(top, filepath.Clean(name), func(dir int, element string, _ bool) (int, error) {
+		return openOrMake(dir, element, readFlags|unix.O_DIRECTORY, create, 0o700)
+	})
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: name, Err: err}
 	}
-	defer child.Close()
-	return Descend(child, rest)
+	return dir, nil
 }
 
-func openSame(open func(string) (*os.Root, error), name string, want fs.FileInfo) (*os.Root, error) {
-	if !want.IsDir() {
-		return nil, &fs.PathError{Op: "open", Path: name, Err: unix.ENOTDIR}
+// Descend is [OpenBelow] for a directory to work in.
+func Descend(root *os.Root, name string) (*os.Root, error) {
+	dir, err := OpenBelow(root, name, false)
+	if err != nil {
+		return nil, err
 	}
-	root, err := open(name + "/.") // with the dot, a FIFO swapped in fails instead of blocking
+	defer dir.Close()
+	return asRoot(root.OpenRoot, dir)
+}
+
+// asRoot opens a directory once more by its name, because an [os.Root] cannot be made from a descriptor.
+func asRoot(open func(string) (*os.Root, error), dir *os.File) (*os.Root, error) {
+	want, err := dir.Stat()
+	if err != nil {
+		return nil, err
+	}
+	root, err := open(dir.Name() + "/.") // with the dot, a FIFO swapped in fails instead of blocking
 	if err != nil {
 		return nil, err
 	}
 	if got, err := root.Stat("."); err != nil || !os.SameFile(got, want) {
-		return nil, errors.Join(&fs.PathError{Op: "open", Path: name, Err: errSwapped}, root.Close())
+		return nil, errors.Join(&fs.PathError{Op: "open", Path: dir.Name(), Err: errSwapped}, root.Close())
 	}
 	return root, nil
 }
@@ -71,7 +85,7 @@ func OpenRegular(root *os.Root, name string) (*os.File, error) {
 		return nil, err
 	}
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
-		return nil, errors.Join(err, &fs.PathError{Op: "open", Path: name, Err: errNotRegular}, file.Close())
+		return nil, errors.Join(err, &fs.PathError{Op: "open", Path: name, Err: ErrNotRegular}, file.Close())
 	}
 	return file, nil
 }

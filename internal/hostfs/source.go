@@ -31,7 +31,8 @@ func (h *Host) checkSource(source string, writable bool) error {
 		return overlaps(dir) && (!h.contains(h.HostRoot, source) || h.contains(h.HostRoot, ResolveSetting(dir)))
 	}
 	if restricted("/root") {
-		return fmt.Errorf("it overlaps /root, where only the directory that local.host_root names (%s) may be mounted", h.HostRoot)
+		return fmt.Errorf("it overlaps /root, where only the directory that local.host_root names (%s) may be mounted",
+			h.HostRoot)
 	}
 	if writable && (programDirs.MatchString(source) || restricted("/usr") || slices.ContainsFunc(h.Programs, restricted)) {
 		return errors.New("it overlaps the host's programs or libraries, so it may be mounted only read-only")

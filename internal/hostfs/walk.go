@@ -8,7 +8,6 @@ import (
 	"math"
 	"os"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -40,73 +39,12 @@ type Walker struct {
 	NoMounts bool
 }
 
-// An Entry is a name in a directory. It is valid only during the call that it is given to.
-type Entry struct {
-	Dir  *os.File
-	Name string
-	Stat unix.Stat_t // of the entry itself, and never of a link's target
-
-	above    []level
-	noMounts bool
-}
-
 // A level is a directory that a walk is in. It is small, because a tree can have a million levels.
 type level struct {
 	name    string
 	inode   uint64
 	dir     *os.File // closed while the walk is below it, if it lies deeper than openLevels
 	pending []string
-}
-
-// Depth is 1 for an entry of the top directory.
-func (e *Entry) Depth() int { return len(e.above) }
-
-// Path returns the path from the top. Its cost grows with the depth.
-func (e *Entry) Path() string {
-	var path strings.Builder
-	for _, l := range e.above[1:] {
-		path.WriteString(l.name + "/")
-	}
-	return path.String() + e.Name
-}
-
-// Is reports whether the entry is of a kind such as [unix.S_IFDIR].
-func (e *Entry) Is(kind uint32) bool { return uint32(e.Stat.Mode)&unix.S_IFMT == kind } //nolint:unconvert // macOS
-
-// Perm returns the entry's permission bits.
-func (e *Entry) Perm() fs.FileMode { return fs.FileMode(e.Stat.Mode).Perm() }
-
-// Readlink returns the target of a link.
-func (e *Entry) Readlink() (string, error) {
-	target := make([]byte, unix.PathMax)
-	n, err := unix.Readlinkat(int(e.Dir.Fd()), e.Name, target)
-	if err != nil {
-		return "", &fs.PathError{Op: "readlink", Path: e.Name, Err: err}
-	}
-	return string(target[:n]), nil
-}
-
-// Open opens a directory or a regular file for reading, and sets Stat to the status of what it has opened.
-func (e *Entry) Open() (*os.File, error) {
-	if !e.Is(unix.S_IFDIR) && !e.Is(unix.S_IFREG) {
-		return nil, &fs.PathError{Op: "open", Path: e.Name, Err: errNotRegular}
-	}
-	file, err := openAt(e.Dir, e.Name, readFlags)
-	if err != nil {
-		return nil, err
-	}
-
-	kind := e.Stat.Mode & unix.S_IFMT
-	switch err = unix.Fstat(int(file.Fd()), &e.Stat); {
-	case err != nil:
-	case e.Stat.Mode&unix.S_IFMT != kind:
-		err = errSwapped
-	case e.noMounts && isMountPoint(int(file.Fd()), ""):
-		err = errMounted
-	default:
-		return file, nil
-	}
-	return nil, errors.Join(&fs.PathError{Op: "open", Path: e.Name, Err: err}, file.Close())
 }
 
 // Walk visits what lies below an open directory, which may be an O_PATH descriptor. It does not move its offset.
@@ -121,7 +59,7 @@ func (w Walker) Walk(ctx context.Context, top *os.File) error {
 		}
 	}()
 
-	err := state.enter(&Entry{Dir: top, Name: ".", Stat: unix.Stat_t{Mode: unix.S_IFDIR}})
+	err := state.enter(&Entry{Dir: top, Name: "."})
 	for err == nil && (len(state.levels) > 1 || len(state.levels[0].pending) > 0) {
 		if err = context.Cause(ctx); err == nil {
 			err = state.step()
@@ -135,13 +73,7 @@ func (w Walker) Walk(ctx context.Context, top *os.File) error {
 
 // WalkIn is [Walker.Walk] for a directory below root.
 func (w Walker) WalkIn(ctx context.Context, root *os.Root, name string) error {
-	dir, err := Descend(root, name)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-
-	top, err := OpenDir(dir, ".")
+	top, err := OpenBelow(root, name, false)
 	if err != nil {
 		return err
 	}
@@ -183,11 +115,9 @@ func (w *walk) step() error {
 }
 
 func (w *walk) entry(name string) (*Entry, error) {
-	e := &Entry{Dir: w.levels[len(w.levels)-1].dir, Name: name, above: w.levels, noMounts: w.NoMounts}
-	if err := unix.Fstatat(int(e.Dir.Fd()), name, &e.Stat, unix.AT_SYMLINK_NOFOLLOW); err != nil {
-		return e, &fs.PathError{Op: "stat", Path: name, Err: err}
-	}
-	return e, nil
+	e, err := LookUp(w.levels[len(w.levels)-1].dir, name)
+	e.above, e.noMounts = w.levels, w.NoMounts
+	return e, err
 }
 
 func (w *walk) fail(e *Entry, err error) error {
@@ -201,7 +131,7 @@ func (w *walk) fail(e *Entry, err error) error {
 }
 
 func (w *walk) enter(e *Entry) error {
-	dir, err := e.Open()
+	dir, err := e.open(unix.S_IFDIR)
 	if err != nil {
 		return err
 	}
@@ -225,8 +155,8 @@ func (w *walk) ascend() (err error) {
 
 	if len(w.levels) > openLevels {
 		parent := &w.levels[len(w.levels)-1]
-		up := Entry{Dir: done.dir, Name: "..", Stat: unix.Stat_t{Mode: unix.S_IFDIR}}
-		if parent.dir, err = up.Open(); err != nil {
+		up := Entry{Dir: done.dir, Name: ".."}
+		if parent.dir, err = up.open(unix.S_IFDIR); err != nil {
 			return err
 		}
 		if up.Stat.Ino != parent.inode { // ".." may now lead out of the tree

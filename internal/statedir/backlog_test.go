@@ -22,7 +22,7 @@ func TestARecordIsNeverStaleAndComesBack(t *testing.T) {
 	}
 	expect.NoError(t, run.Record(run.Dir+"/same", 1))
 	for _, name := range names[1:] {
-		expect.Mentions(t, run.Record(run.Dir+name, 2), "directory")
+		expect.Mentions(t, run.Record(run.Dir+name, 2), "exists")
 	}
 	run.Forget(run.Dir + "/forgotten")
 	all := func() []string { return []string{content(names[0]), content(names[1]), content(names[2])} }

@@ -1,44 +1,39 @@
 package statedir
 
 import (
-	"cmp"
+	"bytes"
 	"encoding/json"
 	"errors"
 	"os"
 	"path/filepath"
+
+	"langbox/internal/hostfs"
 )
 
-// WriteJSON atomically replaces a private file that has only one writer. With durable, the result also survives a crash of the machine.
+// WriteJSON atomically replaces a private file that has only one writer.
+// With durable, the result also survives a crash of the machine.
 func WriteJSON(path string, value any, durable bool) error {
 	content, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
-	temp, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
+
+	staged := hostfs.NewFile{Name: path + ".new", Mode: 0o600, Durable: durable}
+	staged.Discard() // A crash may have left it.
+	if err := staged.Write(bytes.NewReader(content)); err != nil {
 		return err
 	}
-	if _, err = temp.Write(content); err == nil && durable {
-		err = temp.Sync()
-	}
-	if err := cmp.Or(err, temp.Close()); err != nil {
-		return errors.Join(err, os.Remove(temp.Name()))
-	}
-	if err := os.Rename(temp.Name(), path); err != nil || !durable {
+	if err := staged.Rename(nil, path); err != nil || !durable {
 		return err
 	}
-	dir := filepath.Dir(path)
-	return cmp.Or(SyncDir(dir), SyncDir(filepath.Dir(dir))) // the directory may also be new
+	return syncNewDir(filepath.Dir(path))
 }
 
 // SyncDir makes the names in a directory durable.
-func SyncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return cmp.Or(dir.Sync(), dir.Close())
-}
+func SyncDir(path string) error { return hostfs.SyncDir(os.Open(path)) }
+
+// syncNewDir also makes the directory's own name durable.
+func syncNewDir(path string) error { return errors.Join(SyncDir(path), SyncDir(filepath.Dir(path))) }
 
 // ReadJSON reads what [WriteJSON] wrote.
 func ReadJSON(path string, value any) error {

@@ -65,10 +65,7 @@ func (w WritableDirs) write(dirs ...string) error {
 			return err
 		}
 	}
-	if err := SyncDir(string(w)); err != nil {
-		return err
-	}
-	return SyncDir(filepath.Dir(string(w)))
+	return syncNewDir(string(w))
 }
 
 // migrate takes over version 1 of the record, which is one list in a JSON file.

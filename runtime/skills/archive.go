@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+	"io/fs"
 	"path"
 	"path/filepath"
 	"slices"
@@ -19,14 +20,12 @@ import (
 	"golang.org/x/text/encoding/simplifiedchinese"
 	"golang.org/x/text/unicode/norm"
 
-	"langbox/internal/zipindex"
+	"langbox/runtime/files"
 )
 
-// Limits on a zip. The last two apply only to the selected skills.
 const (
-	maxZipSize    = 20 << 20
-	maxZipEntries = maxCopiedFiles
-	maxZipRatio   = 100
+	maxZipSize  = 20 << 20
+	maxZipRatio = 100 // of a selected file's size to its compressed size
 )
 
 // The zip format defines these values.
@@ -52,20 +51,23 @@ func openArchive(file *io.SectionReader) (archive, error) {
 	if file.Size() == 0 || file.Size() > maxZipSize {
 		return nil, fmt.Errorf("a zip must have 1 to %d bytes", maxZipSize)
 	}
-	reader, err := zipindex.Read(file)
+	reader, err := files.OpenZip(file)
 	if err != nil {
 		return nil, fmt.Errorf("the upload cannot be read as a zip: %w", err)
 	}
 	reader.RegisterDecompressor(methodBzip2, func(r io.Reader) io.ReadCloser { return io.NopCloser(bzip2.NewReader(r)) })
+
 	decode := nameDecoder(reader.File)
 	var entries archive
 	for _, f := range reader.File {
-		name := strings.ReplaceAll(decode(f), `\`, "/") // Decoding comes first, because the second byte of a GBK character can equal \.
+		// Decoding comes first, because the second byte of a GBK character can equal \.
+		name := strings.ReplaceAll(decode(f), `\`, "/")
 		m := zipEntry{f, path.Clean(name), strings.HasSuffix(name, "/")}
+		isMacMetadata := path.Base(m.path) == ".DS_Store" || strings.Contains("/"+m.path+"/", "/"+macMetadataDir+"/")
 		switch {
 		case !filepath.IsLocal(name), m.path == "." && !m.isDir, len(name) > 1 && name[1] == ':':
 			return nil, fmt.Errorf("the zip has an entry whose path leads outside the zip: %.200q", name)
-		case m.path != "." && path.Base(m.path) != ".DS_Store" && !strings.Contains("/"+m.path+"/", "/"+macMetadataDir+"/"):
+		case m.path != "." && !isMacMetadata:
 			entries = append(entries, m)
 		}
 	}
@@ -73,18 +75,18 @@ func openArchive(file *io.SectionReader) (archive, error) {
 	return entries, nil
 }
 
-// copyLinkedFiles turns each link to a regular file of the zip, such as CLAUDE.md -> AGENTS.md, into a copy of that file.
+// copyLinkedFiles turns each link to a regular file of the zip, such as CLAUDE.md -> AGENTS.md, into a copy.
 func (a archive) copyLinkedFiles() {
-	files := map[string]*zip.File{}
+	regular := map[string]*zip.File{}
 	for _, m := range a {
 		if !m.isDir && !m.isLink() {
-			files[m.path] = m.File
+			regular[m.path] = m.File
 		}
 	}
 	for i, m := range a {
 		if m.isLink() && m.UncompressedSize64 <= maxPath {
 			if target, err := m.read(); err == nil && !path.IsAbs(string(target)) {
-				a[i].File = cmp.Or(files[path.Join(path.Dir(m.path), string(target))], m.File)
+				a[i].File = cmp.Or(regular[path.Join(path.Dir(m.path), string(target))], m.File)
 			}
 		}
 	}
@@ -92,12 +94,13 @@ func (a archive) copyLinkedFiles() {
 
 // nameDecoder returns a function that decodes entry names. Windows writes names in its
 // code page, which is GBK for LangBot's users, and macOS writes them in decomposed form (NFD).
-func nameDecoder(files []*zip.File) func(*zip.File) string {
-	fromWindows := slices.ContainsFunc(files, func(f *zip.File) bool { return !utf8.ValidString(f.Name) })
-	fromMac := slices.ContainsFunc(files, func(f *zip.File) bool { return strings.HasPrefix(f.Name, macMetadataDir+"/") })
+func nameDecoder(all []*zip.File) func(*zip.File) string {
+	fromWindows := slices.ContainsFunc(all, func(f *zip.File) bool { return !utf8.ValidString(f.Name) })
+	fromMac := slices.ContainsFunc(all, func(f *zip.File) bool { return strings.HasPrefix(f.Name, macMetadataDir+"/") })
 	return func(f *zip.File) string {
 		// Some GBK names, such as 目录, are also valid UTF-8 that has no character longer than two bytes.
-		ambiguous := fromWindows && f.Flags&flagUTF8 == 0 && !strings.ContainsFunc(f.Name, func(r rune) bool { return utf8.RuneLen(r) > 2 })
+		hasLongRune := strings.ContainsFunc(f.Name, func(r rune) bool { return utf8.RuneLen(r) > 2 })
+		ambiguous := fromWindows && f.Flags&flagUTF8 == 0 && !hasLongRune
 		switch {
 		case ambiguous || !utf8.ValidString(f.Name):
 			name, _ := simplifiedchinese.GB18030.NewDecoder().String(f.Name) // The decoder replaces invalid bytes.
@@ -202,8 +205,8 @@ func (m zipEntry) check() error {
 
 // check uses the declared sizes. That is safe, because package zip fails a read past the declared size.
 func (a archive) check() error {
-	if len(a) > maxZipEntries {
-		return fmt.Errorf("%d entries are selected from the zip, and the limit is %d", len(a), maxZipEntries)
+	if len(a) > maxPackageEntries {
+		return fmt.Errorf("%d entries are selected from the zip, and the limit is %d", len(a), maxPackageEntries)
 	}
 	var packed, unpacked uint64
 	seen := map[string]bool{}
@@ -235,26 +238,27 @@ func (m zipEntry) read() ([]byte, error) {
 	return io.ReadAll(content)
 }
 
-func (a archive) unpack(ctx context.Context, to *stagingDir) error {
+// unpack passes each entry to add.
+func (a archive) unpack(ctx context.Context, add func(files.Item) error) error {
 	for _, m := range a {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
+		if err := context.Cause(ctx); err != nil {
+			return err
 		}
-		if err := m.unpack(to); err != nil {
+		if err := m.unpack(add); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (m zipEntry) unpack(to *stagingDir) error {
+func (m zipEntry) unpack(add func(files.Item) error) error {
 	if m.isDir {
-		return to.addDir(m.path)
+		return add(files.Item{Path: m.path, Mode: fs.ModeDir})
 	}
 	content, err := m.Open()
 	if err != nil {
 		return fmt.Errorf("%s: %w", m.path, err)
 	}
 	defer content.Close()
-	return to.addFile(m.path, content, m.unixMode()&0o111 != 0)
+	return add(files.Item{Path: m.path, Mode: fs.FileMode(m.unixMode()).Perm(), Content: content})
 }

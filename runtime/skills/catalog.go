@@ -2,16 +2,17 @@ package skills
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"sync/atomic"
 )
 
 // A catalog is the result of one search of the whole store.
 type catalog struct {
-	packages []pkg          // in the order of discovery, including those that do not load
-	byName   map[string]pkg // the one package that each name means
-	rivals   map[string]pkg // another package that claims the name
+	packages []location            // including those that do not load
+	claims   map[string][]location // the packages that declare a name; the first is the skill
 }
 
 // An Index remembers the directory of each skill from the last search of a store. It holds only hints:
@@ -32,103 +33,93 @@ func (i *Index) dir(name string) string {
 //
 // LangBot mounts the directory that it saw in a listing, so a name stays with its package for as long as
 // that package claims the name. A name that is new goes to the first package in the order of discovery.
-func (s *Store) search(ctx context.Context, visit func(*Skill, error)) (catalog, error) {
-	packages, err := s.discover(ctx, s.location("."), storeDepth)
-	if err != nil {
-		return catalog{}, err
+func (s *Store) search(ctx context.Context, visit func(*Skill, error)) (c catalog, err error) {
+	if c.packages, err = s.discover(ctx, s.location("."), storeDepth); err != nil {
+		return c, err
 	}
-	c, dirs := catalog{packages, map[string]pkg{}, map[string]pkg{}}, map[string]string{}
-	for _, p := range packages {
-		if ctx.Err() != nil {
-			return catalog{}, context.Cause(ctx)
+
+	c.claims = map[string][]location{}
+	dirs := map[string]string{}
+	for _, p := range c.packages {
+		if err := context.Cause(ctx); err != nil {
+			return c, err
 		}
 		skill, err := p.load()
-		if err == nil {
-			err = s.claimName(c, p, skill.Name)
-		}
 		if visit != nil {
 			visit(skill, err)
 		}
-	}
-	for name, p := range c.byName {
-		dirs[name] = p.dir
+		if err != nil {
+			continue
+		}
+
+		rank := len(c.claims[skill.Name])
+		if rank == 0 || s.Index.dir(skill.Name) == p.dir {
+			rank, dirs[skill.Name] = 0, p.dir
+		}
+		c.claims[skill.Name] = slices.Insert(c.claims[skill.Name], rank, p)
 	}
 	s.Index.dirs.Store(&dirs)
 	return c, nil
 }
 
-// claimName gives p the name in c, unless another package has the name.
-func (s *Store) claimName(c catalog, p pkg, name string) error {
-	owner, taken := c.byName[name]
-	if !taken && s.Index.dir(name) != p.dir {
-		var skill *Skill
-		owner, skill = s.hinted(name)
-		taken = skill != nil
+var errNotFound = errors.New("not found")
+
+// find returns the skill that has a name, or an errNotFound.
+func (s *Store) find(ctx context.Context, name string) (*Skill, error) {
+	if skill := s.hinted(name); skill != nil {
+		return skill, nil
 	}
-	if taken {
-		c.rivals[name] = p
-		return c.checkUnique(owner, name)
+
+	// The index is of no use after the search either, because a slower search may replace it at any time.
+	c, err := s.search(ctx, nil)
+	if err != nil {
+		return nil, err
 	}
-	c.byName[name] = p
+	return c.load(name)
+}
+
+// hinted returns the skill that the index has for a name.
+// It returns nil if that package no longer has the name, or if a search would not reach it.
+func (s *Store) hinted(name string) *Skill {
+	dir := s.Index.dir(name)
+	if dir == "" {
+		return nil
+	}
+	for parent := path.Dir(dir); parent != "."; parent = path.Dir(parent) {
+		if _, searchable, _ := s.examine(s.location(parent)); !searchable {
+			return nil
+		}
+	}
+
+	// List logs the failures.
+	if p, _, _ := s.examine(s.location(dir)); p.entry != "" {
+		if skill, err := p.load(); err == nil && skill.Name == name {
+			return skill
+		}
+	}
 	return nil
 }
 
-// checkUnique fails if another package than owner claims the name.
-func (c catalog) checkUnique(owner pkg, name string) error {
-	rival, claimed := c.rivals[name]
-	if !claimed {
-		return nil
+func (c catalog) load(name string) (*Skill, error) {
+	if claims := c.claims[name]; len(claims) > 0 {
+		return claims[0].load()
 	}
-	return fmt.Errorf("the skill %q is %s, but %s has the same name: change `name` in one of them, or remove one",
-		name, owner.child(owner.entry).path(), rival.child(rival.entry).path())
+	return nil, fmt.Errorf("skill %.80q %w", name, errNotFound)
 }
 
-// hinted returns the package that the index has for a name. The skill is nil
-// if that package no longer has the name, or if a search would not reach it.
-func (s *Store) hinted(name string) (pkg, *Skill) {
-	dir := s.Index.dir(name)
-	if dir == "" {
-		return pkg{}, nil
+// checkUnique fails if several packages claim the name.
+func (c catalog) checkUnique(name string) error {
+	if claims := c.claims[name]; len(claims) > 1 {
+		return fmt.Errorf("the skill %q is %s, but %s has the same name: change `name` in one of them, or remove one",
+			name, claims[0].entryPath(), claims[1].entryPath())
 	}
-	for parent := path.Dir(dir); parent != "."; parent = path.Dir(parent) {
-		if p, _, err := s.readPackageDir(s.location(parent), false, 0); p != nil || err != nil {
-			return pkg{}, nil
-		}
-		if writable, err := s.host.IsWritableSkillDir(s.location(parent).path()); writable || err != nil {
-			return pkg{}, nil
-		}
-	}
-	if p, _, _ := s.readPackageDir(s.location(dir), false, 0); p != nil {
-		if skill, err := p.load(); err == nil && skill.Name == name { // List logs the failures.
-			return *p, skill
-		}
-	}
-	return pkg{}, nil
-}
-
-// find returns a nil skill if no package has that name.
-func (s *Store) find(ctx context.Context, name string) (pkg, *Skill, error) {
-	if p, skill := s.hinted(name); skill != nil {
-		return p, skill, nil
-	}
-	_, err := s.search(ctx, nil)
-	p, skill := s.hinted(name)
-	return p, skill, err
-}
-
-// mustFind is find for a skill that must exist.
-func (s *Store) mustFind(ctx context.Context, name string) (pkg, *Skill, error) {
-	p, skill, err := s.find(ctx, name)
-	if skill == nil && err == nil {
-		err = fmt.Errorf("skill %.80q not found", name)
-	}
-	return p, skill, err
+	return nil
 }
 
 // checkFree refuses a name that is not valid, or is taken.
 func (c catalog) checkFree(name string) error {
-	if p, taken := c.byName[name]; taken {
-		return fmt.Errorf("skill %q already exists, in %s", name, p.path())
+	if claims := c.claims[name]; len(claims) > 0 {
+		return fmt.Errorf("skill %q already exists, in %s", name, claims[0].path())
 	}
 	return checkName(name)
 }

@@ -1,6 +1,7 @@
 package skills
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"os"
@@ -115,4 +116,19 @@ func TestAStoreHasAtMostAThousandSkills(t *testing.T) {
 		f.put(fmt.Sprintf("root/d%d/SKILL.md", i), "")
 	}
 	f.refused(failure(f.Create(f.ctx, Fields{Name: "more"})), "at most 1000")
+}
+
+func TestASlowerSearchHidesNoNewSkill(t *testing.T) {
+	f := newFixture(t)
+	f.put("root/new/SKILL.md", entryOf("new"))
+	ctx, cancel := context.WithCancel(f.ctx)
+	defer cancel()
+	go func() {
+		for ctx.Err() == nil {
+			f.Index.dirs.Store(&map[string]string{}) // as a search does that began before the skill was made
+		}
+	}()
+	for range 50 {
+		expect.NoError(t, failure(f.ReadFile(f.ctx, "new", defaultEntry)))
+	}
 }

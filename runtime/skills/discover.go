@@ -37,109 +37,90 @@ var (
 const pythonEnv = ".venv"
 
 // A location is a directory in the tenant root or the workspace.
+// With an entry file it is a package, which may or may not load.
 type location struct {
 	tree     *os.Root
 	treePath string
 	dir      string // clean, and "." for the top
+	entry    string
 }
 
-func (s *Store) location(dir string) location { return location{s.root, s.places.Root, dir} }
+func (s *Store) location(dir string) location { return location{s.root, s.places.Root, dir, ""} }
 
-func (f location) path() string { return path.Join(f.treePath, f.dir) }
+func (p location) path() string { return path.Join(p.treePath, p.dir) }
 
-func (f location) child(name string) location {
-	return location{f.tree, f.treePath, path.Join(f.dir, name)}
-}
+func (p location) entryPath() string { return path.Join(p.path(), p.entry) }
 
 // open returns a root that links cannot escape, not even into another package.
-func (f location) open() (*os.Root, error) { return hostfs.Descend(f.tree, f.dir) }
+func (p location) open() (*os.Root, error) { return hostfs.Descend(p.tree, p.dir) }
 
-// A pkg is a directory with an entry file, which may or may not load.
-type pkg struct {
-	location
-	entry string
-}
+// discover returns packages in breadth-first order. At a limit, it logs a warning and returns those found so far.
+func (s *Store) discover(ctx context.Context, start location, depth int) (found []location, err error) {
+	switch p, searchable, err := s.examine(start); {
+	case p.entry != "":
+		return []location{p}, nil
+	case !searchable:
+		return nil, err
+	}
 
-// discover searches breadth first. At a limit, it logs a warning and returns the packages found so far.
-func (s *Store) discover(ctx context.Context, start location, depth int) (found []pkg, err error) {
-	remaining, truncated := maxEntries, false
-	for level := []location{start}; len(level) > 0; depth-- {
-		var next []location
-		for _, f := range level {
-			if ctx.Err() != nil {
-				return nil, context.Cause(ctx)
-			}
-			p, entries, err := s.readPackageDir(f, depth > 0, remaining+1)
-			switch {
-			case err != nil && f == start:
-				return nil, err
-			case p != nil && len(found) == maxPackages:
-				truncated = true
-			case p != nil:
-				found = append(found, *p)
-			case len(entries) > remaining:
-				entries, truncated = entries[:remaining], true
-			}
-			remaining -= len(entries)
-			for _, entry := range entries {
-				if entry.IsDir() && !isStaged(f.child(entry.Name()).dir) {
-					next = append(next, f.child(entry.Name()))
-				}
-			}
+	walker := hostfs.Walker{MaxEntries: maxEntries}
+	walker.Fail = func(*hostfs.Entry, error) error { return nil } // An unreadable directory hides no other.
+	walker.Visit = func(e *hostfs.Entry) error {
+		dir := path.Join(start.dir, e.Path())
+		if !e.Is(unix.S_IFDIR) || isStaged(dir) {
+			return fs.SkipDir
 		}
-		level = next
+		p, searchable, _ := s.examine(location{start.tree, start.treePath, dir, ""})
+		if p.entry != "" {
+			found = append(found, p)
+		}
+		if !searchable || e.Depth() == depth {
+			return fs.SkipDir
+		}
+		return nil
 	}
-	if truncated {
-		s.log.Warn("skills may be missing: the search reached a limit", "directory", start.path(), "max_packages", maxPackages, "max_entries", maxEntries)
+	if err = walker.WalkIn(ctx, start.tree, start.dir); err != nil && !errors.Is(err, hostfs.ErrTooMany) {
+		return nil, err
 	}
-	return found, nil
+
+	if err != nil || len(found) > maxPackages {
+		s.log.Warn("skills may be missing: the search reached a limit",
+			"directory", start.path(), "max_packages", maxPackages, "max_entries", maxEntries)
+	}
+	slices.SortStableFunc(found, func(a, b location) int { return strings.Count(a.dir, "/") - strings.Count(b.dir, "/") })
+	return found[:min(len(found), maxPackages)], nil
 }
 
-// readPackageDir returns the package at f. If f is not a package and list is set, it returns up to limit entries of f.
-func (s *Store) readPackageDir(f location, list bool, limit int) (*pkg, []fs.DirEntry, error) {
-	root, err := f.open()
+// examine returns p with its entry file, if it is a package. Otherwise it reports whether packages may lie below p.
+func (s *Store) examine(p location) (_ location, searchable bool, err error) {
+	root, err := p.open()
 	if err != nil {
-		return nil, nil, err
+		return p, false, err
 	}
 	defer root.Close()
-	for _, entry := range entryFiles {
-		info, err := root.Lstat(entry)
-		if err != nil || info.IsDir() {
-			continue
-		}
-		if f == s.location(".") {
-			s.log.Warn("entry file ignored: a skill needs its own directory", "file", f.child(entry).path())
-			continue
-		}
-		return &pkg{f, entry}, nil, nil
-	}
-	if !list {
-		return nil, nil, nil
-	}
-	if f.tree == s.root {
-		// LangBot mounts every package that is listed, so a sandbox must not be able to replace one.
-		if writable, err := s.host.IsWritableSkillDir(f.path()); writable || err != nil {
-			s.log.Warn("directory not searched for skills: a sandbox can write to it, and it has no "+defaultEntry, "directory", f.path(), "error", err)
-			return nil, nil, err
-		}
-	}
-	entries, err := readDir(root, ".", limit)
-	return nil, entries, err
-}
 
-// readDir returns up to limit entries, in the order of their names.
-func readDir(root *os.Root, name string, limit int) ([]fs.DirEntry, error) {
-	dir, err := hostfs.OpenDir(root, name)
-	if err != nil {
-		return nil, err
+	for _, entry := range entryFiles {
+		switch info, err := root.Lstat(entry); {
+		case err != nil || info.IsDir():
+		case p == s.location("."):
+			s.log.Warn("entry file ignored: a skill needs its own directory", "file", path.Join(p.path(), entry))
+		default:
+			p.entry = entry
+			return p, false, nil
+		}
 	}
-	defer dir.Close()
-	entries, err := dir.ReadDir(limit)
-	if err != nil && !errors.Is(err, io.EOF) {
-		return nil, err
+	if p.tree != s.root {
+		return p, true, nil
 	}
-	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
-	return entries, nil
+
+	// LangBot mounts every package that is listed, so a sandbox must not be able to replace one.
+	writable, err := s.host.IsWritableSkillDir(p.path())
+	if writable || err != nil {
+		s.log.Warn("directory not searched for skills: a sandbox can write to it, and it has no "+defaultEntry,
+			"directory", p.path(), "error", err)
+		return p, false, err
+	}
+	return p, true, nil
 }
 
 // readFile returns a regular file of at most [maxFileSize] bytes.
@@ -158,14 +139,16 @@ func readFile(root *os.Root, name string) (content []byte, stat unix.Stat_t, err
 	return content, stat, err
 }
 
-func (p pkg) load() (_ *Skill, err error) {
+func (p location) load() (_ *Skill, err error) {
 	defer func() {
 		if err != nil {
-			err = fmt.Errorf("%s: %w", p.child(p.entry).path(), err)
+			err = fmt.Errorf("%s: %w", p.entryPath(), err)
 		}
 	}()
+
 	// LangBot trims a package_root, after which a name such as ".. " would be another directory.
-	if last, _ := utf8.DecodeLastRuneInString(p.dir); !utf8.ValidString(p.dir) || unicode.IsSpace(last) || unicode.IsControl(last) {
+	last, _ := utf8.DecodeLastRuneInString(p.dir)
+	if !utf8.ValidString(p.dir) || unicode.IsSpace(last) || unicode.IsControl(last) {
 		return nil, errors.New("the name of its directory must be UTF-8, and must not end in a space or a control character")
 	}
 	root, err := p.open()
@@ -173,21 +156,24 @@ func (p pkg) load() (_ *Skill, err error) {
 		return nil, err
 	}
 	defer root.Close()
+
 	content, stat, err := readFile(root, p.entry)
 	if err != nil {
 		return nil, err
 	}
-	document, err := parse(content, path.Base(p.path()))
-	if err != nil {
+	skill := &Skill{PackageRoot: p.path(), EntryFile: p.entry, place: p}
+	if skill.Document, err = parse(content, path.Base(p.path())); err != nil {
 		return nil, err
 	}
-	python := isPythonProject(func(name string, isDir bool) bool {
+	skill.Created, skill.Updated = time.Unix(stat.Ctim.Unix()), time.Unix(stat.Mtim.Unix())
+	skill.PythonProject = isPythonProject(func(name string, isDir bool) bool {
 		info, err := root.Stat(name)
 		return err == nil && info.IsDir() == isDir
 	})
-	return &Skill{document, p.path(), p.entry, python, time.Unix(stat.Ctim.Unix()), time.Unix(stat.Mtim.Unix())}, nil
+	return skill, nil
 }
 
 func isPythonProject(has func(name string, isDir bool) bool) bool {
-	return has(pythonEnv, true) || slices.ContainsFunc(pythonManifests, func(name string) bool { return has(name, false) })
+	hasFile := func(name string) bool { return has(name, false) }
+	return has(pythonEnv, true) || slices.ContainsFunc(pythonManifests, hasFile)
 }

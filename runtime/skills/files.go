@@ -2,12 +2,18 @@ package skills
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
 	"strings"
 	"unicode/utf8"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/internal/hostfs"
 )
 
 const (
@@ -44,17 +50,19 @@ func cleanPath(name string) (string, error) {
 }
 
 // inPackage runs action on a clean path in a skill's package.
-func inPackage[T any](ctx context.Context, s *Store, skill, name string, action func(root *os.Root, name string) (*T, error)) (*T, error) {
+func inPackage[T any](
+	ctx context.Context, s *Store, skill, name string, action func(root *os.Root, name string) (*T, error),
+) (*T, error) {
 	return read(s, func() (*T, error) {
 		name, err := cleanPath(name)
 		if err != nil {
 			return nil, err
 		}
-		p, _, err := s.mustFind(ctx, skill)
+		found, err := s.find(ctx, skill)
 		if err != nil {
 			return nil, err
 		}
-		root, err := p.open()
+		root, err := found.place.open()
 		if err != nil {
 			return nil, err
 		}
@@ -63,28 +71,35 @@ func inPackage[T any](ctx context.Context, s *Store, skill, name string, action 
 	})
 }
 
-// ListFiles returns up to limit entries of a directory of a skill. It includes names that start with a dot only if hidden is set.
-func (s *Store) ListFiles(ctx context.Context, skill, dir string, hidden bool, limit int) (*DirListing, error) {
-	return inPackage(ctx, s, skill, dir, func(root *os.Root, dir string) (*DirListing, error) {
-		entries, err := readDir(root, dir, maxEntries+1)
-		if len(entries) > maxEntries {
-			return nil, fmt.Errorf("%s has more than %d entries", dir, maxEntries)
+// ListFiles returns up to limit entries of a directory of a skill.
+// It includes names that start with a dot only if hidden is set.
+func (s *Store) ListFiles(ctx context.Context, skill, name string, hidden bool, limit int) (*DirListing, error) {
+	return inPackage(ctx, s, skill, name, func(root *os.Root, name string) (*DirListing, error) {
+		dir, err := hostfs.OpenDir(root, name)
+		if err != nil {
+			return nil, err
 		}
-		listed := &DirListing{Path: dir}
-		for _, entry := range entries {
-			if !hidden && strings.HasPrefix(entry.Name(), ".") {
-				continue
+		defer dir.Close()
+
+		listing := &DirListing{Path: name}
+		walker := hostfs.Walker{MaxEntries: maxEntries, Visit: func(e *hostfs.Entry) error {
+			file := File{Path: path.Join(name, e.Name), IsDir: e.Is(unix.S_IFDIR)}
+			if e.Is(unix.S_IFREG) {
+				file.Size = e.Stat.Size
 			}
-			if listed.Truncated = len(listed.Files) >= min(limit, maxListed); listed.Truncated {
-				break
+			switch {
+			case !hidden && strings.HasPrefix(e.Name, "."):
+			case len(listing.Files) >= min(limit, maxListed):
+				listing.Truncated = true
+			default:
+				listing.Files = append(listing.Files, file)
 			}
-			file := File{Path: path.Join(dir, entry.Name()), IsDir: entry.IsDir()}
-			if info, err := root.Lstat(file.Path); err == nil && info.Mode().IsRegular() {
-				file.Size = info.Size()
-			}
-			listed.Files = append(listed.Files, file)
+			return fs.SkipDir
+		}}
+		if err = walker.Walk(ctx, dir); errors.Is(err, hostfs.ErrTooMany) {
+			return nil, fmt.Errorf("%s has more than %d entries", name, maxEntries)
 		}
-		return listed, err
+		return listing, err
 	})
 }
 
@@ -109,10 +124,10 @@ func (s *Store) WriteFile(ctx context.Context, skill, name, content string) (str
 		if len(content) > maxFileSize {
 			return "", fmt.Errorf("the content exceeds %d bytes", maxFileSize)
 		}
-		p, _, err := s.mustFind(ctx, skill)
+		found, err := s.find(ctx, skill)
 		if err != nil {
 			return "", err
 		}
-		return name, s.replaceFile(ctx, p.location, name, content)
+		return name, s.replaceFile(found.place, name, []byte(content))
 	})
 }

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"langbox/runtime/files"
 )
 
 // An Upload is a zip, and the parts of the directory names for its packages.
@@ -25,31 +27,20 @@ type ZipSkill struct {
 	*Skill
 	SourcePath string // "" for the top
 	Err        error  // why the skill cannot be installed; Skill is then a placeholder that shows the reason
-}
 
-// A candidate is a package in a zip, not yet checked.
-type candidate struct {
 	files  archive
-	dir    string
 	entry  zipEntry
-	target string
+	target string // the name of its directory in the store
 }
 
-func (c candidate) sourcePath() string {
-	if c.dir == "." {
-		return ""
-	}
-	return c.dir
-}
-
-func isDeep(dir string) bool { return strings.Count(dir, "/") >= nearDepth }
+func (z ZipSkill) isDeep() bool { return strings.Count(z.SourcePath, "/") >= nearDepth }
 
 func normalizePath(name string) string {
 	return strings.Trim(strings.ReplaceAll(strings.TrimSpace(name), `\`, "/"), "/")
 }
 
-// candidates returns at least one candidate, in the order of their source paths.
-func (u Upload) candidates() ([]candidate, error) {
+// skills returns at least one skill, not yet loaded, in the order of their source paths.
+func (u Upload) skills() (found []ZipSkill, err error) {
 	if !IsWord(u.Suffix) {
 		return nil, fmt.Errorf("target_suffix must be at most %d letters, digits, - or _", maxNameLength)
 	}
@@ -57,6 +48,7 @@ func (u Upload) candidates() ([]candidate, error) {
 	if err != nil {
 		return nil, err
 	}
+
 	subdir := path.Clean(normalizePath(u.Subdir))
 	base := whole.unwrap().sub(subdir)
 	entries := base.packages()
@@ -67,37 +59,40 @@ func (u Upload) candidates() ([]candidate, error) {
 		return nil, fmt.Errorf("the zip has no %s", defaultEntry)
 	case len(entries) > maxPackages:
 		return nil, fmt.Errorf("the zip has more than %d skills; give a source_subdir", maxPackages)
+	case entries["."].File != nil:
+		return []ZipSkill{{files: base, entry: entries["."], target: u.target(".")}}, nil
 	}
-	var found []candidate
+
 	for _, dir := range slices.Sorted(maps.Keys(entries)) {
-		found = append(found, candidate{files: base.sub(dir), dir: dir, entry: entries[dir]})
+		found = append(found, ZipSkill{SourcePath: dir, files: base.sub(dir), entry: entries[dir]})
 	}
 	found = withoutCopies(found)
+
 	leaves := map[string]int{}
-	for _, c := range found {
-		leaves[path.Base(c.dir)]++
+	for _, z := range found {
+		leaves[path.Base(z.SourcePath)]++
 	}
-	for i, c := range found {
-		leaf := path.Base(c.dir)
+	for i, z := range found {
+		leaf := path.Base(z.SourcePath)
 		if leaves[leaf] > 1 {
-			leaf = strings.ReplaceAll(c.dir, "/", "-")
+			leaf = strings.ReplaceAll(z.SourcePath, "/", "-")
 		}
 		found[i].target = u.target(leaf)
 	}
 	return found, nil
 }
 
-// withoutCopies drops each deep candidate that is a copy of another. Many repositories
+// withoutCopies drops each deep skill that is a copy of another. Many repositories
 // copy their skills into a directory for each agent, such as .claude/skills.
-func withoutCopies(candidates []candidate) []candidate {
-	identity := func(c candidate) string { return fmt.Sprint(path.Base(c.dir), "/", c.files.checksum()) }
+func withoutCopies(skills []ZipSkill) []ZipSkill {
+	identity := func(z ZipSkill) string { return fmt.Sprint(path.Base(z.SourcePath), "/", z.files.checksum()) }
 	originals := map[string]string{}
-	for _, c := range candidates {
-		if id := identity(c); originals[id] == "" || !isDeep(c.dir) {
-			originals[id] = c.dir
+	for _, z := range skills {
+		if id := identity(z); originals[id] == "" || !z.isDeep() {
+			originals[id] = z.SourcePath
 		}
 	}
-	return slices.DeleteFunc(candidates, func(c candidate) bool { return isDeep(c.dir) && originals[identity(c)] != c.dir })
+	return slices.DeleteFunc(skills, func(z ZipSkill) bool { return z.isDeep() && originals[identity(z)] != z.SourcePath })
 }
 
 // target returns <stem>[-<leaf>][-<suffix>].
@@ -119,93 +114,89 @@ func (u Upload) target(leaf string) string {
 	return strings.TrimSpace(strings.Join(parts, "-"))
 }
 
-// loadCandidate returns the skill that c would be, or why it cannot be installed.
-func (s *Store) loadCandidate(c candidate) (*Skill, error) {
-	if err := c.files.check(); err != nil {
-		return nil, fmt.Errorf("the skill of %s: %w", c.entry.path, err)
+// parse returns what the entry file says, or why the skill cannot be installed.
+func (z ZipSkill) parse() (document Document, err error) {
+	if err := z.files.check(); err != nil {
+		return document, fmt.Errorf("the skill of %s: %w", z.entry.path, err)
 	}
-	var document Document
-	content, err := c.entry.read()
+	content, err := z.entry.read()
 	if err == nil {
-		document, err = parse(content, c.target)
+		document, err = parse(content, z.target)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", c.entry.path, err)
+		return document, fmt.Errorf("%s: %w", z.entry.path, err)
 	}
-	return s.plannedSkill(c, document), nil
+	return document, nil
 }
 
-// plannedSkill returns the skill that c would be, if its entry file said document.
-func (s *Store) plannedSkill(c candidate, document Document) *Skill {
-	now := time.Now()
-	return &Skill{document, s.location(c.target).path(), path.Base(c.entry.path), isPythonProject(c.files.has), now, now}
-}
+// loadZip returns the skills at the source paths, or all skills if there are no paths. It fails if none loads.
+func (s *Store) loadZip(ctx context.Context, upload Upload, sourcePaths []string) ([]ZipSkill, error) {
+	skills, err := upload.skills()
+	if err == nil && len(sourcePaths) > 0 {
+		skills, err = pick(skills, sourcePaths)
+	}
+	if err != nil {
+		return nil, err
+	}
 
-// loadCandidates returns a result for each candidate. It fails if none loads.
-func (s *Store) loadCandidates(ctx context.Context, candidates []candidate) (skills []ZipSkill, _ error) {
 	var size replySize
-	for _, c := range candidates {
-		if ctx.Err() != nil {
-			return nil, context.Cause(ctx)
-		}
-		skill, err := s.loadCandidate(c)
-		if err != nil {
-			s.log.Warn("a skill in a zip cannot be installed", "error", err)
-			// LangBot's preview shows the display name and the description, and has no place for an error.
-			notice := Document{Name: deriveName(c.target), DisplayName: "Cannot be installed: " + path.Base(c.dir), Description: fmt.Sprintf("%.500s", err)}
-			skill = s.plannedSkill(c, notice)
-		}
-		if err := size.add(skill); err != nil {
+	for i := range skills {
+		if err := context.Cause(ctx); err != nil {
 			return nil, err
 		}
-		skills = append(skills, ZipSkill{skill, c.sourcePath(), err})
+		z, now := &skills[i], time.Now()
+		z.Skill = &Skill{
+			PackageRoot: s.location(z.target).path(), EntryFile: path.Base(z.entry.path),
+			PythonProject: isPythonProject(z.files.has), Created: now, Updated: now,
+		}
+		if z.Document, z.Err = z.parse(); z.Err != nil {
+			s.log.Warn("a skill in a zip cannot be installed", "error", z.Err)
+			// LangBot's preview shows the display name and the description, and has no place for an error.
+			z.Document = Document{Name: deriveName(z.target), Description: fmt.Sprintf("%.500s", z.Err)}
+			z.DisplayName = "Cannot be installed: " + path.Base(z.SourcePath)
+		}
+		if err := size.add(z.Skill); err != nil {
+			return nil, err
+		}
 	}
+
 	if !slices.ContainsFunc(skills, func(z ZipSkill) bool { return z.Err == nil }) {
 		return nil, skills[0].Err
 	}
 	return skills, nil
 }
 
-// Preview returns the skills in a zip, including those that cannot be installed. It writes nothing.
-func (s *Store) Preview(ctx context.Context, upload Upload) ([]ZipSkill, error) {
-	return read(s, func() ([]ZipSkill, error) {
-		candidates, err := upload.candidates()
-		if err != nil {
-			return nil, err
-		}
-		return s.loadCandidates(ctx, candidates)
-	})
-}
-
-// choose returns the candidates at the source paths, or else the only candidate that loads.
-// A deep candidate is chosen only if no other loads.
-func (s *Store) choose(ctx context.Context, candidates []candidate, sourcePaths []string) (chosen []candidate, _ error) {
-	if len(sourcePaths) == 0 {
-		skills, err := s.loadCandidates(ctx, candidates)
-		if err != nil {
-			return nil, err
-		}
-		skills = slices.DeleteFunc(skills, func(z ZipSkill) bool { return z.Err != nil })
-		if slices.ContainsFunc(skills, func(z ZipSkill) bool { return !isDeep(z.SourcePath) }) {
-			skills = slices.DeleteFunc(skills, func(z ZipSkill) bool { return isDeep(z.SourcePath) })
-		}
-		if len(skills) > 1 {
-			return nil, fmt.Errorf("the zip has %d skills; choose among them with source_paths", len(skills))
-		}
-		sourcePaths = []string{skills[0].SourcePath}
-	}
-	taken := map[string]bool{}
+// pick returns the skills at the source paths, once each.
+func pick(skills []ZipSkill, sourcePaths []string) (picked []ZipSkill, _ error) {
 	for _, wanted := range sourcePaths {
-		if wanted = normalizePath(wanted); taken[wanted] {
-			continue
-		}
-		i := slices.IndexFunc(candidates, func(c candidate) bool { return c.sourcePath() == wanted })
+		wanted = normalizePath(wanted)
+		isWanted := func(z ZipSkill) bool { return z.SourcePath == wanted }
+		i := slices.IndexFunc(skills, isWanted)
 		if i < 0 {
 			return nil, fmt.Errorf("the zip has no skill at %.200q", wanted)
 		}
-		chosen, taken[wanted] = append(chosen, candidates[i]), true
+		if !slices.ContainsFunc(picked, isWanted) {
+			picked = append(picked, skills[i])
+		}
 	}
-	return chosen, nil
+	return picked, nil
+}
+
+// pickOnly returns the only skill that loads. A deep skill counts only if no other loads.
+func pickOnly(skills []ZipSkill) ([]ZipSkill, error) {
+	skills = slices.DeleteFunc(skills, func(z ZipSkill) bool { return z.Err != nil })
+	if slices.ContainsFunc(skills, func(z ZipSkill) bool { return !z.isDeep() }) {
+		skills = slices.DeleteFunc(skills, ZipSkill.isDeep)
+	}
+	if len(skills) > 1 {
+		return nil, fmt.Errorf("the zip has %d skills; choose among them with source_paths", len(skills))
+	}
+	return skills, nil
+}
+
+// Preview returns the skills in a zip, including those that cannot be installed. It writes nothing.
+func (s *Store) Preview(ctx context.Context, upload Upload) ([]ZipSkill, error) {
+	return read(s, func() ([]ZipSkill, error) { return s.loadZip(ctx, upload, nil) })
 }
 
 // Install adds the skills at the source paths of a zip, all or none. It never overwrites.
@@ -215,37 +206,43 @@ func (s *Store) Install(ctx context.Context, upload Upload, sourcePaths []string
 		if err != nil {
 			return nil, err
 		}
-		chosen, err := upload.candidates()
-		if err == nil {
-			chosen, err = s.choose(ctx, chosen, sourcePaths)
+		chosen, err := s.loadZip(ctx, upload, sourcePaths)
+		if err == nil && len(sourcePaths) == 0 {
+			chosen, err = pickOnly(chosen)
 		}
 		if err != nil {
 			return nil, err
 		}
+
 		var selected archive
-		var newPackages []newPackage
-		var size replySize
-		names, targets := map[string]string{}, map[string]string{}
-		for _, c := range chosen {
-			skill, err := s.loadCandidate(c)
-			if err != nil {
+		var packages []newPackage
+		for i, z := range chosen {
+			if err := z.checkBeside(existing, chosen[:i]); err != nil {
 				return nil, err
 			}
-			if other := cmp.Or(names[skill.Name], targets[c.target]); other != "" {
-				return nil, fmt.Errorf("%.200q and %.200q share the name %q or the directory %q; choose one of them", other, c.dir, skill.Name, c.target)
+			for _, m := range z.files {
+				selected = append(selected, zipEntry{m.File, path.Join(z.SourcePath, m.path), m.isDir})
 			}
-			names[skill.Name], targets[c.target] = c.dir, c.dir
-			for _, m := range c.files {
-				selected = append(selected, zipEntry{m.File, path.Join(c.dir, m.path), m.isDir})
-			}
-			if err := cmp.Or(context.Cause(ctx), selected.check(), existing.checkFree(skill.Name), size.add(skill)); err != nil {
-				return nil, err
-			}
-			newPackages = append(newPackages, newPackage{c.target, skill.EntryFile, func(d *stagingDir) error { return c.files.unpack(ctx, d) }})
+			unpack := func(add func(files.Item) error) error { return z.files.unpack(ctx, add) }
+			packages = append(packages, newPackage{z.target, z.EntryFile, unpack})
 		}
-		if err := existing.checkCount(len(newPackages)); err != nil {
+		if err := selected.check(); err != nil {
 			return nil, err
 		}
-		return s.add(ctx, newPackages...)
+		return s.add(ctx, existing, packages...)
 	})
+}
+
+// checkBeside says why a skill cannot be installed beside those of the store, and others of the zip.
+func (z ZipSkill) checkBeside(existing catalog, others []ZipSkill) error {
+	if z.Err != nil {
+		return z.Err
+	}
+	for _, other := range others {
+		if other.Name == z.Name || other.target == z.target {
+			return fmt.Errorf("%.200q and %.200q share the name %q or the directory %q; choose one of them",
+				other.SourcePath, z.SourcePath, z.Name, z.target)
+		}
+	}
+	return existing.checkFree(z.Name)
 }

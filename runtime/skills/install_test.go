@@ -74,7 +74,7 @@ func TestOnlyWhatIsSelectedIsChecked(t *testing.T) {
 		"repo/a/x/SKILL.md", entryOf("one"), "repo/b/x/SKILL.md", "", "repo/pdf/skill.md", entryOf("pdf"), "repo/pdf/in/SKILL.md", "",
 		"repo/same/SKILL.md", entryOf("pdf"), "repo/bad/SKILL.md", "---\na: b\nc\n---\n", "repo/link@", "/", "repo/zeros", strings.Repeat("0", 1<<20),
 	}
-	for i := range maxZipEntries {
+	for i := range maxPackageEntries {
 		pairs = append(pairs, fmt.Sprint("repo/docs/", i), "")
 	}
 	upload := f.zipOf(pairs...)
@@ -140,7 +140,7 @@ func TestABadZipLeavesNothing(t *testing.T) {
 	damaged, err := io.ReadAll(with("data", "good bytes").Zip)
 	expect.NoError(t, err)
 	var many, index []string
-	for i := range maxZipEntries {
+	for i := range maxPackageEntries {
 		many, index = append(many, fmt.Sprint(i), ""), append(index, fmt.Sprint(i, strings.Repeat("n", 1100)), "")
 	}
 	for cause, upload := range map[string]Upload{

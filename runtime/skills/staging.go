@@ -2,6 +2,7 @@ package skills
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -17,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"langbox/internal/hostfs"
+	"langbox/runtime/files"
 )
 
 // stagedPrefix marks files that are being added or deleted. They are staged in the
@@ -50,85 +52,52 @@ func (s *Store) lock(ctx context.Context) error {
 	}
 }
 
-// sweep removes the staged files that a crash has left. The caller holds the lock.
+// forRemoval ignores cancellation. It has a timeout, because a sandbox can keep adding files.
+func forRemoval(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
+}
+
+// sweep removes the staged files that a crash or a failure has left. The caller holds the lock.
 func (s *Store) sweep(ctx context.Context) {
-	dir, err := hostfs.OpenDir(s.root, ".")
-	if err != nil {
-		return // The action reports the same error.
-	}
-	defer dir.Close()
-	names, _ := dir.Readdirnames(maxEntries)
-	for _, name := range names {
-		if isStaged(name) {
-			s.discard(ctx, name)
-		}
-	}
-}
-
-// remove ignores cancellation. It has a timeout, because a sandbox can keep adding files.
-func (s *Store) remove(ctx context.Context, staged string) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
+	ctx, cancel := forRemoval(ctx)
 	defer cancel()
-	return hostfs.Remove(ctx, s.top, staged)
-}
-
-// discard removes a staged file or directory, if it exists.
-func (s *Store) discard(ctx context.Context, staged string) {
-	if err := s.remove(ctx, staged); err != nil {
+	if err := files.RemoveEach(ctx, s.root, maxEntries, isStaged); err != nil {
 		s.log.Warn("cannot remove staged skill files", "directory", s.places.Root, "error", err)
 	}
 }
 
 // modeOf returns the mode of a new file. Windows, browsers and models give scripts no execute bit.
-func modeOf(head []byte, executable bool) fs.FileMode {
-	if executable || strings.HasPrefix(string(head[:min(len(head), 2)]), "#!") {
+func modeOf(head []byte, given fs.FileMode) fs.FileMode {
+	if given&0o111 != 0 || bytes.HasPrefix(head, []byte("#!")) {
 		return 0o755
 	}
 	return 0o644
 }
 
-// createFile writes and syncs a new file.
-func createFile(root *os.Root, name string, content io.Reader, mode fs.FileMode) error {
-	file, err := root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(file, content)
-	if failure, ok := errors.AsType[*fs.PathError](err); ok {
-		err = failure.Err // The staged path would mean nothing to a user.
-	}
-	if err == nil {
-		err = file.Chmod(mode)
-	}
-	if err == nil {
-		err = file.Sync()
-	}
-	return cmp.Or(err, file.Close())
-}
-
 // replaceFile replaces a file of a package atomically. The package's directory
 // is not replaced, so a sandbox that has it mounted sees the change.
-func (s *Store) replaceFile(ctx context.Context, f location, name, content string) error {
-	root, err := f.open()
+func (s *Store) replaceFile(p location, name string, content []byte) error {
+	root, err := p.open()
 	if err != nil {
 		return err
 	}
 	defer root.Close()
+
+	staged := hostfs.NewFile{Dir: s.top, Name: stagedName(), Mode: modeOf(content, 0), Durable: true}
 	name, existing, err := followLinks(root, name)
-	mode := modeOf([]byte(content), false)
 	switch {
 	case err != nil:
 		return err
 	case existing != nil && !existing.Mode().IsRegular():
 		return fmt.Errorf("%s is not a regular file", name)
 	case existing != nil:
-		mode = existing.Mode().Perm()
+		staged.Mode = existing.Mode().Perm()
 	}
-	staged := stagedName()
-	defer s.discard(ctx, staged)
-	if err := createFile(s.root, staged, strings.NewReader(content), mode); err != nil {
+	if err := staged.Write(bytes.NewReader(content)); err != nil {
 		return fmt.Errorf("write %s: %w", name, err)
 	}
+	defer staged.Discard()
+
 	parent, base := path.Split(name)
 	if err := root.MkdirAll(parent+".", 0o755); err != nil {
 		return err
@@ -138,7 +107,7 @@ func (s *Store) replaceFile(ctx context.Context, f location, name, content strin
 		return err
 	}
 	defer dir.Close()
-	if err := unix.Renameat(int(s.top.Fd()), staged, int(dir.Fd()), base); err != nil {
+	if err := staged.Rename(dir, base); err != nil {
 		return fmt.Errorf("write %s: %w", name, err)
 	}
 	return dir.Sync()
@@ -165,77 +134,43 @@ func followLinks(root *os.Root, name string) (string, fs.FileInfo, error) {
 	return "", nil, &fs.PathError{Op: "write", Path: name, Err: unix.ELOOP}
 }
 
-// A stagingDir holds a new package until it is complete.
-type stagingDir struct {
-	root *os.Root
-	dirs map[string]bool
-}
-
-func (d *stagingDir) addDir(name string) error {
-	if d.dirs[name] {
-		return nil
-	}
-	if err := d.addDir(path.Dir(name)); err != nil {
-		return err
-	}
-	d.dirs[name] = true
-	return mkdir(d.root, name)
-}
-
-// mkdir makes a directory whose mode does not depend on the umask.
-func mkdir(root *os.Root, name string) error {
-	if err := root.Mkdir(name, 0o755); err != nil {
-		return err
-	}
-	return root.Chmod(name, 0o755)
-}
-
-func (d *stagingDir) addFile(name string, content io.Reader, executable bool) error {
-	buffered := bufio.NewReader(content)
-	head, err := buffered.Peek(2)
-	if err == nil || errors.Is(err, io.EOF) {
-		if err = d.addDir(path.Dir(name)); err == nil {
-			err = createFile(d.root, name, buffered, modeOf(head, executable))
-		}
-	}
-	if err != nil {
-		return fmt.Errorf("write %s: %w", name, err)
-	}
-	return nil
-}
-
-// A newPackage is a package to create in the tenant root.
+// A newPackage is a package to create in the tenant root. Its read passes each of its items to add.
 type newPackage struct {
 	target, entry string
-	fill          func(*stagingDir) error
+	read          func(add func(files.Item) error) error
 }
 
 // add creates all the packages or none. After a crash, each is complete or absent.
-func (s *Store) add(ctx context.Context, newPackages ...newPackage) (skills []*Skill, err error) {
-	staged := make([]string, len(newPackages))
-	for i, a := range newPackages {
-		if _, err := s.root.Lstat(a.target); !errors.Is(err, fs.ErrNotExist) {
-			return nil, cmp.Or(err, fmt.Errorf("%s already exists", s.location(a.target).path()))
+func (s *Store) add(ctx context.Context, existing catalog, packages ...newPackage) (skills []*Skill, err error) {
+	if err := existing.checkCount(len(packages)); err != nil {
+		return nil, err
+	}
+	defer s.sweep(ctx)
+
+	staged := make([]string, len(packages))
+	for i, n := range packages {
+		if _, err := s.root.Lstat(n.target); !errors.Is(err, fs.ErrNotExist) {
+			return nil, cmp.Or(err, fmt.Errorf("%s already exists", s.location(n.target).path()))
 		}
 		staged[i] = stagedName()
-		defer s.discard(ctx, staged[i])
-		if err := s.stage(staged[i], a.fill); err != nil {
+		if err := files.Build(s.root, staged[i], true, n.fill); err != nil {
 			return nil, err
 		}
 	}
-	if ctx.Err() != nil {
-		return nil, context.Cause(ctx)
+	if err := context.Cause(ctx); err != nil {
+		return nil, err
 	}
-	for i, a := range newPackages {
-		if err := s.root.Rename(staged[i], a.target); err != nil {
+
+	for i, n := range packages {
+		if err := s.root.Rename(staged[i], n.target); err != nil {
 			return nil, err
 		}
 		defer func() {
 			if err != nil {
-				skills, err = nil, errors.Join(err, s.root.Rename(a.target, staged[i]))
+				skills, err = nil, errors.Join(err, s.root.Rename(n.target, staged[i]))
 			}
 		}()
-		skill, err := pkg{location: s.location(a.target), entry: a.entry}.load()
+		skill, err := location{s.root, s.places.Root, n.target, n.entry}.load()
 		if err != nil {
 			return nil, err
 		}
@@ -244,27 +179,16 @@ func (s *Store) add(ctx context.Context, newPackages ...newPackage) (skills []*S
 	return skills, s.top.Sync()
 }
 
-func (s *Store) stage(staged string, fill func(*stagingDir) error) error {
-	if err := mkdir(s.root, staged); err != nil {
-		return err
-	}
-	root, err := s.location(staged).open()
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	d := &stagingDir{root, map[string]bool{".": true}}
-	if err := fill(d); err != nil {
-		return err
-	}
-	for name := range d.dirs {
-		dir, err := hostfs.OpenDir(root, name)
-		if err == nil {
-			err = cmp.Or(dir.Sync(), dir.Close())
+func (n newPackage) fill(b *files.Builder) error {
+	return n.read(func(item files.Item) error {
+		if item.Mode.IsRegular() {
+			content := bufio.NewReader(item.Content)
+			head, err := content.Peek(2)
+			if err != nil && !errors.Is(err, io.EOF) {
+				return fmt.Errorf("read %s: %w", item.Path, err)
+			}
+			item.Content, item.Mode = content, modeOf(head, item.Mode)
 		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+		return b.Add(item)
+	})
 }

@@ -7,12 +7,13 @@
 package skills
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -31,6 +32,8 @@ type Skill struct {
 	EntryFile        string
 	PythonProject    bool
 	Created, Updated time.Time // the entry file's ctime and mtime
+
+	place location
 }
 
 // Places are the absolute paths that belong to a tenant.
@@ -100,19 +103,33 @@ func (s *Store) List(ctx context.Context) ([]*Skill, error) {
 			s.sweep(ctx)
 			s.unlock()
 		}
+
+		skip := func(why error) { s.log.Warn("skill skipped", "error", why) }
 		var size replySize
-		_, err = s.search(ctx, func(skill *Skill, err error) {
+		c, err := s.search(ctx, func(skill *Skill, err error) {
 			if err == nil {
 				err = size.add(skill)
 			}
 			if err != nil {
-				s.log.Warn("skill skipped", "error", err)
+				skip(err)
 				return
 			}
 			skills = append(skills, skill)
 		})
+		if err != nil {
+			return nil, err
+		}
+
+		for name := range c.claims {
+			if err := c.checkUnique(name); err != nil {
+				skip(err)
+			}
+		}
+		skills = slices.DeleteFunc(skills, func(skill *Skill) bool {
+			return c.claims[skill.Name][0].path() != skill.PackageRoot
+		})
 		slices.SortStableFunc(skills, func(a, b *Skill) int { return b.Updated.Compare(a.Updated) })
-		return skills, err
+		return skills, nil
 	})
 }
 
@@ -120,31 +137,27 @@ func (s *Store) List(ctx context.Context) ([]*Skill, error) {
 type replySize int
 
 // add also frees the parsed front matter, because a reply holds many skills and only a rewrite needs it.
-func (l *replySize) add(skill *Skill) error {
+func (size *replySize) add(skill *Skill) error {
 	skill.front = nil
-	size := replySize(512) // keys, times and flags
-	for _, text := range []string{skill.Name, skill.DisplayName, skill.Description, skill.Instructions, skill.PackageRoot} {
-		size += replySize(len(text))
-		for _, r := range text {
-			switch {
-			case r == '\n' || r == '\t' || r == '"' || r == '\\':
-				size++
-			case r < ' ' || r == '\u2028' || r == '\u2029':
-				size += 5
-			}
-		}
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode([]any{skill.Document, skill.PackageRoot}) // Text can always be encoded.
+
+	const keysAndTimes = 512
+	total := *size + replySize(text.Len()) + keysAndTimes
+	if total > maxListing {
+		return fmt.Errorf("%s/%s: the skills together exceed %d bytes", skill.PackageRoot, skill.EntryFile, maxListing)
 	}
-	if *l+size > maxListing {
-		return fmt.Errorf("%s: the skills together exceed %d bytes", filepath.Join(skill.PackageRoot, skill.EntryFile), maxListing)
-	}
-	*l += size
+	*size = total
 	return nil
 }
 
 // Get returns the skill that has that name, or nil. If the index knows the name, Get reads no other package.
 func (s *Store) Get(ctx context.Context, name string) (*Skill, error) {
-	return read(s, func() (*Skill, error) {
-		_, skill, err := s.find(ctx, name)
-		return skill, err
-	})
+	skill, err := read(s, func() (*Skill, error) { return s.find(ctx, name) })
+	if errors.Is(err, errNotFound) {
+		return nil, nil
+	}
+	return skill, err
 }

@@ -68,7 +68,7 @@ func FuzzManifest(f *testing.F) {
 		expect.NoError(t, err)
 		expect.Equal(t, "the files", again.files, m.files)
 		for _, file := range m.files {
-			expect.Equal(t, file.path+" stays inside", filepath.IsLocal(file.path), true)
+			expect.Equal(t, file.Path+" stays inside", filepath.IsLocal(file.Path), true)
 		}
 	})
 }

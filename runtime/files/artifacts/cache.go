@@ -6,12 +6,15 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"langbox/box"
 	"langbox/internal/disk"
 	"langbox/internal/statedir"
+	"langbox/runtime/files"
 )
 
 const maxTrees = 256
@@ -44,10 +47,10 @@ type Tree struct {
 	manifest *Manifest
 	dir      string
 	ttl      time.Duration
-	ready    chan struct{} // closed once it is complete, or has left the cache
+	filling  sync.Mutex  // held by the one caller that fetches the files
+	complete atomic.Bool // the files are there, and verified
 
 	// Guarded by cache.mu.
-	complete bool
 	pins     int
 	unpinned time.Time
 	expiry   *time.Timer
@@ -57,7 +60,7 @@ type Tree struct {
 func (c *Cache) Pin(key Key) *Tree {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if t := c.trees[key]; t != nil && t.complete {
+	if t := c.trees[key]; t != nil && t.complete.Load() {
 		t.pins++
 		return t
 	}
@@ -66,81 +69,73 @@ func (c *Cache) Pin(key Key) *Tree {
 
 // Add is [Cache.Pin], but fetches a tree that is not there from source, and verifies it.
 func (c *Cache) Add(ctx context.Context, tenant string, m *Manifest, source Source, limits Limits) (*Tree, error) {
-	key := Key{tenant, m.Digest}
-	for {
-		if t := c.Pin(key); t != nil {
-			return t, nil
-		}
-		t, created, err := c.reserve(key, m, limits)
-		if err != nil {
-			return nil, err
-		}
-		if created {
-			return t.fill(ctx, source)
-		}
-		select {
-		case <-t.ready:
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
+	t, err := c.reserve(Key{tenant, m.Digest}, m, limits)
+	if err != nil {
+		return nil, err
 	}
-}
-
-// reserve evicts trees until the new tree fits. If another caller has reserved the key, it returns that tree.
-func (c *Cache) reserve(key Key, m *Manifest, limits Limits) (t *Tree, created bool, err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if t := c.trees[key]; t != nil {
-		return t, false, nil
-	}
-	fits := func(counts func(*Tree) bool) bool {
-		trees, bytes := 1, m.bytes
-		for _, t := range c.trees {
-			if counts(t) {
-				trees, bytes = trees+1, bytes+t.manifest.bytes
-			}
-		}
-		return trees <= maxTrees && bytes <= limits.Bytes
-	}
-	if !fits(func(t *Tree) bool { return t.pins > 0 }) {
-		return nil, false, box.ErrCapacity.Errorf("the artifact does not fit beside the artifacts in use: the cache holds %d trees and %d bytes (limits.max_artifact_cache_bytes)", maxTrees, limits.Bytes)
-	}
-	for !fits(func(*Tree) bool { return true }) {
-		c.leastRecentLocked().evictLocked()
-	}
-	if c.trees == nil {
-		c.trees = map[Key]*Tree{}
-	}
-	t = &Tree{cache: c, key: key, manifest: m, dir: filepath.Join(c.Dir, rand.Text()), ttl: limits.TTL, ready: make(chan struct{}), pins: 1}
-	c.trees[key] = t
-	return t, true, nil
-}
-
-func (c *Cache) leastRecentLocked() (oldest *Tree) {
-	for _, t := range c.trees {
-		if t.pins == 0 && (oldest == nil || t.unpinned.Before(oldest.unpinned)) {
-			oldest = t
-		}
-	}
-	return oldest
-}
-
-func (t *Tree) fill(ctx context.Context, source Source) (*Tree, error) {
-	err := t.cache.Reserve.Check(t.dir, t.manifest.bytes)
-	if err == nil {
-		err = os.MkdirAll(t.cache.Dir, 0o700)
-	}
-	if err == nil {
-		err = t.manifest.build(ctx, t.dir, source.fetch)
-	}
-	t.cache.mu.Lock()
-	defer t.cache.mu.Unlock()
-	defer close(t.ready)
-	if t.complete = err == nil; !t.complete {
-		t.evictLocked()
+	if err := t.fill(ctx, source); err != nil {
+		t.Unpin()
 		return nil, err
 	}
 	return t, nil
+}
+
+// reserve pins the tree of a key, which may be incomplete. For a new tree, it evicts others until that fits.
+func (c *Cache) reserve(key Key, m *Manifest, limits Limits) (*Tree, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if t := c.trees[key]; t != nil {
+		t.pins++
+		return t, nil
+	}
+
+	var unpinned []*Tree
+	count, bytes, unpinnedBytes := len(c.trees)+1, m.bytes, int64(0)
+	for _, t := range c.trees {
+		bytes += t.manifest.bytes
+		if t.pins == 0 {
+			unpinned = append(unpinned, t)
+			unpinnedBytes += t.manifest.bytes
+		}
+	}
+	if count-len(unpinned) > maxTrees || bytes-unpinnedBytes > limits.Bytes {
+		return nil, box.ErrCapacity.Errorf("the artifact does not fit beside the artifacts in use: "+
+			"the cache holds %d trees and %d bytes (limits.max_artifact_cache_bytes)", maxTrees, limits.Bytes)
+	}
+
+	slices.SortFunc(unpinned, func(a, b *Tree) int { return a.unpinned.Compare(b.unpinned) })
+	for i := 0; count-i > maxTrees || bytes > limits.Bytes; i++ {
+		bytes -= unpinned[i].manifest.bytes
+		unpinned[i].evictLocked()
+	}
+
+	if c.trees == nil {
+		c.trees = map[Key]*Tree{}
+	}
+	t := &Tree{cache: c, key: key, manifest: m, dir: filepath.Join(c.Dir, rand.Text()), ttl: limits.TTL, pins: 1}
+	c.trees[key] = t
+	return t, nil
+}
+
+// fill fetches the files, unless another caller has done so.
+func (t *Tree) fill(ctx context.Context, source Source) error {
+	t.filling.Lock()
+	defer t.filling.Unlock()
+	if t.complete.Load() {
+		return nil
+	}
+
+	if err := t.cache.Reserve.Check(t.dir, t.manifest.bytes); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(t.cache.Dir, 0o700); err != nil {
+		return err
+	}
+	if err := t.manifest.build(ctx, t.dir, source.fetch); err != nil {
+		return errors.Join(err, statedir.Remove(t.dir))
+	}
+	t.complete.Store(true)
+	return nil
 }
 
 // evictLocked removes the tree from the cache.
@@ -154,28 +149,38 @@ func (t *Tree) evictLocked() {
 
 // Unpin undoes one Pin or Add.
 func (t *Tree) Unpin() {
-	c := t.cache
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if t.pins--; t.pins > 0 {
-		return
-	}
-	if t.unpinned = time.Now(); t.expiry != nil {
+	t.cache.mu.Lock()
+	defer t.cache.mu.Unlock()
+	t.pins--
+	t.unpinned = time.Now()
+
+	switch {
+	case t.pins > 0:
+	case !t.complete.Load():
+		t.evictLocked()
+	case t.expiry != nil:
 		t.expiry.Reset(t.ttl)
-		return
+	default:
+		t.expiry = time.AfterFunc(t.ttl, t.expire)
 	}
-	t.expiry = time.AfterFunc(t.ttl, func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.trees[t.key] == t && t.pins == 0 && time.Since(t.unpinned) >= t.ttl {
-			t.evictLocked()
-		}
-	})
+}
+
+func (t *Tree) expire() {
+	t.cache.mu.Lock()
+	defer t.cache.mu.Unlock()
+	if t.cache.trees[t.key] == t && t.pins == 0 && time.Since(t.unpinned) >= t.ttl {
+		t.evictLocked()
+	}
 }
 
 // LinkTo builds a pinned tree from hard links at staging, and renames it to target.
 func (t *Tree) LinkTo(ctx context.Context, target, staging string) error {
-	err := t.manifest.build(ctx, staging, func(f file, path string) error { return os.Link(filepath.Join(t.dir, f.path), path) })
+	err := t.manifest.build(ctx, staging, func(b *files.Builder, f file) error {
+		if err := b.AddDir(filepath.Dir(f.Path)); err != nil {
+			return err
+		}
+		return os.Link(filepath.Join(t.dir, f.Path), filepath.Join(staging, f.Path))
+	})
 	if err == nil {
 		err = os.Rename(staging, target)
 	}

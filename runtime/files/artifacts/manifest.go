@@ -4,7 +4,7 @@ package artifacts
 import (
 	"crypto/sha256"
 	"encoding/hex"
-	"fmt"
+	"encoding/json"
 	"io/fs"
 	"path"
 	"strings"
@@ -34,23 +34,18 @@ type Manifest struct {
 	bytes  int64
 }
 
-type file struct {
-	path       string
-	size       int64
-	sha256     string
-	executable bool
+// manifestJSON is the wire form of a manifest, with its keys sorted. Its pointers show whether a key is missing.
+type manifestJSON struct {
+	Algorithm  string `json:"algorithm"`
+	Files      []file `json:"files"`
+	TotalBytes *int64 `json:"total_bytes"`
 }
 
-// manifestJSON is the wire form of a manifest. Its pointers show whether a key is missing.
-type manifestJSON struct {
-	Algorithm string `json:"algorithm"`
-	Files     *[]struct {
-		Path       string `json:"path"`
-		Size       *int64 `json:"size"`
-		SHA256     string `json:"sha256"`
-		Executable *bool  `json:"executable"`
-	} `json:"files"`
-	TotalBytes *int64 `json:"total_bytes"`
+type file struct {
+	Executable *bool  `json:"executable"`
+	Path       string `json:"path"`
+	SHA256     string `json:"sha256"`
+	Size       *int64 `json:"size"`
 }
 
 func invalid(format string, args ...any) error {
@@ -75,28 +70,31 @@ func parse(text []byte) (*Manifest, error) {
 	if jsonscan.CheckEntries(text, loose.MaxEntries) != nil {
 		return nil, errTooManyFiles
 	}
+
 	var w manifestJSON
 	switch err := loose.DecodeStrict(text, &w); {
 	case err != nil:
 		return nil, invalid("the manifest: %w", err)
 	case w.Algorithm != algorithm || w.Files == nil || w.TotalBytes == nil:
 		return nil, invalid("the manifest needs files, total_bytes and the algorithm %s", algorithm)
-	case len(*w.Files) > maxFiles:
+	case len(w.Files) > maxFiles:
 		return nil, errTooManyFiles
 	}
-	m, isDir := &Manifest{}, map[string]bool{}
-	for _, f := range *w.Files {
+
+	m, isDir := &Manifest{files: w.Files}, map[string]bool{}
+	for _, f := range w.Files {
 		if f.Size == nil || *f.Size < 0 || *f.Size > MaxBytes || f.Executable == nil || !box.IsSHA256(f.SHA256) {
 			return nil, invalid("%.200q needs a size of 0 to %d, a sha256 and executable", f.Path, MaxBytes)
 		}
 		if err := addPath(isDir, f.Path); err != nil {
 			return nil, err
 		}
-		m.files, m.bytes = append(m.files, file{f.Path, *f.Size, f.SHA256, *f.Executable}), m.bytes+*f.Size
+		m.bytes += *f.Size
 	}
 	if m.bytes != *w.TotalBytes || m.bytes > MaxBytes {
 		return nil, invalid("total_bytes must be the sum of the file sizes, and at most %d", MaxBytes)
 	}
+
 	sum := sha256.Sum256(m.canonical())
 	m.Digest = box.Digest("sha256:" + hex.EncodeToString(sum[:]))
 	return m, nil
@@ -104,7 +102,8 @@ func parse(text []byte) (*Manifest, error) {
 
 // addPath checks a file's path, and records the file and its parent directories.
 func addPath(isDir map[string]bool, name string) error {
-	if !fs.ValidPath(name) || name == "." || strings.Contains(name, `\`) || strings.Count(name, "/") >= maxDepth || box.CheckPath("", "/"+name) != nil {
+	isClean := fs.ValidPath(name) && name != "." && box.CheckPath("", "/"+name) == nil
+	if !isClean || strings.Contains(name, `\`) || strings.Count(name, "/") >= maxDepth {
 		return invalid("%.200q is not a clean relative path of at most %d levels", name, maxDepth)
 	}
 	if _, taken := isDir[name]; taken {
@@ -123,28 +122,15 @@ func addPath(isDir map[string]bool, name string) error {
 	return nil
 }
 
-// canonical is the text whose hash is the digest: JSON as Python writes it with sorted keys,
-// no spaces and ensure_ascii off. Go's encoder would escape more.
-func (m *Manifest) canonical() []byte {
-	text := []byte(`{"algorithm":"` + algorithm + `","files":[`)
-	for i, f := range m.files {
-		if i > 0 {
-			text = append(text, ',')
-		}
-		text = fmt.Appendf(text, `{"executable":%t,"path":"%s","sha256":"%s","size":%d}`, f.executable, escape(f.path), f.sha256, f.size)
-	}
-	return fmt.Appendf(text, `],"total_bytes":%d}`, m.bytes)
-}
+// unescapeSeparators undoes the two escapes that Go's encoder has and Python's has not. No path has a backslash.
+var unescapeSeparators = strings.NewReplacer(`\u2028`, "\u2028", `\u2029`, "\u2029")
 
-func escape(text string) (escaped []byte) {
-	for _, c := range []byte(text) {
-		if short := strings.IndexByte("\"\b\f\n\r\t", c); short >= 0 {
-			escaped = append(escaped, '\\', `"bfnrt`[short])
-		} else if c < ' ' {
-			escaped = fmt.Appendf(escaped, `\u%04x`, c)
-		} else {
-			escaped = append(escaped, c)
-		}
-	}
-	return escaped
+// canonical is the text whose hash is the digest: JSON as Python writes it with sorted keys,
+// no spaces and ensure_ascii off.
+func (m *Manifest) canonical() []byte {
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(manifestJSON{algorithm, m.files, &m.bytes}) // These types can always be encoded.
+	return []byte(unescapeSeparators.Replace(strings.TrimSpace(text.String())))
 }
