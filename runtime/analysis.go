@@ -76,7 +76,8 @@ func (w *Workspace) analyseSessions(ctx context.Context) (places []*Place) {
 		return nil
 	}
 	workspaces := &Place{Key: "session_workspaces", Path: box.WorkspacePath, InSandbox: true}
-	projects := &Place{Key: "managed_process_workspaces", Path: box.WorkspacePath + "/.mcp", Parent: workspaces.Key, InSandbox: true}
+	projects := &Place{Key: "managed_process_workspaces", Path: box.WorkspacePath + "/.mcp", InSandbox: true}
+	projects.Parent = workspaces.Key
 	caches := &Place{Key: "session_caches", Path: "~/.cache", InSandbox: true}
 	temp := &Place{Key: "session_temp", Path: "/tmp", InSandbox: true}
 
@@ -115,7 +116,8 @@ type sessionUsage struct{ workspace, projects, cache, temp files.Usage }
 
 // measureScript prints "exists kilobytes files" for two directories that only the sandbox may be able to see.
 const measureScript = `for d in "$HOME/.cache" "${TMPDIR:-/tmp}"; do
-	if [ -d "$d" ] && [ ! -h "$d" ]; then set -- $(du -skx "$d"); echo true "$1" $(find "$d" -xdev ! -type d | wc -l); else echo false 0 0; fi
+	[ -d "$d" ] && [ ! -h "$d" ] || { echo false 0 0; continue; }
+	set -- $(du -skx "$d"); echo true "$1" $(find "$d" -xdev ! -type d | wc -l)
 done`
 
 func analyse(ctx context.Context, lease *session.Lease) (found sessionUsage) {
@@ -123,7 +125,8 @@ func analyse(ctx context.Context, lease *session.Lease) (found sessionUsage) {
 	defer cancel()
 	if !lease.Spec.HasHostWorkspace() {
 		if lease.Sandbox().InWorkspace(func(root *os.Root) error {
-			found.workspace, found.projects = files.Measure(ctx, root, ".", analysisEntries), files.Measure(ctx, root, ".mcp", analysisEntries)
+			found.workspace = files.Measure(ctx, root, ".", analysisEntries)
+			found.projects = files.Measure(ctx, root, ".mcp", analysisEntries)
 			return nil
 		}) != nil {
 			found.workspace.Errors++

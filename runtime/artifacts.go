@@ -36,11 +36,14 @@ func (w *Workspace) PrepareArtifact(ctx context.Context, m *artifacts.Manifest, 
 	return err
 }
 
-func (w *Workspace) cacheArtifact(ctx context.Context, m *artifacts.Manifest, source artifacts.Source) (*artifacts.Tree, error) {
-	limits := w.principal.Config().Limits
+func (w *Workspace) cacheArtifact(
+	ctx context.Context, m *artifacts.Manifest, source artifacts.Source,
+) (*artifacts.Tree, error) {
+	c := w.principal.Config().Limits
 	// With a TTL of 0, a prepared tree would be gone before the exec that needs it.
-	ttl := time.Duration(max(limits.ArtifactTTLSec, 1)) * time.Second
-	return w.principal.artifacts.Add(ctx, w.namespace, m, source, artifacts.Limits{Bytes: int64(limits.MaxArtifactBytes), TTL: ttl})
+	ttl := time.Duration(max(c.ArtifactTTLSec, 1)) * time.Second
+	limits := artifacts.Limits{Bytes: int64(c.MaxArtifactBytes), TTL: ttl}
+	return w.principal.artifacts.Add(ctx, w.namespace, m, source, limits)
 }
 
 func (w *Workspace) addArtifacts(ctx context.Context, lease *session.Lease, wanted []box.Artifact) error {
@@ -50,7 +53,8 @@ func (w *Workspace) addArtifacts(ctx context.Context, lease *session.Lease, want
 	ctx, cancel := lease.Bind(ctx)
 	defer cancel()
 	for _, a := range wanted {
-		if err := lease.Sandbox().AddArtifact(ctx, a.Digest, func() (*artifacts.Tree, error) { return w.pinArtifact(ctx, a) }); err != nil {
+		pin := func() (*artifacts.Tree, error) { return w.pinArtifact(ctx, a) }
+		if err := lease.Sandbox().AddArtifact(ctx, a.Digest, pin); err != nil {
 			return err
 		}
 	}

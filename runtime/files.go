@@ -128,7 +128,8 @@ func (w *Workspace) CleanUpRun(ctx context.Context, ref SessionRef, run string) 
 	if run == "" || run == "." || run == ".." || len([]rune(run)) > maxRun || strings.ContainsAny(run, "/\\\x00") {
 		return false, box.ErrInvalid.Errorf("io_scope must be one element of a path, of at most %d characters", maxRun)
 	}
-	err := w.withFile(ctx, ref, box.WorkspacePath, func(ctx context.Context, lease *session.Lease, root *os.Root, _ string) error {
+
+	remove := func(ctx context.Context, lease *session.Lease, root *os.Root, _ string) error {
 		err := checkWritable(lease)
 		for _, dir := range []string{"inbox", "outbox", ".langbot-snapshots"} {
 			if err == nil && len(run) <= hostfs.MaxName {
@@ -136,7 +137,8 @@ func (w *Workspace) CleanUpRun(ctx context.Context, ref SessionRef, run string) 
 			}
 		}
 		return err
-	})
+	}
+	err := w.withFile(ctx, ref, box.WorkspacePath, remove)
 	if ref.Generation != "" && box.ClassOf(err) == box.ErrNoSession {
 		return false, nil
 	}

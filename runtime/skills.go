@@ -1,7 +1,6 @@
 package runtime
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 
@@ -9,9 +8,13 @@ import (
 	"langbox/runtime/skills"
 )
 
-// WithSkills runs use on the workspace's skills, which all its generations share. The context of use also ends with the generation.
+// WithSkills runs use on the workspace's skills, which all its generations share.
+// The context of use also ends with the generation.
 func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *skills.Store) error) error {
-	if err := cmp.Or(context.Cause(w.ctx), context.Cause(ctx)); err != nil {
+	if err := context.Cause(w.ctx); err != nil {
+		return err
+	}
+	if err := context.Cause(ctx); err != nil {
 		return err
 	}
 	ctx, cancel := w.bind(ctx)
@@ -21,7 +24,9 @@ func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *s
 	if rules.Managed() {
 		limitMB = rules.Operator.SkillsMB
 	}
-	places := skills.Places{Root: tenant.Dir(c.SkillsRoot), Workspace: tenant.Dir(c.DefaultWorkspace), Workdir: p.identity.Workdir}
+	places := skills.Places{
+		Root: tenant.Dir(c.SkillsRoot), Workspace: tenant.Dir(c.DefaultWorkspace), Workdir: p.identity.Workdir,
+	}
 	quota, err := p.provisioner.AcquireDir(p.host(c), places.Root, limitMB, rules.Managed())
 	if err != nil {
 		return fmt.Errorf("local.skills_root: %w", err)

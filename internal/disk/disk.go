@@ -36,7 +36,8 @@ func (s Space) Pause() time.Duration {
 
 // Refusal returns the [box.ErrCapacity] for a write that the reserve stops.
 func (s Space) Refusal(path string) error {
-	return box.ErrCapacity.Errorf("the disk of %s is nearly full: %d MB are free, and %d MB must stay free (the operator's ceiling.free_disk_mb)", path, s.Free>>20, s.Reserved>>20)
+	return box.ErrCapacity.Errorf("the disk of %s is nearly full: %d MB are free, "+
+		"and %d MB must stay free (the operator's ceiling.free_disk_mb)", path, s.Free>>20, s.Reserved>>20)
 }
 
 // Measure reads the file system that holds path, or that would hold path once it is created.
@@ -89,7 +90,8 @@ func (r Reserve) Check(path string, size int64) error {
 	return nil
 }
 
-// Guard runs write, whose size is not known in advance. If the reserve comes into use, Guard cancels write and returns the refusal.
+// Guard runs write, whose size is not known in advance.
+// If the reserve comes into use, Guard cancels write and returns the refusal.
 func (r Reserve) Guard(ctx context.Context, path string, write func(context.Context) error) error {
 	if err := r.Check(path, 0); err != nil {
 		return err

@@ -19,13 +19,14 @@ type backlog struct {
 	records map[string]json.RawMessage // guarded by mu; by path
 }
 
-// Record is [WriteJSON] for a file that must never be out of date. If the write fails, Record removes the old file, and retries
-// in the background until the run ends.
+// Record is [WriteJSON] for a file that must never be out of date.
+// If the write fails, Record removes the old file, and retries in the background until the run ends.
 func (r *Run) Record(path string, value any) error {
 	r.unwritten.drop(path)
 	if WriteJSON(path, value, false) == nil {
 		return nil
 	}
+
 	content, err := json.Marshal(value)
 	if old, readErr := os.ReadFile(path); readErr == nil && bytes.Equal(old, content) {
 		return nil

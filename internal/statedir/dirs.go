@@ -28,5 +28,6 @@ func WritePublic(path, content string) error {
 	return os.Chmod(path, 0o644)
 }
 
-// Remove removes a tree that a stopped sandbox has written. Unlike [os.RemoveAll], it handles directories of mode 0 and any depth.
+// Remove removes a tree that a stopped sandbox has written.
+// Unlike [os.RemoveAll], it handles directories of mode 0 and any depth.
 func Remove(dir string) error { return hostfs.Remove(context.Background(), nil, dir) }

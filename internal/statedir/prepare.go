@@ -16,7 +16,8 @@ func diskFull(err error) bool {
 	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
 }
 
-// Populate calls write to put the files that sandboxes need into Dir. If the disk is full, [Run.Prepare] calls write again.
+// Populate calls write to put the files that sandboxes need into Dir.
+// If the disk is full, [Run.Prepare] calls write again.
 func (r *Run) Populate(write func(dir string) error) error {
 	r.mu.Lock()
 	r.populate = write
@@ -38,7 +39,8 @@ func (r *Run) Prepare() error {
 		}
 	}
 	if diskFull(err) {
-		return fmt.Errorf("the disk of the state directory is full: free some space, or end sessions with `langbox kill`: %w", err)
+		return fmt.Errorf("the disk of the state directory is full: "+
+			"free some space, or end sessions with `langbox kill`: %w", err)
 	}
 	return err
 }
@@ -54,7 +56,8 @@ func (r *Run) createDir() error {
 	return nil
 }
 
-// createDirLocked renames a complete directory into place, because a sweep would remove the records in a run without a role.
+// createDirLocked renames a complete directory into place,
+// because a sweep would remove the records in a run without a role.
 func (r *Run) createDirLocked() (err error) {
 	if r.lock != nil || r.ended {
 		return nil

@@ -5,7 +5,8 @@
 //	runs/<run>/role       names the daemon whose next start inherits the run
 //	runs/<run>/<sandbox>/ a sandbox's scratch space and records
 //
-// A run has ended if its lock is free. The next daemon of the same role inherits its sandboxes. Otherwise any run removes them.
+// A run has ended if its lock is free. The next daemon of the same role inherits its sandboxes.
+// Otherwise any run removes them.
 package statedir
 
 import (
@@ -55,8 +56,8 @@ type Run struct {
 	ID      string
 	Dir     string
 
-	// Inherited lists the directories of ended runs with the same role. This run holds their locks. The directories do not move,
-	// because their sandboxes use those paths.
+	// Inherited lists the directories of ended runs with the same role. This run holds their locks.
+	// The directories do not move, because their sandboxes use those paths.
 	Inherited []string
 
 	role    string
@@ -134,7 +135,8 @@ func (r *Run) claimIfEnded(dir, role string) {
 	r.crashed = append(r.crashed, free)
 }
 
-// longUnclaimed reports whether the run's successor is overdue. The time counts from when the run was first seen to have ended.
+// longUnclaimed reports whether the run's successor is overdue.
+// The time counts from when the run was first seen to have ended.
 func longUnclaimed(dir string) bool {
 	mark, err := os.OpenFile(filepath.Join(dir, unclaimedName), os.O_CREATE, 0o600)
 	if err != nil {
@@ -230,14 +232,15 @@ func (r *Run) NewSandbox() (id, dir string, err error) {
 func (r *Run) Abandoned(id string) bool {
 	dir := filepath.Join(r.runs(), id)
 	_, err := os.Lstat(dir)
-	return errors.Is(err, fs.ErrNotExist) || slices.ContainsFunc(r.crashed, func(run *os.File) bool { return run.Name() == dir })
+	crashed := slices.ContainsFunc(r.crashed, func(run *os.File) bool { return run.Name() == dir })
+	return crashed || errors.Is(err, fs.ErrNotExist)
 }
 
 // Keep protects a directory in an inherited run from [Run.Sweep].
 func (r *Run) Keep(dir string) { r.kept.Store(dir, nil) }
 
-// Sweep removes the runs that had ended when this run began. It first calls reclaim on each sandbox's directory, and keeps the
-// directory if reclaim fails.
+// Sweep removes the runs that had ended when this run began.
+// It first calls reclaim on each sandbox's directory, and keeps the directory if reclaim fails.
 func (r *Run) Sweep(reclaim func(sandboxDir string) error) error {
 	var errs []error
 	for _, run := range r.crashed {

@@ -179,7 +179,10 @@ func Mirror(ctx context.Context, source, root *os.Root, name string, keep []stri
 	if u := Measure(ctx, source, ".", maxEntries); u.Entries > maxEntries || u.Bytes > maxBytes {
 		return fmt.Errorf("the directory has more than %d files or %d bytes", maxEntries, int64(maxBytes))
 	}
-	reader := Reader{"the directory", keep, maxEntries, maxDepth, maxBytes, maxBytes, false}
+	reader := Reader{
+		Subject: "the directory", Skip: keep,
+		MaxEntries: maxEntries, MaxDepth: maxDepth, MaxFileBytes: maxBytes, MaxBytes: maxBytes,
+	}
 
 	return Build(root, name, false, func(b *Builder) error {
 		isOld := func(name string) bool { return !slices.Contains(keep, name) }

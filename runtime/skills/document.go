@@ -43,13 +43,14 @@ func isNameRune(r rune) bool {
 
 // IsWord reports whether text has only characters that a skill's name may have, and is not too long for a name.
 func IsWord(text string) bool {
-	// A skill's name becomes the name of a mount point.
-	return utf8.RuneCountInString(text) <= maxNameLength && len(text) <= hostfs.MaxName && !strings.ContainsFunc(text, func(r rune) bool { return !isNameRune(r) })
+	fits := utf8.RuneCountInString(text) <= maxNameLength && len(text) <= hostfs.MaxName // It names a mount point.
+	return fits && strings.TrimFunc(text, isNameRune) == ""
 }
 
 func checkName(name string) error {
 	if !IsWord(name) || strings.Trim(name, "-_") == "" {
-		return fmt.Errorf("the name %.80q must be 1 to %d letters, digits, - or _, with at least one letter or digit", name, maxNameLength)
+		return fmt.Errorf("the name %.80q must be 1 to %d letters, digits, - or _, with at least one letter or digit",
+			name, maxNameLength)
 	}
 	return nil
 }
@@ -142,7 +143,8 @@ func isAnyOf(text string, words ...string) bool { return slices.Contains(words, 
 // render returns the entry file of d, after checking that the file loads.
 func (d *Document) render() ([]byte, error) {
 	mapping := &yaml.Node{Kind: yaml.MappingNode}
-	for _, field := range [][2]string{{keyName, d.Name}, {keyDisplayName, d.DisplayName}, {keyDescription, d.Description}} {
+	known := [][2]string{{keyName, d.Name}, {keyDisplayName, d.DisplayName}, {keyDescription, d.Description}}
+	for _, field := range known {
 		if text := strings.TrimSpace(field[1]); text != "" {
 			key, _ := d.lookUp(field[0]) // The old key carries the comment above it.
 			mapping.Content = append(mapping.Content, cmp.Or(key, scalar(field[0])), scalar(text))
@@ -154,10 +156,11 @@ func (d *Document) render() ([]byte, error) {
 		}
 	}
 	makeEncodable(mapping, map[*yaml.Node]bool{})
+
 	content := bytes.NewBufferString(fence + "\n")
 	encoder := yaml.NewEncoder(content)
 	encoder.SetIndent(2)
-	if err := cmp.Or(encoder.Encode(mapping), encoder.Close()); err != nil {
+	if err := errors.Join(encoder.Encode(mapping), encoder.Close()); err != nil {
 		return nil, err
 	}
 	content.WriteString(fence + "\n\n" + d.Instructions)

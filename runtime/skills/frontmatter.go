@@ -55,10 +55,12 @@ func parseFrontMatter(front string) (*yaml.Node, error) {
 		_, partial := parseYAML(strings.Join(lines[:n], "\n") + "\n")
 		return partial != nil && partial.Error() == err.Error()
 	})
-	return nil, fmt.Errorf("line %d: %s (in the front matter; write \"key: value\", and indent only the lines that continue a value)", line, errorPrefix.ReplaceAllString(err.Error(), ""))
+	return nil, fmt.Errorf("line %d: %s (in the front matter; write \"key: value\", "+
+		"and indent only the lines that continue a value)", line, errorPrefix.ReplaceAllString(err.Error(), ""))
 }
 
-// parseYAML also accepts JSON's escapes. Only the parser knows which are in double quotes, so they are decoded afterwards.
+// parseYAML also accepts JSON's escapes.
+// Only the parser knows which are in double quotes, so they are decoded afterwards.
 func parseYAML(text string) (*yaml.Node, error) {
 	marked := jsonEscape.ReplaceAllStringFunc(text, func(escape string) string {
 		if escape == `\\` {
@@ -77,7 +79,8 @@ func parseYAML(text string) (*yaml.Node, error) {
 func decodeEscapes(node *yaml.Node) {
 	if node.Style&yaml.DoubleQuotedStyle != 0 {
 		node.Value = markedEscapes.ReplaceAllStringFunc(node.Value, func(escapes string) (text string) {
-			_ = json.Unmarshal([]byte(`"`+strings.ReplaceAll(escapes, escapeMark, `\`)+`"`), &text) // The pattern matches only valid JSON.
+			quoted := `"` + strings.ReplaceAll(escapes, escapeMark, `\`) + `"`
+			_ = json.Unmarshal([]byte(quoted), &text) // The pattern matches only valid JSON.
 			return text
 		})
 	}
@@ -133,7 +136,9 @@ func prose(first string, rest []string) string {
 		text = strings.Join(append([]string{first}, strings.Fields(text)...), " ")
 	}
 	// Quotes around the whole value are not part of it, even if there are more quotes inside.
-	if n := len(text); n > 1 && strings.ContainsRune(`"'`, rune(text[0])) && text[n-1] == text[0] && !quotedPhrase.MatchString(text) {
+	n := len(text)
+	inQuotes := n > 1 && strings.ContainsRune(`"'`, rune(text[0])) && text[n-1] == text[0]
+	if inQuotes && !quotedPhrase.MatchString(text) {
 		return text[1 : n-1]
 	}
 	return text

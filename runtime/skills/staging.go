@@ -3,7 +3,6 @@ package skills
 import (
 	"bufio"
 	"bytes"
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -125,8 +124,11 @@ func followLinks(root *os.Root, name string) (string, fs.FileInfo, error) {
 			return name, info, err
 		}
 		target, err := root.Readlink(name)
-		if err != nil || path.IsAbs(target) {
-			return "", nil, cmp.Or(err, fmt.Errorf("%s is a link that leaves the package", name))
+		if err != nil {
+			return "", nil, err
+		}
+		if path.IsAbs(target) {
+			return "", nil, fmt.Errorf("%s is a link that leaves the package", name)
 		}
 		parent, _ := path.Split(name)
 		name = parent + target // The name is not cleaned, because ".." may follow a link.
@@ -149,8 +151,10 @@ func (s *Store) add(ctx context.Context, existing catalog, packages ...newPackag
 
 	staged := make([]string, len(packages))
 	for i, n := range packages {
-		if _, err := s.root.Lstat(n.target); !errors.Is(err, fs.ErrNotExist) {
-			return nil, cmp.Or(err, fmt.Errorf("%s already exists", s.location(n.target).path()))
+		if _, err := s.root.Lstat(n.target); err == nil {
+			return nil, fmt.Errorf("%s already exists", s.location(n.target).path())
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
 		}
 		staged[i] = stagedName()
 		if err := files.Build(s.root, staged[i], true, n.fill); err != nil {
