@@ -39,7 +39,8 @@ var runtimeRows = [][]string{
 	{"runtime/session/..."},
 	{"runtime/provision/...", "runtime/backends", "runtime/admission/capacity"},
 	{"runtime/admission/policy", "runtime/audit/..."},
-	{"runtime/admission", "runtime/files/...", "runtime/relay", "runtime/skills"},
+	{"runtime/skills"},
+	{"runtime/admission", "runtime/files/...", "runtime/relay"},
 	{"runtime/config"},
 }
 
