@@ -112,6 +112,16 @@ func isBadEntryFile(err error) bool {
 
 // repair replaces an entry file that does not load, and keeps the old file. No other action can reach such a package.
 func (s *Store) repair(p location, document *Document) (*Skill, error) {
+	content, err := document.render()
+	if err != nil {
+		return nil, err
+	}
+	staged := hostfs.NewFile{Dir: s.top, Name: stagedName(), Mode: modeOf(content, 0), Durable: true}
+	if err := staged.Write(bytes.NewReader(content)); err != nil {
+		return nil, fmt.Errorf("write %s: %w", p.entry, err)
+	}
+	defer staged.Discard()
+
 	entry := path.Join(p.dir, p.entry)
 	kept := entry + ".broken"
 	if _, err := s.root.Lstat(kept); !errors.Is(err, fs.ErrNotExist) {
@@ -120,12 +130,13 @@ func (s *Store) repair(p location, document *Document) (*Skill, error) {
 	if err := s.root.Rename(entry, kept); err != nil {
 		return nil, err
 	}
-
-	skill, err := s.rewrite(p, document)
-	if err != nil {
+	if err := s.root.Rename(staged.Name, entry); err != nil {
 		return nil, errors.Join(err, s.root.Rename(kept, entry))
 	}
-	return skill, nil
+	if err := hostfs.SyncDir(hostfs.OpenDir(s.root, p.dir)); err != nil {
+		return nil, err
+	}
+	return p.load()
 }
 
 // addOne creates a package named after document. It copies the other files of source, if that lies in a tree.
