@@ -6,8 +6,8 @@
 package netns
 
 import (
-	"cmp"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -26,12 +26,15 @@ import (
 // redirectPort is above the ephemeral range, where no program's port is likely to be.
 const redirectPort = 61053
 
-var localhost = [4]byte{127, 0, 0, 1}
+var (
+	localhost = [4]byte{127, 0, 0, 1}
+	loopback  = &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}
+)
 
 // Configure sets up the calling thread's network namespace, in which it needs CAP_NET_ADMIN.
 // With egress, connections to hostPorts on 127.0.0.1 are redirected too.
 func Configure(egress bool, hostPorts ...uint16) error {
-	if err := loopbackUp(); err != nil {
+	if err := netlink.LinkSetUp(loopback); err != nil {
 		return fmt.Errorf("bring up loopback: %w", err)
 	}
 	// Servers inside may use any port, as under Docker. If langbox itself is in a container, the file may be read-only.
@@ -50,30 +53,15 @@ func Configure(egress bool, hostPorts ...uint16) error {
 	return nil
 }
 
-func loopbackUp() error {
-	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(socket)
-	request, err := unix.NewIfreq("lo")
-	if err != nil {
-		return err
-	}
-	request.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING)
-	return unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request)
-}
-
 // routeToLoopback adds a default route, so that packets reach the nftables rules.
 // It also adds an address, because getaddrinfo asks for IPv4 only if the machine has one.
 func routeToLoopback() error {
-	const loopbackIndex = 1
-	loopback := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopbackIndex}}
 	self := net.IP(inside.SelfAddr.AsSlice())
 	if err := netlink.AddrAdd(loopback, &netlink.Addr{IPNet: netlink.NewIPNet(self)}); err != nil {
 		return err
 	}
-	return netlink.RouteAdd(&netlink.Route{LinkIndex: loopbackIndex, Src: self, Dst: &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)}})
+	all := &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)}
+	return netlink.RouteAdd(&netlink.Route{LinkIndex: loopback.Index, Src: self, Dst: all})
 }
 
 func redirect(hostPorts []uint16) error {
@@ -83,7 +71,9 @@ func redirect(hostPorts []uint16) error {
 	}
 	table := conn.AddTable(&nftables.Table{Family: nftables.TableFamilyIPv4, Name: "langbox"})
 	chain := func(kind nftables.ChainType, priority *nftables.ChainPriority, rules ...[]expr.Any) {
-		c := conn.AddChain(&nftables.Chain{Table: table, Name: string(kind), Type: kind, Hooknum: nftables.ChainHookOutput, Priority: priority})
+		c := conn.AddChain(&nftables.Chain{
+			Table: table, Name: string(kind), Type: kind, Hooknum: nftables.ChainHookOutput, Priority: priority,
+		})
 		for _, rule := range rules {
 			conn.AddRule(&nftables.Rule{Table: table, Chain: c, Exprs: rule})
 		}
@@ -95,13 +85,13 @@ func redirect(hostPorts []uint16) error {
 
 	var nat [][]expr.Any
 	for _, number := range hostPorts {
-		nat = append(nat, slices.Concat(destination(localhost[:]...), protocol(unix.IPPROTO_TCP), destinationPort(number), toDaemon))
+		nat = append(nat, slices.Concat(destination(localhost[:]...), toPort(unix.IPPROTO_TCP, number), toDaemon))
 	}
 	chain(nftables.ChainTypeNAT, nftables.ChainPriorityNATDest, append(nat,
 		toLoopback,
 		toSelf,
 		slices.Concat(protocol(unix.IPPROTO_TCP), toDaemon),
-		slices.Concat(protocol(unix.IPPROTO_UDP), destinationPort(53), toDaemon),
+		slices.Concat(toPort(unix.IPPROTO_UDP, 53), toDaemon),
 	)...)
 	// The daemon carries no other traffic. Dropping it here makes sendto fail at once.
 	chain(nftables.ChainTypeFilter, nftables.ChainPriorityFilter,
@@ -116,13 +106,16 @@ func match(load expr.Any, value []byte) []expr.Any {
 	return []expr.Any{load, &expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: value}}
 }
 
-func destination(prefix ...byte) []expr.Any {
-	const offset = 16
-	return match(&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: uint32(len(prefix))}, prefix)
+func payload(base expr.PayloadBase, offset uint32, value []byte) []expr.Any {
+	return match(&expr.Payload{DestRegister: 1, Base: base, Offset: offset, Len: uint32(len(value))}, value)
 }
 
-func destinationPort(number uint16) []expr.Any {
-	return match(&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}, port(number))
+func destination(prefix ...byte) []expr.Any {
+	return payload(expr.PayloadBaseNetworkHeader, 16, prefix)
+}
+
+func toPort(transport byte, number uint16) []expr.Any {
+	return append(protocol(transport), payload(expr.PayloadBaseTransportHeader, 2, port(number))...)
 }
 
 func protocol(number byte) []expr.Any {
@@ -170,10 +163,9 @@ func OriginalDestination(conn *net.TCPConn) (netip.AddrPort, error) {
 	}
 	// The option yields a sockaddr_in, for which an IPv6Mreq happens to be the right size.
 	var address *unix.IPv6Mreq
-	controlErr := raw.Control(func(fd uintptr) {
-		address, err = unix.GetsockoptIPv6Mreq(int(fd), unix.SOL_IP, unix.SO_ORIGINAL_DST)
-	})
-	if err := cmp.Or(controlErr, err); err != nil {
+	ask := func(fd uintptr) { address, err = unix.GetsockoptIPv6Mreq(int(fd), unix.SOL_IP, unix.SO_ORIGINAL_DST) }
+	controlErr := raw.Control(ask)
+	if err := errors.Join(controlErr, err); err != nil {
 		return netip.AddrPort{}, err
 	}
 	bytes := address.Multiaddr

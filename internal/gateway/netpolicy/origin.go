@@ -16,7 +16,7 @@ type Origin struct {
 	Port uint16
 }
 
-// OriginOf returns the origin of an http or https URL. The error does not repeat the URL, which may contain a password.
+// OriginOf returns the origin of an http or https URL. The error does not repeat the URL, which may have a password.
 func OriginOf(u *url.URL) (o Origin, err error) {
 	o = Origin{TLS: u.Scheme == "https", Host: CanonicalName(u.Hostname())}
 	if o.Port = o.defaultPort(); u.Port() != "" {
@@ -37,10 +37,10 @@ func (o Origin) defaultPort() uint16 {
 	return 80
 }
 
-// Addr returns the address that a program connects to without a DNS query. It is invalid if the program needs a query.
+// Addr returns the address that a program connects to without a DNS query. It is invalid for any other name.
 func (o Origin) Addr() netip.Addr {
 	if o.Host == "localhost" {
-		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		return Localhost
 	}
 	addr, _ := netip.ParseAddr(o.Host)
 	return addr

@@ -81,8 +81,9 @@ func (p *Policy) Check(d Destination) error {
 	allowedBy := func(specific func(Rule) bool) bool {
 		return slices.ContainsFunc(p.Allow, func(r Rule) bool { return r.matches(d) && specific(r) })
 	}
+	denies := func(r Rule) bool { return r.matches(d) || r.matchesPort(d.Port) && r.matchesAny(d.Aliases) }
 	switch {
-	case slices.ContainsFunc(p.Deny, func(r Rule) bool { return r.matches(d) || r.matchesPort(d.Port) && r.matchesAny(d.Aliases) }):
+	case slices.ContainsFunc(p.Deny, denies):
 		return Refusal{Reason: Denied}
 	case isMetadata(d.Addr):
 		return Refusal{Reason: Metadata}
@@ -112,8 +113,9 @@ func (p *Policy) Check(d Destination) error {
 
 // CheckName returns a [Refusal] unless a DNS query for name may leave the machine.
 func (p *Policy) CheckName(name string, aliases []string) error {
+	denies := func(r Rule) bool { return r.matchesAllPorts() && (r.matchesName(name) || r.matchesAny(aliases)) }
 	switch {
-	case slices.ContainsFunc(p.Deny, func(r Rule) bool { return r.matchesAllPorts() && (r.matchesName(name) || r.matchesAny(aliases)) }):
+	case slices.ContainsFunc(p.Deny, denies):
 		return Refusal{Reason: Denied}
 	case len(p.Allow) > 0 && !slices.ContainsFunc(p.Allow, func(r Rule) bool { return r.matchesName(name) }):
 		return p.refuse(Unlisted, name)
@@ -136,7 +138,8 @@ func (p *Policy) refuse(reason Reason, rule string) Refusal {
 // Proxied reports whether a connection to d goes through the upstream proxy.
 func (p *Policy) Proxied(d Destination) bool {
 	d.Addr = Normalize(d.Addr)
-	return p.Proxy != nil && (!d.Addr.IsValid() || d.Addr.IsGlobalUnicast() && !IsLoopback(d.Addr) && !d.isPrivate() && d.Route == Route{})
+	isPublic := d.Addr.IsGlobalUnicast() && !IsLoopback(d.Addr) && !d.isPrivate() && d.Route == Route{}
+	return p.Proxy != nil && (isPublic || !d.Addr.IsValid())
 }
 
 // RestrictsInternet reports whether the rules can refuse a public destination.
@@ -148,7 +151,8 @@ func (p *Policy) RestrictsInternet() bool {
 // ParseProxy parses the URL of an upstream proxy. The error does not repeat the URL, which may contain a password.
 func ParseProxy(text string) (*url.URL, error) {
 	proxy, err := url.Parse(text)
-	if err != nil || proxy.Port() == "" || !slices.Contains([]string{"http", "https", "socks5", "socks5h"}, proxy.Scheme) {
+	schemes := []string{"http", "https", "socks5", "socks5h"}
+	if err != nil || proxy.Port() == "" || !slices.Contains(schemes, proxy.Scheme) {
 		return nil, errors.New("must be a URL of the form http://, https:// or socks5://[user:password@]host:port")
 	}
 	return proxy, nil

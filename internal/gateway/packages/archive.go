@@ -11,7 +11,6 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"time"
 )
 
 var errCorrupt = errors.New("the archive does not have the digest that the index lists")
@@ -25,16 +24,17 @@ type archive struct {
 	digest []byte // has a size in hashes
 }
 
+func (a archive) key() string  { return a.url }
 func (a archive) name() string { return hex.EncodeToString(a.digest) }
 
 func (a archive) get(ctx context.Context, c *Cache) (*http.Response, error) {
 	if c.store.touch(a.name()) == nil {
 		return nil, errUnchanged
 	}
-	return c.get(ctx, a.url, http.Header{"Accept-Encoding": {"identity"}}, nil)
+	return c.get(ctx, http.Client{}, a.url, http.Header{"Accept-Encoding": {"identity"}})
 }
 
-func (a archive) seal(body io.Reader, _ http.Header, _ *draft) error { return a.check(body) }
+func (a archive) seal(body *io.SectionReader, _ http.Header, _ io.Writer) error { return a.check(body) }
 
 func (a archive) check(body io.Reader) error {
 	h := hashes[len(a.digest)]()
@@ -46,29 +46,36 @@ func (a archive) check(body io.Reader) error {
 
 // serveArchive reports whether it has responded.
 func (c *Cache) serveArchive(w http.ResponseWriter, r *http.Request, a archive) bool {
-	// uv reads a wheel's metadata with ranges, also for the versions that it then rejects. Those are not worth a download.
+	// uv reads a wheel's metadata with ranges, also for the versions that it then rejects. Those get no download.
 	whole := r.Method == http.MethodGet && r.Header.Get("Range") == ""
-	if served := c.serveStoredArchive(w, r, a, whole); served || !whole {
-		return served
+	how, file := hit, c.openArchive(a, whole)
+	if file == nil && whole {
+		d, isNew := c.fetch(a)
+		if isNew && c.sendDownload(w, r, d) {
+			return true
+		}
+		_ = d.await(r.Context()) // The store tells whether the download has succeeded.
+		how, file = miss, c.openArchive(a, whole)
 	}
-	d := c.fetch(a.url, a)
-	return d.await(r.Context()) == nil && c.sendDownload(w, r, d) || c.serveStoredArchive(w, r, a, whole)
-}
-
-func (c *Cache) serveStoredArchive(w http.ResponseWriter, r *http.Request, a archive, check bool) bool {
-	file, err := os.Open(c.store.path(a.name()))
-	if err != nil {
+	if file == nil {
 		return false
 	}
 	defer file.Close()
+	c.send(w, r, how, "application/octet-stream", file)
+	return true
+}
+
+// openArchive returns nil if the store has no such file.
+func (c *Cache) openArchive(a archive, check bool) *os.File {
+	file, err := os.Open(c.store.path(a.name()))
+	if err != nil {
+		return nil
+	}
 	if check && a.check(file) != nil {
 		c.Log.Warn("a file of the package cache is damaged, and is downloaded again", "file", a.url)
-		_ = os.Remove(file.Name()) // If the file stays, the request goes around the cache.
-		return false
+		_, _ = file.Close(), os.Remove(file.Name()) // If the file stays, the request goes around the cache.
+		return nil
 	}
 	_ = c.store.touch(a.name()) // The file may just have been evicted.
-	c.count(hit)
-	w.Header().Set("Content-Type", "application/octet-stream")
-	http.ServeContent(w, r, "", time.Time{}, file)
-	return true
+	return file
 }

@@ -1,5 +1,5 @@
 // Package packages is a read-through cache for npm and Python packages, as a handler behind the gateway.
-// Programs use the upstream's own URLs, and no response is rewritten, so their lock files also work without the cache.
+// Programs use the upstream's own URLs, and no response is rewritten, so lock files also work without the cache.
 package packages
 
 import (
@@ -7,9 +7,7 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
-	"net/http/httputil"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -45,7 +43,7 @@ type Options struct {
 	// SettingsDir is where a sandbox sees the files of each [Index].
 	SettingsDir string
 
-	// Transport and Check apply the operator's network rules. Transport must ask for gzip where a request names no encoding.
+	// Transport and Check apply the operator's network rules. Transport must ask for gzip by default.
 	Transport http.RoundTripper
 	Check     func(context.Context, netpolicy.Origin) error
 
@@ -72,7 +70,8 @@ type Cache struct {
 
 // New returns a cache, which must be closed.
 func New(o Options) *Cache {
-	c := &Cache{Options: o, metrics: metrics.NewSet(), downloads: map[string]*download{}, reprobe: rate.NewLimiter(rate.Every(time.Minute), 1)}
+	c := &Cache{Options: o, metrics: metrics.NewSet(), downloads: map[string]*download{}}
+	c.reprobe = rate.NewLimiter(rate.Every(time.Minute), 1)
 	c.store = &store{dir: o.Dir, staging: o.Staging, limit: o.MaxBytes, reserve: o.Reserve}
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	c.metrics.NewGauge("langbox_package_cache_bytes", func() float64 { return float64(c.store.size()) })
@@ -104,13 +103,14 @@ func (c *Cache) Indexes() []Index {
 				c.store.evictLast = append(c.store.evictLast, u.probePage().name())
 			}
 		}
-		if err := c.store.shrink(c.MaxBytes); err != nil {
+		if err := c.store.load(); err != nil {
 			c.Log.Warn("cannot read the package cache", "error", err)
 		}
 		c.probeAll()
 	})
 	indexes := *c.indexes.Load()
-	if slices.ContainsFunc(indexes, func(i Index) bool { return i.URL != "" && (i.Unused != nil || i.Silent != nil) }) && c.reprobe.Allow() {
+	hasFailed := func(i Index) bool { return i.URL != "" && (i.Unused != nil || i.Silent != nil) }
+	if slices.ContainsFunc(indexes, hasFailed) && c.reprobe.Allow() {
 		go c.probeAll()
 	}
 	return indexes
@@ -124,49 +124,6 @@ func (c *Cache) probeAll() {
 	}
 	probed.Wait()
 	c.indexes.Store(&indexes)
-}
-
-// Handle serves a request to one of the origins from [Cache.Indexes]. Whatever the cache does not hold goes through proxy.
-func (c *Cache) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil.ReverseProxy) {
-	if c.serve(w, r) {
-		return
-	}
-	c.count(bypass)
-	w.Header().Del("Cache-Control")
-	if timeout, limited := auditTimeout(r, c.upstreams[0]); limited {
-		ctx, cancel := context.WithTimeout(r.Context(), timeout)
-		defer cancel()
-		r = r.WithContext(ctx)
-	}
-	proxy.ServeHTTP(w, r)
-}
-
-func (c *Cache) serve(w http.ResponseWriter, r *http.Request) bool {
-	personal := r.Header["Authorization"] != nil || r.Header["Cookie"] != nil || r.URL.RawQuery != ""
-	if personal || r.Method != http.MethodGet && r.Method != http.MethodHead {
-		return false
-	}
-	for _, u := range c.upstreams {
-		if u.index == nil {
-			continue
-		}
-		switch project, file := u.route(u.index, r.URL); {
-		case project == "":
-		case file == "" && strings.Contains(r.Header.Get("Accept"), u.preferred):
-			return c.servePage(w, r, u, u.pages(project)[0])
-		case file == "":
-			preventUnusedCopy(w, r)
-			return c.servePage(w, r, u, u.pages(project)[1])
-		case strings.HasSuffix(file, ".metadata"): // An index need not list a digest for this file.
-			return c.servePage(w, r, u, page{url: r.URL.String(), accept: "*/*"})
-		default:
-			w.Header().Set("Cache-Control", "max-age=31536000, immutable")
-			preventUnusedCopy(w, r)
-			digest := c.findDigest(r.Context(), u, u.pages(project), r.URL)
-			return digest != nil && c.serveArchive(w, r, archive{r.URL.String(), digest})
-		}
-	}
-	return false
 }
 
 func (c *Cache) counter(how result) *metrics.Counter {

@@ -137,7 +137,7 @@ func (f *fixture) age(by time.Duration) {
 	}
 }
 
-func TestManyRequestsShareOneDownloadAndReadItAsItArrives(t *testing.T) {
+func TestManyRequestsShareOneDownloadThatOutlivesTheFirst(t *testing.T) {
 	f, finish := newFixture(t), make(chan struct{})
 	f.publish("greet", "first, last")
 	f.handle(wheel, func(w http.ResponseWriter, _ *http.Request) {
@@ -146,26 +146,18 @@ func TestManyRequestsShareOneDownloadAndReadItAsItArrives(t *testing.T) {
 		<-finish
 		fmt.Fprint(w, " last")
 	})
-	var begun, ended sync.WaitGroup
-	begun.Add(20)
-	for i := range 20 {
-		ended.Go(func() {
-			response, err := f.open(wheel)
-			if err != nil {
-				panic(err)
-			}
-			defer response.Body.Close()
-			first := make([]byte, 5)
-			_, _ = io.ReadFull(response.Body, first)
-			if begun.Done(); i%2 == 1 { // The others give up.
-				rest, _ := io.ReadAll(response.Body)
-				expect.Equal(t, "the archive", string(first)+string(rest), "first, last")
-			}
-		})
+	response, err := f.open(wheel)
+	expect.NoError(t, err)
+	first, _ := io.ReadAll(io.LimitReader(response.Body, 5))
+	expect.Equal(t, "what the first request reads as it arrives", string(first), "first")
+	expect.NoError(t, response.Body.Close())
+
+	var others sync.WaitGroup
+	for range 20 {
+		others.Go(func() { expect.Equal(t, "the archive", f.get(wheel), "first, last") })
 	}
-	begun.Wait()
-	close(finish)
-	ended.Wait()
+	time.AfterFunc(100*time.Millisecond, func() { close(finish) })
+	others.Wait()
 	expect.Equal(t, "the stored archive", f.get(wheel), "first, last")
 	expect.Equal(t, "a range of it", f.get(wheel, "Range", "bytes=-4"), "last")
 	expect.Equal(t, "the requests", f.asked(), project+" "+wheel)
@@ -497,6 +489,13 @@ func TestAnIndexThatWouldFailIsNotGivenToSandboxes(t *testing.T) {
 	})
 	expect.Equal(t, "why", fmt.Sprint(f.cache.Indexes()[0].Unused, "; ", f.cache.Indexes()[1].Unused),
 		"this machine's index must have no password and no query, because every sandbox can read the URL: set packages.npm; refused")
+}
+
+func TestAnIndexKeepsAnEscapedSlash(t *testing.T) {
+	const address = "https://index.test/projects/group%2Fname/npm"
+	index, err := ParseIndex(address)
+	expect.NoError(t, err)
+	expect.Equal(t, "the index", index.String(), address+"/")
 }
 
 func TestRoutes(t *testing.T) {

@@ -1,17 +1,13 @@
 package packages
 
 import (
-	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"os"
-	"slices"
 	"strconv"
-	"sync"
 	"time"
 )
 
@@ -19,12 +15,10 @@ const (
 	maxDownloads = 128
 	stallTimeout = time.Minute
 
-	// A request that has another way waits answerTimeout for the upstream's next bytes, and maxWait in all. pip gives up after 15 s.
+	// A request that has another way waits until a download has been idle for answerTimeout, or has run for maxWait.
+	// pip gives up after 15 s.
 	answerTimeout = 5 * time.Second
 	maxWait       = 10 * time.Second
-
-	// shareTimeout is how long a download may be idle before the requests that have joined it ask for themselves.
-	shareTimeout = 3 * time.Second
 
 	// retryDelay is how long requests go around the cache after it could not store their file.
 	// The program's next try must not meet the same cause, such as a full disk or a wrong digest.
@@ -33,6 +27,7 @@ const (
 
 var (
 	errLocal      = errors.New("the package cache cannot take the file")
+	errStored     = errors.New("the file has been stored")
 	errUnchanged  = errors.New("the stored file is current")
 	errStalled    = errors.New("the upstream sends nothing")
 	errUnfinished = errors.New("the upstream is slow")
@@ -52,284 +47,204 @@ func (e statusError) healthy() bool {
 
 // withdrawn reports whether the upstream no longer offers the file at that address.
 func (e statusError) withdrawn() bool {
-	return slices.Contains([]statusError{http.StatusNotFound, http.StatusGone, http.StatusUnauthorized, http.StatusMovedPermanently, http.StatusPermanentRedirect}, e)
+	return e == http.StatusNotFound || e == http.StatusGone || e == http.StatusUnauthorized ||
+		e == http.StatusMovedPermanently || e == http.StatusPermanentRedirect
 }
 
 // A resource is what a download stores: a [page] or an [archive].
 type resource interface {
+	// key is the same for requests that may share a download.
+	key() string
+
 	// name is the name of the file in the store.
 	name() string
 
 	// get asks the upstream. It returns errUnchanged if the store has the resource already.
 	get(ctx context.Context, c *Cache) (*http.Response, error)
 
-	// seal checks the complete body, and may append to the draft. After an error nothing is stored, and after errCorrupt nothing is served either.
-	seal(body io.Reader, header http.Header, d *draft) error
+	// seal checks the complete body, and may append to the file.
+	// After an error nothing is stored, and after errCorrupt nothing is served either.
+	seal(body *io.SectionReader, header http.Header, file io.Writer) error
 }
 
-// A download fetches one resource for all requests that want it. They read the file as it grows, so that none of them
-// times out on a slow line. The download outlives them, so that a program which has given up finds the file at its next try.
+// A download fetches one resource into the store. The request that has started it can read the file as it grows, and
+// so does not time out on a slow line. Other requests wait a short time for the stored file, and then go around the
+// cache. A download outlives its requests, so that a program which has given up finds the file at its next try.
 type download struct {
-	answered chan struct{} // closed once the next five fields are set
-	failure  error         // why there is no body
-	path     string        // of the draft
-	kind     string        // the Content-Type
-	length   int64         // -1 if it is unknown
-	request  *http.Request // that the upstream has answered
+	began   time.Time
+	outcome context.Context // ends when nobody should wait any longer; its cause says why
+	grown   chan progress   // has the latest progress
 
-	ended  chan struct{} // closed once the next field is set
-	broken error         // why the body was not stored
-
-	mu        sync.Mutex
-	readable  int64         // guarded by mu; leaves out the last byte until the body has been checked
-	received  bool          // guarded by mu; the upstream has sent everything
-	end       error         // guarded by mu; io.EOF if the whole body is readable
-	changedAt time.Time     // guarded by mu
-	changed   chan struct{} // guarded by mu; closed and replaced at each change
+	response *http.Response // set before the first progress, like path
+	path     string         // of the draft
+	last     progress
 }
 
-// A share is one request's part in a download.
-type share struct {
-	*download
-	joined bool // another request has started the download
+// A progress says how much of a draft may be sent. It leaves out the last byte until the body has been checked.
+type progress struct {
+	size            int64
+	isLast, isWhole bool
 }
 
-// fetch returns the download of a resource, and starts one if there is none. Only requests with the same key share a download.
-func (c *Cache) fetch(key string, r resource) share {
+// fetch returns the download of a resource, and starts one if there is none.
+func (c *Cache) fetch(r resource) (d *download, isNew bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if d := c.downloads[key]; d != nil {
-		return share{d, true}
+	if d := c.downloads[r.key()]; d != nil {
+		return d, false
 	}
-	d := &download{answered: make(chan struct{}), ended: make(chan struct{}), changed: make(chan struct{})}
-	d.changedAt = time.Now()
+	outcome, settle := context.WithCancelCause(context.Background())
+	d = &download{began: time.Now(), outcome: outcome, grown: make(chan progress, 1), last: progress{isLast: true}}
 	if len(c.downloads) == maxDownloads || c.ctx.Err() != nil {
-		d.answer(errLocal)
-		close(d.ended)
-		return share{d, false}
+		settle(errLocal)
+		return d, false
 	}
-	c.downloads[key] = d
+
+	c.downloads[r.key()] = d
 	forget := func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		delete(c.downloads, key)
+		delete(c.downloads, r.key())
 	}
 	c.work.Go(func() {
-		defer close(d.ended)
-		if d.broken = d.run(c, r); d.broken != nil && c.ctx.Err() == nil {
-			c.Log.Warn("a download for the package cache failed", "file", key, "error", d.broken)
+		err := d.run(c, r, settle)
+		if !errors.Is(err, errStored) && d.response != nil && c.ctx.Err() == nil {
+			c.Log.Warn("a download for the package cache failed", "file", r.key(), "error", err)
 		}
-		if errors.Is(d.broken, errLocal) || errors.Is(d.broken, errCorrupt) {
+		if errors.Is(err, errLocal) || errors.Is(err, errCorrupt) {
 			time.AfterFunc(retryDelay, forget)
 		} else {
 			forget()
 		}
+		settle(err)
+		d.publish(d.last)
 	})
-	return share{d, false}
+	return d, true
 }
 
-func (d *download) answer(failure error) {
-	d.update(func() { d.failure = failure })
-	close(d.answered)
-}
-
-// run returns an error only if the download failed after the upstream had begun to send the file.
-func (d *download) run(c *Cache, r resource) error {
+// run returns errStored after a success. It calls giveUp if the upstream is too slow for the requests that wait.
+func (d *download) run(c *Cache, r resource, giveUp func(error)) (err error) {
 	ctx, cancel := context.WithCancelCause(c.ctx)
 	defer cancel(nil)
-	stall := time.AfterFunc(stallTimeout, func() { cancel(errStalled) })
-	defer stall.Stop()
-	response, err := r.get(ctx, c)
-	if err != nil {
-		d.answer(err)
-		return nil
+	dead := time.AfterFunc(stallTimeout, func() { cancel(errStalled) })
+	defer dead.Stop()
+	idle := time.AfterFunc(answerTimeout, func() { giveUp(errStalled) })
+	defer idle.Stop()
+	defer time.AfterFunc(maxWait, func() { giveUp(errUnfinished) }).Stop()
+
+	if d.response, err = r.get(ctx, c); err != nil {
+		return err
 	}
-	defer response.Body.Close()
+	defer d.response.Body.Close()
 	draft, err := c.store.newDraft()
-	if err == nil {
-		defer draft.discard()
-		d.path, d.kind, d.length = draft.file.Name(), response.Header.Get("Content-Type"), response.ContentLength
-		d.request = response.Request
-		err = draft.allow(d.length)
-	}
 	if err != nil {
-		d.answer(errLocal)
 		return local(err)
 	}
-	d.answer(nil)
-	for buffer := make([]byte, 16<<10); err == nil; stall.Reset(stallTimeout) {
-		n, readErr := response.Body.Read(buffer)
-		_, err = draft.Write(buffer[:n])
-		err = cmp.Or(local(err), readErr)
-		d.update(func() { d.readable, d.received = max(draft.size-1, 0), err == io.EOF }) //nolint:errorlint // an error that wraps EOF means that the body broke off
+	defer draft.discard()
+	if err := draft.allow(d.response.ContentLength); err != nil {
+		return local(err)
 	}
-	if !d.received {
-		d.update(func() { d.end = err })
-		return err
-	}
-	size := draft.size
-	if err = r.seal(io.NewSectionReader(draft.file, 0, size), response.Header, draft); errors.Is(err, errCorrupt) {
-		d.update(func() { d.end = err })
-		return err
-	} else if err == nil {
-		err = draft.file.Sync()
-	}
-	d.update(func() {
-		if d.readable, d.end = size, io.EOF; err == nil {
-			err = draft.commit(r.name())
+	d.path = draft.file.Name()
+
+	for buffer := make([]byte, 16<<10); err == nil; {
+		dead.Reset(stallTimeout)
+		idle.Reset(answerTimeout)
+		d.publish(progress{size: max(draft.size-1, 0)})
+		var n int
+		n, err = d.response.Body.Read(buffer)
+		idle.Stop() // A busy disk or decoder is not the upstream's fault.
+		if _, err := draft.Write(buffer[:n]); err != nil {
+			return local(err)
 		}
-	})
-	return local(err)
+	}
+	if err != io.EOF { //nolint:errorlint // an error that wraps EOF means that the body broke off
+		return err
+	}
+
+	body := io.NewSectionReader(draft.file, 0, draft.size)
+	if err = r.seal(body, d.response.Header, draft); errors.Is(err, errCorrupt) {
+		return err
+	}
+	d.last.size, d.last.isWhole = body.Size(), true
+	if err == nil {
+		err = draft.commit(r.name())
+	}
+	if err != nil {
+		return local(err)
+	}
+	return errStored
 }
 
 // local marks an error as one that is not the upstream's.
-func local(err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("%w: %w", errLocal, err)
-}
+func local(err error) error { return fmt.Errorf("%w: %w", errLocal, err) }
 
-func (d *download) update(change func()) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	change()
-	close(d.changed)
-	d.changed, d.changedAt = make(chan struct{}), time.Now()
-}
-
-// idleFor returns a channel that fires once the upstream has sent nothing for that long. The caller holds mu.
-func (d *download) idleFor(timeout time.Duration) <-chan time.Time {
-	if d.received || d.failure != nil || d.end != nil {
-		return nil // A busy disk or decoder is not the upstream's fault.
-	}
-	return time.After(timeout - time.Since(d.changedAt))
-}
-
-// stalled fires when the request should no longer wait for another's download. The caller holds mu.
-func (s share) stalled() <-chan time.Time {
-	if !s.joined {
-		return nil // The request waits for its own connection, as it would without the cache.
-	}
-	return s.idleFor(shareTimeout)
-}
-
-// await returns nil if the upstream is sending the file.
-func (s share) await(ctx context.Context) error {
-	s.mu.Lock()
-	stalled := s.stalled()
-	s.mu.Unlock()
+// publish replaces a progress that nobody has read, so a slow reader does not hold the download.
+func (d *download) publish(p progress) {
 	select {
-	case <-stalled: // A retry must not get the beginning of a file that has stalled.
-		return errStalled
+	case <-d.grown:
 	default:
 	}
+	d.grown <- p
+}
+
+func (d *download) next(ctx context.Context) progress {
 	select {
-	case <-s.answered:
-		return s.failure
-	case <-stalled:
-		return errStalled
+	case p := <-d.grown:
+		return p
+	case <-ctx.Done():
+		return progress{isLast: true}
+	}
+}
+
+// await returns the outcome. After errStalled or errUnfinished, the download goes on.
+func (d *download) await(ctx context.Context) error {
+	select {
+	case <-d.outcome.Done():
+		return context.Cause(d.outcome)
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 }
 
-// awaitEnd returns nil once the file is stored. It gives up with errStalled or errUnfinished, and the download goes on.
-func (d *download) awaitEnd(ctx context.Context) error {
-	for limit := time.After(maxWait); ; {
-		d.mu.Lock()
-		changed, stalled := d.changed, d.idleFor(answerTimeout)
-		d.mu.Unlock()
-		select {
-		case <-changed:
-		case <-d.ended:
-			return cmp.Or(d.failure, d.broken)
-		case <-stalled:
-			return errStalled
-		case <-limit:
-			return errUnfinished
-		case <-ctx.Done():
-			return ctx.Err()
-		}
+// sendDownload responds with the file of a download that the request has started. If the download fails, the response
+// breaks off before its last byte. There is no response if the download has ended already.
+func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d *download) (responded bool) {
+	p := d.next(r.Context())
+	if p.isLast {
+		return false
 	}
-}
-
-// open returns the file of a download that the upstream has answered.
-func (d *download) open() (*os.File, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.end != nil {
-		return nil, errUnchanged
-	}
-	return os.Open(d.path)
-}
-
-// sendDownload responds with a file that the upstream is sending. If the download fails, the response breaks off before its last byte.
-// It does not respond if the download has ended. The store then has the file, unless the download failed.
-func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d share) (responded bool) {
-	file, err := d.open()
+	file, err := os.Open(d.path)
 	if err != nil {
 		return false
 	}
-	c.count(miss)
 	defer file.Close()
-	if w.Header().Set("Content-Type", d.kind); d.length >= 0 {
-		w.Header().Set("Content-Length", strconv.FormatInt(d.length, 10))
+	c.count(miss)
+	w.Header().Set("Content-Type", d.response.Header.Get("Content-Type"))
+	if length := d.response.ContentLength; length >= 0 {
+		w.Header().Set("Content-Length", strconv.FormatInt(length, 10))
 	}
+
 	buffer := make([]byte, 16<<10)
-	for sent := int64(0); ; {
-		d.mu.Lock()
-		readable, end, changed, stalled := d.readable, d.end, d.changed, d.stalled()
-		d.mu.Unlock()
-		n, err := io.CopyBuffer(struct{ io.Writer }{w}, io.LimitReader(file, readable-sent), buffer)
-		if sent += n; err == nil && end == io.EOF { //nolint:errorlint // run sets EOF itself
+	for sent := int64(0); ; sent, p = p.size, d.next(r.Context()) {
+		_, err := io.CopyBuffer(struct{ io.Writer }{w}, io.LimitReader(file, p.size-sent), buffer)
+		if err == nil && p.isWhole {
 			return true
-		} else if err != nil || end != nil || http.NewResponseController(w).Flush() != nil {
-			panic(http.ErrAbortHandler)
-		}
-		select {
-		case <-changed:
-		case <-stalled:
-			if c.sendRest(w, d.request.Clone(r.Context()), io.NewSectionReader(file, 0, sent)) != nil {
-				panic(http.ErrAbortHandler)
-			}
-			return true
-		case <-r.Context().Done():
+		} else if err != nil || p.isLast || http.NewResponseController(w).Flush() != nil {
 			panic(http.ErrAbortHandler)
 		}
 	}
 }
 
-// sendRest completes a response from a request of its own, if the upstream's answer begins with what has been sent.
-func (c *Cache) sendRest(w http.ResponseWriter, request *http.Request, sent *io.SectionReader) error {
-	response, err := c.Transport.RoundTrip(request)
-	if err != nil {
-		return err
-	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK {
-		return statusError(response.StatusCode)
-	}
-	beginning := sha256.New()
-	if _, err := io.CopyN(beginning, response.Body, sent.Size()); err != nil {
-		return err
-	}
-	if err := (archive{digest: beginning.Sum(nil)}).check(sent); err != nil {
-		return err
-	}
-	_, err = io.Copy(w, response.Body)
-	return err
-}
-
-// get sends a request that has nothing from a sandbox but the URL, so that no sandbox can shape what another one is served.
-func (c *Cache) get(ctx context.Context, url string, header http.Header, redirects func(*http.Request, []*http.Request) error) (*http.Response, error) {
+// get sends a request that has nothing from a sandbox but the URL, so that no sandbox shapes what another is served.
+// It leaves the redirects to client.
+func (c *Cache) get(ctx context.Context, client http.Client, url string, header http.Header) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
 		return nil, err
 	}
-	request.Header = header
+	client.Transport, request.Header = c.Transport, header
 	request.Header.Set("User-Agent", "langbox")
-	response, err := (&http.Client{Transport: c.Transport, CheckRedirect: redirects}).Do(request)
+	response, err := client.Do(request)
 	if err == nil && response.StatusCode != http.StatusOK {
 		_ = response.Body.Close()
 		return nil, statusError(response.StatusCode)

@@ -2,6 +2,7 @@ package packages
 
 import (
 	"encoding/json"
+	"errors"
 	"io"
 	"sync"
 )
@@ -12,7 +13,7 @@ const maxValue = 2 << 20
 // decoding lets one page be decoded at a time, which bounds the memory and the CPU that strangers' packages can take.
 var decoding sync.Mutex
 
-// eachElement decodes the elements of the array or object at one key of a JSON object, and holds only one of them at a time.
+// eachElement decodes the elements of the array or object at one key of a JSON object, one at a time.
 func eachElement[T any](body io.Reader, key string, visit func(*T)) error {
 	decoding.Lock()
 	defer decoding.Unlock()
@@ -25,7 +26,7 @@ func eachElement[T any](body io.Reader, key string, visit func(*T)) error {
 		return eachMember(d, limited, func(string) error {
 			var element T
 			err := d.Decode(&element)
-			if _, odd := err.(*json.UnmarshalTypeError); err == nil || odd { //nolint:errorlint // Decode does not wrap it
+			if _, odd := errors.AsType[*json.UnmarshalTypeError](err); err == nil || odd {
 				visit(&element)
 				return nil
 			}

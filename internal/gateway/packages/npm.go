@@ -11,7 +11,8 @@ import (
 	"time"
 )
 
-// npm is the protocol of an npm registry.
+// npm is the protocol of an npm registry. npm reaches the cache over TLS, because with plain HTTP
+// it would send a user's token unencrypted whenever it goes around the cache.
 var npm = &protocol{
 	name: "npm",
 	questions: []question{
@@ -24,7 +25,8 @@ var npm = &protocol{
 	list:      listNPM,
 	settings: func(index *url.URL, dir string) (map[string]string, string) {
 		// With an empty HOME, npm would look for a newer npm in every session.
-		return map[string]string{"npmrc": "registry=" + index.String() + "\nupdate-notifier=false\n"}, "NPM_CONFIG_GLOBALCONFIG=" + dir + "/npmrc"
+		npmrc := "registry=" + index.String() + "\nupdate-notifier=false\n"
+		return map[string]string{"npmrc": npmrc}, "NPM_CONFIG_GLOBALCONFIG=" + dir + "/npmrc"
 	},
 }
 
@@ -39,7 +41,7 @@ func routeNPM(index, u *url.URL) (project, archive string) {
 	return "", ""
 }
 
-// preventUnusedCopy keeps npx from storing an archive or a full page, which costs a sandbox's CPU time and scratch space.
+// preventUnusedCopy keeps npx from storing an archive or a full page, which costs CPU time and scratch space.
 // To run a program again, npx needs only the unpacked files and the program's abbreviated page.
 func preventUnusedCopy(w http.ResponseWriter, r *http.Request) {
 	if r.Header.Get("Npm-Command") == "exec" {
@@ -50,8 +52,9 @@ func preventUnusedCopy(w http.ResponseWriter, r *http.Request) {
 // auditTimeout limits the audit that npm requests during an installation. npm succeeds without that audit,
 // but waits five minutes for it, so a silent upstream would hold up packages that are all in the cache.
 func auditTimeout(r *http.Request, u *upstream) (timeout time.Duration, limited bool) {
+	isAudit := r.Method == http.MethodPost && strings.Contains(r.URL.Path, "/-/npm/v1/security/")
 	switch command := r.Header.Get("Npm-Command"); {
-	case command == "" || command == "audit" || r.Method != http.MethodPost || !strings.Contains(r.URL.Path, "/-/npm/v1/security/"):
+	case !isAudit || command == "" || command == "audit":
 		return 0, false
 	case command == "exec" || u.silent(): // npx never shows the report.
 		return 0, true
@@ -67,7 +70,8 @@ func listNPM(body io.Reader, _ string, add func(link string, digest []byte)) err
 		digest, _ := hex.DecodeString(v.Dist.Shasum) // An archive with an invalid digest is not cached.
 		for word := range strings.FieldsSeq(v.Dist.Integrity) {
 			_, encoded, _ := strings.Cut(word, "-")
-			if other, err := base64.StdEncoding.DecodeString(encoded); err == nil && len(other) > len(digest) && hashes[len(other)] != nil {
+			other, err := base64.StdEncoding.DecodeString(encoded)
+			if err == nil && len(other) > len(digest) && hashes[len(other)] != nil {
 				digest = other
 			}
 		}

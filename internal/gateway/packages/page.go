@@ -23,7 +23,7 @@ const (
 	// freshFor is how long a page is served without asking the upstream.
 	freshFor = 5 * time.Minute
 
-	// silentFor is how long old pages are served at once, after the upstream has taken more than slowFailure to fail.
+	// silentFor is how long old pages are served at once, after the upstream has taken over slowFailure to fail.
 	silentFor   = 30 * time.Second
 	slowFailure = 500 * time.Millisecond
 
@@ -58,7 +58,7 @@ func (p page) key() string { return p.url + " as " + p.accept }
 
 func (p page) get(ctx context.Context, c *Cache) (*http.Response, error) {
 	header := http.Header{"Accept": {p.accept}}
-	if stored, err := c.openPage(p); err == nil {
+	if stored := c.openPage(p); stored != nil {
 		defer stored.Close()
 		if stored.fresh() {
 			return nil, errUnchanged
@@ -67,13 +67,14 @@ func (p page) get(ctx context.Context, c *Cache) (*http.Response, error) {
 		}
 	}
 	// The program must follow a redirect itself, because links can be relative to the page.
-	response, err := c.get(ctx, p.url, header, func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse })
+	client := http.Client{CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+	response, err := c.get(ctx, client, p.url, header)
 	switch status, _ := errors.AsType[statusError](err); {
 	case status == http.StatusNotModified:
 		_ = c.store.touch(p.name()) // The file may just have been evicted.
 		return nil, errUnchanged
 	case status.withdrawn():
-		_ = os.Remove(c.store.path(p.name())) // A project that was withdrawn must not come back when the upstream is down.
+		_ = os.Remove(c.store.path(p.name())) // The project must not come back when the upstream is down.
 	}
 	return response, err
 }
@@ -108,9 +109,9 @@ func (p page) eachArchive(body io.Reader, contentType string, visit func(entry))
 	})
 }
 
-func (p page) seal(body io.Reader, header http.Header, d *draft) error {
-	t := trailer{Body: d.size, Type: header.Get("Content-Type"), ETag: header.Get("ETag"), Paths: true}
-	out := bufio.NewWriter(d) // It keeps its first error for Flush.
+func (p page) seal(body *io.SectionReader, header http.Header, file io.Writer) error {
+	t := trailer{Body: body.Size(), Type: header.Get("Content-Type"), ETag: header.Get("ETag"), Paths: true}
+	out := bufio.NewWriter(file) // It keeps its first error for Flush.
 	err := p.eachArchive(body, t.Type, func(e entry) { fmt.Fprintf(out, lineFormat, e.path, e.digest, e.origin) })
 	encoded, _ := json.Marshal(t) // These fields always have an encoding.
 	_, _ = out.Write(binary.BigEndian.AppendUint32(encoded, uint32(len(encoded))))
@@ -120,21 +121,24 @@ func (p page) seal(body io.Reader, header http.Header, d *draft) error {
 // A storedPage is the open file of a page.
 type storedPage struct {
 	*os.File
+	page
 	trailer
 	checked time.Time // when the upstream last confirmed it
 	lines   int64     // their length
 }
 
-func (c *Cache) openPage(p page) (*storedPage, error) {
+// openPage returns nil if the store has no usable file of the page.
+func (c *Cache) openPage(p page) *storedPage {
 	file, err := os.Open(c.store.path(p.name()))
 	if err != nil {
-		return nil, err
+		return nil
 	}
-	s := &storedPage{File: file}
-	if err := s.readTrailer(); err != nil {
-		return nil, errors.Join(err, file.Close())
+	s := &storedPage{File: file, page: p}
+	if s.readTrailer() != nil {
+		_ = file.Close()
+		return nil
 	}
-	return s, nil
+	return s
 }
 
 func (s *storedPage) readTrailer() error {
@@ -154,10 +158,10 @@ func (s *storedPage) readTrailer() error {
 
 func (s *storedPage) fresh() bool { return time.Since(s.checked).Abs() < freshFor }
 
-// listing calls visit for the archives of page p. It may leave out those whose path does not contain name.
-func (s *storedPage) listing(p page, name string, visit func(entry)) {
+// listing calls visit for the archives of the page. It may leave out those whose path does not contain name.
+func (s *storedPage) listing(name string, visit func(entry)) {
 	if !s.Paths {
-		_ = p.eachArchive(io.NewSectionReader(s, 0, s.Body), s.Type, visit) // The body was valid when it was stored.
+		_ = s.eachArchive(io.NewSectionReader(s, 0, s.Body), s.Type, visit) // The body was valid when it was stored.
 		return
 	}
 	for lines := bufio.NewScanner(io.NewSectionReader(s, s.Body, s.lines)); lines.Scan(); {
@@ -172,113 +176,15 @@ func (s *storedPage) listing(p page, name string, visit func(entry)) {
 	}
 }
 
-// refresh asks the upstream for a page, and waits as [download.awaitEnd] does. Only the failure of a known page
-// can make the upstream count as silent, because a sandbox can invent a name at which the upstream fails.
-func (c *Cache) refresh(ctx context.Context, u *upstream, p page, known bool) (share, error) {
-	began, d := time.Now(), c.fetch(p.key(), p)
-	err := d.awaitEnd(ctx)
-	switch status, _ := errors.AsType[statusError](err); {
-	case err == nil:
-		u.silentAt.Store(nil)
-	case known && isDown(err) && !status.healthy() && ctx.Err() == nil && time.Since(began) > slowFailure:
-		u.silentAt.Store(new(time.Now()))
-	}
-	return d, err
-}
-
-// isDown reports whether an old page is the best that a request can get. A failure of the cache itself does not count.
-func isDown(err error) bool {
-	status, _ := errors.AsType[statusError](err)
-	return err != nil && status/100 != 3 && !status.withdrawn() && !errors.Is(err, errUnchanged) && !errors.Is(err, errLocal) && !errors.Is(err, errUnfinished)
-}
-
-// servePage reports whether it has responded.
-func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p page) bool {
-	old, err := c.openPage(p)
-	if err == nil {
-		defer old.Close()
-	}
-	var d share
-	switch {
-	case old != nil && old.fresh():
-		return c.sendPage(w, r, old, hit)
-	case old != nil && u.silent(): // Downloads from a silent upstream would also take all slots.
-		return c.sendPage(w, r, old, stale)
-	case old != nil: // The response begins late, because the old page is of no use once a new one has broken off.
-		if d, err = c.refresh(r.Context(), u, p, true); isDown(err) {
-			return c.sendPage(w, r, old, stale)
-		}
-	case r.Method != http.MethodGet:
-		return false
-	default:
-		d = c.fetch(p.key(), p)
-		err = d.await(r.Context())
-	}
-	how := hit
-	if err == nil || errors.Is(err, errUnfinished) {
-		if c.sendDownload(w, r, d) {
-			return true
-		}
-		how = miss
-	}
-	latest, err := c.openPage(p)
-	if err != nil {
-		return false
-	}
-	defer latest.Close()
-	return latest.fresh() && c.sendPage(w, r, latest, how)
-}
-
-func (c *Cache) sendPage(w http.ResponseWriter, r *http.Request, s *storedPage, how result) (responded bool) {
-	c.count(how)
-	if w.Header().Set("Content-Type", s.Type); s.ETag != "" {
-		w.Header().Set("ETag", s.ETag)
-	}
-	http.ServeContent(w, r, "", time.Time{}, io.NewSectionReader(s, 0, s.Body))
-	return true
-}
-
-// findDigest returns the digest that one of a project's pages lists for an archive, or nil.
-// A program that installs from a lock file has asked for no page, so the cache may have to fetch one.
-func (c *Cache) findDigest(ctx context.Context, u *upstream, pages []page, archive *url.URL) []byte {
-	old, fresh := c.storedDigest(u, pages, archive)
-	if fresh || old != nil && u.silent() {
-		return old
-	}
-	_, err := c.refresh(ctx, u, pages[0], old != nil)
-	if digest, fresh := c.storedDigest(u, pages, archive); fresh || isDown(err) || errors.Is(err, errUnfinished) {
-		return digest
-	}
-	return nil
-}
-
-// storedDigest prefers the newest page, because a private index may let a file be replaced. It also reports whether that page is fresh.
-func (c *Cache) storedDigest(u *upstream, pages []page, archive *url.URL) (digest []byte, fresh bool) {
-	var newest time.Time
-	for _, p := range pages {
-		stored, err := c.openPage(p)
-		if err != nil {
-			continue
-		}
-		if listed := stored.digest(u, p, archive); listed != nil && stored.checked.After(newest) {
-			digest, newest, fresh = listed, stored.checked, stored.fresh()
-		}
-		_ = stored.Close()
-	}
-	return digest, fresh
-}
-
-// digest returns the digest that page p lists for the URL of an archive, or nil.
-func (s *storedPage) digest(u *upstream, p page, archive *url.URL) (digest []byte) {
+// digest returns the digest that the page lists for the URL of an archive, or nil.
+func (s *storedPage) digest(u *upstream, archive *url.URL) (digest []byte) {
 	// A mirror's pages may link to the registry that it mirrors. npm then asks the mirror for the same path.
 	rest, below := cutIndex(u.index, archive)
 	mirrored := below && u.protocol == npm
 	origin := archive.Scheme + "://" + archive.Host
-	s.listing(p, path.Base(archive.Path), func(e entry) {
-		switch {
-		case e.origin == origin && e.path == archive.Path:
-			digest = e.digest
-		case mirrored && digest == nil && e.origin != origin && e.path == "/"+rest:
+	s.listing(path.Base(archive.Path), func(e entry) {
+		isExact := e.origin == origin && e.path == archive.Path
+		if isExact || mirrored && digest == nil && e.origin != origin && e.path == "/"+rest {
 			digest = e.digest
 		}
 	})

@@ -11,26 +11,31 @@ import (
 	"strings"
 )
 
+const pypiJSON = "application/vnd.pypi.simple.v1+json"
+
 // pypi is the protocol of a Python package index: PEP 503, and PEP 691 for JSON.
 var pypi = &protocol{
 	name: "pypi",
 	questions: []question{
-		{[]string{"pip3", "install", "--help"}, `--index-url .*\(default:? (\S+?)\)`}, // `pip config` does not know pip's default.
+		// `pip config` does not know pip's default.
+		{[]string{"pip3", "install", "--help"}, `--index-url .*\(default:? (\S+?)\)`},
 		{[]string{"uv", "pip", "compile", "--offline", "--no-cache", "--emit-index-url", "-"}, `(?m)^--index-url (\S+)$`},
 	},
-	formats:   [2]string{"application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01", "text/html"},
-	preferred: "application/vnd.pypi.simple.v1+json",
+	formats:   [2]string{pypiJSON + ", application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01", "text/html"},
+	preferred: pypiJSON,
 	probe:     "pip/",
 	route:     routePyPI,
 	list:      listPyPI,
 	settings: func(index *url.URL, dir string) (map[string]string, string) {
-		address := strings.TrimSuffix(index.String(), "/") // uv writes this text into lock files, and its own default has no final slash.
+		// uv writes this text into lock files, and its own default has no final slash.
+		address := strings.TrimSuffix(index.String(), "/")
 		pip := "[global]\nindex-url = " + address + "\n"
 		if index.Scheme == "http" {
 			pip += "trusted-host = " + index.Host + "\n"
 		}
+		files := map[string]string{"pip/pip.conf": pip, "uv/uv.toml": fmt.Sprintf("index-url = %q\n", address)}
 		// uv reads only the first file that it finds, so /etc must come earlier for /etc/uv/uv.toml to apply.
-		return map[string]string{"pip/pip.conf": pip, "uv/uv.toml": fmt.Sprintf("index-url = %q\n", address)}, "XDG_CONFIG_DIRS=/etc/xdg:/etc:" + dir
+		return files, "XDG_CONFIG_DIRS=/etc/xdg:/etc:" + dir
 	},
 }
 
@@ -38,8 +43,9 @@ var (
 	pypiProject = regexp.MustCompile(`^[a-z0-9][a-z0-9-]*/$`)
 
 	// The name of a wheel's project has no hyphen, and the version of a source archive has none.
-	pypiArchive = regexp.MustCompile(`^(?:(\w[\w.]*)-[\w.!+-]+\.whl|(\w[\w.-]*)-[\w.!+]+\.(?:tar\.gz|zip))(?:\.metadata)?$`)
-	separators  = regexp.MustCompile(`[-_.]+`)
+	pypiArchive = regexp.MustCompile(
+		`^(?:(\w[\w.]*)-[\w.!+-]+\.whl|(\w[\w.-]*)-[\w.!+]+\.(?:tar\.gz|zip))(?:\.metadata)?$`)
+	separators = regexp.MustCompile(`[-_.]+`)
 
 	pypiLink = regexp.MustCompile(`^(?i:href)=["']?([^"'#]+)#sha256=([[:xdigit:]]{64})`)
 )

@@ -53,14 +53,15 @@ func (s *store) size() int64 {
 	return s.stored + s.promised
 }
 
-// shrink scans the directory, and evicts files until at most limit bytes are left.
-func (s *store) shrink(limit int64) error {
+// load counts the files, and evicts those that are over the limit.
+func (s *store) load() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.shrinkLocked(limit)
+	return s.shrink(s.limit)
 }
 
-func (s *store) shrinkLocked(limit int64) error {
+// shrink scans the directory, and evicts files until at most limit bytes are left. The caller holds mu.
+func (s *store) shrink(limit int64) error {
 	dir, err := os.Open(s.dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		s.stored = 0
@@ -127,7 +128,7 @@ func (d *draft) allow(size int64) error {
 	if room := s.limit - s.promised - more; room < 0 {
 		return errNoRoom
 	} else if s.stored > room {
-		if err := s.shrinkLocked(room / 10 * 9); err != nil { // The extra tenth makes scans rare.
+		if err := s.shrink(room / 10 * 9); err != nil { // The extra tenth makes scans rare.
 			return err
 		}
 	}
@@ -144,8 +145,11 @@ func (d *draft) Write(p []byte) (int, error) {
 	return n, err
 }
 
-// commit gives the draft its name in the store. The draft must have been synced, or a power cut could leave a part of it there.
+// commit gives the draft its name in the store.
 func (d *draft) commit(name string) error {
+	if err := d.file.Sync(); err != nil { // A power cut must not leave a part of the file there.
+		return err
+	}
 	s := d.store
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -30,18 +30,19 @@ type protocol struct {
 	name      string     // of the operator's key
 	questions []question // the first program that the host has is asked
 
-	// formats are the Accept headers with which pages are fetched. A program that accepts the type preferred gets the first.
+	// formats are the Accept headers for pages. A program that accepts the type preferred gets the first.
 	formats   [2]string
 	preferred string
 
 	// probe is a page that shows whether the index is usable, and which servers have its archives.
 	probe string
 
-	// route returns the page of the project that a URL belongs to, relative to the index, and the file's name if the URL is not that page.
+	// route returns the page of the project that a URL belongs to, relative to the index.
+	// If the URL is not that page, route also returns the file's name.
 	route func(index, u *url.URL) (project, file string)
 	list  lister
 
-	// settings returns files that point programs at the index, and the variable with which programs find those files in dir.
+	// settings returns files that point programs at the index, and the variable with which programs find them in dir.
 	// They are system-wide files, because a variable that named the index would override the user's own files.
 	settings func(index *url.URL, dir string) (files map[string]string, variable string)
 }
@@ -86,6 +87,7 @@ func ParseIndex(text string) (*url.URL, error) {
 	}
 	clean := origin.URL()
 	clean.Path = strings.TrimRight(index.Path, "/") + "/"
+	clean.RawPath = strings.TrimRight(index.EscapedPath(), "/") + "/" // GitLab names a project as group%2Fname.
 	return clean, nil
 }
 
@@ -151,6 +153,19 @@ func (u *upstream) silent() bool {
 	return at != nil && time.Since(*at) < silentFor
 }
 
+// await returns the outcome of a page's download. Only the failure of a known page can make the upstream
+// count as silent, because a sandbox can invent a name at which the upstream fails.
+func (u *upstream) await(ctx context.Context, d *download, known bool) error {
+	err := d.await(ctx)
+	switch status, _ := errors.AsType[statusError](err); {
+	case errors.Is(err, errStored):
+		u.silentAt.Store(nil)
+	case known && isDown(err) && !status.healthy() && ctx.Err() == nil && time.Since(d.began) > slowFailure:
+		u.silentAt.Store(new(time.Now()))
+	}
+	return err
+}
+
 func (u *upstream) probePage() page { return u.pages(u.probe)[0] }
 
 // pages returns a project's page in each format.
@@ -171,7 +186,8 @@ type Index struct {
 	Variable string            // as NAME=value
 }
 
-// probe finds out whether sandboxes can use an upstream. They are not pointed at one that would fail, because their programs' defaults may work.
+// probe finds out whether sandboxes can use an upstream.
+// They are not pointed at one that would fail, because their programs' defaults may work.
 func (c *Cache) probe(u *upstream) Index {
 	index := Index{Name: u.name, Unused: u.missing}
 	if u.missing != nil {
@@ -182,35 +198,33 @@ func (c *Cache) probe(u *upstream) Index {
 	if index.Unused = c.Check(c.ctx, origin); index.Unused != nil {
 		return index
 	}
-	_, index.Silent = c.refresh(c.ctx, u, u.probePage(), true)
-	status, _ := errors.AsType[statusError](index.Silent)
-	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](index.Silent); untrusted || status == http.StatusUnauthorized || status == http.StatusForbidden {
-		index.Unused = index.Silent
+	d, _ := c.fetch(u.probePage())
+	err := u.await(c.ctx, d, true)
+	status, _ := errors.AsType[statusError](err)
+	switch _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); {
+	case untrusted || status == http.StatusUnauthorized || status == http.StatusForbidden:
+		index.Unused = err
 		return index
-	} else if errors.Is(index.Silent, errUnchanged) || status.healthy() {
-		index.Silent = nil
+	case !errors.Is(err, errStored) && !errors.Is(err, errUnchanged) && !status.healthy():
+		index.Silent = err
 	}
 	index.Origins = c.addOrigins([]netpolicy.Origin{origin}, u.probePage())
 	index.Files, index.Variable = u.settings(u.index, c.SettingsDir)
 	return index
 }
 
-// addOrigins adds the servers of the archives on a page. They must be known before a sandbox starts, because its certificates name them.
+// addOrigins adds the servers of the archives on a page.
+// They must be known before a sandbox starts, because its certificates name them.
 func (c *Cache) addOrigins(origins []netpolicy.Origin, p page) []netpolicy.Origin {
-	stored, err := c.openPage(p)
-	if err != nil {
-		return origins
+	if stored := c.openPage(p); stored != nil {
+		defer stored.Close()
+		stored.listing("", func(e entry) {
+			scheme, host, _ := strings.Cut(e.origin, "://")
+			origin, err := netpolicy.OriginOf(&url.URL{Scheme: scheme, Host: host})
+			if err == nil && len(origins) < maxOrigins && !slices.Contains(origins, origin) {
+				origins = append(origins, origin)
+			}
+		})
 	}
-	defer stored.Close()
-	stored.listing(p, "", func(e entry) {
-		link, err := url.Parse(e.origin)
-		if err != nil {
-			return
-		}
-		origin, err := netpolicy.OriginOf(link)
-		if err == nil && len(origins) < maxOrigins && !slices.Contains(origins, origin) {
-			origins = append(origins, origin)
-		}
-	})
 	return origins
 }

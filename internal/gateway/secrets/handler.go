@@ -45,17 +45,20 @@ func (h *Handler) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil
 		// Every value is masked, because a server can also echo what an earlier request has sent.
 		value, err := grant.Read()
 		values = append(values, grant.remember(value)...)
-		if count := substitute(r.Header, grant, value); count == 0 {
+		switch count := substitute(r.Header, grant, value); {
+		case count == 0:
 			h.explainPlaceholder(r.Header, grant)
-			continue
-		} else if count > maxPlaceholders {
-			http.Error(w, fmt.Sprintf("langbox: a request may have the secret %s at most %d times", grant.Env, maxPlaceholders), http.StatusBadRequest)
+		case count > maxPlaceholders:
+			text := fmt.Sprintf("langbox: a request may have the secret %s at most %d times", grant.Env, maxPlaceholders)
+			http.Error(w, text, http.StatusBadRequest)
 			return
-		}
-		if used = append(used, grant.Env); err != nil {
+		case err != nil:
 			h.Log.Warn("cannot read a secret", "secret", grant.Env, "error", err)
-			http.Error(w, "langbox: the file of the secret "+grant.Env+" cannot be read; the operator can run `langbox doctor`", http.StatusBadGateway)
+			text := "langbox: the file of the secret " + grant.Env + " cannot be read; the operator can run `langbox doctor`"
+			http.Error(w, text, http.StatusBadGateway)
 			return
+		default:
+			used = append(used, grant.Env)
 		}
 	}
 	for _, name := range used {
@@ -129,8 +132,9 @@ func (m *mask) response(r *http.Response, hasSecret bool) error {
 		return nil
 	}
 	body := io.Reader(r.Body)
+	isEmpty := r.ContentLength == 0 || r.StatusCode == http.StatusNotModified || r.Request.Method == http.MethodHead
 	switch encoding := strings.ToLower(strings.Join(r.Header.Values("Content-Encoding"), ",")); {
-	case encoding == "" || encoding == "identity" || r.ContentLength == 0 || r.StatusCode == http.StatusNotModified || r.Request.Method == http.MethodHead:
+	case encoding == "" || encoding == "identity" || isEmpty:
 	case encoding == "gzip" && r.StatusCode != http.StatusPartialContent:
 		var err error
 		if body, err = gzip.NewReader(body); err != nil {

@@ -46,8 +46,10 @@ func newMask(values []string) *mask {
 func formsOf(value string) []string {
 	quoted, _ := json.Marshal(value) // A string always has an encoding.
 	inJSON := string(quoted[1 : len(quoted)-1])
-	forms := []string{value, url.QueryEscape(value), inJSON, strings.ReplaceAll(inJSON, "/", `\/`), strings.NewReplacer(`\`, `\\`, `"`, `\"`).Replace(value)}
-	forms = append(forms, strings.ToLower(value), strings.ToUpper(value))
+	forms := []string{
+		value, strings.ToLower(value), strings.ToUpper(value), url.QueryEscape(value),
+		inJSON, strings.ReplaceAll(inJSON, "/", `\/`), strings.NewReplacer(`\`, `\\`, `"`, `\"`).Replace(value),
+	}
 	for offset := range 3 {
 		// These are the characters that depend on nothing but the value, if offset bytes of a group come before it.
 		encoded := base64.StdEncoding.EncodeToString([]byte("  "[:offset] + value))
@@ -59,12 +61,23 @@ func formsOf(value string) []string {
 
 // apply masks data in place. If nothing follows the data, it also masks a form that the end has cut.
 func (m *mask) apply(data []byte, last bool) {
-	spans := m.find(data)
+	// Forms can overlap, so all are found before any is overwritten.
+	var spans [][]byte
+	for _, form := range m.forms {
+		for rest := data; len(rest) > 0; rest = rest[1:] {
+			i := bytes.Index(rest, form)
+			if i < 0 {
+				break
+			}
+			rest = rest[i:]
+			spans = append(spans, rest[:len(form)])
+		}
+	}
 	if last {
-		spans = append(spans, [2]int{m.findCut(data), len(data)})
+		spans = append(spans, data[m.findCut(data):])
 	}
 	for _, span := range spans {
-		overwrite(data[span[0]:span[1]])
+		copy(span, strings.Repeat("*", len(span)))
 	}
 }
 
@@ -98,27 +111,6 @@ func isCut(text, form []byte) bool {
 	return bytes.HasPrefix(form, text[:compared])
 }
 
-// find returns the start and end of each form in data. Forms can overlap, so all are found before any is overwritten.
-func (m *mask) find(data []byte) (spans [][2]int) {
-	for _, form := range m.forms {
-		for from := 0; ; from++ {
-			i := bytes.Index(data[from:], form)
-			if i < 0 {
-				break
-			}
-			from += i
-			spans = append(spans, [2]int{from, from + len(form)})
-		}
-	}
-	return spans
-}
-
-func overwrite(data []byte) {
-	for i := range data {
-		data[i] = '*'
-	}
-}
-
 func (m *mask) header(header http.Header) {
 	for name, texts := range header {
 		for i, text := range texts {
@@ -127,7 +119,8 @@ func (m *mask) header(header http.Header) {
 			texts[i] = string(data)
 		}
 		// A name has lost its case, and may be listed again in the header Trailer.
-		if slices.ContainsFunc(m.forms, func(form []byte) bool { return strings.Contains(strings.ToLower(name), strings.ToLower(string(form))) }) {
+		lower := bytes.ToLower([]byte(name))
+		if slices.ContainsFunc(m.forms, func(form []byte) bool { return bytes.Contains(lower, bytes.ToLower(form)) }) {
 			delete(header, name)
 		}
 	}
@@ -141,9 +134,9 @@ type stream struct {
 	sent   int    // how many bytes of recent have been sent; a form may have begun in them
 }
 
-// next returns the masked data that can be sent, valid until the next call. Unless this is the last piece, it holds back the end, where a value may have begun.
-// What it holds back does not depend on how much of a value matches. Otherwise a sandbox that can make
-// a server send text could guess a value one character at a time, by watching which characters are late.
+// next returns the masked data that can be sent, which is valid until the next call. Unless this is the last piece,
+// it holds back the end, where a value may have begun. What it holds back does not depend on how much of a value
+// matches. Otherwise a sandbox could guess a value as [isCut] says, by watching which characters are late.
 func (s *stream) next(piece []byte, last bool) []byte {
 	s.buffer = append(append(s.buffer[:0], s.recent...), piece...)
 	data := s.buffer

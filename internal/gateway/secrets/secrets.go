@@ -41,7 +41,8 @@ type Secret struct {
 
 var recentMu sync.Mutex
 
-// remember adds a value, unless it is "", and returns the latest values. A server can still echo a value that the file no longer has.
+// remember adds a value, unless it is "", and returns the latest values.
+// A server can still echo a value that the file no longer has.
 func (s *Secret) remember(value string) []string {
 	recentMu.Lock()
 	defer recentMu.Unlock()
@@ -62,12 +63,14 @@ func (s *Secret) Read() (string, error) {
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
 		return "", fmt.Errorf("%s is not a regular file", s.File)
 	}
-	content, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), 2*maxValue))
+	decoded := transform.NewReader(file, unicode.BOMOverride(transform.Nop))
+	content, err := io.ReadAll(io.LimitReader(decoded, 2*maxValue))
 	if err != nil {
 		return "", err
 	}
 	value := bytes.TrimSpace(content)
-	if len(value) < minValue || len(value) > maxValue || bytes.ContainsFunc(value, func(r rune) bool { return r < ' ' || r > '~' }) {
+	isUnprintable := func(r rune) bool { return r < ' ' || r > '~' }
+	if len(value) < minValue || len(value) > maxValue || bytes.ContainsFunc(value, isUnprintable) {
 		return "", fmt.Errorf("%s must hold one line of %d to %d ASCII characters", s.File, minValue, maxValue)
 	}
 	return string(value), nil
@@ -79,13 +82,14 @@ type Grant struct {
 	Placeholder string
 }
 
-// Grants returns the secrets for the sessions of a user's workspace. Of several secrets with one variable, the first applies.
+// Grants returns the secrets for the sessions of a user's workspace. Of several with one variable, the first applies.
 // The placeholders depend only on the arguments, so they survive a restart, and stay valid in the workspace's files.
 func Grants(all []Secret, seed string, uid int, workspace string) (grants []Grant) {
 	for i := range all {
 		s := &all[i]
-		if s.Users != nil && !slices.Contains(s.Users, uid) || s.Workspaces != nil && !slices.Contains(s.Workspaces, workspace) ||
-			slices.ContainsFunc(grants, func(g Grant) bool { return g.Env == s.Env }) {
+		isForUser := s.Users == nil || slices.Contains(s.Users, uid)
+		isForWorkspace := s.Workspaces == nil || slices.Contains(s.Workspaces, workspace)
+		if !isForUser || !isForWorkspace || slices.ContainsFunc(grants, func(g Grant) bool { return g.Env == s.Env }) {
 			continue
 		}
 		mac := hmac.New(sha256.New, []byte(seed))

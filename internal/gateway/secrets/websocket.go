@@ -18,7 +18,7 @@ const (
 	len64       = 127
 )
 
-// A webSocket masks the messages that a server sends. A value can span the frames of a message, so the messages get new frames.
+// A webSocket masks the messages that a server sends. A value can span frames, so the messages get new frames.
 type webSocket struct {
 	from    *bufio.Reader
 	message stream
