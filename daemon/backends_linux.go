@@ -110,7 +110,7 @@ func (d *Daemon) addGateway(machine *local.Machine) (err error) {
 		return err
 	}
 
-	machine.Handlers = &local.Handlers{}
+	machine.Handlers = &gateway.Handlers{Seed: d.State.Seed}
 	if machine.Handlers.Secrets, err = s.Secrets.Parse(); err != nil {
 		return err
 	}
@@ -133,7 +133,7 @@ func (d *Daemon) newPackageCache(dialer gateway.Dialer) *packages.Cache {
 	transport.DisableCompression = false
 	transport.ForceAttemptHTTP2 = false // On one shared connection, a stall would hold every download.
 	return packages.New(packages.Options{
-		Dir: filepath.Join(d.State.Root, "packages"), Staging: d.State.Dir, SettingsDir: local.HandlerPath,
+		Dir: filepath.Join(d.State.Root, "packages"), Staging: d.State.Dir, SettingsDir: gateway.FilesPath,
 		MaxBytes: int64(s.CacheMB) << 20, Reserve: d.Operator.Reserve,
 		NPM: string(s.NPM), PyPI: string(s.PyPI), PublicPaths: bool(s.PublicPaths),
 		Transport: transport, Check: dialer.Check, Log: d.Log,

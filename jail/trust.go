@@ -8,10 +8,11 @@ import (
 
 	"langbox/box"
 	"langbox/internal/gateway"
+	"langbox/internal/statedir"
 )
 
 // trustGateway covers the host's bundles of certificates with one that also has the gateway's authority.
-func (b *Backend) trustGateway(u *userland, shape *box.Shape) (err error) {
+func (b *Backend) trustGateway(u *userland, shape *box.Shape) error {
 	certificates := b.machine.Certificates(shape)
 	if certificates == nil {
 		return nil
@@ -26,9 +27,10 @@ func (b *Backend) trustGateway(u *userland, shape *box.Shape) (err error) {
 	}
 	slices.Sort(u.Stores)
 	u.Stores = slices.Compact(u.Stores)
-	if u.Bundle, err = certificates.LinkBundle(shape); err != nil {
+	u.Bundle = filepath.Join(shape.Dir, "store.pem")
+	if err := statedir.WritePublic(u.Bundle, string(certificates.Bundle)); err != nil {
 		return err
 	}
 	// No bundle is sure to keep the authority: the kernel drops a mount when the host replaces the file below it.
-	return certificates.Record(shape, "")
+	return certificates.Record(shape.Dir, "")
 }

@@ -12,12 +12,10 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
-	"errors"
-	"fmt"
 	"net"
-	"net/netip"
-	"os"
 	"time"
+
+	"github.com/vishvananda/netlink"
 )
 
 // An Authority is the gateway's certificate authority. Its certificate is valid only for a fixed list of hosts.
@@ -25,6 +23,8 @@ type Authority struct {
 	PEM     []byte // the authority's certificate
 	servers map[string]*tls.Config
 }
+
+var protocols = []string{"h2", "http/1.1"}
 
 // NewAuthority issues a certificate for each host. The authority's key depends only on seed,
 // so a program that has loaded the certificate of an earlier daemon also trusts this one, if the name is the same.
@@ -45,28 +45,30 @@ func NewAuthority(name, seed string, hosts []string) (*Authority, error) {
 	if err != nil {
 		return nil, err
 	}
-	a := &Authority{PEM: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), servers: map[string]*tls.Config{}}
+	a := &Authority{servers: map[string]*tls.Config{}}
+	a.PEM = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
 	for _, host := range hosts {
 		certificate, err := issue(host, root, key)
 		if err != nil {
 			return nil, err
 		}
-		a.servers[host] = &tls.Config{Certificates: []tls.Certificate{certificate}, NextProtos: []string{"h2", "http/1.1"}}
+		a.servers[host] = &tls.Config{Certificates: []tls.Certificate{certificate}, NextProtos: protocols}
 	}
 	return a, nil
 }
 
 func template(subject pkix.Name) *x509.Certificate {
 	now := time.Now()
-	return &x509.Certificate{Subject: subject, NotBefore: now.AddDate(0, 0, -1), NotAfter: now.AddDate(10, 0, 0), BasicConstraintsValid: true}
+	from, until := now.AddDate(0, 0, -1), now.AddDate(10, 0, 0)
+	return &x509.Certificate{Subject: subject, NotBefore: from, NotAfter: until, BasicConstraintsValid: true}
 }
 
 func constrainedTo(name string, hosts []string) *x509.Certificate {
 	c := template(pkix.Name{CommonName: name})
 	c.IsCA, c.MaxPathLenZero, c.KeyUsage, c.PermittedDNSDomainsCritical = true, true, x509.KeyUsageCertSign, true
 	for _, host := range hosts {
-		if addr, err := netip.ParseAddr(host); err == nil {
-			c.PermittedIPRanges = append(c.PermittedIPRanges, &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(32, 32)})
+		if ip := net.ParseIP(host); ip != nil {
+			c.PermittedIPRanges = append(c.PermittedIPRanges, netlink.NewIPNet(ip.To4()))
 		} else {
 			c.PermittedDNSDomains = append(c.PermittedDNSDomains, host)
 		}
@@ -76,7 +78,9 @@ func constrainedTo(name string, hosts []string) *x509.Certificate {
 		c.PermittedDNSDomains = []string{"invalid"}
 	}
 	if c.PermittedIPRanges == nil {
-		c.ExcludedIPRanges = []*net.IPNet{{IP: net.IPv4zero.To4(), Mask: net.CIDRMask(0, 32)}, {IP: net.IPv6zero, Mask: net.CIDRMask(0, 128)}}
+		c.ExcludedIPRanges = []*net.IPNet{
+			{IP: net.IPv4zero.To4(), Mask: net.CIDRMask(0, 32)}, {IP: net.IPv6zero, Mask: net.CIDRMask(0, 128)},
+		}
 	}
 	return c
 }
@@ -95,48 +99,4 @@ func issue(host string, root *x509.Certificate, signer *ecdsa.PrivateKey) (tls.C
 	}
 	der, err := x509.CreateCertificate(rand.Reader, c, root, key.Public(), signer)
 	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, err
-}
-
-// SystemBundles are the files in which Linux systems keep all their trusted certificates. Each has only some of them.
-var SystemBundles = []string{
-	"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem",
-	"/etc/ssl/cert.pem", "/etc/pki/tls/cert.pem", "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
-}
-
-func hostBundles() []string { return append([]string{os.Getenv("SSL_CERT_FILE")}, SystemBundles...) }
-
-// HostRoots returns the host's trusted certificates. It leaves out any key that is stored with them.
-func HostRoots() (roots []byte, err error) {
-	for _, path := range hostBundles() {
-		bundle, _ := os.ReadFile(path) // A missing file has no certificates.
-		roots = append(roots, MissingCertificates(roots, bundle)...)
-	}
-	if roots == nil {
-		return nil, errors.New("this machine has no trusted certificates: install the package ca-certificates")
-	}
-	return roots, nil
-}
-
-// HostRootsStamp changes when the result of [HostRoots] may have changed.
-func HostRootsStamp() (stamp string) {
-	for _, path := range hostBundles() {
-		if info, err := os.Stat(path); err == nil {
-			stamp += fmt.Sprintln(path, info.Size(), info.ModTime().UnixNano())
-		}
-	}
-	return stamp
-}
-
-// MissingCertificates returns the certificates of wanted that are not in bundle. All three are PEM.
-func MissingCertificates(bundle, wanted []byte) (missing []byte) {
-	known := map[string]bool{}
-	for block, rest := pem.Decode(bundle); block != nil; block, rest = pem.Decode(rest) {
-		known[string(block.Bytes)] = true
-	}
-	for block, rest := pem.Decode(wanted); block != nil; block, rest = pem.Decode(rest) {
-		if block.Type == "CERTIFICATE" && !known[string(block.Bytes)] {
-			missing = append(missing, pem.EncodeToMemory(block)...)
-		}
-	}
-	return missing
 }

@@ -9,10 +9,8 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
-	"time"
 
 	dns "golang.org/x/net/dns/dnsmessage"
 
@@ -24,12 +22,8 @@ const (
 	maxDatagram    = 512
 	maxQuerySize   = 1500
 	maxOpenQueries = 64
-	lookupTimeout  = 10 * time.Second
-	proxiedTimeout = 2 * time.Second // Behind a proxy, the host may have no DNS at all.
 	answerTTL      = 30
 )
-
-var errNoSuchName = &net.DNSError{IsNotFound: true}
 
 func (g *Gateway) serveDNSUDP(ctx context.Context, socket net.PacketConn) {
 	slots := make(chan struct{}, maxOpenQueries)
@@ -64,7 +58,8 @@ func (g *Gateway) serveDNSTCP(ctx context.Context, conn net.Conn) {
 		if reply == nil {
 			return
 		}
-		if _, err := conn.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply...)); err != nil {
+		framed := append(binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply...)
+		if _, err := conn.Write(framed); err != nil {
 			return
 		}
 	}
@@ -82,18 +77,17 @@ func (g *Gateway) answer(ctx context.Context, from net.Addr, query []byte, limit
 	if err != nil {
 		return nil
 	}
-	reply := dns.Message{
-		Header:    dns.Header{ID: header.ID, Response: true, RecursionDesired: header.RecursionDesired, RecursionAvailable: true},
-		Questions: []dns.Question{question},
-	}
+	header = dns.Header{ID: header.ID, Response: true, RecursionDesired: header.RecursionDesired, RecursionAvailable: true}
+	reply := dns.Message{Header: header, Questions: []dns.Question{question}}
 	bodies, err := g.lookup(ctx, from, netpolicy.CanonicalName(question.Name.String()), question.Type)
 	if notFound(err) {
 		reply.RCode = dns.RCodeNameError
 	} else if err != nil {
 		reply.RCode = dns.RCodeServerFailure
 	}
+	about := dns.ResourceHeader{Name: question.Name, Class: dns.ClassINET, TTL: answerTTL}
 	for _, body := range bodies {
-		reply.Answers = append(reply.Answers, dns.Resource{Header: dns.ResourceHeader{Name: question.Name, Class: dns.ClassINET, TTL: answerTTL}, Body: body})
+		reply.Answers = append(reply.Answers, dns.Resource{Header: about, Body: body})
 	}
 	packed, err := reply.Pack()
 	if err == nil && len(packed) > limit {
@@ -109,81 +103,33 @@ func notFound(err error) bool {
 }
 
 func (g *Gateway) lookup(ctx context.Context, from net.Addr, name string, kind dns.Type) ([]dns.ResourceBody, error) {
-	isAlias := isHostAlias(name)
-	siteAddr, isSite := g.sites.addrOf(name)
-	switch {
-	case isAlias && kind == dns.TypeA && !isSite:
-		return addressRecords([]netip.Addr{inside.HostAddr}), nil
-	case isAlias && kind == dns.TypeA:
-		return addressRecords([]netip.Addr{siteAddr}), nil
-	case isAlias:
-		return nil, nil
-	case !netpolicy.IsHostName(name) || name == "localhost" || strings.HasSuffix(name, ".localhost") || kind == dns.TypePTR:
+	if !netpolicy.IsHostName(name) || strings.HasSuffix("."+name, ".localhost") || kind == dns.TypePTR {
 		return nil, errNoSuchName
 	}
-	aliases := searchAliases(name)
-	if err := g.dialer.Policy.CheckName(name, aliases); err != nil {
+	isAlias := isHostAlias(name)
+	if err := g.Dialer.Policy.CheckName(name, searchAliases(name)); err != nil && !isAlias {
 		g.report(from, name, err)
 		return nil, errNoSuchName // A resolver would retry any other failure.
 	}
-	if kind == dns.TypeA && isSite {
-		return addressRecords([]netip.Addr{siteAddr}), nil // The name is resolved for each connection.
-	} else if kind == dns.TypeA {
-		addrs, err := g.resolve(ctx, name, aliases)
-		return addressRecords(addrs), err
-	}
-	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
-	defer cancel()
-	bodies, err := otherRecords(ctx, rooted(name), kind)
-	if notFound(err) {
-		return nil, nil // The name may have records of another type.
-	}
-	return bodies, err
-}
 
-func isHostAlias(name string) bool { return name == inside.HostAlias || name == "host.docker.internal" }
-
-// searchAliases returns the names that the host's resolver may look up in place of name.
-func searchAliases(name string) (aliases []string) {
-	if rooted(name) != name {
-		return nil
+	switch siteAddr := g.siteAddr(name); {
+	case kind != dns.TypeA && isAlias:
+		return nil, nil
+	case kind != dns.TypeA:
+		return otherRecords(ctx, rooted(name), kind)
+	case siteAddr.IsValid():
+		return addressRecords(siteAddr), nil // The name is resolved for each connection.
+	case isAlias:
+		return addressRecords(inside.HostAddr), nil
 	}
-	hostname, _ := os.Hostname()
-	_, ownDomain, _ := strings.Cut(hostname, ".")
-	domains := strings.Fields(ownDomain)
-	conf, _ := os.ReadFile("/etc/resolv.conf") // Without the file, the resolver also uses only the host's own domain.
-	for line := range strings.Lines(string(conf)) {
-		if words := strings.Fields(line); len(words) > 1 && (words[0] == "search" || words[0] == "domain") {
-			domains = words[1:]
-		}
-	}
-	for _, domain := range domains {
-		aliases = append(aliases, netpolicy.CanonicalName(name+"."+domain))
-	}
-	return aliases
-}
-
-// rooted adds a final dot, so that the host's search domains apply only to a single label.
-func rooted(name string) string {
-	if strings.Contains(name, ".") {
-		return name + "."
-	}
-	return name
-}
-
-func (g *Gateway) resolve(ctx context.Context, name string, aliases []string) ([]netip.Addr, error) {
-	addrs, err := g.dialer.lookupAddrs(ctx, name)
+	s, err := g.Dialer.resolve(ctx, name)
 	if err != nil {
 		return nil, err
 	}
-	// A synthetic address lets an IPv4-only sandbox reach IPv6, and tells a proxy the exact name.
-	// It also replaces addresses that have another meaning inside the sandbox.
-	synthesize := g.dialer.Policy.Proxy != nil || !slices.ContainsFunc(addrs, netip.Addr.Is4) ||
-		slices.ContainsFunc(addrs, func(a netip.Addr) bool { return a.Is4() && (netpolicy.IsFakeIP(a) || netpolicy.IsLoopback(a)) })
-	return g.names.add(name, aliases, addrs, synthesize), nil
+	return addressRecords(g.names.add(s, g.Dialer.Policy.Proxy != nil)...), nil
 }
 
-func addressRecords(addrs []netip.Addr) (bodies []dns.ResourceBody) {
+func addressRecords(addrs ...netip.Addr) (bodies []dns.ResourceBody) {
 	for _, addr := range addrs {
 		bodies = append(bodies, &dns.AResource{A: addr.As4()})
 	}
@@ -193,6 +139,8 @@ func addressRecords(addrs []netip.Addr) (bodies []dns.ResourceBody) {
 // otherRecords looks up the types that mail and database clients need.
 // AAAA answers are empty, because a sandbox has no IPv6 route.
 func otherRecords(ctx context.Context, name string, kind dns.Type) (bodies []dns.ResourceBody, err error) {
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
 	switch kind {
 	case dns.TypeTXT:
 		var texts []string
@@ -217,9 +165,13 @@ func otherRecords(ctx context.Context, name string, kind dns.Type) (bodies []dns
 		_, services, err = net.DefaultResolver.LookupSRV(ctx, "", "", name)
 		for _, srv := range services {
 			if target, err := dns.NewName(srv.Target); err == nil {
-				bodies = append(bodies, &dns.SRVResource{Priority: srv.Priority, Weight: srv.Weight, Port: srv.Port, Target: target})
+				record := &dns.SRVResource{Priority: srv.Priority, Weight: srv.Weight, Port: srv.Port, Target: target}
+				bodies = append(bodies, record)
 			}
 		}
+	}
+	if notFound(err) {
+		return nil, nil // The name may have records of another type.
 	}
 	return bodies, err
 }

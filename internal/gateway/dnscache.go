@@ -27,19 +27,17 @@ type dnsCache struct {
 }
 
 type dnsEntry struct {
-	name      string
-	aliases   []string
-	addrs     []netip.Addr // from the latest answer
-	previous  []netip.Addr // from earlier answers, which a program may have cached
-	synthetic netip.Addr   // if valid, the sandbox got this address in place of addrs
+	server                 // from the latest answer
+	recent    []netip.Addr // from that answer and earlier ones, which a program may have cached
+	synthetic netip.Addr   // if valid, the sandbox got this address in place of the server's
 }
 
 // add records an answer, and returns the IPv4 addresses to give to the sandbox.
-func (c *dnsCache) add(name string, aliases []string, addrs []netip.Addr, synthesize bool) []netip.Addr {
+func (c *dnsCache) add(s server, isProxied bool) []netip.Addr {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	e := &dnsEntry{name: name}
-	if i := slices.IndexFunc(c.entries, func(e *dnsEntry) bool { return e.name == name }); i >= 0 {
+	e := new(dnsEntry)
+	if i := slices.IndexFunc(c.entries, func(e *dnsEntry) bool { return e.name == s.name }); i >= 0 {
 		e = c.entries[i]
 		c.entries = slices.Delete(c.entries, i, i+1)
 	} else if len(c.entries) == maxNames {
@@ -47,11 +45,14 @@ func (c *dnsCache) add(name string, aliases []string, addrs []netip.Addr, synthe
 	}
 	c.entries = append(c.entries, e)
 
-	addrs = addrs[:min(len(addrs), maxAddrsPerName)]
-	previous := slices.DeleteFunc(slices.Concat(e.addrs, e.previous), func(a netip.Addr) bool { return slices.Contains(addrs, a) })
-	e.aliases, e.addrs, e.previous = aliases, addrs, previous[:min(len(previous), maxAddrsPerName)]
-	if !synthesize {
-		return slices.DeleteFunc(slices.Clone(addrs), netip.Addr.Is6)
+	s.addrs = s.addrs[:min(len(s.addrs), maxAddrsPerName)]
+	recent := moveToFront(e.recent, s.addrs...)
+	e.server, e.recent = s, recent[:min(len(recent), 2*maxAddrsPerName)]
+
+	// A synthetic address lets an IPv4-only sandbox reach IPv6, and tells a proxy the exact name.
+	v4 := slices.DeleteFunc(slices.Clone(s.addrs), netip.Addr.Is6)
+	if !isProxied && len(v4) > 0 && !slices.ContainsFunc(v4, hasMeaningInside) {
+		return v4
 	}
 	if !e.synthetic.IsValid() {
 		const poolSize = 1<<16 - 1<<8
@@ -62,45 +63,31 @@ func (c *dnsCache) add(name string, aliases []string, addrs []netip.Addr, synthe
 	return []netip.Addr{e.synthetic}
 }
 
-// candidates returns a list of destinations for each name that original may stand for, most recent name first.
-// Each list starts with the address that the program asked for.
-func (c *dnsCache) candidates(original netip.AddrPort) (candidates [][]netpolicy.Destination) {
-	addr, port := original.Addr(), original.Port()
-	if isHostAddr(addr) {
-		return [][]netpolicy.Destination{literalDestination(original)}
-	}
+// servers returns each server that an address may stand for, most recent name first.
+// The address that the program asked for comes first in each server.
+func (c *dnsCache) servers(addr netip.Addr) (servers []server) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, e := range slices.Backward(c.entries) {
-		addrs := e.addrs
-		switch {
-		case e.synthetic == addr && len(addrs) == 0:
-			addrs = []netip.Addr{{}} // Only the proxy can resolve the name.
-		case e.synthetic == addr:
-		// A sandbox is never given a fake IP, which can equal the synthetic address of another name.
-		case !netpolicy.IsFakeIP(addr) && (slices.Contains(e.addrs, addr) || slices.Contains(e.previous, addr)):
-			addrs = append([]netip.Addr{addr}, slices.DeleteFunc(slices.Clone(addrs), func(a netip.Addr) bool { return a == addr })...)
-		default:
-			continue
+		if e.synthetic == addr {
+			servers = append(servers, e.server)
+		} else if !hasMeaningInside(addr) && slices.Contains(e.recent, addr) {
+			servers = append(servers, server{e.name, e.aliases, moveToFront(e.addrs, addr)})
 		}
-		var list []netpolicy.Destination
-		for _, a := range addrs {
-			list = append(list, netpolicy.Destination{Name: e.name, Aliases: e.aliases, Addr: a, Port: port})
-		}
-		candidates = append(candidates, list)
 	}
-	if candidates == nil {
-		return [][]netpolicy.Destination{literalDestination(original)}
+	if servers == nil {
+		return []server{serverAt(addr)}
 	}
-	return candidates
+	return servers
 }
 
-func isHostAddr(addr netip.Addr) bool { return addr == inside.HostAddr || addr.IsLoopback() }
+// hasMeaningInside reports whether a sandbox would take an address for its own, or for a synthetic one.
+func hasMeaningInside(addr netip.Addr) bool {
+	return netpolicy.IsFakeIP(addr) || netpolicy.IsLoopback(addr)
+}
 
-// literalDestination returns what an address without a name means to a sandbox.
-func literalDestination(to netip.AddrPort) []netpolicy.Destination {
-	if isHostAddr(to.Addr()) {
-		return []netpolicy.Destination{{Name: inside.HostAlias, Addr: netip.AddrFrom4([4]byte{127, 0, 0, 1}), Port: to.Port()}}
-	}
-	return []netpolicy.Destination{{Addr: to.Addr(), Port: to.Port()}}
+// moveToFront returns a new list, which has the addresses first even if list has not.
+func moveToFront(list []netip.Addr, first ...netip.Addr) []netip.Addr {
+	others := slices.DeleteFunc(slices.Clone(list), func(a netip.Addr) bool { return slices.Contains(first, a) })
+	return slices.Concat(first, others)
 }

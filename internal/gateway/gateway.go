@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"sync"
@@ -37,71 +38,78 @@ var errTooMany = netpolicy.Refusal{Reason: netpolicy.TooMany, Fix: "raise networ
 
 // A Gateway serves the two sockets to which one sandbox's traffic is redirected.
 type Gateway struct {
-	dialer   Dialer
-	sites    siteServer
-	log      *slog.Logger
-	logLimit *rate.Limiter
-	limiter  *rate.Limiter
-	names    dnsCache
-	refused  func(from net.Addr, text string)
-	stop     context.CancelFunc
-	work     sync.WaitGroup
+	Dialer  Dialer
+	Sites   []Site
+	Refused func(from net.Addr, text string) // is called before a refused request gets its answer
+	Log     *slog.Logger
+
+	logLimit  *rate.Limiter
+	limiter   *rate.Limiter
+	names     dnsCache
+	distrust  distrust
+	requests  chan struct{}   // holds one value for each request to a site that is in progress
+	transport *http.Transport // for those requests
+	stop      context.CancelFunc
+	work      sync.WaitGroup
 }
 
-// Serve takes over the sockets that [netns.Listen] opened. It calls refused before it answers a request that the policy refuses.
-func Serve(policy *netpolicy.Policy, sockets fds.List, sites Sites, refused func(from net.Addr, text string), log *slog.Logger) (*Gateway, error) {
+// Start takes over the sockets that [netns.Listen] opened. After a success, the gateway must be closed.
+func (g *Gateway) Start(sockets fds.List) error {
 	if len(sockets) != 2 {
 		sockets.Close()
-		return nil, errors.New("the agent did not send the two sockets for the network")
+		return errors.New("the agent did not send the two sockets for the network")
 	}
 	stream, datagram := os.NewFile(uintptr(sockets[0]), "tcp"), os.NewFile(uintptr(sockets[1]), "udp")
 	defer stream.Close()
 	defer datagram.Close()
 	listener, err := net.FileListener(stream)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	queries, err := net.FilePacketConn(datagram)
 	if err != nil {
-		return nil, errors.Join(err, listener.Close())
+		return errors.Join(err, listener.Close())
 	}
-	ctx, stop := context.WithCancel(context.Background())
-	g := &Gateway{dialer: Dialer{policy}, refused: refused, log: log, logLimit: rate.NewLimiter(logsPerSecond, logBurst), stop: stop}
-	g.sites.Sites, g.sites.requests = sites, make(chan struct{}, policy.MaxConnections)
-	g.names.serial = rand.Uint32() // After a takeover, an address that a program has cached must not mean another name.
+
+	g.logLimit = rate.NewLimiter(logsPerSecond, logBurst)
 	g.limiter = rate.NewLimiter(requestsPerSecond, requestsPerSecond)
+	g.requests = make(chan struct{}, g.Dialer.Policy.MaxConnections)
+	g.transport = g.Dialer.NewTransport()
+	g.names.serial = rand.Uint32() // After a takeover, an address that a program has cached must not mean another name.
+
+	ctx, cancel := context.WithCancel(context.Background())
+	g.stop = func() {
+		cancel()
+		_, _ = listener.Close(), queries.Close()
+	}
 	g.work.Go(func() { g.acceptLoop(ctx, listener) })
 	g.work.Go(func() { g.serveDNSUDP(ctx, queries) })
-	g.work.Go(func() {
-		<-ctx.Done()
-		_, _ = listener.Close(), queries.Close()
-	})
-	return g, nil
+	return nil
 }
 
 // Close resets every connection.
 func (g *Gateway) Close() {
 	g.stop()
 	g.work.Wait()
-	g.sites.close()
+	g.transport.CloseIdleConnections()
 }
 
-func (g *Gateway) report(from net.Addr, target string, err error) {
+func (g *Gateway) report(from net.Addr, to string, err error) {
 	refused := isRefusal(err)
 	if refused {
-		g.refused(from, fmt.Sprintf("%s: %v", target, err))
+		g.Refused(from, fmt.Sprintf("%s: %v", to, err))
 	}
 	switch {
 	case !g.logLimit.Allow():
 	case refused:
-		g.log.Warn("network access refused", "to", target, "reason", err)
+		g.Log.Warn("network access refused", "to", to, "reason", err)
 	default:
-		g.log.Info("connection failed", "to", target, "error", err)
+		g.Log.Info("connection failed", "to", to, "error", err)
 	}
 }
 
 func (g *Gateway) acceptLoop(ctx context.Context, listener net.Listener) {
-	slots := make(chan struct{}, g.dialer.Policy.MaxConnections)
+	slots := make(chan struct{}, g.Dialer.Policy.MaxConnections)
 	for g.limiter.Wait(ctx) == nil {
 		accepted, err := listener.Accept()
 		conn, ok := accepted.(*net.TCPConn)
@@ -119,7 +127,7 @@ func (g *Gateway) acceptLoop(ctx context.Context, listener net.Listener) {
 				g.serveConn(ctx, conn)
 			})
 		default:
-			g.report(conn.RemoteAddr(), fmt.Sprintf("connection %d", g.dialer.Policy.MaxConnections+1), errTooMany)
+			g.report(conn.RemoteAddr(), fmt.Sprintf("connection %d", cap(slots)+1), errTooMany)
 			reset(conn)
 		}
 	}
@@ -128,38 +136,32 @@ func (g *Gateway) acceptLoop(ctx context.Context, listener net.Listener) {
 func (g *Gateway) serveConn(ctx context.Context, conn *net.TCPConn) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { reset(conn) })()
+	_, _ = conn.SetReadBuffer(socketBuffer), conn.SetWriteBuffer(socketBuffer)
 	original, err := netns.OriginalDestination(conn)
 	if err != nil {
 		return
 	}
-	if original == netip.AddrPortFrom(inside.ResolverAddr, 53) {
+
+	var to string
+	var outside net.Conn
+	switch site, isServed := g.findSite(original); {
+	case original == netip.AddrPortFrom(inside.ResolverAddr, 53):
 		g.serveDNSTCP(ctx, conn)
 		return
+	case isServed:
+		to, err = site.HostPort(), g.serveSite(ctx, conn, site)
+	case site != nil:
+		to = netpolicy.Origin{Host: site.Host, Port: original.Port()}.HostPort()
+		outside, err = g.Dialer.DialContext(ctx, "tcp", to)
+	default:
+		outside, to, err = g.Dialer.connect(ctx, original.Port(), g.names.servers(original.Addr())...)
 	}
-	site, name := g.sites.find(original)
-	if site != nil {
-		g.serveSite(ctx, conn, site)
-		return
-	}
-	outside, target, err := g.connect(ctx, original, name)
 	if err != nil {
-		g.report(conn.RemoteAddr(), target, err)
+		g.report(conn.RemoteAddr(), to, err)
 		reset(conn)
-		return
+	} else if outside != nil {
+		defer outside.Close()
+		defer context.AfterFunc(ctx, func() { reset(outside) })()
+		relay(conn, outside, halfCloseTimeout)
 	}
-	defer outside.Close()
-	defer context.AfterFunc(ctx, func() { reset(outside) })()
-	relay(conn, outside, halfCloseTimeout)
-}
-
-// connect dials the address that a program asked for, or another address of the same name.
-// If the address stands for the host of a site, name is that host.
-func (g *Gateway) connect(ctx context.Context, original netip.AddrPort, name string) (conn net.Conn, target string, err error) {
-	if name != "" {
-		target = netpolicy.Origin{Host: name, Port: original.Port()}.HostPort()
-		conn, err = g.dialer.DialContext(ctx, "tcp", target)
-		return conn, target, err
-	}
-	conn, to, err := g.dialer.connect(ctx, g.names.candidates(original))
-	return conn, to.String(), err
 }

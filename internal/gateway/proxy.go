@@ -56,16 +56,18 @@ func connectSOCKS(conn net.Conn, upstream *url.URL, target string) error {
 }
 
 func connectHTTP(conn net.Conn, upstream *url.URL, target string) error {
-	request := &http.Request{Method: http.MethodConnect, URL: &url.URL{Opaque: target}, Host: target, Header: http.Header{}}
+	request := &http.Request{Method: http.MethodConnect, URL: &url.URL{Host: target}, Header: http.Header{}}
 	if user := upstream.User; user != nil {
 		password, _ := user.Password()
-		request.Header.Set("Proxy-Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(user.Username()+":"+password)))
+		pair := base64.StdEncoding.EncodeToString([]byte(user.Username() + ":" + password))
+		request.Header.Set("Proxy-Authorization", "Basic "+pair)
 	}
 	if err := request.Write(conn); err != nil {
 		return err
 	}
 	// The bytes after the header belong to the tunnel, so the reader must not read ahead.
-	reply, err := http.ReadResponse(bufio.NewReader(oneByteReader{io.LimitReader(conn, maxProxyReply)}), request) //nolint:bodyclose // the body is the tunnel
+	header := bufio.NewReader(oneByteReader{io.LimitReader(conn, maxProxyReply)})
+	reply, err := http.ReadResponse(header, request) //nolint:bodyclose // the body is the tunnel
 	if err != nil {
 		return err
 	}

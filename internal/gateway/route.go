@@ -25,7 +25,9 @@ func lookupRoute(addr netip.Addr) (route netpolicy.Route, err error) {
 	}
 	routes, err := netlink.RouteGet(addr.AsSlice())
 	// These errors mean no route, a blackhole or prohibit route, or that IPv6 is turned off.
-	unreachable := []unix.Errno{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EINVAL, unix.EACCES, unix.EOPNOTSUPP, unix.EAFNOSUPPORT}
+	unreachable := []unix.Errno{
+		unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EINVAL, unix.EACCES, unix.EOPNOTSUPP, unix.EAFNOSUPPORT,
+	}
 	switch errno, _ := errors.AsType[unix.Errno](err); {
 	case slices.Contains(unreachable, errno):
 		return route, nil
@@ -100,7 +102,7 @@ func inOwnPrefix(addr netip.Addr) (bool, error) {
 }
 
 // isUplink reports whether the link of a route leads to the internet.
-// A VPN that leaves out some addresses splits its default route into pieces of every size, and some of those are wide.
+// A VPN that leaves out some addresses splits its default route into pieces of every size, some of them wide.
 func isUplink(route netlink.Route) (bool, error) {
 	siblings, err := dump(func() ([]netlink.Route, error) {
 		return netlink.RouteListFiltered(route.Family, &route, netlink.RT_FILTER_OIF|netlink.RT_FILTER_TABLE)
@@ -142,12 +144,14 @@ func isContainerLink(index int, links []netlink.Link) bool {
 		return true
 	case "bridge":
 		// A bridge with a physical port, a bond or a VLAN is the machine's LAN.
+		virtual := []string{"veth", "netkit", "tuntap", "dummy"}
 		return !slices.ContainsFunc(links, func(port netlink.Link) bool {
-			return port.Attrs().MasterIndex == index && !slices.Contains([]string{"veth", "netkit", "tuntap", "dummy"}, port.Type())
+			return port.Attrs().MasterIndex == index && !slices.Contains(virtual, port.Type())
 		})
 	case "tuntap":
 		// A tap is the only Ethernet link of a rootless container. Next to a network card, a tap is a VPN.
-		return isEthernet(link) && !slices.ContainsFunc(links, func(l netlink.Link) bool { return l.Type() == "device" && isEthernet(l) })
+		isCard := func(l netlink.Link) bool { return l.Type() == "device" && isEthernet(l) }
+		return isEthernet(link) && !slices.ContainsFunc(links, isCard)
 	}
 	return false
 }

@@ -15,7 +15,6 @@ import (
 	"langbox/internal/gateway"
 	"langbox/internal/mounts"
 	"langbox/internal/thread"
-	"langbox/oci/local"
 )
 
 const (
@@ -46,16 +45,16 @@ func (k *container) trustGateway(process int, env []string) error {
 		if bundle, err = extendStores(root, env, certificates); err != nil || k.shape.ReadOnlyRoot {
 			return err
 		}
-		return k.addAnchor(root, certificates.Authority)
+		return k.addAnchor(root, certificates.Authority.PEM)
 	})
 	if err != nil {
 		return fmt.Errorf("add the gateway's authority to the image's certificates: %w", err)
 	}
-	return certificates.Record(k.shape, bundle)
+	return certificates.Record(k.shape.Dir, bundle)
 }
 
 // extendStores returns the path of the system's bundle, or "" if the image has none.
-func extendStores(root int, env []string, certificates *local.Certificates) (bundle string, err error) {
+func extendStores(root int, env []string, certificates *gateway.Certificates) (bundle string, err error) {
 	for _, path := range gateway.SystemBundles {
 		found, err := extendStore(root, path, certificates.Bundle)
 		if err != nil {
@@ -66,8 +65,8 @@ func extendStores(root int, env []string, certificates *local.Certificates) (bun
 		}
 	}
 	for _, entry := range env {
-		if name, path, _ := strings.Cut(entry, "="); slices.Contains(local.TrustVariables, name) {
-			if _, err := extendStore(root, path, certificates.Authority); err != nil {
+		if name, path, _ := strings.Cut(entry, "="); slices.Contains(gateway.TrustVariables, name) {
+			if _, err := extendStore(root, path, certificates.Authority.PEM); err != nil {
 				return "", err
 			}
 		}

@@ -17,6 +17,7 @@ import (
 
 	"langbox/box"
 	"langbox/cgroups"
+	"langbox/internal/gateway"
 	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/statedir"
 	"langbox/oci"
@@ -32,7 +33,7 @@ type Machine struct {
 	State       *statedir.Run
 	Cgroups     *cgroups.Manager
 	Egress      *netpolicy.Policy
-	Handlers    *Handlers // may be nil
+	Handlers    *gateway.Handlers // may be nil
 	HostNetwork bool
 	Log         *slog.Logger
 }

@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"maps"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -37,7 +37,7 @@ type refusals struct {
 	budget    *rate.Limiter
 
 	mu     sync.Mutex
-	byLeaf map[*cgroups.Leaf][]string // guarded by mu; for the commands and managed processes that are not released
+	byLeaf map[*cgroups.Leaf][]string // guarded by mu; for each process that is not released
 }
 
 func newRefusals() *refusals {
@@ -94,14 +94,15 @@ func (r *refusals) owns(leaf *cgroups.Leaf, from net.Addr) bool {
 	if r.spend((1+len(pids))*stepsPerFile + searched); len(inodes) == 0 {
 		return false
 	}
-	_, portText, _ := net.SplitHostPort(from.String())
-	port, _ := strconv.Atoi(portText)
+	local, _ := netip.ParseAddrPort(from.String())
+	port := fmt.Sprintf(":%04X", local.Port())
 	for _, table := range []string{from.Network(), from.Network() + "6"} {
 		content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/%s", holder, table)) // the process may have ended
 		r.spend(stepsPerTable + bytes.Count(content, []byte("\n")))
 		for line := range strings.Lines(string(content)) {
 			const localAddress, inode = 1, 9
-			if row := strings.Fields(line); len(row) > inode && strings.HasSuffix(row[localAddress], fmt.Sprintf(":%04X", port)) && inodes[row[inode]] {
+			row := strings.Fields(line)
+			if len(row) > inode && strings.HasSuffix(row[localAddress], port) && inodes[row[inode]] {
 				return true
 			}
 		}
@@ -109,7 +110,7 @@ func (r *refusals) owns(leaf *cgroups.Leaf, from net.Addr) bool {
 	return false
 }
 
-// socketInodes returns the sockets that the processes have open, one of the processes that has any, and how many descriptors it read.
+// socketInodes returns the sockets that the processes have open, a process that has any, and the descriptors searched.
 func socketInodes(pids []int) (inodes map[string]bool, holder, searched int) {
 	inodes, left := map[string]bool{}, maxSearchedFDs
 	for _, pid := range pids {

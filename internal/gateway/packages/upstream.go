@@ -69,7 +69,8 @@ func (p *protocol) ask(ctx context.Context) (string, error) {
 		}
 		return "", fmt.Errorf("`%s` names no index: set packages.%s", strings.Join(q.command, " "), p.name)
 	}
-	return "", fmt.Errorf("this machine has no %s to ask for its index: set packages.%s", p.questions[0].command[0], p.name)
+	program := p.questions[0].command[0]
+	return "", fmt.Errorf("this machine has no %s to ask for its index: set packages.%s", program, p.name)
 }
 
 // ParseIndex parses the URL of an index. The error does not repeat the URL, which may contain a password.
