@@ -15,7 +15,7 @@ import (
 	"langbox/daemon/configfile"
 	"langbox/internal/gateway/packages"
 	"langbox/internal/statedir"
-	"langbox/remote"
+	"langbox/remote/e2b"
 	"langbox/runtime"
 )
 
@@ -131,7 +131,7 @@ func (d *Daemon) loadSettings() (err error) {
 }
 
 func (d *Daemon) newE2B(site box.Site) box.Backend {
-	backend := remote.New(site, d.State, d.Log)
+	backend := e2b.New(site, d.State, d.Log)
 	backend.Filtered = d.Operator.Network.RestrictsInternet()
 	backend.AllowNoToken = bool(d.Operator.E2B.AllowNoToken)
 	backend.Reserve = d.Operator.Reserve

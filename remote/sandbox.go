@@ -1,3 +1,6 @@
+// Package remote is the [box.Sandbox] of every backend whose sandboxes run on another machine.
+// Such a sandbox works on copies of its mounts, and this package decides when they are synced.
+// A backend supplies the [Machine].
 package remote
 
 import (
@@ -5,174 +8,228 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/http"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"langbox/box"
+	"langbox/internal/disk"
 	"langbox/internal/proc"
 	"langbox/remote/internal/mirror"
 )
 
-// These are langbox's directories in a sandbox.
 const (
-	runDir    = box.PrivatePath + "/run"    // the commands' records
-	mountsDir = box.PrivatePath + "/mounts" // the copy of each mount, by number; only root can enter it
-	syncDir   = box.PrivatePath + "/sync"   // what a sync uploads
+	// SyncInterval is the usual time between syncs while a managed process runs.
+	SyncInterval = 10 * time.Second
+
+	syncTimeout = 10 * time.Minute // of each direction
 )
 
-const killTimeout = time.Minute
+// ErrClosed reports that the daemon has detached from a sandbox, or has destroyed it.
+var ErrClosed = mirror.ErrClosed
 
-// prepareScript creates our directories. Commands' records are in memory, so that a command can still start on a full disk.
-const prepareScript = `
-for program in tar find xargs grep setsid prlimit flock mount mountpoint sha256sum; do
-	command -v $program >/dev/null || { echo "the template has no $program" >&2; exit 1; }
-done
-mkdir -p ` + runDir + ` /etc/profile.d
-mkdir -p -m 700 ` + mountsDir + ` ` + syncDir + `
-mountpoint -q ` + runDir + ` || mount -t tmpfs -o mode=1777 langbox ` + runDir + `
-printf %s "$1" >/etc/profile.d/zz-langbox.sh`
+// A Machine is where one sandbox runs. Nothing that it returns is trusted.
+type Machine interface {
+	mirror.Copies
 
-// mountScript bind-mounts each copy. It takes three arguments for each mount:
-// ro or rw, whether the target is inside another mount, and the target.
-const mountScript = `
-for number in $(seq 0 $(($# / 3 - 1))); do
-	copy=` + mountsDir + `/$number
-	if $2 && [ "$(realpath -m "$3")" != "$3" ]; then echo "the mount point $3 is, or passes through, a link" >&2; exit 1; fi
-	if [ -d $copy ]; then mkdir -p "$3"; elif [ ! -e "$3" ]; then mkdir -p "$(dirname "$3")"; touch "$3"; fi
-	[ "$3" -ef $copy ] || mount --bind $copy "$3"
-	mount -o remount,bind,$1 "$3"
-	shift 3
-done`
+	// Context ends with a [box.ErrSandboxDead] when the machine dies, or with [ErrClosed].
+	Context() context.Context
+	// Retry runs step, and again after an error that may pass, for up to timeout.
+	Retry(ctx context.Context, timeout time.Duration, step func(context.Context) error) error
 
-var errClosed = mirror.ErrClosed
+	// Attach is called once the copies are filled. Commands must then find copy N at points[N].
+	Attach(ctx context.Context, session *box.Session, points []box.MountPoint) error
+	// Start is [box.Sandbox.Start] with no sync. A budget is not enforced, and only marks a managed process.
+	Start(ctx context.Context, cmd *box.Command) (box.Process, error)
+	Enforced() box.Enforced
 
-type sandbox struct {
-	backend *Backend
-	id      string // E2B's
+	// Detach leaves the machine to a daemon that comes within linger.
+	Detach(linger time.Duration) error
+	// Destroy sets its own time limit.
+	Destroy(ctx context.Context) error
+}
+
+// Options say how a sandbox syncs.
+type Options struct {
+	Reserve  disk.Reserve  // what the files that come back must leave free on the host
+	Interval time.Duration // between syncs while a managed process runs
+}
+
+// A Sandbox implements [box.Sandbox].
+type Sandbox struct {
+	machine Machine
 	shape   box.Shape
-	envd    envd
-	mirror  *mirror.Mirror
+	options Options
 	log     *slog.Logger
 
-	ctx      context.Context // ends with [box.ErrSandboxDead] or errClosed
-	end      context.CancelCauseFunc
-	work     sync.WaitGroup
-	commands atomic.Int64 // how many have been started
+	mirror  *mirror.Mirror // nil in a spare
+	linger  time.Duration
+	used    atomic.Bool  // a command may have run
+	managed atomic.Int64 // how many managed processes run
 }
 
-func newSandbox(b *Backend, id string, shape *box.Shape) *sandbox {
-	s := &sandbox{backend: b, id: id, shape: *shape, log: b.log.With("e2b_sandbox", printable(id))}
-	s.ctx, s.end = context.WithCancelCause(context.Background())
-	s.work.Go(s.keepAlive)
-	return s
+// New returns the sandbox on a machine that was made for shape.
+func New(machine Machine, shape *box.Shape, options Options, log *slog.Logger) *Sandbox {
+	return &Sandbox{machine: machine, shape: *shape, options: options, log: log}
 }
 
-func (s *sandbox) prepare(ctx context.Context) error {
-	err := s.withRetry(ctx, createTimeout, func(ctx context.Context) error { return s.envd.script(ctx, nil, prepareScript, proc.RestorePath) })
-	if err != nil {
-		return fmt.Errorf("prepare the sandbox: %w", err)
-	}
-	return nil
-}
-
-// Attach copies the mounts into the sandbox and mounts them.
-func (s *sandbox) Attach(ctx context.Context, session *box.Session) (err error) {
-	if s.mirror != nil {
+// Attach implements [box.Sandbox]. It adds no binds later.
+func (s *Sandbox) Attach(ctx context.Context, session *box.Session) error {
+	s.linger = session.Linger
+	switch {
+	case s.mirror != nil && len(session.Binds) > 0:
 		return errors.ErrUnsupported
+	case s.mirror != nil:
+		return nil
 	}
-	if s.mirror, err = mirror.Open(&s.shape, session.Binds); err != nil {
+
+	if err := s.openMirror(session.Binds); err != nil {
 		return err
 	}
-	s.mirror.Copies, s.mirror.Reserve = copies{s}, s.backend.Reserve
-	s.work.Go(func() { s.mirror.SyncPeriodically(s.ctx, s.backend.syncEvery, s.log) })
+	if err := s.push(ctx); err != nil {
+		return err
+	}
+	if err := s.machine.Attach(ctx, session, s.mirror.MountPoints()); err != nil {
+		return err
+	}
 	s.log.Info("sandbox started", "session", session.Label)
-	if err := s.mirror.Push(ctx); err != nil {
+	return nil
+}
+
+// Resume continues with the copies of binds that an earlier daemon has synced.
+// It replaces each of the machine's managed processes in the map with one that syncs.
+func (s *Sandbox) Resume(ctx context.Context, binds []box.Bind, managed map[string]box.Process) error {
+	if err := s.openMirror(binds); err != nil {
 		return err
 	}
-	err = s.withRetry(ctx, createTimeout, func(ctx context.Context) error {
-		return s.envd.script(ctx, nil, mountScript, mountArguments(s.mirror.MountPoints())...)
-	})
-	if err != nil {
-		return fmt.Errorf("mount the workspace: %w", err)
+	if err := s.mirror.Adopt(ctx); err != nil {
+		return err
+	}
+	s.used.Store(true)
+
+	for handle, started := range managed {
+		managed[handle] = s.follow(started, true)
+	}
+	if err := s.pull(ctx); err != nil {
+		s.log.Warn("mounts not synced", "error", err)
 	}
 	return nil
 }
 
-// keepAlive renews the lifetime, because traffic and running processes do not extend it.
-func (s *sandbox) keepAlive() {
-	for proc.Sleep(s.ctx, s.backend.lifetime/5) {
-		if err := s.backend.control.renew(s.ctx, s.id, s.backend.lifetime); err != nil && !s.confirmDead(s.ctx) && s.ctx.Err() == nil {
-			s.log.Warn("lifetime not renewed", "error", explain(err))
-		}
-	}
-}
-
-// confirmDead asks the control plane. An error from envd does not prove that the sandbox is dead.
-func (s *sandbox) confirmDead(ctx context.Context) bool {
-	if s.ctx.Err() == nil && s.backend.control.gone(ctx, s.id) {
-		s.end(box.ErrSandboxDead)
-	}
-	return s.Dead()
-}
-
-// withRetry is retry with a timeout.
-func (s *sandbox) withRetry(ctx context.Context, timeout time.Duration, try func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	return s.retry(ctx, try)
-}
-
-// retry repeats a request to envd after temporary errors. It returns [box.ErrSandboxDead] if the sandbox has died.
-func (s *sandbox) retry(ctx context.Context, try func(context.Context) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(s.ctx, cancel)()
-	err := retry(ctx, func(err error) bool {
-		// A 429 from E2B's proxy is a limit on connections, which is temporary.
-		return statusOf(err) == http.StatusTooManyRequests || !s.confirmDead(ctx) && isTemporaryError(err)
-	}, func() error { return try(ctx) })
-	if err != nil && s.ctx.Err() != nil {
-		return context.Cause(s.ctx)
+func (s *Sandbox) openMirror(binds []box.Bind) (err error) {
+	if s.mirror, err = mirror.Open(&s.shape, binds, s.machine, s.options.Reserve); err == nil {
+		go s.syncPeriodically(s.machine.Context())
 	}
 	return err
 }
 
-// Sync implements [box.Sandbox].
-func (s *sandbox) Sync(ctx context.Context) error { return s.mirror.Sync(ctx) }
-
-func (s *sandbox) Enforced() box.Enforced { return box.Enforced{} }
-
-func (s *sandbox) Died() <-chan struct{} { return s.ctx.Done() }
-
-func (s *sandbox) Dead() bool { return errors.Is(context.Cause(s.ctx), box.ErrSandboxDead) }
-
-func (s *sandbox) Destroy(ctx context.Context) error {
-	if s.commands.Load() > 0 && s.ctx.Err() == nil {
-		s.mirror.PullLast(s.log)
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), killTimeout) // The sync may have outlasted ctx.
-		defer cancel()
+// Start implements [box.Sandbox].
+func (s *Sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
+	if err := context.Cause(s.machine.Context()); err != nil {
+		return nil, err
 	}
-	s.end(errClosed)
-	s.work.Wait()
+	if cmd.Terminal != nil {
+		return nil, box.ErrUnsupported.Errorf("a remote sandbox has no terminals: use -i without -t")
+	}
+	if err := s.push(ctx); err != nil {
+		return nil, err
+	}
+
+	s.used.Store(true)
+	started, err := s.machine.Start(ctx, cmd)
+	if err != nil {
+		return nil, err
+	}
+	return s.follow(started, cmd.Budget != nil), nil
+}
+
+// Sync implements [box.Sandbox].
+func (s *Sandbox) Sync(ctx context.Context) error {
+	if err := s.pull(ctx); err != nil {
+		return err
+	}
+	return s.push(ctx)
+}
+
+func (s *Sandbox) push(ctx context.Context) error { return s.copyFiles(ctx, "to", s.mirror.Push) }
+
+func (s *Sandbox) pull(ctx context.Context) error {
+	return s.copyFiles(ctx, "back from", s.mirror.Pull)
+}
+
+func (s *Sandbox) copyFiles(ctx context.Context, direction string, step func(context.Context) error) error {
+	if err := s.machine.Retry(ctx, syncTimeout, step); err != nil {
+		return fmt.Errorf("copy files %s the sandbox: %w", direction, err)
+	}
+	return nil
+}
+
+// syncPeriodically serves managed processes. Commands sync when they start and end.
+func (s *Sandbox) syncPeriodically(ctx context.Context) {
+	for proc.Sleep(ctx, s.options.Interval) {
+		if s.managed.Load() == 0 {
+			continue
+		}
+		if err := s.Sync(ctx); err != nil && ctx.Err() == nil {
+			s.log.Warn("mounts not synced", "error", err)
+		}
+	}
+}
+
+// pullLast fetches what background processes have written since the last command.
+// It takes no context, because no reason to end a session is a reason to lose its files.
+func (s *Sandbox) pullLast() {
+	if !s.used.Load() || s.machine.Context().Err() != nil {
+		return
+	}
+	if err := s.pull(context.Background()); err != nil {
+		s.log.Warn("the last changes were not copied back", "error", err)
+	}
+	for _, note := range s.mirror.TakeNotes() { // No command is left to show them.
+		s.log.Warn("in the last sync", "note", note)
+	}
+}
+
+// Enforced implements [box.Sandbox].
+func (s *Sandbox) Enforced() box.Enforced { return s.machine.Enforced() }
+
+// Load implements [box.Sandbox]. No machine reports its load.
+func (s *Sandbox) Load() box.Load { return box.Load{} }
+
+// Died implements [box.Sandbox].
+func (s *Sandbox) Died() <-chan struct{} { return s.machine.Context().Done() }
+
+// Err implements [box.Sandbox].
+func (s *Sandbox) Err() error {
+	if err := context.Cause(s.machine.Context()); errors.Is(err, box.ErrSandboxDead) {
+		return err
+	}
+	return nil
+}
+
+// Detach implements [box.Sandbox].
+func (s *Sandbox) Detach() error {
+	s.pullLast() // Perhaps no daemon follows.
+	if err := s.Err(); err != nil {
+		return err
+	}
+	if err := s.machine.Detach(s.linger); err != nil {
+		return err
+	}
 	if s.mirror != nil {
+		_ = s.mirror.Save() // Without the file, the next daemon keeps both versions of what differs.
 		s.mirror.Close()
 	}
-	if err := s.backend.control.kill(ctx, s.id); err != nil && !s.Dead() {
-		return fmt.Errorf("kill the sandbox, which will expire within %v: %w", s.backend.lifetime, explain(err))
-	}
 	return nil
 }
 
-func (s *sandbox) Load() box.Load { return box.Load{} }
-
-func (s *sandbox) Err() error {
-	if s.Dead() {
-		return context.Cause(s.ctx)
+// Destroy implements [box.Sandbox]. It continues after ctx has ended, because the last sync may outlast ctx.
+func (s *Sandbox) Destroy(ctx context.Context) error {
+	s.pullLast()
+	if err := s.Err(); err != nil {
+		s.log.Warn("sandbox died", "why", err)
 	}
-	return nil
+	if s.mirror != nil {
+		defer s.mirror.Close()
+	}
+	return s.machine.Destroy(context.WithoutCancel(ctx))
 }
-
-func (s *sandbox) Detach() error { return errors.ErrUnsupported }

@@ -14,9 +14,12 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const streamType = "application/connect+json"
@@ -77,7 +80,7 @@ func newEnvd() http.Handler {
 		return nil
 	}))
 	mux.HandleFunc("POST /process.Process/SendSignal", e.unary(func(p *process, in *request) error {
-		return p.cmd.Process.Signal(map[string]syscall.Signal{"SIGNAL_SIGTERM": syscall.SIGTERM, "SIGNAL_SIGKILL": syscall.SIGKILL}[in.Signal])
+		return p.cmd.Process.Signal(unix.SignalNum(strings.TrimPrefix(in.Signal, "SIGNAL_")))
 	}))
 	return mux
 }
@@ -111,7 +114,8 @@ func streaming(attach func(*http.Request, *request, *listener) (*process, object
 	return func(w http.ResponseWriter, r *http.Request) {
 		var in request
 		body, _ := io.ReadAll(r.Body)
-		if r.Header.Get("Content-Type") != streamType || len(body) < 5 || int(binary.BigEndian.Uint32(body[1:])) != len(body)-5 || json.Unmarshal(body[5:], &in) != nil {
+		isEnvelope := len(body) >= 5 && int(binary.BigEndian.Uint32(body[1:])) == len(body)-5
+		if r.Header.Get("Content-Type") != streamType || !isEnvelope || json.Unmarshal(body[5:], &in) != nil {
 			w.WriteHeader(http.StatusUnsupportedMediaType)
 			return
 		}
@@ -160,7 +164,8 @@ func (e *envd) start(r *http.Request, in *request, l *listener) (*process, objec
 	}
 	cmd := exec.Command("/bin/sh", append([]string{"-c", `exec "$@"`, "--", in.Process.Cmd}, in.Process.Args...)...)
 	cmd.Dir = cmp.Or(in.Process.Cwd, home)
-	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + home, "USER=" + cmp.Or(name, "user"), "LOGNAME=" + cmp.Or(name, "user")}
+	name = cmp.Or(name, "user")
+	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + home, "USER=" + name, "LOGNAME=" + name}
 	for name, value := range in.Process.Envs {
 		cmd.Env = append(cmd.Env, name+"="+value)
 	}
@@ -252,7 +257,8 @@ func upload(w http.ResponseWriter, r *http.Request) {
 		if err = failed; err == nil && part.FormName() == "file" {
 			_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition")) // FileName drops the directories
 			path, owner := resolve(r, cmp.Or(r.URL.Query().Get("path"), params["filename"]))
-			written, err = append(written, object{"name": filepath.Base(path), "path": path, "type": "file"}), save(path, owner, part)
+			written = append(written, object{"name": filepath.Base(path), "path": path, "type": "file"})
+			err = save(path, owner, part)
 		}
 	}
 	if err != io.EOF { //nolint:errorlint // a wrapped one is a body cut short
@@ -275,5 +281,5 @@ func save(path string, owner int, content io.Reader) error {
 	if _, err = io.Copy(file, content); err == nil {
 		err = file.Chown(owner, owner)
 	}
-	return cmp.Or(err, file.Close())
+	return errors.Join(err, file.Close())
 }

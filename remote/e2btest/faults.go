@@ -71,7 +71,8 @@ func (s *Service) intercept(w http.ResponseWriter, r *http.Request) {
 	s.mu.Lock()
 	s.requests = append(s.requests, name)
 	var fault *Fault
-	if i := slices.IndexFunc(s.faults, func(f *Fault) bool { return f.Times > 0 && strings.Contains(name, f.Request) }); i >= 0 {
+	matches := func(f *Fault) bool { return f.Times > 0 && strings.Contains(name, f.Request) }
+	if i := slices.IndexFunc(s.faults, matches); i >= 0 {
 		fault = s.faults[i]
 		fault.Times--
 	}

@@ -3,8 +3,8 @@
 package e2btest
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -61,7 +61,7 @@ func serveGuest(root string) error {
 	}
 	socket := os.NewFile(3, "listener")
 	listener, err := net.FileListener(socket)
-	if err := cmp.Or(err, socket.Close()); err != nil {
+	if err := errors.Join(err, socket.Close()); err != nil {
 		return err
 	}
 	if err := netns.Configure(false); err != nil {
@@ -106,17 +106,18 @@ func startGuest(root string) (*guest, error) {
 	first.Env = []string{rootVariable + "=" + root, "PATH=/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin"}
 	first.ExtraFiles, first.Stderr = []*os.File{socket}, os.Stderr
 	// Unsharing the mounts also makes them private.
-	first.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC, Unshareflags: syscall.CLONE_NEWNS, Setsid: true}
+	first.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS, Setsid: true}
+	first.SysProcAttr.Cloneflags = syscall.CLONE_NEWPID | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC
 	_, badIn := first.StdinPipe()
 	ready, badOut := first.StdoutPipe()
-	if err := cmp.Or(badIn, badOut); err != nil {
+	if err := errors.Join(badIn, badOut); err != nil {
 		return nil, err
 	}
 	if err := first.Start(); err != nil {
 		return nil, err
 	}
 	if _, err := fmt.Fscanln(ready, new(string)); err != nil {
-		return nil, cmp.Or(first.Wait(), err)
+		return nil, errors.Join(first.Wait(), err)
 	}
 	address := listener.Addr().String()
 	return &guest{first, &httputil.ReverseProxy{

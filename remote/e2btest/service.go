@@ -76,10 +76,13 @@ type Sandbox struct {
 
 // Start returns a service that ends with the test.
 func Start(tb testing.TB) *Service {
-	s := &Service{tb: tb, root: tb.TempDir(), control: http.NewServeMux(), sandboxes: map[string]*Sandbox{}, capacity: 20, streams: map[*exchange]bool{}}
+	s := &Service{tb: tb, root: tb.TempDir(), control: http.NewServeMux(), capacity: 20}
+	s.sandboxes, s.streams = map[string]*Sandbox{}, map[*exchange]bool{}
 	s.control.HandleFunc("POST /sandboxes", s.create)
 	s.control.HandleFunc("GET /v2/sandboxes", s.list)
-	s.control.HandleFunc("GET /sandboxes/{id}", s.with(func(w http.ResponseWriter, _ *http.Request, b *Sandbox) { reply(w, http.StatusOK, b.describe(true)) }))
+	s.control.HandleFunc("GET /sandboxes/{id}", s.with(func(w http.ResponseWriter, _ *http.Request, b *Sandbox) {
+		reply(w, http.StatusOK, b.describe(true))
+	}))
 	s.control.HandleFunc("POST /sandboxes/{id}/timeout", s.with(func(w http.ResponseWriter, r *http.Request, b *Sandbox) {
 		b.expireAt(askedEnd(r))
 		w.WriteHeader(http.StatusNoContent)
@@ -174,7 +177,7 @@ func (s *Service) route(w http.ResponseWriter, r *http.Request) {
 	case id == "":
 		s.control.ServeHTTP(w, r)
 	case b == nil:
-		reply(w, http.StatusBadGateway, object{"sandboxId": id, "message": "The sandbox was not found", "code": http.StatusBadGateway})
+		refuse(w, http.StatusBadGateway, "The sandbox was not found")
 	case b.auth == TrafficToken && !b.Network.Public && r.Header.Get("E2b-Traffic-Access-Token") != b.token:
 		refuse(w, http.StatusForbidden, "forbidden")
 	case b.auth == EnvdToken && r.URL.Path != "/health" && b.Secure && r.Header.Get("X-Access-Token") != b.token:
@@ -201,8 +204,8 @@ func (s *Service) with(handle func(http.ResponseWriter, *http.Request, *Sandbox)
 }
 
 func (s *Service) create(w http.ResponseWriter, r *http.Request) {
-	b := &Sandbox{ID: "i" + strings.ToLower(rand.Text()[:20]), Timeout: 15, Internet: true, token: rand.Text(), started: time.Now()}
-	b.Network.Public = true
+	b := &Sandbox{ID: "i" + strings.ToLower(rand.Text()[:20]), Timeout: 15, Internet: true}
+	b.Network.Public, b.token, b.started = true, rand.Text(), time.Now()
 	err := json.NewDecoder(r.Body).Decode(b)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -212,7 +215,7 @@ func (s *Service) create(w http.ResponseWriter, r *http.Request) {
 	case b.Template != "base" && b.Template != "other":
 		refuse(w, http.StatusNotFound, "template '%s' not found", b.Template)
 	case len(s.sandboxes) >= s.capacity:
-		refuse(w, http.StatusTooManyRequests, "you have reached the maximum number of concurrent E2B sandboxes (%d)", s.capacity)
+		refuse(w, http.StatusTooManyRequests, "you have reached the maximum number of concurrent E2B sandboxes")
 	default:
 		if b.guest, err = startGuest(s.root); err != nil {
 			s.tb.Errorf("start a sandbox: %v", err)
@@ -238,8 +241,8 @@ func (b *Sandbox) expireAt(end time.Time) {
 
 func (b *Sandbox) describe(withToken bool) object {
 	described := object{
-		"sandboxID": b.ID, "templateID": b.Template, "clientID": "0", "envdVersion": "0.6.13", "state": "running", "metadata": b.Metadata,
-		"startedAt": b.started, "endAt": b.ends, "cpuCount": 2, "memoryMB": 512, "diskSizeMB": 1024,
+		"sandboxID": b.ID, "templateID": b.Template, "clientID": "0", "envdVersion": "0.6.13", "state": "running",
+		"metadata": b.Metadata, "startedAt": b.started, "endAt": b.ends, "cpuCount": 2, "memoryMB": 512, "diskSizeMB": 1024,
 	}
 	switch {
 	case withToken && b.auth == EnvdToken && b.Secure:

@@ -7,25 +7,16 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
-	"fmt"
 	"io"
 	"net/http"
-	"strconv"
 	"strings"
 	"time"
 
 	"langbox/box"
-	"langbox/internal/proc"
+	"langbox/remote/internal/rest"
 )
 
-const (
-	requestTimeout = time.Minute // with all retries
-	maxAttempts    = 5           // after failures; a 429 does not count
-	firstBackoff   = 200 * time.Millisecond
-	maxBackoff     = 10 * time.Second
-	maxErrorSize   = 64 << 10
-)
+const requestTimeout = time.Minute // with all retries
 
 // An api is the API server, within one namespace.
 type api struct {
@@ -34,13 +25,10 @@ type api struct {
 }
 
 func newAPI(c *credentials) *api {
-	return &api{c, &http.Client{
-		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-		Transport: &http.Transport{
-			Proxy: http.ProxyFromEnvironment, TLSClientConfig: c.tls, TLSHandshakeTimeout: requestTimeout / 2, ForceAttemptHTTP2: true,
-			HTTP2: &http.HTTP2Config{SendPingTimeout: 30 * time.Second}, // finds a dead connection under a quiet watch
-		},
-	}}
+	return &api{c, rest.NewClient(&http.Transport{
+		TLSClientConfig: c.tls, TLSHandshakeTimeout: requestTimeout / 2, ForceAttemptHTTP2: true,
+		HTTP2: &http.HTTP2Config{SendPingTimeout: 30 * time.Second}, // finds a dead connection under a quiet watch
+	})}
 }
 
 // path returns the path of a resource of the core group.
@@ -48,77 +36,38 @@ func (a *api) path(resource string) string {
 	return "/api/v1/namespaces/" + a.namespace + "/" + resource
 }
 
-// A refusal is the API's Status object for a failure.
-type refusal struct {
-	Code    int    `json:"code"`
-	Reason  string `json:"reason"`
-	Message string `json:"message"`
-
-	retryAfter time.Duration
-}
-
-func (r *refusal) Error() string {
-	return fmt.Sprintf("the API server says %d: %.1000s", r.Code, cmp.Or(r.Message, http.StatusText(r.Code)))
-}
-
-func refusalOf(reply *http.Response) *refusal {
-	r := &refusal{}
-	if body, _ := io.ReadAll(io.LimitReader(reply.Body, maxErrorSize)); json.Unmarshal(body, r) != nil {
-		r.Message = strings.TrimSpace(string(body))
-	}
-	seconds, _ := strconv.Atoi(reply.Header.Get("Retry-After"))
-	r.Code, r.retryAfter = reply.StatusCode, time.Duration(seconds)*time.Second
-	return r
-}
-
-// refused returns the refusal in err. For any other error, its fields are zero.
-func refused(err error) refusal {
-	if r, ok := errors.AsType[*refusal](err); ok {
-		return *r
-	}
-	return refusal{}
-}
-
-func (a *api) header() (http.Header, error) {
-	header := http.Header{"User-Agent": {"langbox"}}
+// endpoint is valid for one attempt, because the token can change.
+func (a *api) endpoint() (*rest.Endpoint, error) {
 	token, err := a.bearer()
+	e := &rest.Endpoint{Client: a.client, Base: a.server, Header: http.Header{"User-Agent": {"langbox"}}, Secret: token}
 	if token != "" {
-		header.Set("Authorization", "Bearer "+token)
+		e.Header.Set("Authorization", "Bearer "+token)
 	}
-	return header, err
+	return e, err
 }
 
 // open makes one attempt, and returns the body of a successful reply.
 func (a *api) open(ctx context.Context, method, path string, body []byte) (io.ReadCloser, error) {
-	request, err := http.NewRequestWithContext(ctx, method, a.server+path, bytes.NewReader(body))
-	if err == nil {
-		request.Header, err = a.header()
-	}
+	server, err := a.endpoint()
 	if err != nil {
 		return nil, err
 	}
-	request.Header.Set("Content-Type", "application/json")
+	contentType := "application/json"
 	if method == http.MethodPatch {
-		request.Header.Set("Content-Type", "application/apply-patch+yaml")
+		contentType = "application/apply-patch+yaml"
 	}
-	reply, err := a.client.Do(request)
+	reply, err := server.Send(ctx, method, path, bytes.NewReader(body), "Content-Type", contentType)
 	if err != nil {
 		return nil, err
-	}
-	if reply.StatusCode >= http.StatusMultipleChoices {
-		defer reply.Body.Close()
-		return nil, refusalOf(reply)
 	}
 	return reply.Body, nil
 }
 
 // call makes a request that is safe to repeat. in and out may be nil.
-func (a *api) call(ctx context.Context, method, path string, in, out any) (err error) {
+func (a *api) call(ctx context.Context, method, path string, in, out any) error {
 	var body []byte
 	if in != nil {
-		if body, err = json.Marshal(in); err != nil {
-			return err
-		}
+		body, _ = json.Marshal(in) // Our own types always marshal.
 	}
 	return retry(ctx, func(ctx context.Context) error {
 		reply, err := a.open(ctx, method, path, body)
@@ -130,28 +79,32 @@ func (a *api) call(ctx context.Context, method, path string, in, out any) (err e
 	})
 }
 
-// retry repeats try while it fails in a way that may pass, and waits at least as long as the server asks.
+// retry repeats try while it fails in a way that may pass, and gives the last error its class.
 func retry(ctx context.Context, try func(context.Context) error) error {
-	limited, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	for failures, backoff := 0, firstBackoff; ; backoff = min(2*backoff, maxBackoff) {
-		err := try(limited)
-		r := refused(err)
-		switch {
-		case err == nil:
-			return nil
-		case r.Code == http.StatusTooManyRequests:
-		case r.Code == 0 || r.Code >= http.StatusInternalServerError || r.Reason == "Conflict":
-			failures++
-		case r.Code == http.StatusForbidden && strings.Contains(r.Message, "exceeded quota"):
-			return box.ErrCapacity.Errorf("%w", err)
-		case r.Code == http.StatusUnprocessableEntity:
-			return box.ErrInvalid.Errorf("%w", err)
-		default:
-			failures = maxAttempts
-		}
-		if failures >= maxAttempts || !proc.Sleep(limited, max(backoff, r.retryAfter)) {
-			return cmp.Or(context.Cause(ctx), box.ErrUnavailable.Errorf("%w", err))
-		}
+	err := rest.Retry(ctx, requestTimeout, isTemporary, try)
+	class := box.ErrUnavailable
+	switch r := rest.Refused(err); {
+	case err == nil:
+		return nil
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	case r.Code == http.StatusForbidden && strings.Contains(r.Message, "exceeded quota"):
+		class = box.ErrCapacity
+	case r.Code == http.StatusUnprocessableEntity:
+		class = box.ErrInvalid
 	}
+	return class.Errorf("the API server: %w", err)
+}
+
+func isTemporary(err error) bool {
+	r := rest.Refused(err)
+	return r.Code == 0 || r.Code == http.StatusTooManyRequests || r.Code >= 500 || r.Reason == "Conflict"
+}
+
+func (a *api) deletePod(ctx context.Context, name string) error {
+	err := a.call(ctx, http.MethodDelete, a.path("pods/"+name), nil, nil)
+	if rest.Refused(err).Code == http.StatusNotFound {
+		return nil
+	}
+	return err
 }

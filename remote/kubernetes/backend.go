@@ -2,8 +2,8 @@
 
 // Package kubernetes runs each session in a pod, through the API server alone.
 //
-// A pod's init container brings the agent, and the daemon reaches the agent with a [stream.Client] over the pod's exec.
-// The pod works on copies of its mounts. So it needs no volume of the cluster, and need not run as the owner of LangBot's files.
+// A pod's init container brings the agent, which the daemon reaches with a [stream.Client] over the pod's exec.
+// The pod works on copies of its mounts, so it needs neither a volume of the cluster nor the user of LangBot's files.
 package kubernetes
 
 import (
@@ -12,23 +12,20 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"net/http"
 	"net/netip"
-	"slices"
 	"sync"
+	"time"
+
+	"golang.org/x/sync/singleflight"
 
 	"langbox/box"
 	"langbox/internal/disk"
 	"langbox/internal/gateway/netpolicy"
 	"langbox/internal/statedir"
 	"langbox/oci"
-)
-
-// Each pod runs as a user of its own from this range, because RLIMIT_NPROC counts a user's processes on the whole node.
-const (
-	firstUID = 0x6000_0000
-	uids     = 1 << 28
+	"langbox/remote"
+	"langbox/remote/internal/rest"
 )
 
 // A Backend makes pods in one namespace.
@@ -46,8 +43,8 @@ type Backend struct {
 	filtering sync.Mutex     // keeps an older filter from replacing a newer one
 	cluster   []netip.Prefix // guarded by filtering
 
-	mu   sync.Mutex
-	test *selfTest // guarded by mu
+	testing singleflight.Group
+	test    *selfTest // the latest; guarded by testing
 
 	ctx    context.Context // for work that outlives its caller
 	cancel context.CancelFunc
@@ -85,14 +82,14 @@ func (b *Backend) connect(ctx context.Context) error {
 	}
 	credentials.namespace = cmp.Or(string(b.settings.Namespace), credentials.namespace)
 	api := newAPI(credentials)
-	watcher := newWatcher(api, b.state.StateID, b.log)
+	watcher := newWatcher(api, b.state.StateID)
 	version, err := watcher.list(ctx)
 	if err != nil {
 		api.client.CloseIdleConnections()
 		return fmt.Errorf("list the pods: %w", err)
 	}
 	b.api, b.watcher = api, watcher
-	b.work.Go(func() { watcher.follow(b.ctx, version) })
+	b.work.Go(func() { watcher.follow(b.ctx, version, b.log) })
 	return nil
 }
 
@@ -106,18 +103,18 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	if err != nil {
 		return box.Abilities{}, err
 	}
-	abilities := box.Abilities{Enforced: test.enforced, Cgroups: "each pod's cgroup, and RLIMIT_NPROC for a user of its own"}
+	how := "each pod's cgroup, and RLIMIT_NPROC for a user of its own"
 	if !test.enforced.All() {
-		abilities.Cgroups = "a test pod did not see all of its limits in force"
+		how = "a test pod did not see all of its limits in force"
 	}
-	return abilities, nil
+	return box.Abilities{Enforced: test.enforced, Cgroups: how}, nil
 }
 
 // sweep deletes the pods of ended runs, and those that this run could not delete while the API server was down.
 func (b *Backend) sweep(ctx context.Context) {
 	for _, p := range b.watcher.unclaimed() {
 		if run := p.Labels[runLabel]; run == b.state.ID || b.state.Abandoned(run) {
-			if err := b.deletePod(ctx, p.Name); err != nil {
+			if err := b.api.deletePod(ctx, p.Name); err != nil {
 				b.log.Warn("cannot delete an unused pod; will try again", "pod", p.Name, "error", err)
 				return
 			}
@@ -125,86 +122,83 @@ func (b *Backend) sweep(ctx context.Context) {
 	}
 }
 
-func (b *Backend) deletePod(ctx context.Context, name string) error {
-	if err := b.api.call(ctx, http.MethodDelete, b.api.path("pods/"+name), nil, nil); refused(err).Code != http.StatusNotFound {
-		return err
-	}
-	return nil
-}
-
-// Prepare implements [box.Backend]. No pod is used before it has shown that its limits and its NetworkPolicy are in force.
+// Prepare implements [box.Backend]. No pod is used before it has shown that its limits and its policy are in force.
+// A spare pod serves only a session with the same skills and mount modes, and may be older than the node's image.
 func (b *Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
 	network, err := b.accessOf(shape.Network)
-	if err == nil {
-		err = b.connect(ctx)
-	}
 	if err != nil {
+		return nil, err
+	}
+	if err := b.connect(ctx); err != nil {
 		return nil, err
 	}
 	test, err := b.tested(ctx)
 	if err != nil {
 		return nil, err
 	}
-	points := append(slices.Clip(shape.MountPoints), box.MountPoint{Target: box.ArtifactsPath, IsDir: true, ReadOnly: true})
-	s, err := b.launch(ctx, shape, points, network)
+
+	m, err := b.launch(ctx, shape, network)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.check(ctx, test); err != nil {
-		return nil, errors.Join(err, s.Destroy(ctx))
+	m.record.Enforced = test.enforced
+	if err := b.check(ctx, m, test.witness); err != nil {
+		return nil, errors.Join(err, m.Destroy(ctx))
 	}
-	return s, nil
+	return b.sandboxOn(m), nil
+}
+
+func (b *Backend) sandboxOn(m *machine) *remote.Sandbox {
+	return remote.New(m, &m.shape, remote.Options{Reserve: b.reserve, Interval: remote.SyncInterval}, m.log)
 }
 
 // check holds a new pod to what the self-test has found.
-func (s *sandbox) check(ctx context.Context, test *selfTest) error {
-	agent := s.link.Load().Client
-	s.record.Enforced = test.enforced
-	promised := s.Enforced()
-	if seen := limitsIn(agent, s.limits); promised.Memory && !seen.Memory || promised.CPU && !seen.CPU {
+func (b *Backend) check(ctx context.Context, m *machine, w witness) error {
+	agent := m.link.Load().Client
+	promised, seen := m.Enforced(), limitsIn(agent, m.shape.Limits)
+	if promised.Memory && !seen.Memory || promised.CPU && !seen.CPU {
 		return box.ErrUnavailable.Errorf("the pod's node does not enforce its limits: "+
 			"it has %d bytes and %v CPUs, where 0 is no limit", agent.Memory, agent.CPUs)
 	}
-	switch s.record.Network {
+	switch m.Network {
 	case open:
 		return nil
 	case filtered: // The cluster may have made a new node for this pod.
-		if err := s.backend.applyFilter(ctx, test.witness); err != nil {
+		if err := b.applyFilter(ctx, w); err != nil {
 			return err
 		}
 	case closed:
 	}
-	return s.awaitClosed(ctx, test.witness)
+	return b.awaitClosed(ctx, m, w)
 }
 
 // launch creates a pod, and connects to its agent.
-func (b *Backend) launch(ctx context.Context, shape *box.Shape, points []box.MountPoint, network access) (*sandbox, error) {
+func (b *Backend) launch(ctx context.Context, shape *box.Shape, network access) (*machine, error) {
 	// The VPC CNI of EKS gives the same policies to all pods whose names are equal up to the last hyphen.
-	s := b.newSandbox(shape, namePrefix+string(network)+"-"+shape.ID)
-	s.points, s.record.Network, s.record.Pod = points, network, s.name
-	spec := oci.Pod(shape, points, firstUID+rand.Uint32N(uids))
-	err := b.api.call(ctx, http.MethodPost, b.api.path("pods"), object[podSpec]{
-		"v1", "Pod",
-		metadata{Name: s.name, Labels: labels{managerLabel: manager, stateLabel: b.state.StateID, runLabel: b.state.ID, networkLabel: string(network)}},
-		podSpecOf(spec, namesToPrepare(points), b.settings, shape.Image, network),
-	}, nil)
-	if err != nil && refused(err).Reason != "AlreadyExists" { // it exists if the reply to an earlier attempt was lost
-		b.watcher.release(s.name) // if the pod exists after all, the sweep finds it
+	m := b.newMachine(shape, record{Pod: namePrefix + string(network) + "-" + shape.ID, Network: network})
+	meta := metadata{Name: m.Pod, Labels: selectorOf(network).Labels}
+	meta.Labels[stateLabel], meta.Labels[runLabel] = b.state.StateID, b.state.ID
+	manifest := object[podSpec]{"v1", "Pod", meta, podSpecOf(shape, b.settings, network)}
+
+	err := b.api.call(ctx, http.MethodPost, b.api.path("pods"), manifest, nil)
+	if err != nil && rest.Refused(err).Reason != "AlreadyExists" { // It exists if an earlier reply was lost.
+		b.watcher.release(m.Pod) // If the pod exists after all, the sweep finds it.
 		return nil, fmt.Errorf("create the pod: %w", err)
 	}
-	if err = b.awaitRunning(ctx, s.name, s.watched); err == nil {
-		err = s.connect(ctx, nil)
+	if err = m.awaitRunning(ctx, time.Duration(b.settings.StartTimeoutSec)*time.Second); err == nil {
+		err = m.connect(ctx, nil)
 	}
 	if err != nil {
-		return nil, errors.Join(err, s.Destroy(ctx))
+		return nil, errors.Join(err, m.Destroy(ctx))
 	}
-	s.record.Env = oci.PodEnv(s.link.Load().Env)
-	return s, nil
+	m.Env = oci.PodEnv(m.link.Load().Env)
+	return m, nil
 }
 
 // Close implements [box.Backend].
 func (b *Backend) Close(context.Context) error {
 	b.cancel()
+	<-b.testing.DoChan("", func() (any, error) { return &selfTest{}, context.Canceled }) // This joins a running test.
 	b.work.Wait()
 	b.connecting.Lock()
 	defer b.connecting.Unlock()

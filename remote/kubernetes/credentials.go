@@ -92,9 +92,11 @@ func loadCredentials(path string) (*credentials, error) {
 	host, port := os.Getenv(hostVariable), os.Getenv(portVariable)
 	namespace, err := os.ReadFile(serviceAccountDir + "/namespace")
 	if host == "" || err != nil {
-		return nil, errors.New("langbox does not run in a pod with a service account: set kubernetes.kubeconfig in the operator's file")
+		return nil, errors.New("langbox does not run in a pod with a service account: " +
+			"set kubernetes.kubeconfig in the operator's file")
 	}
-	return newCredentials(serviceAccountDir, cluster{Server: "https://" + net.JoinHostPort(host, port), CA: "ca.crt"}, user{TokenFile: "token"}, string(namespace))
+	server := cluster{Server: "https://" + net.JoinHostPort(host, port), CA: "ca.crt"}
+	return newCredentials(serviceAccountDir, server, user{TokenFile: "token"}, string(namespace))
 }
 
 func readKubeconfig(path string) (*credentials, error) {
@@ -141,7 +143,8 @@ func newCredentials(dir string, server cluster, as user, namespace string) (*cre
 	}
 	c := &credentials{
 		server: strings.TrimSuffix(server.Server, "/"), namespace: cmp.Or(namespace, "default"),
-		tls: &tls.Config{ServerName: server.ServerName}, token: as.Token, tokenFile: resolve(as.TokenFile), keyFile: resolve(as.Key),
+		tls:   &tls.Config{ServerName: server.ServerName},
+		token: as.Token, tokenFile: resolve(as.TokenFile), keyFile: resolve(as.Key),
 	}
 	if len(ca) > 0 {
 		if c.tls.RootCAs = x509.NewCertPool(); !c.tls.RootCAs.AppendCertsFromPEM(ca) {

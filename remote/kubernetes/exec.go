@@ -31,20 +31,22 @@ type execConn struct {
 
 // exec starts a process in the sandbox's container.
 func (a *api) exec(ctx context.Context, pod string, argv ...string) (*execConn, error) {
-	query := url.Values{"container": {sandboxContainer}, "command": argv, "stdin": {"true"}, "stdout": {"true"}, "stderr": {"true"}}
+	query := url.Values{"container": {sandboxContainer}, "command": argv}
+	address := a.server + a.path("pods/"+pod+"/exec?stdin=true&stdout=true&stderr=true&"+query.Encode())
 	c := &execConn{}
 	return c, retry(ctx, func(ctx context.Context) error {
-		header, err := a.header()
+		server, err := a.endpoint()
 		if err != nil {
 			return err
 		}
+		options := &websocket.DialOptions{HTTPClient: a.client, HTTPHeader: server.Header}
+		options.Subprotocols = []string{channelProtocol}
 		var reply *http.Response
-		c.socket, reply, err = websocket.Dial(ctx, a.server+a.path("pods/"+pod+"/exec?"+query.Encode()), //nolint:bodyclose // the library does
-			&websocket.DialOptions{HTTPClient: a.client, HTTPHeader: header, Subprotocols: []string{channelProtocol}})
+		c.socket, reply, err = websocket.Dial(ctx, address, options) //nolint:bodyclose // the library does
 		if err == nil {
 			c.socket.SetReadLimit(-1) // no message is held in memory
 		} else if reply != nil && reply.StatusCode != http.StatusSwitchingProtocols {
-			return refusalOf(reply)
+			return server.ReadRefusal(reply)
 		}
 		return err
 	})
@@ -82,7 +84,8 @@ func (c *execConn) next() error {
 }
 
 func (c *execConn) Write(p []byte) (int, error) {
-	if err := c.socket.Write(context.Background(), websocket.MessageBinary, append([]byte{stdinChannel}, p...)); err != nil {
+	message := append([]byte{stdinChannel}, p...)
+	if err := c.socket.Write(context.Background(), websocket.MessageBinary, message); err != nil {
 		return 0, err
 	}
 	return len(p), nil

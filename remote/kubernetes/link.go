@@ -5,7 +5,9 @@ package kubernetes
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"time"
 
 	"langbox/box"
 	"langbox/internal/agent/inside"
@@ -13,94 +15,124 @@ import (
 	"langbox/internal/proc"
 	"langbox/internal/statedir"
 	"langbox/oci"
+	"langbox/remote/internal/rest"
 )
 
-// linger is how long a pod waits for a connection, from this daemon or the next.
-const linger = statedir.TakeoverTimeout
+const (
+	// linger is how long a pod waits for a connection, from this daemon or the next.
+	linger = statedir.TakeoverTimeout
+
+	// newsDelay lets the news of a pod's end arrive before its link is replaced.
+	newsDelay = 200 * time.Millisecond
+)
+
+var errStopped = fmt.Errorf("%w, so the command was stopped", stream.ErrLost)
 
 // A link is one connection to a pod's agent. It passes through the API server and the kubelet, which may both restart.
 type link struct {
 	*stream.Client
-	replaced chan struct{} // closed once the sandbox has a newer link
+	over context.Context // ends with errStopped once there is a newer link, or with the machine
+	end  context.CancelCauseFunc
 }
 
-// connect makes the sandbox's first link, and keeps the processes with those marks.
-func (s *sandbox) connect(ctx context.Context, keep []uint64) error {
-	first, err := s.dial(ctx, keep)
-	if err != nil {
-		return fmt.Errorf("reach the agent: %w", cmp.Or(context.Cause(s.watched.ended), err))
+// whyLost waits until it is known whether the pod has ended with the link.
+func (l *link) whyLost() error {
+	<-l.over.Done()
+	if why := context.Cause(l.over); errors.Is(why, errStopped) || errors.Is(why, box.ErrSandboxDead) {
+		return why
 	}
-	s.link.Store(first)
-	s.work.Go(s.stayConnected)
+	return box.ErrSandboxDead
+}
+
+// connect makes the machine's first link, and keeps the processes with those marks.
+func (m *machine) connect(ctx context.Context, keep []uint64) error {
+	if err := m.dial(ctx, keep); err != nil {
+		return fmt.Errorf("reach the agent: %w", err)
+	}
+	m.work.Go(m.stayConnected)
 	return nil
 }
 
-func (s *sandbox) dial(ctx context.Context, keep []uint64) (*link, error) {
+// dial sets the machine's link.
+func (m *machine) dial(ctx context.Context, keep []uint64) error {
 	ctx, cancel := context.WithTimeout(ctx, linger)
 	defer cancel()
-	defer context.AfterFunc(s.watched.ended, cancel)()
-	conn, err := s.backend.api.exec(ctx, s.name, inside.Agent, stream.Mode, oci.CopiesPath)
-	if err != nil {
-		return nil, err
+	defer context.AfterFunc(m.ctx, cancel)()
+
+	l := &link{}
+	conn, err := m.api.exec(ctx, m.Pod, inside.Agent, stream.Mode, oci.CopiesPath)
+	if err == nil {
+		l.Client, err = stream.Connect(ctx, conn, linger, keep)
 	}
-	client, err := stream.Connect(ctx, conn, linger, keep)
-	if complaint := conn.complaint.Load(); err != nil && complaint != nil {
-		err = fmt.Errorf("%w: %q", err, *complaint)
+	switch complaint := conn.complaint.Load(); {
+	case err == nil:
+		l.over, l.end = context.WithCancelCause(m.ctx)
+		m.link.Store(l)
+	case m.ctx.Err() != nil:
+		return errors.New(context.Cause(m.ctx).Error()) // No session has had the pod, so none has lost it.
+	case complaint != nil:
+		return fmt.Errorf("%w: %q", err, *complaint)
 	}
-	return &link{client, make(chan struct{})}, err
+	return err
 }
 
-// stayConnected replaces a broken link, until the pod or the sandbox ends.
-func (s *sandbox) stayConnected() {
-	ctx, cancel := context.WithCancel(s.ctx)
-	defer cancel()
-	defer context.AfterFunc(s.watched.ended, cancel)()
-	for old := s.link.Load(); ; old = s.link.Load() {
+// stayConnected replaces a broken link, until the machine ends.
+func (m *machine) stayConnected() {
+	for {
+		old := m.link.Load()
 		select {
 		case <-old.Done():
-		case <-ctx.Done():
+		case <-m.ctx.Done():
+			old.Close()
 		}
-		next, err := s.redial(ctx)
-		if err != nil {
-			s.end(fmt.Errorf("%w: %s", box.ErrSandboxDead, cmp.Or(context.Cause(s.watched.ended), err).Error()))
-			if s.Dead() {
-				old.Close()
-			}
+		if err := m.redial(); err != nil {
+			m.die(fmt.Errorf("the pod could not be reached for %v: %w", linger, err))
 			return
 		}
-		s.log.Warn("the connection to a pod broke, and was replaced; what ran at the time is stopped")
-		s.link.Store(next)
-		close(old.replaced)
+		m.log.Warn("the connection to a pod broke, and was replaced; what ran at the time is stopped")
+		old.end(errStopped)
 	}
 }
 
-func (s *sandbox) redial(ctx context.Context) (next *link, err error) {
-	ctx, cancel := context.WithTimeout(ctx, linger)
+func (m *machine) redial() error {
+	ctx, cancel := context.WithTimeout(m.ctx, linger)
 	defer cancel()
-	// The first pause lets the news of a pod's end arrive.
-	for backoff := firstBackoff; proc.Sleep(ctx, backoff); backoff = min(2*backoff, maxBackoff) {
-		if next, err = s.dial(ctx, nil); err == nil {
-			return next, nil
+	proc.Sleep(ctx, newsDelay)
+
+	var err error
+	for backoff := new(rest.Backoff); backoff.Wait(ctx, err); {
+		if err = m.dial(ctx, nil); err == nil {
+			return nil
 		}
 	}
-	return nil, fmt.Errorf("the pod could not be reached for %v: %w", linger, cmp.Or(err, ctx.Err()))
+	return cmp.Or(err, ctx.Err())
 }
 
 // agent returns a link that is not known to be broken.
-func (s *sandbox) agent(ctx context.Context) (*link, error) {
-	for s.ctx.Err() == nil {
-		current := s.link.Load()
+func (m *machine) agent(ctx context.Context) (*link, error) {
+	for m.ctx.Err() == nil {
+		current := m.link.Load()
 		select {
 		case <-current.Done():
 		default:
 			return current, nil
 		}
 		select {
-		case <-current.replaced:
-		case <-s.ctx.Done():
+		case <-current.over.Done():
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
 	}
-	return nil, context.Cause(s.ctx)
+	return nil, context.Cause(m.ctx)
+}
+
+// Retry runs step again on a new link if the link breaks.
+func (m *machine) Retry(ctx context.Context, timeout time.Duration, step func(context.Context) error) error {
+	isLost := func(err error) bool { return errors.Is(err, stream.ErrLost) }
+	return rest.Retry(ctx, timeout, isLost, func(ctx context.Context) error {
+		if _, err := m.agent(ctx); err != nil {
+			return err
+		}
+		return step(ctx)
+	})
 }

@@ -4,11 +4,11 @@ package kubernetes
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strings"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
-
+	"langbox/box"
 	"langbox/oci"
 )
 
@@ -34,17 +34,28 @@ const (
 	diskRequest = "16Mi"
 )
 
-// podSpecOf translates the description of a sandbox. prepare has the arguments of [Prepare].
-func podSpecOf(spec *specs.Spec, prepare []string, settings *Settings, image string, network access) podSpec {
+// Each pod has a user of its own from this range, because RLIMIT_NPROC counts a user's processes on the whole node.
+const (
+	firstUID = 0x6000_0000
+	uids     = 1 << 28
+)
+
+// podSpecOf translates the description of a sandbox.
+func podSpecOf(shape *box.Shape, settings *Settings, network access) podSpec {
+	points := mountPointsOf(shape)
+	spec := oci.Pod(shape, points, firstUID+rand.Uint32N(uids))
 	sandbox := container{
-		Name: sandboxContainer, Image: image, PullPolicy: "IfNotPresent", Command: spec.Process.Args, WorkingDir: spec.Process.Cwd,
-		LastWords: "FallbackToLogsOnError",
+		Name: sandboxContainer, Image: shape.Image, PullPolicy: "IfNotPresent", LastWords: "FallbackToLogsOnError",
+		Command: spec.Process.Args, WorkingDir: spec.Process.Cwd,
 	}
 	limits := spec.Linux.Resources
-	sandbox.Resources.Requests = map[string]string{"memory": fmt.Sprint(*limits.Memory.Limit / memoryShare), "cpu": cpuRequest, "ephemeral-storage": diskRequest}
-	sandbox.Resources.Limits = map[string]string{"memory": fmt.Sprint(*limits.Memory.Limit), "ephemeral-storage": fmt.Sprint(settings.DiskMB, "Mi")}
+	memory := *limits.Memory.Limit
+	sandbox.Resources.Requests = quantities{Memory: fmt.Sprint(memory / memoryShare), CPU: cpuRequest, Disk: diskRequest}
+	// The disk has no hard limit. The node checks it periodically,
+	// and counts neither deleted files that are still open nor /dev/termination-log.
+	sandbox.Resources.Limits = quantities{Memory: fmt.Sprint(memory), Disk: fmt.Sprint(settings.DiskMB, "Mi")}
 	if limits.CPU != nil {
-		sandbox.Resources.Limits["cpu"] = fmt.Sprint(*limits.CPU.Quota*1000/int64(*limits.CPU.Period), "m")
+		sandbox.Resources.Limits.CPU = fmt.Sprint(*limits.CPU.Quota*1000/int64(*limits.CPU.Period), "m")
 	}
 	// As the user of the whole pod, it would also own the pause process, which would count against the limit on PIDs.
 	sandbox.SecurityContext.User, sandbox.SecurityContext.Group = spec.Process.User.UID, spec.Process.User.GID
@@ -54,13 +65,14 @@ func podSpecOf(spec *specs.Spec, prepare []string, settings *Settings, image str
 
 	init := sandbox
 	init.Name, init.Image, init.Command = "agent", string(settings.AgentImage), []string{program, PrepareCommand}
-	for _, arg := range prepare {
+	for _, arg := range namesToPrepare(points) {
 		init.Command = append(init.Command, strings.ReplaceAll(arg, "$", "$$")) // the kubelet expands $(NAME)
 	}
-	pod := podSpec{Hostname: spec.Hostname, RestartPolicy: "Never", GracePeriod: 1, RuntimeClass: string(settings.RuntimeClass), NodeSelector: labels{}}
+	pod := podSpec{Hostname: spec.Hostname, RestartPolicy: "Never", GracePeriod: 1}
 	for _, m := range spec.Mounts {
 		name, below, _ := strings.Cut(m.Source, "/")
-		sandbox.Mounts = append(sandbox.Mounts, volumeMount{name, below, m.Destination, slices.Contains(m.Options, "ro")})
+		readOnly := slices.Contains(m.Options, "ro")
+		sandbox.Mounts = append(sandbox.Mounts, volumeMount{name, below, m.Destination, readOnly})
 		if !slices.Contains(pod.Volumes, volume{Name: name}) {
 			pod.Volumes = append(pod.Volumes, volume{Name: name})
 		}
@@ -79,8 +91,9 @@ func podSpecOf(spec *specs.Spec, prepare []string, settings *Settings, image str
 	return pod
 }
 
-// place adds the operator's choice of nodes and registries.
+// place adds the operator's choice of runtime, nodes and registries.
 func place(pod *podSpec, settings *Settings) {
+	pod.RuntimeClass, pod.NodeSelector = string(settings.RuntimeClass), labels{}
 	for _, label := range settings.NodeSelector {
 		key, value, _ := strings.Cut(label, "=")
 		pod.NodeSelector[key] = value

@@ -31,7 +31,10 @@ const policyTimeout = 15 * time.Second
 // clusterRefresh is how soon a new node is closed to the pods that run already.
 const clusterRefresh = time.Minute
 
-const kubeletPort = 10250
+const (
+	kubeletPort = 10250
+	dialPause   = 200 * time.Millisecond
+)
 
 // An access is the value of a pod's network label, which selects its policy.
 type access string
@@ -71,7 +74,8 @@ func (b *Backend) filterRules(cluster []netip.Prefix) (rules []egressRule, err e
 		rules = append(rules, egressRule{To: []peer{{Block: block}}, Ports: portsOf(r)})
 	}
 	if names {
-		resolver := peer{Namespaces: &selector{labels{"kubernetes.io/metadata.name": "kube-system"}}, Pods: &selector{labels{"k8s-app": "kube-dns"}}}
+		system := &selector{labels{"kubernetes.io/metadata.name": "kube-system"}}
+		resolver := peer{Namespaces: system, Pods: &selector{labels{"k8s-app": "kube-dns"}}}
 		rules = append(rules, egressRule{To: []peer{resolver}, Ports: []port{{"UDP", 53, 0}, {"TCP", 53, 0}}})
 	}
 	return rules, err
@@ -147,22 +151,24 @@ type witness struct {
 
 // findWitness runs in a pod whose network is open. Without this proof, a failed connection would show nothing.
 func findWitness(ctx context.Context, agent *stream.Client) (w witness, err error) {
-	if w.address, err = netip.ParseAddrPort(net.JoinHostPort(box.Getenv(agent.Env, hostVariable), box.Getenv(agent.Env, portVariable))); err != nil {
+	address := net.JoinHostPort(box.Getenv(agent.Env, hostVariable), box.Getenv(agent.Env, portVariable))
+	if w.address, err = netip.ParseAddrPort(address); err != nil {
 		return w, fmt.Errorf("a pod has no address in %s: %w", hostVariable, err)
 	}
-	for deadline := time.Now().Add(policyTimeout); time.Now().Before(deadline) && proc.Sleep(ctx, firstBackoff); {
+	for deadline := time.Now().Add(policyTimeout); time.Now().Before(deadline) && proc.Sleep(ctx, dialPause); {
 		began := time.Now()
 		if reached, err := agent.Reaches(ctx, w.address, policyTimeout/3); reached || err != nil {
 			w.timeout = min(max(5*time.Since(began), 300*time.Millisecond), policyTimeout/3)
 			return w, err
 		}
 	}
-	return w, fmt.Errorf("cannot test the NetworkPolicies: a pod that they leave open does not reach the API server at %v", w.address)
+	return w, fmt.Errorf("cannot test the NetworkPolicies: "+
+		"a pod that they leave open does not reach the API server at %v", w.address)
 }
 
 // isReached reports whether a new pod goes on reaching an address. A pod may start before its policies apply.
 func (w witness) isReached(ctx context.Context, agent *stream.Client, address netip.AddrPort) (bool, error) {
-	for deadline := time.Now().Add(policyTimeout); time.Now().Before(deadline); proc.Sleep(ctx, firstBackoff) {
+	for deadline := time.Now().Add(policyTimeout); time.Now().Before(deadline); proc.Sleep(ctx, dialPause) {
 		if reached, err := agent.Reaches(ctx, address, w.timeout); !reached {
 			return false, err
 		}
@@ -171,13 +177,18 @@ func (w witness) isReached(ctx context.Context, agent *stream.Client, address ne
 }
 
 // awaitClosed returns once a new pod can reach neither the witness nor its own node.
-func (s *sandbox) awaitClosed(ctx context.Context, w witness) error {
-	agent := s.link.Load().Client
+func (b *Backend) awaitClosed(ctx context.Context, m *machine, w witness) error {
+	agent := m.link.Load().Client
 	var onNode bool
 	var nodeErr error
 	var checks sync.WaitGroup // Each check of a closed address waits for its timeout.
-	p, _ := s.backend.watcher.status(s.watched)
-	if node, err := netip.ParseAddr(p.Status.HostIP); err == nil && !s.backend.settings.AllowNodeAccess {
+	p, _ := b.watcher.status(m.Pod)
+	if !b.settings.AllowNodeAccess {
+		node, err := netip.ParseAddr(p.Status.HostIP)
+		if err != nil {
+			return box.ErrUnavailable.Errorf("cannot test that a pod's node is closed, because the pod has no hostIP: " +
+				"to accept that, set kubernetes.allow_node_access: true in the operator's file")
+		}
 		checks.Go(func() { onNode, nodeErr = w.isReached(ctx, agent, netip.AddrPortFrom(node, kubeletPort)) })
 	}
 	onServer, err := w.isReached(ctx, agent, w.address)

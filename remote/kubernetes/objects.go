@@ -80,8 +80,8 @@ type container struct {
 	Mounts     []volumeMount `json:"volumeMounts"`
 	LastWords  string        `json:"terminationMessagePolicy"`
 	Resources  struct {
-		Requests map[string]string `json:"requests"`
-		Limits   map[string]string `json:"limits"`
+		Requests quantities `json:"requests"`
+		Limits   quantities `json:"limits"`
 	} `json:"resources"`
 	SecurityContext struct {
 		User         uint32 `json:"runAsUser"`
@@ -92,6 +92,12 @@ type container struct {
 			Drop []string `json:"drop"`
 		} `json:"capabilities"`
 	} `json:"securityContext"`
+}
+
+type quantities struct {
+	Memory string `json:"memory"`
+	CPU    string `json:"cpu,omitempty"`
+	Disk   string `json:"ephemeral-storage"`
 }
 
 type volumeMount struct {

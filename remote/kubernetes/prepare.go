@@ -18,7 +18,7 @@ import (
 const PrepareCommand = "prepare-pod"
 
 // Prepare is the work of a pod's init container, apart from bringing the agent. Each name is a file to create
-// among the copies, or a directory if it ends in a slash. The kubelet would create them as root, and all as directories.
+// among the copies, or a directory if it ends in a slash. The kubelet would create only directories, as root.
 func Prepare(names []string) error {
 	var errs []error
 	write := func(name, content string, mode os.FileMode) {

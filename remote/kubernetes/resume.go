@@ -14,6 +14,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/statedir"
+	"langbox/remote"
 )
 
 // recordName is the file, in the shape's directory, that the next daemon reads.
@@ -36,21 +37,22 @@ type savedBind struct {
 	ReadOnly bool   `json:"read_only"`
 }
 
-func savedBinds(binds []box.Bind) (saved []savedBind, err error) {
+func (r record) save(dir string, binds []box.Bind) error {
 	for _, bind := range binds {
 		var stat unix.Stat_t
 		if err := unix.Fstat(int(bind.Source.Fd()), &stat); err != nil {
-			return nil, err
+			return err
 		}
-		saved = append(saved, savedBind{[]byte(bind.Source.Name()), stat.Ino, bind.Target, bind.ReadOnly})
+		r.Binds = append(r.Binds, savedBind{[]byte(bind.Source.Name()), stat.Ino, bind.Target, bind.ReadOnly})
 	}
-	return saved, nil
+	return statedir.WriteJSON(filepath.Join(dir, recordName), &r, false)
 }
 
 // open fails unless the path still leads, through no link, to the same file.
 func (b savedBind) open() (box.Bind, error) {
 	path := string(b.Source)
-	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, how)
 	if err != nil {
 		return box.Bind{}, &os.PathError{Op: "open", Path: path, Err: err}
 	}
@@ -63,7 +65,9 @@ func (b savedBind) open() (box.Bind, error) {
 }
 
 // Open implements [box.Backend].
-func (b *Backend) Open(ctx context.Context, shape *box.Shape, managed map[string]box.Limits) (box.Sandbox, map[string]box.Process, error) {
+func (b *Backend) Open(
+	ctx context.Context, shape *box.Shape, budgets map[string]box.Limits,
+) (box.Sandbox, map[string]box.Process, error) {
 	ctx, cancel := context.WithTimeout(ctx, linger)
 	defer cancel()
 	if err := b.connect(ctx); err != nil {
@@ -73,19 +77,25 @@ func (b *Backend) Open(ctx context.Context, shape *box.Shape, managed map[string
 	if err := statedir.ReadJSON(filepath.Join(shape.Dir, recordName), &saved); err != nil {
 		return nil, nil, err
 	}
-	s := b.newSandbox(shape, saved.Pod)
-	s.record = saved
-	processes, err := s.resume(ctx, *shape, managed)
+
+	m := b.newMachine(shape, saved)
+	s := b.sandboxOn(m)
+	processes, err := m.resume(ctx, s, budgets)
 	if err != nil {
 		return nil, nil, errors.Join(err, s.Destroy(ctx))
 	}
-	s.work.Go(s.syncPeriodically)
+	// This check comes last, so that the pod's files come back even if the pod cannot be kept.
+	if network, err := b.accessOf(shape.Network); network != saved.Network {
+		return nil, nil, errors.Join(errors.New("the operator's file now gives it another network"), err, s.Destroy(ctx))
+	}
 	return s, processes, nil
 }
 
-func (s *sandbox) resume(ctx context.Context, shape box.Shape, managed map[string]box.Limits) (map[string]box.Process, error) {
+func (m *machine) resume(
+	ctx context.Context, s *remote.Sandbox, budgets map[string]box.Limits,
+) (map[string]box.Process, error) {
 	var binds []box.Bind
-	for _, saved := range s.record.Binds {
+	for _, saved := range m.Binds {
 		bind, err := saved.open()
 		if err != nil {
 			return nil, err
@@ -93,33 +103,20 @@ func (s *sandbox) resume(ctx context.Context, shape box.Shape, managed map[strin
 		defer bind.Source.Close()
 		binds = append(binds, bind)
 	}
+
 	var marks []uint64
-	for handle := range managed {
+	for handle := range budgets {
 		mark, _ := strconv.ParseUint(handle, 10, 64) // no process has the mark 0
 		marks = append(marks, mark)
 	}
-	err := s.openMirror(binds)
-	if err == nil {
-		err = s.connect(ctx, marks)
-	}
-	if err == nil {
-		err = s.mirror.Adopt(ctx)
-	}
-	if err != nil {
+	if err := m.connect(ctx, marks); err != nil {
 		return nil, err
 	}
-	s.used.Store(true) // From here on, the pod's files come back even if the pod cannot be kept.
-	if network, err := s.backend.accessOf(shape.Network); network != s.record.Network {
-		return nil, errors.Join(errors.New("the operator's file now gives it another network"), err)
-	}
-	processes, agent := map[string]box.Process{}, s.link.Load()
+	processes, agent := map[string]box.Process{}, m.link.Load()
 	for _, mark := range marks {
 		if adopted, err := agent.Adopt(ctx, mark); err == nil { // the runtime reports the others as lost
-			processes[adopted.Handle()] = s.follow(agent, adopted, true)
+			processes[adopted.Handle()] = process{adopted, agent}
 		}
 	}
-	if err := s.mirror.Pull(ctx); err != nil {
-		s.log.Warn("mounts not synced", "error", err)
-	}
-	return processes, nil
+	return processes, s.Resume(ctx, binds, processes)
 }

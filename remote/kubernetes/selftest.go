@@ -19,8 +19,6 @@ const retestAfter = 30 * time.Second
 
 // A selfTest finds out, with real pods, what the cluster enforces.
 type selfTest struct {
-	done chan struct{} // closed once the rest is set
-
 	enforced box.Enforced
 	witness  witness
 	err      error
@@ -29,35 +27,25 @@ type selfTest struct {
 
 // tested returns the result of a self-test, which outlives ctx.
 func (b *Backend) tested(ctx context.Context) (*selfTest, error) {
-	b.mu.Lock()
-	if b.test == nil || b.test.isStale() {
-		t := &selfTest{done: make(chan struct{})}
-		b.test = t
-		b.work.Go(func() {
-			t.err, t.ended = b.runTest(b.ctx, t), time.Now()
-			close(t.done)
-			if t.err == nil && b.network.Mode != netpolicy.ModeHost {
-				b.followCluster(b.ctx, t.witness)
-			}
-		})
-	}
-	t := b.test
-	b.mu.Unlock()
 	select {
-	case <-t.done:
-		return t, t.err
+	case result := <-b.testing.DoChan("", b.testUnlessKnown):
+		return result.Val.(*selfTest), result.Err
 	case <-ctx.Done():
 		return nil, box.ErrUnavailable.Errorf("the pods that test the cluster have not finished: %w", context.Cause(ctx))
 	}
 }
 
-func (t *selfTest) isStale() bool {
-	select {
-	case <-t.done:
-		return t.err != nil && time.Since(t.ended) > retestAfter
-	default:
-		return false
+func (b *Backend) testUnlessKnown() (any, error) {
+	if t := b.test; t != nil && (t.err == nil || time.Since(t.ended) < retestAfter) {
+		return t, t.err
 	}
+	t := &selfTest{}
+	t.err = b.runTest(b.ctx, t)
+	t.ended, b.test = time.Now(), t
+	if t.err == nil && b.network.Mode != netpolicy.ModeHost {
+		b.work.Go(func() { b.followCluster(b.ctx, t.witness) })
+	}
+	return t, t.err
 }
 
 func (b *Backend) runTest(ctx context.Context, t *selfTest) error {
@@ -65,16 +53,16 @@ func (b *Backend) runTest(ctx context.Context, t *selfTest) error {
 		return err
 	}
 	shape := &box.Shape{Image: string(b.settings.AgentImage), Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
-	inPod := func(network access, test func(*sandbox) error) error {
+	inPod := func(network access, test func(*machine) error) error {
 		shape.ID = "test-" + strings.ToLower(rand.Text()[:16])
-		s, err := b.launch(ctx, shape, nil, network)
+		m, err := b.launch(ctx, shape, network)
 		if err != nil {
 			return err
 		}
-		return errors.Join(test(s), s.Destroy(ctx))
+		return errors.Join(test(m), m.Destroy(ctx))
 	}
-	err := inPod(open, func(s *sandbox) (err error) {
-		agent := s.link.Load().Client
+	err := inPod(open, func(m *machine) (err error) {
+		agent := m.link.Load().Client
 		t.enforced = limitsIn(agent, shape.Limits)
 		if t.enforced.PIDs, err = agent.LimitsPIDs(ctx); err == nil {
 			t.witness, err = findWitness(ctx, agent)
@@ -84,7 +72,7 @@ func (b *Backend) runTest(ctx context.Context, t *selfTest) error {
 	if err != nil || b.network.Mode == netpolicy.ModeHost {
 		return err
 	}
-	return inPod(closed, func(s *sandbox) error { return s.awaitClosed(ctx, t.witness) })
+	return inPod(closed, func(m *machine) error { return b.awaitClosed(ctx, m, t.witness) })
 }
 
 // limitsIn compares the cgroup that a new pod sees with the limits that it was given.

@@ -66,15 +66,14 @@ func (p *pod) running() bool {
 	return len(p.Status.Containers) > 0 && p.Status.Containers[0].State.Running != nil
 }
 
-// awaitRunning waits for a new pod. One that no node takes gets a quarter of the time, in which a cluster may make room.
-func (b *Backend) awaitRunning(ctx context.Context, name string, entry *watched) error {
-	timeout := time.Duration(b.settings.StartTimeoutSec) * time.Second
+// awaitRunning waits for a new pod. If no node takes it, the cluster gets a quarter of the time to make room.
+func (m *machine) awaitRunning(ctx context.Context, timeout time.Duration) error {
 	late, overdue := time.After(timeout/4), time.After(timeout)
 	for {
-		p, changed := b.watcher.status(entry)
+		p, changed := m.watcher.status(m.Pod)
 		switch {
-		case entry.ended.Err() != nil:
-			return box.ErrUnavailable.Errorf("%w", context.Cause(entry.ended))
+		case m.ctx.Err() != nil:
+			return box.ErrUnavailable.Errorf("%s", context.Cause(m.ctx).Error())
 		case p.running():
 			return nil
 		case p.stuck() != nil:
@@ -87,7 +86,8 @@ func (b *Backend) awaitRunning(ctx context.Context, name string, entry *watched)
 		case <-late:
 			late = nil
 		case <-overdue:
-			return box.ErrUnavailable.Errorf("the pod did not start within %v (kubernetes.start_timeout_sec): %s", timeout, b.lastEvent(ctx, name))
+			return box.ErrUnavailable.Errorf("the pod did not start within %v (kubernetes.start_timeout_sec): %s",
+				timeout, m.api.lastEvent(ctx, m.Pod))
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
@@ -95,14 +95,15 @@ func (b *Backend) awaitRunning(ctx context.Context, name string, entry *watched)
 }
 
 // lastEvent prefers a warning. Some failures, such as that of a runtime, show only in events.
-func (b *Backend) lastEvent(ctx context.Context, name string) string {
+func (a *api) lastEvent(ctx context.Context, name string) string {
 	var events struct {
 		Items []struct {
 			cause
 			Type string `json:"type"`
 		} `json:"items"`
 	}
-	if err := b.api.call(ctx, http.MethodGet, b.api.path("events?fieldSelector="+url.QueryEscape("involvedObject.name="+name)), nil, &events); err != nil {
+	path := a.path("events?fieldSelector=" + url.QueryEscape("involvedObject.name="+name))
+	if err := a.call(ctx, http.MethodGet, path, nil, &events); err != nil {
 		return "cannot list its events: " + err.Error()
 	}
 	last, warned := "it has no events", false

@@ -3,6 +3,7 @@
 package kubernetes
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -11,107 +12,84 @@ import (
 	"net/http"
 	"net/url"
 	"sync"
-	"time"
 
-	"langbox/internal/proc"
+	"langbox/remote/internal/rest"
 )
 
 var errDeleted = errors.New("the pod was deleted")
 
 // A watcher knows the pods of one state directory, from one watch however many there are.
 type watcher struct {
-	api   *api
-	query string // selects the pods
-	log   *slog.Logger
+	api  *api
+	path string // selects the pods
 
-	mu   sync.Mutex
-	pods map[string]*watched // guarded by mu; those that exist, and those that are claimed
+	mu      sync.Mutex
+	pods    map[string]pod         // guarded by mu
+	claims  map[string]func(error) // guarded by mu; each is told why its pod no longer runs
+	changed chan struct{}          // guarded by mu; closed and replaced with each change
 }
 
-type watched struct {
-	ended context.Context // its cause says why the pod no longer runs
-	end   context.CancelCauseFunc
-
-	// These are guarded by the watcher's mu.
-	last    *pod          // nil until it has been seen, and once it is gone
-	changed chan struct{} // closed and replaced with each change
-	claimed bool
-}
-
-func newWatcher(api *api, stateID string, log *slog.Logger) *watcher {
-	return &watcher{api: api, query: "pods?labelSelector=" + url.QueryEscape(stateLabel+"="+stateID), log: log, pods: map[string]*watched{}}
-}
-
-func (w *watcher) entryLocked(name string) *watched {
-	if w.pods[name] == nil {
-		entry := &watched{changed: make(chan struct{})}
-		entry.ended, entry.end = context.WithCancelCause(context.Background())
-		w.pods[name] = entry
+func newWatcher(api *api, stateID string) *watcher {
+	return &watcher{
+		api: api, path: api.path("pods?labelSelector=" + url.QueryEscape(stateLabel+"="+stateID)),
+		pods: map[string]pod{}, claims: map[string]func(error){}, changed: make(chan struct{}),
 	}
-	return w.pods[name]
 }
 
-// claim keeps a pod, which need not exist yet, out of the result of unclaimed.
-func (w *watcher) claim(name string) *watched {
+// claim keeps a pod, which need not exist yet, out of the result of unclaimed. ended may be called more than once.
+func (w *watcher) claim(name string, ended func(why error)) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	entry := w.entryLocked(name)
-	entry.claimed = true
-	return entry
+	w.claims[name] = ended
+	if p, exists := w.pods[name]; exists {
+		w.updateLocked(p, false)
+	}
 }
 
 func (w *watcher) release(name string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	entry := w.entryLocked(name)
-	if entry.claimed = false; entry.last == nil {
-		delete(w.pods, name)
-	}
+	delete(w.claims, name)
 }
 
 func (w *watcher) unclaimed() (pods []metadata) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for _, entry := range w.pods {
-		if !entry.claimed && entry.last.Metadata.Deleted == "" {
-			pods = append(pods, entry.last.Metadata)
+	for name, p := range w.pods {
+		if w.claims[name] == nil && p.Metadata.Deleted == "" {
+			pods = append(pods, p.Metadata)
 		}
 	}
 	return pods
 }
 
 // status returns a pod as it was last seen, or an empty one.
-func (w *watcher) status(entry *watched) (_ *pod, changed <-chan struct{}) {
+func (w *watcher) status(name string) (_ pod, changed <-chan struct{}) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if entry.last == nil {
-		return &pod{}, entry.changed
-	}
-	return entry.last, entry.changed
+	return w.pods[name], w.changed
 }
 
-func (w *watcher) updateLocked(p *pod, gone bool) {
-	entry := w.entryLocked(p.Metadata.Name)
-	if err := p.ending(); err != nil {
-		entry.end(err)
+func (w *watcher) updateLocked(p pod, gone bool) {
+	name, why := p.Metadata.Name, p.ending()
+	if w.pods[name] = p; gone {
+		delete(w.pods, name)
+		why = cmp.Or(why, errDeleted)
 	}
-	if entry.last = p; gone {
-		entry.end(errDeleted)
-		if entry.last = nil; !entry.claimed {
-			delete(w.pods, p.Metadata.Name)
-		}
+	if ended := w.claims[name]; ended != nil && why != nil {
+		ended(why)
 	}
-	close(entry.changed)
-	entry.changed = make(chan struct{})
+	close(w.changed)
+	w.changed = make(chan struct{})
 }
 
 // list replaces what is known, and returns the version to watch from. It must not run during a watch.
 func (w *watcher) list(ctx context.Context) (version string, err error) {
 	var list struct {
 		Metadata metadata `json:"metadata"`
-		Items    []*pod   `json:"items"`
+		Items    []pod    `json:"items"`
 	}
-	if err := w.api.call(ctx, http.MethodGet, w.api.path(w.query), nil, &list); err != nil {
+	if err := w.api.call(ctx, http.MethodGet, w.path, nil, &list); err != nil {
 		return "", err
 	}
 	w.mu.Lock()
@@ -121,40 +99,35 @@ func (w *watcher) list(ctx context.Context) (version string, err error) {
 		listed[p.Metadata.Name] = true
 		w.updateLocked(p, false)
 	}
-	for name, entry := range w.pods {
-		if entry.last != nil && !listed[name] {
-			w.updateLocked(entry.last, true)
+	for name, p := range w.pods {
+		if !listed[name] {
+			w.updateLocked(p, true)
 		}
 	}
 	return list.Metadata.ResourceVersion, nil
 }
 
-// follow watches until ctx ends. It resumes a broken watch where that left off, and lists again if the server no longer has that version.
-func (w *watcher) follow(ctx context.Context, version string) {
-	for backoff := firstBackoff; ; backoff = min(2*backoff, maxBackoff) {
-		began := time.Now()
-		err := w.watch(ctx, &version)
+// follow watches until ctx ends. It resumes a broken watch, and lists again if the server no longer has that version.
+func (w *watcher) follow(ctx context.Context, version string, log *slog.Logger) {
+	var err error
+	for backoff := new(rest.Backoff); backoff.Wait(ctx, err); {
+		err = w.watch(ctx, &version)
 		// A server that was restored from a backup answers with a timeout that the version is too large.
-		if code := refused(err).Code; code == http.StatusGone || code == http.StatusGatewayTimeout {
+		if code := rest.Refused(err).Code; code == http.StatusGone || code == http.StatusGatewayTimeout {
 			var current string
 			if current, err = w.list(ctx); err == nil {
 				version = current
 			}
 		}
-		if time.Since(began) > maxBackoff {
-			backoff = firstBackoff
-		}
 		if err != nil && !errors.Is(err, io.EOF) && ctx.Err() == nil {
-			w.log.Warn("cannot watch the pods; will try again", "error", err)
-		}
-		if !proc.Sleep(ctx, max(backoff, refused(err).retryAfter)) {
-			return
+			log.Warn("cannot watch the pods; will try again", "error", err)
 		}
 	}
 }
 
 func (w *watcher) watch(ctx context.Context, version *string) error {
-	body, err := w.api.open(ctx, http.MethodGet, w.api.path(w.query+"&watch=true&allowWatchBookmarks=true&resourceVersion="+url.QueryEscape(*version)), nil)
+	query := "&watch=true&allowWatchBookmarks=true&resourceVersion=" + url.QueryEscape(*version)
+	body, err := w.api.open(ctx, http.MethodGet, w.path+query, nil)
 	if err != nil {
 		return err
 	}
@@ -167,11 +140,11 @@ func (w *watcher) watch(ctx context.Context, version *string) error {
 		if err := events.Decode(&event); err != nil {
 			return err
 		}
-		if r := new(refusal); event.Type == "ERROR" {
+		if r := new(rest.Refusal); event.Type == "ERROR" {
 			return errors.Join(json.Unmarshal(event.Object, r), r)
 		}
-		p := new(pod)
-		if err := json.Unmarshal(event.Object, p); err != nil {
+		var p pod
+		if err := json.Unmarshal(event.Object, &p); err != nil {
 			return err
 		}
 		if *version = p.Metadata.ResourceVersion; event.Type != "BOOKMARK" {

@@ -136,7 +136,7 @@ func TestE2BRefusesATerminal(t *testing.T) {
 	s, _ := OnE2B(t)
 	got := s.Invoke(t, "", "run", "--backend", "e2b", "-t", "true")
 	expect.Equal(t, "the status", got.Code, 125)
-	expect.Mentions(t, got.Stderr, "an E2B sandbox has no terminals")
+	expect.Mentions(t, got.Stderr, "a remote sandbox has no terminals")
 }
 
 // expectAnOldAgentToServeExec needs an older release as the first daemon. The oldest have no terminals.

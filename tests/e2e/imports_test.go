@@ -81,7 +81,7 @@ func TestHeavyDependenciesStayWhereTheyBelong(t *testing.T) {
 		"./runtime/...":       backends,
 		"./rpc/...":           backends,
 		"./oci":               {"github.com/containerd/containerd"},
-		"./remote":            {"langbox/oci", "langbox/cgroups", "langbox/remote/e2btest", "github.com/"},
+		"./remote/e2b":        {"langbox/oci", "langbox/cgroups", "langbox/remote/e2btest", "github.com/"},
 		"./remote/kubernetes": {"k8s.io/", "github.com/containerd/containerd"},
 		"./cmd/langbox-agent": {"langbox/runtime", "langbox/rpc", "langbox/oci", "github.com/containerd/", "google.golang.org/", "net/http"},
 	} {

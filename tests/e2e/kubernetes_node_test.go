@@ -43,7 +43,7 @@ func TestKubernetesNode(t *testing.T) {
 		pod := "pod/" + offlinePod + d.Create()
 		d.Prints("fallocate -l 80M /tmp/full", "")
 		c.kubectl(t, "wait "+pod+" -n "+podNamespace+" --for delete --timeout 9m") // the kubelet measures about once a minute
-		expect.Mentions(t, d.Logged(), "pod ended")
+		expect.Mentions(t, d.Logged(), "sandbox died")
 	})
 	t.Run("takeover", func(t *testing.T) { expectPodTakeover(t, c.setting(t, "")) })
 	t.Run("network mode", func(t *testing.T) { expectPodInNetworkMode(t, c.setting(t, "")) })

@@ -35,11 +35,13 @@ type child struct {
 
 // newChild takes over our ends of stdout, stderr and perhaps stdin.
 func newChild(mark uint64, started *link.Child, ends fds.List) *child {
-	c := &child{Child: started, mark: mark, outputs: [2]*proc.Output{proc.NewOutput(proc.Pollable(ends[0], "pipe")), proc.NewOutput(proc.Pollable(ends[1], "pipe"))}}
+	c := &child{Child: started, mark: mark, oomKills: oomKills()}
+	for i := range c.outputs {
+		c.outputs[i] = proc.NewOutput(proc.Pollable(ends[i], "pipe"))
+	}
 	if len(ends) > 2 {
 		c.stdin = proc.Pollable(ends[2], "pipe")
 	}
-	c.oomKills = oomKills()
 	return c
 }
 
@@ -53,7 +55,9 @@ func (s *server) start(mark uint64, r *start) error {
 	if own+commands >= s.maxThreads {
 		return errFull
 	}
-	args, script, err := proc.ShellArgs(&box.Command{Script: string(r.Script), Args: link.Convert[string](r.Args)}, s.files.Name())
+
+	cmd := &box.Command{Script: string(r.Script), Args: link.Convert[string](r.Args)}
+	args, script, err := proc.ShellArgs(cmd, s.files.Name())
 	if err != nil {
 		return err
 	}
@@ -84,7 +88,7 @@ func (s *server) start(mark uint64, r *start) error {
 // report tells the client that a process runs, and later how it ended.
 func (s *server) report(call *yamux.Stream, c *child) error {
 	go func() {
-		// The client sends nothing more. It resets the stream if it has given up, and otherwise the process has ended by then.
+		// The client sends nothing more. It resets the stream if it gives up, and closes it once the process has ended.
 		_, err := call.Read(make([]byte, 1))
 		if refused, ok := errors.AsType[*yamux.StreamError](err); ok && refused.Remote {
 			_ = stopTree(c.mark, 0) // a process that survives ends with the sandbox

@@ -26,8 +26,8 @@ type Client struct {
 	session *yamux.Session
 }
 
-// Connect takes over a byte stream to [Serve]. From then on, the sandbox ends if it has no connection for the time linger.
-// The processes of earlier connections are stopped, apart from those with a mark in keep.
+// Connect takes over a byte stream to [Serve]. From then on, the sandbox ends if it has no connection for the
+// time linger. The processes of earlier connections are stopped, apart from those with a mark in keep.
 func Connect(ctx context.Context, transport io.ReadWriteCloser, linger time.Duration, keep []uint64) (*Client, error) {
 	session, err := yamux.Client(conn{transport}, settings(0), nil)
 	if err != nil {
@@ -78,7 +78,9 @@ func (c *Client) List(ctx context.Context, listing Listing, read func(io.Reader)
 }
 
 // Apply removes the names in gone, unpacks the tar archive that pack writes, and then is like List.
-func (c *Client) Apply(ctx context.Context, gone []string, pack func(io.Writer) error, then Listing, read func(io.Reader) error) error {
+func (c *Client) Apply(
+	ctx context.Context, gone []string, pack func(io.Writer) error, then Listing, read func(io.Reader) error,
+) error {
 	_, err := c.exchange(ctx, &request{Apply: &apply{link.Convert[[]byte](gone), then}}, pack, read)
 	return err
 }
@@ -94,7 +96,9 @@ func (c *Client) call(ctx context.Context, r *request) (reply, error) {
 }
 
 // exchange makes one call. write and read, if not nil, handle the bytes after the request and after the reply.
-func (c *Client) exchange(ctx context.Context, r *request, write func(io.Writer) error, read func(io.Reader) error) (got reply, err error) {
+func (c *Client) exchange(
+	ctx context.Context, r *request, write func(io.Writer) error, read func(io.Reader) error,
+) (got reply, err error) {
 	s, err := c.open(ctx, r)
 	if err != nil {
 		return got, err

@@ -15,12 +15,11 @@ import (
 	"os"
 	"path"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// entry is a line of a listing: depth, type, mode, size, the times of the last write and of the last change, and the name.
+// entry is a line of a listing: depth, type, mode, size, mtime, ctime and name.
 // It is what `find -printf '%d %y %m %s %T@ %C@ %p\0'` prints.
 const entry = "%d %c %o %d %d.%09d %d.%09d %s\x00"
 
@@ -41,7 +40,8 @@ func (s *server) list(call io.Writer, l *Listing) error {
 	return err
 }
 
-// walk lists the shallowest entries first. A directory that cannot be read gets the type ?, so that its files do not count as removed.
+// walk lists the shallowest entries first.
+// A directory that cannot be read gets the type ?, so that its files do not count as removed.
 func (s *server) walk(l *Listing) []byte {
 	var out bytes.Buffer
 	lines := 0
@@ -64,7 +64,8 @@ func (s *server) walk(l *Listing) []byte {
 				}
 			}
 			stat := info.Sys().(*syscall.Stat_t)
-			fmt.Fprintf(&out, entry, depth, kind, info.Mode().Perm(), info.Size(), stat.Mtim.Sec, stat.Mtim.Nsec, stat.Ctim.Sec, stat.Ctim.Nsec, name)
+			fmt.Fprintf(&out, entry, depth, kind, info.Mode().Perm(), info.Size(),
+				stat.Mtim.Sec, stat.Mtim.Nsec, stat.Ctim.Sec, stat.Ctim.Nsec, name)
 			if lines++; lines == l.MaxLines {
 				return out.Bytes()
 			}
@@ -108,7 +109,7 @@ func (s *server) apply(call io.ReadWriter, a *apply) error {
 	return s.list(call, &a.Then)
 }
 
-// withAccess tries again after it has restored the directories above name. Commands may have removed them or their permissions.
+// withAccess tries again after it has restored the directories above name, which commands may have removed or locked.
 func (s *server) withAccess(name string, do func() error) error {
 	if err := do(); !errors.Is(err, fs.ErrPermission) && !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -134,7 +135,9 @@ func (s *server) unpack(header *tar.Header, content io.Reader) error {
 		if err := s.files.Symlink(header.Linkname, name); err != nil {
 			return err
 		}
-		return s.setLinkTime(name, header.ModTime)
+		when := unix.NsecToTimespec(header.ModTime.UnixNano())
+		times := []unix.Timespec{when, when}
+		return unix.UtimesNanoAt(unix.AT_FDCWD, path.Join(s.files.Name(), name), times, unix.AT_SYMLINK_NOFOLLOW)
 	}
 	if path.Dir(name) == "." {
 		_ = s.files.Chmod(name, 0o600) // if this fails, so does the next step
@@ -144,12 +147,7 @@ func (s *server) unpack(header *tar.Header, content io.Reader) error {
 		return err
 	}
 	_, err = io.Copy(file, content)
-	return cmp.Or(err, file.Chmod(mode), file.Close(), s.files.Chtimes(name, header.ModTime, header.ModTime))
-}
-
-func (s *server) setLinkTime(name string, modified time.Time) error {
-	when := unix.NsecToTimespec(modified.UnixNano())
-	return unix.UtimesNanoAt(unix.AT_FDCWD, path.Join(s.files.Name(), name), []unix.Timespec{when, when}, unix.AT_SYMLINK_NOFOLLOW)
+	return errors.Join(err, file.Chmod(mode), file.Close(), s.files.Chtimes(name, header.ModTime, header.ModTime))
 }
 
 func (s *server) fetch(call io.Writer, f *fetch) error {
@@ -163,13 +161,19 @@ func (s *server) fetch(call io.Writer, f *fetch) error {
 			return err
 		}
 	}
-	return cmp.Or(archive.Close(), buffered.Flush())
+	if err := archive.Close(); err != nil {
+		return err
+	}
+	return buffered.Flush()
 }
 
-// pack leaves out what it cannot read. A file that shrinks meanwhile is filled with zeroes, and its new time makes the next sync fetch it again.
+// pack leaves out what it cannot read.
+// A file that shrinks meanwhile is filled with zeroes, and its new time makes the next sync fetch it again.
 func (s *server) pack(archive *tar.Writer, name string) error {
+	header := &tar.Header{Typeflag: tar.TypeReg, Name: name, Format: tar.FormatGNU}
 	if target, err := s.files.Readlink(name); err == nil {
-		return archive.WriteHeader(&tar.Header{Typeflag: tar.TypeSymlink, Name: name, Linkname: target, Format: tar.FormatGNU})
+		header.Typeflag, header.Linkname = tar.TypeSymlink, target
+		return archive.WriteHeader(header)
 	}
 	file, err := s.files.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
@@ -180,7 +184,8 @@ func (s *server) pack(archive *tar.Writer, name string) error {
 	if err != nil || !info.Mode().IsRegular() {
 		return err
 	}
-	if err := archive.WriteHeader(&tar.Header{Typeflag: tar.TypeReg, Name: name, Size: info.Size(), Format: tar.FormatGNU}); err != nil {
+	header.Size = info.Size()
+	if err := archive.WriteHeader(header); err != nil {
 		return err
 	}
 	_, err = io.CopyN(archive, io.MultiReader(file, zeroes{}), info.Size())

@@ -15,7 +15,7 @@ import (
 	"langbox/internal/proc"
 )
 
-// The sandbox cannot make cgroups. So a command's tree is marked by the value of an rlimit that Linux no longer enforces.
+// The sandbox cannot make cgroups, so a command's tree is marked by an rlimit that Linux no longer enforces.
 // Every descendant inherits the mark, even after a change of session, parent or environment.
 const (
 	markResource = unix.RLIMIT_LOCKS
@@ -99,7 +99,7 @@ func forkIsRefused() bool {
 	return err == nil && state.Success()
 }
 
-// cgroupFields returns the words of the sandbox's own cgroup files: the first is that of cgroup v2, and the rest those of v1.
+// cgroupFields returns the words of the sandbox's own cgroup files. The first name is for v2, and the rest for v1.
 func cgroupFields(names ...string) (fields []string) {
 	for _, name := range names {
 		content, _ := os.ReadFile("/sys/fs/cgroup/" + name) // only one version's files exist
@@ -118,7 +118,8 @@ func number(fields []string, i int) int64 {
 }
 
 func greeting() *Greeting {
-	g := &Greeting{Version: version, Env: os.Environ(), Memory: number(cgroupFields("memory.max", "memory/memory.limit_in_bytes"), 0)}
+	g := &Greeting{Version: version, Env: os.Environ()}
+	g.Memory = number(cgroupFields("memory.max", "memory/memory.limit_in_bytes"), 0)
 	if cpu := cgroupFields("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"); number(cpu, 1) > 0 {
 		g.CPUs = float64(number(cpu, 0)) / float64(number(cpu, 1))
 	}

@@ -32,15 +32,14 @@ type Process struct {
 	err  error
 }
 
-// Start runs a command with env as the sandbox's environment. All commands together may have pids processes and threads.
+// Start runs a command in the environment env. All commands together may have pids processes and threads.
 // After an error of a class, the command has not run.
 func (c *Client) Start(ctx context.Context, cmd *box.Command, env []string, pids int) (*Process, error) {
-	if cmd.Terminal != nil {
-		return nil, box.ErrUnsupported.Errorf("this sandbox has no terminals")
+	spawn := link.Spawn{
+		Args: link.Convert[[]byte](cmd.Args), Env: link.Convert[[]byte](proc.Environ(env, cmd.Env)),
+		Dir: cmd.Dir, Shell: cmd.Shell, Lasting: cmd.Budget != nil,
 	}
-	r := &request{Process: firstMark + rand.Uint64N(firstMark), Start: &start{Script: []byte(cmd.Script), Stdin: cmd.Stdin, PIDs: pids, Spawn: link.Spawn{
-		Args: link.Convert[[]byte](cmd.Args), Env: link.Convert[[]byte](proc.Environ(env, cmd.Env)), Dir: cmd.Dir, Shell: cmd.Shell, Lasting: cmd.Budget != nil,
-	}}}
+	r := &request{Process: firstMark + rand.Uint64N(firstMark), Start: &start{spawn, []byte(cmd.Script), cmd.Stdin, pids}}
 	p, err := c.follow(ctx, r, cmd.Stdin)
 	if errors.Is(err, link.ErrBadDir) {
 		err = fmt.Errorf("working directory %q: %w", cmd.Dir, err)

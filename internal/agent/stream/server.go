@@ -70,7 +70,7 @@ func Serve(dir string) error {
 	return err
 }
 
-// serve resets the stream after a failure that it cannot report, so that the client does not take the bytes so far for all.
+// serve resets the stream after a failure that it cannot report, so that the client sees that bytes are missing.
 func (s *server) serve(call *yamux.Stream) {
 	var r request
 	err := receive(call, maxRequest, &r)

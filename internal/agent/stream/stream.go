@@ -4,10 +4,10 @@
 //
 //	daemon: [Client] ── yamux ──▶ in the sandbox: [Serve] ── link ──▶ agent
 //
-// The server is a second process in the sandbox, and lasts for one connection. It holds the pipes that a local daemon would hold,
-// so the agent starts, keeps and hands over processes as it does everywhere else.
+// The server is a second process in the sandbox, and lasts for one connection. It holds the pipes that a local
+// daemon would hold, so the agent starts, keeps and hands over processes as it does everywhere else.
 //
-// Each call has a stream of its own, with its own flow control: a request, perhaps bytes, a reply, and perhaps more bytes.
+// Each call has its own stream and flow control: a request, perhaps bytes, a reply, and perhaps more bytes.
 package stream
 
 import (
@@ -90,7 +90,7 @@ type Listing struct {
 	Roots    []string `json:"roots"`
 	MaxDepth int      `json:"max_depth"`
 	MaxLines int      `json:"max_lines"`
-	Known    *string  `json:"known,omitempty"` // if set, a digest comes first, and the entries follow only if it is not this one
+	Known    *string  `json:"known,omitempty"` // if set, a digest comes first; the entries follow if it differs
 }
 
 type apply struct {
@@ -152,7 +152,7 @@ func settings(incoming uint32) *yamux.Config {
 	return config
 }
 
-// A conn is a byte stream as yamux takes it. It needs no deadlines, because yamux closes a connection whose pings get no answer.
+// A conn is a byte stream as yamux takes it. It needs no deadlines, because yamux closes it if a ping gets no answer.
 type conn struct{ io.ReadWriteCloser }
 
 func (conn) LocalAddr() net.Addr              { return nil }

@@ -24,7 +24,7 @@ func versionOf(name string, s stamp) uint64 {
 
 // Save lets the next daemon tell which side has changed since the last sync.
 func (m *Mirror) Save() error {
-	return m.withLock(context.Background(), func() error {
+	return m.withLock(context.Background(), func(context.Context) error {
 		var versions []uint64
 		for name, known := range m.records {
 			if known.host.kind == known.copy.kind {
@@ -39,7 +39,7 @@ func (m *Mirror) Save() error {
 // neither is known to be unchanged, both versions are kept. The newer version keeps the name.
 func (m *Mirror) Adopt(ctx context.Context) error {
 	var versions []uint64
-	_ = statedir.ReadJSON(filepath.Join(m.scratch, versionsName), &versions) // A daemon that was killed has saved none.
+	_ = statedir.ReadJSON(filepath.Join(m.scratch, versionsName), &versions) // A killed daemon has saved none.
 	synced := map[uint64]bool{}
 	for _, version := range versions {
 		synced[version] = true
@@ -48,7 +48,7 @@ func (m *Mirror) Adopt(ctx context.Context) error {
 	for i := range roots {
 		roots[i] = strconv.Itoa(i)
 	}
-	return m.withLock(ctx, func() error {
+	return m.withLock(ctx, func(ctx context.Context) error {
 		copies, _, err := m.list(ctx, "", roots)
 		if err != nil {
 			return err

@@ -2,11 +2,11 @@ package mirror
 
 import (
 	"bufio"
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -36,7 +36,7 @@ const (
 	unknown   kind = '?'
 )
 
-// A stamp changes whenever its entry does. A directory's stamp has only the kind, and a missing entry's stamp is zero.
+// A stamp changes whenever its entry does. That of a directory has only the kind, and that of a missing entry is zero.
 type stamp struct {
 	kind              kind
 	mode              uint32
@@ -63,10 +63,14 @@ func depthOf(name string) int { return strings.Count(name, "/") }
 // add takes entries from the shallowest to the deepest, so that a limit skips
 // node_modules and not the result next to it. It reports whether more entries fit.
 func (l *listing) add(name string, s stamp) bool {
+	if strings.HasPrefix(path.Base(name), temporaryPrefix) {
+		return true
+	}
 	l.nameBytes += len(name)
 	switch {
 	case len(l.entries)+len(l.skipped) >= maxEntries || l.nameBytes > maxNameBytes:
-		l.skipped[name] = fmt.Sprintf("it and all deeper files are beyond the limit of %d entries, or of %d MiB of paths", maxEntries, maxNameBytes>>20)
+		const why = "it and all deeper files are beyond the limit of %d entries, or of %d MiB of paths"
+		l.skipped[name] = fmt.Sprintf(why, maxEntries, maxNameBytes>>20)
 		l.truncatedAt = depthOf(name)
 		return false
 	case depthOf(name) > maxDepth || len(name) > maxPathLen:
@@ -108,10 +112,6 @@ var errBadListing = errors.New("the sandbox's list of files is malformed")
 // it returns has a clean name, and is one of the roots or lies in a listed directory.
 func parseListing(r io.Reader, roots []string) (*listing, error) {
 	l, lines := newListing(), bufio.NewReaderSize(r, maxLineLen)
-	isRoot := map[string]bool{}
-	for _, root := range roots {
-		isRoot[root] = true
-	}
 	for count := 1; ; count++ {
 		line, err := lines.ReadSlice(0)
 		if errors.Is(err, io.EOF) && len(line) == 0 {
@@ -132,7 +132,8 @@ func parseListing(r io.Reader, roots []string) (*listing, error) {
 			break
 		}
 		// A parent is missing if it was skipped, or was created while find was running.
-		if (isRoot[name] || l.entries[path.Dir(name)].kind == directory) && !isTemporaryFile(name) && !l.add(name, s) {
+		hasParent := l.entries[path.Dir(name)].kind == directory || slices.Contains(roots, name)
+		if hasParent && !l.add(name, s) {
 			break
 		}
 	}
@@ -154,12 +155,12 @@ func parseLine(line string) (name string, s stamp, ok bool) {
 	modified, badModified := parseTime(fields[4])
 	changed, badChanged := parseTime(fields[5])
 	s = stamp{kind(fields[1][0]), uint32(mode), int64(size), modified, changed}
-	return strings.Clone(fields[6]), s, cmp.Or(badMode, badSize, badModified, badChanged) == nil
+	return strings.Clone(fields[6]), s, errors.Join(badMode, badSize, badModified, badChanged) == nil
 }
 
 func parseTime(text string) (int64, error) {
 	whole, fraction, _ := strings.Cut(text, ".")
 	seconds, badWhole := strconv.ParseInt(whole, 10, 64)
 	nanoseconds, badFraction := strconv.ParseUint((fraction + "000000000")[:9], 10, 32)
-	return seconds*1e9 + int64(nanoseconds), cmp.Or(badWhole, badFraction)
+	return seconds*1e9 + int64(nanoseconds), errors.Join(badWhole, badFraction)
 }

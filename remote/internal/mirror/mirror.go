@@ -10,7 +10,6 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
 
 	"langbox/box"
 	"langbox/internal/disk"
@@ -19,20 +18,17 @@ import (
 const maxNamed = 10 // the most files that the notes of one sync name
 
 // Copies is the sandbox's side. It has a copy of each mount, whose name is the mount's number.
-// A listing has the format [FindFormat], the shallowest entries first, and ends after [ListDepth] levels or [MaxLines].
+// A listing has the format [FindFormat], starts with the shallowest entries, and ends at [ListDepth] or [MaxLines].
 // The reader that read gets reaches [io.EOF] only if nothing has failed.
 type Copies interface {
-	// List gives read a digest of the listing of roots, in 64 hex digits. The listing follows unless the digest is known.
+	// List gives read 64 hex digits that identify the listing of roots, and then the listing unless they are known.
 	List(ctx context.Context, known string, roots []string, read func(io.Reader) error) error
 
 	// Apply removes the names in gone, unpacks the tar archive that pack writes, and gives read the listing of roots.
-	Apply(ctx context.Context, gone []string, pack func(io.Writer) error, roots []string, read func(io.Reader) error) error
+	Apply(ctx context.Context, gone, roots []string, pack func(io.Writer) error, read func(io.Reader) error) error
 
 	// Fetch gives read a tar archive of those of the named files and links that can be read.
 	Fetch(ctx context.Context, names []string, read func(io.Reader) error) error
-
-	// Retry runs step, and again after an error that may pass.
-	Retry(ctx context.Context, step func(context.Context) error) error
 }
 
 // ErrNotApplied marks an error of [Copies.Apply] that has left the copies as they were.
@@ -51,10 +47,8 @@ type record struct {
 // differs from the record. If both sides have changed, the host's version keeps the name,
 // and the sandbox's is kept beside it. A change also wins over a removal.
 type Mirror struct {
-	Copies  Copies       // set it before the first sync
-	Reserve disk.Reserve // likewise; no pull uses it
-	Managed atomic.Int64 // how many managed processes run
-
+	copies  Copies
+	reserve disk.Reserve // no pull uses it
 	mounts  mounts
 	scratch string
 
@@ -69,18 +63,23 @@ type Mirror struct {
 	notes []string // guarded by mu
 }
 
-// Open returns the mirror of a shape's binds, followed by its artifacts.
-func Open(shape *box.Shape, binds []box.Bind) (*Mirror, error) {
+// Open returns the mirror of a session's binds, followed by its artifacts.
+func Open(shape *box.Shape, binds []box.Bind, copies Copies, reserve disk.Reserve) (*Mirror, error) {
 	mounts, err := openMounts(shape, binds)
 	if err != nil {
 		return nil, err
 	}
-	return newMirror(mounts, shape.Dir), nil
+	return &Mirror{
+		copies: copies, reserve: reserve, mounts: mounts, scratch: shape.Dir,
+		lock: make(chan struct{}, 1), records: map[string]record{},
+	}, nil
 }
 
-func newMirror(mounts mounts, scratch string) *Mirror {
-	return &Mirror{mounts: mounts, scratch: scratch, lock: make(chan struct{}, 1), records: map[string]record{}}
-}
+// Push sends what has changed on the host. It makes no request if nothing has.
+func (m *Mirror) Push(ctx context.Context) error { return m.withLock(ctx, m.push) }
+
+// Pull fetches what has changed in the sandbox.
+func (m *Mirror) Pull(ctx context.Context) error { return m.withLock(ctx, m.pull) }
 
 // MountPoints says where the sandbox must show each copy, in the order of their numbers.
 func (m *Mirror) MountPoints() []box.MountPoint {
@@ -91,7 +90,7 @@ func (m *Mirror) MountPoints() []box.MountPoint {
 	return points
 }
 
-func (m *Mirror) withLock(ctx context.Context, do func() error) error {
+func (m *Mirror) withLock(ctx context.Context, do func(context.Context) error) error {
 	select {
 	case m.lock <- struct{}{}:
 		defer func() { <-m.lock }()
@@ -101,12 +100,12 @@ func (m *Mirror) withLock(ctx context.Context, do func() error) error {
 	if m.records == nil {
 		return ErrClosed
 	}
-	return do()
+	return do(ctx)
 }
 
 // Close waits for a running sync, and closes the sources.
 func (m *Mirror) Close() {
-	_ = m.withLock(context.Background(), func() error {
+	_ = m.withLock(context.Background(), func(context.Context) error {
 		m.records = nil
 		m.mounts.close()
 		return nil
@@ -117,7 +116,8 @@ func (m *Mirror) Close() {
 func (m *Mirror) report(what string, before, now map[string]string) map[string]string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	fresh := slices.DeleteFunc(slices.Sorted(maps.Keys(now)), func(name string) bool { return before[name] == now[name] })
+	isOld := func(name string) bool { return before[name] == now[name] }
+	fresh := slices.DeleteFunc(slices.Sorted(maps.Keys(now)), isOld)
 	for _, name := range fresh[:min(len(fresh), maxNamed)] {
 		m.notes = append(m.notes, fmt.Sprintf("%.300q %s: %s.", m.mounts.sandboxPath(name), what, now[name]))
 	}

@@ -3,6 +3,7 @@ package mirror
 import (
 	"archive/tar"
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -66,8 +67,8 @@ func FuzzPull(f *testing.F) {
 		}
 		dir := t.TempDir()
 		expect.NoError(t, errors.Join(os.Mkdir(dir+"/0", 0o755), os.Mkdir(dir+"/1", 0o755), os.WriteFile(dir+"/1/kept", []byte("kept"), 0o644), os.Symlink("../1", dir+"/0/out")))
-		m := newMirror(nil, dir)
-		defer m.Close()
+		m := &Mirror{scratch: dir, records: map[string]record{}}
+		defer func() { m.mounts.close() }()
 		for _, name := range []string{"0", "1"} {
 			source, err := os.Open(filepath.Join(dir, name))
 			expect.NoError(t, err)
@@ -117,8 +118,8 @@ func TestAFileThatIsReplacedAfterTheScanIsSkipped(t *testing.T) {
 	dir, outside := t.TempDir(), t.TempDir()
 	source, err := os.Open(dir)
 	expect.NoError(t, errors.Join(err, os.Mkdir(dir+"/parent", 0o755)))
-	m := newMirror(mounts{{source: source, user: box.CurrentUser()}}, dir)
-	defer m.Close()
+	defer source.Close()
+	m := &Mirror{mounts: mounts{{source: source, user: box.CurrentUser()}}}
 	expect.NoError(t, os.WriteFile(outside+"/file", []byte("secret"), 0o644))
 	for _, name := range []string{"fifo", "link", "parent/file"} {
 		expect.NoError(t, os.WriteFile(dir+"/"+name, []byte("old"), 0o644))
@@ -136,4 +137,28 @@ func TestAFileThatIsReplacedAfterTheScanIsSkipped(t *testing.T) {
 
 	expect.NoError(t, m.pack(io.Discard, host, []string{"0/fifo", "0/link", "0/parent/file"}))
 	expect.Equal(t, "the number of skipped files", len(host.skipped), 3)
+}
+
+// unreadable is a pod that has one file of mode 0, which its agent leaves out of an archive.
+type unreadable struct{ Copies }
+
+func (unreadable) List(_ context.Context, _ string, _ []string, read func(io.Reader) error) error {
+	return read(strings.NewReader(strings.Repeat("0", 64) + listed("d 0") + "1 f 0 1 1.5 2.5 0/locked\x00"))
+}
+
+func (unreadable) Fetch(_ context.Context, _ []string, read func(io.Reader) error) error {
+	return read(bytes.NewReader(archived()))
+}
+
+func TestAFileThatTheSandboxCannotReadIsNamed(t *testing.T) {
+	source, err := os.Open(t.TempDir())
+	expect.NoError(t, err)
+	defer source.Close()
+	shape := &box.Shape{Dir: t.TempDir(), Owner: box.CurrentUser()}
+	m, err := Open(shape, []box.Bind{{Source: source, Target: box.WorkspacePath}}, unreadable{}, 0)
+	expect.NoError(t, err)
+	defer m.Close()
+
+	expect.NoError(t, m.Pull(t.Context()))
+	expect.Mentions(t, fmt.Sprint(m.TakeNotes()), `"/workspace/locked" was not copied from the sandbox`)
 }

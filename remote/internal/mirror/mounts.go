@@ -2,10 +2,12 @@ package mirror
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -18,6 +20,7 @@ import (
 	"langbox/box"
 	"langbox/internal/fds"
 	"langbox/internal/hostfs"
+	"langbox/remote/internal/rest"
 )
 
 const (
@@ -37,7 +40,7 @@ type mount struct {
 	user     box.User // every access has this user's permissions
 }
 
-// mounts are the binds of a shape, followed by its artifacts.
+// mounts are the binds of a session, followed by its artifacts.
 type mounts []mount
 
 func openMounts(shape *box.Shape, binds []box.Bind) (opened mounts, err error) {
@@ -50,7 +53,9 @@ func openMounts(shape *box.Shape, binds []box.Bind) (opened mounts, err error) {
 		return nil, err
 	}
 	defer artifacts.Close()
-	for _, bind := range append(slices.Clip(binds), box.Bind{Source: artifacts, Target: box.ArtifactsPath, ReadOnly: true}) {
+
+	binds = append(slices.Clip(binds), box.Bind{Source: artifacts, Target: box.ArtifactsPath, ReadOnly: true})
+	for _, bind := range binds {
 		m, err := openMount(bind, shape.Owner)
 		if err != nil {
 			opened.close()
@@ -103,8 +108,6 @@ func (ms mounts) sandboxPath(name string) string {
 	m, below := ms.locate(name)
 	return path.Join(m.target, below)
 }
-
-func isTemporaryFile(name string) bool { return strings.HasPrefix(path.Base(name), temporaryPrefix) }
 
 func openat(dir int, name string, flags int, mode uint32) (*os.File, error) {
 	fd, err := fds.Retry(func() (int, error) { return unix.Openat(dir, name, flags, mode) })
@@ -180,8 +183,13 @@ func (p location) stamp() (stamp, error) {
 	case err != nil:
 		return stamp{}, err
 	}
-	s := stamp{unknown, uint32(stat.Mode) & 0o777, stat.Size, stat.Mtim.Nano(), stat.Ctim.Nano()} //nolint:unconvert // it is 16 bits on macOS
-	switch stat.Mode & unix.S_IFMT {
+	return stampOf(&stat), nil
+}
+
+func stampOf(stat *unix.Stat_t) stamp {
+	mode := uint32(stat.Mode) //nolint:unconvert // it is 16 bits on macOS
+	s := stamp{unknown, mode & 0o777, stat.Size, stat.Mtim.Nano(), stat.Ctim.Nano()}
+	switch mode & unix.S_IFMT {
 	case unix.S_IFDIR:
 		s = stamp{kind: directory}
 	case unix.S_IFREG:
@@ -189,50 +197,49 @@ func (p location) stamp() (stamp, error) {
 	case unix.S_IFLNK:
 		s.kind = link
 	}
-	return s, nil
+	return s
 }
 
 // scan lists the host's side, level by level.
 func (ms mounts) scan() *listing {
-	l, fits := newListing(), true
+	l := newListing()
 	var directories []string
-	add := func(name string, p location) error {
-		s, err := p.stamp()
-		if err != nil || s == (stamp{}) || isTemporaryFile(name) {
-			return err
-		}
+	add := func(name string, s stamp) (fits bool) {
 		if fits = l.add(name, s); l.entries[name].kind == directory {
 			directories = append(directories, name)
 		}
-		return nil
+		return fits
 	}
-	visit := func(name string, do func(location) error) {
-		if err := ms.at(name, do); err != nil {
-			l.skipped[name] = err.Error()
+	for i, m := range ms {
+		if s, err := (location{dir: int(m.source.Fd()), pinned: true}).stamp(); err != nil {
+			l.skipped[strconv.Itoa(i)] = err.Error()
+		} else {
+			add(strconv.Itoa(i), s)
 		}
 	}
-	for i := range ms {
-		root := strconv.Itoa(i)
-		visit(root, func(p location) error { return add(root, p) })
-	}
-	for i := 0; i < len(directories) && fits; i++ {
+
+	for i := 0; i < len(directories); i++ {
 		name := directories[i]
-		visit(name, func(p location) error {
+		walker := hostfs.Walker{MaxEntries: maxEntries, Visit: func(e *hostfs.Entry) error {
+			if !add(name+"/"+e.Name, stampOf(&e.Stat)) {
+				return fs.SkipAll
+			}
+			return fs.SkipDir
+		}}
+		err := ms.at(name, func(p location) error {
 			dir, err := p.open(dirFlags)
 			if err != nil {
 				return err
 			}
 			defer dir.Close()
-			children, err := dir.Readdirnames(maxEntries + 1)
-			if errors.Is(err, io.EOF) {
-				return nil
-			}
-			slices.Sort(children)
-			for fd := int(dir.Fd()); len(children) > 0 && fits && err == nil; children = children[1:] {
-				err = add(name+"/"+children[0], location{dir: fd, base: children[0]})
-			}
-			return err
+			return walker.Walk(context.Background(), dir)
 		})
+		if errors.Is(err, fs.SkipAll) {
+			break
+		}
+		if err != nil {
+			l.skipped[name] = rest.Printable(err.Error())
+		}
 	}
 	return l
 }
@@ -269,7 +276,8 @@ func (p location) replace(known, s stamp, build func(temporary string) error) (l
 	temporary, when := temporaryPrefix+rand.Text(), unix.NsecToTimespec(s.modified)
 	err := build(temporary)
 	if err == nil {
-		_ = unix.UtimesNanoAt(p.dir, temporary, []unix.Timespec{when, when}, unix.AT_SYMLINK_NOFOLLOW) // Some file systems do not support this.
+		// Some file systems cannot set times.
+		_ = unix.UtimesNanoAt(p.dir, temporary, []unix.Timespec{when, when}, unix.AT_SYMLINK_NOFOLLOW)
 		if p.checkUnchanged(known) != nil && !p.hasContentOf(location{dir: p.dir, base: temporary}) {
 			p = p.beside(s)
 		}
@@ -290,7 +298,7 @@ func (p location) writeFile(known, s stamp, content io.Reader) (location, error)
 		if _, err = io.Copy(file, content); err == nil {
 			err = file.Chmod(os.FileMode(s.mode&0o755 | 0o600))
 		}
-		return cmp.Or(err, file.Close())
+		return errors.Join(err, file.Close())
 	}
 	if !p.pinned {
 		return p.replace(known, s, func(temporary string) error {

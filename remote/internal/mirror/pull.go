@@ -22,7 +22,7 @@ const maxArchive = maxTotalSize + maxEntries*(8<<10)
 // A pull brings the changes in one listing of the sandbox to the host.
 type pull struct {
 	*Mirror
-	copies    *listing          // its skipped entries stay in the sandbox alone
+	listed    *listing          // its skipped entries stay in the sandbox alone
 	wanted    map[string]bool   // the files and links that have not arrived yet
 	dirs      map[string]string // the host's name for each directory of the sandbox
 	conflicts map[string]string // what was kept of an entry that both sides changed
@@ -48,11 +48,16 @@ func (m *Mirror) pull(ctx context.Context) error {
 	defer m.report("changed on both sides", nil, p.conflicts)
 	p.applyListing()
 	if len(p.wanted) > 0 {
-		if err := m.Copies.Fetch(ctx, slices.Sorted(maps.Keys(p.wanted)), p.unpack); err != nil {
+		if err := m.copies.Fetch(ctx, slices.Sorted(maps.Keys(p.wanted)), p.unpack); err != nil {
 			return err
 		}
 	}
 
+	for name := range p.wanted { // The others have changed since the listing, and come with the next pull.
+		if copies.entries[name].mode&unix.S_IRUSR == 0 {
+			copies.skipped[name] = "its owner has no permission to read it"
+		}
+	}
 	m.unsaved = slices.AppendSeq(slices.Collect(maps.Keys(p.wanted)), maps.Keys(copies.skipped))
 	// What the host has refused is tried again, because the host may have room for it by then.
 	if len(m.unsaved) == overLimits && box.IsSHA256(digest) {
@@ -66,7 +71,7 @@ func (m *Mirror) pull(ctx context.Context) error {
 // list returns no listing if its digest is known.
 func (m *Mirror) list(ctx context.Context, known string, roots []string) (copies *listing, _ string, _ error) {
 	var digest [64]byte
-	err := m.Copies.List(ctx, known, roots, func(r io.Reader) (err error) {
+	err := m.copies.List(ctx, known, roots, func(r io.Reader) (err error) {
 		if _, err = io.ReadFull(r, digest[:]); err == nil && string(digest[:]) != known {
 			copies, err = parseListing(r, roots)
 		}
@@ -78,13 +83,13 @@ func (m *Mirror) list(ctx context.Context, known string, roots []string) (copies
 // changes returns what the sandbox has changed and removed, parents first.
 func (p *pull) changes() (changed, gone []string) {
 	for name, known := range p.records {
-		now, listed := p.copies.entries[name]
+		now, listed := p.listed.entries[name]
 		replaced := listed && now.kind != known.copy.kind
-		if known.copy != (stamp{}) && depthOf(name) > 0 && (replaced || p.copies.lacks(name)) {
+		if known.copy != (stamp{}) && depthOf(name) > 0 && (replaced || p.listed.lacks(name)) {
 			gone = append(gone, name)
 		}
 	}
-	for name, s := range p.copies.entries {
+	for name, s := range p.listed.entries {
 		mount, below := p.mounts.locate(name)
 		known := p.records[name]
 		if s != known.copy && known.host.kind != unknown && (below != "" || mount.isFile && s.kind == regular) {
@@ -102,15 +107,15 @@ func (p *pull) applyListing() {
 	full := p.checkRoom(changed, gone)
 	for _, name := range slices.Backward(gone) {
 		if full != nil { // The host may have the only copy of a file that the sandbox has moved.
-			p.copies.skipped[name] = "its removal waits until the new files fit: " + full.Error()
+			p.listed.skipped[name] = "its removal waits until the new files fit: " + full.Error()
 		} else {
 			p.remove(name)
 		}
 	}
 	planned := map[*mount]int64{}
 	for _, name := range changed {
-		if err := p.shape(name, planned); err != nil {
-			p.copies.skipped[name] = err.Error()
+		if err := p.plan(name, planned); err != nil {
+			p.listed.skipped[name] = err.Error()
 		}
 	}
 }
@@ -126,18 +131,18 @@ func (p *pull) remove(name string) {
 	delete(p.records, name) // If the host still has the entry, the next push sends it again.
 }
 
-// shape creates a changed directory, or adds a file or link to wanted. planned has the bytes that each mount will get.
-func (p *pull) shape(name string, planned map[*mount]int64) error {
-	s := p.copies.entries[name]
+// plan creates a changed directory, or adds a file or link to wanted. planned has the bytes that each mount will get.
+func (p *pull) plan(name string, planned map[*mount]int64) error {
+	s := p.listed.entries[name]
 	mount, _ := p.mounts.locate(name)
-	if why := p.copies.skipped[name]; why != "" {
+	if why := p.listed.skipped[name]; why != "" {
 		return errors.New(why)
 	}
 	// Records remain after a truncated listing, so they need their own limit.
 	if _, known := p.records[name]; !known && len(p.records)+len(p.wanted) >= MaxLines {
 		return errors.New("the mounts hold too many entries")
 	}
-	if err := p.Reserve.Check(mount.source.Name(), planned[mount]+s.diskSize()); err != nil {
+	if err := p.reserve.Check(mount.source.Name(), planned[mount]+s.diskSize()); err != nil {
 		return err
 	}
 	planned[mount] += s.diskSize()
@@ -163,7 +168,7 @@ func (p *pull) hostName(name string) (string, error) {
 
 // makeDir returns the host's name for a directory of the sandbox.
 func (p *pull) makeDir(name string) (string, error) {
-	if why := p.copies.skipped[name]; why != "" {
+	if why := p.listed.skipped[name]; why != "" {
 		return "", errors.New(why)
 	}
 	if p.dirs[name] != "" {
@@ -180,7 +185,7 @@ func (p *pull) makeDir(name string) (string, error) {
 // put calls write, which creates an entry of the sandbox at target or beside it.
 // It records the result, and returns the host's name.
 func (p *pull) put(name, target string, write func(location) (location, error)) (stored string, err error) {
-	known, s := p.records[name].host, p.copies.entries[name]
+	known, s := p.records[name].host, p.listed.entries[name]
 	err = p.mounts.at(target, func(l location) error {
 		before, err := l.stamp()
 		if err != nil {
@@ -214,7 +219,7 @@ func (p *pull) put(name, target string, write func(location) (location, error)) 
 // them from wanted. An entry that has changed since the listing waits for the next pull.
 func (p *pull) unpack(r io.Reader) error {
 	archive := tar.NewReader(io.LimitReader(r, maxArchive))
-	spare := maxTotalSize - p.copies.size // for files that have grown
+	spare := maxTotalSize - p.listed.size // for files that have grown
 	for {
 		header, err := archive.Next()
 		if errors.Is(err, io.EOF) {
@@ -223,22 +228,23 @@ func (p *pull) unpack(r io.Reader) error {
 		if err != nil {
 			return fmt.Errorf("read the sandbox's archive: %w", err)
 		}
-		name, s := header.Name, p.copies.entries[header.Name]
-		asListed := s.kind == regular && header.Typeflag == tar.TypeReg || s.kind == link && header.Typeflag == tar.TypeSymlink
-		if !p.wanted[name] || !asListed || header.Size > min(MaxFileSize, s.size+spare) {
+		name, s := header.Name, p.listed.entries[header.Name]
+		isFile := s.kind == regular && header.Typeflag == tar.TypeReg
+		isLink := s.kind == link && header.Typeflag == tar.TypeSymlink
+		if !p.wanted[name] || !isFile && !isLink || header.Size > min(MaxFileSize, s.size+spare) {
 			continue
 		}
 		spare -= max(header.Size-s.size, 0)
 		delete(p.wanted, name)
 		// If the archive itself has failed, Next returns that error again.
 		if err := p.store(name, header.Linkname, archive); err != nil {
-			p.copies.skipped[name] = err.Error()
+			p.listed.skipped[name] = err.Error()
 		}
 	}
 }
 
 func (p *pull) store(name, linkTarget string, content io.Reader) error {
-	known, s := p.records[name].host, p.copies.entries[name]
+	known, s := p.records[name].host, p.listed.entries[name]
 	mount, _ := p.mounts.locate(name)
 	if mount.isFile {
 		return p.storeMount(name, content)
@@ -247,7 +253,7 @@ func (p *pull) store(name, linkTarget string, content io.Reader) error {
 	if err != nil {
 		return err
 	}
-	content = reserveReader{content, p.Reserve, mount.source.Name()}
+	content = reserveReader{content, p.reserve, mount.source.Name()}
 	_, err = p.put(name, target, func(l location) (location, error) {
 		if s.kind == link {
 			return l.writeLink(known, s, linkTarget)
@@ -267,12 +273,12 @@ func (p *pull) storeMount(name string, content io.Reader) error {
 	if err := os.Remove(spool.Name()); err != nil {
 		return err
 	}
-	size, err := io.Copy(spool, reserveReader{content, p.Reserve, p.scratch})
+	size, err := io.Copy(spool, reserveReader{content, p.reserve, p.scratch})
 	if err != nil {
 		return err
 	}
 
-	known, s := p.records[name].host, p.copies.entries[name]
+	known, s := p.records[name].host, p.listed.entries[name]
 	write := func(l location) (location, error) { return l.writeFile(known, s, io.NewSectionReader(spool, 0, size)) }
 	_, err = p.put(name, name, write)
 	if errors.Is(err, errConflict) && !p.mounts[0].readOnly { // Nothing lies beside the file, so the workspace serves.

@@ -58,7 +58,8 @@ func (m *Mirror) send(ctx context.Context, host *listing, changed, gone []string
 	m.syncedDigest = ""
 	roots := m.mounts.writable()
 	var copies *listing
-	err := m.Copies.Apply(ctx, gone, func(w io.Writer) error { return m.pack(w, host, changed) }, roots, func(r io.Reader) (err error) {
+	pack := func(w io.Writer) error { return m.pack(w, host, changed) }
+	err := m.copies.Apply(ctx, gone, roots, pack, func(r io.Reader) (err error) {
 		copies, err = parseListing(r, roots)
 		return err
 	})

@@ -14,7 +14,7 @@ func (p *pull) checkRoom(changed, gone []string) error {
 	growth := map[*mount]int64{}
 	for _, name := range changed {
 		mount, _ := p.mounts.locate(name)
-		growth[mount] += p.copies.entries[name].diskSize()
+		growth[mount] += p.listed.entries[name].diskSize()
 	}
 	for _, name := range gone {
 		mount, _ := p.mounts.locate(name)
@@ -23,7 +23,7 @@ func (p *pull) checkRoom(changed, gone []string) error {
 		}
 	}
 	for mount, size := range growth {
-		if err := p.Reserve.Check(mount.source.Name(), size); err != nil {
+		if err := p.reserve.Check(mount.source.Name(), size); err != nil {
 			return err
 		}
 	}

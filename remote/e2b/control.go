@@ -1,13 +1,14 @@
-package remote
+package e2b
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
 	"strings"
 	"time"
+
+	"langbox/remote/internal/rest"
 
 	"langbox/box"
 )
@@ -22,8 +23,8 @@ const (
 // control is E2B's control plane.
 type control struct{ endpoint }
 
-// A machine is a sandbox as the control plane describes it.
-type machine struct {
+// An instance is a sandbox as the control plane describes it.
+type instance struct {
 	ID       string            `json:"sandboxID"`
 	Domain   string            `json:"domain"`
 	Token    string            `json:"envdAccessToken"`
@@ -43,13 +44,11 @@ type createRequest struct {
 	} `json:"network"`
 }
 
-func machinePath(id string) string { return "/sandboxes/" + url.PathEscape(id) }
+func instancePath(id string) string { return "/sandboxes/" + url.PathEscape(id) }
 
 // callWithRetry makes a call that is safe to repeat.
 func (c *control) callWithRetry(ctx context.Context, method, path string, in, out any) (header http.Header, err error) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	err = retry(ctx, isTemporaryError, func() error {
+	err = rest.Retry(ctx, callTimeout, isTemporary, func(ctx context.Context) error {
 		header, err = c.call(ctx, method, path, in, out)
 		return err
 	})
@@ -58,18 +57,16 @@ func (c *control) callWithRetry(ctx context.Context, method, path string, in, ou
 
 // create creates one sandbox. The service has no idempotency key. After an attempt
 // with an unknown result, create first looks for the sandbox by its label.
-func (c *control) create(ctx context.Context, request *createRequest) (created machine, err error) {
-	ctx, cancel := context.WithTimeout(ctx, createTimeout)
-	defer cancel()
+func (c *control) create(ctx context.Context, request *createRequest) (created instance, err error) {
 	label, uncertain := request.Metadata[sandboxLabel], false
-	err = retry(ctx, isTemporaryError, func() error {
+	err = rest.Retry(ctx, createTimeout, isTemporary, func(ctx context.Context) error {
 		if uncertain {
 			found, err := c.list(ctx, sandboxLabel, label)
 			if err != nil {
 				return err
 			}
-			if len(found) > 0 {
-				_, err := c.call(ctx, http.MethodGet, machinePath(found[0].ID), nil, &created) // The list does not include the token.
+			if len(found) > 0 { // The list does not include the token.
+				_, err := c.call(ctx, http.MethodGet, instancePath(found[0].ID), nil, &created)
 				return err
 			}
 		}
@@ -81,24 +78,31 @@ func (c *control) create(ctx context.Context, request *createRequest) (created m
 		// An earlier attempt may have succeeded late. If this misses its sandbox, the sandbox expires.
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
 		defer cancel()
-		_ = c.killAll(ctx, sandboxLabel, label, func(m machine) bool { return err != nil || m.ID != created.ID })
+		found, _ := c.list(ctx, sandboxLabel, label)
+		for _, other := range found {
+			if err != nil || other.ID != created.ID {
+				_ = c.kill(ctx, other.ID)
+			}
+		}
 	}
 	return created, explainCreate(err, request.Template)
 }
 
 func explainCreate(err error, template string) error {
-	r, refused := errors.AsType[*statusError](err)
+	r := rest.Refused(err)
+	namesTemplate := strings.Contains(strings.ToLower(r.Message), "template")
 	switch {
-	case refused && (r.status == http.StatusNotFound || r.status == http.StatusBadRequest && strings.Contains(strings.ToLower(r.message), "template")):
-		return box.ErrInvalid.Errorf("E2B has no usable template %.100q (%w): set box.e2b.template, or the image, to the name of a template", template, err)
-	case refused && r.status == http.StatusTooManyRequests && r.retryAfter == 0:
+	case r.Code == http.StatusNotFound, r.Code == http.StatusBadRequest && namesTemplate:
+		return box.ErrInvalid.Errorf("E2B has no usable template %.100q (%w): "+
+			"set box.e2b.template, or the image, to the name of a template", template, err)
+	case r.Code == http.StatusTooManyRequests && r.RetryAfter == 0:
 		return box.ErrCapacity.Errorf("the E2B team is full: it has reached its limit of running sandboxes (%w)", err)
 	}
 	return explain(err)
 }
 
 func explain(err error) error {
-	switch status := statusOf(err); {
+	switch status := rest.Refused(err).Code; {
 	case err == nil:
 		return nil
 	case status == http.StatusUnauthorized:
@@ -109,17 +113,18 @@ func explain(err error) error {
 	case status == http.StatusTooManyRequests:
 		return box.ErrCapacity.Errorf("E2B's rate limit is reached (%w)", err)
 	case status/100 == 3:
-		return box.ErrUnavailable.Errorf("api_url redirects (HTTP %d), and langbox does not send the key to a redirect: set api_url to the final address", status)
+		return box.ErrUnavailable.Errorf("api_url redirects (HTTP %d), and langbox does not send the key "+
+			"to a redirect: set api_url to the final address", status)
 	default:
 		return box.ErrUnavailable.Errorf("E2B's control plane: %w", err)
 	}
 }
 
 // list returns the sandboxes that have a label. The key and the value must not need escaping.
-func (c *control) list(ctx context.Context, key, value string) (found []machine, err error) {
+func (c *control) list(ctx context.Context, key, value string) (found []instance, err error) {
 	query := url.Values{"metadata": {key + "=" + value}}
 	for range maxPages {
-		var page []machine
+		var page []instance
 		header, err := c.callWithRetry(ctx, http.MethodGet, "/v2/sandboxes?"+query.Encode(), nil, &page)
 		if err != nil {
 			return nil, err
@@ -141,25 +146,17 @@ func (c *control) list(ctx context.Context, key, value string) (found []machine,
 	return nil, fmt.Errorf("the list of sandboxes has more than %d pages", maxPages)
 }
 
-func (c *control) killAll(ctx context.Context, key, value string, match func(machine) bool) error {
-	found, err := c.list(ctx, key, value)
-	for _, m := range found {
-		if match(m) {
-			err = errors.Join(err, c.kill(ctx, m.ID))
-		}
+func (c *control) kill(ctx context.Context, id string) error {
+	_, err := c.callWithRetry(ctx, http.MethodDelete, instancePath(id), nil, nil)
+	if rest.Refused(err).Code == http.StatusNotFound {
+		return nil
 	}
 	return err
 }
 
-func (c *control) kill(ctx context.Context, id string) error {
-	if _, err := c.callWithRetry(ctx, http.MethodDelete, machinePath(id), nil, nil); statusOf(err) != http.StatusNotFound {
-		return err
-	}
-	return nil
-}
-
 func (c *control) renew(ctx context.Context, id string, lifetime time.Duration) error {
-	_, err := c.callWithRetry(ctx, http.MethodPost, machinePath(id)+"/timeout", map[string]int{"timeout": int(lifetime.Seconds())}, nil)
+	request := map[string]int{"timeout": int(lifetime.Seconds())}
+	_, err := c.callWithRetry(ctx, http.MethodPost, instancePath(id)+"/timeout", request, nil)
 	return err
 }
 
@@ -167,7 +164,7 @@ func (c *control) renew(ctx context.Context, id string, lifetime time.Duration) 
 func (c *control) gone(ctx context.Context, id string) bool {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	var m machine
-	_, err := c.call(ctx, http.MethodGet, machinePath(id), nil, &m)
-	return statusOf(err) == http.StatusNotFound || m.State == "paused"
+	var m instance
+	_, err := c.call(ctx, http.MethodGet, instancePath(id), nil, &m)
+	return rest.Refused(err).Code == http.StatusNotFound || m.State == "paused"
 }

@@ -1,4 +1,4 @@
-package remote
+package e2b
 
 import (
 	"bytes"
@@ -14,6 +14,8 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"langbox/remote/internal/rest"
+
 	"langbox/box"
 	"langbox/internal/proc"
 )
@@ -25,7 +27,7 @@ const (
 	firstTreeMark  = 1 << 30
 )
 
-// superviseScript adds the process control that envd lacks. Its arguments are the command's token, its tree's mark and its directory.
+// superviseScript adds the process control that envd lacks. It takes the command's token, mark and directory.
 //
 //   - Only the attempt that creates the pid file runs the command, so a Start can be repeated.
 //   - envd reports an end only once background children have closed the pipes. So both
@@ -35,7 +37,8 @@ const (
 //     even after a change of session, parent or environment.
 const superviseScript = `
 record=` + runDir + `/$1
-cd "$3" 2>/dev/null || { why=$(mkdir -p "$3" 2>&1 && cd "$3" 2>&1) && cd "$3"; } || { echo "nodir ${why##*: }"; exit; }
+cd "$3" 2>/dev/null || { why=$(mkdir -p "$3" 2>&1 && cd "$3" 2>&1) && cd "$3"; } ||
+	{ echo "nodir ${why##*: }"; exit; }
 unset OLDPWD
 set -C
 if ! { echo $$ >"$record.pid"; } 2>/dev/null; then
@@ -72,7 +75,8 @@ func launcher(cmd *box.Command, token string) (launch string, files []upload) {
 		words = append(words, proc.PathVariable+"="+path)
 	}
 	shell := len(words)
-	if words = append(append(words, cmp.Or(cmd.Shell, "/bin/sh"), "-lc", script), cmd.Args...); len(cmd.Args) == 0 {
+	words = slices.Concat(words, []string{cmp.Or(cmd.Shell, "/bin/sh"), "-lc", script}, cmd.Args)
+	if len(cmd.Args) == 0 {
 		words = append(words, "sh")
 	}
 	for i, word := range words {
@@ -91,46 +95,42 @@ func launcher(cmd *box.Command, token string) (launch string, files []upload) {
 	return launch, files
 }
 
-// Start implements [box.Sandbox]. A budget cannot be enforced, and only marks a managed process.
-func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
-	if s.ctx.Err() != nil {
-		return nil, context.Cause(s.ctx)
-	}
-	if cmd.Terminal != nil {
-		return nil, box.ErrUnsupported.Errorf("an E2B sandbox has no terminals: use -i without -t")
-	}
-	if err := s.mirror.Push(ctx); err != nil {
-		return nil, err
-	}
+func (m *machine) Start(ctx context.Context, cmd *box.Command) (box.Process, error) {
 	token := rand.Text()
 	launch, files := launcher(cmd, token)
 	if len(files) > 0 {
-		if err := s.withRetry(ctx, startTimeout, func(ctx context.Context) error { return s.envd.upload(ctx, commandUser, files...) }); err != nil {
+		send := func(ctx context.Context) error { return m.upload(ctx, commandUser, files...) }
+		if err := m.Retry(ctx, startTimeout, send); err != nil {
 			return nil, fmt.Errorf("send the command: %w", err)
 		}
 	}
-	p, err := newProcess(s, cmd, token)
+	p, err := newProcess(m, token)
 	if err != nil {
 		return nil, err
 	}
+
 	request := shellRequest(superviseScript, token, p.mark, cmd.Dir)
 	request.Process.Envs, request.Stdin = map[string]string{launchVariable: launch}, cmd.Stdin
 	var hello startLine
 	mayHaveRun := false
-	err = s.withRetry(ctx, startTimeout, func(ctx context.Context) (err error) {
+	err = m.Retry(ctx, startTimeout, func(ctx context.Context) (err error) {
 		hello, err = p.tryStart(ctx, request)
 		mayHaveRun = mayHaveRun || err != nil && !notDelivered(err)
 		return err
 	})
 	switch {
 	case err == nil:
-		s.work.Go(func() { p.follow(hello) })
+		if p.pid = hello.pid; cmd.Stdin {
+			p.stdin = newInput(p.ctx, m, p.pid)
+		}
+		m.work.Go(func() { p.follow(hello) })
 		return p, nil
 	case errors.Is(err, box.ErrInvalid):
 		err = fmt.Errorf("working directory %q: %w", cmd.Dir, err)
 	case mayHaveRun:
-		s.work.Go(func() { _ = p.endTree(0) })
-		err = fmt.Errorf("start the command, which may have run: %s", err.Error()) // Wrapping [box.ErrSandboxDead] would make the caller retry.
+		m.work.Go(func() { _ = p.endTree(0) })
+		// Wrapping [box.ErrSandboxDead] would make the caller retry.
+		err = fmt.Errorf("start the command, which may have run: %s", err.Error())
 	default:
 		err = fmt.Errorf("start the command: %w", err)
 	}
@@ -149,7 +149,7 @@ type startLine struct {
 func (p *process) tryStart(ctx context.Context, request *startRequest) (hello startLine, err error) {
 	streamCtx, cancel := context.WithCancel(p.ctx)
 	defer context.AfterFunc(ctx, cancel)()
-	events, err := p.sandbox.envd.open(streamCtx, "Start", commandUser, request)
+	events, err := p.machine.open(streamCtx, "Start", commandUser, request)
 	if err != nil {
 		return hello, err
 	}
@@ -165,20 +165,24 @@ func (p *process) tryStart(ctx context.Context, request *startRequest) (hello st
 		}
 		hello.stdout, hello.stderr = append(hello.stdout, ev.Data.Stdout...), append(hello.stderr, ev.Data.Stderr...)
 		if ev.End != nil || len(hello.stdout)+len(hello.stderr) > maxReply {
-			return hello, fmt.Errorf("the sandbox's shell failed: %s", printable(string(hello.stderr)))
+			return hello, shellFailure(hello.stderr)
 		}
 	}
 	var line []byte
 	line, hello.stdout, _ = bytes.Cut(hello.stdout, []byte("\n"))
-	word, rest, _ := strings.Cut(string(line), " ")
-	hello.pid, err = strconv.Atoi(rest)
+	word, value, _ := strings.Cut(string(line), " ")
+	hello.pid, err = strconv.Atoi(value)
 	switch {
 	case word == "nodir":
-		return hello, box.ErrInvalid.Errorf("%s", printable(rest))
+		return hello, box.ErrInvalid.Errorf("%s", rest.Printable(value))
 	case err != nil:
-		return hello, fmt.Errorf("the sandbox's shell failed: %s", printable(string(line)+" "+string(hello.stderr)))
+		return hello, shellFailure(slices.Concat(line, []byte(" "), hello.stderr))
 	case word == "run":
 		hello.events = events
 	}
 	return hello, nil
+}
+
+func shellFailure(output []byte) error {
+	return fmt.Errorf("the sandbox's shell failed: %s", rest.Printable(string(output)))
 }

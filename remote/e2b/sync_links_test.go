@@ -1,6 +1,6 @@
 //go:build linux
 
-package remote
+package e2b
 
 import (
 	"os"

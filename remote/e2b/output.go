@@ -1,4 +1,4 @@
-package remote
+package e2b
 
 import (
 	"bytes"
@@ -86,13 +86,6 @@ func (o *output) endLine() {
 	}
 }
 
-func (o *output) note(text string) {
-	o.endLine()
-	o.write([]byte("[langbox] " + text + "\n"))
-}
-
 func (o *output) close() {
-	if o != nil {
-		_, _ = o.reader.Close(), o.writer.Close() // They may be closed already.
-	}
+	_, _ = o.reader.Close(), o.writer.Close() // They may be closed already.
 }

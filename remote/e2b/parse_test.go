@@ -1,4 +1,4 @@
-package remote
+package e2b
 
 import (
 	"fmt"
@@ -30,8 +30,8 @@ func FuzzStream(f *testing.F) {
 		framed(0, `{"event":{"start":{"pid":33}}}`) + framed(0, `{"event":{"data":{"stdout":"aGk="}}}`) + framed(0, `{"event":{"keepalive":{}}}`) +
 			framed(0, `{"event":{"end":{"exited":true}}}`) + framed(2, `{}`): "&{33}  <nil>; <nil> hi <nil>; <nil>  <nil>; <nil>  &{0}; EOF",
 		framed(2, `{"error":{"code":"not_found","message":"a\nb"}}`): "envd: not_found: a b",
-		framed(0, `{}`)[:6]:    "the connection to E2B failed: unexpected EOF",
-		"":                     "the connection to E2B failed: EOF",
+		framed(0, `{}`)[:6]:    "the connection failed: unexpected EOF",
+		"":                     "the connection failed: EOF",
 		"\x00\xff\xff\xff\xff": errMalformed.Error(),
 		"<html>":               errMalformed.Error(),
 	} {

@@ -1,4 +1,4 @@
-package remote
+package e2b
 
 import (
 	"bytes"
@@ -11,6 +11,8 @@ import (
 	"mime/multipart"
 	"net/http"
 	"time"
+
+	"langbox/remote/internal/rest"
 )
 
 const (
@@ -34,7 +36,7 @@ type startRequest struct {
 		Envs map[string]string `json:"envs,omitempty"`
 		Cwd  string            `json:"cwd"`
 	} `json:"process"`
-	Stdin bool `json:"stdin"` // true if skipped
+	Stdin bool `json:"stdin"` // envd takes a missing field for true
 }
 
 func shellRequest(script string, args ...string) *startRequest {
@@ -49,7 +51,9 @@ type processRequest struct {
 	Process struct {
 		PID int `json:"pid"`
 	} `json:"process"`
-	Input map[string][]byte `json:"input,omitempty"`
+	Input struct {
+		Stdin []byte `json:"stdin"`
+	} `json:"input,omitzero"`
 }
 
 func processRequestFor(pid int) *processRequest {
@@ -70,7 +74,8 @@ func (e *envd) open(ctx context.Context, method, user string, request any) (*str
 	ctx, cancel := context.WithCancel(ctx)
 	watchdog := time.AfterFunc(idleTimeout, cancel)
 	defer watchdog.Stop()
-	reply, err := e.send(ctx, http.MethodPost, "/process.Process/"+method, bytes.NewReader(envelope(request)), //nolint:bodyclose // the stream closes it
+	//nolint:bodyclose // the stream closes it
+	reply, err := e.Send(ctx, http.MethodPost, "/process.Process/"+method, bytes.NewReader(envelope(request)),
 		"Content-Type", "application/connect+json", "Keepalive-Ping-Interval", keepaliveSec,
 		"Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(user+":")))
 	if err != nil {
@@ -101,7 +106,8 @@ func (s *stream) finish() {
 
 // script runs one of our own scripts as root. If read is not nil, read gets the standard output.
 func (e *envd) script(ctx context.Context, read func(io.Reader) error, script string, args ...string) error {
-	events, err := e.open(ctx, "Start", rootUser, shellRequest("set -e; export LC_ALL=C PATH=/usr/sbin:/usr/bin:/sbin:/bin\n"+script, args...))
+	const preamble = "set -e; export LC_ALL=C PATH=/usr/sbin:/usr/bin:/sbin:/bin\n"
+	events, err := e.open(ctx, "Start", rootUser, shellRequest(preamble+script, args...))
 	if err != nil {
 		return err
 	}
@@ -144,7 +150,7 @@ func (o *scriptOutput) Read(p []byte) (int, error) {
 		case ev.End.ExitCode == 0:
 			o.ended, o.err = true, io.EOF
 		default:
-			o.err = fmt.Errorf("status %d in the sandbox: %s", ev.End.ExitCode, printable(string(o.stderr)))
+			o.err = fmt.Errorf("status %d in the sandbox: %s", ev.End.ExitCode, rest.Printable(string(o.stderr)))
 		}
 	}
 	n := copy(p, o.unread)
@@ -184,7 +190,7 @@ func (e *envd) upload(ctx context.Context, user string, files ...upload) error {
 		}
 		pipe.CloseWithError(form.Close())
 	}()
-	reply, err := e.send(ctx, http.MethodPost, "/files?username="+user, body, "Content-Type", contentType)
+	reply, err := e.Send(ctx, http.MethodPost, "/files?username="+user, body, "Content-Type", contentType)
 	_ = body.Close()
 	<-written
 	if err != nil {

@@ -1,12 +1,13 @@
 //go:build linux
 
-package remote
+package e2b
 
 import (
 	"context"
 	"errors"
 	"io"
 	"log/slog"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -61,6 +62,18 @@ func (f *fixture) bind(source, target string, readOnly bool) {
 	expect.NoError(f, err)
 	f.Cleanup(func() { _ = file.Close() })
 	f.binds = append(f.binds, box.Bind{Source: file, Target: target, ReadOnly: readOnly})
+}
+
+// asRoot runs a script beside the sandbox's commands, with no sync.
+func (f *fixture) asRoot(script string) {
+	f.Helper()
+	f.box()
+	var running instance
+	_, err := f.backend.control.call(f.Context(), http.MethodGet, instancePath(f.Sandboxes()[0].ID), nil, &running)
+	expect.NoError(f, err)
+	envd, err := f.backend.envdOf(running)
+	expect.NoError(f, err)
+	expect.NoError(f, envd.script(f.Context(), nil, script))
 }
 
 // create takes the runtime's steps for a new session.

@@ -1,4 +1,4 @@
-package remote
+package e2b
 
 import (
 	"encoding/binary"
@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+
+	"langbox/remote/internal/rest"
 )
 
 // A Connect stream is a sequence of envelopes: a flag byte, a big-endian length, and JSON.
@@ -31,11 +33,11 @@ type event struct {
 // An rpcError is an error at the end of a stream. The HTTP status is still 200.
 type rpcError struct{ Code, Message string }
 
-func (e *rpcError) Error() string { return "envd: " + printable(e.Code+": "+e.Message) }
+func (e *rpcError) Error() string { return "envd: " + rest.Printable(e.Code+": "+e.Message) }
 
 var errMalformed = errors.New("envd sent something that is not a Connect stream")
 
-// readEvent returns [io.EOF] at a stream's normal end, and errBroken if the connection fails.
+// readEvent returns [io.EOF] at a stream's normal end, and rest.ErrBroken if the connection fails.
 func readEvent(r io.Reader) (event, error) {
 	var header [headerSize]byte
 	if _, err := io.ReadFull(r, header[:]); err != nil {
@@ -66,4 +68,4 @@ func readEvent(r io.Reader) (event, error) {
 }
 
 // truncated hides an [io.EOF], so that the error does not look like a stream's normal end.
-func truncated(err error) error { return fmt.Errorf("%w: %s", errBroken, err.Error()) }
+func truncated(err error) error { return fmt.Errorf("%w: %s", rest.ErrBroken, err.Error()) }

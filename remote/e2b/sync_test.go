@@ -1,6 +1,6 @@
 //go:build linux
 
-package remote
+package e2b
 
 import (
 	"errors"
@@ -105,7 +105,7 @@ func TestMountsAreSyncedSeparately(t *testing.T) {
 	f.prints("echo new > .skills/s/new; echo 2 >> /srv/one", "")
 	expect.Mentions(t, f.run("rm /fixed/file").stderr, "Read-only")
 	// As a command could through sudo.
-	expect.NoError(t, f.box().(*sandbox).envd.script(t.Context(), nil, "mount -o remount,bind,rw /fixed; echo spoilt > /fixed/file"))
+	f.asRoot("mount -o remount,bind,rw /fixed; echo spoilt > /fixed/file")
 	f.prints("cat /fixed/file", "spoilt")
 	expect.Equal(t, "in the workspace", f.read(".skills/s/new"), "missing")
 	for path, want := range map[string]string{skill + "/new": "new\n", fixed + "/file": "fixed", one: "12\n"} {
@@ -188,7 +188,7 @@ func TestWorkBetweenCommandsIsSynced(t *testing.T) {
 	expect.NoError(t, server.Stop(0))
 	f.finish(server)
 
-	expect.NoError(t, f.sandbox.(*sandbox).envd.script(t.Context(), nil, "echo last > /workspace/answer"))
+	f.asRoot("echo last > /workspace/answer")
 	expect.NoError(t, f.sandbox.Destroy(t.Context()))
 	expect.Equal(t, "after Close", f.read("answer"), "last")
 }

@@ -1,6 +1,6 @@
 //go:build linux
 
-package remote
+package e2b
 
 import (
 	"bufio"
@@ -63,9 +63,9 @@ func TestEnvdAddress(t *testing.T) {
 		"invalid sandbox ID":     {"", "", "x@y.invalid", "t"},
 		"no access token":        {"http://proxy", "", "", ""},
 	} {
-		b := &Backend{site: box.Site{Account: box.Account{SandboxURL: given.sandboxURL}, Domain: given.configured}}
-		e, err := b.envdOf(machine{ID: "i1", Domain: given.replied, Token: given.token})
-		expect.Mentions(t, fmt.Sprint(e.base, err), want)
+		b := newBackend(t, box.Site{Account: box.Account{SandboxURL: given.sandboxURL}, Domain: given.configured}, t.TempDir())
+		e, err := b.envdOf(instance{ID: "i1", Domain: given.replied, Token: given.token})
+		expect.Mentions(t, fmt.Sprint(e.Base, err), want)
 	}
 }
 
@@ -97,15 +97,12 @@ func TestRefusalsSayWhy(t *testing.T) {
 	expect.Equal(t, "requests", f.TakeRequests(), []string{creates})
 }
 
-func TestProbeIsCachedAndSurvivesATemporaryError(t *testing.T) {
+func TestProbeIsOneRequestAndSurvivesATemporaryError(t *testing.T) {
 	f := newFixture(t)
-	for range 3 {
-		_, err := f.backend.Probe(t.Context())
-		expect.NoError(t, err)
-	}
+	_, err := f.backend.Probe(t.Context())
+	expect.NoError(t, err)
 	expect.Equal(t, "requests", len(f.TakeRequests()), 1)
 	for status, fails := range map[int]bool{http.StatusServiceUnavailable: false, http.StatusUnauthorized: true} {
-		f.backend.probed.Store(new(time.Time))
 		f.Inject(e2btest.Fault{Times: 1, Status: status, Header: http.Header{"Retry-After": {"60"}}})
 		_, err := f.backend.Probe(t.Context())
 		expect.Equal(t, fmt.Sprint("failed after ", status), err != nil, fails)

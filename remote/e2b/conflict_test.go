@@ -1,6 +1,6 @@
 //go:build linux
 
-package remote
+package e2b
 
 import (
 	"os"
@@ -47,7 +47,7 @@ func TestBothVersionsAreKept(t *testing.T) {
 				got = f.finish(process)
 			} else {
 				asUser := "cd /workspace; " + c.sandbox + "; find . -user root -exec chown user: {} +"
-				expect.NoError(t, f.box().(*sandbox).envd.script(t.Context(), nil, asUser))
+				f.asRoot(asUser)
 				onHost(c.host)
 				got = f.run(":")
 			}
