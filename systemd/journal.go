@@ -20,28 +20,21 @@ func Journal(level slog.Level) slog.Handler {
 }
 
 type journalHandler struct {
-	level  slog.Level
-	attrs  []slog.Attr
-	prefix string
-	send   func(message string, priority journal.Priority, fields map[string]string) error
+	level slog.Level
+	attrs []slog.Attr
+	send  func(message string, priority journal.Priority, fields map[string]string) error
 }
 
 func (h *journalHandler) Enabled(_ context.Context, level slog.Level) bool { return level >= h.level }
 
 func (h *journalHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
 	next := *h
-	next.attrs = slices.Clip(h.attrs)
-	for _, attr := range attrs {
-		next.attrs = append(next.attrs, slog.Attr{Key: h.prefix + attr.Key, Value: attr.Value})
-	}
+	next.attrs = slices.Concat(h.attrs, attrs)
 	return &next
 }
 
-func (h *journalHandler) WithGroup(name string) slog.Handler {
-	next := *h
-	next.prefix += name + "_"
-	return &next
-}
+// WithGroup ignores the name, because the journal's fields are flat.
+func (h *journalHandler) WithGroup(string) slog.Handler { return h }
 
 func (h *journalHandler) Handle(_ context.Context, record slog.Record) error {
 	quoted := strconv.QuoteToGraphic(record.Message) // net/http logs its errors as messages
@@ -60,7 +53,7 @@ func (h *journalHandler) Handle(_ context.Context, record slog.Record) error {
 		add(attr.Key, attr.Value)
 	}
 	for attr := range record.Attrs {
-		add(h.prefix+attr.Key, attr.Value)
+		add(attr.Key, attr.Value)
 	}
 	return h.send(string(message), priority(record.Level), fields)
 }

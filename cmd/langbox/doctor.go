@@ -21,7 +21,8 @@ func doctorCommand() *cli.Command {
 			&cli.StringFlag{
 				Name: "image", Usage: "check for `IMAGE`, the value of LangBot's box.local.image", Value: box.DefaultImage,
 			},
-			textFlag("langbot", "check only the LangBot at `PATH`, or none if PATH is empty", "every LangBot that langbox finds"),
+			textFlag("langbot", "check only the LangBot at `PATH`, or none if PATH is empty",
+				"every LangBot that langbox finds"),
 		},
 		Action: examine,
 	}

@@ -36,7 +36,9 @@ func runCommand() *cli.Command {
 			textFlag("profile", "default, offline, offline_readonly, network_basic or network_extended", configured+"default"),
 			textFlag("image", "the image for containerd, or the template for E2B", configured+box.DefaultImage),
 			textFlag("workspace", "`DIR` to mount at /workspace", "an empty temporary directory"),
-			&cli.DurationFlag{Name: "timeout", Usage: "stop the command after this `DURATION`, such as 30s", DefaultText: "none"},
+			&cli.DurationFlag{
+				Name: "timeout", Usage: "stop the command after this `DURATION`, such as 30s", DefaultText: "none",
+			},
 			configFlag(),
 		),
 		Action: withExitStatus(runOnce),

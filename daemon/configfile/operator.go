@@ -67,7 +67,9 @@ func defaultOperator() *Operator {
 		},
 		Kubernetes: kubernetes.Settings{DiskMB: 4096, StartTimeoutSec: 240},
 		Packages:   packages.Settings{CacheMB: 2048},
-		Storage:    quota.Settings{MaxImageMB: 65_536, ScratchMB: loose.Int(own.ScratchMB), SkillsMB: loose.Int(own.SkillsMB)},
+		Storage: quota.Settings{
+			MaxImageMB: 65_536, ScratchMB: loose.Int(own.ScratchMB), SkillsMB: loose.Int(own.SkillsMB),
+		},
 	}
 }
 

@@ -163,12 +163,14 @@ func (e *Environment) write(content []byte) error {
 	return os.Rename(staging, e.File)
 }
 
+var errNotStarted = errors.New("it did not start langbox: check that LangBot's user can run the langbox binary")
+
 // check starts the runtime as LangBot does, and returns the engine of LangBot's backend.
 // The runtime tries a sandbox for that answer.
 func (e *Environment) check(ctx context.Context) (engine string, err error) {
 	child := []string{"-m", module, "box", "-s"}
 	if help, err := e.output(ctx, append(child, "--help")...); err != nil || !strings.Contains(help, "langbox stdio") {
-		return "", errors.Join(errors.New("it did not start langbox: check that LangBot's user can run the langbox binary"), err)
+		return "", errors.Join(errNotStarted, err)
 	}
 	// Only the settings that choose an engine are sent, because LangBot's paths are relative to its own directory.
 	var settings struct {

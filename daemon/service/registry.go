@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/proc"
 	"langbox/rpc"
 	"langbox/runtime"
 )
@@ -43,7 +44,7 @@ type entry struct {
 	server  *rpc.Server // for the latest token
 	port    *port       // nil while it has none
 	bridges int
-	timers  []*time.Timer // running while it has no bridge
+	endWait func() // stops the timeouts that run while it has no bridge
 }
 
 // NewRegistry returns an empty registry. Close it before the runtime.
@@ -99,11 +100,11 @@ func (r *Registry) attach(client client, newPrincipal func(runtime.Identity) *ru
 		if err := r.ensureCapacityLocked(client.Identity.User); err != nil {
 			return nil, err
 		}
-		e = &entry{principal: newPrincipal(client.Identity)}
+		e = &entry{principal: newPrincipal(client.Identity), endWait: func() {}}
 		e.ctx, e.cancel = context.WithCancel(context.Background())
 		r.entries[client.key()] = e
 	}
-	e.stopTimersLocked()
+	e.endWait()
 	e.bridges++
 	e.client, e.server = client, rpc.NewServer(r.runtime, e.principal, client.credentials())
 	attached := &bridge{entry: e, server: e.server, portErr: r.joinPortLocked(e)}
@@ -150,26 +151,19 @@ func (r *Registry) detach(e *entry) {
 	if e.principal.Counts().Running == 0 {
 		r.leavePortLocked(e)
 	}
-	unlessAttached := func(timeout time.Duration, do func()) {
-		var timer *time.Timer
-		timer = time.AfterFunc(timeout, func() {
-			r.mu.Lock()
-			defer r.mu.Unlock()
-			if slices.Contains(e.timers, timer) {
-				do()
-			}
-		})
-		e.timers = append(e.timers, timer)
-	}
-	unlessAttached(r.portTimeout, func() { r.leavePortLocked(e) })
-	unlessAttached(r.sessionTimeout, func() { r.dropLocked(e, "LangBot did not reconnect") })
-}
 
-func (e *entry) stopTimersLocked() {
-	for _, timer := range e.timers {
-		timer.Stop()
+	var waiting context.Context
+	waiting, e.endWait = context.WithCancel(e.ctx)
+	unlessAttached := func(timeout time.Duration, do func()) {
+		proc.Sleep(waiting, timeout)
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if waiting.Err() == nil {
+			do()
+		}
 	}
-	e.timers = nil
+	go unlessAttached(r.portTimeout, func() { r.leavePortLocked(e) })
+	go unlessAttached(r.sessionTimeout, func() { r.dropLocked(e, "LangBot did not reconnect") })
 }
 
 func (r *Registry) dropLocked(e *entry, reason string) {
@@ -180,7 +174,6 @@ func (r *Registry) dropLocked(e *entry, reason string) {
 
 func (r *Registry) removeLocked(e *entry, end func(*runtime.Principal)) {
 	delete(r.entries, e.client.key())
-	e.stopTimersLocked()
 	r.leavePortLocked(e)
 	e.cancel()
 	r.closing.Go(func() { end(e.principal) })

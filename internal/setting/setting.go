@@ -2,6 +2,7 @@
 package setting
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -96,7 +97,7 @@ func LookupUser(name string) (box.User, error) {
 			account, _ = user.LookupId(name)
 		}
 		if account == nil {
-			return box.User{}, err
+			return box.User{}, errors.New(strings.TrimPrefix(err.Error(), "user: "))
 		}
 		groups, _ := account.GroupIds() // Without a group file, the user has only its primary group.
 		ids = append([]string{account.Uid, account.Gid}, groups...)
