@@ -11,3 +11,5 @@ func (d *Daemon) addBackends() error {
 	d.Backends = append(d.Backends, hostexec.NewUnlimited())
 	return nil
 }
+
+func unmapStartupPages() {}

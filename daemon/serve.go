@@ -109,6 +109,7 @@ func (d *Daemon) serve(
 		start(func() error { return registry.ServeSocket(ctx, listener, o.Version) })
 	}
 
+	unmapStartupPages()
 	if o.Stdin != nil {
 		start(func() error { return server.ServeStdio(ctx, untilEOF{o.Stdin, stop}, o.Stdout) })
 		<-ctx.Done() // systemd is not notified, because an inherited notification socket belongs to LangBot.
