@@ -86,6 +86,7 @@ func TestProgramsWithTheirOwnCertificatesUseASecret(t *testing.T) {
 		WriteFile(t, d.Workspace+"/ca.pem", server.Authority)
 		own := strings.Replace(withRequests, "auth=", "verify='ca.pem', auth=", 1)
 		expect.Mentions(t, d.Exec(own, PlainOnline, ownPythonPath).Stderr, "CERTIFICATE_VERIFY_FAILED")
+		expect.Eventually(t, "the log says why", func() bool { return strings.Contains(d.Logged(), "$PYTHONPATH") })
 		WriteFile(t, d.Workspace+"/python/sitecustomize.py", "print('mine')")
 		d.Prints(withRequests, "mine\nwelcome", PlainOnline, ownPythonPath)
 	})
