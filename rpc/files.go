@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -18,23 +17,19 @@ import (
 	"langbox/runtime/files/artifacts"
 )
 
-var fileActions = map[string]action{
-	"box_upload_file":          admitted(call.uploadFile),
-	"box_download_file":        admitted(call.downloadFile),
-	"box_cleanup_run_files":    admitted(call.cleanUpRun),
-	"box_prepare_artifact":     admitted(call.prepareArtifact),
-	"box_delete_file_transfer": host(call.deleteTransfer), // An old generation may still delete its uploads.
-}
-
-// chunkPatience is how long LangBot has to answer each chunk.
+// chunkTimeout is how long LangBot has to answer each chunk.
 const chunkTimeout = 30 * time.Second
 
-type sessionRef struct {
+// A fileRequest is the data of the actions on a session's files. Each action reads only some of the fields.
+type fileRequest struct {
 	SessionID  loose.String `json:"session_id"`
 	Generation loose.String `json:"expected_session_generation"`
+	Archive    loose.Bool   `json:"directory_archive"`
+	Run        string       `json:"io_scope"`
+	transferInfo
 }
 
-func (r sessionRef) ref() runtime.SessionRef {
+func (r *fileRequest) ref() runtime.SessionRef {
 	return runtime.SessionRef{ID: string(r.SessionID), Generation: string(r.Generation)}
 }
 
@@ -54,49 +49,39 @@ type transferInfo struct {
 }
 
 // receive takes an upload of the caller's workspace, and checks its size and hash. The caller must close the upload.
-func (c call) receive(key string, size, limit int64, hash string) (*upload, error) {
+func (c call) receive(key string, size, limit loose.Int, hash string) (*upload, error) {
 	if err := checkTransferKey(key); err != nil {
 		return nil, err
 	}
-	u, err := c.uploads.take(uploadKey{c.context, key})
+	u, err := c.uploads.take(c.uploadKey(key))
 	if err != nil {
 		return nil, err
 	}
 	sum := sha256.New()
-	if u.size > limit {
+	switch _, err = io.Copy(sum, u.reader()); {
+	case err != nil:
+	case u.size > int64(limit):
 		err = box.ErrInvalid.Errorf("the file exceeds the limit of %d bytes", limit)
-	} else if _, err = io.Copy(sum, u.reader()); err == nil && (u.size != size || hex.EncodeToString(sum.Sum(nil)) != hash) {
+	case u.size != int64(size) || hex.EncodeToString(sum.Sum(nil)) != hash:
 		err = box.ErrInvalid.Errorf("the upload does not have the size and SHA-256 that the request names")
+	default:
+		return u, nil
 	}
-	if err != nil {
-		u.close()
-		return nil, err
-	}
-	return u, nil
+	u.close()
+	return nil, err
 }
 
-type uploadRequest struct {
-	sessionRef
-	transferInfo
-}
-
-func (c call) uploadFile(ctx context.Context, in *uploadRequest) (*transferInfo, error) {
-	u, err := c.receive(in.Key, int64(in.Size), int64(c.principal.Config().Limits.MaxRPCFileBytes), in.SHA256)
+func (c call) uploadFile(ctx context.Context, in *fileRequest) (any, error) {
+	u, err := c.receive(in.Key, in.Size, c.principal.Config().Limits.MaxRPCFileBytes, in.SHA256)
 	if err != nil {
 		return nil, err
 	}
 	defer u.close()
-	return &transferInfo{Path: in.Path, Size: in.Size, SHA256: in.SHA256}, c.workspace.Upload(ctx, in.ref(), in.Path, u.reader())
+	in.Key = ""
+	return in.transferInfo, c.workspace.Upload(ctx, in.ref(), in.Path, u.reader())
 }
 
-type downloadRequest struct {
-	sessionRef
-	Key     string     `json:"file_key"`
-	Path    string     `json:"path"`
-	Archive loose.Bool `json:"directory_archive"`
-}
-
-func (c call) downloadFile(ctx context.Context, in *downloadRequest) (*transferInfo, error) {
+func (c call) downloadFile(ctx context.Context, in *fileRequest) (any, error) {
 	if err := checkTransferKey(in.Key); err != nil {
 		return nil, err
 	}
@@ -135,7 +120,8 @@ func (c call) send(ctx context.Context, key string, content io.Reader, length in
 			return fmt.Errorf("read the file: %w", err)
 		}
 		callCtx, cancel := context.WithTimeout(ctx, chunkTimeout)
-		err := c.peer.Call(callCtx, actionChunk, &c.context, outgoingChunk{key, length, data, index, amount, len(data)}, nil)
+		part := outgoingChunk{key, length, data, index, amount, len(data)}
+		err := c.peer.Call(callCtx, actionChunk, c.Context, part, nil)
 		cancel()
 		if err != nil {
 			return fmt.Errorf("send chunk %d of %d: %w", index, amount, err)
@@ -144,30 +130,17 @@ func (c call) send(ctx context.Context, key string, content io.Reader, length in
 	return nil
 }
 
-type transferRequest struct {
-	Key string `json:"file_key"`
-}
-
-func (c call) deleteTransfer(_ context.Context, in *transferRequest) (none, error) {
-	if !c.hasContext() {
-		return none{}, box.ErrForbidden.Errorf("box_delete_file_transfer needs a workspace context")
+func (c call) deleteTransfer(_ context.Context, in *fileRequest) (any, error) {
+	if _, err := c.scope(); err != nil {
+		return nil, err
 	}
-	c.uploads.discard(uploadKey{c.context, in.Key})
+	c.uploads.discard(c.uploadKey(in.Key))
 	return none{}, nil
 }
 
-type cleanUpRequest struct {
-	sessionRef
-	Run string `json:"io_scope"`
-}
-
-type cleanUpReply struct {
-	Cleaned bool `json:"cleaned"`
-}
-
-func (c call) cleanUpRun(ctx context.Context, in *cleanUpRequest) (cleanUpReply, error) {
+func (c call) cleanUpRun(ctx context.Context, in *fileRequest) (any, error) {
 	cleaned, err := c.workspace.CleanUpRun(ctx, in.ref(), in.Run)
-	return cleanUpReply{cleaned}, err
+	return field("cleaned", cleaned), err
 }
 
 type prepareRequest struct {
@@ -186,20 +159,28 @@ type prepareReply struct {
 	MountPath string     `json:"mount_path"`
 }
 
-func (c call) prepareArtifact(ctx context.Context, in *prepareRequest) (*prepareReply, error) {
+func (c call) prepareArtifact(ctx context.Context, in *prepareRequest) (any, error) {
 	d := in.Descriptor
-	defer c.uploads.discard(uploadKey{c.context, in.Key})
-	manifest, err := artifacts.ParseManifest(d.Manifest, d.Digest)
-	if err := cmp.Or(d.Digest.Validate(), err, box.CheckRange("archive_size", int(d.Size), 0, artifacts.MaxArchiveBytes)); err != nil {
+	defer c.uploads.discard(c.uploadKey(in.Key))
+	if err := d.Digest.Validate(); err != nil {
 		return nil, err
 	}
+	manifest, err := artifacts.ParseManifest(d.Manifest, d.Digest)
+	if err != nil {
+		return nil, err
+	}
+	if err := box.CheckRange("archive_size", int(d.Size), 0, artifacts.MaxArchiveBytes); err != nil {
+		return nil, err
+	}
+
 	if in.Key == "" {
 		return &prepareReply{c.workspace.HasArtifact(d.Digest), d.Digest, d.Digest.MountPath()}, nil
 	}
-	archive, err := c.receive(in.Key, int64(d.Size), artifacts.MaxArchiveBytes, d.SHA256)
+	archive, err := c.receive(in.Key, d.Size, artifacts.MaxArchiveBytes, d.SHA256)
 	if err != nil {
 		return nil, err
 	}
 	defer archive.close()
-	return &prepareReply{true, d.Digest, d.Digest.MountPath()}, c.workspace.PrepareArtifact(ctx, manifest, archive.reader())
+	err = c.workspace.PrepareArtifact(ctx, manifest, archive.reader())
+	return &prepareReply{true, d.Digest, d.Digest.MountPath()}, err
 }

@@ -28,7 +28,9 @@ func Serve(ctx context.Context, listener net.Listener, handler http.Handler, log
 	return serve(ctx, listener, handler, log, requestTimeout)
 }
 
-func serve(ctx context.Context, listener net.Listener, handler http.Handler, log *slog.Logger, readTimeout time.Duration) error {
+func serve(
+	ctx context.Context, listener net.Listener, handler http.Handler, log *slog.Logger, readTimeout time.Duration,
+) error {
 	if plain, ok := listener.(*net.TCPListener); ok {
 		listener = socketListener{plain}
 	}

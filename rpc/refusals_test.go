@@ -54,7 +54,7 @@ func TestEachRefusedCommandIsRecordedOnce(t *testing.T) {
 }
 
 func TestAnIOErrorIsNotTheCallersFault(t *testing.T) {
-	c := call{connection: &connection{}}
+	c := call{connection: &connection{}, Request: &wire.Request{}}
 	defer c.uploads.dropAll()
 	expect.Equal(t, "a failed read", exception(c.send(t.Context(), "k", iotest.ErrReader(syscall.EIO), 2)), "BoxError")
 	expect.Equal(t, "a file that shrank", exception(c.send(t.Context(), "k", strings.NewReader("x"), 2)), "BoxValidationError")
@@ -62,19 +62,19 @@ func TestAnIOErrorIsNotTheCallersFault(t *testing.T) {
 		"no descriptors": func() (*os.File, error) { return nil, syscall.EMFILE },
 		"a failed write": func() (*os.File, error) { return os.Open(os.DevNull) },
 	} {
-		err := c.uploads.add(chunk{amount: 1, data: []byte("x")}, sizeLimit{bytes: 1}, create)
+		err := c.uploads.add(chunk{amount: 1, data: []byte("x"), limit: 1}, create)
 		expect.Equal(t, name, []any{err != nil, exception(err)}, []any{true, "BoxError"})
 	}
 }
 
 func TestAnUploadsRefusalNamesTheLimitInForce(t *testing.T) {
 	f := newFixture(t, "i")
-	c := call{connection: &connection{Server: f.Server}, context: *testScope}
+	c := call{connection: &connection{Server: f.Server}, Request: &wire.Request{Context: testScope}}
 	defer c.uploads.dropAll()
 	in := &chunkRequest{Key: "ft1_" + strings.Repeat("0", 64), Base64: new("AA=="), Index: new(loose.Int(0)), Amount: 2}
 	_, err := c.fileChunk(t.Context(), in)
 	expect.NoError(t, err)
-	c.uploads.byKey[uploadKey{c.context, in.Key}].size, *in.Index = artifacts.MaxArchiveBytes, 1
+	c.uploads.byKey[c.uploadKey(in.Key)].size, *in.Index = artifacts.MaxArchiveBytes, 1
 	_, err = c.fileChunk(t.Context(), in)
 	expect.Mentions(t, err, fmt.Sprint(artifacts.MaxArchiveBytes), "an artifact's zip")
 }

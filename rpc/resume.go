@@ -36,18 +36,21 @@ func storeSocket(r *runtime.Runtime, process *relay.Process, socket *net.TCPConn
 	return &storedSocket{socket, release}
 }
 
-// ResumeRelay continues a relay on a socket that an earlier daemon stored. The process is nil if it was not taken over.
+// ResumeRelay continues a relay on a socket that an earlier daemon stored.
+// The process is nil if it was not taken over.
 func ResumeRelay(r *runtime.Runtime, process *relay.Process, kept net.Conn) {
-	conn, err := websocket.Accept(upgraded{kept}, &http.Request{Method: http.MethodGet, ProtoMajor: 1, ProtoMinor: 1, Header: http.Header{
-		"Connection": {"Upgrade"}, "Upgrade": {"websocket"}, "Sec-Websocket-Version": {"13"}, "Sec-Websocket-Key": {"AAAAAAAAAAAAAAAAAAAAAA=="},
-	}}, nil)
+	handshake := &http.Request{Method: http.MethodGet, ProtoMajor: 1, ProtoMinor: 1, Header: http.Header{
+		"Connection": {"Upgrade"}, "Upgrade": {"websocket"},
+		"Sec-Websocket-Version": {"13"}, "Sec-Websocket-Key": {"AAAAAAAAAAAAAAAAAAAAAA=="},
+	}}
+	conn, err := websocket.Accept(upgraded{kept}, handshake, nil)
 	switch socket, isTCP := kept.(*net.TCPConn); {
 	case err != nil || !isTCP:
 		_ = kept.Close()
 	case process == nil:
 		go conn.Close(websocket.StatusNormalClosure, relay.ErrExited.Error()) //nolint:errcheck // the client may have gone
 	default:
-		go carry(conn, process.Reattach, storeSocket(r, process, socket), r.Log)()
+		go carry(conn, process, true, storeSocket(r, process, socket), r.Log)
 	}
 }
 
@@ -63,7 +66,7 @@ func (u upgraded) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	return u.conn, bufio.NewReadWriter(bufio.NewReader(u.conn), bufio.NewWriter(u.conn)), nil
 }
 
-// A socketListener puts each connection's socket in its local address, where a handler can find it through any wrapper.
+// A socketListener puts each socket in its local address, where a handler can find it through any wrapper.
 type socketListener struct{ *net.TCPListener }
 
 func (l socketListener) Accept() (net.Conn, error) {

@@ -13,62 +13,33 @@ import (
 	"langbox/runtime/skills"
 )
 
-var skillActions = map[string]action{
-	actionChunk: host(call.fileChunk),
-
-	"box_list_skills":          long(onSkills(skillCall.list)),
-	"box_get_skill":            long(onSkills(skillCall.get)),
-	"box_create_skill":         growing(onSkills(skillCall.create)),
-	"box_update_skill":         onSkills(skillCall.update),
-	"box_delete_skill":         onSkills(skillCall.delete),
-	"box_scan_skill_directory": long(onSkills(skillCall.scan)),
-	"box_list_skill_files":     long(onSkills(skillCall.listFiles)),
-	"box_read_skill_file":      long(onSkills(skillCall.readFile)),
-	"box_write_skill_file":     growing(onSkills(skillCall.writeFile)),
-	"box_preview_skill_zip":    long(onZip(skillCall.preview)),
-	"box_install_skill_zip":    growing(onZip(skillCall.install)),
-}
-
-// A skillCall is a request whose workspace's skills are open.
-type skillCall struct{ store *skills.Store }
-
-func onSkills[In, Out any](method func(skillCall, context.Context, *In) (Out, error)) action {
-	return tenant(func(c call, ctx context.Context, in *In) (out Out, err error) {
+// withSkills makes a method of a function that uses the workspace's skills.
+func withSkills[In any](run func(context.Context, *skills.Store, *In) (any, error)) method[In] {
+	return func(c call, ctx context.Context, in *In) (out any, err error) {
 		err = c.workspace.WithSkills(ctx, func(ctx context.Context, store *skills.Store) error {
-			out, err = method(skillCall{store}, ctx, in)
+			out, err = run(ctx, store, in)
 			return err
 		})
 		return out, err
-	})
+	}
 }
 
-// growing marks an action that adds files. A chat's tools can cause one.
-func growing(a action) action {
-	run := a.run
-	a.run = func(ctx context.Context, c call, data []byte) (any, error) {
-		if err := c.workspace.CheckSkillsDisk(); err != nil {
+// withZip gives a method its upload, which is consumed even if the method fails.
+func withZip(run method[zipRequest]) method[zipRequest] {
+	return func(c call, ctx context.Context, in *zipRequest) (any, error) {
+		file, err := c.uploads.take(c.uploadKey(string(in.FileKey)))
+		if err != nil { // LangBot 4.10 sends the zip with no context.
+			file, err = c.uploads.take(uploadKey{name: string(in.FileKey)})
+		}
+		if err != nil {
 			return nil, err
 		}
-		return run(ctx, c, data)
-	}
-	return a
-}
-
-// onZip is [onSkills] for an action that consumes an upload, even if the action fails.
-func onZip[Out any](method func(skillCall, context.Context, *zipRequest, skills.Upload) (Out, error)) action {
-	return tenant(func(c call, ctx context.Context, in *zipRequest) (out Out, err error) {
-		file, err := c.takeUpload(string(in.FileKey))
-		if err != nil {
-			return out, err
-		}
 		defer file.close()
-		upload := skills.Upload{Zip: file.reader(), Filename: string(in.Filename), Subdir: string(in.Subdir), Suffix: in.Suffix.trimmed()}
-		err = c.workspace.WithSkills(ctx, func(ctx context.Context, store *skills.Store) error {
-			out, err = method(skillCall{store}, ctx, in, upload)
-			return err
-		})
-		return out, err
-	})
+		in.upload = skills.Upload{
+			Zip: file.reader(), Filename: string(in.Filename), Subdir: string(in.Subdir), Suffix: in.Suffix.trimmed(),
+		}
+		return run(c, ctx, in)
+	}
 }
 
 // An optionalText distinguishes an absent field from null, and is not trimmed. The text of null is "".
@@ -112,32 +83,22 @@ func newSkillReply(s *skills.Skill) *skillReply {
 	if s == nil {
 		return nil
 	}
-	return &skillReply{s.Name, s.DisplayName, s.Description, s.Instructions, s.PackageRoot, s.EntryFile, s.PythonProject, fileTime(s.Created), fileTime(s.Updated), nil, ""}
+	return &skillReply{
+		Name: s.Name, DisplayName: s.DisplayName, Description: s.Description, Instructions: s.Instructions,
+		PackageRoot: s.PackageRoot, EntryFile: s.EntryFile, PythonProject: s.PythonProject,
+		CreatedAt: fileTime(s.Created), UpdatedAt: fileTime(s.Updated),
+	}
 }
 
 // fileTime writes a time as Python's isoformat does.
-func fileTime(t time.Time) string {
-	return strings.Replace(t.UTC().Format("2006-01-02T15:04:05.000000-07:00"), ".000000", "", 1)
+func fileTime(t time.Time) string { return strings.Replace(timestamp(t), ".000000", "", 1) }
+
+func oneSkill(skill *skills.Skill, err error) (any, error) {
+	return field("skill", newSkillReply(skill)), err
 }
 
-type oneSkill struct {
-	Skill *skillReply `json:"skill"`
-}
-
-func wrapSkill(skill *skills.Skill, err error) (oneSkill, error) {
-	return oneSkill{newSkillReply(skill)}, err
-}
-
-type manySkills struct {
-	Skills []*skillReply `json:"skills"`
-}
-
-func wrapSkills(list []*skills.Skill, err error) (manySkills, error) {
-	out := manySkills{[]*skillReply{}}
-	for _, skill := range list {
-		out.Skills = append(out.Skills, newSkillReply(skill))
-	}
-	return out, err
+func manySkills(list []*skills.Skill, err error) (any, error) {
+	return field("skills", each(list, newSkillReply)), err
 }
 
 // A skillName is compared exactly, so it is not a [loose.String].
@@ -164,27 +125,27 @@ func (r *skillRequest) fields() skills.Fields {
 	}
 }
 
-func (c skillCall) list(ctx context.Context, _ *none) (manySkills, error) {
-	return wrapSkills(c.store.List(ctx))
+func listSkills(ctx context.Context, store *skills.Store, _ *none) (any, error) {
+	return manySkills(store.List(ctx))
 }
 
-func (c skillCall) get(ctx context.Context, in *skillName) (oneSkill, error) {
-	return wrapSkill(c.store.Get(ctx, in.Name))
+func getSkill(ctx context.Context, store *skills.Store, in *skillName) (any, error) {
+	return oneSkill(store.Get(ctx, in.Name))
 }
 
-func (c skillCall) create(ctx context.Context, in *skillRequest) (oneSkill, error) {
+func createSkill(ctx context.Context, store *skills.Store, in *skillRequest) (any, error) {
 	if in.Skill.PackageRoot.null {
-		return oneSkill{}, box.ErrInvalid.Errorf("skill.package_root must be text, or be left out")
+		return nil, box.ErrInvalid.Errorf("skill.package_root must be text, or be left out")
 	}
-	return wrapSkill(c.store.Create(ctx, in.fields()))
+	return oneSkill(store.Create(ctx, in.fields()))
 }
 
-func (c skillCall) update(ctx context.Context, in *skillRequest) (oneSkill, error) {
-	return wrapSkill(c.store.Update(ctx, in.Name, in.fields()))
+func updateSkill(ctx context.Context, store *skills.Store, in *skillRequest) (any, error) {
+	return oneSkill(store.Update(ctx, in.Name, in.fields()))
 }
 
-func (c skillCall) delete(ctx context.Context, in *skillName) (deleteReply, error) {
-	return deleteReply{loose.String(in.Name)}, c.store.Delete(ctx, in.Name)
+func deleteSkill(ctx context.Context, store *skills.Store, in *skillName) (any, error) {
+	return field("deleted", in.Name), store.Delete(ctx, in.Name)
 }
 
 type skillFileRequest struct {
@@ -197,8 +158,8 @@ type skillFileRequest struct {
 
 func (r *skillFileRequest) setDefaults() { r.MaxEntries = 200 }
 
-func (c skillCall) scan(ctx context.Context, in *skillFileRequest) (*skillReply, error) {
-	skill, err := c.store.Scan(ctx, string(in.Path))
+func scanSkill(ctx context.Context, store *skills.Store, in *skillFileRequest) (any, error) {
+	skill, err := store.Scan(ctx, string(in.Path))
 	return newSkillReply(skill), err
 }
 
@@ -216,11 +177,11 @@ type skillEntry struct {
 	Size  *int64 `json:"size"`
 }
 
-func (c skillCall) listFiles(ctx context.Context, in *skillFileRequest) (*skillDirReply, error) {
+func listSkillFiles(ctx context.Context, store *skills.Store, in *skillFileRequest) (any, error) {
 	if err := box.CheckRange("max_entries", int(in.MaxEntries), 1, math.MaxInt); err != nil {
 		return nil, err
 	}
-	dir, err := c.store.ListFiles(ctx, in.Name, string(in.Path), bool(in.IncludeHidden), int(in.MaxEntries))
+	dir, err := store.ListFiles(ctx, in.Name, string(in.Path), bool(in.IncludeHidden), int(in.MaxEntries))
 	if err != nil {
 		return nil, err
 	}
@@ -235,30 +196,25 @@ func (c skillCall) listFiles(ctx context.Context, in *skillFileRequest) (*skillD
 	return out, nil
 }
 
-type skillTextReply struct {
+type skillFileReply struct {
 	Skill   skillName `json:"skill"`
 	Path    string    `json:"path"`
-	Content string    `json:"content"`
+	Content *string   `json:"content,omitempty"`       // after a read
+	Written *int      `json:"bytes_written,omitempty"` // after a write
 }
 
-func (c skillCall) readFile(ctx context.Context, in *skillFileRequest) (*skillTextReply, error) {
-	text, err := c.store.ReadFile(ctx, in.Name, string(in.Path))
+func readSkillFile(ctx context.Context, store *skills.Store, in *skillFileRequest) (any, error) {
+	text, err := store.ReadFile(ctx, in.Name, string(in.Path))
 	if err != nil {
 		return nil, err
 	}
-	return &skillTextReply{in.skillName, text.Path, text.Content}, nil
+	return skillFileReply{Skill: in.skillName, Path: text.Path, Content: &text.Content}, nil
 }
 
-type skillWriteReply struct {
-	Skill   skillName `json:"skill"`
-	Path    string    `json:"path"`
-	Written int       `json:"bytes_written"`
-}
-
-func (c skillCall) writeFile(ctx context.Context, in *skillFileRequest) (skillWriteReply, error) {
+func writeSkillFile(ctx context.Context, store *skills.Store, in *skillFileRequest) (any, error) {
 	content := in.Content.String()
-	written, err := c.store.WriteFile(ctx, in.Name, string(in.Path), content)
-	return skillWriteReply{in.skillName, written, len(content)}, err
+	written, err := store.WriteFile(ctx, in.Name, string(in.Path), content)
+	return skillFileReply{Skill: in.skillName, Path: written, Written: new(len(content))}, err
 }
 
 type zipRequest struct {
@@ -268,27 +224,27 @@ type zipRequest struct {
 	Suffix      optionalText `json:"target_suffix"`
 	SourcePaths []string     `json:"source_paths"`
 	SourcePath  loose.String `json:"source_path"`
+
+	upload skills.Upload
 }
 
 func (r *zipRequest) setDefaults() { r.Filename, r.Suffix.text = "skill.zip", new("upload") }
 
-func (c skillCall) preview(ctx context.Context, _ *zipRequest, upload skills.Upload) (manySkills, error) {
-	previews, err := c.store.Preview(ctx, upload)
-	var out manySkills
-	for _, preview := range previews {
-		reply := newSkillReply(preview.Skill)
-		reply.SourcePath = &preview.SourcePath
+func previewZip(ctx context.Context, store *skills.Store, in *zipRequest) (any, error) {
+	previews, err := store.Preview(ctx, in.upload)
+	return field("skills", each(previews, func(preview skills.ZipSkill) *skillReply {
+		out := newSkillReply(preview.Skill)
+		out.SourcePath = &preview.SourcePath
 		if preview.Err != nil {
-			reply.Error = preview.Description
+			out.Error = preview.Description
 		}
-		out.Skills = append(out.Skills, reply)
-	}
-	return out, err
+		return out
+	})), err
 }
 
-func (c skillCall) install(ctx context.Context, in *zipRequest, upload skills.Upload) (manySkills, error) {
+func installZip(ctx context.Context, store *skills.Store, in *zipRequest) (any, error) {
 	if in.SourcePath != "" {
 		in.SourcePaths = append(in.SourcePaths, string(in.SourcePath))
 	}
-	return wrapSkills(c.store.Install(ctx, upload, in.SourcePaths))
+	return manySkills(store.Install(ctx, in.upload, in.SourcePaths))
 }

@@ -81,7 +81,8 @@ func TestUploadsAreBoundedAndGiveTheirSpaceBack(t *testing.T) {
 	dir := t.TempDir()
 	var u uploads
 	add := func(key any) error {
-		return u.add(chunk{key: uploadKey{name: fmt.Sprint(key)}, amount: 1}, sizeLimit{bytes: 1}, func() (*os.File, error) { return os.CreateTemp(dir, "") })
+		first := chunk{key: uploadKey{name: fmt.Sprint(key)}, amount: 1, limit: 1}
+		return u.add(first, func() (*os.File, error) { return os.CreateTemp(dir, "") })
 	}
 	for i := range maxUploads {
 		expect.NoError(t, add(i))

@@ -2,61 +2,18 @@ package rpc
 
 import (
 	"context"
-	"net/http"
 
 	"langbox/box"
-	"langbox/runtime/backends"
+	"langbox/internal/loose"
+	"langbox/runtime"
 	"langbox/runtime/config"
 )
-
-type backendReply struct {
-	Name           *box.Family     `json:"name"`
-	Available      bool            `json:"available"`
-	Engine         string          `json:"engine,omitempty"`
-	Unsafe         bool            `json:"unsafe_direct_execution,omitempty"`
-	LimitsEnforced *enforcedReply  `json:"limits_enforced,omitempty"`
-	Cgroups        string          `json:"cgroups,omitempty"`
-	PassedOver     string          `json:"passed_over,omitempty"`
-	Error          string          `json:"error,omitempty"`
-	Readiness      *readinessReply `json:"readiness,omitempty"`
-	Details        *detailsReply   `json:"details,omitempty"`
-}
-
-func newBackendReply(choice backends.Choice) backendReply {
-	out := backendReply{Available: choice.Err == nil}
-	if choice.Err != nil {
-		out.Error = choice.Err.Error()
-	}
-	if choice.Backend != nil {
-		out.Name, out.Engine, out.Unsafe = new(choice.Backend.Traits().Family), choice.Backend.Traits().Engine, !choice.Backend.Traits().Isolated
-		out.LimitsEnforced, out.Cgroups, out.PassedOver = new(enforcedReply(choice.Abilities.Enforced)), choice.Abilities.Cgroups, choice.Passed
-	}
-	return out
-}
-
-func (c call) backendInfo(ctx context.Context, _ *none) (backendReply, error) {
-	if !c.principal.Config().Admission.Required {
-		return newBackendReply(c.principal.Backend(ctx)), nil
-	}
-	readiness := c.principal.Readiness(ctx)
-	out := newBackendReply(readiness.Choice)
-	out.Readiness = newManagedReply(readiness)
-	out.Available, out.Error = out.Readiness.Ready, out.Readiness.Error
-	return out, nil
-}
 
 // quotaReply says whether the kernel can enforce workspace_quota_mb in the default workspace.
 type quotaReply struct {
 	Available bool       `json:"available"`
 	Method    *box.Bound `json:"method"`
 	Error     string     `json:"error,omitempty"`
-}
-
-func newQuotaReply(method box.Bound, err error) quotaReply {
-	if err != nil {
-		return quotaReply{Error: err.Error()}
-	}
-	return quotaReply{Available: true, Method: &method}
 }
 
 type capacityReply struct {
@@ -75,10 +32,6 @@ type ceilingReply struct {
 	Short        *box.Resource `json:"short"`
 }
 
-func newCeilingReply(use box.CeilingUse) ceilingReply {
-	return ceilingReply{orNull(use.MaxMemory >> 20), use.Memory >> 20, orNull(use.MaxPIDs), use.PIDs, use.FreeMemory >> 20, orNull(use.Short)}
-}
-
 type statusReply struct {
 	Backend        backendReply `json:"backend"`
 	ConnectorError string       `json:"connector_error,omitempty"` // LangBot's web UI shows it
@@ -91,15 +44,22 @@ type statusReply struct {
 	Spares        int           `json:"spare_sandboxes"`
 }
 
-func (c call) status(ctx context.Context, _ *none) (statusReply, error) {
-	backend, err := c.backendInfo(ctx, nil)
-	out := statusReply{
-		Backend: backend, activityReply: c.activity(), ConnectorError: backend.Error, SessionTTLSec: int(c.runtime.IdleTTL.Seconds()),
-		Limits: c.principal.Config().Limits.Caps, Capacity: capacityReply(c.workspace.Capacity()), HardQuota: newQuotaReply(c.principal.QuotaMethod()),
-		Spares: c.principal.Spares(),
+func (c call) status(ctx context.Context, _ *none) (any, error) {
+	backend, use := c.backend(ctx), c.runtime.CeilingUse()
+	method, err := c.principal.QuotaMethod()
+	quota := quotaReply{Available: true, Method: &method}
+	if err != nil {
+		quota = quotaReply{Error: err.Error()}
 	}
-	out.Ceiling = newCeilingReply(c.runtime.CeilingUse())
-	return out, err
+	return statusReply{
+		Backend: backend, ConnectorError: backend.Error, activityReply: c.activity(),
+		SessionTTLSec: int(c.runtime.IdleTTL.Seconds()), Limits: c.principal.Config().Limits.Caps,
+		Capacity: capacityReply(c.workspace.Capacity()), HardQuota: quota, Spares: c.principal.Spares(),
+		Ceiling: ceilingReply{
+			MemoryMB: orNull(use.MaxMemory >> 20), MemoryUsedMB: use.Memory >> 20, AvailableMB: use.FreeMemory >> 20,
+			PIDs: orNull(use.MaxPIDs), PIDsUsed: use.PIDs, Short: orNull(use.Short),
+		},
+	}, nil
 }
 
 type activityReply struct {
@@ -115,29 +75,81 @@ func (c call) activity() (out activityReply) {
 	return out
 }
 
-type resourcesReply struct {
-	Sessions           int  `json:"sessions"`
-	ManagedProcesses   int  `json:"managed_processes"`
-	CompletedProcesses int  `json:"completed_processes"`
-	Creating           int  `json:"creating_session_tasks"`
-	Closing            int  `json:"closing_session_tasks"`
-	Background         int  `json:"background_tasks"`
-	EventLoop          none `json:"event_loop"` // This field and the next describe Python, and are always empty.
-	BlockingExecutor   none `json:"blocking_executor"`
+type backendsRequest struct {
+	Refresh       loose.Bool  `json:"refresh"`
+	Account       *config.E2B `json:"e2b_config"`
+	CheckTemplate loose.Bool  `json:"validate_e2b_template"`
 }
 
-func (s *Server) resources() resourcesReply {
-	n := s.principal.Counts()
-	return resourcesReply{
-		Sessions: n.Sessions, ManagedProcesses: n.Running, CompletedProcesses: n.Completed,
-		Creating: n.Creating, Closing: n.Closing, Background: n.Creating + n.Closing + n.Running,
+type backendStatusReply struct {
+	Name      box.Family      `json:"name"`
+	Engine    string          `json:"engine,omitempty"`
+	Available bool            `json:"available"`
+	Reason    *runtime.Reason `json:"reason"`
+	Error     string          `json:"error,omitempty"`
+	Processes bool            `json:"managed_processes"`
+	Limits    struct {
+		enforcedReply
+		Timeout  bool `json:"timeout_sec"`
+		IdleTTL  bool `json:"idle_ttl_sec"`
+		Sessions bool `json:"max_sessions"`
+		Quota    bool `json:"workspace_quota_mb"`
+	} `json:"limit_capabilities"`
+}
+
+func (c call) getBackends(ctx context.Context, in *backendsRequest) (_ any, err error) {
+	query := runtime.BackendQuery{Refresh: bool(in.Refresh), CheckTemplate: bool(in.CheckTemplate)}
+	if in.Account != nil {
+		if query.Account, err = in.Account.SessionAccount(); err != nil {
+			return nil, err
+		}
 	}
+	return field("backends", each(c.principal.BackendStatuses(ctx, query), newBackendStatusReply)), nil
 }
 
-func (s *Server) serveHealth(w http.ResponseWriter, _ *http.Request) {
-	w.Header().Set("Server", "langbox") // `langbox doctor` tells langbox from the original by this header.
-	writeJSON(w, http.StatusOK, struct {
-		Live      bool           `json:"live"`
-		Resources resourcesReply `json:"resources"`
-	}{true, s.resources()})
+func newBackendStatusReply(status runtime.BackendStatus) backendStatusReply {
+	out := backendStatusReply{Name: status.Family, Engine: status.Engine, Available: true, Processes: status.Processes}
+	if status.Err != nil {
+		out.Available, out.Reason, out.Error = false, &status.Reason, status.Err.Error()
+	}
+	// The runtime enforces these three limits itself, on every backend.
+	out.Limits.Timeout, out.Limits.IdleTTL, out.Limits.Sessions = true, true, true
+	out.Limits.enforcedReply, out.Limits.Quota = enforcedReply(status.Enforced), status.Quota
+	return out
+}
+
+type directoryReply struct {
+	Key    string  `json:"key"`
+	Path   string  `json:"path"`
+	Kind   string  `json:"kind"`
+	Parent *string `json:"parent_key"`
+	Exists bool    `json:"exists"`
+	Bytes  int64   `json:"size_bytes"`
+	Files  int     `json:"file_count"`
+	Errors int     `json:"error_count"`
+	Scope  string  `json:"scope"`
+}
+
+type analysisReply struct {
+	Bytes       int64            `json:"size_bytes"`
+	Directories []directoryReply `json:"directories"`
+	activityReply
+}
+
+func (c call) getStorageAnalysis(ctx context.Context, _ *none) (any, error) {
+	out := analysisReply{Directories: []directoryReply{}, activityReply: c.activity()}
+	for _, p := range c.workspace.AnalyseStorage(ctx) {
+		reply := directoryReply{
+			Key: p.Key, Path: p.Path, Kind: "detail", Parent: orNull(p.Parent), Scope: "runtime_host",
+			Exists: p.Exists, Bytes: p.Bytes, Files: p.Files, Errors: p.Errors,
+		}
+		if p.Parent == "" {
+			reply.Kind, out.Bytes = "root", out.Bytes+p.Bytes
+		}
+		if p.InSandbox {
+			reply.Scope = "sandbox_sessions"
+		}
+		out.Directories = append(out.Directories, reply)
+	}
+	return out, nil
 }

@@ -1,10 +1,12 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"encoding/base64"
 	"io"
 	"os"
+	"regexp"
 	"strings"
 	"sync"
 	"time"
@@ -56,6 +58,10 @@ type uploadKey struct {
 	name  string
 }
 
+func (c call) uploadKey(name string) uploadKey {
+	return uploadKey{*cmp.Or(c.Context, &wire.Context{}), name}
+}
+
 // uploads holds the uploads of one connection.
 type uploads struct {
 	mu    sync.Mutex
@@ -69,31 +75,21 @@ type chunkRequest struct {
 	Amount loose.Int  `json:"chunk_amount"`
 }
 
-// A chunk is a checked part of an upload.
-type chunk struct {
-	key           uploadKey
-	index, amount int
-	data          []byte
-}
+var fileKeyForm = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`)
 
-func isFileKey(key string) bool {
-	const punctuation = "._-"
-	return key != "" && len(key) <= maxFileKey && !strings.Contains(key, "..") && !strings.ContainsAny(key[:1], punctuation) &&
-		strings.Trim(key, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"+punctuation) == ""
-}
-
-func (r *chunkRequest) chunk(owner wire.Context, maxSize int) (chunk, error) {
+func (r *chunkRequest) decode(maxSize int) ([]byte, error) {
 	switch {
-	case !isFileKey(r.Key):
-		return chunk{}, box.ErrInvalid.Errorf("file_key must be 1 to %d ASCII letters, digits, . - or _, start with a letter or digit, and have no ..", maxFileKey)
+	case len(r.Key) > maxFileKey || !fileKeyForm.MatchString(r.Key) || strings.Contains(r.Key, ".."):
+		return nil, box.ErrInvalid.Errorf("file_key must be 1 to %d ASCII letters, digits, . - or _, "+
+			"start with a letter or digit, and have no ..", maxFileKey)
 	case r.Index == nil || *r.Index < 0 || *r.Index >= r.Amount:
-		return chunk{}, box.ErrInvalid.Errorf("chunk_index must be 0 or more, and below chunk_amount")
+		return nil, box.ErrInvalid.Errorf("chunk_index must be 0 or more, and below chunk_amount")
 	case r.Base64 != nil && len(*r.Base64) <= base64.StdEncoding.EncodedLen(maxSize):
 		if data, err := base64.StdEncoding.DecodeString(*r.Base64); err == nil && len(data) <= maxSize {
-			return chunk{uploadKey{owner, r.Key}, int(*r.Index), int(r.Amount), data}, nil
+			return data, nil
 		}
 	}
-	return chunk{}, box.ErrInvalid.Errorf("chunk_base64 must be padded base64 of at most %d bytes", maxSize)
+	return nil, box.ErrInvalid.Errorf("chunk_base64 must be padded base64 of at most %d bytes", maxSize)
 }
 
 func (c *connection) chunkSize() int {
@@ -103,46 +99,46 @@ func (c *connection) chunkSize() int {
 	return smallChunk
 }
 
-// A sizeLimit is the maximum size of an upload, and the name of that limit for error messages.
-type sizeLimit struct {
-	bytes int64
-	name  string
+// A chunk is a checked part of an upload.
+type chunk struct {
+	key           uploadKey
+	index, amount int
+	data          []byte
+	limit         int64  // on the size of the upload
+	limitName     string // for error messages
 }
 
-func (c call) fileChunk(ctx context.Context, in *chunkRequest) (none, error) {
-	part, err := in.chunk(c.context, c.chunkSize())
-	limit := sizeLimit{int64(c.principal.Config().Limits.MaxRPCFileBytes), "limits.max_rpc_file_bytes"}
-	if err == nil && c.hasContext() && checkTransferKey(in.Key) == nil {
-		if limit.bytes < artifacts.MaxArchiveBytes {
-			// The upload may be an artifact. That is known only when an action uses the upload.
-			limit = sizeLimit{artifacts.MaxArchiveBytes, "the fixed limit on an artifact's zip"}
-		}
-		err = c.authorize(ctx, accessGrant)
-	}
+func (c call) fileChunk(ctx context.Context, in *chunkRequest) (any, error) {
+	data, err := in.decode(c.chunkSize())
 	if err != nil {
-		return none{}, err
+		return nil, err
 	}
-	return none{}, c.uploads.add(part, limit, c.principal.TempFile)
+	part := chunk{
+		key: c.uploadKey(in.Key), index: int(*in.Index), amount: int(in.Amount), data: data,
+		limit: int64(c.principal.Config().Limits.MaxRPCFileBytes), limitName: "limits.max_rpc_file_bytes",
+	}
+	if c.Context != nil && checkTransferKey(in.Key) == nil {
+		if err := c.admit(ctx, admitted); err != nil {
+			return nil, err
+		}
+		if part.limit < artifacts.MaxArchiveBytes {
+			// The upload may be an artifact. That is known only when an action uses the upload.
+			part.limit, part.limitName = artifacts.MaxArchiveBytes, "the fixed limit on an artifact's zip"
+		}
+	}
+	if err := c.uploads.add(part, c.principal.TempFile); err != nil {
+		c.uploads.discard(part.key)
+		return nil, err
+	}
+	return none{}, nil
 }
 
-// takeUpload is for the zip of a skill, which LangBot 4.10 sends with no context.
-func (c call) takeUpload(name string) (*upload, error) {
-	if u, err := c.uploads.take(uploadKey{c.context, name}); err == nil {
-		return u, nil
-	}
-	return c.uploads.take(uploadKey{name: name})
-}
-
-// add appends a chunk. If that fails, add discards the whole upload.
-func (u *uploads) add(c chunk, limit sizeLimit, create func() (*os.File, error)) (err error) {
+// add appends a chunk. The first chunk replaces an upload with the same key.
+func (u *uploads) add(c chunk, create func() (*os.File, error)) error {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	defer func() {
-		if err != nil {
-			u.dropLocked(c.key)
-		}
-	}()
-	cost := int64(len(c.data))
+	size := int64(len(c.data))
+	cost := size
 	if c.index == 0 {
 		if err := u.beginLocked(c, create); err != nil {
 			return err
@@ -153,18 +149,20 @@ func (u *uploads) add(c chunk, limit sizeLimit, create func() (*os.File, error))
 	for _, other := range u.byKey {
 		held += other.charged
 	}
+
 	to := u.byKey[c.key]
 	switch {
 	case to == nil || c.index != to.have || c.amount != to.want:
 		return box.ErrInvalid.Errorf("chunk %d of %d is out of order; send the file again from chunk 0", c.index, c.amount)
-	case to.size+int64(len(c.data)) > limit.bytes:
-		return box.ErrInvalid.Errorf("the file exceeds %d bytes (%s)", limit.bytes, limit.name)
+	case to.size+size > c.limit:
+		return box.ErrInvalid.Errorf("the file exceeds %d bytes (%s)", c.limit, c.limitName)
 	case held > maxConnectionBytes || !uploadSpace.TryAcquire(cost):
-		return box.ErrCapacity.Errorf("uploads are limited to %d bytes for each connection, and %d bytes in total", maxConnectionBytes, maxDaemonBytes)
+		return box.ErrCapacity.Errorf("uploads are limited to %d bytes for each connection, and %d bytes in total",
+			maxConnectionBytes, maxDaemonBytes)
 	}
-	to.size, to.charged, to.have = to.size+int64(len(c.data)), to.charged+cost, to.have+1
+	to.size, to.charged, to.have = to.size+size, to.charged+cost, to.have+1
 	to.expiry.Reset(uploadTTL)
-	_, err = to.file.Write(c.data)
+	_, err := to.file.Write(c.data)
 	return err
 }
 
@@ -181,7 +179,8 @@ func (u *uploads) beginLocked(c chunk, create func() (*os.File, error)) error {
 		u.byKey = map[uploadKey]*upload{}
 	}
 	// Uploads expire, because LangBot keeps one connection for months and may abandon a file without a message.
-	u.byKey[c.key] = &upload{file: file, want: c.amount, expiry: time.AfterFunc(uploadTTL, func() { u.discard(c.key) })}
+	key := c.key // The timer must not keep the chunk's data.
+	u.byKey[key] = &upload{file: file, want: c.amount, expiry: time.AfterFunc(uploadTTL, func() { u.discard(key) })}
 	return nil
 }
 

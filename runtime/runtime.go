@@ -62,10 +62,8 @@ func (r *Runtime) parts() *parts {
 		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: &r.Storage, Reserve: r.Operator.Reserve, Log: r.Log}
 		pool := &r.shared.provisioner.Spares
 		pool.Max, pool.Short, pool.Log = int(r.Operator.Max.Spares), func() bool { return r.CeilingUse().Short != "" }, r.Log
-		r.shared.audit = audit.New(r.Audit, r.Operator, r.shared.users.Total)
+		r.shared.audit = audit.New(r.Audit, r.Operator)
 		pool.Busy = func() bool { return r.CeilingUse().Busy() }
-		r.shared.audit.WatchSpares(func() int { return pool.Ready(func(provision.Key) bool { return true }) })
-		r.shared.audit.WatchCeiling(r.CeilingUse)
 	})
 	return &r.shared
 }
@@ -93,7 +91,11 @@ func (r *Runtime) Logs() *logs.Store { return &r.parts().audit.Logs }
 
 // WriteMetrics writes the runtime's metrics and the process's, in Prometheus's text format.
 func (r *Runtime) WriteMetrics(w io.Writer) {
-	r.parts().audit.WriteMetrics(w)
+	shared := r.parts()
+	now := audit.Gauges{Ceiling: r.CeilingUse()}
+	now.Sessions, now.Processes = shared.users.Total()
+	now.Spares = shared.provisioner.Spares.Ready(func(provision.Key) bool { return true })
+	shared.audit.WriteMetrics(w, now)
 	if r.MoreMetrics != nil {
 		r.MoreMetrics(w)
 	}

@@ -30,13 +30,13 @@ func FuzzScanner(f *testing.F) {
 		f.Add([]byte(seed), uint(5))
 	}
 	f.Fuzz(func(t *testing.T, text []byte, cut uint) {
-		whole, pieces := New("id"), New("id")
+		whole, pieces := New(0, "id"), New(0, "id")
 		cut %= uint(len(text) + 1)
 		_, _ = whole.Write(text)
 		_, _ = pieces.Write(text[:cut])
 		_, _ = pieces.Write(text[cut:])
-		got := whole.Value(0)
-		expect.Equal(t, "what is found in two pieces", pieces.Value(0), got)
+		got := whole.Value("id")
+		expect.Equal(t, "what is found in two pieces", pieces.Value("id"), got)
 		if !json.Valid(text) {
 			return
 		}

@@ -1,8 +1,11 @@
-// Package jsonscan reads short top-level values from a stream of one JSON object, in constant memory. With it, a message
-// that is too large to keep can still be answered by its id. It does not validate the JSON.
+// Package jsonscan reads short top-level values from a stream of one JSON object, in bounded memory.
+// A message that is too large to keep can so still be answered by its id. The JSON is not validated.
 package jsonscan
 
-import "bytes"
+import (
+	"bytes"
+	"slices"
+)
 
 const maxValue = 512
 
@@ -14,35 +17,31 @@ type Value struct {
 
 // A Scanner is an [io.Writer] that never fails.
 type Scanner struct {
-	keys   []string
-	values []Value
+	Size  int    // of the stream so far
+	Bytes []byte // the stream; nil once Size has passed the limit
 
-	offset   int
+	limit  int
+	keys   []string
+	values []Value // for each of keys
+
 	depth    int
 	inString bool
 	escaped  bool
 	inValue  bool // between a top-level colon and the comma that follows
 	ended    bool
 	token    []byte // the top-level key or value being read
-	start    int
-	wanted   int // index in keys of the value being read, or -1
+	start    int    // the offset of token
+	wanted   int    // the index in keys of the value being read, or -1
 }
 
-// New returns a scanner for the given keys. Keys are compared byte for byte, without decoding escapes.
-func New(keys ...string) *Scanner {
-	s := &Scanner{keys: keys, values: make([]Value, len(keys))}
-	s.Reset()
-	return s
+// New returns a scanner that keeps a stream of up to limit bytes, and the values of keys in a stream of any size.
+// Keys are compared byte for byte, without decoding escapes.
+func New(limit int, keys ...string) *Scanner {
+	return &Scanner{limit: limit, keys: keys, values: make([]Value, len(keys)), wanted: -1}
 }
 
-// Reset readies the scanner for another object.
-func (s *Scanner) Reset() {
-	clear(s.values)
-	*s = Scanner{keys: s.keys, values: s.values, token: s.token[:0], wanted: -1}
-}
-
-// Value returns what has been seen for the i'th key.
-func (s *Scanner) Value(i int) Value { return s.values[i] }
+// Value returns what has been seen for one of the scanner's keys.
+func (s *Scanner) Value(key string) Value { return s.values[slices.Index(s.keys, key)] }
 
 func (s *Scanner) Write(p []byte) (int, error) {
 	for i := 0; i < len(p) && !s.ended; i++ {
@@ -66,7 +65,12 @@ func (s *Scanner) Write(p []byte) (int, error) {
 			s.inString = c == '"'
 		}
 	}
-	s.offset += len(p)
+
+	if s.Size += len(p); s.Size <= s.limit {
+		s.Bytes = append(s.Bytes, p...)
+	} else {
+		s.Bytes = nil
+	}
 	return len(p), nil
 }
 
@@ -75,24 +79,17 @@ func (s *Scanner) keep(c byte, at int) {
 		return
 	}
 	if len(s.token) == 0 {
-		s.start = s.offset + at
+		s.start = s.Size + at
 	}
 	s.token = append(s.token, c)
 }
 
 func (s *Scanner) endToken() {
-	token := s.token
+	switch {
+	case !s.inValue:
+		s.wanted = slices.IndexFunc(s.keys, func(key string) bool { return string(s.token) == `"`+key+`"` })
+	case s.wanted >= 0 && len(s.token) > 0 && len(s.token) <= maxValue:
+		s.values[s.wanted] = Value{bytes.Clone(s.token), s.start}
+	}
 	s.token = s.token[:0]
-	if s.inValue {
-		if s.wanted >= 0 && len(token) > 0 && len(token) <= maxValue {
-			s.values[s.wanted] = Value{bytes.Clone(token), s.start}
-		}
-		return
-	}
-	s.wanted = -1
-	for i, key := range s.keys {
-		if len(token) == len(key)+2 && string(token[1:len(token)-1]) == key {
-			s.wanted = i
-		}
-	}
 }

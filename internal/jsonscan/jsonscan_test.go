@@ -33,7 +33,7 @@ func randomObject(r *rand.Rand, depth int) map[string]any {
 }
 
 func TestAgreesWithTheStandardDecoder(t *testing.T) {
-	r, scanner := rand.New(rand.NewPCG(1, 2)), New("z", "id")
+	r := rand.New(rand.NewPCG(1, 2))
 	for range 5000 {
 		text, err := json.MarshalIndent(randomObject(r, 3), "", strings.Repeat(" ", r.IntN(2)))
 		expect.NoError(t, err)
@@ -43,13 +43,13 @@ func TestAgreesWithTheStandardDecoder(t *testing.T) {
 		if strings.HasPrefix(want, "{") || strings.HasPrefix(want, "[") {
 			want = ""
 		}
-		scanner.Reset()
+		scanner := New(0, "z", "id")
 		for rest := text; len(rest) > 0; {
 			n := 1 + r.IntN(len(rest))
 			_, _ = scanner.Write(rest[:n])
 			rest = rest[n:]
 		}
-		got := scanner.Value(1)
+		got := scanner.Value("id")
 		if string(got.Text) != want || !strings.HasPrefix(string(text[got.Offset:]), want) {
 			t.Fatalf("in %s: found %q at %d, want %q", text, got.Text, got.Offset, want)
 		}
@@ -58,8 +58,8 @@ func TestAgreesWithTheStandardDecoder(t *testing.T) {
 
 func TestWhatIsNotAShortTopLevelValueIsAbsent(t *testing.T) {
 	for _, text := range []string{`[{"id":1}]`, `log: {"id":1}`, `{"id":"` + strings.Repeat("x", maxValue) + `"}`} {
-		scanner := New("id")
+		scanner := New(0, "id")
 		_, _ = scanner.Write([]byte(text))
-		expect.Equal(t, text, scanner.Value(0).Text, nil)
+		expect.Equal(t, text, scanner.Value("id").Text, nil)
 	}
 }

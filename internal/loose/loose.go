@@ -15,7 +15,8 @@ import (
 	"langbox/box"
 )
 
-// MaxEntries bounds the lists and mappings of one request together. The largest valid request, a manifest, has about 10,250.
+// MaxEntries bounds the lists and mappings of one request together.
+// The largest valid request, a manifest, has about 10,250.
 const MaxEntries = 1 << 14
 
 type (

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"langbox/internal/expect"
+	"langbox/internal/jsonscan"
 )
 
 // Whatever is read from any input can be written, and is read back the same.
@@ -26,18 +27,19 @@ func FuzzStdio(f *testing.F) {
 			if err != nil {
 				return
 			}
-			if len(read) > 3*len(input) { // an invalid byte becomes U+FFFD
-				t.Fatalf("%d bytes came of %d", len(read), len(input))
+			if read.Size > 3*len(input) { // an invalid byte becomes U+FFFD
+				t.Fatalf("%d bytes came of %d", read.Size, len(input))
 			}
 			var out outgoing
-			expect.NoError(t, encode(&out, []string{strings.Repeat(string(read), min(int(times), 4*pieceSize/(len(read)+1)))}))
-			message := out.bytes
+			count := min(int(times), 4*pieceSize/(read.Size+1))
+			expect.NoError(t, encode(&out, []string{strings.Repeat(string(read.Bytes), count)}))
+			message, _ := out.Bytes()
 			var pipe bytes.Buffer
 			loop := Stdio(&pipe, &pipe)
 			expect.NoError(t, loop.Write(t.Context(), message))
 			back, err := loop.Read(t.Context())
 			expect.NoError(t, err)
-			expect.Equal(t, "the message", string(back), string(message))
+			expect.Equal(t, "the message", string(back.Bytes), string(message))
 		}
 	})
 }
@@ -45,15 +47,17 @@ func FuzzStdio(f *testing.F) {
 // A script is a transport that has its messages ready, and keeps the replies.
 type script struct{ messages, replies [][]byte }
 
-func (s *script) Read(context.Context) (message []byte, err error) {
+func (s *script) Read(context.Context) (*jsonscan.Scanner, error) {
 	if len(s.messages) == 0 {
 		return nil, io.EOF
 	}
-	message, s.messages = s.messages[0], s.messages[1:]
+	message := newScanner()
+	_, _ = message.Write(s.messages[0])
+	s.messages = s.messages[1:]
 	return message, nil
 }
 
-func (s *script) Stream(context.Context, *io.SectionReader) error { return errors.ErrUnsupported }
+func (s *script) Stream(context.Context, io.Reader, int) error { return errors.ErrUnsupported }
 
 func (s *script) Write(_ context.Context, message []byte) error {
 	s.replies = append(s.replies, message)

@@ -3,26 +3,25 @@
 package wire
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
 	"log/slog"
-	"os"
+	"reflect"
 	"runtime/debug"
+	"slices"
 	"sync"
+	"sync/atomic"
 
 	"langbox/box"
-	"langbox/internal/jsonscan"
 	"langbox/internal/loose"
+	"langbox/internal/spill"
 )
 
-// Limits on a connection.
+// Limits on the requests of a connection.
 const (
-	MaxMessage  = 16 << 20
-	maxInFlight = 128
-
+	maxInFlight      = 128
 	maxBytesInFlight = 64 << 20
 )
 
@@ -32,30 +31,11 @@ const (
 	actionCancel = "__cancel_action"
 )
 
-// A Transport carries whole messages. Write and Stream are not called concurrently.
-type Transport interface {
-	// Read returns an [*OversizedError] for a message that it skipped. Any other error ends the connection.
-	Read(ctx context.Context) ([]byte, error)
-	Write(ctx context.Context, message []byte) error
-	// Stream is Write for a message that is not in memory.
-	Stream(ctx context.Context, message *io.SectionReader) error
-}
+var errCancelled = errors.New("the caller cancelled the request")
 
-// An OversizedError reports a message of more than [MaxMessage] bytes.
-type OversizedError struct {
-	SeqID json.RawMessage // nil if the message has no seq_id
-}
-
-func (*OversizedError) Error() string {
-	return fmt.Sprintf("the message exceeds the limit of %d bytes", MaxMessage)
-}
-
-// A Context names the workspace for which a request is made.
-type Context struct {
-	Instance   loose.String `json:"instance_uuid"`
-	Workspace  loose.String `json:"workspace_uuid"`
-	Generation loose.Int    `json:"placement_generation"`
-}
+// building is held while a long reply is built, for any connection. JSON can take six bytes for a byte of output, and
+// building a reply takes several copies. No client can keep the lock, because sending is not a part of it.
+var building sync.Mutex
 
 // A Request is a call from the other side.
 type Request struct {
@@ -63,42 +43,20 @@ type Request struct {
 	Data    json.RawMessage
 	Context *Context // nil if it has none
 
-	// AwaitTurn must be called, once, before a handler builds a reply that may be long.
-	// It waits until the connection has no other such reply, so that they cannot pile up in memory.
-	AwaitTurn func()
+	seqID   json.RawMessage
+	size    int
+	cancel  context.CancelCauseFunc
+	turn    *sync.Mutex
+	hasTurn bool
 }
 
-// A Failure is the other side's reply to a call that failed.
-type Failure string
-
-func (f Failure) Error() string { return string(f) }
-
-// incoming is a request if it has an action, and a reply if it has a code.
-type incoming struct {
-	SeqID   json.RawMessage `json:"seq_id"`
-	Action  string          `json:"action"`
-	Data    json.RawMessage `json:"data"`
-	Context json.RawMessage `json:"context"`
-	Code    *int            `json:"code"`
-	Message string          `json:"message"`
+// AwaitTurn must be called, once, before a handler builds a reply that may be long.
+// It waits until the connection has no other such reply, so that they cannot pile up in memory.
+func (r *Request) AwaitTurn() {
+	r.turn.Lock()
+	building.Lock()
+	r.hasTurn = true
 }
-
-type request struct {
-	SeqID   int      `json:"seq_id"`
-	Action  string   `json:"action"`
-	Data    any      `json:"data"`
-	Context *Context `json:"context,omitempty"`
-}
-
-type reply struct {
-	SeqID       json.RawMessage `json:"seq_id"`
-	Code        int             `json:"code"`
-	Message     string          `json:"message"`
-	Data        any             `json:"data"`
-	ChunkStatus string          `json:"chunk_status"`
-}
-
-var errCancelled = errors.New("the caller cancelled the request")
 
 // A Peer is one end of a connection. Set its fields before Serve.
 type Peer struct {
@@ -106,24 +64,17 @@ type Peer struct {
 	Handle    func(context.Context, *Request) (any, error) // returns a value that marshals to a JSON object
 	Describe  func(error) string                           // turns an error into a reply's message
 	Log       *slog.Logger
-	NewFile   func() (*os.File, error) // makes the file in which a long reply waits for its reader; may be nil
+	SpillDir  string // where a long reply waits for its reader; may be empty
 
 	turn    sync.Mutex // held from [Request.AwaitTurn] until that reply is written; taken before writing
 	writing sync.Mutex
 
-	mu      sync.Mutex
-	serving map[*served]struct{}      // guarded by mu
-	calls   map[string]chan *incoming // guarded by mu
-	lastSeq int                       // guarded by mu
-	closed  bool                      // guarded by mu
-}
+	calls   sync.Map // of chan *incoming, by seq_id
+	lastSeq atomic.Int64
+	closed  atomic.Bool
 
-type served struct {
-	seqID   string
-	size    int
-	context Context
-	cancel  context.CancelCauseFunc
-	hasTurn bool
+	mu       sync.Mutex
+	inFlight []*Request // guarded by mu
 }
 
 // Serve answers requests until the transport fails. It then cancels the running requests, and waits for them.
@@ -133,98 +84,66 @@ func (p *Peer) Serve(ctx context.Context) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(box.ErrShuttingDown.Errorf("the connection closed"))
 	defer p.failCalls()
+
 	for {
 		message, err := p.Transport.Read(ctx)
-		if oversized, ok := errors.AsType[*OversizedError](err); ok {
-			p.Log.Warn("message skipped", "error", err)
-			if oversized.SeqID != nil {
-				p.answer(ctx, oversized.SeqID, nil, box.ErrInvalid.Errorf("%w", err), nil)
-			}
-			continue
-		}
 		if err != nil {
 			return err
 		}
 		var m incoming
-		switch err := loose.Decode(message, &m); {
+		switch err := loose.Decode(message.Bytes, &m); {
+		case message.Size > MaxMessage:
+			p.skip(ctx, message.Value("seq_id").Text, box.ErrInvalid.Errorf("%w", errOversized))
+		case err != nil && message.Value("action").Text != nil: // For example, Python can write NaN.
+			p.skip(ctx, message.Value("seq_id").Text, box.ErrInvalid.Errorf("the request is malformed: %w", err))
 		case err == nil && m.Action != "":
-			p.dispatch(ctx, &m, len(message), &handlers)
+			p.dispatch(ctx, &m, message.Size, &handlers)
 		case err == nil && m.Code != nil:
-			p.route(&m)
+			p.route(string(m.SeqID), &m)
 		default:
-			p.refuse(ctx, message, err)
+			p.skip(ctx, nil, errors.New("not a JSON object with an action"))
 		}
 	}
 }
 
-// refuse answers a request that cannot be decoded, if its seq_id can be found. For example, Python can write NaN.
-func (p *Peer) refuse(ctx context.Context, message []byte, err error) {
-	p.Log.Warn("message skipped: not a JSON object with an action", "bytes", len(message), "error", err)
-	scanner := jsonscan.New("seq_id", "action")
-	_, _ = scanner.Write(message)
-	if seqID := scanner.Value(0).Text; err != nil && seqID != nil && scanner.Value(1).Text != nil {
-		p.answer(ctx, seqID, nil, box.ErrInvalid.Errorf("the request is malformed: %w", err), nil)
+// skip logs a message that cannot be decoded, and answers the message if its seq_id was found.
+func (p *Peer) skip(ctx context.Context, seqID json.RawMessage, why error) {
+	p.Log.Warn("message skipped", "error", why)
+	if seqID != nil {
+		p.answer(ctx, &Request{seqID: seqID}, nil, why)
 	}
 }
 
 func (p *Peer) dispatch(ctx context.Context, m *incoming, size int, handlers *sync.WaitGroup) {
-	r := &Request{Action: m.Action, Data: m.Data}
-	scope := Context{Generation: 1}
+	r := &Request{Action: m.Action, Data: m.Data, seqID: m.SeqID, size: size, turn: &p.turn}
 	if len(m.Context) > 0 && string(m.Context) != "null" {
-		if err := loose.Decode(m.Context, &scope); err != nil {
-			p.answer(ctx, m.SeqID, nil, box.ErrInvalid.Errorf("context: %w", err), nil)
+		r.Context = &Context{Generation: 1}
+		if err := loose.Decode(m.Context, r.Context); err != nil {
+			p.answer(ctx, r, nil, box.ErrInvalid.Errorf("context: %w", err))
 			return
 		}
-		r.Context = &scope
 	}
 	if r.Action == ActionPing || r.Action == actionCancel {
-		data, err := p.handleNow(ctx, r, scope)
-		p.answer(ctx, m.SeqID, data, err, nil)
+		data, err := p.handle(ctx, r)
+		p.answer(ctx, r, data, err)
 		return
 	}
+
 	work, cancel := context.WithCancelCause(ctx)
-	s := &served{seqID: string(m.SeqID), size: size, context: scope, cancel: cancel}
-	r.AwaitTurn = func() { p.awaitTurn(s) }
-	if err := p.track(s); err != nil {
+	r.cancel = cancel
+	if err := p.track(r); err != nil {
 		cancel(nil)
-		p.answer(ctx, m.SeqID, nil, err, nil)
+		p.answer(ctx, r, nil, err)
 		return
 	}
 	handlers.Go(func() {
 		defer cancel(nil)
-		defer p.endTurn(s)
 		data, err := p.handle(work, r)
 		if errors.Is(context.Cause(work), errCancelled) {
-			p.untrack(s)
-			s.built()
-			return
+			err = errCancelled
 		}
-		p.answer(ctx, m.SeqID, data, err, s)
+		p.answer(ctx, r, data, err)
 	})
-}
-
-func (p *Peer) handleNow(ctx context.Context, r *Request, scope Context) (any, error) {
-	if r.Action == ActionPing {
-		return p.handle(ctx, r)
-	}
-	var target struct {
-		SeqID json.RawMessage `json:"seq_id"`
-	}
-	if err := loose.Decode(r.Data, &target); err != nil {
-		return nil, err
-	}
-	var result struct {
-		Cancelled bool `json:"cancelled"`
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for s := range p.serving {
-		if s.seqID == string(target.SeqID) && s.context == scope {
-			s.cancel(errCancelled)
-			result.Cancelled = true
-		}
-	}
-	return result, nil
 }
 
 // handle recovers from a panic, so that one request cannot end every session.
@@ -235,31 +154,72 @@ func (p *Peer) handle(ctx context.Context, r *Request) (data any, err error) {
 			err = errors.New("internal error: see the langbox log")
 		}
 	}()
+	if r.Action == actionCancel {
+		return p.cancelAction(r)
+	}
 	return p.Handle(ctx, r)
 }
 
-func (p *Peer) track(s *served) error {
+func (p *Peer) cancelAction(r *Request) (any, error) {
+	var target struct {
+		SeqID json.RawMessage `json:"seq_id"`
+	}
+	if err := loose.Decode(r.Data, &target); err != nil {
+		return nil, err
+	}
+
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(p.serving) == maxInFlight {
+	found := false
+	for _, other := range p.inFlight {
+		if bytes.Equal(other.seqID, target.SeqID) && reflect.DeepEqual(other.Context, r.Context) {
+			other.cancel(errCancelled)
+			found = true
+		}
+	}
+	return map[string]bool{"cancelled": found}, nil
+}
+
+func (p *Peer) track(r *Request) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.inFlight) == maxInFlight {
 		return box.ErrCapacity.Errorf("%d requests are in flight on this connection already", maxInFlight)
 	}
-	size := s.size
-	for other := range p.serving {
+	size := r.size
+	for _, other := range p.inFlight {
 		size += other.size
 	}
 	if size > maxBytesInFlight {
 		return box.ErrCapacity.Errorf("the requests in flight on this connection would exceed %d bytes", maxBytesInFlight)
 	}
-	if p.serving == nil {
-		p.serving = map[*served]struct{}{}
-	}
-	p.serving[s] = struct{}{}
+	p.inFlight = append(p.inFlight, r)
 	return nil
 }
 
-func (p *Peer) untrack(s *served) {
+// answer ends a request. A cancelled request gets no reply.
+func (p *Peer) answer(ctx context.Context, r *Request, data any, err error) {
+	out := &outgoing{spill.Buffer{Dir: p.SpillDir, Limit: maxWaiting}}
+	defer out.Close()
+	if err == nil {
+		err = encode(out, reply{r.seqID, 0, "success", data, "continue"})
+	}
+	if err != nil && !errors.Is(err, errCancelled) {
+		// This fails only if the seq_id is not valid JSON.
+		err = encode(out, reply{r.seqID, 1, p.Describe(err), struct{}{}, "continue"})
+	}
+	if r.hasTurn {
+		building.Unlock()
+		defer r.turn.Unlock()
+	}
+
+	p.writing.Lock()
+	defer p.writing.Unlock()
+	// If the request left the flight any earlier, a client that never reads could make replies accumulate.
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	delete(p.serving, s)
+	p.inFlight = slices.DeleteFunc(p.inFlight, func(other *Request) bool { return other == r })
+	p.mu.Unlock()
+	if err == nil {
+		_ = out.send(ctx, p.Transport) // Serve notices a broken connection when it reads.
+	}
 }

@@ -9,15 +9,18 @@ import (
 	"fmt"
 	"io"
 	"unicode/utf8"
+
+	"langbox/internal/jsonscan"
 )
 
 const (
-	// Escaping at most doubles the size of a piece. A line therefore stays below 64 KiB, the limit of LangBot's reader.
+	// Escaping at most doubles the size of a piece, so a line stays below 64 KiB, the limit of LangBot's reader.
 	pieceSize = 16 << 10
 	maxPieces = 4096
 )
 
-// Stdio returns a transport with one message on each line. A long message is split into pieces. Read cannot be cancelled.
+// Stdio returns a transport with one message on each line. A long message is split into pieces.
+// Read cannot be cancelled.
 func Stdio(in io.Reader, out io.Writer) Transport {
 	return &stdio{in: bufio.NewReaderSize(in, 64<<10), out: bufio.NewWriterSize(out, 64<<10)}
 }
@@ -40,75 +43,72 @@ const (
 	chunkEnd   = "chunk_end"
 )
 
-func (s *stdio) Read(context.Context) ([]byte, error) {
+func (s *stdio) Read(context.Context) (*jsonscan.Scanner, error) {
 	line, err := s.readLine()
 	if err != nil {
 		return nil, err
 	}
 	var start chunk
-	if bytes.Contains(line, []byte(chunkStart)) {
-		_ = json.Unmarshal(line, &start) // The peer reports invalid JSON.
+	if string(line.Value("type").Text) != `"`+chunkStart+`"` || json.Unmarshal(line.Bytes, &start) != nil {
+		return line, nil // The peer reports invalid JSON.
 	}
-	if start.Type != chunkStart {
-		return line, nil
-	}
-	var message collector
-	for pieces := 0; pieces <= maxPieces || message.size > MaxMessage; pieces++ {
+
+	message := newScanner()
+	for pieces := 0; pieces <= maxPieces || message.Size > MaxMessage; pieces++ {
 		var next chunk
 		if line, err = s.readLine(); err == nil {
-			err = json.Unmarshal(line, &next)
+			err = json.Unmarshal(line.Bytes, &next)
 		}
 		switch {
 		case err != nil:
-			return nil, fmt.Errorf("in a chunked message: %v", err) //nolint:errorlint // an oversized piece is final too
-		case next.Type == chunkEnd && start.TotalSize != nil && *start.TotalSize == message.size:
-			return message.result()
-		case next.Type != chunkData || next.Data == nil || next.Offset == nil || *next.Offset != message.size:
+			return nil, fmt.Errorf("in a chunked message: %v", err) //nolint:errorlint // an EOF here is not a clean end
+		case next.Type == chunkEnd && start.TotalSize != nil && *start.TotalSize == message.Size:
+			return message, nil
+		case next.Type != chunkData || next.Data == nil || next.Offset == nil || *next.Offset != message.Size:
 			return nil, errors.New("a chunked message has a wrong offset or size")
 		}
-		message.add([]byte(*next.Data))
+		_, _ = io.WriteString(message, *next.Data)
 	}
 	return nil, fmt.Errorf("a chunked message has more than %d pieces", maxPieces)
 }
 
 // readLine returns the next line that is not blank.
-func (s *stdio) readLine() ([]byte, error) {
-	var line collector
+func (s *stdio) readLine() (*jsonscan.Scanner, error) {
+	line := newScanner()
 	for {
 		piece, err := s.in.ReadSlice('\n')
-		line.add(bytes.TrimSuffix(piece, []byte("\n")))
+		_, _ = line.Write(bytes.TrimSuffix(piece, []byte("\n")))
 		switch {
 		case errors.Is(err, bufio.ErrBufferFull):
-		case line.scanner != nil || len(bytes.TrimSpace(line.bytes)) > 0:
-			return line.result()
+		case line.Size > MaxMessage || len(bytes.TrimSpace(line.Bytes)) > 0:
+			return line, nil
 		case err != nil:
 			return nil, err
 		default:
-			line = collector{}
+			line = newScanner()
 		}
 	}
 }
 
-// The buffer keeps the first error of a write, and Flush returns it.
 func (s *stdio) Write(ctx context.Context, message []byte) error {
 	if len(message) > pieceSize {
-		return s.Stream(ctx, io.NewSectionReader(bytes.NewReader(message), 0, int64(len(message))))
+		return s.Stream(ctx, bytes.NewReader(message), len(message))
 	}
-	_, _ = s.out.Write(message)
+	_, _ = s.out.Write(message) // The buffer keeps the first error of a write, and Flush returns it.
 	_ = s.out.WriteByte('\n')
 	return s.out.Flush()
 }
 
-func (s *stdio) Stream(_ context.Context, message *io.SectionReader) error {
+func (s *stdio) Stream(_ context.Context, message io.Reader, size int) error {
 	lines := json.NewEncoder(s.out)
 	lines.SetEscapeHTML(false)
-	size := int(message.Size())
 	_ = lines.Encode(chunk{Type: chunkStart, TotalSize: &size})
 
-	buffer := make([]byte, pieceSize+1) // the last byte shows whether a piece would end inside a character
+	reader := bufio.NewReaderSize(message, pieceSize+1)
 	for offset := 0; offset < size; {
-		ahead := buffer[:min(len(buffer), size-offset)]
-		if _, err := message.ReadAt(ahead, int64(offset)); err != nil {
+		// The last byte shows whether a piece would end inside a character.
+		ahead, err := reader.Peek(min(pieceSize+1, size-offset))
+		if err != nil {
 			return err
 		}
 		end := min(pieceSize, len(ahead))
@@ -116,6 +116,7 @@ func (s *stdio) Stream(_ context.Context, message *io.SectionReader) error {
 			end--
 		}
 		_ = lines.Encode(chunk{Type: chunkData, Data: new(string(ahead[:end])), Offset: &offset})
+		_, _ = reader.Discard(end) // Discarding buffered bytes cannot fail.
 		offset += end
 	}
 	_ = lines.Encode(chunk{Type: chunkEnd})

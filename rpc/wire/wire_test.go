@@ -25,7 +25,7 @@ func TestStdioRoundTripKeepsLinesShort(t *testing.T) {
 		}
 		var out outgoing
 		expect.NoError(t, encode(&out, map[string]string{"chunk_start": text.String()}))
-		message := out.bytes
+		message, _ := out.Bytes()
 		var pipe bytes.Buffer
 		transport := Stdio(&pipe, &pipe)
 		expect.NoError(t, transport.Write(t.Context(), message))
@@ -36,7 +36,7 @@ func TestStdioRoundTripKeepsLinesShort(t *testing.T) {
 		}
 		got, err := transport.Read(t.Context())
 		expect.NoError(t, err)
-		expect.Equal(t, "the message", string(got), string(message))
+		expect.Equal(t, "the message", string(got.Bytes), string(message))
 	}
 }
 
@@ -95,7 +95,7 @@ func (r *remote) send(format string, args ...any) {
 func (r *remote) receive() string {
 	message, err := r.Read(r.Context())
 	expect.NoError(r, err)
-	return string(message)
+	return string(message.Bytes)
 }
 
 func TestBadMessagesLeaveTheConnectionUp(t *testing.T) {
@@ -152,7 +152,7 @@ func TestRequestsGoBothWays(t *testing.T) {
 
 func TestTheBytesInFlightAreLimited(t *testing.T) {
 	r := newRemote(t)
-	expect.NoError(t, r.peer.track(&served{size: maxBytesInFlight - 3000})) // Really sending this much takes seconds.
+	expect.NoError(t, r.peer.track(&Request{size: maxBytesInFlight - 3000})) // Really sending this much takes seconds.
 	for i := range 3 {
 		r.send(`{"seq_id":%d,"action":"wait","data":{"pad":"%s"}}`, i, strings.Repeat("x", 1000))
 	}

@@ -7,8 +7,8 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
-	"io"
 	"log/slog"
+	"regexp"
 	"strings"
 	"time"
 
@@ -16,13 +16,11 @@ import (
 
 	"langbox/box"
 	"langbox/runtime/audit/logs"
-	"langbox/runtime/config"
 )
 
 const (
-	maxText    = 4096
-	maxName    = 200
-	maxProgram = 64
+	maxText = 4096
+	maxName = 200
 )
 
 // How a command can end.
@@ -77,9 +75,9 @@ func (e *Event) ended() string {
 type Recorder struct {
 	Logs logs.Store
 
-	handler  slog.Handler
-	operator *config.Operator
-	metrics  *metrics.Set
+	handler slog.Handler // nil if no records are written
+	full    bool         // records and logs show the text of a command
+	metrics *metrics.Set
 }
 
 // Record counts an event, and writes its audit record.
@@ -87,7 +85,7 @@ func (r *Recorder) Record(e *Event) {
 	ended := e.ended()
 	r.count(e, ended)
 	r.log(e, ended)
-	if r.handler == nil || r.operator.Audit == config.AuditOff {
+	if r.handler == nil {
 		return
 	}
 	attrs := e.attrs()
@@ -98,11 +96,10 @@ func (r *Recorder) Record(e *Event) {
 		attrs = append(attrs, slog.Int("exec_uid", *e.ExecUID))
 	}
 	text := commandText(e.Command)
-	digest := sha256.New()
-	_, _ = io.WriteString(digest, text)
+	digest := sha256.Sum256([]byte(text)) // A reader of the journal can use the digest to confirm a guess at a command.
 	attrs = append(attrs, slog.String("program", ProgramName(text)), slog.Int("command_bytes", len(text)),
-		slog.String("command_sha256", hex.EncodeToString(digest.Sum(nil))))
-	if r.operator.Audit == config.AuditFull {
+		slog.String("command_sha256", hex.EncodeToString(digest[:])))
+	if r.full {
 		attrs = append(attrs, slog.String("command", clip(text, maxText)))
 	}
 	attrs = append(attrs, slog.String("ended", ended))
@@ -123,16 +120,16 @@ func (r *Recorder) Record(e *Event) {
 // RecordSecret counts a request that has a secret, and writes its audit record.
 func (r *Recorder) RecordSecret(source Source, name, host string) {
 	r.counter("langbox_secret_uses_total").Inc()
-	if r.handler != nil && r.operator.Audit != config.AuditOff {
+	if r.handler != nil {
 		r.write("secret", append(source.attrs(), slog.String("secret", name), slog.String("host", host)))
 	}
 }
 
 func (s *Source) attrs() []slog.Attr {
-	return append(make([]slog.Attr, 0, 20),
+	return []slog.Attr{
 		slog.Int("uid", s.UID), slog.String("instance", s.Instance), slog.String("workspace", s.Workspace),
 		slog.String("session", clip(s.Session, maxName)),
-	)
+	}
 }
 
 // write calls the handler directly, because a logger would first look up its caller.
@@ -154,13 +151,13 @@ func commandText(cmd *box.Command) string {
 	return cmd.Script
 }
 
-// ProgramName returns a command's first word if that is a plain name or path. An assignment or a URL could hold a secret.
+var programForm = regexp.MustCompile(`^([\w+./-]{1,64})($|[ \t\n;|&<>])`)
+
+// ProgramName returns a command's first word if that is a plain name or path.
+// An assignment or a URL could hold a secret.
 func ProgramName(text string) string {
-	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+./"
-	head := clip(text, maxProgram+1)
-	rest := strings.TrimLeft(head, plain)
-	if name := head[:len(head)-len(rest)]; len(name) <= maxProgram && (rest == "" || strings.ContainsAny(rest[:1], " \t\n;|&<>")) {
-		return name
+	if match := programForm.FindStringSubmatch(text); match != nil {
+		return match[1]
 	}
 	return ""
 }

@@ -6,7 +6,6 @@ import (
 
 	"langbox/box"
 	"langbox/runtime/audit/logs"
-	"langbox/runtime/config"
 )
 
 // LogName names the log of a managed process, or the session's own log if process is "".
@@ -17,7 +16,7 @@ func (s Source) LogName(process string) logs.Name {
 // log adds an event to the logs that `langbox logs` shows.
 func (r *Recorder) log(e *Event, ended string) {
 	name, text := e.LogName(e.Process), e.status(ended)
-	if e.Process == "" && r.operator.Audit == config.AuditFull {
+	if e.Process == "" && r.full {
 		text = clip(commandText(e.Command), maxName) + ": " + text
 	} else if e.Process == "" || !e.ran() {
 		text = Summary(e.Command) + ": " + text

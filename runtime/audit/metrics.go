@@ -18,26 +18,23 @@ import (
 // latencyBounds, in seconds, reach from a warm command to LangBot's longest timeout.
 var latencyBounds = []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300}
 
-// New returns a recorder that writes to handler, which may be nil. totals supplies the gauges.
-func New(handler slog.Handler, operator *config.Operator, totals func() (sessions, processes int)) *Recorder {
-	r := &Recorder{handler: handler, operator: operator, metrics: metrics.NewSet()}
-	r.metrics.NewGauge("langbox_sessions", func() float64 {
-		sessions, _ := totals()
-		return float64(sessions)
-	})
-	r.metrics.NewGauge("langbox_managed_processes", func() float64 {
-		_, processes := totals()
-		return float64(processes)
-	})
-	for _, resource := range []box.Resource{box.Memory, box.PIDs, box.CPU, box.CeilingMemory, box.CeilingPIDs, box.MachineMemory} {
-		r.limitHits(resource) // a counter must start at 0 for its first hit to show as an increase
-	}
-	return r
+// Gauges are what the runtime holds at one moment.
+type Gauges struct {
+	Sessions, Processes, Spares int
+	Ceiling                     box.CeilingUse
 }
 
-// WatchSpares adds the gauge of the spare sandboxes.
-func (r *Recorder) WatchSpares(ready func() int) {
-	r.metrics.NewGauge("langbox_spare_sandboxes", func() float64 { return float64(ready()) })
+// New returns a recorder that writes to handler, which may be nil.
+func New(handler slog.Handler, operator *config.Operator) *Recorder {
+	if operator.Audit == config.AuditOff {
+		handler = nil
+	}
+	r := &Recorder{handler: handler, full: operator.Audit == config.AuditFull, metrics: metrics.NewSet()}
+	limits := []box.Resource{box.Memory, box.PIDs, box.CPU, box.CeilingMemory, box.CeilingPIDs, box.MachineMemory}
+	for _, limit := range limits {
+		r.limitHits(limit) // A counter must start at 0 for its first hit to show as an increase.
+	}
+	return r
 }
 
 // CountStart counts a new session.
@@ -75,19 +72,6 @@ func (r *Recorder) count(e *Event, ended string) {
 	}
 }
 
-// WatchCeiling adds the gauges of what all sandboxes use.
-func (r *Recorder) WatchCeiling(use func() box.CeilingUse) {
-	for name, value := range map[string]func() int64{
-		"langbox_ceiling_memory_bytes":           func() int64 { return use().MaxMemory },
-		"langbox_ceiling_memory_used_bytes":      func() int64 { return use().Memory },
-		"langbox_ceiling_pids":                   func() int64 { return int64(use().MaxPIDs) },
-		"langbox_ceiling_pids_used":              func() int64 { return int64(use().PIDs) },
-		"langbox_machine_memory_available_bytes": func() int64 { return use().FreeMemory },
-	} {
-		r.metrics.NewGauge(name, func() float64 { return float64(value()) })
-	}
-}
-
 // CountEviction counts a session that was ended to free its files.
 func (r *Recorder) CountEviction(cause box.Resource) {
 	r.counter(`langbox_evictions_total{limit="` + string(cause) + `"}`).Inc()
@@ -101,7 +85,15 @@ func (r *Recorder) CountRefusal(err error) {
 }
 
 // WriteMetrics writes the runtime's metrics and the process's, in Prometheus's text format.
-func (r *Recorder) WriteMetrics(w io.Writer) {
+func (r *Recorder) WriteMetrics(w io.Writer, now Gauges) {
+	metrics.WriteGaugeUint64(w, "langbox_sessions", uint64(now.Sessions))
+	metrics.WriteGaugeUint64(w, "langbox_managed_processes", uint64(now.Processes))
+	metrics.WriteGaugeUint64(w, "langbox_spare_sandboxes", uint64(now.Spares))
+	metrics.WriteGaugeUint64(w, "langbox_ceiling_memory_bytes", uint64(now.Ceiling.MaxMemory))
+	metrics.WriteGaugeUint64(w, "langbox_ceiling_memory_used_bytes", uint64(now.Ceiling.Memory))
+	metrics.WriteGaugeUint64(w, "langbox_ceiling_pids", uint64(now.Ceiling.MaxPIDs))
+	metrics.WriteGaugeUint64(w, "langbox_ceiling_pids_used", uint64(now.Ceiling.PIDs))
+	metrics.WriteGaugeUint64(w, "langbox_machine_memory_available_bytes", uint64(now.Ceiling.FreeMemory))
 	r.metrics.WritePrometheus(w)
 	metrics.WriteProcMetrics(w)
 }

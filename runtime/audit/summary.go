@@ -12,9 +12,11 @@ import (
 // the program, and what a known launcher is told to run.
 var (
 	launcher = regexp.MustCompile(`^(npx|npm|pnpm|bunx?|node|deno|tsx|uvx?|pipx|python[0-9.]*|java|go|ruby|php|(ba)?sh)$`)
-	option   = regexp.MustCompile(`^(-y|--yes|-q|--quiet|-u|-m|-jar|run|tool|exec|dlx)$`) // of a launcher; takes no value
-	location = regexp.MustCompile(`^--(directory|project|from|with|python|package)$`)     // takes a value, which is not shown
-	target   = regexp.MustCompile(`^[\pL\pN_./@][\pL\pN_./@+-]*$`)                        // a script, module or package, and not a URL
+	// An option of a launcher takes no value. A location takes a value, which is not shown.
+	option   = regexp.MustCompile(`^(-y|--yes|-q|--quiet|-u|-m|-jar|run|tool|exec|dlx)$`)
+	location = regexp.MustCompile(`^--(directory|project|from|with|python|package)$`)
+	// A target is a script, module or package, and not a URL.
+	target = regexp.MustCompile(`^[\pL\pN_./@][\pL\pN_./@+-]*$`)
 
 	// bootstrap is how LangBot wraps a server that has a virtual environment.
 	bootstrap = regexp.MustCompile(`(?s)^sh -lc export VIRTUAL_ENV=.*?(; |\n)exec `)

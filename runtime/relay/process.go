@@ -4,11 +4,13 @@ package relay
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"fmt"
 	"io"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -29,54 +31,50 @@ const (
 
 // A Process is a supervised [box.Process].
 type Process struct {
-	process box.Process
-	limits  box.Limits
-	started time.Time
-	stderr  tail
+	process  box.Process
+	started  time.Time
+	stderr   tail
+	spool    spool // used only by readOutput
+	spillDir string
 
-	exited     chan struct{} // closed once exit and ended are set
-	exit       box.Result
+	exited     chan struct{} // closed once result, err and ended are set
+	result     box.Result
+	err        error
 	ended      time.Time
 	outputDone chan struct{} // closed when no more lines will come
+	stderrDone chan struct{}
 	released   chan struct{}
-
 	suspended  chan struct{}
-	stderrRead chan struct{}
-	spool      spool // used only by readOutput
+	stopped    atomic.Bool
+	stopping   sync.RWMutex // each Stop holds a read lock while it ends the tree
 
-	activeSlot chan struct{} // a lock that the active client holds
+	connected  context.Context // ends every attachment
+	disconnect context.CancelCauseFunc
+	places     *semaphore.Weighted        // one for each client, active or waiting
+	turn       *semaphore.Weighted        // held by the active client
+	client     atomic.Pointer[Attachment] // the active client, if any
+	attached   chan struct{}              // wakes readOutput when a client has become active
 	input      chan []byte
 	inputSpace *semaphore.Weighted // bytes of input
 	requests   requestTable
+}
 
-	mu       sync.Mutex
-	client   *Attachment   // guarded by mu
-	attached chan struct{} // guarded by mu; closed while there is a client
-	waiting  int           // guarded by mu
-	stopped  chan struct{} // guarded by mu; nil until Stop, and closed once that has ended the tree
+// A Past is the state of a process that survives a restart of the daemon.
+type Past struct {
+	Spool string // the file for output that has been read but not delivered; "" if the process ends with the daemon
+	State State  // the last state that an earlier daemon saved, if any
+
+	SpillDir string    // where a long line waits
+	Stderr   io.Writer // if set, gets a copy of standard error, with the saved preview and the notes of langbox
 }
 
 // Supervise starts to supervise a process, which must have a standard input.
-func Supervise(process box.Process, limits box.Limits) *Process {
-	return Past{}.Supervise(process, limits)
-}
-
-// A Past is the state of a process that survives a restart of the daemon. Use the
-// zero value for a process that ends with the daemon.
-type Past struct {
-	Spool string // the file for output that has been read but not delivered
-	State State  // the last state that an earlier daemon saved, if any
-
-	Stderr io.Writer // if set, gets a copy of standard error, with the saved preview and the notes of langbox
-}
-
-// Supervise is like the function [Supervise], for a process with saved state.
 func (past Past) Supervise(process box.Process, limits box.Limits) *Process {
 	p := past.newProcess()
-	p.process, p.limits = process, limits
+	p.process = process
 	go p.writeInput()
 	go p.readOutput()
-	go p.supervise()
+	go p.supervise(limits)
 	return p
 }
 
@@ -84,23 +82,26 @@ func (past Past) Supervise(process box.Process, limits box.Limits) *Process {
 // state is running, the process is reported as killed.
 func (past Past) Ended() *Process {
 	p := past.newProcess()
-	if p.exit.Code, p.ended = past.State.ExitCode, past.State.ExitedAt; past.State.Running {
-		p.exit.Code, p.ended = killedCode, time.Now()
+	p.result.Code, p.ended = past.State.ExitCode, past.State.ExitedAt
+	if past.State.Running {
+		p.result.Code, p.ended = killedCode, time.Now()
 		p.note("The process was lost in a restart of langbox.")
 	}
+	p.disconnect(ErrExited)
 	close(p.exited)
-	close(p.outputDone)
 	close(p.released)
 	return p
 }
 
 func (past Past) newProcess() *Process {
 	p := &Process{
-		started: cmp.Or(past.State.StartedAt, time.Now()), spool: spool{path: past.Spool}, suspended: make(chan struct{}), stderrRead: make(chan struct{}),
-		exited: make(chan struct{}), outputDone: make(chan struct{}), released: make(chan struct{}),
-		activeSlot: make(chan struct{}, 1), attached: make(chan struct{}),
+		started: cmp.Or(past.State.StartedAt, time.Now()), spool: spool{path: past.Spool}, spillDir: past.SpillDir,
+		exited: make(chan struct{}), released: make(chan struct{}), suspended: make(chan struct{}),
+		outputDone: make(chan struct{}), stderrDone: make(chan struct{}), attached: make(chan struct{}, 1),
+		places: semaphore.NewWeighted(maxWaiting + 1), turn: semaphore.NewWeighted(1),
 		input: make(chan []byte, maxQueuedLines), inputSpace: semaphore.NewWeighted(maxQueuedBytes),
 	}
+	p.connected, p.disconnect = context.WithCancelCause(context.Background())
 	p.stderr.copy = cmp.Or(past.Stderr, io.Discard)
 	if !past.State.StartedAt.IsZero() {
 		p.requests.epoch = rand.Text()[:8]
@@ -109,80 +110,81 @@ func (past Past) newProcess() *Process {
 	return p
 }
 
+// Name identifies the process across restarts of the daemon. It is empty for a process that ends with the daemon.
+func (p *Process) Name() string { return p.spool.path }
+
 // Suspend leaves the process and its undelivered output to the next daemon. It returns
 // when reading has stopped. Detach the sandbox afterwards.
 func (p *Process) Suspend() {
 	close(p.suspended)
 	p.process.Suspend()
-	if client, _ := p.currentClient(); client != nil {
-		client.cancel(ErrSuspended)
-	}
+	p.disconnect(ErrSuspended)
 	<-p.outputDone
-	<-p.stderrRead
+	<-p.stderrDone
 }
 
-func (p *Process) supervise() {
+func (p *Process) supervise(limits box.Limits) {
 	_, _ = proc.Drain(&p.stderr, p.process.Stderr())
-	close(p.stderrRead)
-	exit, err := p.process.Wait()
-	select {
-	case <-p.suspended:
+	close(p.stderrDone)
+	result, err := p.process.Wait()
+	if isClosed(p.suspended) {
 		return // The next daemon reports the exit.
-	default:
 	}
-	switch {
+	p.result, p.err, p.ended = result, err, time.Now()
+	switch hit := result.Usage.LimitHit; {
 	case err != nil:
-		exit.Code = killedCode
+		p.result.Code = killedCode
 		p.note("The process ended with its sandbox.")
-	case exit.Usage.LimitHit == box.Memory && exit.Code != 0:
+	case result.Code == 0:
+	case hit == box.Memory:
 		p.note("A process of this server was killed for exceeding its memory limit of %d MB. "+
-			"Raise memory_mb in its box options, or box.default_memory_mb.", p.limits.MemoryMB)
-	case exit.Usage.LimitHit == box.PIDs && exit.Code != 0:
-		p.note("The server reached its limit of %d processes and threads. Raise pids_limit in this server's box options.", p.limits.PIDs)
-	case exit.Usage.LimitHit.Shortage() != "" && exit.Code != 0:
-		p.note("The server failed because %s. Raising its own limits cannot help.", exit.Usage.LimitHit.Shortage())
+			"Raise memory_mb in its box options, or box.default_memory_mb.", limits.MemoryMB)
+	case hit == box.PIDs:
+		p.note("The server reached its limit of %d processes and threads. "+
+			"Raise pids_limit in this server's box options.", limits.PIDs)
+	case hit.Shortage() != "":
+		p.note("The server failed because %s. Raising its own limits cannot help.", hit.Shortage())
 	}
-	for _, refusal := range exit.Refused {
+	for _, refusal := range result.Refused {
 		p.note("Network access refused: %s.", refusal)
 	}
-	p.exit, p.ended = exit, time.Now()
 	close(p.exited)
 
-	if stopped := p.stopInProgress(); stopped != nil {
-		<-stopped // A wrapper such as npx exits at once on TERM, but the server behind it still gets its grace period.
-	}
+	// A wrapper such as npx exits at once on TERM, but the server behind it still gets its grace period.
+	p.stopping.Lock()
 	_ = p.process.Stop(0) // This kills the remaining children. A child that is stuck ends with the session.
-	select {
-	case <-p.outputDone:
-	case <-time.After(drainTimeout):
-		p.disconnectClient()
-		<-p.outputDone
-	}
-	p.disconnectClient()
+	p.stopping.Unlock()
+	proc.Wait(drainTimeout, p.outputDone)
+	p.disconnect(ErrExited)
+	<-p.outputDone
 	p.process.Release()
 	close(p.released)
 }
 
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
 func (p *Process) note(format string, args ...any) {
-	p.stderr.line("[langbox] ERROR: " + fmt.Sprintf(format, args...))
+	fmt.Fprintf(&p.stderr, "\n[langbox] ERROR: %s\n", fmt.Sprintf(format, args...))
 }
 
 // Stop closes the process's input, sends TERM, and sends KILL after grace. It
 // returns when the process and its children are gone.
-func (p *Process) Stop(grace time.Duration) error {
-	var err error
-	select {
-	case <-p.exited:
-	default:
-		stopped := make(chan struct{})
-		p.mu.Lock()
-		p.stopped = stopped
-		p.mu.Unlock()
+func (p *Process) Stop(grace time.Duration) (err error) {
+	if !isClosed(p.exited) {
+		p.stopped.Store(true)
+		p.stopping.RLock()
 		_ = p.process.Stdin().Close()
 		err = p.process.Stop(grace)
-		close(stopped)
+		p.stopping.RUnlock()
 	}
-	p.disconnectClient()
+	p.disconnect(ErrExited)
 	select {
 	case <-p.released:
 	case <-p.suspended:
@@ -190,14 +192,14 @@ func (p *Process) Stop(grace time.Duration) error {
 	return err
 }
 
-func (p *Process) stopInProgress() <-chan struct{} {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.stopped
+// Wait returns how the process ended. Unlike [box.Process.Wait], it can be called after the release.
+func (p *Process) Wait() (box.Result, error) {
+	<-p.exited
+	return p.result, p.err
 }
 
 // Stopped reports whether [Process.Stop] was called before the process had exited.
-func (p *Process) Stopped() bool { return p.stopInProgress() != nil }
+func (p *Process) Stopped() bool { return p.stopped.Load() }
 
 // Exited returns a channel that is closed when the process has exited.
 func (p *Process) Exited() <-chan struct{} { return p.exited }
@@ -217,16 +219,11 @@ type State struct {
 
 // State returns the process's state.
 func (p *Process) State() State {
-	state := State{StartedAt: p.started}
-	select {
-	case <-p.exited:
-		state.ExitedAt, state.ExitCode = p.ended, p.exit.Code
-	default:
-		state.Running = true
+	state := State{Running: !isClosed(p.exited), StartedAt: p.started, Attached: p.client.Load() != nil}
+	if !state.Running {
+		state.ExitedAt, state.ExitCode = p.ended, p.result.Code
 	}
-	state.StderrPreview = p.stderr.text()
-	client, _ := p.currentClient()
-	state.Attached = client != nil
+	state.StderrPreview = p.stderr.text() // This comes last, so that an exited process has its last notes.
 	return state
 }
 
@@ -245,13 +242,9 @@ func (t *tail) Write(p []byte) (int, error) {
 	defer t.mu.Unlock()
 	_, _ = t.copy.Write(p) // The preview must not depend on the copy.
 	t.bytes = append(t.bytes, p[max(0, len(p)-tailSize):]...)
-	if len(t.bytes) > 2*tailSize {
-		t.bytes = append(t.bytes[:0], t.bytes[len(t.bytes)-tailSize:]...)
-	}
+	t.bytes = t.bytes[max(0, len(t.bytes)-tailSize):]
 	return len(p), nil
 }
-
-func (t *tail) line(text string) { _, _ = t.Write([]byte("\n" + text + "\n")) }
 
 func (t *tail) text() string {
 	t.mu.Lock()

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -42,7 +43,8 @@ func newFakeProcess(t *testing.T) *fakeProcess {
 	stdout, says := io.Pipe()
 	stderr, complains := io.Pipe()
 	finish := func() { _, _ = says.Close(), complains.Close() }
-	process := Supervise(&fakePipes{stdin: stdin, stdout: stdout, stderr: stderr, stop: finish}, box.Limits{})
+	pipes := &fakePipes{stdin: stdin, stdout: stdout, stderr: stderr, stop: finish}
+	process := Past{SpillDir: t.TempDir()}.Supervise(pipes, box.Limits{})
 	t.Cleanup(func() { expect.NoError(t, process.Stop(0)) })
 	return &fakeProcess{t, process, bufio.NewReader(hears), says, finish}
 }
@@ -65,7 +67,7 @@ type client struct {
 func (p *fakeProcess) attach() client {
 	ctx, cancel := context.WithCancel(p.Context())
 	lines := make(chan string)
-	attachment, err := p.Attach(ctx, func(line []byte) error {
+	attachment, err := p.Attach(false, func(line []byte) error {
 		select {
 		case lines <- string(line):
 			return nil
@@ -80,7 +82,7 @@ func (p *fakeProcess) attach() client {
 
 // ask sends a request, and returns it as the process heard it.
 func (p *fakeProcess) ask(c client, request string) string {
-	expect.NoError(p, c.Send([]byte(request)))
+	expect.NoError(p, c.Send(strings.NewReader(request)))
 	return p.hear()
 }
 
@@ -156,10 +158,10 @@ func TestInputForABusyProcessIsQueuedUpToALimit(t *testing.T) {
 	c := p.attach()
 	line := strings.Repeat("x", maxQueuedBytes/4-1)
 	for range 4 {
-		expect.NoError(t, c.Send([]byte(line)))
+		expect.NoError(t, c.Send(strings.NewReader(line)))
 	}
 	time.AfterFunc(20*time.Millisecond, c.Close)
-	expect.Equal(t, "one more, until its sender leaves", c.Send([]byte(line)), context.Canceled)
+	expect.Equal(t, "one more, until its sender leaves", c.Send(strings.NewReader(line)), context.Canceled)
 	for range 4 {
 		expect.Equal(t, "the length heard", len(p.hear()), len(line))
 	}
@@ -172,22 +174,21 @@ func TestLinesWaitForAClientAndClientsForTheirTurn(t *testing.T) {
 	expect.Equal(t, "what waited", <-first.lines, `{"method":"early"}`)
 
 	impatient := p.attach()
-	expect.NoError(t, impatient.Send([]byte("never to be heard")))
+	expect.NoError(t, impatient.Send(strings.NewReader("never to be heard")))
 	impatient.Close()
-	expect.NoError(t, p.attach().Send([]byte("second")))
+	expect.NoError(t, p.attach().Send(strings.NewReader("second")))
 	expect.Equal(t, "what was heard first", p.ask(first, "first"), "first")
 	first.Close()
 	expect.Equal(t, "what was heard next", p.hear(), "second")
 	expect.Eventually(t, "nobody waits", func() bool {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		return p.waiting == 0
+		return p.places.TryAcquire(maxWaiting)
 	})
+	p.places.Release(maxWaiting)
 
 	for range maxWaiting {
 		p.attach()
 	}
-	_, err := p.Attach(t.Context(), nil)
+	_, err := p.Attach(false, nil)
 	expect.Equal(t, "the class of one too many", box.ClassOf(err), box.ErrCapacity)
 }
 
@@ -224,4 +225,47 @@ func TestTheRequestTableIsBounded(t *testing.T) {
 	l.open(&Attachment{}, []byte(`"é"`))
 	_, theirs := l.resolve(nil, []byte(`"\u00e9"`), true)
 	expect.Equal(t, "another's reply, spelt differently, is passed on", theirs, false)
+}
+
+func TestLongLinesDoNotWaitInMemory(t *testing.T) {
+	const count = 100
+	long := `{"method":"m","params":"` + strings.Repeat("x", maxReply-100)
+	heap := func() int {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return int(stats.HeapAlloc)
+	}
+	for name, c := range map[string]struct {
+		ending   string
+		attached bool
+	}{"no end": {"", true}, "no client": {"\"}\n", false}, "no reader": {"\"}\n", true}} {
+		t.Run(name, func(t *testing.T) {
+			before := heap()
+			for range count {
+				p := newFakeProcess(t)
+				if c.attached {
+					p.attach()
+				}
+				_, err := io.WriteString(p.says, long+c.ending)
+				expect.NoError(t, err)
+			}
+			if grown := heap() - before; grown > count*maxReply/2 {
+				t.Errorf("%d processes hold %d MB", count, grown>>20)
+			}
+		})
+	}
+}
+
+func TestUnfinishedLinesDoNotHoldUpAnotherProcess(t *testing.T) {
+	long := strings.Repeat("x", 3*readSize)
+	for range 20 {
+		p := newFakeProcess(t)
+		p.attach()
+		_, err := io.WriteString(p.says, long)
+		expect.NoError(t, err)
+	}
+	p := newFakeProcess(t)
+	p.say(long)
+	expect.Equal(t, "the length", len(<-p.attach().lines), len(long))
 }

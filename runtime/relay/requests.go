@@ -4,7 +4,10 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"sync"
+
+	"langbox/internal/jsonscan"
 )
 
 // maxOpenCalls limits the table, because a cancelled request is never answered.
@@ -21,40 +24,34 @@ type requestTable struct {
 	epoch string
 
 	mu     sync.Mutex
-	calls  map[string]call // guarded by mu; by the id that the process saw
-	recent []string        // guarded by mu; a ring of those ids, by serial
-	serial int             // guarded by mu
+	calls  []call // guarded by mu; oldest first
+	serial int    // guarded by mu
 }
 
 type call struct {
 	client *Attachment
 	id     []byte // as the client wrote it
 	sent   []byte // as the process saw it
-	serial int
+	key    string // of sent
 }
 
 // open records a request, and returns the id under which to send it.
 func (t *requestTable) open(client *Attachment, id []byte) []byte {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.calls == nil {
-		t.calls = map[string]call{}
-	}
 	sent := id
-	if earlier, ok := t.calls[key(id)]; ok && earlier.client != client || t.epoch != "" && !client.reattached {
+	if i := t.findLocked(id); i >= 0 && t.calls[i].client != client || t.epoch != "" && !client.resumed {
 		sent = fmt.Appendf(nil, `"langbox-%s%d"`, t.epoch, t.serial)
 	}
-	if slot := t.serial % maxOpenCalls; slot == len(t.recent) {
-		t.recent = append(t.recent, key(sent))
-	} else {
-		if oldest := t.recent[slot]; t.calls[oldest].serial == t.serial-maxOpenCalls {
-			delete(t.calls, oldest)
-		}
-		t.recent[slot] = key(sent)
-	}
-	t.calls[key(sent)] = call{client, id, sent, t.serial}
 	t.serial++
+	t.calls = append(t.calls, call{client, id, sent, key(sent)})
+	t.calls = t.calls[max(0, len(t.calls)-maxOpenCalls):]
 	return sent
+}
+
+func (t *requestTable) findLocked(sent []byte) int {
+	wanted := key(sent)
+	return slices.IndexFunc(t.calls, func(c call) bool { return c.key == wanted })
 }
 
 // sentAs returns the id that the process received for an open request of client.
@@ -74,15 +71,28 @@ func (t *requestTable) sentAs(client *Attachment, id []byte) []byte {
 func (t *requestTable) resolve(client *Attachment, id []byte, isReply bool) (clientID []byte, theirs bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	c, known := t.calls[key(id)]
+	i := t.findLocked(id)
+	if i < 0 {
+		// If epoch is set, a reply with an unknown id answers a request from before the restart.
+		stale := isReply && t.epoch != "" && id != nil && string(id) != "null"
+		return id, !stale || client.resumed
+	}
+
+	c := t.calls[i]
 	if isReply {
-		delete(t.calls, key(id))
+		t.calls = slices.Delete(t.calls, i, i+1)
 	}
-	if known && c.client == client {
-		return c.id, true
+	if c.client != client {
+		return id, !isReply
 	}
-	// If epoch is set, a reply with an unknown id answers a request from before the restart.
-	return id, !isReply || !known && (t.epoch == "" || client.reattached || id == nil || string(id) == "null")
+	return c.id, true
+}
+
+func withID(message []byte, old jsonscan.Value, id []byte) []byte {
+	if bytes.Equal(old.Text, id) {
+		return message
+	}
+	return slices.Concat(message[:old.Offset], id, message[old.Offset+len(old.Text):])
 }
 
 // key returns the same text for JSON strings that differ only in their escapes.

@@ -1,37 +1,41 @@
 package relay
 
 import (
-	"bytes"
 	"io"
+	"math"
 	"os"
-	"slices"
 )
 
 // A spool is a file with output that was read from the pipe and waits for a client. The output
 // therefore survives if the daemon is killed. A spool without a path stores nothing.
 type spool struct {
-	path     string
-	restored bytes.Reader // unread output from an earlier daemon
-	written  bool
+	path    string
+	earlier *os.File         // the spool of an earlier daemon, if any
+	unread  io.SectionReader // what is left of it
+	written bool
 }
 
 // before returns a reader of the output that an earlier daemon stored, followed by output.
 func (s *spool) before(output io.Reader) io.Reader {
-	left, err := os.ReadFile(s.path)
-	s.restored.Reset(left)
-	s.written = err == nil
-	return io.MultiReader(&s.restored, output)
+	if file, err := os.Open(s.path); err == nil {
+		s.earlier, s.unread, s.written = file, *io.NewSectionReader(file, 0, math.MaxInt64), true
+	}
+	return io.MultiReader(&s.unread, output)
 }
 
 // keep replaces the file's content. If that fails, the output is lost only if the daemon restarts.
-func (s *spool) keep(parts ...[]byte) {
+func (s *spool) keep(line, buffered io.Reader) {
 	if s.path == "" {
 		return
 	}
-	rest := s.restored
-	unread, _ := io.ReadAll(&rest)
-	if os.WriteFile(s.path+".new", slices.Concat(append(parts, unread)...), 0o600) == nil {
-		s.written = os.Rename(s.path+".new", s.path) == nil || s.written
+	file, err := os.OpenFile(s.path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return
+	}
+	defer file.Close()
+	unread := s.unread // The copy has its own position.
+	if _, err := io.Copy(file, io.MultiReader(line, buffered, &unread)); err == nil {
+		s.written = os.Rename(file.Name(), s.path) == nil || s.written
 	}
 }
 
@@ -41,3 +45,5 @@ func (s *spool) clear() {
 		s.written, _ = false, os.Remove(s.path)
 	}
 }
+
+func (s *spool) close() { _ = s.earlier.Close() } // Closing a nil file is harmless.

@@ -7,7 +7,6 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
-	"sync"
 	"time"
 
 	"langbox/box"
@@ -53,7 +52,7 @@ type Process struct {
 	*relay.Process
 	key      Key
 	saved    store.Process // its State is what an earlier daemon last saw, if any
-	inner    *waitOnce     // nil if nothing was left of it after a restart
+	inner    box.Process   // nil if nothing was left of it after a restart
 	recorded chan struct{} // closed once its exit is in the history
 }
 
@@ -81,14 +80,6 @@ func (p *Process) Info() ProcessInfo {
 	r := p.record()
 	return ProcessInfo{r.State, p.key.ID, r.ID, r.Command, r.Args, r.Dir, r.EnvKeys}
 }
-
-// waitOnce keeps how a process ended, which cannot be read after its supervisor has released it.
-type waitOnce struct {
-	box.Process
-	wait func() (box.Result, error)
-}
-
-func (w *waitOnce) Wait() (box.Result, error) { return w.wait() }
 
 // StartProcess starts a managed process, in place of any process with the same id.
 func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInfo, error) {
@@ -145,7 +136,7 @@ func (s *Session) beginLog(saved *store.Process) relay.Past {
 	s.Audit.Logs.Begin(name, logs.Run{
 		Sandbox: s.sandbox.ID, Engine: s.Backend.Traits().Engine, Command: audit.Summary(commandOf(saved)), StartedAt: cmp.Or(saved.State.StartedAt, time.Now()),
 	})
-	return relay.Past{State: saved.State, Stderr: s.Audit.Logs.Stderr(name)}
+	return relay.Past{State: saved.State, SpillDir: s.sandbox.Dir, Stderr: s.Audit.Logs.Stderr(name)}
 }
 
 func (s *Session) supervise(inner box.Process, saved store.Process, release func()) *Process {
@@ -154,7 +145,7 @@ func (s *Session) supervise(inner box.Process, saved store.Process, release func
 		saved.Handle = inner.Handle()
 		past.Spool = filepath.Join(s.sandbox.Dir, saved.Handle+".unread")
 	}
-	p := &Process{key: s.Key, saved: saved, inner: &waitOnce{inner, sync.OnceValues(inner.Wait)}, recorded: make(chan struct{})}
+	p := &Process{key: s.Key, saved: saved, inner: inner, recorded: make(chan struct{})}
 	p.Process = past.Supervise(p.inner, saved.Budget)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -178,8 +169,8 @@ func (s *Session) watch(p *Process, release func()) {
 	}
 	state := p.State()
 	event := audit.Event{Source: s.Source, Process: p.saved.ID, Command: commandOf(&p.saved), Sandbox: s.sandbox.ID}
-	event.Result, event.Err = p.inner.Wait()
-	event.Code, event.Stopped = state.ExitCode, p.Stopped() && event.Err == nil
+	event.Result, event.Err = p.Wait()
+	event.Stopped = p.Stopped() && event.Err == nil
 	event.Backend, event.Duration = s.Backend.Traits(), state.ExitedAt.Sub(state.StartedAt)
 	s.Audit.Record(&event)
 	if log := s.Log.With("session", s.ID, "process", p.saved.ID, "code", state.ExitCode); event.Failed() {

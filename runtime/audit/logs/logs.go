@@ -79,7 +79,7 @@ type log struct {
 	dropped uint64 // the serial of the latest entry that was removed
 }
 
-func (l *log) latest() uint64 { return l.Entries[len(l.Entries)-1].serial }
+func (l *Log) latest() uint64 { return l.Entries[len(l.Entries)-1].serial }
 
 // Begin records a start. The log is kept at least until the matching [Store.End].
 func (s *Store) Begin(name Name, run Run) {
@@ -159,14 +159,15 @@ func wholeRunes(text []byte) []byte {
 func clip(text string, size int) string { return strings.Clone(text[:min(len(text), size)]) }
 
 func (s *Store) noteLocked(name Name, text string) *log {
+	if s.logs == nil {
+		s.logs = map[Name]*log{}
+	}
 	if s.logs[name] == nil {
 		name.Session, name.Process = clip(name.Session, maxName), clip(name.Process, maxName)
 	}
 	l := s.logs[name]
 	if l == nil {
-		if l = (&log{Log: Log{Name: name}}); s.logs == nil {
-			s.logs = map[Name]*log{}
-		}
+		l = &log{Log: Log{Name: name}}
 		s.logs[name] = l
 	}
 	s.addLocked(l, Entry{Text: clip(text, maxNote)})
@@ -184,7 +185,8 @@ func (s *Store) addLocked(l *log, entry Entry) {
 	l.Entries = slices.Delete(l.Entries, 0, excess)
 }
 
-// endLocked makes the latest note the status of a log that is not running. It removes the oldest log if there are too many.
+// endLocked makes the latest note the status of a log that is not running.
+// It removes the oldest log if there are too many.
 func (s *Store) endLocked(l *log, failed bool) {
 	if l.running > 0 {
 		return
@@ -204,8 +206,8 @@ func (s *Store) endLocked(l *log, failed bool) {
 	}
 }
 
-// Read returns the wanted logs with their entries after a position, oldest log first, and the position for the next call.
-// The first position is 0. wanted must not use the store.
+// Read returns the wanted logs with their entries after a position, oldest log first, and the position
+// for the next call. The first position is 0. wanted must not use the store.
 func (s *Store) Read(position uint64, wanted func(Name) bool) (logs []Log, next uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -217,9 +219,7 @@ func (s *Store) Read(position uint64, wanted func(Name) bool) (logs []Log, next 
 			logs = append(logs, part)
 		}
 	}
-	slices.SortFunc(logs, func(a, b Log) int {
-		return cmp.Compare(a.Entries[len(a.Entries)-1].serial, b.Entries[len(b.Entries)-1].serial)
-	})
+	slices.SortFunc(logs, func(a, b Log) int { return cmp.Compare(a.latest(), b.latest()) })
 	return logs, s.serial
 }
 
