@@ -29,7 +29,8 @@ func TestConformance(t *testing.T) {
 	abilities, err := f.backend.Probe(t.Context())
 	expect.NoError(t, err)
 	expect.Equal(t, "abilities", abilities, box.Abilities{Cgroups: abilities.Cgroups})
-	boxtest.Run(t, boxtest.Subject{Backend: f.backend, Owner: box.User{UID: 54321, GID: 54321}, Image: box.DefaultImage, Dir: t.TempDir()})
+	boxtest.Run(t, boxtest.Subject{Backend: f.backend, Owner: box.User{UID: 54321, GID: 54321}, Image: box.DefaultImage,
+		Dir: t.TempDir()})
 	expect.Equal(t, "sandboxes left", len(f.Sandboxes()), 0)
 }
 
@@ -40,7 +41,8 @@ func TestHostedService(t *testing.T) {
 		t.Skip("LANGBOX_TEST_E2B_KEY is not set")
 	}
 	site := box.Site{Account: box.Account{APIKey: key, APIURL: "https://api.e2b.app", Template: "base"}, Domain: "e2b.app"}
-	boxtest.Run(t, boxtest.Subject{Backend: newBackend(t, site, t.TempDir()), Owner: box.CurrentUser(), Image: box.DefaultImage, Dir: t.TempDir()})
+	boxtest.Run(t, boxtest.Subject{Backend: newBackend(t, site, t.TempDir()), Owner: box.CurrentUser(),
+		Image: box.DefaultImage, Dir: t.TempDir()})
 }
 
 func TestCreateAsksForWhatThePlanSays(t *testing.T) {
@@ -49,7 +51,8 @@ func TestCreateAsksForWhatThePlanSays(t *testing.T) {
 		f.shape.Network, f.shape.Image = network, image
 		f.prints("pwd -P; echo /workspace /home/user/workspace", "/workspace\n/workspace /home/user/workspace")
 		made := f.Sandboxes()[0]
-		expect.Equal(t, "secure, internet, public", []bool{made.Secure, made.Internet, made.Network.Public}, []bool{true, network == box.NetworkOn, false})
+		expect.Equal(t, "secure, internet, public", []bool{made.Secure, made.Internet, made.Network.Public},
+			[]bool{true, network == box.NetworkOn, false})
 		expect.Equal(t, "template", made.Template, strings.Replace(image, box.DefaultImage, "base", 1))
 	}
 }
@@ -63,7 +66,8 @@ func TestEnvdAddress(t *testing.T) {
 		"invalid sandbox ID":     {"", "", "x@y.invalid", "t"},
 		"no access token":        {"http://proxy", "", "", ""},
 	} {
-		b := newBackend(t, box.Site{Account: box.Account{SandboxURL: given.sandboxURL}, Domain: given.configured}, t.TempDir())
+		b := newBackend(t, box.Site{Account: box.Account{SandboxURL: given.sandboxURL}, Domain: given.configured},
+			t.TempDir())
 		e, err := b.envdOf(instance{ID: "i1", Domain: given.replied, Token: given.token})
 		expect.Mentions(t, fmt.Sprint(e.Base, err), want)
 	}
@@ -86,9 +90,12 @@ func TestRefusalsSayWhy(t *testing.T) {
 	check(func(s *box.Site) { s.Template = "nope" }, box.ErrInvalid, `no usable template "nope"`)
 	expect.Equal(t, "sandboxes left", len(f.Sandboxes()), 0)
 
-	elsewhere := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("a redirect was followed") }))
+	elsewhere := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+		t.Error("a redirect was followed")
+	}))
 	defer elsewhere.Close()
-	f.Inject(e2btest.Fault{Request: creates, Times: 1, Status: http.StatusTemporaryRedirect, Header: http.Header{"Location": {elsewhere.URL}}})
+	f.Inject(e2btest.Fault{Request: creates, Times: 1, Status: http.StatusTemporaryRedirect,
+		Header: http.Header{"Location": {elsewhere.URL}}})
 	check(func(*box.Site) {}, box.ErrUnavailable, "redirects")
 
 	f.SetCapacity(0)
@@ -225,14 +232,16 @@ func TestOnlyTheControlPlaneDeclaresDeath(t *testing.T) {
 	f.box()
 	f.Kill(f.Sandboxes()[0].ID)
 	_, err = f.sandbox.Start(t.Context(), &box.Command{Script: ":", Dir: "/"})
-	expect.Equal(t, "dead, and safe to repeat", []bool{f.sandbox.Err() != nil, errors.Is(err, box.ErrSandboxDead)}, []bool{true, true})
+	expect.Equal(t, "dead, and safe to repeat", []bool{f.sandbox.Err() != nil, errors.Is(err, box.ErrSandboxDead)},
+		[]bool{true, true})
 
 	f = newFixture(t)
 	f.box()
 	f.Kill(f.Sandboxes()[0].ID)
 	f.Inject(e2btest.Fault{Request: commands, Times: 1})
 	_, err = f.sandbox.Start(t.Context(), &box.Command{Script: ":", Dir: "/"})
-	expect.Equal(t, "dead, and not safe to repeat", []bool{f.sandbox.Err() != nil, errors.Is(err, box.ErrSandboxDead)}, []bool{true, false})
+	expect.Equal(t, "dead, and not safe to repeat", []bool{f.sandbox.Err() != nil, errors.Is(err, box.ErrSandboxDead)},
+		[]bool{true, false})
 }
 
 func TestOnlyOurOrphansAreKilled(t *testing.T) {

@@ -52,7 +52,8 @@ func newFixture(tb testing.TB) *fixture {
 	}
 	f := &fixture{TB: tb, Service: e2btest.Start(tb), workspace: tb.TempDir()}
 	f.backend = newBackend(tb, f.Site(), tb.TempDir())
-	f.shape = &box.Shape{ID: "shape", Dir: tb.TempDir(), Owner: box.CurrentUser(), Image: box.DefaultImage, Network: box.NetworkOff}
+	f.shape = &box.Shape{ID: "shape", Dir: tb.TempDir(), Owner: box.CurrentUser(), Image: box.DefaultImage,
+		Network: box.NetworkOff}
 	f.bind(f.workspace, box.WorkspacePath, false)
 	return f
 }

@@ -27,8 +27,10 @@ func describeStream(r io.Reader) (text string) {
 
 func FuzzStream(f *testing.F) {
 	for stream, want := range map[string]string{
-		framed(0, `{"event":{"start":{"pid":33}}}`) + framed(0, `{"event":{"data":{"stdout":"aGk="}}}`) + framed(0, `{"event":{"keepalive":{}}}`) +
-			framed(0, `{"event":{"end":{"exited":true}}}`) + framed(2, `{}`): "&{33}  <nil>; <nil> hi <nil>; <nil>  <nil>; <nil>  &{0}; EOF",
+		framed(0, `{"event":{"start":{"pid":33}}}`) + framed(0, `{"event":{"data":{"stdout":"aGk="}}}`) +
+			framed(0, `{"event":{"keepalive":{}}}`) +
+			framed(0, `{"event":{"end":{"exited":true}}}`) +
+			framed(2, `{}`): "&{33}  <nil>; <nil> hi <nil>; <nil>  <nil>; <nil>  &{0}; EOF",
 		framed(2, `{"error":{"code":"not_found","message":"a\nb"}}`): "envd: not_found: a b",
 		framed(0, `{}`)[:6]:    "the connection failed: unexpected EOF",
 		"":                     "the connection failed: EOF",
@@ -39,7 +41,8 @@ func FuzzStream(f *testing.F) {
 		f.Add(stream)
 	}
 	f.Fuzz(func(t *testing.T, stream string) {
-		expect.Equal(t, "read byte by byte", describeStream(iotest.OneByteReader(strings.NewReader(stream))), describeStream(strings.NewReader(stream)))
+		expect.Equal(t, "read byte by byte", describeStream(iotest.OneByteReader(strings.NewReader(stream))),
+			describeStream(strings.NewReader(stream)))
 	})
 }
 

@@ -22,7 +22,9 @@ func TestASourceThatBecomesALinkIsNotFollowed(t *testing.T) {
 		expect.NoError(t, os.Symlink(target, source))
 	}
 	f.prints("ls /srv/dir; cat /srv/file; echo new | tee /srv/file /srv/dir/file >/srv/dir/more", "old")
-	for path, want := range map[string]string{outside + "/file": "secret", skills + "/dir.moved/file": "new\n", skills + "/file.moved": "new\n"} {
+	for path, want := range map[string]string{
+		outside + "/file": "secret", skills + "/dir.moved/file": "new\n", skills + "/file.moved": "new\n",
+	} {
 		got, _ := os.ReadFile(path)
 		expect.Equal(t, path, string(got), want)
 	}

@@ -132,17 +132,21 @@ func (c *Client) open(ctx context.Context, r *request) (*yamux.Stream, error) {
 	return s, nil
 }
 
-// reset frees a stream at both ends, in whatever state it is.
-func reset(s *yamux.Stream) { _ = s.Reset() } // it returns no error
+// reset frees streams at both ends, in whatever state they are.
+func reset(streams ...*yamux.Stream) {
+	for _, s := range streams {
+		_ = s.Reset() // it returns no error
+	}
+}
 
 func (c *Client) explain(ctx context.Context, err error) error {
-	if err != nil && c.session.IsClosed() {
+	switch {
+	case err == nil:
+		return nil
+	case c.session.IsClosed():
 		return ErrLost
 	}
-	if err != nil {
-		return cmp.Or(context.Cause(ctx), err)
-	}
-	return nil
+	return cmp.Or(context.Cause(ctx), err)
 }
 
 func readReply(r io.Reader) (got reply, err error) {

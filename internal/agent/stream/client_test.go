@@ -43,7 +43,9 @@ func connectTo(t *testing.T, respond func(*yamux.Stream, *request)) (*Client, *y
 }
 
 func TestAServerCannotOpenAStreamOrSendAHugeReply(t *testing.T) {
-	client, server := connectTo(t, func(call *yamux.Stream, _ *request) { _, _ = call.Write([]byte{0xff, 0xff, 0xff, 0xff}) })
+	client, server := connectTo(t, func(call *yamux.Stream, _ *request) {
+		_, _ = call.Write([]byte{0xff, 0xff, 0xff, 0xff})
+	})
 	_, err := client.LimitsPIDs(t.Context())
 	expect.Mentions(t, err, "exceeds the limit")
 	unasked, err := server.OpenStream(t.Context())

@@ -20,11 +20,12 @@ import (
 	"langbox/internal/proc"
 )
 
-// A Process implements [box.Process] and [box.Handle], except that the error of Wait is [ErrLost].
+// A Process is a [box.Process] with no terminal and no load. The error of its Wait is [ErrLost].
 type Process struct {
 	client         *Client
 	mark           uint64
-	stdin          *input // nil unless asked for
+	streams        []*yamux.Stream // of its pipes
+	stdin          io.WriteCloser
 	stdout, stderr *output
 
 	done chan struct{} // closed once these are set
@@ -61,21 +62,27 @@ func (c *Client) follow(ctx context.Context, r *request, stdin bool) (*Process, 
 		return nil, err
 	}
 	defer context.AfterFunc(ctx, func() { reset(events) })()
-	p := &Process{client: c, mark: r.Process, done: make(chan struct{}), stdout: &output{}, stderr: &output{}}
-	pipe := func(fd int) (s *yamux.Stream) {
-		if err == nil {
-			s, err = c.open(ctx, &request{Process: p.mark, Pipe: &fd})
-		}
-		return s
+
+	p := &Process{client: c, mark: r.Process, done: make(chan struct{})}
+	pipes := []int{1, 2}
+	if stdin {
+		pipes = append(pipes, 0)
 	}
 	_, err = readReply(events)
-	if p.stdout.stream, p.stderr.stream = pipe(1), pipe(2); stdin {
-		p.stdin = &input{stream: pipe(0)}
+	for ; err == nil && len(pipes) > 0; pipes = pipes[1:] {
+		var s *yamux.Stream
+		if s, err = c.open(ctx, &request{Process: p.mark, Pipe: &pipes[0]}); err == nil {
+			p.streams = append(p.streams, s)
+		}
 	}
 	if err != nil {
-		reset(events)
-		p.resetPipes()
+		reset(append(p.streams, events)...)
 		return nil, c.explain(ctx, err)
+	}
+
+	p.stdout, p.stderr = &output{stream: p.streams[0]}, &output{stream: p.streams[1]}
+	if stdin {
+		p.stdin = &input{stream: p.streams[2]}
 	}
 	go p.await(events)
 	return p, nil
@@ -90,7 +97,8 @@ func (p *Process) await(events *yamux.Stream) {
 		return
 	}
 	_ = events.Close()
-	if p.exit = (box.Result{Code: got.Exited.Code, Shared: got.Exited.Shared}); got.OOMKilled {
+	p.exit = box.Result{Code: got.Exited.Code, Shared: got.Exited.Shared}
+	if got.OOMKilled {
 		p.exit.Usage.LimitHit = box.Memory
 	}
 	p.stdout.expectEnd()
@@ -98,12 +106,7 @@ func (p *Process) await(events *yamux.Stream) {
 }
 
 // Stdin implements [box.Process].
-func (p *Process) Stdin() io.WriteCloser {
-	if p.stdin == nil {
-		return nil
-	}
-	return p.stdin
-}
+func (p *Process) Stdin() io.WriteCloser { return p.stdin }
 
 // Stdout implements [box.Process].
 func (p *Process) Stdout() io.Reader { return p.stdout }
@@ -136,10 +139,10 @@ func (p *Process) Stop(grace time.Duration) error {
 	return err
 }
 
-// Handle implements [box.Handle]. It is the process's mark, in decimal.
+// Handle implements [box.Process]. It is the process's mark, in decimal.
 func (p *Process) Handle() string { return strconv.FormatUint(p.mark, 10) }
 
-// Suspend implements [box.Handle], except that output which is on its way can still be read.
+// Suspend implements [box.Process], except that output which is on its way can still be read.
 func (p *Process) Suspend() {
 	p.stdout.expectEnd()
 	p.stderr.expectEnd()
@@ -148,20 +151,8 @@ func (p *Process) Suspend() {
 
 // Release implements [box.Process]. It does not wait for the server.
 func (p *Process) Release() {
-	p.resetPipes()
+	reset(p.streams...)
 	go func() { _ = p.tell(0, &request{Release: true}) }() // the next connection releases what this one could not
-}
-
-func (p *Process) resetPipes() {
-	streams := []*yamux.Stream{p.stdout.stream, p.stderr.stream}
-	if p.stdin != nil {
-		streams = append(streams, p.stdin.stream)
-	}
-	for _, s := range streams {
-		if s != nil {
-			reset(s)
-		}
-	}
 }
 
 func (p *Process) tell(takes time.Duration, r *request) error {

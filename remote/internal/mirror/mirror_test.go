@@ -48,7 +48,8 @@ func FuzzListing(f *testing.F) {
 			return
 		}
 		for name, s := range l.entries {
-			if !filepath.IsLocal(name) || name != path.Clean(name) || !box.Within(name, "0") || s.size < 0 || s.size > MaxFileSize {
+			isInside := filepath.IsLocal(name) && name == path.Clean(name) && box.Within(name, "0")
+			if !isInside || s.size < 0 || s.size > MaxFileSize {
 				t.Errorf("it took %q as %+v", name, s)
 			}
 		}
@@ -57,7 +58,8 @@ func FuzzListing(f *testing.F) {
 
 // FuzzPull has a sandbox answer what it likes. Mount 0 is writable, and its neighbour 1 is not.
 func FuzzPull(f *testing.F) {
-	f.Add(listed("d 0", "f 0/new", "d 0/d", "l 0/d/l"), archived("f 0/new", "l 0/d/l", "f 0/../1/kept", "f 1/kept", "f /x"))
+	f.Add(listed("d 0", "f 0/new", "d 0/d", "l 0/d/l"),
+		archived("f 0/new", "l 0/d/l", "f 0/../1/kept", "f 1/kept", "f /x"))
 	f.Add(listed("d 0", "d 0/out", "f 0/out/kept", "d 1", "f 1/new"), archived("f 0/out/kept", "f 1/new"))
 	f.Add(listed("d 0", "d 0/l", "f 0/l/new", "l 0/l", "f 0/h", "f 0/p"), archived("l 0/l", "f 0/l/new", "h 0/h", "p 0/p"))
 	f.Fuzz(func(t *testing.T, text string, archive []byte) {
@@ -66,7 +68,8 @@ func FuzzPull(f *testing.F) {
 			return
 		}
 		dir := t.TempDir()
-		expect.NoError(t, errors.Join(os.Mkdir(dir+"/0", 0o755), os.Mkdir(dir+"/1", 0o755), os.WriteFile(dir+"/1/kept", []byte("kept"), 0o644), os.Symlink("../1", dir+"/0/out")))
+		expect.NoError(t, errors.Join(os.Mkdir(dir+"/0", 0o755), os.Mkdir(dir+"/1", 0o755),
+			os.WriteFile(dir+"/1/kept", []byte("kept"), 0o644), os.Symlink("../1", dir+"/0/out")))
 		m := &Mirror{scratch: dir, records: map[string]record{}}
 		defer func() { m.mounts.close() }()
 		for _, name := range []string{"0", "1"} {
