@@ -5,12 +5,48 @@ package cgroups
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"langbox/box"
 )
 
 // The kernel counts a kill or a refused fork in the victim's cgroup, and does not say whose limit was the cause.
 // These functions work that out. They run only after a hit, so they may read many files.
+
+// counters never decrease.
+type counters struct{ refusedForks, throttles int64 }
+
+func (g group) count() counters { return counters{g.read(refusedForks), g.read(throttles)} }
+
+// Usage reads what the leaf has used, and which limit it has hit. Only a process that failed is told of the ceiling's
+// refused forks, which newer kernels on v2 count only in the parent of all sandboxes.
+func (l *Leaf) Usage(failed bool) box.Usage {
+	usage := box.Usage{PeakMemory: l.read(peakMemory), CPUTime: l.duration(cpuTime)}
+	now := l.limiter.count()
+	switch cause := cmp.Or(l.cause.Load(), l.tree.evicted.Load()); {
+	case cause != nil:
+		usage.LimitHit = *cause
+	case l.read(oomKills) > 0:
+		usage.LimitHit = l.memoryCause(usage.PeakMemory)
+	case l.read(refusedForks) > 0 || now.refusedForks > l.before.refusedForks: // kernels differ in where they count
+		usage.LimitHit = l.pidsCause()
+	case failed && l.tree.watcher.refusedForkSince(l.started):
+		usage.LimitHit = box.CeilingPIDs
+	case now.throttles > l.before.throttles: // seldom, with whole CPUs: the affinity mask is then the tighter limit
+		usage.LimitHit = box.CPU
+	}
+	return usage
+}
+
+func (w *watcher) refusedForkSince(since time.Time) bool {
+	if !w.countsForks {
+		return false
+	}
+	if w.parent.read(ownRefusedForks) > w.forksSeen.Load() {
+		w.measure()
+	}
+	return w.lastRanOut(since, box.CeilingPIDs) != ""
+}
 
 // TakeBackgroundKill returns, once, the resource for which processes were killed while no command could be told.
 func (t *Tree) TakeBackgroundKill() box.Resource {
@@ -37,7 +73,7 @@ func (l *Leaf) memoryCause(peak int64) box.Resource {
 // everFull reports whether g has ever reached its memory limit.
 func (g group) everFull() bool {
 	const hugePage = 2 << 20
-	if f, _ := g.with(memory); f.V2 {
+	if g.isV2() {
 		return g.read(limitFailures) > 0
 	}
 	limit := g.memoryLimit()
@@ -54,17 +90,4 @@ func (l *Leaf) pidsCause() box.Resource {
 	}
 	l.tree.watcher.measure()
 	return cmp.Or(l.tree.watcher.lastRanOut(l.started, box.CeilingPIDs), box.PIDs)
-}
-
-// UsageAfterFailure is [Leaf.Usage] for a command that failed. It also finds a fork that the ceiling refused,
-// which newer kernels on v2 count only in the parent of all sandboxes.
-func (l *Leaf) UsageAfterFailure() box.Usage {
-	usage := l.Usage()
-	if w := l.tree.watcher; (usage.LimitHit == "" || usage.LimitHit == box.CPU) && w.forks.open != nil {
-		if w.forks.read() > w.forksSeen.Load() {
-			w.measure()
-		}
-		usage.LimitHit = cmp.Or(w.lastRanOut(l.started, box.CeilingPIDs), usage.LimitHit)
-	}
-	return usage
 }

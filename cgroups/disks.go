@@ -161,7 +161,7 @@ func takeMark(space disk.Space, users map[*Tree]box.Disk) (*mark, []holder) {
 		}
 	}
 	for _, h := range holders {
-		e := effort{h.written(), h.read(kernelTime) / int64(time.Millisecond) * (fastestGrowth / 1000)}
+		e := effort{h.written(), h.duration(kernelTime).Milliseconds() * (fastestGrowth / 1000)}
 		if h.name() == workName {
 			e.written += h.tree.top.child("agent").written() // the count of a process goes to its reaper
 		}
@@ -215,8 +215,7 @@ func (w *watcher) charge(since *mark, space disk.Space, users map[*Tree]box.Disk
 // written returns the bytes that the processes in and below g, and their reaped children, have written to disks.
 func (g group) written() (total int64) {
 	for _, part := range g.withChildren() {
-		pids, _, _ := part.list()
-		for _, pid := range pids {
+		for _, pid := range part.PIDs() {
 			text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/io", pid)) // the process may have exited
 			total += numberAfter(string(text), "write_bytes:")
 		}

@@ -47,6 +47,8 @@ func (g group) child(name string) group {
 	return child
 }
 
+func (g group) isV2() bool { return len(g) > 0 && g[0].V2 }
+
 // name returns the last element of g's path, or "" if g is empty.
 func (g group) name() string {
 	if len(g) == 0 {
@@ -101,7 +103,8 @@ func (g group) delegate() error {
 	return g[0].write("cgroup.subtree_control", "+"+strings.Join(g[0].Controllers, " +"))
 }
 
-// adopt moves a process into g. The first move after an idle period waits about 10 ms for a kernel lock.
+// adopt moves a process into g. The first move after an idle period waits about 10 ms for a kernel lock,
+// unless the hierarchy is mounted with favordynmods.
 func (g group) adopt(pid int) error {
 	for _, f := range g {
 		if err := f.write("cgroup.procs", strconv.Itoa(pid)); err != nil {
@@ -188,7 +191,19 @@ func (g group) list() (list []int, empty bool, err error) {
 	return list, len(text) == 0, nil
 }
 
-// signal signals the processes directly in g, and reports whether there were none. Signal 0 only looks.
+// PIDs returns the processes directly in g. A cgroup that cannot be read shows none.
+func (g group) PIDs() []int {
+	list, _, _ := g.list()
+	return list
+}
+
+// Empty reports whether g is known to have no process directly in it.
+func (g group) Empty() bool {
+	_, empty, _ := g.list()
+	return empty
+}
+
+// signal signals the processes directly in g, and reports whether there were none.
 func (g group) signal(signal syscall.Signal) (empty bool, err error) {
 	list, empty, err := g.list()
 	for _, pid := range list {
@@ -263,6 +278,16 @@ func (f node) open(name string, flags int) (int, error) {
 		return 0, &fs.PathError{Op: "open", Path: file, Err: err}
 	}
 	return fd, nil
+}
+
+// text returns the first 4 KiB of a file, or "" if the kernel lacks the file.
+func (f node) text(name string) string {
+	fd, err := f.open(name, unix.O_RDONLY)
+	if err != nil {
+		return ""
+	}
+	defer unix.Close(fd)
+	return fds.ReadOnce(fd)
 }
 
 func (f node) write(name, value string) error {

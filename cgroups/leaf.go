@@ -4,6 +4,8 @@ package cgroups
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -14,36 +16,125 @@ import (
 	"langbox/internal/fds"
 )
 
-// A Leaf is the cgroup of one command and its descendants.
+// A Leaf is the cgroup of one process and its descendants. It is never used for another process.
 type Leaf struct {
 	group
-	shared  group // the hierarchies in which the command joins work/ itself
+	shared  group // the hierarchies in which a command joins work/ itself
 	limiter group // where its limits are set: work/, or the leaf itself
 	tree    *Tree
 	name    string
 
-	before   counters    // the values when the command started
-	procsFDs fds.List    // a command keeps them open, for the next command in the same cgroup
-	meter    *meter      // only for a command; it is kept in the same way
-	killed   atomic.Bool // after a kill, pids.max is 0, so the leaf cannot be reused
-
 	started time.Time
+	before  counters                     // of the limiter, at the start
 	running atomic.Bool                  // see [Leaf.MarkRunning]
 	cause   atomic.Pointer[box.Resource] // set if the watcher has killed the leaf
 }
 
-// split separates a v1 hierarchy that has only the cpu controller. That hierarchy measures nothing for a single command, so
-// commands need no cgroup of their own there.
-func (g group) split() (measured, shared group) {
-	for _, f := range g {
-		if len(g) > 1 && slices.Equal(f.Controllers, []string{cpu}) {
-			shared = append(shared, f)
-		} else {
-			measured = append(measured, f)
+// NewLeaf creates the cgroup of one process. Without a budget, the process shares the session's limits.
+// With a budget, the top cgroup grows by that budget until the leaf is released.
+func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (leaf *Leaf, err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case t.destroyed:
+		return nil, box.ErrSandboxDead
+	case budget == nil:
+		leaf, err = t.commandLeafLocked()
+	default:
+		leaf, err = t.processLeafLocked(ctx, *budget)
+	}
+	if err != nil {
+		return nil, err
+	}
+	t.watcher.addLeaf(leaf)
+	return leaf, nil
+}
+
+func (t *Tree) commandLeafLocked() (*Leaf, error) {
+	// The kernel does not check pids.max when a process moves itself into a cgroup.
+	if t.work.read(pidsInUse) >= int64(t.budget.PIDs) {
+		return nil, box.ErrCapacity.Errorf("the session already runs the %d processes that pids_limit allows", t.budget.PIDs)
+	}
+	if err := t.prepareLocked(); err != nil {
+		return nil, err
+	}
+	leaf := t.next
+	t.next, leaf.before = nil, t.work.count()
+	return leaf, nil
+}
+
+// Prepare creates the cgroup of the next command, which would otherwise be a large part of a short command's cost.
+// After a failure, the next command repeats the steps and reports the error.
+func (t *Tree) Prepare() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.destroyed {
+		_ = t.prepareLocked()
+	}
+}
+
+func (t *Tree) prepareLocked() error {
+	if t.next != nil {
+		return nil
+	}
+	leaf := t.leaf(t.nextNameLocked(commandPrefix))
+	if err := leaf.create(); err != nil {
+		return errors.Join(err, leaf.remove())
+	}
+	// Node and the JVM read the limit of their own cgroup only.
+	if f, ok := leaf.with(memory); ok {
+		if err := f.write(t.limitFile(memory, f.V2)); err != nil {
+			return errors.Join(err, leaf.remove())
 		}
 	}
-	return measured, shared
+	t.next = leaf
+	return nil
 }
+
+func (t *Tree) processLeafLocked(ctx context.Context, budget box.Limits) (*Leaf, error) {
+	leaf := t.leaf(t.nextNameLocked(processPrefix))
+	t.budgets[leaf] = budget
+	err := t.resize(ctx)
+	if err == nil {
+		err = leaf.create()
+	}
+	if err == nil {
+		err = leaf.limit(budget)
+	}
+	if err != nil {
+		delete(t.budgets, leaf)
+		return nil, errors.Join(err, leaf.remove())
+	}
+	return leaf, nil
+}
+
+func (t *Tree) nextNameLocked(prefix string) string {
+	t.serial++
+	return fmt.Sprint(prefix, t.serial)
+}
+
+func (t *Tree) leaf(name string) *Leaf {
+	l := &Leaf{tree: t, name: name}
+	if !l.isCommand() {
+		l.group = t.top.child(name)
+		l.limiter = l.group
+		return l
+	}
+
+	// A v1 hierarchy that has only the cpu controller measures nothing for a single command.
+	l.limiter = t.work
+	for _, f := range t.work {
+		if len(t.work) > 1 && slices.Equal(f.Controllers, []string{cpu}) {
+			l.shared = append(l.shared, f)
+		} else {
+			l.group = append(l.group, f)
+		}
+	}
+	l.group = l.child(name)
+	return l
+}
+
+func (l *Leaf) isCommand() bool { return strings.HasPrefix(l.name, commandPrefix) }
 
 // Name is unique in the tree, even if the leaf has no cgroup.
 func (l *Leaf) Name() string { return l.name }
@@ -51,71 +142,42 @@ func (l *Leaf) Name() string { return l.name }
 // Exists reports whether the leaf has a cgroup.
 func (l *Leaf) Exists() bool { return len(l.group) > 0 }
 
-// ProcsFDs opens the files through which a new process moves itself into the leaf. A process must close them before it runs
-// untrusted code, which could use them to move between cgroups.
+// ProcsFDs opens the files through which a new process moves itself into the leaf.
+// The process must close the files before it runs untrusted code, which could use them to move between cgroups.
 func (l *Leaf) ProcsFDs() (fds.List, error) { return slices.Concat(l.group, l.shared).procsFDs() }
-
-// Enter calls start with the leaf's [Leaf.ProcsFDs]. A spare leaf has opened them in advance.
-func (l *Leaf) Enter(start func(procsFDs fds.List) error) error {
-	if err := l.openProcsFDs(); err != nil {
-		return err
-	}
-	if !l.isCommand() {
-		defer l.closeFiles()
-	}
-	if err := start(l.procsFDs); err != nil {
-		return err
-	}
-	if l.isCommand() && l.meter == nil {
-		l.meter = l.openMeter() // this overlaps with the start-up of the shell
-	}
-	return nil
-}
 
 // MarkRunning says that the leaf's first process has called exec. Until then it shares the agent's memory,
 // and the kernel would apply a change of its OOM score to the agent too.
 func (l *Leaf) MarkRunning() { l.running.Store(true) }
 
-func (l *Leaf) isCommand() bool { return strings.HasPrefix(l.name, commandPrefix) }
-
-func (l *Leaf) openProcsFDs() (err error) {
-	if l.procsFDs == nil {
-		l.procsFDs, err = l.ProcsFDs()
-	}
-	return err
-}
-
-func (l *Leaf) closeFiles() {
-	if l.procsFDs.Close(); l.meter != nil {
-		l.meter.close()
-	}
-	l.procsFDs, l.meter = nil, nil
-}
-
 // Signal signals every process in the leaf.
 func (l *Leaf) Signal(signal syscall.Signal) { _, _ = l.signal(signal) }
 
-// PIDs returns the processes in the leaf.
-func (l *Leaf) PIDs() []int {
-	list, _, _ := l.list() // a cgroup that cannot be read shows no process
-	return list
-}
-
-// Empty reports whether no process is in the leaf.
-func (l *Leaf) Empty() bool {
-	empty, _ := l.signal(0) // false if the cgroup cannot be read
-	return empty
-}
-
 // Kill ends every process in the leaf, and waits for them.
-func (l *Leaf) Kill() error {
-	l.killed.Store(true)
-	return l.kill()
-}
+func (l *Leaf) Kill() error { return l.kill() }
 
-// Release returns the leaf to the tree. The tree removes or reuses the leaf after its last process has exited.
+// Release removes the leaf, and any earlier leaf, unless a background process still runs there.
 func (l *Leaf) Release(ctx context.Context) {
-	l.tree.watcher.removeLeaf(l)
-	l.tree.release(ctx, l)
-	l.closeFiles()
+	t := l.tree
+	t.watcher.removeLeaf(l)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.destroyed {
+		return
+	}
+	if l.isCommand() {
+		_ = t.prepareLocked()
+	}
+
+	held := len(t.budgets)
+	t.released = slices.DeleteFunc(append(t.released, l), func(l *Leaf) bool {
+		if l.remove() != nil {
+			return false
+		}
+		delete(t.budgets, l)
+		return true
+	})
+	if len(t.budgets) < held {
+		_ = t.resize(ctx) // if the top cgroup stays too large, the limits below it still apply
+	}
 }

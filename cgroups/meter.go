@@ -3,26 +3,18 @@
 package cgroups
 
 import (
-	"cmp"
-	"os"
 	"strconv"
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"langbox/box"
-	"langbox/internal/fds"
 )
 
-// Every command reads these counters, so they are read from files that are kept open. The containerd/cgroups
-// library reopens and parses every file of a controller, which takes about 20 times as long.
+// Every command reads some of these files. The containerd/cgroups library can only parse all files of a controller,
+// which takes about 20 times as long.
 
 // A source locates a number in a cgroup file. The number follows key, or is the whole file if key is empty.
-type source struct {
-	file, key string
-	unit      int64
-}
+type source struct{ file, key string }
 
 // A quantity has one source on v1, and another on v2.
 type quantity struct {
@@ -31,52 +23,49 @@ type quantity struct {
 }
 
 var (
-	memoryInUse  = quantity{memory, source{"memory.usage_in_bytes", "", 1}, source{"memory.current", "", 1}}
-	peakMemory   = quantity{memory, source{"memory.max_usage_in_bytes", "", 1}, source{"memory.peak", "", 1}}
-	oomKills     = quantity{memory, source{"memory.oom_control", "oom_kill", 1}, source{"memory.events", "oom_kill", 1}}
-	memoryMax    = quantity{memory, source{"memory.limit_in_bytes", "", 1}, source{"memory.max", "", 1}}
-	memoryHigh   = quantity{memory, source{}, source{"memory.high", "", 1}}
-	memoryStat   = quantity{memory, source{"memory.stat", "", 1}, source{"memory.stat", "", 1}}
-	pidsLimit    = quantity{pids, source{"pids.max", "", 1}, source{"pids.max", "", 1}}
-	peakPIDs     = quantity{pids, source{"pids.peak", "", 1}, source{"pids.peak", "", 1}}
-	pidsInUse    = quantity{pids, source{"pids.current", "", 1}, source{"pids.current", "", 1}}
-	refusedForks = quantity{pids, source{"pids.events", "max", 1}, source{"pids.events", "max", 1}}
-	throttles    = quantity{cpu, source{"cpu.stat", "nr_throttled", 1}, source{"cpu.stat", "nr_throttled", 1}}
-	cpuTime      = quantity{cpuacct, source{"cpuacct.usage", "", 1}, source{"cpu.stat", "usage_usec", int64(time.Microsecond)}}
+	memoryInUse  = quantity{memory, source{"memory.usage_in_bytes", ""}, source{"memory.current", ""}}
+	peakMemory   = quantity{memory, source{"memory.max_usage_in_bytes", ""}, source{"memory.peak", ""}}
+	oomKills     = quantity{memory, source{"memory.oom_control", "oom_kill"}, source{"memory.events", "oom_kill"}}
+	memoryMax    = quantity{memory, source{"memory.limit_in_bytes", ""}, source{"memory.max", ""}}
+	memoryHigh   = quantity{memory, source{}, source{"memory.high", ""}}
+	memoryStat   = quantity{memory, source{"memory.stat", ""}, source{"memory.stat", ""}}
+	pidsLimit    = quantity{pids, source{"pids.max", ""}, source{"pids.max", ""}}
+	peakPIDs     = quantity{pids, source{"pids.peak", ""}, source{"pids.peak", ""}}
+	pidsInUse    = quantity{pids, source{"pids.current", ""}, source{"pids.current", ""}}
+	refusedForks = quantity{pids, source{"pids.events", "max"}, source{"pids.events", "max"}}
+	throttles    = quantity{cpu, source{"cpu.stat", "nr_throttled"}, source{"cpu.stat", "nr_throttled"}}
+	cpuTime      = quantity{cpuacct, source{"cpuacct.usage", ""}, source{"cpu.stat", "usage_usec"}}
 
-	kernelTime = quantity{cpuacct, source{"cpuacct.usage_sys", "", 1}, source{"cpu.stat", "system_usec", 1000}}
+	kernelTime = quantity{cpuacct, source{"cpuacct.usage_sys", ""}, source{"cpu.stat", "system_usec"}}
 
 	// These count only what the cgroup's own limit refused. On v1, a failure may have been cured by dropping cache.
-	limitFailures     = quantity{memory, source{"memory.failcnt", "", 1}, source{"memory.events.local", "oom", 1}}
-	swapLimitFailures = quantity{memory, source{"memory.memsw.failcnt", "", 1}, source{}}
-	ownRefusedForks   = quantity{pids, source{}, source{"pids.events.local", "max", 1}}
+	limitFailures     = quantity{memory, source{"memory.failcnt", ""}, source{"memory.events.local", "oom"}}
+	swapLimitFailures = quantity{memory, source{"memory.memsw.failcnt", ""}, source{}}
+	ownRefusedForks   = quantity{pids, source{}, source{"pids.events.local", "max"}}
 )
 
-// A gauge is an open source. It reads 0 if the kernel lacks the source, or if the gauge is closed.
-type gauge struct {
-	source
-	open *os.File
-}
-
-func (g group) gauge(q quantity) gauge { return g.openGauge(q, unix.O_RDONLY) }
-
-func (g group) openGauge(q quantity, flags int) gauge {
+// text returns the file that has q, or "" if the kernel lacks the file, and the key of q in that file.
+func (g group) text(q quantity) (text, key string) {
 	f, ok := g.with(q.controller)
 	s := q.v1
-	if len(g) > 0 && g[0].V2 {
+	if g.isV2() {
 		f, ok, s = g[0], true, q.v2 // a missing controller has no file
 	}
 	if !ok || s.file == "" {
-		return gauge{}
+		return "", ""
 	}
-	fd, err := f.open(s.file, flags)
-	if err != nil {
-		return gauge{}
-	}
-	return gauge{s, os.NewFile(uintptr(fd), s.file)}
+	return f.text(s.file), s.key
 }
 
-func (g gauge) read() int64 { return numberAfter(fds.ReadOnce(g.open), g.key) * g.unit }
+// read returns 0 if the kernel lacks the quantity.
+func (g group) read(q quantity) int64 { return numberAfter(g.text(q)) }
+
+func (g group) duration(q quantity) time.Duration {
+	if g.isV2() {
+		return time.Duration(g.read(q)) * time.Microsecond
+	}
+	return time.Duration(g.read(q))
+}
 
 // numberAfter returns the number that follows key, or the first word if key is empty. It returns 0 for any other word, such as "max".
 func numberAfter(text, key string) int64 {
@@ -89,14 +78,6 @@ func numberAfter(text, key string) int64 {
 		previous = field
 	}
 	return 0
-}
-
-func (g gauge) close() { _ = g.open.Close() } // it was only read
-
-func (g group) read(q quantity) int64 {
-	gauge := g.gauge(q)
-	defer gauge.close()
-	return gauge.read()
 }
 
 // memoryLimit returns the most that g can use in practice, or 0 if g has no limit.
@@ -118,22 +99,21 @@ type holding struct {
 }
 
 func (g group) held() holding {
-	gauge := g.gauge(memoryStat)
-	defer gauge.close()
-	text := fds.ReadOnce(gauge.open)
+	text, _ := g.text(memoryStat)
 	stat := func(key string) int64 { return numberAfter(text, key) }
-	if text == "" || !g[0].V2 { // v1 does not say how much of the kernel's own memory is cache
-		return holding{stat("total_rss") + stat("total_shmem"), stat("total_shmem")}
+	inUse := g.read(memoryInUse)
+	if g.isV2() {
+		return holding{max(0, inUse-stat("active_file")-stat("inactive_file")-stat("slab_reclaimable")), stat("shmem")}
 	}
-	return holding{max(0, g.read(memoryInUse)-stat("active_file")-stat("inactive_file")-stat("slab_reclaimable")), stat("shmem")}
+	// v1 does not say how much of the kernel's own memory is cache.
+	// Its statistics can still count a process that has just been killed, but its usage is always current.
+	return holding{min(inUse, stat("total_rss")+stat("total_shmem")), stat("total_shmem")}
 }
 
 // unflushed returns the bytes that g has written, and that have not reached their disk.
 func (g group) unflushed() int64 {
-	gauge := g.gauge(memoryStat)
-	defer gauge.close()
-	text := fds.ReadOnce(gauge.open)
-	if text != "" && g[0].V2 {
+	text, _ := g.text(memoryStat)
+	if g.isV2() {
 		return numberAfter(text, "file_dirty") + numberAfter(text, "file_writeback")
 	}
 	return numberAfter(text, "total_dirty") + numberAfter(text, "total_writeback")
@@ -141,67 +121,12 @@ func (g group) unflushed() int64 {
 
 // Load reads what the whole sandbox is using, its agent included.
 func (t *Tree) Load() box.Load {
-	load := t.top.load()
+	load := t.top.Load()
 	load.Written = t.written()
 	return load
 }
 
-// Load reads what the leaf is using.
-func (l *Leaf) Load() box.Load { return l.load() }
-
-func (g group) load() box.Load {
-	return box.Load{CPUTime: time.Duration(g.read(cpuTime)), Memory: g.read(memoryInUse), PIDs: int(g.read(pidsInUse))}
-}
-
-// A meter has the gauges of a leaf, and three of the cgroup that limits it.
-type meter struct {
-	peakMemory, cpuTime, oomKills, refusedForks        gauge
-	limiterRefusedForks, limiterThrottles, limiterPIDs gauge
-}
-
-// counters never decrease.
-type counters struct{ cpuTime, oomKills, refusedForks, throttles int64 }
-
-func (l *Leaf) openMeter() *meter {
-	access := unix.O_RDONLY
-	if l.resetsPeak() {
-		access = unix.O_RDWR
-	}
-	return &meter{
-		l.openGauge(peakMemory, access), l.gauge(cpuTime), l.gauge(oomKills), l.gauge(refusedForks),
-		l.limiter.gauge(refusedForks), l.limiter.gauge(throttles), l.limiter.gauge(pidsInUse),
-	}
-}
-
-func (m *meter) count() counters {
-	// Some kernels count a refused fork in the process's cgroup, and others in the cgroup that has the limit.
-	return counters{m.cpuTime.read(), m.oomKills.read(), m.refusedForks.read() + m.limiterRefusedForks.read(), m.limiterThrottles.read()}
-}
-
-func (m *meter) close() {
-	for _, gauge := range []gauge{m.peakMemory, m.cpuTime, m.oomKills, m.refusedForks, m.limiterRefusedForks, m.limiterThrottles, m.limiterPIDs} {
-		gauge.close()
-	}
-}
-
-// Usage reads what the leaf has used so far.
-func (l *Leaf) Usage() box.Usage {
-	m := l.meter
-	if m == nil {
-		m = l.openMeter()
-		defer m.close()
-	}
-	now := m.count()
-	usage := box.Usage{PeakMemory: m.peakMemory.read(), CPUTime: time.Duration(now.cpuTime - l.before.cpuTime)}
-	switch cause := cmp.Or(l.cause.Load(), l.tree.evicted.Load()); {
-	case cause != nil:
-		usage.LimitHit = *cause
-	case now.oomKills > l.before.oomKills:
-		usage.LimitHit = l.memoryCause(usage.PeakMemory)
-	case now.refusedForks > l.before.refusedForks:
-		usage.LimitHit = l.pidsCause()
-	case now.throttles > l.before.throttles:
-		usage.LimitHit = box.CPU
-	}
-	return usage
+// Load reads what g is using.
+func (g group) Load() box.Load {
+	return box.Load{CPUTime: g.duration(cpuTime), Memory: g.read(memoryInUse), PIDs: int(g.read(pidsInUse))}
 }

@@ -5,7 +5,6 @@ package cgroups
 import (
 	"errors"
 	"os"
-	"strconv"
 	"strings"
 	"time"
 
@@ -45,11 +44,8 @@ func (g group) evacuate() (err error) {
 		return err
 	}
 	proc.Await(evacuateTimeout, func() bool {
-		members, _ := os.ReadFile(g[0].Path + "/cgroup.procs") // if a process stays, delegate fails
-		for field := range strings.FieldsSeq(string(members)) {
-			if pid, _ := strconv.Atoi(field); pid > 0 {
-				_ = daemon.adopt(pid) // the process may have exited
-			}
+		for _, pid := range g.PIDs() {
+			_ = daemon.adopt(pid) // if a process stays, delegate fails
 		}
 		err = g.delegate()
 		return !errors.Is(err, unix.EBUSY)

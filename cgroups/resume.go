@@ -115,10 +115,9 @@ func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 		return &Leaf{tree: t, name: name}
 	}
 	leaf := t.released[i]
-	if t.released = slices.Delete(t.released, i, i+1); budget != nil {
+	t.released = slices.Delete(t.released, i, i+1)
+	if budget != nil {
 		t.budgets[leaf] = *budget
-	} else {
-		t.commands[leaf] = true
 	}
 	t.watcher.addLeaf(leaf)
 	return leaf

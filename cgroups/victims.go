@@ -122,7 +122,7 @@ func (t *Tree) evict(cause box.Resource) {
 }
 
 func allEmpty(groups []group) bool {
-	return !slices.ContainsFunc(groups, func(g group) bool { _, empty, _ := g.list(); return !empty })
+	return !slices.ContainsFunc(groups, func(g group) bool { return !g.Empty() })
 }
 
 // preferCommands makes running commands the kernel's first victims, in case memory runs out faster than the watcher
@@ -142,8 +142,6 @@ func (w *watcher) preferCommands() {
 		w.mu.Lock()
 		if _, inUse := w.leaves[l]; inUse {
 			w.leaves[l] = len(pids) > 0 // later children inherit the score
-		} else {
-			pids = nil // the next command may be starting in the cgroup by now
 		}
 		w.mu.Unlock()
 		for _, pid := range pids {

@@ -4,7 +4,6 @@ package cgroups
 
 import (
 	"fmt"
-	"os"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
@@ -37,7 +36,7 @@ func (t *Tree) View(pid int, dir string) ([]Bind, error) {
 				continue
 			}
 			source := filepath.Join(dir, name)
-			if err := writePublic(source, value); err != nil {
+			if err := statedir.WritePublic(source, value); err != nil {
 				return nil, err
 			}
 			binds = append(binds, Bind{source, target + "/" + name})
@@ -61,8 +60,10 @@ func (t *Tree) View(pid int, dir string) ([]Bind, error) {
 // limitFile returns the file that holds the session's limit for a controller, or "" if there is no such limit.
 func (t *Tree) limitFile(controller string, v2 bool) (name, content string) {
 	switch {
+	case controller == memory && v2:
+		return "memory.max", fmt.Sprintln(int64(t.budget.MemoryMB) << 20)
 	case controller == memory:
-		return memoryLimitFile(v2), fmt.Sprintln(int64(t.budget.MemoryMB) << 20)
+		return "memory.limit_in_bytes", fmt.Sprintln(int64(t.budget.MemoryMB) << 20)
 	case controller == pids:
 		return "pids.max", fmt.Sprintln(t.budget.PIDs)
 	case controller != cpu || t.budget.CPUs == 0:
@@ -71,28 +72,4 @@ func (t *Tree) limitFile(controller string, v2 bool) (name, content string) {
 		return "cpu.max", fmt.Sprintln(CPUQuota(t.budget.CPUs), CPUPeriod)
 	}
 	return "cpu.cfs_quota_us", fmt.Sprintln(CPUQuota(t.budget.CPUs))
-}
-
-func memoryLimitFile(v2 bool) string {
-	if v2 {
-		return "memory.max"
-	}
-	return "memory.limit_in_bytes"
-}
-
-// showLimits repeats the session's memory limit on a command's leaf, because Node and the JVM read only their own cgroup.
-func (t *Tree) showLimits(leaf *Leaf) error {
-	f, ok := leaf.with(memory)
-	if !ok {
-		return nil
-	}
-	return f.write(t.limitFile(memory, f.V2))
-}
-
-// writePublic writes a file that every user can read, whatever the umask is.
-func writePublic(path, content string) error {
-	if err := os.WriteFile(path, []byte(content), 0o644); err != nil {
-		return err
-	}
-	return os.Chmod(path, 0o644)
 }

@@ -25,23 +25,23 @@ const (
 // A watcher measures all sandboxes together, and frees memory before the kernel has to. The kernel would choose
 // by resident size alone, in which files in memory do not count, and would first let the machine thrash.
 type watcher struct {
-	parent  group
-	outer   []group // the cgroups above the parent that limit memory
-	limit   int64   // of the parent's memory; read once, because throttle changes what it is read from
-	minFree int64
-	guest   bool // it changes nothing in the parent
-	log     *slog.Logger
-	reserve disk.Reserve
-	wake    chan struct{}
-	newDisk chan struct{}
-	cancel  func()
-	running sync.WaitGroup
-	lowered int64 // used only by run: the memory.high that throttle has written, or 0
-	forks   gauge // how many the parent has refused; every failed command reads it
+	parent      group
+	outer       []group // the cgroups above the parent that limit memory
+	limit       int64   // of the parent's memory; read once, because throttle changes what it is read from
+	minFree     int64
+	guest       bool // it changes nothing in the parent
+	log         *slog.Logger
+	reserve     disk.Reserve
+	wake        chan struct{}
+	newDisk     chan struct{}
+	cancel      func()
+	running     sync.WaitGroup
+	lowered     int64 // used only by run: the memory.high that throttle has written, or 0
+	countsForks bool  // the kernel counts the forks that the parent's own limit has refused
 
 	measuring   sync.Mutex   // keeps an older reading from replacing a newer one; taken before mu
 	ceilingOOMs int64        // guarded by measuring
-	forksSeen   atomic.Int64 // the value of forks at the last reading
+	forksSeen   atomic.Int64 // ownRefusedForks at the last reading
 
 	mu       sync.Mutex                 // guards the rest; no I/O is done under it
 	last     box.CeilingUse             // except for Commands
@@ -64,7 +64,8 @@ func (w *watcher) start(parent group, c Ceiling, guest bool, log *slog.Logger) {
 			w.outer = append(w.outer, above)
 		}
 	}
-	w.limit, w.forks = parent.memoryLimit(), parent.gauge(ownRefusedForks)
+	forks, _ := parent.text(ownRefusedForks)
+	w.limit, w.countsForks = parent.memoryLimit(), forks != ""
 	w.measure()
 	var ctx context.Context
 	ctx, w.cancel = context.WithCancel(context.Background())
@@ -77,7 +78,6 @@ func (w *watcher) stop() {
 		w.cancel()
 	}
 	w.running.Wait()
-	w.forks.close()
 }
 
 func (w *watcher) use() box.CeilingUse {
@@ -214,11 +214,11 @@ func (w *watcher) measure() box.CeilingUse {
 	case machineShort:
 		use.Short = box.MachineMemory
 	}
-	ooms, forks := w.parent.read(limitFailures)+w.parent.read(swapLimitFailures), w.forks.read()
+	ooms, forks := w.parent.read(limitFailures)+w.parent.read(swapLimitFailures), w.parent.read(ownRefusedForks)
 	defer w.forksSeen.Store(forks)
 	ranOut := map[box.Resource]bool{
 		box.CeilingMemory: ooms > w.ceilingOOMs, box.MachineMemory: machineShort,
-		box.CeilingPIDs: forks > w.forksSeen.Load() || pidsFull && w.forks.open == nil,
+		box.CeilingPIDs: forks > w.forksSeen.Load() || pidsFull && !w.countsForks,
 	}
 	w.ceilingOOMs = ooms
 

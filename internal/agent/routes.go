@@ -3,15 +3,18 @@
 package agent
 
 import (
-	"os"
 	"slices"
 	"strings"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"langbox/internal/fds"
 )
 
-var openNetCounters = sync.OnceValues(func() (*os.File, error) { return os.Open("/proc/net/snmp") })
+var openNetCounters = sync.OnceValues(func() (int, error) {
+	return unix.Open("/proc/net/snmp", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+})
 
 // noRoutes returns how often a process of this network namespace has tried to reach an address with no route.
 // It returns "" if the kernel does not say.

@@ -4,7 +4,6 @@ package fds
 
 import (
 	"errors"
-	"os"
 	"syscall"
 )
 
@@ -27,15 +26,9 @@ func Retry(call func() (int, error)) (int, error) {
 	}
 }
 
-// ReadOnce returns the first 4 KiB of a file that the kernel generates, or "" if the file is nil or closed.
-// [os.File.ReadAt] would make a second call to find the end.
-func ReadOnce(file *os.File) (text string) {
-	if raw, err := file.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			var buffer [4096]byte
-			n, _ := Retry(func() (int, error) { return syscall.Pread(int(fd), buffer[:], 0) })
-			text = string(buffer[:max(n, 0)])
-		})
-	}
-	return text
+// ReadOnce returns the first 4 KiB of a file that the kernel generates, or "" if the file cannot be read.
+func ReadOnce(fd int) string {
+	var buffer [4096]byte
+	n, _ := Retry(func() (int, error) { return syscall.Pread(fd, buffer[:], 0) })
+	return string(buffer[:max(n, 0)])
 }

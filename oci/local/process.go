@@ -100,16 +100,12 @@ func (p *process) Wait() (box.Result, error) {
 	exited, reported := p.child.Wait()
 	switch {
 	case !reported && p.sandbox.tree.Evicted() != "":
-		return box.Result{Code: 128 + int(unix.SIGKILL), Usage: p.leaf.Usage()}, nil
+		return box.Result{Code: 128 + int(unix.SIGKILL), Usage: p.leaf.Usage(true)}, nil
 	case !reported:
 		return box.Result{}, box.ErrSandboxDead
 	}
-	usage := p.leaf.Usage
-	if exited.Code != 0 {
-		usage = p.leaf.UsageAfterFailure
-	}
 	return box.Result{
-		Code: exited.Code, Usage: usage(), Refused: p.sandbox.refusals.of(p.leaf),
+		Code: exited.Code, Usage: p.leaf.Usage(exited.Code != 0), Refused: p.sandbox.refusals.of(p.leaf),
 		Shared: exited.Shared, NoRoute: exited.NoRoute,
 		DiskFull: p.diskFull, BackgroundKill: p.sandbox.tree.TakeBackgroundKill(),
 	}, nil

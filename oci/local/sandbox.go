@@ -17,7 +17,6 @@ import (
 	"langbox/box"
 	"langbox/cgroups"
 	"langbox/internal/agent/link"
-	"langbox/internal/fds"
 	"langbox/internal/gateway"
 	"langbox/internal/proc"
 	"langbox/internal/statedir"
@@ -239,11 +238,12 @@ func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 		p.freeCPUs() // a managed process is idle most of the time
 	}
 	p.ends = ours
-	err = p.leaf.Enter(func(procsFDs fds.List) (err error) {
+	procsFDs, err := p.leaf.ProcsFDs()
+	if err == nil {
+		defer procsFDs.Close()
 		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(procsFDs), len(ours)
 		p.child, err = s.agent.Spawn(ctx, request, slices.Concat(files, procsFDs, ours))
-		return err
-	})
+	}
 	if err != nil {
 		p.undoStart(ctx)
 	}
