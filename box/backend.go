@@ -114,6 +114,7 @@ type Site struct {
 var ErrBadKey = errors.New("E2B does not accept the API key")
 
 // An FDStore holds connections open from one daemon to the next, outside every sandbox.
+// A socket of the host inside a sandbox would be a way out.
 type FDStore interface {
 	// Keep holds a copy of conn under a name until release is called.
 	Keep(name string, conn syscall.Conn) (release func(), err error)

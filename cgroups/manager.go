@@ -86,7 +86,8 @@ func (m *Manager) choose(ctx context.Context) {
 		log := cmp.Or(m.Log, slog.New(slog.DiscardHandler))
 		if m.Scopes != nil {
 			m.err = m.Scopes.Connect(context.WithoutCancel(ctx))
-			if m.systemd = m.err == nil; m.systemd {
+			m.systemd = m.err == nil
+			if m.systemd {
 				var slice group
 				slice, m.ceilingErr = m.openSlice(context.WithoutCancel(ctx))
 				m.watcher.start(slice, m.Ceiling, m.Guest, log)

@@ -137,7 +137,7 @@ func (g group) limitAll(c Ceiling) error {
 	} else if ok {
 		err = errors.Join(err, f.write("cpu.shares", strconv.Itoa(c.CPUWeight*1024/100)))
 	}
-	// Each of these files exists only if the kernel has that way of sharing a disk.
+	// Each of these files exists only if the kernel has that way of sharing a disk, BFQ or io.cost.
 	if f := g[0]; f.V2 && f.up().write("cgroup.subtree_control", "+io") == nil {
 		_, _ = f.write("io.weight", strconv.Itoa(c.IOWeight)), f.write("io.bfq.weight", strconv.Itoa(min(c.IOWeight, 1000)))
 	}

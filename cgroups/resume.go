@@ -111,7 +111,8 @@ func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	i := t.indexOf(name)
-	if t.reserveName(name); i < 0 {
+	t.reserveName(name)
+	if i < 0 {
 		return &Leaf{tree: t, name: name}
 	}
 	leaf := t.released[i]

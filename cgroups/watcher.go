@@ -107,7 +107,8 @@ func (w *watcher) addLeaf(l *Leaf) {
 	l.started = time.Now()
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.leaves[l], w.active = false, true; l.isCommand() {
+	w.leaves[l], w.active = false, true
+	if l.isCommand() {
 		w.commands++
 	}
 	if w.dozing {

@@ -45,7 +45,8 @@ func newTranslator(shape *box.Shape) (t *translator, err error) {
 			return nil, err
 		}
 	}
-	if err := cmp.Or(os.Chmod(shape.Dir, 0o711), os.Chmod(t.Dir, 0o711)); err != nil { // the owner may be another user
+	// The owner may be another user.
+	if err := errors.Join(os.Chmod(shape.Dir, 0o711), os.Chmod(t.Dir, 0o711)); err != nil {
 		return nil, errors.Join(err, t.close())
 	}
 	return t, nil
@@ -60,7 +61,8 @@ func (t *translator) bind(dir string, session *box.Session) error {
 	}
 	for i := range t.Mounts {
 		m := &t.Mounts[i]
-		if m.Plain = m.Real; !isPlain(m.Real) {
+		m.Plain = m.Real
+		if !isPlain(m.Real) {
 			m.Plain = filepath.Join(t.Dir, fmt.Sprint("mount-", i))
 			if err := os.Symlink(m.Real, m.Plain); err != nil {
 				return err

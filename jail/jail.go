@@ -177,7 +177,8 @@ func (b *Backend) request(shape *box.Shape, spec *specs.Spec, links map[string]s
 	if shape.Scratch.Bound == box.ByMemory {
 		request.Files[oci.JailPrefix+"/lib/.keep"] = "" // HOME is part of the root, and npx needs this directory
 	}
-	if request.Nsjail, err = b.nsjail(); request.Nsjail != "" {
+	request.Nsjail, err = b.nsjail()
+	if request.Nsjail != "" {
 		request.NsjailConfig = nsjailConfig(spec, b.kafel)
 	}
 	return request, err

@@ -31,7 +31,8 @@ type restrictor struct {
 
 // restrict returns a detached mount of dir. An id-mapped mount is preferred, because it includes the
 // mounts below dir and follows changes on the host. Overlayfs and NFS do not support id mapping,
-// so they get an overlay, whose second layer is the directory empty.
+// so they get an overlay, whose second layer is the directory empty. So do kernels before 5.12.
+// Through an overlay, a running jail can miss a package that the host installs later.
 func (r *restrictor) restrict(dir *os.File, empty string) (fd int, recursive bool, err error) {
 	if !mounts.Permitted() {
 		return 0, false, unix.EPERM

@@ -74,7 +74,8 @@ func (b *Backend) addRestricted(s *sources, u *userland, dir *os.File, shape *bo
 	if err != nil {
 		return &os.PathError{Op: "restrict", Path: dir.Name(), Err: err}
 	}
-	if s.files = append(s.files, fd); recursive {
+	s.files = append(s.files, fd)
+	if recursive {
 		return nil
 	}
 	resolved, err := filepath.EvalSymlinks(dir.Name())

@@ -153,6 +153,7 @@ func (u *userland) visible(path string) bool {
 }
 
 // hideBelow hides the private directories inside a shared path, which may be a link.
+// It does not know of another client's directories, of bind mounts, or of directories that are created later.
 func (u *userland) hideBelow(shared string) error {
 	if !exists(shared + "/") {
 		return nil

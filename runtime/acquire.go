@@ -79,7 +79,8 @@ func waitForStart(ctx context.Context, s *session.Session, spec *box.Spec) error
 	if spec.Generation != "" {
 		return errGenerationGone(s.ID)
 	}
-	if err := s.WaitStarted(ctx); s.Spec.Conflict(spec) == "" && slices.Equal(s.Spec.Mounted(), spec.Mounted()) {
+	err := s.WaitStarted(ctx)
+	if s.Spec.Conflict(spec) == "" && slices.Equal(s.Spec.Mounted(), spec.Mounted()) {
 		return err
 	}
 	return context.Cause(ctx)
@@ -91,10 +92,14 @@ func (w *Workspace) changeMounts(ctx context.Context, s *session.Session, spec *
 	if err := provision.CheckMounts(w.principal.host(w.principal.Config()), spec); err != nil {
 		return err
 	}
-	if err := w.admit(s.ID, spec); err != nil || s.AddMounts(ctx, spec) {
+	if err := w.admit(s.ID, spec); err != nil {
 		return err
 	}
-	return session.Await(ctx, s.StopIfNoLease(box.ErrNoSession.Errorf("session %s was recreated with other mounts", s.ID)))
+	if added := s.AddMounts(ctx, spec); added {
+		return nil
+	}
+	cause := box.ErrNoSession.Errorf("session %s was recreated with other mounts", s.ID)
+	return session.Await(ctx, s.StopIfNoLease(cause))
 }
 
 // create returns a lease on a new session. It returns neither a lease nor an error if another caller was first.
@@ -160,8 +165,7 @@ func (w *Workspace) start(o session.Options, provide func(context.Context, *prov
 	if limit := o.Spec.MaxSessions; limit > 0 && len(w.sessions) >= limit {
 		return nil, box.ErrCapacity.Errorf("the workspace's limit of %d sessions is reached (workspace_max_sessions)", limit)
 	}
-	release, err := p.capacity.ReserveSession(p.rules())
-	if err != nil {
+	if err := p.capacity.Reserve(capacity.Usage{Sessions: 1}, p.rules()); err != nil {
 		return nil, err
 	}
 	lease := session.New(o)
@@ -170,13 +174,13 @@ func (w *Workspace) start(o session.Options, provide func(context.Context, *prov
 	p.work.Go(func() {
 		s.Serve(
 			func(ctx context.Context) (*provision.Sandbox, error) { return provide(ctx, w.sandboxRequest(s)) },
-			func() { w.unregister(s, release) },
+			func() { w.unregister(s) },
 		)
 	})
 	return lease, nil
 }
 
-func (w *Workspace) unregister(s *session.Session, release func()) {
+func (w *Workspace) unregister(s *session.Session) {
 	w.principal.runtime.recordEviction(s)
 	w.principal.mu.Lock()
 	defer w.principal.mu.Unlock()
@@ -184,7 +188,7 @@ func (w *Workspace) unregister(s *session.Session, release func()) {
 	defer w.mu.Unlock()
 	delete(w.sessions, s.ID)
 	delete(w.principal.sessions, s)
-	release()
+	w.principal.capacity.Add(capacity.Usage{Sessions: -1})
 }
 
 func (w *Workspace) sandboxRequest(s *session.Session) *provision.Request {
@@ -214,7 +218,7 @@ func (w *Workspace) runsMCPServers(s *session.Session, c *config.Box) bool {
 	tenant := w.tenant(c)
 	own, ownErr := tenant.Resolve(tenant.Dir(c.DefaultWorkspace))
 	mounted, err := tenant.Resolve(s.Spec.Workspace.HostPath)
-	return cmp.Or(ownErr, err) == nil && s.Spec.HasHostWorkspace() && mounted == own
+	return ownErr == nil && err == nil && s.Spec.HasHostWorkspace() && mounted == own
 }
 
 // A SessionRef names a session that must exist and, if Generation is set, must be that generation.
@@ -231,7 +235,11 @@ func (w *Workspace) acquireExisting(ref SessionRef) (*session.Lease, error) {
 	if lease == nil {
 		return nil, w.errNotRunning(ref.ID)
 	}
-	if err := cmp.Or(w.checkGrantLocked(), checkGeneration(lease.Session, ref.Generation)); err != nil {
+	err := w.checkGrantLocked()
+	if err == nil {
+		err = checkGeneration(lease.Session, ref.Generation)
+	}
+	if err != nil {
 		lease.Release(false)
 		return nil, err
 	}

@@ -1,7 +1,6 @@
 package runtime
 
 import (
-	"cmp"
 	"context"
 	"maps"
 	"path"
@@ -27,7 +26,8 @@ func (p *Principal) Grant(ctx context.Context, scope Scope, g admission.Grant) (
 			return r, nil, err
 		}
 		after, fresh, err := r.With(g, limits, generation, time.Now())
-		if g = after.Grant; fresh {
+		g = after.Grant
+		if fresh {
 			stop = box.ErrNotAdmitted.Errorf("the workspace got a new grant")
 		}
 		return after, stop, err
@@ -155,7 +155,13 @@ func (w *Workspace) admit(id string, spec *box.Spec) error {
 
 // admitLocked is the last check before a request gets its lease.
 func (w *Workspace) admitLocked(id string, spec *box.Spec) error {
-	return cmp.Or(context.Cause(w.ctx), w.checkGrantLocked(), w.principal.rules().CheckManaged(id, spec))
+	if err := context.Cause(w.ctx); err != nil {
+		return err
+	}
+	if err := w.checkGrantLocked(); err != nil {
+		return err
+	}
+	return w.principal.rules().CheckManaged(id, spec)
 }
 
 // Admit reports whether the workspace may act on sessions. Outside managed mode it always may.

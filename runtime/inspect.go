@@ -78,7 +78,7 @@ func (w *Workspace) Capacity() Capacity {
 	} else if rules.Managed() {
 		c.Limit = min(shared, w.grants.Grant.MaxSessions)
 	}
-	c.Remaining = max(0, min(c.Limit-c.Used, shared-w.principal.capacity.Sessions.Count()))
+	c.Remaining = max(0, min(c.Limit-c.Used, shared-w.principal.capacity.Usage().Sessions))
 	return c
 }
 
@@ -93,7 +93,7 @@ type Counts struct{ Sessions, Creating, Closing, Running, Completed int }
 
 // Counts returns the counts over all workspaces.
 func (p *Principal) Counts() Counts {
-	counts := Counts{Running: p.capacity.Processes.Count(), Completed: p.history.Len()}
+	counts := Counts{Running: p.capacity.Usage().Processes, Completed: len(p.history.All())}
 	for s := range p.allSessions() {
 		switch s.Status().State {
 		case session.Starting:

@@ -69,5 +69,5 @@ func (p *Principal) Kill(ctx context.Context, sandboxID, processID string) error
 		return box.ErrNoSession.Errorf("session %s is ending", s.ID)
 	}
 	defer lease.Release(true)
-	return lease.KillProcess(ctx, processID)
+	return lease.KillProcess(processID)
 }

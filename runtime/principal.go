@@ -98,7 +98,8 @@ func (r *Runtime) NewPrincipal(identity Identity, sections config.Sections) *Pri
 	p.artifacts.Dir, p.artifacts.Reserve = filepath.Join(r.State.Dir, "cache-"+rand.Text()), r.Operator.Reserve
 	p.sections = p.sections.With(sections)
 	c, err := p.parse(p.sections)
-	if p.configErr = err; err != nil {
+	p.configErr = err
+	if err != nil {
 		r.Log.Error("bad box config", "error", err)
 		c, _ = config.Sections{}.Parse(identity.Workdir) // the defaults are valid
 	}
@@ -154,7 +155,7 @@ func stopAll(sessions []*session.Session, cause error) []*session.Session {
 // waitAll returns once the sessions have stopped. Its error says why something of them is left.
 func waitAll(ctx context.Context, sessions []*session.Session) (err error) {
 	for _, s := range sessions {
-		err = cmp.Or(err, s.Wait(ctx)) // one failure is no reason to return before the others have stopped
+		err = errors.Join(err, s.Wait(ctx)) // one failure is no reason to return before the others have stopped
 	}
 	return err
 }

@@ -51,19 +51,23 @@ type Runtime struct {
 
 type parts struct {
 	backends    *backends.Set
-	users       capacity.Users
+	users       capacity.Ledger
 	provisioner *provision.Provisioner
 	audit       *audit.Recorder
 }
 
 func (r *Runtime) parts() *parts {
 	r.once.Do(func() {
-		r.shared.backends = backends.New(r.Backends, r.NewRemote, r.Operator, r.Log)
-		r.shared.provisioner = &provision.Provisioner{State: r.State, Storage: &r.Storage, Reserve: r.Operator.Reserve, Log: r.Log}
-		pool := &r.shared.provisioner.Spares
-		pool.Max, pool.Short, pool.Log = int(r.Operator.Max.Spares), func() bool { return r.CeilingUse().Short != "" }, r.Log
-		r.shared.audit = audit.New(r.Audit, r.Operator)
+		p := &r.shared
+		p.backends = backends.New(r.Backends, r.NewRemote, r.Operator, r.Log)
+		p.provisioner = &provision.Provisioner{State: r.State, Storage: &r.Storage, Reserve: r.Operator.Reserve, Log: r.Log}
+
+		pool := &p.provisioner.Spares
+		pool.Max, pool.Log = int(r.Operator.Max.Spares), r.Log
+		pool.Short = func() bool { return r.CeilingUse().Short != "" }
 		pool.Busy = func() bool { return r.CeilingUse().Busy() }
+
+		p.audit = audit.New(r.Audit, r.Operator)
 	})
 	return &r.shared
 }

@@ -122,24 +122,19 @@ func (p *Principal) resume(ctx context.Context, dir string, record *store.Sessio
 		return err
 	}
 	rules, traits := p.rules(), backend.Traits()
-	err = cmp.Or(rules.CheckSession(record.ID, spec), rules.CheckIsolation(traits), rules.CheckResources(record.Layout.Resources(), spec, traits))
-	budgets := map[string]box.Limits{}
-	for _, process := range record.Processes {
-		if process.State.Running {
-			budgets[process.Handle] = process.Budget
-			err = cmp.Or(err, rules.CheckLimits(process.Budget))
-		}
+	if err := checkRecord(rules, traits, spec, record); err != nil {
+		return err
 	}
 	p.mu.Lock()
 	w := p.workspaces[record.Namespace]
 	p.mu.Unlock()
-	if err != nil || w == nil || w.scope.Generation != record.Generation {
-		return cmp.Or(err, errors.New("its workspace has a newer generation, or no record"))
+	if w == nil || w.scope.Generation != record.Generation {
+		return errors.New("its workspace has a newer generation, or no record")
 	}
 	options := w.sessionOptions(record.ID, spec, backend)
 	options.Created, options.Inherited = record.Created, record.Processes
 	lease, err := w.start(options, func(ctx context.Context, r *provision.Request) (*provision.Sandbox, error) {
-		sandbox, err := p.provisioner.Resume(ctx, r, dir, record.Layout, budgets)
+		sandbox, err := p.provisioner.Resume(ctx, r, dir, record.Layout, record.Budgets())
 		if err != nil {
 			return nil, err
 		}
@@ -163,6 +158,22 @@ func (p *Principal) resume(ctx context.Context, dir string, record *store.Sessio
 		}
 	}
 	return nil
+}
+
+// checkRecord makes the checks that a new session and its processes would have to pass.
+func checkRecord(rules policy.Rules, traits box.Traits, spec *box.Spec, record *store.Session) error {
+	if err := rules.CheckSession(record.ID, spec); err != nil {
+		return err
+	}
+	if err := rules.CheckIsolation(traits); err != nil {
+		return err
+	}
+	for _, budget := range record.Budgets() {
+		if err := rules.CheckLimits(budget); err != nil {
+			return err
+		}
+	}
+	return rules.CheckResources(record.Layout.Resources(), spec, traits)
 }
 
 // InheritedProcesses returns, once and by name, the managed processes that have been taken over.

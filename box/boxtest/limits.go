@@ -79,7 +79,8 @@ var limitCases = []testCase{
 for fd in 3 4 5 6 7 8 9; do (echo 0 >&$fd) 2>/dev/null && echo "descriptor $fd is open"; done
 `+hog+"\nEND", "")
 		got := f.run(":")
-		if f.expectOutOfMemory(got); got.stdout != "" {
+		f.expectOutOfMemory(got)
+		if got.stdout != "" {
 			f.Errorf("the profile said %q", got.stdout)
 		}
 	}},

@@ -52,7 +52,8 @@ for fd in range(3, 32):
 		f.expect(`umask 022; mkdir a /tmp/fonts && touch a/f && chmod 2775 /tmp/fonts && chmod -R g+w a && cp -a a b &&
 			tar cf t a && rm -r a && tar xpf t && stat -c %a /tmp/fonts a b b/f`, "2775\n2775\n2775\n664")
 		info, err := os.Stat(filepath.Join(f.workspace, "b"))
-		if f.check(err); info.Mode()&os.ModeSetgid == 0 {
+		f.check(err)
+		if info.Mode()&os.ModeSetgid == 0 {
 			f.Errorf("the host sees the mode %v", info.Mode())
 		}
 	}},

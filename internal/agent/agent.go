@@ -5,7 +5,6 @@
 package agent
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -85,10 +84,10 @@ func harden() error {
 		// even PID 1 while one of its threads blocks them.
 		spawn.IgnoreSignals()
 	}
-	return cmp.Or(
-		os.NewSyscallError("become non-dumpable", unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)),
-		os.NewSyscallError("become a subreaper", unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)),
-	)
+	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
+		return os.NewSyscallError("become non-dumpable", err)
+	}
+	return os.NewSyscallError("become a subreaper", unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 }
 
 type listener interface {

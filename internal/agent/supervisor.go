@@ -32,7 +32,6 @@ type supervisor struct {
 	daemon   *link.Conn        // guarded by mu
 	lastID   uint64            // guarded by mu
 	children map[uint64]*child // guarded by mu; until the daemon drops them
-	noRoutes string            // guarded by mu; the count when the last process ended, and "" while it can change
 }
 
 type child struct {
@@ -98,7 +97,8 @@ func (s *supervisor) endCommands() {
 		if c.lasting {
 			continue
 		}
-		if c.drain(); c.exited != nil {
+		c.drain()
+		if c.exited != nil {
 			delete(s.children, id)
 		} else {
 			_ = unix.Kill(-c.pid, unix.SIGTERM)
@@ -117,11 +117,8 @@ func (s *supervisor) spawn(id uint64, request *link.Spawn, files fds.List) {
 	used, kept := files[:len(files)-request.Keep], files[len(files)-request.Keep:]
 	c := &child{tag: request.Tag, kept: kept, lasting: request.Lasting, shared: hasChildren()}
 	if request.Offline {
-		if c.noRoutes = s.noRoutes; c.noRoutes == "" {
-			c.noRoutes = noRoutes()
-		}
+		c.noRoutes = noRoutes()
 	}
-	s.noRoutes = ""
 	started := s.start(c, request, used)
 	used.Close()
 	s.send(&link.Message{ID: id, Started: started})
@@ -236,20 +233,12 @@ func (s *supervisor) report(pid int, exited *link.Exited) {
 				s.report(pid, exited)
 			}()
 		} else {
-			exited.Shared, exited.NoRoute = c.shared || id != s.lastID, c.noRoutes != "" && c.noRoutes != s.noRoutesAtExitLocked()
+			exited.Shared = c.shared || id != s.lastID
+			exited.NoRoute = c.noRoutes != "" && c.noRoutes != noRoutes()
 			c.exited = exited
 			s.send(&link.Message{ID: id, Exited: exited})
 		}
 	}
-}
-
-// noRoutesAtExitLocked saves the next command a reading if no process is left. The kernel formats a whole table for each.
-func (s *supervisor) noRoutesAtExitLocked() string {
-	if hasChildren() {
-		return noRoutes()
-	}
-	s.noRoutes = noRoutes()
-	return s.noRoutes
 }
 
 // hasChildren reports whether any process of a command is left. The agent is the parent of every orphan.

@@ -2,7 +2,6 @@
 package proc
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -116,7 +115,7 @@ func ShellArgs(cmd *box.Command, scratch string) (args []string, script *os.File
 	// The prefix shares the script's first line, so that line numbers in error messages stay correct.
 	_, err = script.WriteAt([]byte("exec 3<&-; "+cmd.Script), 0)
 	// The shell reopens the file, and may run as another user.
-	if err := cmp.Or(os.Remove(script.Name()), err, script.Chmod(0o444)); err != nil {
+	if err := errors.Join(err, os.Remove(script.Name()), script.Chmod(0o444)); err != nil {
 		return nil, nil, errors.Join(err, script.Close())
 	}
 	return append([]string{"sh", flags, ". /dev/fd/3"}, cmd.Args...), script, nil

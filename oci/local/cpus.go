@@ -14,7 +14,8 @@ import (
 var cpus cpuPicker
 
 // A cpuPicker chooses the CPUs that each process may run on. A quota alone is not enough: nproc, Node and
-// OpenBLAS count the CPUs in their affinity mask, and start that many workers.
+// OpenBLAS count the CPUs in their affinity mask, and start that many workers. A program can widen its mask,
+// and the quota still applies.
 type cpuPicker struct {
 	mu    sync.Mutex
 	order []int // guarded by mu; the CPU that was picked longest ago comes first

@@ -117,7 +117,8 @@ func takeConns(agent *link.Client, take func(string, net.Conn)) {
 func (f *FDStore) Close(ctx context.Context, handOver bool) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	switch f.closed = true; {
+	f.closed = true
+	switch {
 	case f.sandbox == nil:
 		return nil
 	case handOver && f.sandbox.Detach() == nil:

@@ -4,7 +4,6 @@ package local
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -34,22 +33,8 @@ type process struct {
 	done           chan struct{}
 }
 
-// awaitStart can be called again after [link.ErrPending].
-func (p *process) awaitStart(ctx context.Context) error {
-	err := p.child.Started(ctx)
-	if err == nil {
-		p.watch(p.ends)
-	} else if !errors.Is(err, link.ErrPending) {
-		p.undoStart(ctx)
-	}
-	return err
-}
-
-func (p *process) undoStart(ctx context.Context) {
-	p.ends.Close()
-	p.sandbox.refusals.forget(p.leaf)
-	p.freeCPUs()
-	p.leaf.Release(context.WithoutCancel(ctx))
+func (s *Sandbox) newProcess() *process {
+	return &process{sandbox: s, done: make(chan struct{}), freeCPUs: func() {}}
 }
 
 // watch takes over our ends of the pipes.

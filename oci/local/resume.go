@@ -51,7 +51,8 @@ func (m *Machine) Open(
 		budget, known := budgets[inherited.Tag]
 		if outputs := len(inherited.Files); known && processes[inherited.Tag] == nil && (outputs == 2 || outputs == 3) {
 			p := s.inherit(inherited, tree.Leaf(inherited.Tag, &budget))
-			if p.watch(inherited.Files); p.stdin == nil {
+			p.watch(inherited.Files)
+			if p.stdin == nil {
 				p.stdin = &stdin{child: p.child} // the process was being stopped; writes to a nil file fail harmlessly
 			}
 			processes[inherited.Tag] = p

@@ -10,46 +10,42 @@ import (
 
 // A History keeps the managed processes of one client for a while after they have exited.
 type History struct {
-	mu      sync.Mutex // taken after a session's
-	entries []entry    // guarded by mu; oldest first
-}
-
-type entry struct {
-	*Process
-	expiry *time.Timer
+	mu        sync.Mutex // taken after a session's
+	processes []*Process // guarded by mu; oldest first
 }
 
 func (h *History) add(p *Process, limits config.Limits) {
 	defer h.Trim(int(limits.MaxCompletedProcesses))
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.entries = append(h.entries, entry{p, time.AfterFunc(time.Duration(limits.RetentionSec)*time.Second, func() {
-		h.remove(func(other *Process) bool { return other == p })
-	})})
+	p.expires = time.Now().Add(time.Duration(limits.RetentionSec) * time.Second)
+	h.processes = append(h.processes, p)
 }
 
 // Trim removes all but the newest n processes.
 func (h *History) Trim(n int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for len(h.entries) > n {
-		h.entries[0].expiry.Stop()
-		h.entries = slices.Delete(h.entries, 0, 1)
-	}
+	h.processes = slices.Delete(h.processes, 0, max(0, len(h.processes)-n))
 }
 
 func (h *History) drop(key Key) { h.remove(func(p *Process) bool { return p.key == key }) }
 
-func (h *History) remove(match func(*Process) bool) {
+// remove returns the processes that are left.
+func (h *History) remove(match func(*Process) bool) []*Process {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.entries = slices.DeleteFunc(h.entries, func(e entry) bool {
-		matched := match(e.Process)
-		if matched {
-			e.expiry.Stop()
-		}
-		return matched
-	})
+	h.processes = slices.DeleteFunc(h.processes, match)
+	return slices.Clone(h.processes)
+}
+
+// All returns the processes that have not expired.
+func (h *History) All() []*Process {
+	return h.remove(func(p *Process) bool { return !time.Now().Before(p.expires) })
+}
+
+func (h *History) of(key Key) []*Process {
+	return slices.DeleteFunc(h.All(), func(p *Process) bool { return p.key != key })
 }
 
 // Find returns an exited process of a session, or nil.
@@ -60,22 +56,4 @@ func (h *History) Find(key Key, id string) *Process {
 		}
 	}
 	return nil
-}
-
-func (h *History) of(key Key) (processes []*Process) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	for _, e := range h.entries {
-		if e.key == key {
-			processes = append(processes, e.Process)
-		}
-	}
-	return processes
-}
-
-// Len returns the number of processes.
-func (h *History) Len() int {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return len(h.entries)
 }

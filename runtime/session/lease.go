@@ -32,7 +32,8 @@ func (s *Session) leaseLocked() *Lease {
 func (l *Lease) Release(used bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.leases--; l.leases == 0 {
+	l.leases--
+	if l.leases == 0 {
 		close(l.released)
 		l.released = make(chan struct{})
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/runtime/admission/capacity"
 	"langbox/runtime/audit"
 	"langbox/runtime/audit/logs"
 	"langbox/runtime/relay"
@@ -54,6 +55,7 @@ type Process struct {
 	saved    store.Process // its State is what an earlier daemon last saw, if any
 	inner    box.Process   // nil if nothing was left of it after a restart
 	recorded chan struct{} // closed once its exit is in the history
+	expires  time.Time     // guarded by History.mu
 }
 
 func (p *Process) record() store.Process {
@@ -96,8 +98,7 @@ func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInf
 		}
 	}
 	rules := l.Rules()
-	release, err := l.Capacity.ReserveProcess(rules)
-	if err != nil {
+	if err := l.Capacity.Reserve(capacity.Usage{Processes: 1}, rules); err != nil {
 		return ProcessInfo{}, err
 	}
 	cmd, budget := spec.BoxCommand(), rules.Resources(&l.Spec, l.Backend.Traits()).Limits
@@ -107,20 +108,21 @@ func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInf
 		inner, err = l.sandbox.Inner.Start(ctx, cmd)
 	}
 	if err != nil {
-		release()
+		l.Capacity.Add(capacity.Usage{Processes: -1})
 		return ProcessInfo{}, cmp.Or(context.Cause(ctx), err)
 	}
 	saved := store.Process{ID: spec.ID, Command: spec.Command, Args: spec.Args, Dir: spec.Dir, EnvKeys: slices.Sorted(maps.Keys(spec.Env)), Budget: budget}
 	l.Log.Info("managed process started", "session", l.ID, "process", spec.ID)
 	defer l.save()
-	return l.supervise(inner, saved, release).Info(), nil
+	return l.supervise(inner, saved).Info(), nil
 }
 
 // adopt continues with a process of an earlier daemon.
 func (s *Session) adopt(saved store.Process) {
 	if inner := s.sandbox.Inherited[saved.Handle]; inner != nil {
 		s.sandbox.AdoptProject(saved.Dir)
-		s.supervise(inner, saved, s.Capacity.AddProcess())
+		s.Capacity.Add(capacity.Usage{Processes: 1})
+		s.supervise(inner, saved)
 		return
 	}
 	p := &Process{Process: s.beginLog(&saved).Ended(), key: s.Key, saved: saved, recorded: make(chan struct{})}
@@ -139,7 +141,7 @@ func (s *Session) beginLog(saved *store.Process) relay.Past {
 	return relay.Past{State: saved.State, SpillDir: s.sandbox.Dir, Stderr: s.Audit.Logs.Stderr(name)}
 }
 
-func (s *Session) supervise(inner box.Process, saved store.Process, release func()) *Process {
+func (s *Session) supervise(inner box.Process, saved store.Process) *Process {
 	past := s.beginLog(&saved)
 	if s.Store != nil {
 		saved.Handle = inner.Handle()
@@ -150,18 +152,18 @@ func (s *Session) supervise(inner box.Process, saved store.Process, release func
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.processes[saved.ID] = p
-	s.users.Go(func() { s.watch(p, release) })
+	s.users.Go(func() { s.watch(p) })
 	return p
 }
 
 // watch ends a process with its session, and moves it to the history once it has exited.
-func (s *Session) watch(p *Process, release func()) {
+func (s *Session) watch(p *Process) {
 	select {
 	case <-p.Exited():
 	case <-s.ctx.Done():
 		if s.isSuspended() {
 			p.Suspend()
-			release()
+			s.Capacity.Add(capacity.Usage{Processes: -1})
 			close(p.recorded)
 			return
 		}
@@ -178,7 +180,7 @@ func (s *Session) watch(p *Process, release func()) {
 	} else {
 		log.Info("managed process exited")
 	}
-	release()
+	s.Capacity.Add(capacity.Usage{Processes: -1})
 
 	s.mu.Lock()
 	delete(s.processes, p.saved.ID)
@@ -227,12 +229,7 @@ func (l *Lease) StopProcess(ctx context.Context, id string) error {
 }
 
 // KillProcess ends a managed process. The process stays in the history, so that its client sees it exit.
-func (l *Lease) KillProcess(ctx context.Context, id string) error {
-	unlock, err := l.lockID(ctx, id)
-	if err != nil {
-		return err
-	}
-	defer unlock()
+func (l *Lease) KillProcess(id string) error {
 	if p := l.Process(id); p != nil {
 		return killError(p.Stop(stopGrace))
 	}

@@ -33,6 +33,30 @@ func (l *Lease) Run(ctx context.Context, r *box.Request) (*box.Result, error) {
 	return result, err
 }
 
+// runWithinQuota checks the quota before and after a command. A command that finds the quota exceeded still runs,
+// because only a command can delete files.
+func (l *Lease) runWithinQuota(ctx context.Context, r *box.Request) (*box.Result, error) {
+	isCause, before := l.sandbox.CheckQuota(ctx, l.MaxEntries())
+	if isCause || before != nil && !errors.Is(before, provision.ErrOverQuota) {
+		return nil, before
+	}
+	if err := l.sandbox.CopyProject(ctx, r.Dir); err != nil {
+		return nil, err
+	}
+
+	r.NoWrites = before != nil
+	result, err := Execute(ctx, l.sandbox.Inner, r)
+	if err != nil {
+		return result, err
+	}
+	result.Notes = notes(result, l.Spec.Limits, before)
+
+	if isCause, err := l.sandbox.CheckQuota(ctx, l.MaxEntries()); isCause && !result.TimedOut {
+		return result, err
+	}
+	return result, nil
+}
+
 // stopAfter stops the session if the end of a command calls for that.
 func (l *Lease) stopAfter(result *box.Result, err error) bool {
 	l.mu.Lock()
@@ -84,7 +108,8 @@ func Execute(ctx context.Context, sandbox box.Sandbox, r *box.Request) (*box.Res
 	select {
 	case <-process.Done():
 	case <-ctx.Done():
-		if timedOut = errors.Is(context.Cause(ctx), errTimedOut); !timedOut {
+		timedOut = errors.Is(context.Cause(ctx), errTimedOut)
+		if !timedOut {
 			interrupted = context.Cause(ctx)
 		}
 		interrupted = errors.Join(interrupted, killError(process.Stop(stopGrace)))

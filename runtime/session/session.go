@@ -95,7 +95,8 @@ func (s *Session) Sandbox() *provision.Sandbox { return s.sandbox }
 func (s *Session) Serve(start func(context.Context) (*provision.Sandbox, error), unregister func()) {
 	log := s.Log.With("session", s.ID, "engine", s.Backend.Traits().Engine)
 	s.History.drop(s.Key)
-	if s.start(start); s.startErr != nil {
+	s.start(start)
+	if s.startErr != nil {
 		log.Warn("session not created", "error", s.startErr)
 	} else {
 		log.Info("session created", "sandbox", s.sandbox.ID)

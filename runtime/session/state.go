@@ -30,7 +30,8 @@ func (s *Session) setStateLocked(next State, cause error) bool {
 	if !slices.Contains(transitions[s.state], next) {
 		return false
 	}
-	switch s.state = next; next {
+	s.state = next
+	switch next {
 	case Running:
 		s.lastUsed = time.Now()
 	case Stopping:

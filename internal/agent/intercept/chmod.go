@@ -65,7 +65,8 @@ func (n *notification) open() (fd int, mode uint32, err error) {
 	return fd, mode, err
 }
 
-// readPath reads a string from the caller's memory. The kernel allows that only if the caller is the agent's user.
+// readPath reads a string from the caller's memory. The kernel allows that only if the caller is the agent's user,
+// and kernel.yama.ptrace_scope is at most 1.
 func readPath(caller string, address uint64) (string, error) {
 	memory, err := unix.Open("/proc/"+caller+"/mem", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {

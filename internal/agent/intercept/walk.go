@@ -61,7 +61,8 @@ func (w *walk) step(dir int, base string, follow bool) (int, error) {
 	if !follow {
 		return 0, unix.EOPNOTSUPP
 	}
-	if w.links++; w.links > maxLinks {
+	w.links++
+	if w.links > maxLinks {
 		return 0, unix.ELOOP
 	}
 

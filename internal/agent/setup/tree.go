@@ -3,7 +3,6 @@
 package setup
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -214,12 +213,13 @@ func (t *tree) write(name, content string) error {
 	if err != nil {
 		return err
 	}
+	defer unix.Close(dir)
 	fd, err := unix.Openat(dir, path.Base(name), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
 	if err != nil {
 		return err
 	}
 	_, err = unix.Write(fd, []byte(content))
-	return cmp.Or(err, unix.Close(fd), unix.Close(dir))
+	return errors.Join(err, unix.Close(fd))
 }
 
 func (t *tree) symlink(name, target string) error {
@@ -227,7 +227,8 @@ func (t *tree) symlink(name, target string) error {
 	if err != nil {
 		return err
 	}
-	return cmp.Or(unix.Symlinkat(target, dir, path.Base(name)), unix.Close(dir))
+	defer unix.Close(dir)
+	return unix.Symlinkat(target, dir, path.Base(name))
 }
 
 func (t *tree) mount(index int, m specs.Mount, deferred uint64) (err error) {
@@ -254,10 +255,16 @@ func (t *tree) mountDev(index int, m specs.Mount) error {
 			return err
 		}
 	}
-	return cmp.Or(
-		t.symlink("/dev/fd", "/proc/self/fd"), t.symlink("/dev/ptmx", "pts/ptmx"),
-		t.symlink("/dev/stdin", "/proc/self/fd/0"), t.symlink("/dev/stdout", "/proc/self/fd/1"), t.symlink("/dev/stderr", "/proc/self/fd/2"),
-	)
+	links := map[string]string{
+		"fd": "/proc/self/fd", "ptmx": "pts/ptmx",
+		"stdin": "/proc/self/fd/0", "stdout": "/proc/self/fd/1", "stderr": "/proc/self/fd/2",
+	}
+	for name, target := range links {
+		if err := t.symlink("/dev/"+name, target); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // mask covers a file with /dev/null, and a directory with an empty one.

@@ -9,117 +9,80 @@ import (
 	"langbox/runtime/admission/policy"
 )
 
-// A Counter counts reservations.
-type Counter struct {
-	mu sync.Mutex
-	n  int // guarded by mu
-}
+// Usage is what a client, a user or the daemon has.
+type Usage struct{ Sessions, Processes int }
 
-// Count returns how many reservations there are.
-func (c *Counter) Count() int {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.n
-}
-
-func (c *Counter) reserve(limit int) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.n >= limit {
-		return false
-	}
-	c.n++
-	return true
-}
-
-func (c *Counter) add(n int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.n += n
-}
-
-// Usage is what a client or a user has.
-type Usage struct{ Sessions, Processes Counter }
-
-// Users holds the usage of every user of the host.
-type Users struct {
-	mu    sync.Mutex
-	byUID map[int]*Usage // guarded by mu
-}
-
-// NewAccount returns an account for another client of a user.
-func (u *Users) NewAccount(uid int) *Account {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if u.byUID == nil {
-		u.byUID = map[int]*Usage{}
-	}
-	if u.byUID[uid] == nil {
-		u.byUID[uid] = &Usage{}
-	}
-	return &Account{user: u.byUID[uid]}
-}
-
-// Total returns the sums over all users.
-func (u *Users) Total() (sessions, processes int) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	for _, usage := range u.byUID {
-		sessions += usage.Sessions.Count()
-		processes += usage.Processes.Count()
-	}
-	return sessions, processes
+// A Ledger holds the usage of every user of the host.
+type Ledger struct {
+	mu    sync.Mutex // guards the rest, and every account
+	users map[int]*Usage
+	total Usage
 }
 
 // An Account is the usage of one client. Each reservation also counts for the client's user.
 type Account struct {
-	Usage
-	user *Usage
+	ledger       *Ledger
+	client, user *Usage
 }
 
-// ReserveSession counts a session until release is called, or returns a [box.ErrCapacity].
-func (a *Account) ReserveSession(r policy.Rules) (release func(), err error) {
-	return reserve(
-		limit{&a.Sessions, int(r.Config.Limits.MaxSessions), "the limit of %d sessions is reached (limits.max_sessions)"},
-		limit{&a.user.Sessions, int(r.Operator.Max.Sessions), "this user's limit of %d sessions is reached (the operator's max.sessions)"},
-	)
-}
-
-// ReserveProcess is [Account.ReserveSession] for a managed process.
-func (a *Account) ReserveProcess(r policy.Rules) (release func(), err error) {
-	return reserve(
-		limit{&a.Processes, int(r.Config.Limits.MaxManagedProcesses), "the limit of %d managed processes is reached (limits.max_managed_processes)"},
-		limit{&a.user.Processes, int(r.Operator.Max.Processes), "this user's limit of %d processes is reached (the operator's max.processes)"},
-	)
-}
-
-// AddProcess counts a managed process that runs already, whatever the limits are now.
-func (a *Account) AddProcess() (release func()) {
-	a.Processes.add(1)
-	a.user.Processes.add(1)
-	return releaser(&a.Processes, &a.user.Processes)
-}
-
-type limit struct {
-	counter *Counter
-	max     int
-	refusal string // a format for max
-}
-
-func reserve(client, user limit) (release func(), err error) {
-	if !client.counter.reserve(client.max) {
-		return nil, box.ErrCapacity.Errorf(client.refusal, client.max)
+// NewAccount returns an account for another client of a user.
+func (l *Ledger) NewAccount(uid int) *Account {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.users == nil {
+		l.users = map[int]*Usage{}
 	}
-	if !user.counter.reserve(user.max) {
-		client.counter.add(-1)
-		return nil, box.ErrCapacity.Errorf(user.refusal, user.max)
+	if l.users[uid] == nil {
+		l.users[uid] = &Usage{}
 	}
-	return releaser(client.counter, user.counter), nil
+	return &Account{l, &Usage{}, l.users[uid]}
 }
 
-func releaser(client, user *Counter) func() {
-	return func() {
-		user.add(-1)
-		client.add(-1)
+// Total returns the sums over all users.
+func (l *Ledger) Total() (sessions, processes int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.total.Sessions, l.total.Processes
+}
+
+// Usage returns what the client has.
+func (a *Account) Usage() Usage {
+	a.ledger.mu.Lock()
+	defer a.ledger.mu.Unlock()
+	return *a.client
+}
+
+// Reserve counts more until it is released, or returns a [box.ErrCapacity].
+func (a *Account) Reserve(more Usage, r policy.Rules) error {
+	a.ledger.mu.Lock()
+	defer a.ledger.mu.Unlock()
+	client, user := r.Config.Limits, r.Operator.Max
+	refuse := box.ErrCapacity.Errorf
+	switch {
+	case more.Sessions > 0 && a.client.Sessions >= int(client.MaxSessions):
+		return refuse("the limit of %d sessions is reached (limits.max_sessions)", client.MaxSessions)
+	case more.Sessions > 0 && a.user.Sessions >= int(user.Sessions):
+		return refuse("this user's limit of %d sessions is reached (the operator's max.sessions)", user.Sessions)
+	case more.Processes > 0 && a.client.Processes >= int(client.MaxManagedProcesses):
+		return refuse("the limit of %d managed processes is reached (limits.max_managed_processes)",
+			client.MaxManagedProcesses)
+	case more.Processes > 0 && a.user.Processes >= int(user.Processes):
+		return refuse("this user's limit of %d processes is reached (the operator's max.processes)", user.Processes)
+	}
+	a.addLocked(more)
+	return nil
+}
+
+// Add changes the counts, whatever the limits are. A negative change releases a reservation.
+func (a *Account) Add(change Usage) {
+	a.ledger.mu.Lock()
+	defer a.ledger.mu.Unlock()
+	a.addLocked(change)
+}
+
+func (a *Account) addLocked(change Usage) {
+	for _, usage := range []*Usage{a.client, a.user, &a.ledger.total} {
+		usage.Sessions += change.Sessions
+		usage.Processes += change.Processes
 	}
 }

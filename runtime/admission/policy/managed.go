@@ -107,7 +107,8 @@ func (r Rules) ManagedSpec(asked *box.Spec, workdir string, tenant Tenant) (*box
 		return nil, err
 	}
 	spec.Artifacts, spec.FixedMounts, spec.Generation, spec.IdleTTLSec = asked.Artifacts, asked.FixedMounts, asked.Generation, asked.IdleTTLSec
-	if spec.Workspace.HostPath = own; r.Config.NetworkMode {
+	spec.Workspace.HostPath = own
+	if r.Config.NetworkMode {
 		spec.Workspace.HostPath = asked.Workspace.HostPath
 	}
 	return &spec, nil

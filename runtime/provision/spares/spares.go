@@ -194,7 +194,8 @@ func (p *Pool[K, S]) adjust() {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.due = (time.Time{}); p.closed {
+	p.due = time.Time{}
+	if p.closed {
 		return
 	}
 	p.forgetLocked()
@@ -307,7 +308,8 @@ func (p *Pool[K, S]) Drop(ctx context.Context, match func(K) bool) {
 // Close drops every shape.
 func (p *Pool[K, S]) Close() {
 	p.mu.Lock()
-	if p.closed = true; p.timer != nil {
+	p.closed = true
+	if p.timer != nil {
 		p.timer.Stop()
 	}
 	p.mu.Unlock()

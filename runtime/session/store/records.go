@@ -68,6 +68,17 @@ type Session struct {
 	Processes  []Process        `json:"processes"`
 }
 
+// Budgets returns the limits of the processes that were running, by handle.
+func (s *Session) Budgets() map[string]box.Limits {
+	budgets := map[string]box.Limits{}
+	for _, process := range s.Processes {
+		if process.State.Running {
+			budgets[process.Handle] = process.Budget
+		}
+	}
+	return budgets
+}
+
 // A Process is the record of a managed process.
 type Process struct {
 	ID      string      `json:"id"`
