@@ -24,7 +24,8 @@ func (d Digest) MountPath() string { return ArtifactsPath + "/" + d.Hex() }
 
 // Validate returns an [ErrInvalid] unless the digest has its form.
 func (d Digest) Validate() error {
-	return require(d.Hex() != string(d) && IsSHA256(d.Hex()), "content_digest must be sha256: and 64 lower-case hex digits, not %.80q", d)
+	return require(d.Hex() != string(d) && IsSHA256(d.Hex()),
+		"content_digest must be sha256: and 64 lower-case hex digits, not %.80q", d)
 }
 
 // An Artifact is a read-only tree that is added to a session, also to one that runs already.
@@ -39,5 +40,9 @@ func (a Artifact) validate() error {
 	if a.HostPath == "" && a.ManifestPath == "" {
 		return a.Digest.Validate()
 	}
-	return cmp.Or(a.Digest.Validate(), CheckPath("extra_mounts: host_path", a.HostPath), CheckPath("extra_mounts: manifest_path", a.ManifestPath))
+	return cmp.Or(
+		a.Digest.Validate(),
+		CheckPath("extra_mounts: host_path", a.HostPath),
+		CheckPath("extra_mounts: manifest_path", a.ManifestPath),
+	)
 }

@@ -20,7 +20,8 @@ const (
 	MachineDisk   Resource = "machine_disk"   // any that a sandbox writes to
 )
 
-// Shortage says in words that a shared resource has run out, and names the setting. It returns "" for any other resource.
+// Shortage says in words that a shared resource has run out, and names the setting.
+// It returns "" for any other resource.
 func (r Resource) Shortage() string {
 	switch r {
 	case CeilingMemory:

@@ -43,7 +43,11 @@ func (s *Spec) checkExtraMounts() error {
 	}
 	for i, m := range s.ExtraMounts {
 		field := fmt.Sprintf("extra_mounts[%d].", i)
-		err := cmp.Or(checkMode(field+"mode", m.Mode), CheckPath(field+"host_path", m.HostPath), checkTarget(field+"mount_path", m.MountPath))
+		err := cmp.Or(
+			checkMode(field+"mode", m.Mode),
+			CheckPath(field+"host_path", m.HostPath),
+			checkTarget(field+"mount_path", m.MountPath),
+		)
 		if err != nil {
 			return err
 		}
@@ -105,12 +109,14 @@ func CheckRange(field string, value, low, high int) error {
 func CheckPath(field, p string) error {
 	return cmp.Or(
 		require(path.IsAbs(p), "%s must be an absolute path, not %.80q", field, p),
-		require(len(p) <= maxPathLen && !strings.ContainsRune(p, 0), "%s must be at most %d bytes and free of NUL", field, maxPathLen),
+		require(len(p) <= maxPathLen && !strings.ContainsRune(p, 0), "%s must be at most %d bytes and free of NUL", field,
+			maxPathLen),
 	)
 }
 
 func checkMode(field string, mode Mode) error {
-	return require(mode == ReadWrite || mode == ReadOnly || mode == Unmounted, "%s must be rw, ro or none, not %.40q", field, mode)
+	return require(mode == ReadWrite || mode == ReadOnly || mode == Unmounted, "%s must be rw, ro or none, not %.40q",
+		field, mode)
 }
 
 func checkTarget(field, target string) error {

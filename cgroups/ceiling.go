@@ -22,8 +22,9 @@ type Ceiling struct {
 
 // What happens as the sandboxes approach the ceiling, in percent of it. At 100, the kernel kills or refuses.
 const (
-	refuseAt   = 80 // new work waits for memory
-	killAt     = 90 // the largest user is killed, while the rest is still cache for programs' code; new work waits for PIDs
+	refuseAt = 80 // new work waits for memory
+	// The largest user is killed, while the rest is still cache for programs' code; new work waits for PIDs.
+	killAt     = 90
 	throttleAt = 95 // cgroup v2 slows every allocation, so that the kill comes in time
 )
 

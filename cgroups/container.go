@@ -36,14 +36,19 @@ func (m *Manager) Place(ctx context.Context, id string) (Placement, error) {
 			// PID 1's own cgroup has only the controllers that are in use already.
 			root = group{root[0].root()}
 		}
-		return Placement{Slice + ":" + strings.TrimSuffix(namePrefix, "-") + ":" + id, true, root.enforced(), root.limitsSwap()}, err
+		return Placement{
+			Slice + ":" + strings.TrimSuffix(namePrefix, "-") + ":" + id, true, root.enforced(), root.limitsSwap(),
+		}, err
 	}
 	all, err := memberships(os.Getpid())
 	if err != nil {
 		return Placement{}, err
 	}
 	// A runtime takes one path for all hierarchies.
-	return Placement{Path: path.Join(baseName(all, m.own), parentName, namePrefix+id), Controllers: m.parent.enforced(), Swap: m.parent.limitsSwap()}, nil
+	return Placement{
+		Path: path.Join(baseName(all, m.own), parentName, namePrefix+id), Controllers: m.parent.enforced(),
+		Swap: m.parent.limitsSwap(),
+	}, nil
 }
 
 // Adopt creates a container's cgroups below the top cgroup that the runtime created at the placement.

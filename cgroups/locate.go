@@ -47,7 +47,8 @@ func parseMemberships(text string, mounts []*mountinfo.Info) []membership {
 		names := strings.Split(list, ",")
 		for _, mount := range mounts {
 			v2 := mount.FSType == "cgroup2"
-			if v2 != (list == "") || !box.Within(name, mount.Root) || !v2 && !slices.Contains(strings.Split(mount.VFSOptions, ","), names[0]) {
+			hasController := slices.Contains(strings.Split(mount.VFSOptions, ","), names[0])
+			if v2 != (list == "") || !v2 && !hasController || !box.Within(name, mount.Root) {
 				continue
 			}
 			dir := path.Join(mount.Mountpoint, strings.TrimPrefix(name, mount.Root))
@@ -101,8 +102,8 @@ func groupFrom(all []membership) group {
 	return v2
 }
 
-// topOf returns the cgroup that systemd or a runtime created for a process. It leaves out the hierarchies in which the cgroup
-// has another name, because langbox does not own those cgroups.
+// topOf returns the cgroup that systemd or a runtime created for a process.
+// It leaves out the hierarchies in which the cgroup has another name, because langbox does not own those cgroups.
 func topOf(pid int, name string) (group, error) {
 	g, err := groupOf(pid)
 	return slices.DeleteFunc(g, func(f node) bool { return path.Base(f.Path) != name }), err

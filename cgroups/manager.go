@@ -64,8 +64,8 @@ func (t *Tree) Rename(label string) {
 
 func (s *scope) stop(ctx context.Context) error { return s.Stop(ctx, s.unit) }
 
-// A Manager gives each sandbox a top cgroup. It uses a systemd scope if possible, and otherwise a cgroup below the daemon's
-// cgroup. All top cgroups have one parent, which has the [Ceiling]. The zero Manager does not use systemd.
+// A Manager gives each sandbox a top cgroup. It uses a systemd scope if possible, and otherwise a cgroup below the
+// daemon's cgroup. All top cgroups have one parent, which has the [Ceiling]. The zero Manager does not use systemd.
 type Manager struct {
 	Scopes  Scopes // nil where systemd does not run
 	Ceiling Ceiling
@@ -74,7 +74,7 @@ type Manager struct {
 
 	once        sync.Once
 	systemd     bool
-	own, parent group      // without systemd: the daemon's cgroup and that of all sandboxes; empty if we may not make cgroups
+	own, parent group      // without systemd: the daemon's cgroup and that of all sandboxes; may be empty
 	locks       []*os.File // on parent
 	err         error      // the reason why systemd or parent is unavailable
 	ceilingErr  error      // the reason why the ceiling is not in force
@@ -164,7 +164,8 @@ func (m *Manager) Explain(enforced box.Enforced) string {
 		why = strings.ReplaceAll(m.err.Error(), "\n", "; ")
 	}
 	return fmt.Sprintf("%s: %s. Run langbox as root, or on cgroup v2 under a systemd user manager "+
-		"(loginctl enable-linger) whose user@.service has Delegate=cpu memory pids. In a container, /sys/fs/cgroup must be writable", how, why)
+		"(loginctl enable-linger) whose user@.service has Delegate=cpu memory pids. "+
+		"In a container, /sys/fs/cgroup must be writable", how, why)
 }
 
 // A Starter starts the first process of a sandbox.
@@ -173,7 +174,8 @@ type Starter struct {
 	// If Unshare is set, Spawn also gets those of the top, where the process must first create its cgroup namespace.
 	Spawn func(top, agent fds.List) (pid int, err error)
 
-	// Unshare, if set, makes the running process create its cgroup namespace. It is called only if systemd moves the process.
+	// Unshare, if set, makes the running process create its cgroup namespace.
+	// It is called only if systemd moves the process.
 	Unshare func() error
 }
 

@@ -67,7 +67,8 @@ func (g group) duration(q quantity) time.Duration {
 	return time.Duration(g.read(q))
 }
 
-// numberAfter returns the number that follows key, or the first word if key is empty. It returns 0 for any other word, such as "max".
+// numberAfter returns the number that follows key, or the first word if key is empty.
+// It returns 0 for any other word, such as "max".
 func numberAfter(text, key string) int64 {
 	previous := ""
 	for field := range strings.FieldsSeq(text) {

@@ -50,7 +50,8 @@ func (m *Manager) openParent(own group) error {
 	parent, base := slices.Clone(own), baseName(all, own)
 	for i, f := range parent {
 		// Jails must have the same parent as containers, which get one path in all hierarchies.
-		if j := slices.IndexFunc(all, func(in membership) bool { return in.Path == f.Path }); j >= 0 && box.Within(base, all[j].name) {
+		j := slices.IndexFunc(all, func(in membership) bool { return in.Path == f.Path })
+		if j >= 0 && box.Within(base, all[j].name) {
 			f.Path = path.Join(f.Path, strings.TrimPrefix(base, all[j].name))
 		}
 		parent[i].Path = path.Join(f.Path, parentName)
@@ -113,7 +114,8 @@ func (f node) createShared() (lock *os.File, err error) {
 	return nil, fmt.Errorf("create the cgroup %s: %w", f.Path, err)
 }
 
-// closeParent removes the parent and the directories that lead to it, unless they hold a sandbox or another langbox uses them.
+// closeParent removes the parent and the directories that lead to it, unless they
+// hold a sandbox or another langbox uses them.
 func (m *Manager) closeParent() {
 	for i, lock := range m.locks {
 		if i < len(m.own) && unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {

@@ -21,7 +21,8 @@ import (
 
 const scopeRemovalTimeout = 5 * time.Second
 
-// readTop returns the top cgroup that is recorded in a sandbox's directory. The record is written before the cgroups exist.
+// readTop returns the top cgroup that is recorded in a sandbox's directory.
+// The record is written before the cgroups exist.
 func readTop(dir string) (top group, err error) {
 	record, err := os.ReadFile(filepath.Join(dir, recordName))
 	if len(record) == 0 {
@@ -50,8 +51,8 @@ func Reclaim(dir string) error {
 	return top.destroy()
 }
 
-// drainScope empties a scope, and waits for systemd to remove the scope. If langbox removed the cgroup first, systemd would
-// list the scope as running until the next reload.
+// drainScope empties a scope, and waits for systemd to remove the scope.
+// If langbox removed the cgroup first, systemd would list the scope as running until the next reload.
 func (g group) drainScope() {
 	_, _ = g.destroyChildren(), g.kill() // destroy reports any failure afterwards
 	proc.Await(scopeRemovalTimeout, func() bool {
@@ -106,7 +107,8 @@ func (t *Tree) indexOf(name string) int {
 	return slices.IndexFunc(t.released, func(l *Leaf) bool { return l.name == name })
 }
 
-// Leaf claims a leaf of a resumed tree. The name may come from an untrusted agent, so an unknown name gives a leaf with no cgroup.
+// Leaf claims a leaf of a resumed tree.
+// The name may come from an untrusted agent, so an unknown name gives a leaf with no cgroup.
 func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -124,7 +126,8 @@ func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	return leaf
 }
 
-// PruneLeaves removes the leaves that were not claimed. The leaf of a command stays while a background child runs in it.
+// PruneLeaves removes the leaves that were not claimed.
+// The leaf of a command stays while a background child runs in it.
 func (t *Tree) PruneLeaves(ctx context.Context) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

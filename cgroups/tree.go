@@ -24,8 +24,8 @@ const (
 	recordName    = "cgroup.json"
 )
 
-// A Tree is the cgroups of one sandbox. If the machine cannot enforce limits, the tree is empty, its methods do nothing, and
-// Enforced reports no limit.
+// A Tree is the cgroups of one sandbox.
+// If the machine cannot enforce limits, the tree is empty, its methods do nothing, and Enforced reports no limit.
 type Tree struct {
 	top, work group
 	budget    box.Limits

@@ -18,7 +18,8 @@ type Bind struct{ Source, Target string }
 // namespace whose root is the top. View writes the sources that are not cgroups to the sandbox's directory, dir.
 //
 // Language runtimes follow /proc/self/cgroup to their own leaf, and so a managed process finds its own budget.
-// Scripts read the files at the root, as in Docker. The top's values include the agent, so the session's values cover them.
+// Scripts read the files at the root, as in Docker.
+// The top's values include the agent, so the session's values cover them.
 func (t *Tree) View(pid int, dir string) ([]Bind, error) {
 	const root = "/sys/fs/cgroup"
 	var binds []Bind
@@ -51,7 +52,8 @@ func (t *Tree) View(pid int, dir string) ([]Bind, error) {
 	for _, m := range all {
 		if !m.V2 && len(m.Controllers) == 0 && unix.Access(m.Path+"/cpuset.cpus", unix.F_OK) == nil {
 			empty := filepath.Join(dir, "cpuset")
-			return append(binds, Bind{m.Path, root + "/cpuset"}, Bind{empty, root + "/cpuset"}), statedir.Mkdir(empty, 0o755, nil)
+			return append(binds, Bind{m.Path, root + "/cpuset"},
+				Bind{empty, root + "/cpuset"}), statedir.Mkdir(empty, 0o755, nil)
 		}
 	}
 	return binds, err

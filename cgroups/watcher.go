@@ -58,7 +58,8 @@ func (w *watcher) start(parent group, c Ceiling, guest bool, log *slog.Logger) {
 	w.guest, w.reserve = guest, c.FreeDisk
 	w.newDisk, w.disks = make(chan struct{}, 1), map[string]*watchedDisk{}
 	w.parent, w.minFree, w.log = parent, int64(c.fit(parent).FreeMemoryMB)<<20, log
-	w.wake, w.ranOut, w.trees, w.leaves = make(chan struct{}, 1), map[box.Resource]time.Time{}, map[string]*Tree{}, map[*Leaf]bool{}
+	w.wake, w.ranOut = make(chan struct{}, 1), map[box.Resource]time.Time{}
+	w.trees, w.leaves = map[string]*Tree{}, map[*Leaf]bool{}
 	for _, above := range parent.ancestors(memory) {
 		if above.memoryLimit() > 0 {
 			w.outer = append(w.outer, above)
@@ -148,15 +149,20 @@ func (w *watcher) run(ctx context.Context) {
 	w.throttle(w.limit)
 }
 
-// throttle makes cgroup v2 slow the sandboxes at the use where the machine's memory runs out, if that is below the ceiling.
+// throttle makes cgroup v2 slow the sandboxes at the use where the machine's
+// memory runs out, if that is below the ceiling.
 // Many of them together would otherwise evict the daemon's code before it could kill one.
 func (w *watcher) throttle(at int64) {
-	if w.guest {
+	f, ok := w.parent.with(memory)
+	if w.guest || !ok || !f.V2 {
 		return
 	}
 	usual := w.limit * throttleAt / 100
 	high := min(usual, at)
-	if f, ok := w.parent.with(memory); ok && f.V2 && high>>20 != cmp.Or(w.lowered, usual)>>20 && f.write("memory.high", strconv.FormatInt(high, 10)) == nil {
+	if high>>20 == cmp.Or(w.lowered, usual)>>20 {
+		return
+	}
+	if err := f.write("memory.high", strconv.FormatInt(high, 10)); err == nil {
 		w.lowered = high
 	}
 }

@@ -1,5 +1,5 @@
-// Package hostexec is the Host backend. Commands run directly on the machine, with no isolation. The backend replaces mount
-// paths in a command with the host's paths.
+// Package hostexec is the Host backend. Commands run directly on the machine, with no isolation.
+// The backend replaces mount paths in a command with the host's paths.
 package hostexec
 
 import (
@@ -133,7 +133,8 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 		translated.Env = map[string]string{"LANGBOT_BOX_WORKSPACE": s.paths.Workspace}
 		maps.Copy(translated.Env, cmd.Env)
 	}
-	// Another shell has other profiles. The prefix shares the first line, so that line numbers in error messages stay correct.
+	// Another shell has other profiles.
+	// The prefix shares the first line, so that line numbers in error messages stay correct.
 	if login := s.login.path(s.paths.Dir, s.shape.Owner.UID); login != "" && cmd.Shell == "" {
 		translated.Script, translated.NoLogin = ". "+login+"; "+translated.Script, true
 	}

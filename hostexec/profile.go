@@ -42,7 +42,8 @@ func readProfile() string {
 }
 
 // writeLogin writes a script that does what a login shell would do, without the calls that [proc.FoldProfile] removes.
-// It returns "" if the profile has no such call. It does so too unless sh is dash, because bash follows other rules while it logs in.
+// It returns "" if the profile has no such call.
+// It does so too unless sh is dash, because bash follows other rules while it logs in.
 func writeLogin(dir, profile string, uid int) (string, error) {
 	folded := proc.FoldProfile(profile, uid)
 	if shell, _ := os.Readlink("/bin/sh"); folded == profile || filepath.Base(shell) != "dash" {

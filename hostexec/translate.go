@@ -18,8 +18,9 @@ import (
 
 // A translator turns the paths of a sandbox into the host's.
 type translator struct {
-	Dir       string    `json:"dir"`                 // the session's directory; its name needs no quoting
-	Temporary bool      `json:"borrowed"`            // Dir is under /tmp, because the name of the shape's directory needs quoting
+	Dir string `json:"dir"` // the session's directory; its name needs no quoting
+	// Dir is under /tmp, because the name of the shape's directory needs quoting.
+	Temporary bool      `json:"borrowed"`
 	Mounts    []mapping `json:"mounts"`              // longest target first
 	Workspace string    `json:"workspace,omitempty"` // its real path
 }
@@ -92,7 +93,8 @@ func (t *translator) rewrite(text string) string {
 			continue
 		}
 		for _, m := range t.Mounts {
-			if rest, ok := strings.CutPrefix(text[i:], m.Target); ok && (rest == "" || !isNameByte(rest[0])) && startsPath(text[:i]) {
+			rest, ok := strings.CutPrefix(text[i:], m.Target)
+			if ok && (rest == "" || !isNameByte(rest[0])) && startsPath(text[:i]) {
 				out.WriteString(text[copied:i])
 				out.WriteString(m.Plain)
 				copied = i + len(m.Target)
@@ -117,7 +119,8 @@ func startsPath(before string) bool {
 	}
 	last := before[len(before)-1]
 	if last == '"' || last == '\'' {
-		// Only a closing quote continues a path. "$HOME"/workspace is one path, but f'/workspace' and -C"/workspace" begin one.
+		// Only a closing quote continues a path. "$HOME"/workspace is one path, but
+		// f'/workspace' and -C"/workspace" begin one.
 		line := before[max(0, len(before)-maxLookBack):]
 		line = line[strings.LastIndexByte(line, '\n')+1:]
 		return strings.Count(line, string(last))%2 == 1 || startsPath(strings.TrimRight(before, `"'`))

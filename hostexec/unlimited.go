@@ -19,8 +19,8 @@ import (
 
 const shell = "/bin/sh"
 
-// NewUnlimited returns the Host backend for systems without cgroups, such as macOS. It enforces no limit, and can kill only the
-// processes that stay in a command's process group.
+// NewUnlimited returns the Host backend for systems without cgroups, such as macOS.
+// It enforces no limit, and can kill only the processes that stay in a command's process group.
 func NewUnlimited() Backend {
 	hideInheritedFiles()
 	return Backend{unlimited{}}
@@ -48,8 +48,8 @@ func (unlimited) Open(context.Context, *box.Shape, map[string]box.Limits) (box.S
 
 func (unlimited) Close(context.Context) error { return nil }
 
-// hideInheritedFiles stops commands from inheriting the descriptors that the daemon's parent left open. Files that Go opens
-// already close on exec.
+// hideInheritedFiles stops commands from inheriting the descriptors that the daemon's parent left open.
+// Files that Go opens already close on exec.
 func hideInheritedFiles() {
 	open, _ := os.ReadDir("/dev/fd")
 	for _, entry := range open {
@@ -110,7 +110,8 @@ func (g *groups) Start(_ context.Context, cmd *box.Command) (_ box.Process, err 
 	}
 	program, args := proc.ChooseShell(cmd.Shell, shell, args)
 	child, err := os.StartProcess(program, args, &os.ProcAttr{
-		Dir: cmd.Dir, Env: proc.Environ(g.env, cmd.Env), Files: append(theirs, script), Sys: &syscall.SysProcAttr{Setsid: true},
+		Dir: cmd.Dir, Env: proc.Environ(g.env, cmd.Env), Files: append(theirs, script),
+		Sys: &syscall.SysProcAttr{Setsid: true},
 	})
 	if err != nil {
 		return nil, err
@@ -153,8 +154,8 @@ func (p *group) reap(child *os.Process) {
 	p.exit = box.Result{Code: proc.ExitCode(status), Usage: box.Usage{CPUTime: state.UserTime() + state.SystemTime()}}
 }
 
-// killOnClose kills the process group when the session closes. It returns early if the group ends, because the kernel may then
-// reuse the group's id.
+// killOnClose kills the process group when the session closes.
+// It returns early if the group ends, because the kernel may then reuse the group's id.
 func (p *group) killOnClose(closed <-chan struct{}) error {
 	for exited := p.done; !p.gone(); {
 		select {

@@ -35,7 +35,8 @@ func diagnose(err error, root fs.FS, privileged bool) error {
 		fix = "AppArmor forbids user namespaces: install the langbox package, which has a profile for /usr/bin/langbox, " +
 			"run `sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`, or run langbox as root"
 	case says(syscall.EPERM) && (exists(".dockerenv") || exists("run/.containerenv")):
-		fix = "in a container, langbox needs --privileged, or else --security-opt seccomp=unconfined, apparmor=unconfined and systempaths=unconfined"
+		fix = "in a container, langbox needs --privileged, or else " +
+			"--security-opt seccomp=unconfined, apparmor=unconfined and systempaths=unconfined"
 	default:
 		return err
 	}

@@ -1,7 +1,7 @@
 //go:build linux
 
-// Package jail runs sandboxes on the host's own programs, and needs no image. The built-in engine applies the spec from package
-// oci directly. The nsjail engine builds the same file tree, and then starts nsjail in that tree.
+// Package jail runs sandboxes on the host's own programs, and needs no image. The built-in engine applies the spec from
+// package oci directly. The nsjail engine builds the same file tree, and then starts nsjail in that tree.
 package jail
 
 import (
@@ -61,7 +61,9 @@ func NewBackend(machine *local.Machine, engine string, readOnlyPaths []string) *
 
 // Traits implements [box.Backend].
 func (b *Backend) Traits() box.Traits {
-	return box.Traits{Family: box.Nsjail, Engine: b.engine, Isolated: true, HostPrograms: true, Spares: true, Resumable: true}
+	return box.Traits{
+		Family: box.Nsjail, Engine: b.engine, Isolated: true, HostPrograms: true, Spares: true, Resumable: true,
+	}
 }
 
 // Close implements [box.Backend].
@@ -130,7 +132,7 @@ func (b *Backend) create(ctx context.Context, shape *box.Shape, mustRestrict boo
 		Namespaces: b.cloneFlags(spec.Linux.Namespaces),
 		Ambient:    setup.Capabilities(),
 	}
-	sandbox, err := b.machine.Launch(ctx, shape, attr, spec.Process.Env, func(pid int, tree *cgroups.Tree, stdin io.Writer) error {
+	release := func(pid int, tree *cgroups.Tree, stdin io.Writer) error {
 		scratch := []string{oci.HomeDir, oci.HomeDir + "/.local", oci.HomeDir + "/.local/lib"} // npx needs the last
 		if !shape.ReadOnlyRoot {
 			scratch = append(scratch, oci.RootDir)
@@ -147,7 +149,8 @@ func (b *Backend) create(ctx context.Context, shape *box.Shape, mustRestrict boo
 		}
 		request.Spec.Mounts = append(request.Spec.Mounts, oci.CgroupMounts(view)...)
 		return json.NewEncoder(stdin).Encode(request)
-	})
+	}
+	sandbox, err := b.machine.Launch(ctx, shape, attr, spec.Process.Env, release)
 	if err != nil {
 		return nil, err
 	}
@@ -162,7 +165,9 @@ func (b *Backend) Open(
 	return b.machine.Open(ctx, shape, budgets, func(context.Context) {})
 }
 
-func (b *Backend) request(shape *box.Shape, spec *specs.Spec, links map[string]string) (request *setup.Request, err error) {
+func (b *Backend) request(
+	shape *box.Shape, spec *specs.Spec, links map[string]string,
+) (request *setup.Request, err error) {
 	if b.compile.Do(func() { b.invalid = b.compileFilter(spec.Linux.Seccomp) }); b.invalid != nil {
 		return nil, b.invalid
 	}
@@ -204,8 +209,9 @@ func (b *Backend) compileFilter(spec *specs.LinuxSeccomp) error {
 // cloneFlags returns the namespaces in which the setup stage starts. nsjail creates the other namespaces.
 func (b *Backend) cloneFlags(namespaces []specs.LinuxNamespace) (flags uintptr) {
 	kinds := map[specs.LinuxNamespaceType]uintptr{
-		specs.UserNamespace: unix.CLONE_NEWUSER, specs.MountNamespace: unix.CLONE_NEWNS, specs.NetworkNamespace: unix.CLONE_NEWNET,
-		specs.PIDNamespace: unix.CLONE_NEWPID, specs.IPCNamespace: unix.CLONE_NEWIPC, specs.UTSNamespace: unix.CLONE_NEWUTS,
+		specs.UserNamespace: unix.CLONE_NEWUSER, specs.MountNamespace: unix.CLONE_NEWNS,
+		specs.NetworkNamespace: unix.CLONE_NEWNET, specs.PIDNamespace: unix.CLONE_NEWPID,
+		specs.IPCNamespace: unix.CLONE_NEWIPC, specs.UTSNamespace: unix.CLONE_NEWUTS,
 		specs.CgroupNamespace: unix.CLONE_NEWCGROUP,
 	}
 	for _, namespace := range namespaces {

@@ -26,14 +26,16 @@ var (
 	packageDir = regexp.MustCompile(`^/(etc|opt|var/lib|var/cache|usr/local)/[^/]+`)
 )
 
-// MissingPaths returns the paths that the host's programs link to and that a jail does not see, each with one such link.
+// MissingPaths returns the paths that the host's programs link to and that a
+// jail does not see, each with one such link.
 func (b *Backend) MissingPaths() ([]string, error) {
 	host, err := scanHost(b.extra, nil)
 	if err != nil {
 		return nil, err
 	}
 	missing := map[string]string{}
-	err = filepath.WalkDir("/usr", func(path string, entry fs.DirEntry, _ error) error { // a jail cannot read an unreadable directory either
+	// A jail cannot read an unreadable directory either.
+	err = filepath.WalkDir("/usr", func(path string, entry fs.DirEntry, _ error) error {
 		switch {
 		case entry == nil:
 		case entry.IsDir() && (strings.Count(path, "/") > maxLinkDepth || unusedDir.MatchString(path)):

@@ -30,8 +30,8 @@ func nsjailConfig(spec *specs.Spec, kafel string) string {
 	line(`uidmap { inside_id: "%[1]d" outside_id: "%[1]d" }`, process.User.UID)
 	line(`gidmap { inside_id: "%[1]d" outside_id: "%[1]d" }`, process.User.GID)
 
-	// With its defaults, nsjail would limit the address space so that Node cannot start, limit files to 1 MiB, end the session
-	// after ten minutes, and run the session at the lowest priority.
+	// With its defaults, nsjail would limit the address space so that Node cannot start, limit files to 1 MiB, end the
+	// session after ten minutes, and run the session at the lowest priority.
 	line("time_limit: 0")
 	line("nice_level: 0")
 	for _, resource := range []string{"as", "cpu", "fsize"} {
@@ -41,10 +41,12 @@ func nsjailConfig(spec *specs.Spec, kafel string) string {
 		line("%s: %d", strings.ToLower(limit.Type), limit.Hard)
 	}
 
-	line(`mount { src: %s dst: "/" is_bind: true rw: %t nosuid: true nodev: true }`, quote(setup.StagedRoot), !spec.Root.Readonly)
+	line(`mount { src: %s dst: "/" is_bind: true rw: %t nosuid: true nodev: true }`, quote(setup.StagedRoot),
+		!spec.Root.Readonly)
 	for _, m := range spec.Mounts {
 		if m.Type == "proc" {
-			line(`mount { dst: %s fstype: "proc" rw: %t nosuid: true nodev: true noexec: true }`, quote(m.Destination), !slices.Contains(m.Options, "ro"))
+			line(`mount { dst: %s fstype: "proc" rw: %t nosuid: true nodev: true noexec: true }`, quote(m.Destination),
+				!slices.Contains(m.Options, "ro"))
 		}
 	}
 	for _, path := range spec.Linux.MaskedPaths {

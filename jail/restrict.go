@@ -47,7 +47,8 @@ func (r *restrictor) restrict(dir *os.File, empty string) (fd int, recursive boo
 // unsupported reports whether the kernel or a security module refuses this kind of mount.
 func unsupported(err error) bool {
 	errno, _ := errors.AsType[syscall.Errno](err)
-	return slices.Contains([]syscall.Errno{unix.ENOSYS, unix.EINVAL, unix.EPERM, unix.EACCES, unix.ENODEV, unix.ELOOP}, errno)
+	refusals := []syscall.Errno{unix.ENOSYS, unix.EINVAL, unix.EPERM, unix.EACCES, unix.ENODEV, unix.ELOOP}
+return slices.Contains(refusals, errno)
 }
 
 // idmap clones dir with every owner unmapped. The kernel grants no write permission
@@ -134,7 +135,9 @@ func overlayAsNobody(dir *os.File, empty string) (fd int, err error) {
 		if err := unix.Capset(header, &sets[0]); err != nil {
 			return err
 		}
-		fd, err = mounts.New("overlay", 0, []string{fmt.Sprintf("lowerdir=/proc/self/fd/%d:/proc/self/fd/%d", dir.Fd(), second.Fd())})
+		fd, err = mounts.New("overlay", 0, []string{
+			fmt.Sprintf("lowerdir=/proc/self/fd/%d:/proc/self/fd/%d", dir.Fd(), second.Fd()),
+		})
 		return err
 	})
 	return fd, err

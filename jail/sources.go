@@ -111,7 +111,8 @@ func (s *sources) add(file *os.File) (err error) {
 // indexes returns the index of each file's mount in a spec's mounts.
 func (s *sources) indexes(all []specs.Mount) (indexes []int) {
 	for _, path := range s.paths {
-		indexes = append(indexes, slices.IndexFunc(all, func(m specs.Mount) bool { return m.Source == path && m.Destination == path }))
+		indexes = append(indexes,
+			slices.IndexFunc(all, func(m specs.Mount) bool { return m.Source == path && m.Destination == path }))
 	}
 	return indexes
 }

@@ -27,7 +27,8 @@ var etcAllowed = regexp.MustCompile(`^(alternatives|ld\.so\.cache|ld-musl-.*|os-
 	`mime\.types|protocols|services|terminfo|fonts|ImageMagick-\d+|matplotlibrc|python3\.\d+t?|perl|java(-?\d.*)?|` +
 	`libreoffice|ca-certificates|crypto-policies|chromium(\.d)?|ghostscript|papersize|groff)$`)
 
-// programData lists other files that the programs in /usr link to, or read. Maven's settings.xml is left out, because it often holds passwords.
+// programData lists other files that the programs in /usr link to, or read.
+// Maven's settings.xml is left out, because it often holds passwords.
 var programData = []string{
 	"/etc/maven/m2.conf", "/etc/maven/logging", "/var/cache/fontconfig",
 	"/var/lib/ghostscript", "/var/lib/libreoffice", "/var/lib/texmf", "/var/lib/aspell", "/var/lib/dictionaries-common",
@@ -165,7 +166,8 @@ func (u *userland) hideBelow(shared string) error {
 	for _, dir := range u.private {
 		below := strings.TrimPrefix(dir, resolved)
 		path := shared + below
-		if box.Within(dir, resolved) && !programDir.MatchString(below) && !programDir.MatchString(path) && u.visible(path) && exists(dir+"/") {
+		hasPrograms := programDir.MatchString(below) || programDir.MatchString(path)
+		if box.Within(dir, resolved) && !hasPrograms && u.visible(path) && exists(dir+"/") {
 			u.Hidden = append(u.Hidden, path)
 		}
 	}
@@ -199,8 +201,8 @@ func (u *userland) shareExtra(path string) error {
 // /etc/profile, so a login shell keeps its PATH and starts faster.
 func etcFiles(resolver string) map[string]string {
 	return map[string]string{
-		"/etc/passwd": fmt.Sprintf("root:x:0:0:root:/root:/bin/sh\n%[1]s:x:%[2]d:%[2]d:%[1]s:%[3]s:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n",
-			oci.JailUser, oci.JailID, oci.JailHome),
+		"/etc/passwd": fmt.Sprintf("root:x:0:0:root:/root:/bin/sh\n%[1]s:x:%[2]d:%[2]d:%[1]s:%[3]s:/bin/sh\n"+
+			"nobody:x:65534:65534:nobody:/:/bin/false\n", oci.JailUser, oci.JailID, oci.JailHome),
 		"/etc/group":         fmt.Sprintf("root:x:0:\n%s:x:%d:\nnogroup:x:65534:\n", oci.JailUser, oci.JailID),
 		"/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
 		"/etc/hostname":      inside.Hostname + "\n",

@@ -18,8 +18,8 @@ import (
 // ContainerHome is the home of a container's user, which is root, as images expect.
 const ContainerHome = "/root"
 
-// The other users of an image map to this range of host ids. The range is above the ids that useradd and systemd assign. It is
-// below 2^31, because some programs treat higher ids as negative.
+// The other users of an image map to this range of host ids. The range is above the ids that useradd and systemd
+// assign. It is below 2^31, because some programs treat higher ids as negative.
 const (
 	imageIDs     = 1 << 16
 	imageIDsBase = 0x7f00_0000
@@ -47,7 +47,9 @@ func Container(shape *box.Shape, machine Machine, imageEnv []string) *specs.Spec
 	if !shape.ReadOnlyRoot {
 		// Package managers need these capabilities. They apply only inside the user namespace.
 		capabilities := []string{"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_KILL", "CAP_SETGID", "CAP_SETUID"}
-		spec.Process.Capabilities = &specs.LinuxCapabilities{Bounding: capabilities, Permitted: capabilities, Effective: capabilities}
+		spec.Process.Capabilities = &specs.LinuxCapabilities{
+			Bounding: capabilities, Permitted: capabilities, Effective: capabilities,
+		}
 	}
 	return spec
 }
@@ -57,14 +59,16 @@ func ContainerShares(megabytes int) (tmp, varTmp, home int) {
 	return megabytes / 2, megabytes / 8, megabytes * 3 / 8
 }
 
-// ContainerIDs maps a container's root to the owner. If the owner is the host's root, the mapping is the identity, so the files
-// of an image need no new owners.
+// ContainerIDs maps a container's root to the owner.
+// If the owner is the host's root, the mapping is the identity, so the files of an image need no new owners.
 func ContainerIDs(owner box.User) (uids, gids []specs.LinuxIDMapping) {
 	mapping := func(id int) []specs.LinuxIDMapping {
 		if owner.UID == 0 && owner.GID == 0 {
 			return []specs.LinuxIDMapping{{Size: imageIDs}}
 		}
-		return []specs.LinuxIDMapping{{HostID: uint32(id), Size: 1}, {ContainerID: 1, HostID: imageIDsBase + 1, Size: imageIDs - 1}}
+		return []specs.LinuxIDMapping{
+			{HostID: uint32(id), Size: 1}, {ContainerID: 1, HostID: imageIDsBase + 1, Size: imageIDs - 1},
+		}
 	}
 	return mapping(owner.UID), mapping(owner.GID)
 }

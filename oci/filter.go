@@ -48,8 +48,8 @@ const allowed = `
 	bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
 	sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg`
 
-// forbidden lists the calls that fail with EPERM, which gives a clear message. Unlisted calls fail with ENOSYS. A filter cannot
-// inspect the arguments of clone3, openat2 and io_uring, and ENOSYS makes libraries use the older calls.
+// forbidden lists the calls that fail with EPERM, which gives a clear message. Unlisted calls fail with ENOSYS. A
+// filter cannot inspect the arguments of clone3, openat2 and io_uring, and ENOSYS makes libraries use the older calls.
 const forbidden = `
 	mount umount2 pivot_root chroot setns ptrace process_vm_readv process_vm_writev pidfd_getfd kcmp
 	bpf perf_event_open userfaultfd keyctl add_key request_key sethostname setdomainname`
@@ -85,7 +85,9 @@ func allow(names string, conditions ...specs.LinuxSeccompArg) specs.LinuxSyscall
 }
 
 func refuse(names string, conditions ...specs.LinuxSeccompArg) specs.LinuxSyscall {
-	return specs.LinuxSyscall{Names: strings.Fields(names), Action: specs.ActErrno, ErrnoRet: new(uint(unix.EPERM)), Args: conditions}
+	return specs.LinuxSyscall{
+		Names: strings.Fields(names), Action: specs.ActErrno, ErrnoRet: new(uint(unix.EPERM)), Args: conditions,
+	}
 }
 
 func masked(index uint, mask, want uint64) specs.LinuxSeccompArg {

@@ -36,10 +36,14 @@ type Userland struct {
 // mounts returns parents before children.
 func (u Userland) mounts() (mounts []specs.Mount) {
 	for _, path := range u.Shared {
-		mounts = append(mounts, specs.Mount{Type: "bind", Source: path, Destination: path, Options: append(BindOptions(true), inside.NoFail)})
+		mounts = append(mounts, specs.Mount{
+			Type: "bind", Source: path, Destination: path, Options: append(BindOptions(true), inside.NoFail),
+		})
 	}
 	for _, path := range u.Hidden {
-		mounts = append(mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: path, Options: []string{"ro", "mode=755", inside.NoFail}})
+		mounts = append(mounts, specs.Mount{
+			Type: "tmpfs", Source: "tmpfs", Destination: path, Options: []string{"ro", "mode=755", inside.NoFail},
+		})
 	}
 	for _, path := range u.Stores {
 		cover := bind(u.Bundle, path, true)

@@ -1,7 +1,7 @@
 //go:build linux
 
-// Package oci turns a sandbox's shape into an OCI runtime spec. Every isolating engine applies this one description of a
-// sandbox. The functions are pure.
+// Package oci turns a sandbox's shape into an OCI runtime spec.
+// Every isolating engine applies this one description of a sandbox. The functions are pure.
 package oci
 
 import (
@@ -125,9 +125,10 @@ func systemMounts(shape *box.Shape, machine Machine) []specs.Mount {
 		fresh("proc", "/proc", append([]string{"ro", "nosuid", "nodev", "noexec"}, machine.ProcAtime...)...),
 		fresh("tmpfs", "/dev", "ro", "nosuid", "noexec", "mode=755", "size=64k"),
 		fresh("devpts", "/dev/pts", "nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "max=64"),
-		fresh("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777", fmt.Sprintf("size=%dm", shape.Limits.MemoryMB/shmShare), "nr_inodes=4096"),
-		// Numeric libraries count processors here. The rest of /sys is not mounted. The host mounts /sys with noexec, and runc must
-		// repeat that option when it remounts in a user namespace.
+		fresh("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777", fmt.Sprintf("size=%dm", shape.Limits.MemoryMB/shmShare),
+			"nr_inodes=4096"),
+		// Numeric libraries count processors here. The rest of /sys is not mounted.
+		// The host mounts /sys with noexec, and runc must repeat that option when it remounts in a user namespace.
 		{Type: "bind", Source: processors, Destination: processors, Options: append(BindOptions(true), "noexec")},
 		bind(machine.Agent, inside.Agent, true),
 		bind(filepath.Join(shape.Dir, ArtifactsDir), box.ArtifactsPath, true),
@@ -137,17 +138,22 @@ func systemMounts(shape *box.Shape, machine Machine) []specs.Mount {
 // CgroupMounts show a sandbox its limits. They are not part of a spec, because the cgroups are created after the spec.
 func CgroupMounts(view []cgroups.Bind) (mounts []specs.Mount) {
 	for _, b := range view {
-		mounts = append(mounts, specs.Mount{Type: "bind", Source: b.Source, Destination: b.Target, Options: append(BindOptions(true), "noexec")})
+		mounts = append(mounts, specs.Mount{
+			Type: "bind", Source: b.Source, Destination: b.Target, Options: append(BindOptions(true), "noexec"),
+		})
 	}
 	return mounts
 }
 
 // scratchMounts binds /tmp and /var/tmp from one directory in dir.
 func scratchMounts(dir string) []specs.Mount {
-	return []specs.Mount{bind(filepath.Join(dir, TmpDir), "/tmp", false), bind(filepath.Join(dir, TmpDir), "/var/tmp", false)}
+	return []specs.Mount{
+		bind(filepath.Join(dir, TmpDir), "/tmp", false), bind(filepath.Join(dir, TmpDir), "/var/tmp", false),
+	}
 }
 
-// TmpfsSize returns the options that limit a tmpfs. They also limit the number of files, because each inode uses memory.
+// TmpfsSize returns the options that limit a tmpfs.
+// They also limit the number of files, because each inode uses memory.
 func TmpfsSize(megabytes int) []string {
 	const filesPerMB = 128
 	megabytes = max(megabytes, 1) // a size of 0 means unlimited

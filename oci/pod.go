@@ -56,15 +56,19 @@ func Pod(shape *box.Shape, points []box.MountPoint, uid uint32) *specs.Spec {
 // PodFiles returns, by path, the files that a pod expects beside the agent.
 func PodFiles(uid int) map[string]string {
 	return map[string]string{
-		box.PrivatePath + "/passwd":  fmt.Sprintf("root:x:0:0::/root:/bin/sh\n%s:x:%d:%[2]d::%s:/bin/sh\n", podUser, uid, podHome),
+		box.PrivatePath + "/passwd": fmt.Sprintf("root:x:0:0::/root:/bin/sh\n%s:x:%d:%[2]d::%s:/bin/sh\n", podUser, uid,
+			podHome),
 		box.PrivatePath + "/group":   fmt.Sprintf("root:x:0:\n%s:x:%d:\n", podUser, uid),
 		box.PrivatePath + "/profile": proc.RestorePath,
 		inside.BinDir + "/python":    "#!/bin/sh\nexec python3 \"$@\"\n",
 	}
 }
 
-// PodEnv returns the environment of commands, from that of the pod's container. The cluster's own variables are left out.
+// PodEnv returns the environment of commands, from that of the pod's container.
+// The cluster's own variables are left out.
 func PodEnv(given []string) []string {
-	given = slices.DeleteFunc(slices.Clone(given), func(entry string) bool { return strings.HasPrefix(entry, "KUBERNETES_") })
+	given = slices.DeleteFunc(slices.Clone(given), func(entry string) bool {
+		return strings.HasPrefix(entry, "KUBERNETES_")
+	})
 	return proc.Environ(containerEnv(given), map[string]string{"USER": podUser, "HOME": podHome})
 }

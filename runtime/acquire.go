@@ -86,7 +86,8 @@ func waitForStart(ctx context.Context, s *session.Session, spec *box.Spec) error
 	return context.Cause(ctx)
 }
 
-// changeMounts adds the mounts that a session lacks. If that is not enough, it stops the session once its commands have ended.
+// changeMounts adds the mounts that a session lacks.
+// If that is not enough, it stops the session once its commands have ended.
 func (w *Workspace) changeMounts(ctx context.Context, s *session.Session, spec *box.Spec) error {
 	// A request that is going to be refused must not end the session.
 	if err := provision.CheckMounts(w.principal.host(w.principal.Config()), spec); err != nil {
@@ -131,8 +132,9 @@ func (w *Workspace) create(ctx context.Context, id string, spec *box.Spec) (*ses
 func (w *Workspace) sessionOptions(id string, spec *box.Spec, backend box.Backend) session.Options {
 	p := w.principal
 	o := session.Options{
-		Key: w.key(id), Spec: *spec, Backend: backend, Created: time.Now(), IdleTTL: time.Duration(spec.IdleTTLSec) * time.Second,
-		Rules: p.rules, Capacity: p.capacity, History: &p.history, Audit: p.audit, Source: p.source(w.scope, id), Log: p.runtime.Log,
+		Key: w.key(id), Spec: *spec, Backend: backend, Created: time.Now(),
+		IdleTTL: time.Duration(spec.IdleTTLSec) * time.Second, Rules: p.rules, Capacity: p.capacity,
+		History: &p.history, Audit: p.audit, Source: p.source(w.scope, id), Log: p.runtime.Log,
 	}
 	o.Spec.Backend = backend.Traits().Family
 	if !spec.Persistent {
@@ -153,7 +155,9 @@ func (p *Principal) source(scope Scope, sessionID string) audit.Source {
 }
 
 // start registers a session, and gets its sandbox from provide in the background. The lease is nil if the id is taken.
-func (w *Workspace) start(o session.Options, provide func(context.Context, *provision.Request) (*provision.Sandbox, error)) (*session.Lease, error) {
+func (w *Workspace) start(
+	o session.Options, provide func(context.Context, *provision.Request) (*provision.Sandbox, error),
+) (*session.Lease, error) {
 	p := w.principal
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -42,7 +42,9 @@ func (p *Principal) findBackend(ctx context.Context, family box.Family, account 
 	case err != nil:
 		return backends.Choice{Err: err}
 	case family == box.Local:
-		return p.backends.ChooseLocal(ctx, backends.Client{User: p.identity.User, Image: rules.Config.Image, Fetch: configured, HasSession: p.hasSession})
+		return p.backends.ChooseLocal(ctx, backends.Client{
+			User: p.identity.User, Image: rules.Config.Image, Fetch: configured, HasSession: p.hasSession,
+		})
 	case !family.Traits().Remote:
 		return p.backends.Choose(ctx, family)
 	}
@@ -153,7 +155,10 @@ func (p *Principal) backendStatus(ctx context.Context, family box.Family, query 
 		return BackendStatus{Family: family, Err: choice.Err, Reason: reasonOf(choice.Err)}
 	}
 	traits := choice.Backend.Traits()
-	status := BackendStatus{Family: family, Engine: choice.Backend.Traits().Engine, Enforced: choice.Abilities.Enforced, Processes: !rules.Managed()}
+	status := BackendStatus{
+		Family: family, Engine: choice.Backend.Traits().Engine, Enforced: choice.Abilities.Enforced,
+		Processes: !rules.Managed(),
+	}
 	_, noQuota := p.QuotaMethod()
 	status.Quota = traits.Confined() && (noQuota == nil || rules.Config.NetworkMode)
 	return status

@@ -84,7 +84,8 @@ func (w *Workspace) run(ctx context.Context, r *box.Request) (s *session.Session
 	}
 }
 
-// record writes a command's audit record, and names the backend in the result. The result is nil if the command did not start.
+// record writes a command's audit record, and names the backend in the result.
+// The result is nil if the command did not start.
 func (p *Principal) record(
 	source audit.Source, r *box.Request, asked time.Time, s *session.Session, result *box.Result, err error,
 ) {

@@ -68,7 +68,9 @@ func (p *Principal) updateGrants(ctx context.Context, scope Scope, update grantU
 	return waitAll(ctx, stopping)
 }
 
-func (p *Principal) updateGrantsLocked(scope Scope, update grantUpdate) (w *Workspace, stopping []*session.Session, err error) {
+func (p *Principal) updateGrantsLocked(
+	scope Scope, update grantUpdate,
+) (w *Workspace, stopping []*session.Session, err error) {
 	old, generation := p.workspaces[scope.Namespace()], 0
 	if old != nil {
 		generation = old.scope.Generation
@@ -194,7 +196,9 @@ func (w *Workspace) applyPolicy(ctx context.Context, r *box.Request) error {
 		if err != nil {
 			return box.ErrNotAdmitted.Errorf("skill_name: %s", err.Error())
 		}
-		spec.ExtraMounts = append(spec.ExtraMounts, box.Mount{HostPath: root, MountPath: path.Join(box.WorkspacePath, ".skills", r.Skill), Mode: box.ReadOnly})
+		spec.ExtraMounts = append(spec.ExtraMounts, box.Mount{
+			HostPath: root, MountPath: path.Join(box.WorkspacePath, ".skills", r.Skill), Mode: box.ReadOnly,
+		})
 	}
 	r.Session, r.Spec = config.ManagedSession, *spec
 	r.Timeout = min(r.Timeout, time.Duration(rules.Config.Admission.MaxTimeoutSec)*time.Second)

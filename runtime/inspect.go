@@ -33,8 +33,9 @@ func describe(s *session.Session, status session.Status) SessionInfo {
 	sandbox := s.Sandbox()
 	spec, _ := sandbox.Current()
 	return SessionInfo{
-		ID: s.ID, SandboxID: sandbox.ID, Engine: s.Backend.Traits().Engine, Spec: *spec, Enforced: sandbox.Inner.Enforced(), Bounds: sandbox.Layout.Bounds,
-		Folder: sandbox.Layout.Workspace, Busy: status.Leases > 0, Closing: status.State != session.Running,
+		ID: s.ID, SandboxID: sandbox.ID, Engine: s.Backend.Traits().Engine, Spec: *spec,
+		Enforced: sandbox.Inner.Enforced(), Bounds: sandbox.Layout.Bounds, Folder: sandbox.Layout.Workspace,
+		Busy: status.Leases > 0, Closing: status.State != session.Running,
 		CreatedAt: s.Created, LastUsedAt: status.LastUsed, Running: status.Processes,
 	}
 }
@@ -59,7 +60,9 @@ func (w *Workspace) Sessions() (infos []SessionInfo) {
 			infos = append(infos, describe(s, status))
 		}
 	}
-	slices.SortFunc(infos, func(a, b SessionInfo) int { return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), cmp.Compare(a.ID, b.ID)) })
+	slices.SortFunc(infos, func(a, b SessionInfo) int {
+		return cmp.Or(a.CreatedAt.Compare(b.CreatedAt), cmp.Compare(a.ID, b.ID))
+	})
 	return infos
 }
 
@@ -137,10 +140,14 @@ func (p *Principal) Activities() (activities []Activity) {
 		if status.State != session.Running {
 			continue
 		}
-		activity := Activity{SessionInfo: describe(s, status), Scope: w.scope, Commands: status.Leases, Load: s.Sandbox().Inner.Load()}
+		activity := Activity{
+			SessionInfo: describe(s, status), Scope: w.scope, Commands: status.Leases, Load: s.Sandbox().Inner.Load(),
+		}
 		for _, process := range s.Processes() {
 			if info := process.Info(); info.Running {
-				activity.Managed = append(activity.Managed, ProcessActivity{info.ID, audit.ProgramName(info.Command), info.StartedAt, process.Load(), process.Summary()})
+				activity.Managed = append(activity.Managed, ProcessActivity{
+					info.ID, audit.ProgramName(info.Command), info.StartedAt, process.Load(), process.Summary(),
+				})
 			}
 		}
 		activities = append(activities, activity)

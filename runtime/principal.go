@@ -91,7 +91,10 @@ func (r *Runtime) NewPrincipal(identity Identity, sections config.Sections) *Pri
 	if identity.Env == nil {
 		identity.Env = ClientEnv(os.Environ())
 	}
-	p := &Principal{parts: r.parts(), runtime: r, identity: identity, workspaces: map[string]*Workspace{}, sessions: map[*session.Session]*Workspace{}}
+	p := &Principal{
+		parts: r.parts(), runtime: r, identity: identity, workspaces: map[string]*Workspace{},
+		sessions: map[*session.Session]*Workspace{},
+	}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	p.capacity = p.users.NewAccount(identity.User.UID)
 	p.readiness = readiness.Checker{Lifetime: p.ctx, Provisioner: p.provisioner, Log: r.Log}
@@ -123,7 +126,8 @@ func (p *Principal) host(c *config.Box) *hostfs.Host {
 	r, user := p.runtime, p.identity.User
 	return &hostfs.Host{
 		User: user, HostRoot: c.HostRoot, SkillsRoot: c.SkillsRoot, Writable: r.State.WritableDirs(user.UID),
-		Roots: r.Operator.MountRoots, Programs: r.Operator.JailPaths, Protected: append([]string{r.State.Root}, r.Protected...),
+		Roots: r.Operator.MountRoots, Programs: r.Operator.JailPaths,
+		Protected: append([]string{r.State.Root}, r.Protected...),
 	}
 }
 
@@ -168,7 +172,8 @@ func (p *Principal) Close() {
 	}
 }
 
-// Suspend is [Principal.Close], but leaves the sessions that can outlive the daemon to the next daemon. It ends their commands.
+// Suspend is [Principal.Close], but leaves the sessions that can outlive the daemon to the next daemon.
+// It ends their commands.
 func (p *Principal) Suspend() { p.end(session.ErrSuspended) }
 
 func (p *Principal) end(cause error) {

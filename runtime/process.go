@@ -15,7 +15,9 @@ import (
 )
 
 // StartProcess starts a managed process in an existing session, in place of any process with the same id.
-func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *session.ProcessSpec) (info session.ProcessInfo, err error) {
+func (w *Workspace) StartProcess(
+	ctx context.Context, sessionID string, spec *session.ProcessSpec,
+) (info session.ProcessInfo, err error) {
 	defer func() {
 		if err != nil {
 			w.principal.RefuseProcess(w.scope, sessionID, spec, err)
@@ -37,7 +39,9 @@ func (w *Workspace) StartProcess(ctx context.Context, sessionID string, spec *se
 
 // RefuseProcess writes the audit record of a managed process that never ran.
 func (p *Principal) RefuseProcess(scope Scope, sessionID string, spec *session.ProcessSpec, why error) {
-	p.audit.Record(&audit.Event{Source: p.source(scope, sessionID), Process: spec.ID, Command: spec.BoxCommand(), Err: why})
+	p.audit.Record(&audit.Event{
+		Source: p.source(scope, sessionID), Process: spec.ID, Command: spec.BoxCommand(), Err: why,
+	})
 }
 
 // StopProcess ends a managed process, and removes its record.

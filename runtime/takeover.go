@@ -41,7 +41,9 @@ func (p *Principal) save() {
 	p.store.Load().SaveClient(func() store.Client {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		return store.Client{UID: p.identity.User.UID, GID: p.identity.User.GID, Sections: p.sections, Managed: p.rules().Managed(), Note: p.note}
+		return store.Client{
+			UID: p.identity.User.UID, GID: p.identity.User.GID, Sections: p.sections, Managed: p.rules().Managed(), Note: p.note,
+		}
 	})
 }
 
@@ -52,7 +54,10 @@ func (w *Workspace) save() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		newest := p.workspaces[w.namespace]
-		return store.Fence{Instance: w.scope.Instance, Workspace: w.scope.Workspace, Generation: newest.scope.Generation, Record: newest.grantRecord()}
+		return store.Fence{
+			Instance: w.scope.Instance, Workspace: w.scope.Workspace, Generation: newest.scope.Generation,
+			Record: newest.grantRecord(),
+		}
 	})
 }
 

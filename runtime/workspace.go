@@ -97,7 +97,10 @@ func (p *Principal) advanceLocked(scope Scope) (*Workspace, error) {
 }
 
 func (p *Principal) addWorkspaceLocked(scope Scope, grants admission.Record) *Workspace {
-	w := &Workspace{principal: p, scope: scope, namespace: scope.Namespace(), ready: make(chan struct{}), sessions: map[string]*session.Session{}, grants: grants}
+	w := &Workspace{
+		principal: p, scope: scope, namespace: scope.Namespace(), ready: make(chan struct{}),
+		sessions: map[string]*session.Session{}, grants: grants,
+	}
 	w.ctx, w.cancel = context.WithCancelCause(p.ctx)
 	p.workspaces[w.namespace] = w
 	return w

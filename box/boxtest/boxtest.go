@@ -241,7 +241,10 @@ func (f *fixture) expect(script, want string) {
 func (f *fixture) refuse(script string) {
 	f.Helper()
 	got := f.run(script)
-	for _, no := range []string{"Permission denied", "not permitted", "Read-only", "No such file", "not implemented", "unreachable"} {
+	refusals := []string{
+		"Permission denied", "not permitted", "Read-only", "No such file", "not implemented", "unreachable",
+	}
+	for _, no := range refusals {
 		if got.Code != 0 && strings.Contains(got.stderr, no) {
 			return
 		}

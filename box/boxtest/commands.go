@@ -14,7 +14,8 @@ import (
 )
 
 // holdLock is a command that holds a file lock for as long as it runs.
-const holdLock = `python3 -c "import fcntl, time; f = open('lock', 'w'); fcntl.flock(f, fcntl.LOCK_EX); open('locked', 'w'); time.sleep(300)"`
+const holdLock = `python3 -c "import fcntl, time; f = open('lock', 'w'); fcntl.flock(f, fcntl.LOCK_EX)
+open('locked', 'w'); time.sleep(300)"`
 
 // lockIsHeld can ask a remote sandbox only while it is open.
 func (f *fixture) lockIsHeld() bool {
@@ -43,7 +44,8 @@ var commandCases = []testCase{
 		f.expectFrom(box.Program("printf", "%s|", odd, ""), odd+"||")
 		f.expectFrom(&box.Command{Script: `printf %s "$V"`, Env: map[string]string{"V": odd}}, odd)
 		f.expect(`echo "${V-unset}"`, "unset")
-		f.expectFrom(&box.Command{Script: `echo "$PATH"`, Env: map[string]string{"PATH": "/mine:/usr/bin:/bin"}}, "/mine:/usr/bin:/bin")
+		f.expectFrom(&box.Command{Script: `echo "$PATH"`, Env: map[string]string{"PATH": "/mine:/usr/bin:/bin"}},
+			"/mine:/usr/bin:/bin")
 	}},
 	{"nothing of the daemon leaks in", always, func(f *fixture) {
 		f.Setenv("BOXTEST_SECRET", "hunter2")

@@ -68,7 +68,8 @@ var limitCases = []testCase{
 			before := first()
 			time.Sleep(50 * time.Millisecond) // lets the sandbox get ready for the next
 			got := f.run("echo $(echo forked)")
-			if hit := got.Usage.LimitHit; got.stdout != "forked" || hit == box.Memory || hit == box.PIDs || got.Usage.PeakMemory > 32<<20 {
+			hit := got.Usage.LimitHit
+			if got.stdout != "forked" || hit == box.Memory || hit == box.PIDs || got.Usage.PeakMemory > 32<<20 {
 				f.Errorf("after %+v came %+v", before, got)
 			}
 		}

@@ -28,7 +28,9 @@ var terminalCases = []testCase{
 	}},
 	{"a terminal loses no output, and is freed at the end", confined, func(f *fixture) {
 		// This is more than a pipe holds, and nothing reads it before the exit.
-		process := f.start(&box.Command{Script: `trap '' HUP; sleep 300 & head -c 66000 /dev/zero | tr '\0' x`, Terminal: &box.WindowSize{}})
+		process := f.start(&box.Command{
+			Script: `trap '' HUP; sleep 300 & head -c 66000 /dev/zero | tr '\0' x`, Terminal: &box.WindowSize{},
+		})
 		select {
 		case <-process.Done():
 		case <-time.After(time.Second): // How much fits depends on the sizes of the writes.

@@ -114,8 +114,8 @@ func findListener(flags []string) (listener, error) {
 	return nil, errors.New("not a unix socket")
 }
 
-// listenerFile returns the inherited listener, or receives the listener from the daemon under containerd. In both cases, the
-// agent's socket has no path inside the sandbox.
+// listenerFile returns the inherited listener, or receives the listener from the daemon under containerd.
+// In both cases, the agent's socket has no path inside the sandbox.
 func listenerFile(handoff bool) (*os.File, error) {
 	if !handoff {
 		return os.NewFile(link.ListenerFD, "listener"), nil

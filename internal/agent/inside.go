@@ -14,8 +14,8 @@ import (
 	"langbox/internal/proc"
 )
 
-// An insideListener has an address that commands can reach. So it accepts only processes that the container's runtime has
-// started, whose parent is outside the sandbox. Otherwise a command could keep the sandbox alive without a daemon.
+// An insideListener has an address that commands can reach. So it accepts only processes that the container's runtime
+// has started, whose parent is outside the sandbox. Otherwise a command could keep the sandbox alive without a daemon.
 type insideListener struct{ *net.UnixListener }
 
 func listenInside() (listener, error) {

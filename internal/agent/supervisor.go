@@ -81,15 +81,18 @@ func (s *supervisor) greet(daemon *link.Conn, egress fds.List) error {
 	defer s.mu.Unlock()
 	s.daemon = daemon
 	for id, c := range s.children {
-		if err := daemon.Send(&link.Message{ID: id, Kept: &link.Kept{Tag: c.tag, Exited: c.exited}, Files: c.kept}); err != nil {
+		kept := &link.Kept{Tag: c.tag, Exited: c.exited}
+		if err := daemon.Send(&link.Message{ID: id, Kept: kept, Files: c.kept}); err != nil {
 			return err
 		}
 	}
-	return daemon.Send(&link.Message{Hello: &link.Hello{Version: link.Version, LastID: s.lastID, Terminals: true}, Files: egress})
+	return daemon.Send(&link.Message{
+		Hello: &link.Hello{Version: link.Version, LastID: s.lastID, Terminals: true}, Files: egress,
+	})
 }
 
-// endCommands sends SIGTERM to running commands, because their callers left with the daemon. The next daemon kills any that
-// remain. Background children of finished commands keep running.
+// endCommands sends SIGTERM to running commands, because their callers left with the daemon.
+// The next daemon kills any that remain. Background children of finished commands keep running.
 func (s *supervisor) endCommands() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -246,8 +249,8 @@ func hasChildren() bool {
 	return !errors.Is(unix.Waitid(unix.P_ALL, 0, nil, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil), unix.ECHILD)
 }
 
-// killAll does for the Host backend what the kernel does when PID 1 exits. Each orphan becomes the agent's child, so killing
-// children until none is left kills all descendants.
+// killAll does for the Host backend what the kernel does when PID 1 exits.
+// Each orphan becomes the agent's child, so killing children until none is left kills all descendants.
 func (s *supervisor) killAll() {
 	if isInit() {
 		return

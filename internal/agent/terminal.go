@@ -24,7 +24,8 @@ const (
 	flushTimeout = 2 * time.Second
 )
 
-// A terminal is a pseudo-terminal inside the sandbox. The agent copies between the terminal and the command's usual pipes.
+// A terminal is a pseudo-terminal inside the sandbox.
+// The agent copies between the terminal and the command's usual pipes.
 // So the daemon takes no descriptor from the sandbox, and the sandbox gets no descriptor of the operator's terminal.
 type terminal struct {
 	master        *os.File
@@ -44,7 +45,10 @@ func openTerminal(size box.WindowSize, files fds.List) (*terminal, error) {
 		_ = unix.Close(master)
 		return nil, err
 	}
-	t := &terminal{master: proc.Pollable(master, "terminal"), input: proc.Pollable(files[0], "terminal"), output: proc.Pollable(files[1], "terminal"), copied: make(chan struct{})}
+	t := &terminal{
+		master: proc.Pollable(master, "terminal"), input: proc.Pollable(files[0], "terminal"),
+		output: proc.Pollable(files[1], "terminal"), copied: make(chan struct{}),
+	}
 	t.screen = proc.NewOutput(t.master)
 	t.resize(size)
 	_ = unix.Close(files[2])
@@ -57,13 +61,15 @@ func openTerminal(size box.WindowSize, files fds.List) (*terminal, error) {
 	return t, nil
 }
 
-// openSlave returns three descriptors for the command's end. It uses no name in /dev/pts, which other commands can reach.
+// openSlave returns three descriptors for the command's end.
+// It uses no name in /dev/pts, which other commands can reach.
 func openSlave(master int) (slave fds.List, err error) {
 	if err := unix.IoctlSetPointerInt(master, unix.TIOCSPTLCK, 0); err != nil {
 		return nil, err
 	}
 	for range 3 {
-		fd, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC)
+		fd, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER,
+			unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC)
 		if errno != 0 {
 			slave.Close()
 			return nil, errno

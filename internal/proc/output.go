@@ -12,8 +12,8 @@ import (
 // pipeCapacity is the most that an unprivileged process can make a pipe hold.
 const pipeCapacity = 1 << 20
 
-// An Output is the reading end of a command's pipe. It ends when the command exits, and discards later output. Waiting for end
-// of file would hang on a background child, and closing the pipe would kill that child.
+// An Output is the reading end of a command's pipe. It ends when the command exits, and discards later output.
+// Waiting for end of file would hang on a background child, and closing the pipe would kill that child.
 type Output struct {
 	pipe      *os.File
 	sinceCut  int
@@ -78,8 +78,8 @@ func (o *Output) Release() {
 	}()
 }
 
-// Drain is [io.Copy] for output that is mostly discarded. It pauses between reads, because the daemon's CPU time does not count
-// against the sandbox's limit.
+// Drain is [io.Copy] for output that is mostly discarded.
+// It pauses between reads, because the daemon's CPU time does not count against the sandbox's limit.
 func Drain(to io.Writer, from io.Reader) (total int64, err error) {
 	for buffer := make([]byte, 64<<10); ; time.Sleep(time.Millisecond) {
 		n, err := from.Read(buffer)

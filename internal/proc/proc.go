@@ -67,8 +67,8 @@ const (
 	RestorePath  = `[ -z "$` + PathVariable + `" ] || PATH=$` + PathVariable + "\nunset " + PathVariable + "\n"
 )
 
-// FoldProfile removes the calls to id and mesg that the login scripts of Debian and Ubuntu make. Each call costs as much as
-// starting the shell. For the user uid, the script's effect does not change.
+// FoldProfile removes the calls to id and mesg that the login scripts of Debian and Ubuntu make.
+// Each call costs as much as starting the shell. For the user uid, the script's effect does not change.
 func FoldProfile(script string, uid int) string {
 	quoted := `"` + strconv.Itoa(uid) + `"`
 	return strings.NewReplacer(
@@ -121,7 +121,8 @@ func ShellArgs(cmd *box.Command, scratch string) (args []string, script *os.File
 	return append([]string{"sh", flags, ". /dev/fd/3"}, cmd.Args...), script, nil
 }
 
-// ChooseShell returns the path and the arguments for [ShellArgs]: those of the wanted shell if this system has it, and otherwise sh's.
+// ChooseShell returns the path and the arguments for [ShellArgs]: those of the wanted shell
+// if this system has it, and otherwise sh's.
 func ChooseShell(wanted, sh string, args []string) (string, []string) {
 	for _, dir := range []string{"/bin", "/usr/bin", "/usr/local/bin"} {
 		path := wanted

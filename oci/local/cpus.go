@@ -22,7 +22,8 @@ type cpuPicker struct {
 	busy  []int // guarded by mu; how many commands run on each CPU
 }
 
-// pick returns enough of the least busy CPUs for a quota, or nil for all CPUs. The CPUs count as busy until done is called.
+// pick returns enough of the least busy CPUs for a quota, or nil for all CPUs.
+// The CPUs count as busy until done is called.
 func (p *cpuPicker) pick(quota float64) (picked []int, done func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

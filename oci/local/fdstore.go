@@ -22,8 +22,8 @@ import (
 // fdStoreMarker is the file that marks a sandbox's directory as a descriptor store.
 const fdStoreMarker = "keeper"
 
-// An FDStore implements [box.FDStore] with an agent that runs no command. The agent starts on first use. A sandbox's own agent
-// cannot do this job, because a socket in the host's network would let the sandbox escape.
+// An FDStore implements [box.FDStore] with an agent that runs no command. The agent starts on first use.
+// A sandbox's own agent cannot do this job, because a socket in the host's network would let the sandbox escape.
 type FDStore struct {
 	Machine *Machine
 
@@ -76,7 +76,8 @@ func (f *FDStore) launch() (s *Sandbox, err error) {
 	if s, err = f.Machine.Launch(ctx, shape, attr, nil, nil); err != nil {
 		return nil, err
 	}
-	if err := s.Attach(ctx, &box.Session{Label: "langbox descriptor store", Linger: statedir.TakeoverTimeout}); err != nil {
+	session := &box.Session{Label: "langbox descriptor store", Linger: statedir.TakeoverTimeout}
+	if err := s.Attach(ctx, session); err != nil {
 		return nil, errors.Join(err, s.Destroy(ctx))
 	}
 	return s, nil

@@ -15,8 +15,10 @@ func checkKernel() error {
 	_ = unix.Uname(&name) // it fails only on a bad address
 	release := unix.ByteSliceToString(name.Release[:])
 	var major, minor int
-	if _, err := fmt.Sscanf(release, "%d.%d", &major, &minor); err == nil && (major < wantMajor || major == wantMajor && minor < wantMinor) {
-		return fmt.Errorf("langbox needs Linux %d.%d or later, and this kernel is %s: install a newer kernel, or use the backend e2b", wantMajor, wantMinor, release)
+	_, err := fmt.Sscanf(release, "%d.%d", &major, &minor)
+	if err == nil && (major < wantMajor || major == wantMajor && minor < wantMinor) {
+		return fmt.Errorf("langbox needs Linux %d.%d or later, and this kernel is %s: "+
+			"install a newer kernel, or use the backend e2b", wantMajor, wantMinor, release)
 	}
 	return nil
 }

@@ -58,9 +58,11 @@ func StartError(shape *box.Shape, err error) error {
 // A Release is called once a new process is in its cgroup, and may write to its standard input.
 type Release func(pid int, tree *cgroups.Tree, stdin io.Writer) error
 
-// Launch starts a sandbox whose agent is a child of the daemon. It sets Path, Env, Dir and Cgroups in attr, and puts attr.Files
-// after the listener. Commands get the environment env.
-func (m *Machine) Launch(ctx context.Context, shape *box.Shape, attr spawn.Attr, env []string, release Release) (*Sandbox, error) {
+// Launch starts a sandbox whose agent is a child of the daemon.
+// It sets Path, Env, Dir and Cgroups in attr, and puts attr.Files after the listener. Commands get the environment env.
+func (m *Machine) Launch(
+	ctx context.Context, shape *box.Shape, attr spawn.Attr, env []string, release Release,
+) (*Sandbox, error) {
 	stdin, request, err := socketPair()
 	if err != nil {
 		return nil, err
@@ -134,7 +136,8 @@ func (m *Machine) spawn(shape *box.Shape, attr spawn.Attr, stdin *os.File) (*os.
 		return nil, err
 	}
 	defer listener.Close()
-	log, err := unix.Open(filepath.Join(shape.Dir, LogName), unix.O_WRONLY|unix.O_CREAT|unix.O_APPEND|unix.O_CLOEXEC, 0o600)
+	log, err := unix.Open(filepath.Join(shape.Dir, LogName), unix.O_WRONLY|unix.O_CREAT|unix.O_APPEND|unix.O_CLOEXEC,
+		0o600)
 	if err != nil {
 		return nil, fmt.Errorf("open the agent's log: %w", err)
 	}

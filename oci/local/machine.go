@@ -1,7 +1,7 @@
 //go:build linux
 
-// Package local runs a sandbox on this machine: the agent, its cgroups and its network. The local backends differ only in how
-// they start the agent.
+// Package local runs a sandbox on this machine: the agent, its cgroups and its network.
+// The local backends differ only in how they start the agent.
 package local
 
 import (
@@ -42,7 +42,10 @@ type Machine struct {
 func (m *Machine) Facts() oci.Machine {
 	limit := unix.Rlimit{Max: maxOpenFiles}
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only on a bad argument
-	return oci.Machine{Agent: m.Agent, ProcAtime: procAtime(), OpenFiles: min(limit.Max, maxOpenFiles), HostNetwork: m.HostNetwork, HostPorts: m.Egress.HostPorts}
+	return oci.Machine{
+		Agent: m.Agent, ProcAtime: procAtime(), OpenFiles: min(limit.Max, maxOpenFiles), HostNetwork: m.HostNetwork,
+		HostPorts: m.Egress.HostPorts,
+	}
 }
 
 func procAtime() (options []string) {
@@ -66,8 +69,8 @@ func (m *Machine) Resolver(shape *box.Shape) string {
 	return string(host)
 }
 
-// MakeScratch creates a sandbox's artifact directory. Unless the scratch space is in memory, it also creates /tmp and the other
-// named directories, which belong to the sandbox's owner.
+// MakeScratch creates a sandbox's artifact directory. Unless the scratch space is in memory, it also creates /tmp and
+// the other named directories, which belong to the sandbox's owner.
 func MakeScratch(shape *box.Shape, others ...string) error {
 	artifacts := filepath.Join(shape.Dir, oci.ArtifactsDir)
 	if err := statedir.Mkdir(artifacts, 0o755, nil); err != nil || shape.Scratch.Bound == box.ByMemory {
@@ -111,7 +114,9 @@ func (t *SelfTest) Run(ctx context.Context, m *Machine, prepare Preparer, cmd *b
 	return *t.abilities, nil
 }
 
-func (m *Machine) runSelfTest(ctx context.Context, prepare Preparer, cmd *box.Command) (enforced box.Enforced, err error) {
+func (m *Machine) runSelfTest(
+	ctx context.Context, prepare Preparer, cmd *box.Command,
+) (enforced box.Enforced, err error) {
 	spec := box.DefaultSpec()
 	shape := &box.Shape{Owner: m.Owner, Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true}
 	shape.MountPoints = []box.MountPoint{{Target: box.WorkspacePath, IsDir: true}}

@@ -53,7 +53,9 @@ func (m processMounter) mount(binds []box.Bind, live bool) error {
 			return err
 		}
 		request.Binds = append(request.Binds, setup.NamedBind{
-			Bind: mounts.Bind{Target: bind.Target, Options: oci.BindOptions(bind.ReadOnly)}, Source: bind.Source.Name(), Dev: stat.Dev, Ino: stat.Ino,
+			Bind: mounts.Bind{
+				Target: bind.Target, Options: oci.BindOptions(bind.ReadOnly),
+			}, Source: bind.Source.Name(), Dev: stat.Dev, Ino: stat.Ino,
 		})
 	}
 	var reply setup.MountReply

@@ -23,8 +23,8 @@ const (
 	orphanGrace = 2 * time.Second
 )
 
-// Open implements [box.Backend.Open] for every local backend. The agent is not a child of this daemon, so destroying the
-// sandbox kills the agent through its cgroups, and then calls after.
+// Open implements [box.Backend.Open] for every local backend. The agent is not a child of this daemon, so destroying
+// the sandbox kills the agent through its cgroups, and then calls after.
 func (m *Machine) Open(
 	ctx context.Context, shape *box.Shape, budgets map[string]box.Limits, after func(context.Context),
 ) (*Sandbox, map[string]box.Process, error) {

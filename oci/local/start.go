@@ -53,7 +53,8 @@ func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 		return err
 	}
 	if cmd.Terminal != nil && !s.agent.Terminals {
-		return box.ErrUnsupported.Errorf("an older langbox started this sandbox, so it has no terminals: use -i without -t, or end the session with `langbox kill`")
+		return box.ErrUnsupported.Errorf("an older langbox started this sandbox, so it has no terminals: " +
+			"use -i without -t, or end the session with `langbox kill`")
 	}
 	if s.gateway != nil && choosesTrust(cmd) {
 		s.gateway.SkipOptionalSites()

@@ -49,14 +49,17 @@ func (r Record) live(now time.Time) bool {
 
 func checkCaps(g Grant, policy config.Policy) error {
 	if g.MaxSessions > int(policy.MaxSessions) || g.MaxProcesses > int(policy.MaxProcesses) {
-		return refuse("the grant exceeds the policy's max_sessions of %d or max_managed_processes of %d", policy.MaxSessions, policy.MaxProcesses)
+		return refuse("the grant exceeds the policy's max_sessions of %d or max_managed_processes of %d", policy.MaxSessions,
+			policy.MaxProcesses)
 	}
 	return nil
 }
 
 // With returns the record after a grant, given the highest generation seen.
 // If fresh, no session from before the grant may go on.
-func (r Record) With(g Grant, policy config.Policy, generation int, now time.Time) (after Record, fresh bool, err error) {
+func (r Record) With(
+	g Grant, policy config.Policy, generation int, now time.Time,
+) (after Record, fresh bool, err error) {
 	old := r.Grant
 	switch {
 	case !now.Before(g.Expires):

@@ -17,7 +17,8 @@ import (
 	"langbox/runtime/config"
 )
 
-// maxRemotes bounds the remote accounts that are remembered. A forgotten account costs another probe, and its sessions continue.
+// maxRemotes bounds the remote accounts that are remembered.
+// A forgotten account costs another probe, and its sessions continue.
 const maxRemotes = 256
 
 // A Choice is the backend that a family's name stands for.

@@ -28,8 +28,9 @@ func needsImage(backend box.Backend) bool {
 	return ok
 }
 
-// ChooseLocal returns the backend that `local` stands for. While the preferred backend cannot run the client's image, an interim
-// backend that needs no image takes its place. The choice moves up when the client has no session there, and never moves down again.
+// ChooseLocal returns the backend that `local` stands for.
+// While the preferred backend cannot run the client's image, an interim backend that needs no image takes its place.
+// The choice moves up when the client has no session there, and never moves down again.
 func (s *Set) ChooseLocal(ctx context.Context, client Client) Choice {
 	s.mu.Lock()
 	used := s.users[client.User.UID].used

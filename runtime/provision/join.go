@@ -33,7 +33,9 @@ func (s *Sandbox) AddMounts(ctx context.Context, spec *box.Spec) bool {
 	}
 	now := s.mounted.Load()
 	next := *now.spec
-	next.ExtraMounts = slices.DeleteFunc(next.Mounted(), func(m box.Mount) bool { return slices.Contains(now.skipped, m.MountPath) })
+	next.ExtraMounts = slices.DeleteFunc(next.Mounted(), func(m box.Mount) bool {
+		return slices.Contains(now.skipped, m.MountPath)
+	})
 	added := addedMounts(&next, spec)
 	if len(added) == 0 || now.fingerprint != s.fingerprint(now.spec, now.skipped) {
 		return false
@@ -60,7 +62,8 @@ func addedMounts(from, to *box.Spec) (added []box.Mount) {
 		overlaps := func(other box.Mount) bool {
 			return other != m && (box.Within(m.MountPath, other.MountPath) || box.Within(other.MountPath, m.MountPath))
 		}
-		if !from.HasHostWorkspace() || !box.Within(m.MountPath, path.Clean(from.Workspace.MountPath)) || slices.ContainsFunc(all, overlaps) {
+		inWorkspace := from.HasHostWorkspace() && box.Within(m.MountPath, path.Clean(from.Workspace.MountPath))
+		if !inWorkspace || slices.ContainsFunc(all, overlaps) {
 			return nil
 		}
 		added = append(added, m)

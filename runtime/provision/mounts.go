@@ -51,7 +51,8 @@ func (s *Sandbox) acquire(m box.Mount, create bool, limitMB int) (*os.File, *box
 	return source, quota, err
 }
 
-// openBinds appends some of spec's mounts to binds, also on failure, and returns what the sandbox has once they are attached.
+// openBinds appends some of spec's mounts to binds, also on failure, and returns
+// what the sandbox has once they are attached.
 // The fingerprint is taken before that, so that a directory which is swapped meanwhile shows at the next request.
 // A mount is left out if the workspace is too full for its mount point, so that a command can still make room.
 func (s *Sandbox) openBinds(binds []box.Bind, spec *box.Spec, mounts []box.Mount) ([]box.Bind, *mounted, error) {
@@ -97,7 +98,8 @@ func (s *Sandbox) acquireSource(m box.Mount) (*os.File, error) {
 	return source, nil
 }
 
-// sourceError returns nil for a missing source. LangBot lists every skill on every command, even if its directory is gone.
+// sourceError returns nil for a missing source.
+// LangBot lists every skill on every command, even if its directory is gone.
 func sourceError(err error) error {
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
 		return nil

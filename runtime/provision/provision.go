@@ -58,9 +58,10 @@ type Layout struct {
 	Limits    box.Limits `json:"limits"`
 	Workspace string     `json:"folder"` // on the host
 	ReadOnly  bool       `json:"read_only"`
-	Mounts    string     `json:"mounts"`            // their fingerprint; see [Sandbox.Current]
-	Skipped   []string   `json:"skipped,omitempty"` // mount paths for which the workspace had no room; see [Sandbox.Current]
-	Bounds    Bounds     `json:"bounds"`
+	Mounts    string     `json:"mounts"` // their fingerprint; see [Sandbox.Current]
+	// Mount paths for which the workspace had no room; see [Sandbox.Current].
+	Skipped []string `json:"skipped,omitempty"`
+	Bounds  Bounds   `json:"bounds"`
 
 	ScratchDir  string   `json:"scratch_dir,omitempty"` // if the scratch space is bounded and on disk
 	HostNetwork bool     `json:"host_network,omitempty"`
@@ -69,7 +70,9 @@ type Layout struct {
 
 // Resources returns what the sandbox was given.
 func (l *Layout) Resources() policy.Resources {
-	return policy.Resources{Limits: l.Limits, ScratchMB: l.Bounds.ScratchMB, HostNetwork: l.HostNetwork, HostPaths: l.HostPaths}
+	return policy.Resources{
+		Limits: l.Limits, ScratchMB: l.Bounds.ScratchMB, HostNetwork: l.HostNetwork, HostPaths: l.HostPaths,
+	}
 }
 
 // A Sandbox is a backend's sandbox together with what it holds on the host.
@@ -154,7 +157,8 @@ func (p *Provisioner) Create(ctx context.Context, r *Request) (*Sandbox, error) 
 // takeSpare is [spares.Pool.Take] for a request.
 func (p *Provisioner) takeSpare(ctx context.Context, r *Request, shape box.Shape) (_ *Sandbox, done func(error)) {
 	traits := r.Backend.Traits()
-	if !traits.Spares || p.Spares.Max == 0 || p.Reserve.Check(p.State.Root, 0) != nil { // a spare may have scratch space there
+	// A spare may have scratch space there.
+	if !traits.Spares || p.Spares.Max == 0 || p.Reserve.Check(p.State.Root, 0) != nil {
 		return nil, func(error) {}
 	}
 	backend, scratchMB := r.Backend, r.Resources.ScratchMB
@@ -181,7 +185,9 @@ func (r *Request) mountPoints() []box.MountPoint {
 	fixed, workspace := r.Backend.Traits().FixedMounts, r.Spec.Workspace
 	points := []box.MountPoint{{Target: path.Clean(workspace.MountPath), IsDir: true, ReadOnly: fixed && r.readOnly()}}
 	for _, m := range r.Spec.Mounted() {
-		nested := slices.ContainsFunc(points, func(parent box.MountPoint) bool { return box.Within(m.MountPath, parent.Target) })
+		nested := slices.ContainsFunc(points, func(parent box.MountPoint) bool {
+			return box.Within(m.MountPath, parent.Target)
+		})
 		if nested && !fixed {
 			continue
 		}

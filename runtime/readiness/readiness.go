@@ -1,4 +1,5 @@
-// Package readiness decides whether managed mode can serve tenants. It trusts no setting: it runs a jail, and tries its limits.
+// Package readiness decides whether managed mode can serve tenants.
+// It trusts no setting: it runs a jail, and tries its limits.
 package readiness
 
 import (
@@ -138,17 +139,21 @@ func (c *Checker) evaluate(subject Subject) *Readiness {
 	ctx, cancel := context.WithTimeout(c.Lifetime, checkTimeout)
 	defer cancel()
 	rules := subject.Rules
-	r := &Readiness{AllowSoft: c.Provisioner.Storage.AllowSoft, config: rules.Config, Findings: Findings{checkBackend: context.Cause(ctx)}}
+	r := &Readiness{
+		AllowSoft: c.Provisioner.Storage.AllowSoft, config: rules.Config,
+		Findings: Findings{checkBackend: context.Cause(ctx)},
+	}
 	if ctx.Err() != nil {
 		return r
 	}
 	r.Choice = subject.Choose(ctx)
 	spec := rules.Config.Admission.Spec()
 	r.Findings = Findings{
-		checkConfiguration:   cmp.Or(rules.Config.Admission.Err, rules.CheckLimits(spec.Limits)),
-		checkRequiredBackend: failIf(r.Choice.Backend == nil || !spec.Backend.Includes(r.Choice.Backend), "box.backend must be "+string(spec.Backend)),
-		checkWorkspaceMount:  subject.MakeWorkspace(),
-		checkBackend:         r.Choice.Err,
+		checkConfiguration: cmp.Or(rules.Config.Admission.Err, rules.CheckLimits(spec.Limits)),
+		checkRequiredBackend: failIf(r.Choice.Backend == nil || !spec.Backend.Includes(r.Choice.Backend),
+			"box.backend must be "+string(spec.Backend)),
+		checkWorkspaceMount: subject.MakeWorkspace(),
+		checkBackend:        r.Choice.Err,
 	}
 	maps.Copy(r.Findings, testCaps(rules))
 	untried := failIf(r.Err() != nil, "not tried")
@@ -165,7 +170,9 @@ func (c *Checker) evaluate(subject Subject) *Readiness {
 func testCaps(rules policy.Rules) Findings {
 	now, limits := time.Now(), rules.Config.Admission.Policy
 	grant := func(sessions, processes int) error {
-		g := admission.Grant{Generation: 1, Revision: 1, Expires: now.Add(time.Second), MaxSessions: sessions, MaxProcesses: processes}
+		g := admission.Grant{
+			Generation: 1, Revision: 1, Expires: now.Add(time.Second), MaxSessions: sessions, MaxProcesses: processes,
+		}
 		_, _, err := admission.Record{}.With(g, limits, g.Generation, now)
 		return err
 	}
@@ -175,8 +182,14 @@ func testCaps(rules policy.Rules) Findings {
 	process := box.Program("true")
 	process.Dir = box.WorkspacePath
 	return Findings{
-		checkSessionCap: cmp.Or(refused("a grant of two sessions", grant(2, 0)), refused("a second session", rules.CheckManaged("second", new(limits.Spec())))),
-		checkProcessCap: cmp.Or(refused("a grant of a managed process", grant(0, 1)), refused("a managed process", rules.CheckProcess("probe", process, 0))),
+		checkSessionCap: cmp.Or(
+			refused("a grant of two sessions", grant(2, 0)),
+			refused("a second session", rules.CheckManaged("second", new(limits.Spec()))),
+		),
+		checkProcessCap: cmp.Or(
+			refused("a grant of a managed process", grant(0, 1)),
+			refused("a managed process", rules.CheckProcess("probe", process, 0)),
+		),
 	}
 }
 

@@ -52,7 +52,8 @@ for dir in /workspace /skills; do
 	bounded $dir 2 && echo "$dir bounded"
 	crowded $dir && echo "$dir/* bounded"
 done
-bounded /tmp 2 && bounded /var/tmp 2 && bounded "$HOME" 2 && bounded /dev/shm 17 && { [ ! -w / ] || bounded / 2; } && echo "scratch bounded"
+bounded /tmp 2 && bounded /var/tmp 2 && bounded "$HOME" 2 && bounded /dev/shm 17 &&
+	{ [ ! -w / ] || bounded / 2; } && echo "scratch bounded"
 `
 
 type selfTestCache struct {
@@ -62,11 +63,14 @@ type selfTestCache struct {
 }
 
 // get returns the last findings if they all passed and still apply, and otherwise runs the self-test.
-func (cache *selfTestCache) get(ctx context.Context, p *provision.Provisioner, subject Subject, backend box.Backend) Findings {
+func (cache *selfTestCache) get(
+	ctx context.Context, p *provision.Provisioner, subject Subject, backend box.Backend,
+) Findings {
 	c := subject.Rules.Config
 	workspace, _ := p.QuotaMethod(c)
 	skills, _ := p.Storage.Method(c.SkillsRoot)
-	settings := fmt.Sprint(c.Admission.Policy, c.NetworkMode, c.DefaultWorkspace, workspace, c.SkillsRoot, skills, backend.Traits().Engine)
+	settings := fmt.Sprint(c.Admission.Policy, c.NetworkMode, c.DefaultWorkspace, workspace, c.SkillsRoot, skills,
+		backend.Traits().Engine)
 	last := Readiness{Findings: cache.findings, AllowSoft: p.Storage.AllowSoft}
 	if settings != cache.settings || last.Err() != nil || time.Since(cache.at) > selfTestTTL {
 		t := &selfTest{Subject: subject, provisioner: p, missing: map[string]error{}, seen: map[string]string{}}
@@ -126,7 +130,9 @@ func (t *selfTest) run(ctx context.Context, backend box.Backend) (err error) {
 
 	var output strings.Builder
 	args := []string{"sh", state.Root, filepath.Join(hostfs.ResolveSetting(c.DefaultWorkspace), policy.TenantsDir)}
-	request := &box.Request{Command: box.Command{Script: script, Args: args, Dir: "/"}, Stdout: &output, Stderr: io.Discard}
+	request := &box.Request{
+		Command: box.Command{Script: script, Args: args, Dir: "/"}, Stdout: &output, Stderr: io.Discard,
+	}
 	_, err = session.Execute(ctx, sandbox.Inner, request)
 	for line := range strings.Lines(output.String()) {
 		name, value, _ := strings.Cut(strings.TrimSpace(line), " ")
@@ -148,16 +154,21 @@ func (t *selfTest) remove(name string) error {
 func (t *selfTest) findings() Findings {
 	unified := strings.HasPrefix(t.seen["hierarchy"], "0::") && t.enforced.All()
 	return Findings{
-		checkCgroups:    cmp.Or(t.namespace("cgroup"), failIf(!unified, "the jail's memory, PIDs and CPU are not all limited by cgroup v2")),
+		checkCgroups: cmp.Or(
+			t.namespace("cgroup"),
+			failIf(!unified, "the jail's memory, PIDs and CPU are not all limited by cgroup v2"),
+		),
 		checkNamespaces: cmp.Or(t.namespace("user"), t.namespace("pid"), t.namespace("ipc"), t.namespace("uts")),
 		checkMounts: cmp.Or(t.namespace("mnt"), t.expect("host", "hidden", "the jail can see other tenants' directories"),
 			t.expect("programs", "read-only", "the jail can write /usr")),
 		checkNetwork: cmp.Or(t.namespace("net"), t.expect("routes", "0", "the jail has a route to another host")),
-		checkWorkspaceQuota: cmp.Or(failIf(t.Rules.Config.Admission.WorkspaceQuotaMB == 0, "admission.workspace_quota_mb is 0"),
+		checkWorkspaceQuota: cmp.Or(failIf(t.Rules.Config.Admission.WorkspaceQuotaMB == 0,
+			"admission.workspace_quota_mb is 0"),
 			t.bounded(box.WorkspacePath, "")),
 		checkSkillQuota: t.bounded(skillsPath, ""),
 		checkInodes:     cmp.Or(t.bounded(box.WorkspacePath, "/*"), t.bounded(skillsPath, "/*")),
-		checkScratch:    t.expect("scratch", "bounded", "the jail's /tmp or HOME has no bound: storage.scratch_mb must be above 0"),
+		checkScratch: t.expect("scratch", "bounded",
+			"the jail's /tmp or HOME has no bound: storage.scratch_mb must be above 0"),
 	}
 }
 
@@ -167,7 +178,11 @@ func (t *selfTest) expect(name, value, otherwise string) error {
 
 func (t *selfTest) namespace(kind string) error {
 	ours, err := os.Readlink("/proc/self/ns/" + kind)
-	return cmp.Or(t.err, err, failIf(t.seen[kind] == "" || t.seen[kind] == ours, "the jail has no "+kind+" namespace of its own"))
+	return cmp.Or(
+		t.err,
+		err,
+		failIf(t.seen[kind] == "" || t.seen[kind] == ours, "the jail has no "+kind+" namespace of its own"),
+	)
 }
 
 func (t *selfTest) bounded(dir, suffix string) error {

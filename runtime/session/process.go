@@ -111,7 +111,10 @@ func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInf
 		l.Capacity.Add(capacity.Usage{Processes: -1})
 		return ProcessInfo{}, cmp.Or(context.Cause(ctx), err)
 	}
-	saved := store.Process{ID: spec.ID, Command: spec.Command, Args: spec.Args, Dir: spec.Dir, EnvKeys: slices.Sorted(maps.Keys(spec.Env)), Budget: budget}
+	saved := store.Process{
+		ID: spec.ID, Command: spec.Command, Args: spec.Args, Dir: spec.Dir, EnvKeys: slices.Sorted(maps.Keys(spec.Env)),
+		Budget: budget,
+	}
 	l.Log.Info("managed process started", "session", l.ID, "process", spec.ID)
 	defer l.save()
 	return l.supervise(inner, saved).Info(), nil
@@ -136,7 +139,8 @@ func (s *Session) adopt(saved store.Process) {
 func (s *Session) beginLog(saved *store.Process) relay.Past {
 	name := s.Source.LogName(saved.ID)
 	s.Audit.Logs.Begin(name, logs.Run{
-		Sandbox: s.sandbox.ID, Engine: s.Backend.Traits().Engine, Command: audit.Summary(commandOf(saved)), StartedAt: cmp.Or(saved.State.StartedAt, time.Now()),
+		Sandbox: s.sandbox.ID, Engine: s.Backend.Traits().Engine, Command: audit.Summary(commandOf(saved)),
+		StartedAt: cmp.Or(saved.State.StartedAt, time.Now()),
 	})
 	return relay.Past{State: saved.State, SpillDir: s.sandbox.Dir, Stderr: s.Audit.Logs.Stderr(name)}
 }

@@ -114,7 +114,9 @@ func (s *Session) start(start func(context.Context) (*provision.Sandbox, error))
 		s.Stop(s.startErr)
 		return
 	}
-	s.Audit.Logs.Begin(s.Source.LogName(""), logs.Run{Sandbox: s.sandbox.ID, Engine: s.Backend.Traits().Engine, StartedAt: s.Created})
+	s.Audit.Logs.Begin(s.Source.LogName(""), logs.Run{
+		Sandbox: s.sandbox.ID, Engine: s.Backend.Traits().Engine, StartedAt: s.Created,
+	})
 	for _, saved := range s.Inherited {
 		s.adopt(saved)
 	}

@@ -159,7 +159,8 @@ func (c *Client) listen() {
 	c.running = nil
 }
 
-// deliver reports whether m was expected. An unexpected message ends the link, so that an agent cannot keep the daemon busy.
+// deliver reports whether m was expected.
+// An unexpected message ends the link, so that an agent cannot keep the daemon busy.
 func (c *Client) deliver(m *Message) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()

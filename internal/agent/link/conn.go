@@ -116,7 +116,9 @@ func filesIn(control []byte) (fds.List, error) {
 // Listen makes a socket at path, which may be longer than a socket address.
 // Closing the listener leaves the path in place.
 func Listen(path string) (*net.UnixListener, error) {
-	listener, err := viaDir(path, func(addr *net.UnixAddr) (*net.UnixListener, error) { return net.ListenUnix("unix", addr) })
+	listener, err := viaDir(path, func(addr *net.UnixAddr) (*net.UnixListener, error) {
+		return net.ListenUnix("unix", addr)
+	})
 	if err != nil {
 		return nil, err
 	}

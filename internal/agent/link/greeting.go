@@ -46,7 +46,8 @@ func (g Greeting) checkEgress(files fds.List) error {
 		return fmt.Errorf("the agent sent %d network sockets, but this sandbox must have %d", len(files), len(protocols))
 	}
 	for i, fd := range files {
-		if protocol, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL); err != nil || protocol != protocols[i] {
+		protocol, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL)
+		if err != nil || protocol != protocols[i] {
 			return errors.New("the agent sent a network socket of the wrong type")
 		}
 	}

@@ -28,11 +28,12 @@ const (
 	FlagInside  = "--inside"  // listen on InsideAddress instead
 )
 
-// UnshareCgroups may come first on the setup stage's standard input. The stage creates a cgroup namespace, and sends the byte back.
+// UnshareCgroups may come first on the setup stage's standard input.
+// The stage creates a cgroup namespace, and sends the byte back.
 const UnshareCgroups = 'C'
 
-// AgentEnv is the agent's environment. Commands get their environment from [Spawn]. The agent needs two threads: one for the
-// link, and one for the reaper, which blocks in the kernel.
+// AgentEnv is the agent's environment. Commands get their environment from [Spawn].
+// The agent needs two threads: one for the link, and one for the reaper, which blocks in the kernel.
 func AgentEnv() []string { return []string{"GOMAXPROCS=2"} }
 
 // Where the agent finds the socket on which it listens.
@@ -101,8 +102,8 @@ type Detach struct {
 	Timeout time.Duration `json:"patience"`
 }
 
-// Kept comes before [Hello], once for each process that an earlier daemon had not dropped. A Kept with no descriptors is a
-// command whose caller has left.
+// Kept comes before [Hello], once for each process that an earlier daemon had not dropped.
+// A Kept with no descriptors is a command whose caller has left.
 type Kept struct {
 	Tag    string  `json:"tag,omitempty"`
 	Exited *Exited `json:"exited,omitempty"`

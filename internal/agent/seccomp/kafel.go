@@ -11,7 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Kafel returns the filter in nsjail's policy language. It gives calls by number, because an older nsjail refuses unknown names.
+// Kafel returns the filter in nsjail's policy language.
+// It gives calls by number, because an older nsjail refuses unknown names.
 func (p *Policy) Kafel() string {
 	var text strings.Builder
 	for _, number := range slices.Sorted(maps.Keys(p.rules)) {

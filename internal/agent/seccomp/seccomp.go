@@ -90,7 +90,8 @@ const (
 	argsOffset   = 16
 )
 
-// BPF returns the filter as a BPF program. Consecutive calls with the same verdict share one test, because a shorter filter loads faster.
+// BPF returns the filter as a BPF program.
+// Consecutive calls with the same verdict share one test, because a shorter filter loads faster.
 func (p *Policy) BPF() ([]bpf.RawInstruction, error) {
 	program := []bpf.Instruction{
 		bpf.LoadAbsolute{Off: archOffset, Size: 4},

@@ -20,5 +20,6 @@ func allThreadsSyscall(trap, a1, a2, a3 uintptr) (r1, r2 uintptr, errno syscall.
 }
 
 func endPrivilegedThreads(flags []string) error {
-	return os.NewSyscallError("exec the agent", syscall.Exec("/proc/self/exe", append([]string{os.Args[0], link.ModeAgent}, flags...), os.Environ()))
+	return os.NewSyscallError("exec the agent",
+		syscall.Exec("/proc/self/exe", append([]string{os.Args[0], link.ModeAgent}, flags...), os.Environ()))
 }

@@ -17,7 +17,8 @@ import (
 // jailFD is the pidfd of the jail's first process in [Mount].
 const jailFD = 3
 
-// MountCapabilities are what [Mount] needs in the jail's user namespace. The agent is not dumpable, so entering its namespace needs CAP_SYS_PTRACE.
+// MountCapabilities are what [Mount] needs in the jail's user namespace.
+// The agent is not dumpable, so entering its namespace needs CAP_SYS_PTRACE.
 func MountCapabilities() []uintptr {
 	return []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SYS_CHROOT, unix.CAP_SYS_PTRACE, unix.CAP_DAC_OVERRIDE}
 }

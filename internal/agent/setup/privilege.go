@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Credentials, capabilities and filters are per thread, so these functions act on every thread. The daemon emptied the bounding
-// set and set no_new_privs before this program started.
+// Credentials, capabilities and filters are per thread, so these functions act on every thread.
+// The daemon emptied the bounding set and set no_new_privs before this program started.
 
 func setUser(user specs.User) error {
 	if groups, _ := syscall.Getgroups(); len(groups) > 0 {
@@ -35,7 +35,8 @@ func setUser(user specs.User) error {
 func dropCapabilities() error {
 	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	none := new([2]unix.CapUserData) // this also empties the ambient set
-	if _, _, errno := allThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(none)), 0); errno != 0 {
+	_, _, errno := allThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(none)), 0)
+	if errno != 0 {
 		return os.NewSyscallError("capset", errno)
 	}
 	return nil
@@ -43,11 +44,12 @@ func dropCapabilities() error {
 
 func loadFilter(filter []byte) error {
 	const flags = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
-	program := unix.SockFprog{
+	program := unsafe.Pointer(&unix.SockFprog{
 		Len:    uint16(len(filter) / unix.SizeofSockFilter),
 		Filter: (*unix.SockFilter)(unsafe.Pointer(unsafe.SliceData(filter))),
-	}
-	if _, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program))); errno != 0 {
+	})
+	_, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(program))
+	if errno != 0 {
 		return os.NewSyscallError("load the seccomp filter", errno)
 	}
 	return nil

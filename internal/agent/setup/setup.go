@@ -1,7 +1,7 @@
 //go:build linux
 
-// Package setup is the privileged stage of a jail. It runs in the new namespaces, builds the file tree and the network, and
-// drops its capabilities. It then continues as the agent, or executes nsjail.
+// Package setup is the privileged stage of a jail. It runs in the new namespaces, builds the file tree and the network,
+// and drops its capabilities. It then continues as the agent, or executes nsjail.
 package setup
 
 import (
@@ -50,7 +50,8 @@ type Request struct {
 	NsjailConfig string
 }
 
-// Spec is the part of an OCI spec that the stage applies. Decoding a whole spec would add a millisecond of reflection to each start.
+// Spec is the part of an OCI spec that the stage applies.
+// Decoding a whole spec would add a millisecond of reflection to each start.
 type Spec struct {
 	Hostname      string
 	Root          specs.Root
@@ -75,7 +76,8 @@ func Extract(spec *specs.Spec) Spec {
 	}
 }
 
-// Run executes the request on standard input. With the built-in engine, it drops all privileges and returns the agent's flags.
+// Run executes the request on standard input.
+// With the built-in engine, it drops all privileges and returns the agent's flags.
 func Run() (flags []string, err error) {
 	stdin := bufio.NewReader(os.Stdin)
 	if err := unshareCgroups(stdin); err != nil {
@@ -147,7 +149,8 @@ func startNsjail(request *Request) error {
 	}
 	// Without --rw, nsjail remounts the root with fewer flags than it has, which the kernel
 	// refuses. The mount in the config says whether the root is writable.
-	return os.NewSyscallError("exec "+request.Nsjail, syscall.Exec(request.Nsjail, []string{"nsjail", "--rw", "--config", config}, nil))
+	return os.NewSyscallError("exec "+request.Nsjail,
+		syscall.Exec(request.Nsjail, []string{"nsjail", "--rw", "--config", config}, nil))
 }
 
 func setRlimits(limits []specs.POSIXRlimit) error {

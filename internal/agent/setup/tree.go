@@ -19,7 +19,8 @@ import (
 	"langbox/internal/mounts"
 )
 
-// The tree is built over /run, in the stage's mount namespace. nsjail keeps its working directories there too, so it leaves none on the host.
+// The tree is built over /run, in the stage's mount namespace. nsjail keeps its working directories
+// there too, so it leaves none on the host.
 const (
 	stage = "/run"
 
@@ -72,7 +73,8 @@ func openTree(request *Request) (*tree, error) {
 
 // close closes the descriptors, so that the agent does not inherit them.
 func (t *tree) close() {
-	fds.List(slices.Concat(slices.Collect(maps.Values(t.sources)), slices.Collect(maps.Values(t.devices)), []int{t.root})).Close()
+	fds.List(slices.Concat(slices.Collect(maps.Values(t.sources)), slices.Collect(maps.Values(t.devices)),
+		[]int{t.root})).Close()
 }
 
 func clonePath(name string) (int, error) {
@@ -83,8 +85,8 @@ func clonePath(name string) (int, error) {
 	return fd, nil
 }
 
-// cloneGiven reopens a source by name, because the kernel cannot bind a file from another mount namespace. It then checks that
-// the name still refers to the file that the daemon opened.
+// cloneGiven reopens a source by name, because the kernel cannot bind a file from another mount namespace.
+// It then checks that the name still refers to the file that the daemon opened.
 func cloneGiven(given int, name string, detached bool) (int, error) {
 	if detached {
 		unix.CloseOnExec(given)

@@ -8,7 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// cpuSet takes positions among this process's CPUs, because the daemon may be in another cpuset. It returns nil for all CPUs.
+// cpuSet takes positions among this process's CPUs, because the daemon may be in another cpuset.
+// It returns nil for all CPUs.
 func cpuSet(positions []int) *unix.CPUSet {
 	var own, chosen unix.CPUSet
 	if len(positions) == 0 || unix.SchedGetaffinity(0, &own) != nil { // fails only with more than 1,024 CPUs

@@ -20,7 +20,8 @@ var childSlack, _ = unix.PrctlRetInt(unix.PR_GET_TIMERSLACK, 0, 0, 0, 0)
 // While any goroutine runs or is in a system call, Go's monitor thread wakes every 20 µs. Each wake-up sets a
 // hardware timer, which is slow in a virtual machine, and takes the processor from a command that is starting.
 func RelaxTimers() {
-	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(timerSlack), 0) // a build with cgo refuses, and is only slower
+	// A build with cgo refuses, and is only slower.
+	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(timerSlack), 0)
 }
 
 func (s *script) restoreTimers() {

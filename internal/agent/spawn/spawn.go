@@ -137,7 +137,8 @@ func (s *script) keepCapabilities(capabilities []uintptr) {
 	}
 	sets[0].Permitted |= 1 << unix.CAP_SETPCAP // only until exec
 	sets[0].Effective, sets[1].Effective = sets[0].Permitted, sets[1].Permitted
-	s.add("keep capabilities", unix.SYS_CAPSET, pin(s, &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}), pin(s, &sets))
+	s.add("keep capabilities", unix.SYS_CAPSET, pin(s, &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
+		pin(s, &sets))
 	for _, c := range capabilities {
 		s.add("keep capabilities", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, c)
 	}

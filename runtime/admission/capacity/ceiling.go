@@ -20,7 +20,8 @@ const (
 	Lasting             // a new session, or a managed process
 )
 
-// Admit waits up to wait for the ceiling to have room. It goes by what is in use, because most sessions use little of their limits.
+// Admit waits up to wait for the ceiling to have room.
+// It goes by what is in use, because most sessions use little of their limits.
 func Admit(ctx context.Context, ceiling box.Ceiling, work Work, wait time.Duration) error {
 	for deadline := time.Now().Add(wait); ; {
 		use := ceiling.Use()

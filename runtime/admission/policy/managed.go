@@ -106,7 +106,8 @@ func (r Rules) ManagedSpec(asked *box.Spec, workdir string, tenant Tenant) (*box
 	if spec.ExtraMounts, err = r.checkMounts(asked, own, tenant); err != nil {
 		return nil, err
 	}
-	spec.Artifacts, spec.FixedMounts, spec.Generation, spec.IdleTTLSec = asked.Artifacts, asked.FixedMounts, asked.Generation, asked.IdleTTLSec
+	spec.Artifacts, spec.FixedMounts = asked.Artifacts, asked.FixedMounts
+	spec.Generation, spec.IdleTTLSec = asked.Generation, asked.IdleTTLSec
 	spec.Workspace.HostPath = own
 	if r.Config.NetworkMode {
 		spec.Workspace.HostPath = asked.Workspace.HostPath
@@ -147,7 +148,8 @@ func (r Rules) checkSource(name string, tenant Tenant) (string, error) {
 	if err != nil {
 		return "", refuse("the path of an extra mount must resolve: %w", err)
 	}
-	if !slices.ContainsFunc(r.Config.MountRoots, func(root string) bool { return box.Within(source, tenant.resolve(root)) }) {
+	hasSource := func(root string) bool { return box.Within(source, tenant.resolve(root)) }
+	if !slices.ContainsFunc(r.Config.MountRoots, hasSource) {
 		return "", refuse("an extra mount must come from under local.allowed_mount_roots")
 	}
 	// All other data of tenants is in the state directory, which no source may overlap.

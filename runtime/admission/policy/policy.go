@@ -57,7 +57,8 @@ func (r Rules) checkTransferMode(spec *box.Spec) error {
 	fromHost := spec.Workspace.HostPath != "" || len(spec.ExtraMounts) > 0 ||
 		slices.ContainsFunc(spec.Artifacts, func(a box.Artifact) bool { return a.HostPath != "" })
 	if r.Config.NetworkMode && (fromHost || spec.Workspace.MountPath != box.WorkspacePath) {
-		return box.ErrInvalid.Errorf("with file_transfer_mode: network, host_path must be null, extra_mounts empty, and mount_path %s", box.WorkspacePath)
+		return box.ErrInvalid.Errorf("with file_transfer_mode: network, host_path must be null, "+
+			"extra_mounts empty, and mount_path %s", box.WorkspacePath)
 	}
 	return nil
 }
@@ -77,7 +78,10 @@ func (r Rules) CheckLimits(limits box.Limits) error {
 
 // CheckTimeout returns why a client's command may not have that timeout.
 func (r Rules) CheckTimeout(seconds int) error {
-	return cmp.Or(box.CheckRange("timeout_sec", seconds, 1, config.MaxTimeoutSec), atMost("timeout_sec", seconds, int(r.Operator.Max.TimeoutSec)))
+	return cmp.Or(
+		box.CheckRange("timeout_sec", seconds, 1, config.MaxTimeoutSec),
+		atMost("timeout_sec", seconds, int(r.Operator.Max.TimeoutSec)),
+	)
 }
 
 // CheckProcess returns why a client may not start a managed process.
@@ -100,7 +104,8 @@ func (r Rules) CheckProcess(id string, cmd *box.Command, memoryMB int) error {
 // CheckIsolation refuses a backend with no isolation to a client that has no token.
 func (r Rules) CheckIsolation(traits box.Traits) error {
 	if !traits.Isolated && r.Anonymous {
-		return box.ErrInvalid.Errorf("backend host runs commands with no isolation, and so needs LANGBOT_BOX_CONTROL_TOKEN over TCP")
+		return box.ErrInvalid.Errorf("backend host runs commands with no isolation, " +
+			"and so needs LANGBOT_BOX_CONTROL_TOKEN over TCP")
 	}
 	return nil
 }

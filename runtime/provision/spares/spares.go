@@ -76,11 +76,15 @@ func (s *shape[K, S]) takeOldest() S {
 	return spare
 }
 
-// Take returns a spare of the shape, or none. It waits for a spare that is being made, which ends sooner than a new start would.
+// Take returns a spare of the shape, or none.
+// It waits for a spare that is being made, which ends sooner than a new start would.
 // The pool keeps prepare to make spares of the shape, but only from the second request on: many shapes are used once.
 //
-// Call done when the start has ended. If the spare did not work, pass the reason, and the pool drops the others of its shape.
-func (p *Pool[K, S]) Take(ctx context.Context, key K, prepare func(context.Context) (S, error)) (spare S, done func(failure error)) {
+// Call done when the start has ended.
+// If the spare did not work, pass the reason, and the pool drops the others of its shape.
+func (p *Pool[K, S]) Take(
+	ctx context.Context, key K, prepare func(context.Context) (S, error),
+) (spare S, done func(failure error)) {
 	var none S
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -143,7 +147,8 @@ func (p *Pool[K, S]) awaitLocked(ctx context.Context, s *shape[K, S]) (spare S) 
 	return spare
 }
 
-// failLocked leaves a shape without spares until it is asked for again, so a lasting fault costs at most one attempt for each session.
+// failLocked leaves a shape without spares until it is asked for again, so a lasting fault
+// costs at most one attempt for each session.
 func (p *Pool[K, S]) failLocked(s *shape[K, S], message string, err error) {
 	p.Log.Info(message, "why", err)
 	s.want = 0
@@ -279,7 +284,8 @@ func (p *Pool[K, S]) Ready(match func(K) bool) (count int) {
 	return count
 }
 
-// Drop forgets the shapes that match, and cancels their starts. It returns once their spares are closed, or ctx has ended.
+// Drop forgets the shapes that match, and cancels their starts.
+// It returns once their spares are closed, or ctx has ended.
 func (p *Pool[K, S]) Drop(ctx context.Context, match func(K) bool) {
 	p.mu.Lock()
 	var dropped []*shape[K, S]
