@@ -135,7 +135,7 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	}
 	// Another shell has other profiles.
 	// The prefix shares the first line, so that line numbers in error messages stay correct.
-	if login := s.login.path(s.paths.Dir, s.shape.Owner.UID); login != "" && cmd.Shell == "" {
+	if login := s.login.path(s.paths.Dir); login != "" && cmd.Shell == "" {
 		translated.Script, translated.NoLogin = ". "+login+"; "+translated.Script, true
 	}
 	// This step follows links and its error reveals their targets, so it runs with the owner's permissions.

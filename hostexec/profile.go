@@ -17,12 +17,12 @@ type loginScript struct {
 }
 
 // path returns "" if the command must log in by itself.
-func (l *loginScript) path(dir string, uid int) string {
+func (l *loginScript) path(dir string) string {
 	profile := readProfile()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if profile != l.profile {
-		script, err := writeLogin(dir, profile, uid)
+		script, err := writeLogin(dir, profile)
 		if err != nil {
 			return ""
 		}
@@ -44,8 +44,8 @@ func readProfile() string {
 // writeLogin writes a script that does what a login shell would do, without the calls that [proc.FoldProfile] removes.
 // It returns "" if the profile has no such call.
 // It does so too unless sh is dash, because bash follows other rules while it logs in.
-func writeLogin(dir, profile string, uid int) (string, error) {
-	folded := proc.FoldProfile(profile, uid)
+func writeLogin(dir, profile string) (string, error) {
+	folded := proc.FoldProfile(profile)
 	if shell, _ := os.Readlink("/bin/sh"); folded == profile || filepath.Base(shell) != "dash" {
 		return "", nil
 	}

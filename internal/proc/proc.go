@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -67,13 +66,12 @@ const (
 	RestorePath  = `[ -z "$` + PathVariable + `" ] || PATH=$` + PathVariable + "\nunset " + PathVariable + "\n"
 )
 
-// FoldProfile removes the calls to id and mesg that the login scripts of Debian and Ubuntu make.
-// Each call costs as much as starting the shell. For the user uid, the script's effect does not change.
-func FoldProfile(script string, uid int) string {
-	quoted := `"` + strconv.Itoa(uid) + `"`
+// FoldProfile removes the calls to id and mesg that the login scripts of Debian and Ubuntu make. Each call costs as much
+// as starting the shell. The shell can tell by itself whether its user owns /etc/profile, which only root does.
+func FoldProfile(script string) string {
 	return strings.NewReplacer(
-		`"$(id -u)"`, quoted,
-		"\"`id -u`\"", quoted,
+		`[ "$(id -u)" -eq 0 ]`, "[ -O /etc/profile ]",
+		"[ \"`id -u`\" -eq 0 ]", "[ -O /etc/profile ]",
 		"\nmesg n 2> /dev/null || true\n", "\nif [ -t 0 ] || [ -t 1 ]; then mesg n 2> /dev/null || true; fi\n",
 	).Replace(script)
 }

@@ -120,7 +120,7 @@ func (r imageRoot) optimizeProfile(name string) error {
 	if err != nil {
 		return err
 	}
-	return r.WriteFile("."+name, []byte(proc.FoldProfile(string(profile), 0)), 0o644)
+	return r.WriteFile("."+name, []byte(proc.FoldProfile(string(profile))), 0o644)
 }
 
 // dropSetID removes the set-id bits of the image's programs. The bits do nothing in a sandbox,

@@ -17,7 +17,7 @@ import (
 )
 
 // baseVersion is in the name of a base's snapshot. Raise it when [adapt] changes.
-const baseVersion = 3
+const baseVersion = 4
 
 // A base is the snapshot from which containers start. It is an image that was adapted for one owner.
 type base struct {

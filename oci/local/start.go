@@ -13,6 +13,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/agent/link"
+	"langbox/internal/gateway"
 	"langbox/internal/proc"
 )
 
@@ -56,8 +57,8 @@ func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 		return box.ErrUnsupported.Errorf("an older langbox started this sandbox, so it has no terminals: " +
 			"use -i without -t, or end the session with `langbox kill`")
 	}
-	if s.gateway != nil && choosesTrust(cmd) {
-		s.gateway.SkipOptionalSites()
+	if s.gateway != nil {
+		s.gateway.Expect(cmd)
 	}
 	args, script, err := proc.ShellArgs(cmd, s.shape.Dir)
 	if err != nil {
@@ -74,7 +75,7 @@ func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 		files = append(files, int(script.Fd()))
 	}
 	request := &link.Spawn{
-		Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](environ(s.env, cmd)), Dir: cmd.Dir,
+		Args: link.Convert[[]byte](args), Env: link.Convert[[]byte](gateway.Environ(s.env, cmd.Env)), Dir: cmd.Dir,
 		Lasting: cmd.Budget != nil, Shell: cmd.Shell,
 		Offline: s.shape.Network == box.NetworkOff, Terminal: cmd.Terminal,
 	}
