@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/coder/websocket"
+
 	"langbox/box"
 	"langbox/internal/expect"
 	. "langbox/tests/harness"
@@ -167,6 +169,7 @@ func (p *packaged) upgradeAndRemove(t *testing.T, upgrade, remove string) string
 	b.Prints("echo kept | tee file >/tmp/mark", "")
 	b.StartProcess("p", "cat", Fields{"memory_mb": 100})
 	relay, sandbox, before := b.Relay(), b.Create(), Shell(t, "systemctl show --value -p MainPID langbox")
+	echoes := readAll(t, relay)
 	expect.NoError(t, os.Chmod(operatorFile, 0o644)) // as earlier packages installed it
 	Shell(t, upgrade, Kit("packages"))
 	expect.Equal(t, "the mode of the operator's file after an upgrade", Shell(t, "stat -c %a "+operatorFile), "640")
@@ -177,7 +180,8 @@ func (p *packaged) upgradeAndRemove(t *testing.T, upgrade, remove string) string
 		b.Launch()
 		b.Prints("cat file /tmp/mark", "kept\nkept")
 		expect.Equal(t, "the sandbox", b.Create(), sandbox)
-		expect.Equal(t, "the echo", Exchange(t, relay, "1"), "1")
+		expect.NoError(t, relay.Write(t.Context(), websocket.MessageText, []byte("1")))
+		expect.Equal(t, "the echo", <-echoes, "1")
 		expect.Equal(t, "the scope's memory", Shell(t, `systemctl show --value -p MemoryMax "langbox-$1.scope"`, sandbox), strconv.Itoa((64+512+100)<<20))
 		Shell(t, next)
 	}
@@ -187,6 +191,24 @@ func (p *packaged) upgradeAndRemove(t *testing.T, upgrade, remove string) string
 	expect.Equal(t, "the units left running", Shell(t, "systemctl list-units --no-legend --state=running,listening 'langbox*'"), "")
 	expect.Equal(t, "whether the socket is there", Exists("/run/langbox.sock"), false)
 	return b.Workspace
+}
+
+// readAll passes on each message, and then the error. Only a client that reads answers the daemon's pings, and an
+// emulated upgrade can take longer than the daemon waits for an answer.
+func readAll(t *testing.T, relay *websocket.Conn) <-chan string {
+	messages := make(chan string, 8)
+	go func() {
+		defer close(messages)
+		for {
+			_, message, err := relay.Read(t.Context())
+			if err != nil {
+				messages <- err.Error()
+				return
+			}
+			messages <- string(message)
+		}
+	}()
+	return messages
 }
 
 func (p *packaged) testTheEnd(t *testing.T) {

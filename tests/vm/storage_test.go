@@ -12,9 +12,10 @@ import (
 )
 
 // onProjectDisk returns a setting whose directories all lie on a new file system with project quotas.
-func onProjectDisk(t *testing.T, mkfs string, s Setting) Setting {
+func onProjectDisk(t *testing.T, mkfs string, s Setting, mountOptions ...string) Setting {
 	disk := Scratch(t)
-	Shell(t, `truncate -s 400M "$1/disk"; `+mkfs+` "$1/disk"; mkdir "$1/mnt"; mount -o loop,prjquota "$1/disk" "$1/mnt"`, disk)
+	Shell(t, `truncate -s 400M "$1/disk"; `+mkfs+` "$1/disk"; mkdir "$1/mnt"
+		mount -o "loop,prjquota,$2" "$1/disk" "$1/mnt"`, disk, strings.Join(mountOptions, ","))
 	t.Cleanup(func() { Shell(t, `umount -l "$1/mnt"`, disk) })
 	s.Dir = disk + "/mnt"
 	Shell(t, `install -d -o "$2" -g "$2" "$1/box"`, s.Dir, map[bool]string{true: "1000", false: "0"}[s.Owner != nil])
@@ -58,7 +59,10 @@ func TestGuestProjectQuotas(t *testing.T) {
 	})
 	t.Run("reserve", func(t *testing.T) {
 		s := Setting{Engine: "builtin", Operator: "ceiling: {free_disk_mb: 120}"}
-		ExpectScratchToLeaveTheReserve(t, StartDaemon(t, onProjectDisk(t, projectXFS, s)), 120, "project_quota")
+		// By default XFS sets aside as much again as a growing file has. That would stop the first writer so early
+		// that it is not the largest user.
+		s = onProjectDisk(t, projectXFS, s, "allocsize=64k")
+		ExpectScratchToLeaveTheReserve(t, StartDaemon(t, s), 120, "project_quota")
 	})
 	t.Run("xfs", func(t *testing.T) {
 		d := StartDaemon(t, onProjectDisk(t, projectXFS, Setting{Engine: "builtin", Owner: &tester, Operator: "storage: {scratch_mb: 8}"}))
