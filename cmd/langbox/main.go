@@ -85,7 +85,11 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		},
 		Before: func(ctx context.Context, cmd *cli.Command) (context.Context, error) {
 			if name := cmd.String("log-level"); name != "" && new(slog.Level).UnmarshalText([]byte(name)) != nil {
-				return nil, fmt.Errorf("--log-level must be debug, info, warn or error, not %q", name)
+				err := fmt.Errorf("--log-level must be debug, info, warn or error, not %q", name)
+				if action := cmd.Args().First(); action == "run" || action == "exec" {
+					err = exitStatus{statusNotRun, err}
+				}
+				return nil, err
 			}
 			return ctx, nil
 		},

@@ -39,6 +39,7 @@ func TestRunStatuses(t *testing.T) {
 		{[]string{"--profile", "nope", "true"}, 125, "network_extended"},
 		{[]string{"--backend", "docker", "true"}, 125, "containerd does not answer"},
 		{[]string{"--workspace", "/etc", "true"}, 125, "may not be mounted"},
+		{[]string{"--log-level", "loud", "true"}, 125, "--log-level must be"},
 		{nil, 125, "no command"},
 	} {
 		got := s.Invoke(t, "", append([]string{"run"}, c.args...)...)
