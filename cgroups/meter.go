@@ -29,6 +29,7 @@ var (
 	memoryMax    = quantity{memory, source{"memory.limit_in_bytes", ""}, source{"memory.max", ""}}
 	memoryHigh   = quantity{memory, source{}, source{"memory.high", ""}}
 	memoryStat   = quantity{memory, source{"memory.stat", ""}, source{"memory.stat", ""}}
+	anonymous    = quantity{memory, source{"memory.stat", "total_rss"}, source{"memory.stat", "anon"}}
 	pidsLimit    = quantity{pids, source{"pids.max", ""}, source{"pids.max", ""}}
 	peakPIDs     = quantity{pids, source{"pids.peak", ""}, source{"pids.peak", ""}}
 	pidsInUse    = quantity{pids, source{"pids.current", ""}, source{"pids.current", ""}}

@@ -83,25 +83,30 @@ func (w *watcher) kill(victims []holder, cause box.Resource) {
 	proc.Await(exitWait, func() bool { return allEmpty(killed) })
 }
 
-// reclaimMemory frees need bytes. It ends a victim's sandbox only if files in memory are the cause.
-func (w *watcher) reclaimMemory(need int64, cause box.Resource) {
+// reclaimMemory frees what is short. It ends a victim's sandbox only if files in memory are the cause.
+func (w *watcher) reclaimMemory() {
 	w.mu.Lock()
 	trees := maps.Clone(w.trees)
 	w.mu.Unlock()
 
 	var holders []holder
+	var freeing int64
 	for _, top := range w.parent.children() {
 		for _, h := range holdersIn(top, trees[top.name()]) {
-			held := h.held()
-			h.amount = held.total
-			switch {
-			case h.tree != nil && h.tree.Evicted() != "":
-				need -= held.total // the kernel is still freeing its files
-			case held.total >= minVictim && (held.files > held.total/2 || !allEmpty(h.withChildren())):
+			held, exiting := h.held(), h.exiting()
+			if h.tree != nil && h.tree.Evicted() != "" {
+				exiting = held.total
+			}
+			h.amount, freeing = held.total-exiting, freeing+exiting
+			if h.amount >= minVictim && (held.files > h.amount/2 || !allEmpty(h.withChildren())) {
 				holders = append(holders, h)
 			}
 		}
 	}
+
+	// This reading comes last, so that nobody pays for memory that has been freed meanwhile.
+	room, cause := w.room(w.measure())
+	need := -room - freeing
 	// A victim of another langbox process is killed by that process.
 	victims := slices.DeleteFunc(chooseVictims(holders, need), func(h holder) bool { return h.tree == nil })
 	w.kill(victims, cause)
@@ -112,6 +117,20 @@ func (w *watcher) reclaimMemory(need int64, cause box.Resource) {
 			proc.Await(exitWait, func() bool { return h.held().files < minVictim })
 		}
 	}
+}
+
+// exiting returns the memory of processes that have left the holder's lists, and that the kernel is still freeing.
+func (h holder) exiting() (bytes int64) {
+	leaves := h.children()
+	if h.name() != workName {
+		leaves = []group{h.group}
+	}
+	for _, leaf := range leaves {
+		if leaf.Empty() {
+			bytes += leaf.read(anonymous)
+		}
+	}
+	return bytes
 }
 
 // evict ends the sandbox, which is the only way to free its files.

@@ -137,11 +137,11 @@ func (w *watcher) removeLeaf(l *Leaf) {
 func (w *watcher) run(ctx context.Context) {
 	for before := int64(0); ctx.Err() == nil; {
 		use := w.measure()
-		room, scarce := w.room(use)
+		room, _ := w.room(use)
 		w.throttle(use.Memory + max(use.FreeMemory-w.minFree, minVictim))
 		w.preferCommands()
 		if room < 0 && len(w.parent) > 0 {
-			w.reclaimMemory(-room, scarce)
+			w.reclaimMemory()
 		}
 		w.pause(ctx, room, use.Memory <= before)
 		before = use.Memory

@@ -33,7 +33,6 @@ func TestEveryEngineTellsAKillAtTheCeiling(t *testing.T) {
 		s.Wrapper, s.Operator = LimitedCgroup(t, 2000, 1000), "ceiling: {memory_mb: 200}"
 		d, large := StartDaemon(t, s), Fields{"memory_mb": 1200}
 		expect.Mentions(t, d.Notes(Holds(300, "sleep 60"), large), box.CeilingMemory.Shortage())
-		expect.Eventually(t, "the kernel has freed its memory", func() bool { return d.Ceiling().MemoryUsedMB < 50 })
 
 		// Files in memory cost the whole sandbox. On Host, they are in the machine's own /dev/shm.
 		file := "/dev/shm/" + filepath.Base(d.Dir)
