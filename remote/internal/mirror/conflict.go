@@ -61,20 +61,32 @@ func (p location) digest() string {
 // holdBack returns the names whose push would destroy nothing that only the sandbox has. It skips the others.
 func (m *Mirror) holdBack(names []string, host *listing) (safe []string) {
 	unsaved, above := map[string]bool{}, map[string]bool{}
-	for _, name := range m.unsaved {
-		unsaved[name] = true
+	protect := func(name string) {
 		for ; name != "." && !above[name]; name = path.Dir(name) {
 			above[name] = true
 		}
 	}
+	for _, name := range m.unsaved {
+		unsaved[name] = true
+		protect(name)
+	}
+	for name := range m.truncated.entries {
+		if m.truncated.isPartial(name) {
+			protect(name)
+		}
+	}
+
 	for _, name := range names {
 		held := above[name]
 		for dir := name; dir != "." && !held; dir = path.Dir(dir) {
 			held = unsaved[dir]
 		}
-		if held {
+		switch {
+		case m.truncated.mayHide(name):
+			host.skipped[name] = "the sandbox has too many entries to tell whether it has its own version"
+		case held:
 			host.skipped[name] = "that would destroy the sandbox's version, which could not be copied to the host"
-		} else {
+		default:
 			safe = append(safe, name)
 		}
 	}

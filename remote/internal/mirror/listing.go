@@ -49,6 +49,7 @@ type listing struct {
 	entries     map[string]stamp
 	skipped     map[string]string // the reason, by name
 	truncatedAt int               // entries at this depth or deeper may be missing from the listing
+	isTruncated bool
 
 	size      int64
 	nameBytes int
@@ -71,7 +72,7 @@ func (l *listing) add(name string, s stamp) bool {
 	case len(l.entries)+len(l.skipped) >= maxEntries || l.nameBytes > maxNameBytes:
 		const why = "it and all deeper files are beyond the limit of %d entries, or of %d MiB of paths"
 		l.skipped[name] = fmt.Sprintf(why, maxEntries, maxNameBytes>>20)
-		l.truncatedAt = depthOf(name)
+		l.truncatedAt, l.isTruncated = depthOf(name), true
 		return false
 	case depthOf(name) > maxDepth || len(name) > maxPathLen:
 		l.skipped[name] = fmt.Sprintf("its path has more than %d levels or %d bytes", maxDepth, maxPathLen)
@@ -103,6 +104,21 @@ func (l *listing) lacks(name string) bool {
 	return true
 }
 
+// isPartial reports whether name is a listed directory whose own entries may be missing from the listing.
+func (l *listing) isPartial(name string) bool {
+	return l.isTruncated && l.entries[name].kind == directory && depthOf(name)+1 >= l.truncatedAt
+}
+
+// mayHide reports whether name is unlisted, but may exist beyond the end of the listing.
+func (l *listing) mayHide(name string) bool {
+	for dir := name; dir != "."; dir = path.Dir(dir) {
+		if _, listed := l.entries[dir]; listed {
+			return dir != name && l.isPartial(dir)
+		}
+	}
+	return false
+}
+
 // FindFormat is a line of a listing, for find's -printf: depth, kind, mode, size, both times and the name.
 const FindFormat = `%d %y %m %s %T@ %C@ %p\0`
 
@@ -128,7 +144,7 @@ func parseListing(r io.Reader, roots []string) (*listing, error) {
 			return nil, errBadListing
 		}
 		if count == MaxLines {
-			l.truncatedAt = depthOf(name)
+			l.truncatedAt, l.isTruncated = depthOf(name), true
 			break
 		}
 		// A parent is missing if it was skipped, or was created while find was running.

@@ -52,12 +52,13 @@ type Mirror struct {
 	mounts  mounts
 	scratch string
 
-	lock         chan struct{}     // pending during a sync; guards the next five fields
+	lock         chan struct{}     // pending during a sync; guards the next six fields
 	records      map[string]record // by name
 	syncedDigest string            // the digest of the sandbox's last listing, if that listing is fully synced
 	pushSkipped  map[string]string // what the last push skipped, and why
 	pullSkipped  map[string]string // what the last pull skipped, and why
 	unsaved      []string          // what the last pull left in the sandbox alone
+	truncated    listing           // the last listing of the sandbox if it was truncated, or else zero
 
 	mu    sync.Mutex
 	notes []string // guarded by mu

@@ -9,8 +9,10 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -164,4 +166,54 @@ func TestAFileThatTheSandboxCannotReadIsNamed(t *testing.T) {
 
 	expect.NoError(t, m.Pull(t.Context()))
 	expect.Mentions(t, fmt.Sprint(m.TakeNotes()), `"/workspace/locked" was not copied from the sandbox`)
+}
+
+// crowded is a sandbox that has the entries in text, and then too many more to list.
+type crowded struct {
+	text       string
+	gone, sent []string
+}
+
+func (c *crowded) List(_ context.Context, _ string, _ []string, read func(io.Reader) error) error {
+	return read(strings.NewReader(strings.Repeat("0", 64) + c.text + strings.Repeat(listed("f 0/big/x/y"), MaxLines)))
+}
+
+func (c *crowded) Fetch(_ context.Context, _ []string, read func(io.Reader) error) error {
+	return read(bytes.NewReader(archived()))
+}
+
+func (c *crowded) Apply(
+	_ context.Context, gone, _ []string, pack func(io.Writer) error, read func(io.Reader) error,
+) error {
+	var buffer bytes.Buffer
+	err := pack(&buffer)
+	c.gone, c.sent = slices.Sorted(slices.Values(gone)), nil
+	for archive := tar.NewReader(&buffer); ; {
+		header, end := archive.Next()
+		if end != nil {
+			return errors.Join(err, read(strings.NewReader(c.text)))
+		}
+		c.sent = append(c.sent, header.Name)
+	}
+}
+
+func TestAPushDestroysNothingThatATruncatedListingMissed(t *testing.T) {
+	dir := t.TempDir()
+	onHost := func(script string) { expect.NoError(t, exec.Command("sh", "-ec", "cd $0; "+script, dir).Run()) }
+	source, err := os.Open(dir)
+	expect.NoError(t, err)
+	defer source.Close()
+	sandbox := &crowded{text: listed("d 0", "d 0/a", "d 0/b", "d 0/a/d", "d 0/b/d")}
+	shape := &box.Shape{Dir: t.TempDir(), Owner: box.CurrentUser()}
+	m, err := Open(shape, []box.Bind{{Source: source, Target: box.WorkspacePath}}, sandbox, 0)
+	expect.NoError(t, err)
+	defer m.Close()
+	onHost("mkdir -p a/d b/d; touch a/d/changed a/d/removed")
+	expect.NoError(t, m.Push(t.Context()))
+
+	onHost("echo host | tee a/d/changed a/d/new top; rm -r a/d/removed b; mkdir -p c/d; touch c/d/new")
+	expect.NoError(t, m.Push(t.Context()))
+	expect.Equal(t, "what was removed", sandbox.gone, []string{"0/c/d/new", "0/top"})
+	expect.Equal(t, "what was sent", sandbox.sent, []string{"0/c", "0/c/d", "0/c/d/new", "0/top"})
+	expect.Mentions(t, fmt.Sprint(m.TakeNotes()), `"/workspace/a/d/changed" was not copied to the sandbox`)
 }

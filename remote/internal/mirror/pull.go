@@ -43,7 +43,10 @@ func (m *Mirror) pull(ctx context.Context) error {
 	if err != nil || copies == nil {
 		return err
 	}
-	m.syncedDigest = ""
+	m.syncedDigest, m.truncated = "", listing{}
+	if copies.isTruncated {
+		m.truncated = *copies
+	}
 	p, overLimits := m.newPull(copies), len(copies.skipped)
 	defer m.report("changed on both sides", nil, p.conflicts)
 	p.applyListing()
