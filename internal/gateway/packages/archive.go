@@ -51,7 +51,7 @@ func (c *Cache) serveArchive(w http.ResponseWriter, r *http.Request, a archive) 
 	how, file := hit, c.openArchive(a, whole)
 	if file == nil && whole {
 		d, isNew := c.fetch(a)
-		if isNew && c.sendDownload(w, r, d) {
+		if c.sendDownload(w, r, d, isNew) {
 			return true
 		}
 		_ = d.await(r.Context()) // The store tells whether the download has succeeded.

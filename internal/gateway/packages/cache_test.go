@@ -137,7 +137,7 @@ func (f *fixture) age(by time.Duration) {
 	}
 }
 
-func TestManyRequestsShareOneDownloadThatOutlivesTheFirst(t *testing.T) {
+func TestManyRequestsShareOneDownloadAndReadItAsItArrives(t *testing.T) {
 	f, finish := newFixture(t), make(chan struct{})
 	f.publish("greet", "first, last")
 	f.handle(wheel, func(w http.ResponseWriter, _ *http.Request) {
@@ -146,18 +146,26 @@ func TestManyRequestsShareOneDownloadThatOutlivesTheFirst(t *testing.T) {
 		<-finish
 		fmt.Fprint(w, " last")
 	})
-	response, err := f.open(wheel)
-	expect.NoError(t, err)
-	first, _ := io.ReadAll(io.LimitReader(response.Body, 5))
-	expect.Equal(t, "what the first request reads as it arrives", string(first), "first")
-	expect.NoError(t, response.Body.Close())
-
-	var others sync.WaitGroup
-	for range 20 {
-		others.Go(func() { expect.Equal(t, "the archive", f.get(wheel), "first, last") })
+	var begun, ended sync.WaitGroup
+	begun.Add(20)
+	for i := range 20 {
+		ended.Go(func() {
+			response, err := f.open(wheel)
+			if err != nil {
+				panic(err)
+			}
+			defer response.Body.Close()
+			first := make([]byte, 5)
+			_, _ = io.ReadFull(response.Body, first)
+			if begun.Done(); i%2 == 1 { // The others give up.
+				rest, _ := io.ReadAll(response.Body)
+				expect.Equal(t, "the archive", string(first)+string(rest), "first, last")
+			}
+		})
 	}
-	time.AfterFunc(100*time.Millisecond, func() { close(finish) })
-	others.Wait()
+	begun.Wait()
+	close(finish)
+	ended.Wait()
 	expect.Equal(t, "the stored archive", f.get(wheel), "first, last")
 	expect.Equal(t, "a range of it", f.get(wheel, "Range", "bytes=-4"), "last")
 	expect.Equal(t, "the requests", f.asked(), project+" "+wheel)

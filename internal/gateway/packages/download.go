@@ -2,12 +2,14 @@ package packages
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"os"
 	"strconv"
+	"sync/atomic"
 	"time"
 )
 
@@ -67,23 +69,25 @@ type resource interface {
 	seal(body *io.SectionReader, header http.Header, file io.Writer) error
 }
 
-// A download fetches one resource into the store. The request that has started it can read the file as it grows, and
-// so does not time out on a slow line. Other requests wait a short time for the stored file, and then go around the
-// cache. A download outlives its requests, so that a program which has given up finds the file at its next try.
+// A download fetches one resource into the store, for all requests that want it. They read the file as it grows, so a
+// slow line carries it once, and none of them times out. A download outlives its requests, so that a program which has
+// given up finds the file at its next try.
 type download struct {
 	began   time.Time
-	outcome context.Context // ends when nobody should wait any longer; its cause says why
-	grown   chan progress   // has the latest progress
+	outcome context.Context // ends when nobody should wait for the stored file any longer; its cause says why
+	latest  atomic.Pointer[progress]
 
-	response *http.Response // set before the first progress, like path
-	path     string         // of the draft
+	response *http.Response // set before the first progress that has a draft
 	last     progress
 }
 
 // A progress says how much of a draft may be sent. It leaves out the last byte until the body has been checked.
 type progress struct {
+	path            string // of the draft; empty before the upstream has answered, and in the last progress
 	size            int64
 	isLast, isWhole bool
+	idleSince       time.Time     // zero unless the download waits for the upstream
+	outdated        chan struct{} // closed by the next progress
 }
 
 // fetch returns the download of a resource, and starts one if there is none.
@@ -94,9 +98,11 @@ func (c *Cache) fetch(r resource) (d *download, isNew bool) {
 		return d, false
 	}
 	outcome, settle := context.WithCancelCause(context.Background())
-	d = &download{began: time.Now(), outcome: outcome, grown: make(chan progress, 1), last: progress{isLast: true}}
+	d = &download{began: time.Now(), outcome: outcome, last: progress{isLast: true}}
+	d.publish(progress{idleSince: d.began})
 	if len(c.downloads) == maxDownloads || c.ctx.Err() != nil {
 		settle(errLocal)
+		d.publish(d.last)
 		return d, false
 	}
 
@@ -144,12 +150,14 @@ func (d *download) run(c *Cache, r resource, giveUp func(error)) (err error) {
 	if err := draft.allow(d.response.ContentLength); err != nil {
 		return local(err)
 	}
-	d.path = draft.file.Name()
 
+	report := func(idleSince time.Time) {
+		d.publish(progress{path: draft.file.Name(), size: max(draft.size-1, 0), idleSince: idleSince})
+	}
 	for buffer := make([]byte, 16<<10); err == nil; {
 		dead.Reset(stallTimeout)
 		idle.Reset(answerTimeout)
-		d.publish(progress{size: max(draft.size-1, 0)})
+		report(time.Now())
 		var n int
 		n, err = d.response.Body.Read(buffer)
 		idle.Stop() // A busy disk or decoder is not the upstream's fault.
@@ -161,6 +169,7 @@ func (d *download) run(c *Cache, r resource, giveUp func(error)) (err error) {
 		return err
 	}
 
+	report(time.Time{})
 	body := io.NewSectionReader(draft.file, 0, draft.size)
 	if err = r.seal(body, d.response.Header, draft); errors.Is(err, errCorrupt) {
 		return err
@@ -178,22 +187,31 @@ func (d *download) run(c *Cache, r resource, giveUp func(error)) (err error) {
 // local marks an error as one that is not the upstream's.
 func local(err error) error { return fmt.Errorf("%w: %w", errLocal, err) }
 
-// publish replaces a progress that nobody has read, so a slow reader does not hold the download.
+// publish waits for no reader, so a slow one does not hold the download.
 func (d *download) publish(p progress) {
-	select {
-	case <-d.grown:
-	default:
+	p.outdated = make(chan struct{})
+	if old := d.latest.Swap(&p); old != nil {
+		close(old.outdated)
 	}
-	d.grown <- p
 }
 
-func (d *download) next(ctx context.Context) progress {
-	select {
-	case p := <-d.grown:
-		return p
-	case <-ctx.Done():
-		return progress{isLast: true}
+// next returns the progress after p. It returns nil if the download stalls, unless the request has started it.
+// That request waits for its own connection, as it would without the cache.
+func (d *download) next(ctx context.Context, p *progress, isOwn bool) *progress {
+	var stalled <-chan time.Time
+	if !isOwn && !p.idleSince.IsZero() {
+		stalled = time.After(answerTimeout - time.Since(p.idleSince))
 	}
+	select {
+	case <-p.outdated:
+	case <-stalled:
+	case <-ctx.Done():
+		return &progress{isLast: true}
+	}
+	if latest := d.latest.Load(); latest != p {
+		return latest
+	}
+	return nil
 }
 
 // await returns the outcome. After errStalled or errUnfinished, the download goes on.
@@ -206,14 +224,18 @@ func (d *download) await(ctx context.Context) error {
 	}
 }
 
-// sendDownload responds with the file of a download that the request has started. If the download fails, the response
-// breaks off before its last byte. There is no response if the download has ended already.
-func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d *download) (responded bool) {
-	p := d.next(r.Context())
-	if p.isLast {
+// sendDownload responds with the file of a download. If the download fails, the response breaks off before its last
+// byte. There is no response if the download has ended already, or if it is another request's and has stalled.
+func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d *download, isOwn bool) (responded bool) {
+	p := d.latest.Load()
+	isIdle := !p.idleSince.IsZero() && time.Since(p.idleSince) >= answerTimeout
+	if !p.isLast && (p.path == "" || isIdle) {
+		p = d.next(r.Context(), p, isOwn)
+	}
+	if p == nil || p.isLast {
 		return false
 	}
-	file, err := os.Open(d.path)
+	file, err := os.Open(p.path)
 	if err != nil {
 		return false
 	}
@@ -225,7 +247,8 @@ func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d *download
 	}
 
 	buffer := make([]byte, 16<<10)
-	for sent := int64(0); ; sent, p = p.size, d.next(r.Context()) {
+	var sent int64
+	for ; p != nil; sent, p = p.size, d.next(r.Context(), p, isOwn) {
 		_, err := io.CopyBuffer(struct{ io.Writer }{w}, io.LimitReader(file, p.size-sent), buffer)
 		if err == nil && p.isWhole {
 			return true
@@ -233,6 +256,32 @@ func (c *Cache) sendDownload(w http.ResponseWriter, r *http.Request, d *download
 			panic(http.ErrAbortHandler)
 		}
 	}
+	if c.sendRest(w, d.response.Request.Clone(r.Context()), io.NewSectionReader(file, 0, sent)) != nil {
+		panic(http.ErrAbortHandler)
+	}
+	return true
+}
+
+// sendRest completes a response from a request of its own, if the upstream's answer begins with what has been sent.
+func (c *Cache) sendRest(w http.ResponseWriter, request *http.Request, sent *io.SectionReader) error {
+	response, err := c.Transport.RoundTrip(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return statusError(response.StatusCode)
+	}
+
+	beginning := sha256.New()
+	if _, err := io.CopyN(beginning, response.Body, sent.Size()); err != nil {
+		return err
+	}
+	if err := (archive{digest: beginning.Sum(nil)}).check(sent); err != nil {
+		return err
+	}
+	_, err = io.Copy(w, response.Body)
+	return err
 }
 
 // get sends a request that has nothing from a sandbox but the URL, so that no sandbox shapes what another is served.

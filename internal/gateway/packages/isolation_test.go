@@ -35,19 +35,19 @@ func (f *fixture) stallOnce(path, beginning, content string) {
 
 func TestAStalledDownloadHoldsNoOtherRequest(t *testing.T) {
 	t.Parallel()
-	for name, c := range map[string]struct{ path, beginning string }{
-		"an archive with no answer":     {wheel, ""},
-		"an archive in its middle":      {wheel, "the arc"},
-		"a page with no answer":         {"/simple/other/", ""},
-		"a page in its middle":          {"/simple/other/", "the arc"},
-		"a beginning of another's file": {wheel, "another"},
+	for name, c := range map[string]struct{ path, beginning, want string }{
+		"an archive with no answer":     {wheel, "", "the archive"},
+		"an archive in its middle":      {wheel, "the arc", "the archive"},
+		"a page with no answer":         {"/simple/other/", "", "the archive"},
+		"a page in its middle":          {"/simple/other/", "the arc", "the archive"},
+		"a beginning of another's file": {wheel, "another", "broken"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			f := newFixture(t)
 			f.publish("greet", "the archive")
 			f.stallOnce(c.path, c.beginning, "the archive")
-			expect.Equal(t, "a request that joins at once", f.get(c.path), "the archive")
+			expect.Equal(t, "a request that joins at once", f.get(c.path), c.want)
 			expect.Equal(t, "a retry", f.get(c.path), "the archive")
 			f.cache.mu.Lock()
 			defer f.cache.mu.Unlock()

@@ -68,14 +68,14 @@ func (c *Cache) servePage(w http.ResponseWriter, r *http.Request, u *upstream, p
 	default:
 		// With an old page, the response begins late, because that page is of no use once a new one has broken off.
 		d, isNew := c.fetch(p)
-		if stored == nil && isNew && c.sendDownload(w, r, d) {
+		if stored == nil && c.sendDownload(w, r, d, isNew) {
 			return true
 		}
 		switch err := u.await(r.Context(), d, stored != nil); {
 		case stored != nil && isDown(err):
 			how = stale
-		case stored != nil && isNew && errors.Is(err, errUnfinished):
-			return c.sendDownload(w, r, d)
+		case stored != nil && errors.Is(err, errUnfinished):
+			return c.sendDownload(w, r, d, isNew)
 		case errors.Is(err, errStored):
 			how = miss
 			fallthrough
