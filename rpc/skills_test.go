@@ -4,6 +4,7 @@ import (
 	"encoding/base64"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -49,6 +50,19 @@ func TestAWorkspaceKeepsItsSkillIndexBetweenCalls(t *testing.T) {
 	if many := testing.AllocsPerRun(20, get); many > 1.5*alone {
 		t.Errorf("getting a skill allocates %v times alone, and %v times among 200", alone, many)
 	}
+}
+
+func TestANameStaysWithItsDirectoryWhenTheIndexInMemoryIsLost(t *testing.T) {
+	f := newFixture(t, "i")
+	made, _ := f.must("box_create_skill", `{"skill": {"name": "m"}}`)["skill"].(object)
+	root := fmt.Sprint(made["package_root"])
+	expect.NoError(t, os.CopyFS(filepath.Join(root, "../a"), os.DirFS(root)))
+
+	next := *testScope
+	next.Generation++ // Like a new daemon, a new generation has no index in memory.
+	var reply struct{ Skill object }
+	expect.NoError(t, f.client.Call(t.Context(), "box_get_skill", &next, object{"name": "m"}, &reply))
+	expect.Equal(t, "the directory", reply.Skill["package_root"], made["package_root"])
 }
 
 func TestAnUploadIsWholeAndInOrder(t *testing.T) {

@@ -37,8 +37,15 @@ func (w *Workspace) WithSkills(ctx context.Context, use func(context.Context, *s
 		return err
 	}
 	defer store.Close()
+
+	indexFile := p.runtime.State.SkillIndex(p.host(c).User.UID, w.namespace)
 	store.Index = &w.skillIndex
-	return use(ctx, store)
+	store.Index.Restore(indexFile)
+	err = use(ctx, store)
+	if err := store.Index.Save(indexFile); err != nil { // The next call tries again.
+		p.runtime.Log.Warn("cannot record the directories of the skills", "workspace", w.namespace, "error", err)
+	}
+	return err
 }
 
 // CheckSkillsDisk refuses to add to the skills while their disk is nearly full.

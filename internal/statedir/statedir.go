@@ -1,6 +1,7 @@
 // Package statedir keeps langbox's own files:
 //
 //	id                    distinguishes this state directory from others
+//	skill-index/          the directory of each skill, in a file for each workspace
 //	runs/<run>/           one process of langbox, which holds a lock on it
 //	runs/<run>/role       names the daemon whose next start inherits the run
 //	runs/<run>/<sandbox>/ a sandbox's scratch space and records
@@ -188,6 +189,11 @@ func (r *Run) Seed() (string, error) {
 	}
 	defer guard.Close()
 	return readOrMake(filepath.Join(r.Root, "seed"), rand.Text)
+}
+
+// SkillIndex returns the file that has the directory of each skill of a user's workspace.
+func (r *Run) SkillIndex(uid int, workspace string) string {
+	return filepath.Join(r.Root, "skill-index", fmt.Sprint(uid, "-", workspace))
 }
 
 func readOrMake(path string, generate func() string) (string, error) {

@@ -4,9 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"os"
 	"path"
 	"slices"
+	"sync"
 	"sync/atomic"
+
+	"langbox/internal/statedir"
 )
 
 // A catalog is the result of one search of the whole store.
@@ -20,6 +25,46 @@ type catalog struct {
 // The zero value is ready to use, and is safe for concurrent use.
 type Index struct {
 	dirs atomic.Pointer[map[string]string] // by skill name
+
+	mu    sync.Mutex
+	saved map[string]string // guarded by mu; what the file has
+}
+
+// Restore fills a new index from the file that [Index.Save] wrote.
+// LangBot keeps its listing while the daemon restarts, so a name must stay with its package then too.
+func (i *Index) Restore(file string) {
+	if i.dirs.Load() != nil {
+		return
+	}
+	var dirs map[string]string
+	_ = statedir.ReadJSON(file, &dirs) // Without the file, every name is new.
+
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if i.dirs.CompareAndSwap(nil, &dirs) {
+		i.saved = dirs
+	}
+}
+
+// Save writes a restored index to a file that no sandbox can reach, if the index has changed.
+func (i *Index) Save(file string) error {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	dirs := *i.dirs.Load()
+	if maps.Equal(dirs, i.saved) {
+		return nil
+	}
+
+	err := os.MkdirAll(path.Dir(file), 0o700)
+	if len(dirs) == 0 {
+		_ = os.Remove(file) // A file that stays has only hints.
+	} else if err == nil {
+		err = statedir.WriteJSON(file, dirs, false)
+	}
+	if err == nil {
+		i.saved = dirs
+	}
+	return err
 }
 
 func (i *Index) dir(name string) string {
@@ -27,6 +72,18 @@ func (i *Index) dir(name string) string {
 		return (*dirs)[name]
 	}
 	return ""
+}
+
+// add gives each name to a new package, whose directory LangBot learns before any search does.
+func (i *Index) add(skills []*Skill) {
+	dirs := map[string]string{}
+	if known := i.dirs.Load(); known != nil {
+		maps.Copy(dirs, *known)
+	}
+	for _, skill := range skills {
+		dirs[skill.Name] = skill.place.dir
+	}
+	i.dirs.Store(&dirs)
 }
 
 // search loads every package, passes each result to visit unless visit is nil, and replaces the index.

@@ -180,6 +180,7 @@ func (s *Store) add(ctx context.Context, existing catalog, packages ...newPackag
 		}
 		skills = append(skills, skill)
 	}
+	s.Index.add(skills)
 	return skills, s.top.Sync()
 }
 
