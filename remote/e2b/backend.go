@@ -34,7 +34,10 @@ const (
 	sandboxLabel = "langbox.sandbox"
 )
 
-const probeTimeout = 6 * time.Second // LangBot waits eight seconds.
+const (
+	probeTimeout = 6 * time.Second // LangBot waits eight seconds.
+	probeTTL     = time.Minute     // longer than the runtime's, because a tool look-up should not wait for the internet
+)
 
 // A Backend creates the sandboxes of one account.
 type Backend struct {
@@ -56,7 +59,7 @@ type Backend struct {
 	lifetime  time.Duration // a sandbox's time to live after each renewal
 	syncEvery time.Duration // while a managed process runs
 
-	hasWorked atomic.Bool // the service has accepted the key
+	probed atomic.Pointer[time.Time] // when the service last accepted the key
 }
 
 // New returns the backend for a site. It makes no request.
@@ -85,14 +88,20 @@ func (*Backend) Open(context.Context, *box.Shape, map[string]box.Limits) (box.Sa
 
 // Probe checks the key by listing our sandboxes, and kills the sandboxes of crashed runs.
 func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
+	abilities := box.Abilities{Cgroups: "E2B takes CPU and memory from the template, and has no limit on PIDs"}
+	last := b.probed.Load()
+	if last != nil && time.Since(*last) < probeTTL {
+		return abilities, nil
+	}
+
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	ours, err := b.control.list(ctx, ownerLabel, b.owner)
 	// A temporary error does not disable a backend that has worked, because LangBot would hide its tools.
-	if err != nil && (!b.hasWorked.Load() || !isTemporary(err)) {
+	if err != nil && (last == nil || !isTemporary(err)) {
 		return box.Abilities{}, explain(err)
 	}
-	b.hasWorked.Store(true)
+	b.probed.Store(new(time.Now()))
 
 	for _, found := range ours {
 		if run := found.Metadata[runLabel]; isName(run) && b.state.Abandoned(run) {
@@ -100,7 +109,7 @@ func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 			b.log.Info("killing a sandbox of a crashed run", "e2b_sandbox", rest.Printable(found.ID), "error", err)
 		}
 	}
-	return box.Abilities{Cgroups: "E2B takes CPU and memory from the template, and has no limit on PIDs"}, nil
+	return abilities, nil
 }
 
 // isName reports whether id is safe to use in a host name, a header or a path.

@@ -104,12 +104,15 @@ func TestRefusalsSayWhy(t *testing.T) {
 	expect.Equal(t, "requests", f.TakeRequests(), []string{creates})
 }
 
-func TestProbeIsOneRequestAndSurvivesATemporaryError(t *testing.T) {
+func TestProbeIsCachedAndSurvivesATemporaryError(t *testing.T) {
 	f := newFixture(t)
-	_, err := f.backend.Probe(t.Context())
-	expect.NoError(t, err)
+	for range 3 {
+		_, err := f.backend.Probe(t.Context())
+		expect.NoError(t, err)
+	}
 	expect.Equal(t, "requests", len(f.TakeRequests()), 1)
 	for status, fails := range map[int]bool{http.StatusServiceUnavailable: false, http.StatusUnauthorized: true} {
+		f.backend.probed.Store(new(time.Time))
 		f.Inject(e2btest.Fault{Times: 1, Status: status, Header: http.Header{"Retry-After": {"60"}}})
 		_, err := f.backend.Probe(t.Context())
 		expect.Equal(t, fmt.Sprint("failed after ", status), err != nil, fails)
