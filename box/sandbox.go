@@ -12,7 +12,7 @@ import (
 // A Sandbox runs the commands of one session, side by side.
 type Sandbox interface {
 	// Attach gives the sandbox to a session. It fails if a spare has died or is out of date; destroy the spare then.
-	// A later call adds the session's Binds while commands run, or fails with [errors.ErrUnsupported].
+	// A later call adds the session's Binds while commands run, or adds none and returns [errors.ErrUnsupported].
 	Attach(ctx context.Context, session *Session) error
 
 	// Start runs a command. It fails with [ErrSandboxDead] only if the command

@@ -105,6 +105,16 @@ func TestMountsAreComparedAsASetOfFolders(t *testing.T) {
 	replacing.Wait()
 }
 
+func TestAMountThatCannotBeAddedLeavesTheSessionUsable(t *testing.T) {
+	f := newFixture(t)
+	skill := box.Mount{HostPath: f.dir + "/skill", MountPath: "/workspace/.skills/skill", Mode: box.ReadOnly}
+	expect.NoError(t, os.Mkdir(skill.HostPath, 0o755))
+	sandbox := f.create("s", f.spec())
+
+	expect.Equal(t, "added", f.lookup("s").AddMounts(t.Context(), f.spec(skill)), false)
+	expect.Equal(t, "the sandbox for the old mounts", f.create("s", f.spec()), sandbox)
+}
+
 func TestATimeoutDeletesOnlyASessionThatNothingElseUses(t *testing.T) {
 	f := newFixture(t)
 	finish := f.occupy("shared", f.spec())

@@ -41,14 +41,12 @@ func (s *Sandbox) AddMounts(ctx context.Context, spec *box.Spec) bool {
 		return false
 	}
 	next.ExtraMounts = spec.ExtraMounts
-	if err := s.join(ctx, &next, added); err != nil {
-		if !errors.Is(err, errors.ErrUnsupported) {
-			s.log.Warn("mount not added to the running session", "session", s.request.Label, "error", err)
-		}
+	err := s.join(ctx, &next, added)
+	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+		s.log.Warn("mount not added to the running session", "session", s.request.Label, "error", err)
 		s.mounted.Store(&mounted{spec: now.spec}) // it may have some of them, so it fits no request
-		return false
 	}
-	return true
+	return err == nil
 }
 
 // addedMounts returns the mounts that only to has. It returns none unless to has all mounts of from,
