@@ -208,8 +208,9 @@ func (r *Request) readOnly() bool {
 
 func (s *Sandbox) prepare(ctx context.Context, backend box.Backend, scratchMB int) error {
 	traits, full := backend.Traits(), s.reserve.Check(s.Dir, 0)
-	if full != nil && traits.Container && !s.shape.ReadOnlyRoot {
-		return full // a container's root cannot be in memory
+	// A container's root cannot be in memory. A spare would keep its small /tmp after the disk has been freed.
+	if full != nil && (s.shape.Spare || traits.Container && !s.shape.ReadOnlyRoot) {
+		return full
 	}
 	s.shape.Scratch = s.storage.scratch(&s.shape, scratchMB, full, s.log)
 	inner, err := backend.Prepare(ctx, &s.shape)
