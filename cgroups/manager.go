@@ -224,7 +224,7 @@ func (t *Tree) launch(ctx context.Context, first Starter) error {
 		}
 		defer topFDs.Close()
 	}
-	if _, err := first.Spawn(topFDs, procsFDs); err != nil {
+	if t.started, err = first.Spawn(topFDs, procsFDs); err != nil {
 		return err
 	}
 	// These steps overlap with the start-up of the process.
@@ -256,6 +256,7 @@ func (m *Manager) adopt(ctx context.Context, shape *box.Shape, pid int) (*Tree, 
 }
 
 func (t *Tree) adopt(pid int) error {
+	t.started = pid
 	agent := t.top.child("agent")
 	for _, f := range agent {
 		if err := os.MkdirAll(f.Path, 0o755); err != nil {

@@ -31,6 +31,7 @@ type Tree struct {
 	budget    box.Limits
 	scope     *scope // nil unless systemd owns the top
 	watcher   *watcher
+	started   int // see [Tree.StartedPID]
 
 	evicted, backgroundKill atomic.Pointer[box.Resource]
 
@@ -80,6 +81,9 @@ func (t *Tree) Budget() box.Limits { return t.budget }
 
 // AgentPIDs returns the agent, and any process that started it.
 func (t *Tree) AgentPIDs() []int { return t.top.child("agent").PIDs() }
+
+// StartedPID returns the process for which the tree was made, even if the tree is empty. It is 0 after a takeover.
+func (t *Tree) StartedPID() int { return t.started }
 
 func (t *Tree) resize(ctx context.Context) error {
 	limits := ParentLimits(append(slices.Collect(maps.Values(t.budgets)), t.budget)...)

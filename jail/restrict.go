@@ -48,7 +48,7 @@ func (r *restrictor) restrict(dir *os.File, empty string) (fd int, recursive boo
 func unsupported(err error) bool {
 	errno, _ := errors.AsType[syscall.Errno](err)
 	refusals := []syscall.Errno{unix.ENOSYS, unix.EINVAL, unix.EPERM, unix.EACCES, unix.ENODEV, unix.ELOOP}
-return slices.Contains(refusals, errno)
+	return slices.Contains(refusals, errno)
 }
 
 // idmap clones dir with every owner unmapped. The kernel grants no write permission

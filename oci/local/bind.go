@@ -91,16 +91,17 @@ func (s *Sandbox) openFirstProcess() (*os.File, error) {
 	return nil, errors.ErrUnsupported
 }
 
-// agentPIDs includes the agent. Without cgroups, the agent is the daemon's child, or the child of nsjail.
+// agentPIDs includes the agent. Without cgroups, the agent is the process that was started, or the child of nsjail.
 func (s *Sandbox) agentPIDs() []int {
-	if pids := s.tree.AgentPIDs(); len(pids) > 0 || s.child == 0 {
+	started := s.tree.StartedPID()
+	if pids := s.tree.AgentPIDs(); len(pids) > 0 || started == 0 {
 		return pids
 	}
-	children, _ := os.ReadFile(fmt.Sprintf("/proc/%[1]d/task/%[1]d/children", s.child)) // a process that has gone has none
+	children, _ := os.ReadFile(fmt.Sprintf("/proc/%[1]d/task/%[1]d/children", started)) // a process that has gone has none
 	if pid, err := strconv.Atoi(strings.TrimSpace(string(children))); err == nil {
-		return []int{s.child, pid}
+		return []int{started, pid}
 	}
-	return []int{s.child}
+	return []int{started}
 }
 
 func isFirstProcess(pid int) bool {

@@ -79,7 +79,7 @@ func (s *Sandbox) stopOrphan(p *process) {
 		close(p.done)
 	}()
 	s.cleanup.Go(func() {
-		_ = p.Stop(orphanGrace) // Close reports a process that survives
+		_ = p.Stop(orphanGrace) // Destroy reports a process that survives
 		p.child.Drop(link.Drop{})
 		p.leaf.Release(context.Background())
 	})

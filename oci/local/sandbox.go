@@ -31,7 +31,6 @@ type Sandbox struct {
 	agent    *link.Client
 	tree     *cgroups.Tree
 	refusals *refusals
-	child    int // the process that [Machine.Launch] started, or 0
 	teardown func(context.Context) error
 
 	mounter  mounter // ready for the first Attach; nil if there is nothing to mount

@@ -35,7 +35,7 @@ func (s *Sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 			err := p.awaitStart(context.WithoutCancel(ctx))
 			<-s.starting
 			if err == nil {
-				_ = p.Stop(0) // Close reports a process that survives
+				_ = p.Stop(0) // Destroy reports a process that survives
 				p.release()
 			}
 		}()

@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -88,6 +89,22 @@ func TestStatusClaimsNoCPULimitThatIsTurnedOff(t *testing.T) {
 	expect.Equal(t, "the CPU limit", d.Status().Backend.Enforced["cpus"], true)
 	d.Must("box_init", Fields{"docker": Fields{"cpu_limit_enabled": false}}, nil)
 	expect.Equal(t, "the limits", d.Status().Backend.Enforced, map[string]bool{"memory_mb": true, "pids_limit": true, "cpus": false})
+}
+
+func TestAContainerStartsIfTheDaemonHasNoCgroups(t *testing.T) {
+	s := Setting{Engine: "containerd", Operator: "require_limits: false"}
+	const hide = `mount -t tmpfs none /sys/fs/cgroup; exec "$@"`
+	s.Wrapper = append(LimitedCgroup(t, 2000, 1000), "unshare", "-m", "sh", "-ec", hide, "sh")
+	own := regexp.MustCompile(`limited-\w+`).FindString(fmt.Sprint(s.Wrapper))
+	if own == "" {
+		t.Fatal("the wrapper names no cgroup")
+	}
+	t.Cleanup(func() { // the daemon cannot remove the parents that the runtime has made
+		Shell(t, `find /sys/fs/cgroup -depth -type d -path "*/$1*" -exec rmdir {} + 2>/dev/null || true`, own)
+	})
+	d := StartDaemon(t, s)
+	d.Prints("echo ran >/workspace/file; cat /workspace/file", "ran")
+	expect.Equal(t, "the memory limit", d.Status().Backend.Enforced["memory_mb"], false)
 }
 
 func TestWithoutCgroupsOnlyTheOperatorsOwnCommandRuns(t *testing.T) {
