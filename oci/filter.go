@@ -117,14 +117,14 @@ func noPreallocation() []specs.LinuxSyscall {
 		// The ioctls _IOW('X', …) allocate too, or make later writes do so, as FS_IOC_RESVSP and FS_IOC_FSSETXATTR.
 		directionAndType, allocating = 0xc000ff00, 0x40005800
 	)
-	unsupported := []specs.LinuxSyscall{
+	rules := []specs.LinuxSyscall{
 		refuse("fallocate", masked(1, punch, 0)),
 		refuse("ioctl", masked(1, directionAndType, allocating)),
 	}
-	for i := range unsupported {
-		unsupported[i].ErrnoRet = new(uint(unix.EOPNOTSUPP))
+	for i := range rules {
+		rules[i].ErrnoRet = new(uint(unix.EOPNOTSUPP))
 	}
-	rules := append(unsupported, allow("fallocate", masked(1, punch, punch)))
+	rules = append(rules, allow("fallocate", masked(1, punch, punch)))
 	for bits := uint64(directionAndType); bits != 0; bits &= bits - 1 {
 		lowest := bits & -bits
 		rules = append(rules, allow("ioctl", masked(1, lowest, lowest&^allocating)))

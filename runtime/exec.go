@@ -64,7 +64,7 @@ func (w *Workspace) run(ctx context.Context, r *box.Request) (s *session.Session
 	if err := r.Spec.CheckWorkdir(r.Dir); err != nil {
 		return nil, nil, err
 	}
-	if err := r.Command.Validate(); err != nil {
+	if err := r.Validate(); err != nil {
 		return nil, nil, err
 	}
 

@@ -32,7 +32,7 @@ func (p *Principal) RunInSandbox(
 	if err := box.CheckPath("workdir", r.Dir); err != nil {
 		return nil, err
 	}
-	if err := r.Command.Validate(); err != nil {
+	if err := r.Validate(); err != nil {
 		return nil, err
 	}
 	lease, err := w.acquireExisting(SessionRef{ID: s.ID, Generation: sandboxID})

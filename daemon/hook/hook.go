@@ -191,7 +191,7 @@ func (e *Environment) check(ctx context.Context) (engine string, err error) {
 		Available     bool
 		Engine, Error string
 	}
-	args := append(child, "--ws-control-port", "0")
+	args := slices.Concat(child, []string{"--ws-control-port", "0"})
 	err = e.run(ctx, args, variables, func(ctx context.Context, stdout io.Reader, stdin io.Writer) error {
 		peer := &wire.Peer{Transport: wire.Stdio(stdout, stdin), Log: slog.New(slog.DiscardHandler)}
 		go func() { _ = peer.Serve(ctx) }() // Call reports a failure.

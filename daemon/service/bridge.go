@@ -48,7 +48,7 @@ func (s Socket) Bridge(ctx context.Context, hello *Hello, in io.Reader, out io.W
 	if err != nil {
 		return err
 	}
-	response, err := s.send(ctx, http.MethodPost, address(pathBridge, nil), body)
+	response, err := s.send(ctx, http.MethodPost, address(pathBridge, nil), body) //nolint:bodyclose // see defer
 	if err != nil {
 		return err
 	}

@@ -52,7 +52,7 @@ func peerOf(socket *net.UnixConn) (pid int) {
 // keepRunning undoes a SIGSTOP, which commands can send to the process that links them to the daemon.
 func keepRunning(pid int) {
 	process, _ := os.FindProcess(pid) // it never fails on Linux
-	defer process.Release()
+	defer process.Release()           //nolint:errcheck // it only closes a descriptor
 	for process.Signal(unix.SIGCONT) == nil {
 		time.Sleep(time.Second)
 	}

@@ -1,5 +1,5 @@
-// Package fds holds descriptors that this process only passes on. An [os.File] would register with the poller, and wake this
-// process whenever the real reader has data.
+// Package fds holds descriptors that this process only passes on.
+// An [os.File] would register with the poller, and wake this process whenever the real reader has data.
 package fds
 
 import (

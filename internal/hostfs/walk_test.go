@@ -33,7 +33,7 @@ func TestAWalkIsOrderedAndBounded(t *testing.T) {
 		seen = append(seen, e.Path())
 		switch e.Name {
 		case "a":
-			return os.RemoveAll(dir + "/gone")
+			return os.RemoveAll(dir + "/gone") //nolint:forbidigo // the test has made the tree
 		case "link", "pipe":
 			_, err := e.Open()
 			expect.Mentions(t, err, "not a regular file")

@@ -66,8 +66,8 @@ const (
 	RestorePath  = `[ -z "$` + PathVariable + `" ] || PATH=$` + PathVariable + "\nunset " + PathVariable + "\n"
 )
 
-// FoldProfile removes the calls to id and mesg that the login scripts of Debian and Ubuntu make. Each call costs as much
-// as starting the shell. The shell can tell by itself whether its user owns /etc/profile, which only root does.
+// FoldProfile removes the calls to id and mesg that the login scripts of Debian and Ubuntu make. Each call costs as
+// much as starting the shell. The shell can tell by itself whether its user owns /etc/profile, which only root does.
 func FoldProfile(script string) string {
 	return strings.NewReplacer(
 		`[ "$(id -u)" -eq 0 ]`, "[ -O /etc/profile ]",

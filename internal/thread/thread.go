@@ -18,7 +18,8 @@ func Disposable(do func() error) error {
 			result <- do()
 			return
 		}
-		// The main thread cannot exit, and /proc/self refers to it. Keep the main thread locked, so that the next attempt gets another thread.
+		// The main thread cannot exit, and /proc/self refers to it.
+		// Keep the main thread locked, so that the next attempt gets another thread.
 		defer runtime.UnlockOSThread()
 		result <- Disposable(do)
 	}()

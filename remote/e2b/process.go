@@ -208,7 +208,7 @@ func (p *process) Stop(grace time.Duration) error {
 func (p *process) endTree(grace time.Duration) error {
 	err := p.machine.run(p.machine.ctx, grace+stopTimeout, stopScript, p.mark, fmt.Sprint(grace.Milliseconds()))
 	if p.machine.ctx.Err() != nil {
-		return nil // The process ended with the sandbox.
+		return nil //nolint:nilerr // The process ended with the sandbox.
 	}
 	return err
 }

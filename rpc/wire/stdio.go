@@ -50,7 +50,7 @@ func (s *stdio) Read(context.Context) (*jsonscan.Scanner, error) {
 	}
 	var start chunk
 	if string(line.Value("type").Text) != `"`+chunkStart+`"` || json.Unmarshal(line.Bytes, &start) != nil {
-		return line, nil // The peer reports invalid JSON.
+		return line, nil //nolint:nilerr // The peer reports invalid JSON.
 	}
 
 	message := newScanner()

@@ -40,4 +40,3 @@ func (w webSocket) Stream(ctx context.Context, message io.Reader, _ int) error {
 	_, err = io.Copy(frames, message)
 	return errors.Join(err, frames.Close())
 }
-

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -76,7 +77,7 @@ func TestAContainerIsBelowTheCeilingInEveryHierarchy(t *testing.T) {
 	}
 	t.Cleanup(func() { Shell(t, `for dir; do rmdir "$dir"; done`, find()...) })
 	s := Setting{Engine: "containerd", Operator: "ceiling: {pids: 100}"}
-	s.Wrapper = append(limited, "sh", "-ec", enter, "sh", name)
+	s.Wrapper = slices.Concat(limited, []string{"sh", "-ec", enter, "sh", name})
 	d := StartDaemon(t, s)
 
 	Forks(1, 200).Run(d)

@@ -282,7 +282,7 @@ func (c *caller) nonce() string {
 }
 
 func (c *caller) spec(s *trackedSession, more Fields) Fields {
-	spec := c.Daemon.Spec(Fields{"session_id": s.id, "host_path": c.workspaceDir(), "persistent": true}, s.more)
+	spec := c.Spec(Fields{"session_id": s.id, "host_path": c.workspaceDir(), "persistent": true}, s.more)
 	maps.Copy(spec, more)
 	return spec
 }

@@ -17,7 +17,8 @@ const (
 const (
 	BundleRoot  = "rootfs"               // a mount's source below this is a directory of the root itself
 	RootOptions = "langbox.root.options" // the annotation with the options of a jail's tmpfs
-	NoFail      = "nofail"               // a mount option: skip the mount if the sandbox's user may not reach the mount point
+	// A mount option: skip the mount if the sandbox's user may not reach the mount point.
+	NoFail = "nofail"
 )
 
 // Names.
@@ -26,7 +27,8 @@ const (
 	HostAlias = "host.langbox.internal" // the real host, on the ports that the operator opens
 )
 
-// These addresses are in 198.18.0.0/15, which is reserved for benchmarks. The lower half is left for fake-IP proxies on the host.
+// These addresses are in 198.18.0.0/15, which is reserved for benchmarks.
+// The lower half is left for fake-IP proxies on the host.
 var (
 	SelfAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 1})
 	HostAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 2})

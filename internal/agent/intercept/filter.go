@@ -70,7 +70,7 @@ func filter(verdict uint32, setID bool) []unix.SockFilter {
 
 // load applies the filter, and the no_new_privs that a filter needs, to every thread.
 func load(filter []unix.SockFilter, flags uintptr) (int, error) {
-	runtime.LockOSThread()
+	runtime.LockOSThread() //nolint:forbidigo // every thread gets the same change
 	defer runtime.UnlockOSThread()
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
 		return 0, err

@@ -138,7 +138,7 @@ func (d *download) run(c *Cache, r resource, giveUp func(error)) (err error) {
 	defer idle.Stop()
 	defer time.AfterFunc(maxWait, func() { giveUp(errUnfinished) }).Stop()
 
-	if d.response, err = r.get(ctx, c); err != nil {
+	if d.response, err = r.get(ctx, c); err != nil { //nolint:bodyclose // see defer
 		return err
 	}
 	defer d.response.Body.Close()

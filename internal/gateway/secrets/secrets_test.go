@@ -121,7 +121,7 @@ func TestNoEndShowsMoreThanTheStartOfAValue(t *testing.T) {
 			expect.Equal(t, "a body that ends", string(got), string(masked))
 
 			got, _ = io.ReadAll(m.reader(io.MultiReader(bytes.NewReader(echo), iotest.ErrReader(io.ErrUnexpectedEOF))))
-			expect.Equal(t, "a body that breaks off", strings.HasPrefix("key=", string(got)), true)
+			expect.Equal(t, "a body that breaks off", string(got), "key="[:min(len(got), len("key="))])
 
 			header := http.Header{"Echo": {string(echo)}}
 			m.header(header)
