@@ -115,7 +115,7 @@ func (t *Tree) nextNameLocked(prefix string) string {
 
 func (t *Tree) leaf(name string) *Leaf {
 	l := &Leaf{tree: t, name: name}
-	if !l.isCommand() {
+	if !l.IsCommand() {
 		l.group = t.top.child(name)
 		l.limiter = l.group
 		return l
@@ -134,7 +134,8 @@ func (t *Tree) leaf(name string) *Leaf {
 	return l
 }
 
-func (l *Leaf) isCommand() bool { return strings.HasPrefix(l.name, commandPrefix) }
+// IsCommand reports whether the leaf shares the session's limits.
+func (l *Leaf) IsCommand() bool { return strings.HasPrefix(l.name, commandPrefix) }
 
 // Name is unique in the tree, even if the leaf has no cgroup.
 func (l *Leaf) Name() string { return l.name }
@@ -165,7 +166,7 @@ func (l *Leaf) Release(ctx context.Context) {
 	if t.destroyed {
 		return
 	}
-	if l.isCommand() {
+	if l.IsCommand() {
 		_ = t.prepareLocked()
 	}
 

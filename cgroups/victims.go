@@ -150,7 +150,7 @@ func (w *watcher) preferCommands() {
 	var leaves []*Leaf
 	w.mu.Lock()
 	for l, done := range w.leaves {
-		if !done && l.isCommand() && l.running.Load() {
+		if !done && l.IsCommand() && l.running.Load() {
 			leaves = append(leaves, l)
 		}
 	}

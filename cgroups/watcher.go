@@ -109,7 +109,7 @@ func (w *watcher) addLeaf(l *Leaf) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.leaves[l], w.active = false, true
-	if l.isCommand() {
+	if l.IsCommand() {
 		w.commands++
 	}
 	if w.dozing {
@@ -128,7 +128,7 @@ func notify(c chan<- struct{}) {
 func (w *watcher) removeLeaf(l *Leaf) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if _, known := w.leaves[l]; known && l.isCommand() {
+	if _, known := w.leaves[l]; known && l.IsCommand() {
 		w.commands--
 	}
 	delete(w.leaves, l)

@@ -89,11 +89,14 @@ func (p *process) Wait() (box.Result, error) {
 	case !reported:
 		return box.Result{}, box.ErrSandboxDead
 	}
-	return box.Result{
+	result := box.Result{
 		Code: exited.Code, Usage: p.leaf.Usage(exited.Code != 0), Refused: p.sandbox.refusals.of(p.leaf),
-		Shared: exited.Shared, NoRoute: exited.NoRoute,
-		DiskFull: p.diskFull, BackgroundKill: p.sandbox.tree.TakeBackgroundKill(),
-	}, nil
+		Shared: exited.Shared, NoRoute: exited.NoRoute, DiskFull: p.diskFull,
+	}
+	if p.leaf.IsCommand() { // nobody would read the note of a managed process
+		result.BackgroundKill = p.sandbox.tree.TakeBackgroundKill()
+	}
+	return result, nil
 }
 
 func (p *process) Stop(grace time.Duration) (err error) {
