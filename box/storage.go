@@ -1,7 +1,5 @@
 package box
 
-import "os"
-
 // A Bound is what limits the bytes and files in a writable place.
 type Bound string
 
@@ -13,6 +11,9 @@ const (
 	ByMemory  Bound = "memory"        // a tmpfs
 )
 
+// FilesPerMB is how many files each megabyte of a quota allows: as many as it has blocks.
+const FilesPerMB = 256
+
 // KeepQuota is the limit that leaves a directory's quota as it is.
 const KeepQuota = -1
 
@@ -21,22 +22,19 @@ type Quotas interface {
 	// Method returns what would bound a directory in dir, or why nothing can and the fix.
 	Method(dir string) (Bound, error)
 
-	// Hold marks a pinned directory as in use, and limits it to limitMB where it can; 0 lifts
-	// the limit. All its holders share the lowest of their limits. It may become a mount
-	// point meanwhile, so open it again: dir may be closed. After an error it must not be used.
-	Hold(dir *os.File, owner User, limitMB int) (*Quota, error)
+	// Hold marks a resolved path as in use, and limits the directory to limitMB where it can; 0 lifts the limit.
+	// All its holders share the lowest of their limits. It may become a mount point meanwhile, so open it afterwards.
+	Hold(path string, owner User, limitMB int) (*Quota, error)
 
-	// MakeFolder makes a bounded directory in the directory of a sandbox, or says why it cannot.
-	// It makes an image only with allowImage.
-	MakeFolder(sandboxDir, name string, limitMB int, allowImage bool) (path string, bound Bound, err error)
-
-	// FolderMethod is Method for the directories that MakeFolder makes with allowImage.
-	FolderMethod() (Bound, error)
-
-	// FolderBytes measures a directory from MakeFolder without reading it. It returns 0 for a directory that is gone.
-	FolderBytes(path string) int64
-	// Reclaim undoes MakeFolder, so that the sandbox's directory can be removed.
+	// MakeDir makes a bounded directory in the directory of a sandbox, or says why it cannot.
+	MakeDir(sandboxDir, name string, limitMB int) (path string, bound Bound, err error)
+	// DirMethod is Method for the directories that MakeDir makes.
+	DirMethod() (Bound, error)
+	// DirBytes measures a directory from MakeDir without reading it. It returns 0 for a directory that is gone.
+	DirBytes(path string) int64
+	// Reclaim undoes MakeDir, so that the sandbox's directory can be removed.
 	Reclaim(sandboxDir string) error
+
 	// IsImage reports whether Hold has put a directory in an image, which is in the state directory.
 	IsImage(dir string) bool
 }

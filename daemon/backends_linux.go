@@ -31,7 +31,7 @@ func reclaim(sandboxDir string) error {
 	if err := cgroups.Reclaim(sandboxDir); err != nil {
 		return err
 	}
-	return quota.Reclaim(sandboxDir)
+	return new(quota.Manager).Reclaim(sandboxDir)
 }
 
 func (d *Daemon) addBackends() error {
@@ -78,15 +78,11 @@ func (d *Daemon) addBackends() error {
 }
 
 func (d *Daemon) addQuotas() {
-	s := &d.Settings.Storage
-	quotas := &quota.Manager{State: d.State.Root, Images: bool(s.Images), MaxImageMB: int(s.MaxImageMB)}
-	if !d.guest { // Spare images are for a process that starts many sessions.
-		quotas.SpareMB, quotas.Busy = int(s.ScratchMB), func() bool { return d.CeilingUse().Busy() }
-	}
+	d.Storage.Quotas = &quota.Manager{State: d.State.Root, Settings: d.Settings.Storage}
 
 	var soft loose.Bool // As in LangBot's own runtime, an invalid value means false.
 	_ = soft.UnmarshalJSON(strconv.AppendQuote(nil, os.Getenv("LANGBOT_BOX_ALLOW_UNSAFE_SOFT_STORAGE_LIMITS")))
-	d.Storage.Quotas, d.Storage.AllowSoft = quotas, bool(soft)
+	d.Storage.AllowSoft = bool(soft)
 }
 
 func (d *Daemon) addCgroups(machine *local.Machine) {

@@ -3,9 +3,9 @@
 package quota
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,25 +13,22 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"langbox/internal/mounts"
+	"langbox/box"
 	"langbox/internal/proc"
 )
 
-// An image is a sparse file with an ext4 file system that is larger than the limit. Its root directory has these entries.
+// An image is a sparse file with an ext4 file system that is larger than the limit. Its root has these entries.
 const (
 	dataName    = "data"    // the directory that the client sees
 	paddingName = "ballast" // a file that is allocated and never written, to fill the space above the limit
 )
 
 const (
-	loopControl  = "/dev/loop-control"
-	mountOptions = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
+	loopControl = "/dev/loop-control"
+	blockSize   = 4096
 
 	// detachTimeout is how long a loop device may take to release an unmounted image.
 	detachTimeout = 10 * time.Second
-
-	// busyTimeout is longer than a brief use of the directory, such as by another session that is starting.
-	busyTimeout = 100 * time.Millisecond
 )
 
 func findMkfs() (string, error) {
@@ -46,45 +43,29 @@ func findMkfs() (string, error) {
 func checkImageTools() error {
 	control, err := os.OpenFile(loopControl, os.O_RDWR, 0)
 	if err != nil {
-		return fmt.Errorf("an image needs loop devices (modprobe loop; in a container, allow the devices c 10:237 and b 7:*): %w", err)
+		return fmt.Errorf("an image needs loop devices "+
+			"(modprobe loop; in a container, allow the devices c 10:237 and b 7:*): %w", err)
 	}
 	_, err = findMkfs()
 	return errors.Join(err, control.Close())
 }
 
-// makeImage formats file with space for limitMB, or for content if that is larger, and mounts the image.
-func makeImage(file *os.File, mountPoint string, limitMB int, content size) error {
-	if err := format(file, limitMB, content, true); err != nil {
-		return err
-	}
-	if err := mountImage(file, mountPoint); err != nil {
-		return err
-	}
-	return makeData(mountPoint)
-}
-
-func makeData(top string) error {
-	return errors.Join(os.Chmod(top, 0o711), os.Mkdir(filepath.Join(top, dataName), 0o700))
-}
-
-// format writes the file system. Without durable, the image has no journal and does not survive a crash of the machine.
-func format(file *os.File, limitMB int, content size, durable bool) error {
+// format writes a file system with space for limitMB, or for content if that is larger.
+func format(file *os.File, limitMB int, content size, options ...string) error {
 	const overhead, reservedFiles = 32 << 20, 16
-	bytes, files := max(int64(limitMB)<<20, content.bytes), max(int64(limitMB)*filesPerMB, content.files)
+	bytes := max(int64(limitMB)<<20, content.bytes)
+	files := max(int64(limitMB)*box.FilesPerMB, content.files)
 	mkfs, err := findMkfs()
-	if err == nil {
-		err = file.Truncate(bytes + bytes/4 + overhead)
-	}
 	if err != nil {
 		return err
 	}
-	cmd := exec.Command(mkfs, "-qF", "-m0", "-b", fmt.Sprint(blockSize), "-I256", "-N", fmt.Sprint(files+reservedFiles),
-		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard")
-	if durable {
-		cmd.Args = append(cmd.Args, "-O", "^resize_inode", "-J", "size=8", "/proc/self/fd/3")
-	} else {
-		cmd.Args = append(cmd.Args, "-O", "^resize_inode,^has_journal", "/proc/self/fd/3")
+	if err := file.Truncate(bytes + bytes/4 + overhead); err != nil {
+		return err
 	}
+
+	cmd := exec.Command(mkfs, "-qF", "-m0", "-b", fmt.Sprint(blockSize), "-I256", "-N", fmt.Sprint(files+reservedFiles),
+		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-O", "^resize_inode")
+	cmd.Args = append(append(cmd.Args, options...), "/proc/self/fd/3")
 	cmd.ExtraFiles, cmd.Env = []*os.File{file}, []string{}
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("mkfs.ext4: %w: %s", err, output)
@@ -92,38 +73,30 @@ func format(file *os.File, limitMB int, content size, durable bool) error {
 	return nil
 }
 
-func mountImage(file *os.File, mountPoint string) error {
-	mount, err := openImage(file)
-	if err != nil {
+// mountEmpty mounts an image that has just been formatted, and makes its data directory.
+func mountEmpty(file *os.File, mountPoint string) error {
+	if err := mountImage(file, mountPoint); err != nil {
 		return err
 	}
-	defer mount.Close()
-	return attach(mount, mountPoint)
+	return errors.Join(os.Chmod(mountPoint, 0o711), os.Mkdir(filepath.Join(mountPoint, dataName), 0o700))
 }
 
-// openImage returns a detached mount of the image.
-func openImage(file *os.File) (*os.File, error) {
+func mountImage(file *os.File, mountPoint string) error {
 	// The loop device inherits this lock. Two devices over one image would destroy it.
 	if !proc.Await(detachTimeout, func() bool { return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil }) {
-		return nil, fmt.Errorf("%s is still mounted in another mount namespace", file.Name())
+		return fmt.Errorf("%s is still mounted in another mount namespace", file.Name())
 	}
 	device, err := attachLoop(file)
 	if err != nil {
-		return nil, fmt.Errorf("attach a loop device: %w", err)
+		return fmt.Errorf("attach a loop device: %w", err)
 	}
 	defer device.Close()
-	tree, err := mounts.New("ext4", mountOptions, []string{"source=" + device.Name(), "discard", "noinit_itable"})
-	if err != nil {
-		return nil, fmt.Errorf("mount %s: %w", file.Name(), err)
-	}
-	return os.NewFile(uintptr(tree), file.Name()), nil
-}
 
-func attach(mount *os.File, mountPoint string) error {
 	if err := os.MkdirAll(mountPoint, 0o700); err != nil {
 		return err
 	}
-	return os.NewSyscallError("mount on "+mountPoint, unix.MoveMount(int(mount.Fd()), "", unix.AT_FDCWD, mountPoint, unix.MOVE_MOUNT_F_EMPTY_PATH))
+	err = unix.Mount(device.Name(), mountPoint, "ext4", unix.MS_NOSUID|unix.MS_NODEV, "discard,noinit_itable")
+	return os.NewSyscallError("mount "+file.Name(), err)
 }
 
 // attachLoop returns a loop device that the kernel detaches after its last use.
@@ -133,6 +106,9 @@ func attachLoop(file *os.File) (*os.File, error) {
 		return nil, err
 	}
 	defer control.Close()
+
+	config := unix.LoopConfig{Fd: uint32(file.Fd()), Size: blockSize}
+	config.Info.Flags = unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO
 	for {
 		number, err := unix.IoctlRetInt(int(control.Fd()), unix.LOOP_CTL_GET_FREE)
 		if err != nil {
@@ -142,7 +118,6 @@ func attachLoop(file *os.File) (*os.File, error) {
 		if err != nil {
 			return nil, err
 		}
-		config := unix.LoopConfig{Fd: uint32(file.Fd()), Size: blockSize, Info: unix.LoopInfo64{Flags: unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO}}
 		if err = unix.IoctlLoopConfigure(int(device.Fd()), &config); err == nil {
 			return device, nil
 		}
@@ -152,7 +127,7 @@ func attachLoop(file *os.File) (*os.File, error) {
 	}
 }
 
-// openLoop creates the device's node if it is missing. The kernel adds new nodes to the host's /dev, but not to a container's.
+// openLoop creates the device's node if it is missing. The kernel adds no new node to a container's /dev.
 func openLoop(number int) (*os.File, error) {
 	path := fmt.Sprint("/dev/loop", number)
 	if device, err := os.OpenFile(path, os.O_RDWR, 0); !errors.Is(err, os.ErrNotExist) {
@@ -166,61 +141,60 @@ func openLoop(number int) (*os.File, error) {
 	if _, err := fmt.Sscanf(string(text), "%d:%d", &major, &minor); err != nil {
 		return nil, err
 	}
-	if err := unix.Mknod(path, unix.S_IFBLK|0o600, int(unix.Mkdev(major, minor))); err != nil && !errors.Is(err, unix.EEXIST) {
+	err = unix.Mknod(path, unix.S_IFBLK|0o600, int(unix.Mkdev(major, minor)))
+	if err != nil && !errors.Is(err, unix.EEXIST) {
 		return nil, &os.PathError{Op: "mknod", Path: path, Err: err}
 	}
 	return os.OpenFile(path, os.O_RDWR, 0)
 }
 
-// pad grows the padding file until the free space is limitMB minus the used space. If a directory was larger than its limit
-// when it moved into the image, later calls shrink the image's capacity as files are deleted.
+// measureImage returns the bytes that a mounted image holds apart from its padding, and the bytes that are free.
+func measureImage(mountPoint string) (used, free int64, err error) {
+	var padding unix.Stat_t
+	if err := unix.Stat(filepath.Join(mountPoint, paddingName), &padding); err != nil {
+		return 0, 0, os.NewSyscallError("stat", err)
+	}
+	var disk unix.Statfs_t
+	err = os.NewSyscallError("statfs", unix.Statfs(mountPoint, &disk))
+	return max(0, int64(disk.Blocks-disk.Bfree)*blockSize-padding.Blocks*512), int64(disk.Bavail) * blockSize, err
+}
+
+// pad grows the padding file until the free space is limitMB minus the used space. If a directory was larger than its
+// limit when it moved into the image, later calls shrink the image's capacity as files are deleted.
 func pad(mountPoint string, limitMB int) error {
 	padding, err := os.OpenFile(filepath.Join(mountPoint, paddingName), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
 	}
 	defer padding.Close()
-	var own unix.Stat_t
-	var disk unix.Statfs_t
-	if err := cmp.Or(unix.Fstat(int(padding.Fd()), &own), unix.Fstatfs(int(padding.Fd()), &disk)); err != nil {
+
+	used, free, err := measureImage(mountPoint)
+	surplus := free - max(0, int64(limitMB)<<20-used)
+	if err != nil || surplus <= 0 {
 		return err
 	}
-	used := int64(disk.Blocks-disk.Bfree)*blockSize - own.Blocks*512
-	surplus := int64(disk.Bavail)*blockSize - max(0, int64(limitMB)<<20-used)
-	if surplus <= 0 {
-		return nil
+	end, err := padding.Seek(0, io.SeekEnd)
+	if err != nil {
+		return err
 	}
-	if err := unix.Fallocate(int(padding.Fd()), 0, own.Size, surplus); err != nil && !errors.Is(err, unix.ENOSPC) {
-		return os.NewSyscallError("fallocate", err)
-	}
-	return nil
+	return os.NewSyscallError("fallocate", unless(unix.ENOSPC, unix.Fallocate(int(padding.Fd()), 0, end, surplus)))
 }
 
-// unmount detaches any mount on one of langbox's directories, and removes the directory. The removal also detaches the copies
-// of the mount in other namespaces.
+// unmount detaches any mount on one of langbox's directories, and removes the directory.
+// The removal also detaches the copies of the mount in other namespaces.
 func unmount(mountPoint string) error {
 	_ = unix.Unmount(mountPoint, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) // if a mount remains, rmdir reports that
-	if err := unix.Rmdir(mountPoint); err != nil && !errors.Is(err, unix.ENOENT) {
-		return &os.PathError{Op: "unmount", Path: mountPoint, Err: err}
-	}
-	return nil
+	return os.NewSyscallError("unmount "+mountPoint, unless(unix.ENOENT, unix.Rmdir(mountPoint)))
 }
 
 // remount sets the flags of an image's file system, and so of every mount of it in any namespace.
 func remount(mountPoint string, flags uintptr) error {
-	return os.NewSyscallError("remount", unix.Mount("", mountPoint, "", unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV|flags, ""))
-}
-
-var errBusy = errors.New("a program uses the directory, or the directory contains a mount: run `fuser -vm` on the directory to list the programs")
-
-func retryWhileBusy(change func() error) (err error) {
-	if !proc.Await(busyTimeout, func() bool { err = change(); return !errors.Is(err, unix.EBUSY) }) {
-		return errBusy
-	}
-	return err
+	flags |= unix.MS_REMOUNT | unix.MS_NOSUID | unix.MS_NODEV
+	return os.NewSyscallError("remount", unix.Mount("", mountPoint, "", flags, ""))
 }
 
 func isMountPoint(dir int, name string) bool {
 	var stat unix.Statx_t
-	return unix.Statx(dir, name, unix.AT_SYMLINK_NOFOLLOW, 0, &stat) == nil && stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
+	err := unix.Statx(dir, name, unix.AT_SYMLINK_NOFOLLOW, 0, &stat)
+	return err == nil && stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
 }

@@ -3,13 +3,12 @@
 package quota
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"os"
 	"path/filepath"
-	"sync"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -18,15 +17,20 @@ import (
 
 // Processes coordinate their use of a directory by locking bytes of one file. Each path has three such locks.
 const (
-	held        = ""         // shared by the directory's holders; exclusive while a sole holder changes the quota
-	heldBelow   = "\x00held" // shared by the holders of subdirectories; exclusive while the directory moves
-	movingBelow = "\x00move" // shared by the processes that move a subdirectory
+	held      = ""         // shared by the directory's holders
+	heldBelow = "\x00held" // shared by the holders of subdirectories
+	changing  = "\x00move" // exclusive while the directory changes; shared while a subdirectory changes
 )
 
-var errInUse = errors.New("a session uses the directory, a parent or a subdirectory: stop LangBot, or end the session with `langbox kill`")
+var errInUse = errors.New("a session uses the directory, a parent or a subdirectory: " +
+	"stop LangBot, or end the session with `langbox kill`")
 
-func openLock(state string) (*os.File, error) {
-	return os.OpenFile(filepath.Join(state, "folders.lock"), os.O_RDWR|os.O_CREATE, 0o600)
+// A lockFile is one descriptor of that file. Its locks conflict with those of every other, also in this process.
+type lockFile struct{ *os.File }
+
+func (m *Manager) openLockFile() (lockFile, error) {
+	file, err := os.OpenFile(filepath.Join(m.State, "folders.lock"), os.O_RDWR|os.O_CREATE, 0o600)
+	return lockFile{file}, err
 }
 
 func byteOf(key string, kind int16) *unix.Flock_t {
@@ -34,96 +38,87 @@ func byteOf(key string, kind int16) *unix.Flock_t {
 	return &unix.Flock_t{Type: kind, Start: int64(binary.BigEndian.Uint64(sum[:]) >> 2), Len: 1}
 }
 
-// lock locks the one byte of file that stands for key.
-func lock(file *os.File, key string, command int, kind int16) error {
-	_, err := fds.Retry(func() (int, error) { return 0, unix.FcntlFlock(file.Fd(), command, byteOf(key, kind)) })
-	if errors.Is(err, unix.EAGAIN) {
+// lock takes a lock of that kind on each key in turn. The command says whether it waits.
+func (f lockFile) lock(command int, kind int16, keys ...string) error {
+	for _, key := range keys {
+		_, err := fds.Retry(func() (int, error) { return 0, unix.FcntlFlock(f.Fd(), command, byteOf(key, kind)) })
+		if err != nil {
+			return os.NewSyscallError("lock", err)
+		}
+	}
+	return nil
+}
+
+// isTaken reports whether another descriptor may have locked key.
+func (f lockFile) isTaken(key string) bool {
+	span := byteOf(key, unix.F_WRLCK)
+	return unix.FcntlFlock(f.Fd(), unix.F_OFD_GETLK, span) != nil || span.Type != unix.F_UNLCK
+}
+
+// checkUnused fails if anybody holds path, an ancestor or a descendant.
+func (f lockFile) checkUnused(path string) error {
+	if slices.ContainsFunc(append(above(path, held), path+held, path+heldBelow), f.isTaken) {
 		return errInUse
 	}
-	return os.NewSyscallError("lock", err)
+	return nil
 }
 
-// checkFree fails if another descriptor has locked key.
-func checkFree(file *os.File, key string) error {
-	span := byteOf(key, unix.F_WRLCK)
-	if err := unix.FcntlFlock(file.Fd(), unix.F_OFD_GETLK, span); err != nil || span.Type == unix.F_UNLCK {
-		return os.NewSyscallError("lock", err)
+// above returns the keys of one kind of lock for the ancestors of path, from the top down.
+func above(path, kind string) []string {
+	parent := filepath.Dir(path)
+	if parent == path {
+		return nil
 	}
-	return errInUse
+	return append(above(parent, kind), parent+kind)
 }
 
-func ancestors(path string) (above []string) {
-	for parent := filepath.Dir(path); parent != path; path, parent = parent, filepath.Dir(parent) {
-		above = append(above, parent)
-	}
-	return above
-}
-
-// claim fails if an ancestor or a descendant of path is held. Otherwise, new holds on those wait until the file is closed.
-func claim(state, path string) (*os.File, error) {
-	file, err := openLock(state)
+// change runs do while nobody else can change or begin to hold path, an ancestor or a descendant.
+func (m *Manager) change(path string, do func(lockFile) error) error {
+	file, err := m.openLockFile()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	err = lock(file, path+heldBelow, unix.F_OFD_SETLK, unix.F_WRLCK)
-	for _, above := range ancestors(path) {
-		// A holder does the same two steps in the opposite order, so at least one side sees the other.
+	defer file.Close()
+
+	if err := file.lock(unix.F_OFD_SETLKW, unix.F_RDLCK, above(path, changing)...); err != nil {
+		return err
+	}
+	if err := file.lock(unix.F_OFD_SETLKW, unix.F_WRLCK, path+changing); err != nil {
+		return err
+	}
+	return do(file)
+}
+
+// addHold records a hold, also for other processes. Call it during a change, and call removeHold even if it fails.
+// All holds of this process share their locks, because the kernel keeps locks in a linear list.
+func (m *Manager) addHold(path string, limitMB int) (err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if len(m.holds) == 0 {
+		m.holds = map[string][]int{}
+		m.shared, err = m.openLockFile()
+	}
+
+	for _, key := range append(above(path, heldBelow), path+held) {
+		m.holds[key] = append(m.holds[key], limitMB)
 		if err == nil {
-			err = lock(file, above+movingBelow, unix.F_OFD_SETLKW, unix.F_RDLCK)
+			err = m.shared.lock(unix.F_OFD_SETLK, unix.F_RDLCK, key) // only an earlier version, during a move, conflicts
 		}
-		err = cmp.Or(err, checkFree(file, above+held))
-	}
-	if err != nil {
-		_ = file.Close()
-		return nil, err
-	}
-	return file, nil
-}
-
-func awaitMovesBelow(file *os.File, path string) error {
-	return cmp.Or(lock(file, path+movingBelow, unix.F_OFD_SETLKW, unix.F_WRLCK), lock(file, path+movingBelow, unix.F_OFD_SETLK, unix.F_UNLCK))
-}
-
-// ancestorLocks locks the ancestors of the directories that this process holds. It takes only one lock for each ancestor,
-// because the kernel keeps locks in a linear list.
-type ancestorLocks struct {
-	mu    sync.Mutex
-	file  *os.File       // guarded by mu; open while anything is marked
-	holds map[string]int // guarded by mu
-}
-
-// mark waits for any move of a directory above path. Call unmark even if it fails.
-func (a *ancestorLocks) mark(state, path string) (err error) {
-	above := ancestors(path)
-	a.mu.Lock()
-	if a.holds == nil {
-		a.holds = map[string]int{}
-	}
-	for _, dir := range above {
-		a.holds[dir]++
-	}
-	if a.file == nil {
-		a.file, err = openLock(state)
-	}
-	file := a.file
-	a.mu.Unlock()
-	for i := 0; i < len(above) && err == nil; i++ {
-		err = lock(file, above[i]+heldBelow, unix.F_OFD_SETLKW, unix.F_RDLCK)
 	}
 	return err
 }
 
-func (a *ancestorLocks) unmark(path string) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	for _, dir := range ancestors(path) {
-		if a.holds[dir]--; a.holds[dir] == 0 {
-			delete(a.holds, dir)
-			_ = lock(a.file, dir+heldBelow, unix.F_OFD_SETLK, unix.F_UNLCK) // it fails only if the file never opened
+func (m *Manager) removeHold(path string, limitMB int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, key := range append(above(path, heldBelow), path+held) {
+		i := slices.Index(m.holds[key], limitMB)
+		if m.holds[key] = slices.Delete(m.holds[key], i, i+1); len(m.holds[key]) == 0 {
+			delete(m.holds, key)
+			_ = m.shared.lock(unix.F_OFD_SETLK, unix.F_UNLCK, key) // it fails only if the file never opened
 		}
 	}
-	if len(a.holds) == 0 {
-		_ = a.file.Close() // closing a nil file is harmless
-		a.file = nil
+	if len(m.holds) == 0 {
+		_ = m.shared.Close()
 	}
 }

@@ -3,14 +3,11 @@
 package quota
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-
-	"golang.org/x/sys/unix"
 )
 
 // A Volume is a directory whose files are stored in an image.
@@ -45,43 +42,35 @@ func (m *Manager) IsImage(dir string) bool {
 
 // Mount mounts a volume on its directory, for example after a boot.
 func (m *Manager) Mount(path string) error {
-	err := m.whileUnused(path, (*volume).reconcile)
-	if errors.Is(err, errInUse) {
-		return nil // the holder has already mounted the volume
-	}
-	return err
+	return about(path, m.change(path, func(locks lockFile) error {
+		if locks.isTaken(path + held) {
+			return nil // the holder has already mounted the volume
+		}
+		return m.volume(path).reconcile()
+	}))
 }
 
 // Release turns a volume back into a plain directory.
 func (m *Manager) Release(path string) error {
-	return m.whileUnused(path, func(v *volume) error {
-		if err := v.reconcile(); err != nil {
+	return about(path, m.change(path, func(locks lockFile) error {
+		if err := locks.checkUnused(path); err != nil {
+			return err
+		}
+		v := m.volume(path)
+		if err := m.settle(v); err != nil {
 			return err
 		}
 		if v.limitMB == 0 {
-			return cmp.Or(m.checkPlain(v.path), errors.New("this is a plain directory, with no image"))
+			return errors.New("this is a plain directory, with no image")
 		}
-		claimed, err := claim(m.State, path)
-		if err != nil {
-			return err
-		}
-		defer claimed.Close()
 		if err := v.moveOut(); err != nil {
 			return errors.Join(err, v.reconcile())
 		}
 		return nil
-	})
+	}))
 }
 
-func (m *Manager) whileUnused(path string, do func(*volume) error) error {
-	file, err := openLock(m.State)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	if err = lock(file, path+held, unix.F_OFD_SETLK, unix.F_WRLCK); err == nil {
-		err = do(m.volume(path))
-	}
+func about(path string, err error) error {
 	if err != nil {
 		return fmt.Errorf("%q: %w", path, err)
 	}

@@ -18,55 +18,23 @@ import (
 // boundedSuffix marks an entry of a sandbox's directory as the root of a project or an image.
 const boundedSuffix = ".bounded"
 
-// MakeFolder implements [box.Quotas]. The image is an unnamed file, which disappears when it is unmounted.
-func (m *Manager) MakeFolder(sandboxDir, name string, limitMB int, allowImage bool) (string, box.Bound, error) {
-	if os.Geteuid() != 0 {
-		return "", box.Unbounded, errNotRoot
-	}
-	parent, err := openDir(sandboxDir)
-	if err != nil {
-		return "", box.Unbounded, err
-	}
-	defer parent.Close()
-	top, bound := filepath.Join(sandboxDir, name+boundedSuffix), box.ByImage
-	switch {
-	case hasProjects(parent):
-		bound, err = box.ByProject, makeProject(top, limitMB)
-	case !allowImage:
-		err = errors.New("the state directory's file system has no project quotas: " + projectFix)
-	default:
-		err = m.mountTempImage(top, limitMB)
+// DirMethod implements [box.Quotas]. These images hold no client's directory, so they do not need storage.images.
+func (m *Manager) DirMethod() (box.Bound, error) { return method(m.State, true) }
+
+// MakeDir implements [box.Quotas].
+func (m *Manager) MakeDir(sandboxDir, name string, limitMB int) (string, box.Bound, error) {
+	top := filepath.Join(sandboxDir, name+boundedSuffix)
+	bound, err := method(sandboxDir, true)
+	switch bound {
+	case box.ByProject:
+		err = makeProject(top, limitMB)
+	case box.ByImage:
+		err = m.makeTempImage(top, limitMB)
 	}
 	if err != nil {
 		return "", box.Unbounded, err
 	}
 	return filepath.Join(top, dataName), bound, nil
-}
-
-// FolderMethod implements [box.Quotas]. These images hold no client's directory, so they do not need storage.images.
-func (m *Manager) FolderMethod() (box.Bound, error) {
-	return (&Manager{Images: true}).Method(m.State)
-}
-
-// FolderBytes implements [box.Quotas].
-func (m *Manager) FolderBytes(path string) int64 {
-	top := filepath.Dir(path)
-	if padding := (unix.Stat_t{}); unix.Stat(filepath.Join(top, paddingName), &padding) == nil {
-		var stat unix.Statfs_t
-		_ = unix.Statfs(top, &stat) // the image may have been unmounted
-		return max(0, int64(stat.Blocks-stat.Bfree)*blockSize-padding.Blocks*512)
-	}
-	dir, err := openDir(top)
-	if err != nil {
-		return 0
-	}
-	defer dir.Close()
-	project, _ := limitedProject(dir) // any failure gives no project
-	if project == 0 {
-		return 0
-	}
-	u, _ := usageOf(dir, project)
-	return int64(u.bytes)
 }
 
 func makeProject(top string, limitMB int) error {
@@ -81,38 +49,92 @@ func makeProject(top string, limitMB int) error {
 		return err
 	}
 	defer dir.Close()
-	return limitProject(dir, limitMB, true, nil)
+	return limitProject(dir, request{limitMB: limitMB})
 }
 
-// Reclaim implements [box.Quotas].
-func (m *Manager) Reclaim(sandboxDir string) error { return Reclaim(sandboxDir) }
-
-// Reclaim undoes [Manager.MakeFolder], also after a crash of the daemon.
-func Reclaim(sandboxDir string) error {
-	entries, err := os.ReadDir(sandboxDir)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
+// makeTempImage mounts an image that has no name. The kernel frees its loop device and its file with the mount.
+func (m *Manager) makeTempImage(top string, limitMB int) error {
+	if err := m.checkImageSize(limitMB); err != nil {
+		return err
 	}
+	file, err := m.newTempFile()
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+
+	if err := m.formatTemp(file, limitMB); err != nil {
+		return err
+	}
+	if err := mountEmpty(file, top); err != nil {
+		return err
+	}
+	return pad(top, limitMB)
+}
+
+func (m *Manager) newTempFile() (*os.File, error) {
+	return os.OpenFile(m.State, os.O_RDWR|unix.O_TMPFILE, 0o600)
+}
+
+// formatTemp formats an image that need not survive a crash of the machine. For the usual size it copies a template,
+// because mkfs.ext4 takes longer than the start of a jail, and opens the device of every other session's image.
+func (m *Manager) formatTemp(file *os.File, limitMB int) error {
+	mkfs := func(file *os.File) error { return format(file, limitMB, size{}, "-O", "^has_journal") }
+	if limitMB != int(m.ScratchMB) {
+		return mkfs(file)
+	}
+
+	m.formatting.Lock()
+	defer m.formatting.Unlock()
+	if m.template == nil {
+		template, err := m.newTempFile()
+		if err != nil {
+			return err
+		}
+		if err := mkfs(template); err != nil {
+			return errors.Join(err, template.Close())
+		}
+		m.template = template
+	}
+	return copyContent(m.template, file)
+}
+
+// DirBytes implements [box.Quotas].
+func (m *Manager) DirBytes(path string) int64 {
+	if used, _, err := measureImage(filepath.Dir(path)); err == nil {
+		return used
+	}
+	dir, err := openDir(filepath.Dir(path))
+	if err != nil {
+		return 0
+	}
+	defer dir.Close()
+	project, _ := projectOf(dir) // any failure gives no usage
+	return int64(project.bytes)
+}
+
+// Reclaim implements [box.Quotas]. It needs no field of the manager, and also works after a crash of the daemon.
+func (*Manager) Reclaim(sandboxDir string) error {
+	entries, err := os.ReadDir(sandboxDir)
+	err = unless(fs.ErrNotExist, err)
 	for _, entry := range entries {
-		if top := filepath.Join(sandboxDir, entry.Name()); strings.HasSuffix(top, boundedSuffix) {
-			err = errors.Join(err, removeLimit(top))
+		if strings.HasSuffix(entry.Name(), boundedSuffix) {
+			err = errors.Join(err, removeLimit(filepath.Join(sandboxDir, entry.Name())))
 		}
 	}
 	return err
 }
 
 func removeLimit(top string) error {
+	dir, err := openDir(top)
+	// The last close of an image is slow, and need not delay a reply.
+	defer func() { go dir.Close() }()
+
 	if isMountPoint(unix.AT_FDCWD, top) {
-		defer keepMounted(top)()
 		return unmount(top)
 	}
-	dir, err := openDir(top)
-	if err != nil {
-		return err
+	if err == nil && hasProjects(dir) {
+		_ = limitProject(dir, request{mayRaise: true}) // a limit that stays on an empty project costs only its record
 	}
-	defer dir.Close()
-	if hasProjects(dir) {
-		_ = limitProject(dir, 0, true, nil) // a limit that stays on an empty project costs only its record
-	}
-	return nil
+	return err
 }

@@ -5,14 +5,17 @@ package quota
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+
+	"langbox/internal/hostfs"
 
 	"golang.org/x/sys/unix"
 )
 
-// An identity identifies a directory within its mount, even after a rename. It has no device number, because a reboot can
-// change that. It includes the birth time, because inode numbers are reused.
+// An identity identifies a directory within its mount, even after a rename. It has no device number, because a reboot
+// can change that. It includes the birth time, because inode numbers are reused.
 type identity struct {
 	Inode uint64 `json:"inode"`
 	Born  int64  `json:"born"`
@@ -24,9 +27,9 @@ func identify(dir *os.File) (identity, error) {
 	return identity{stat.Ino, stat.Btime.Sec*1e9 + int64(stat.Btime.Nsec)}, os.NewSyscallError("statx", err)
 }
 
-// A staging describes the temporary tree beside the directory during a move: the old files when moving into an image, and their
-// copy when moving out. The parent's owner can rename any directory to that name, or into that tree. So root deletes only the
-// directories that are recorded here.
+// A staging describes the temporary tree beside the directory during a move: the old files when moving into an image,
+// and their copy when moving out. The parent's owner can rename any directory to that name, or into that tree.
+// So root empties only the directories that are recorded here.
 type staging struct {
 	Top    identity   `json:"top"`              // zero while the tree is being created
 	Sealed bool       `json:"sealed,omitzero"`  // only root has been able to enter the tree
@@ -41,7 +44,8 @@ func (v *volume) checkStagingIsFree(parent *os.File) error {
 		return nil
 	}
 	if err == nil {
-		return fmt.Errorf("the files cannot be moved while %s exists in the parent directory: rename or remove it", v.stagingName())
+		return fmt.Errorf("the files cannot be moved while %s exists in the parent directory: rename or remove it",
+			v.stagingName())
 	}
 	return os.NewSyscallError("stat", err)
 }
@@ -52,7 +56,7 @@ func (v *volume) openStaging(parent *os.File) *os.File {
 	if err != nil {
 		return nil
 	}
-	if id, err := identify(dir); err != nil || id != v.record.Staging.Top {
+	if id, err := identify(dir); err != nil || v.record.Staging == nil || id != v.record.Staging.Top {
 		_ = dir.Close()
 		return nil
 	}
@@ -61,36 +65,31 @@ func (v *volume) openStaging(parent *os.File) *os.File {
 
 func (v *volume) isStaging(parent *os.File) bool { return v.openStaging(parent).Close() == nil }
 
-// discardStaging removes the staging tree, whose files are all in the image. Unrecorded directories stay, and the next move
-// reports them. They must not stop the image from being mounted.
+// discardStaging removes the staging tree, whose files are all in the image. Unrecorded directories keep their files,
+// and the next move reports them. They must not stop the image from being mounted, so no failure counts.
 func (v *volume) discardStaging(parent *os.File) {
-	a := v.record.Staging
-	if dir := v.openStaging(parent); dir != nil {
-		defer dir.Close()
-		copied := map[identity]bool{}
-		for _, id := range a.Dirs {
-			copied[id] = true
-		}
-		_ = removeEntries(dir, 0, func(id identity) bool { return a.Sealed || copied[id] })
-	} else if a.Top != (identity{}) {
+	record, top := v.record.Staging, v.openStaging(parent)
+	if top == nil && record.Top != (identity{}) {
 		return
 	}
-	_ = unix.Unlinkat(int(parent.Fd()), v.stagingName(), unix.AT_REMOVEDIR) // this fails unless the directory is empty
-}
-
-func removeEntries(dir *os.File, depth int, mayEnter func(identity) bool) error {
-	return eachEntry(dir, depth, func(e *entry) error {
-		flags := 0
-		if e.is(unix.S_IFDIR) {
-			if id, err := identify(e.file); err != nil || !mayEnter(id) {
-				return err
-			}
-			if err := removeEntries(e.file, depth+1, mayEnter); err != nil {
-				return err
-			}
-			flags = unix.AT_REMOVEDIR
+	if top != nil {
+		defer top.Close()
+		copied := map[identity]bool{record.Top: true}
+		for _, id := range record.Dirs {
+			copied[id] = true
 		}
-		_ = unix.Unlinkat(int(dir.Fd()), e.name, flags) // one failure must not stop the removal of other entries
-		return nil
-	})
+
+		leave := func(e *hostfs.Entry) error {
+			_ = unix.Unlinkat(int(e.Dir.Fd()), e.Name, unix.AT_REMOVEDIR)
+			return nil
+		}
+		_ = walk(top, leave, func(e *hostfs.Entry) error {
+			if id, err := identify(e.Dir); err != nil || !record.Sealed && !copied[id] {
+				return fs.SkipDir
+			}
+			_ = unix.Unlinkat(int(e.Dir.Fd()), e.Name, 0) // this leaves a directory to the walk
+			return nil
+		})
+	}
+	_ = unix.Unlinkat(int(parent.Fd()), v.stagingName(), unix.AT_REMOVEDIR) // this fails unless the directory is empty
 }

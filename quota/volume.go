@@ -3,7 +3,6 @@
 package quota
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
@@ -16,12 +15,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"langbox/internal/mounts"
 	"langbox/internal/statedir"
 )
 
-// A volume is a client's directory whose files are stored in an image. These entries are in volumes/<hash of the path>/ in the
-// state directory.
+// A volume is a client's directory whose files are stored in an image. These entries are in
+// volumes/<hash of the path>/ in the state directory.
 const (
 	recordName = "volume.json"
 	imageName  = "disk.img" // the client's files are in the image exactly while this file exists
@@ -32,8 +30,8 @@ const (
 const (
 	recordVersion = 1
 
-	// placeholderMode is the mode of the empty directory that the image is mounted on. The placeholder is also immutable, so that
-	// even root cannot write there while the image is unmounted.
+	// placeholderMode is the mode of the empty directory that the image is mounted on.
+	// The placeholder is also immutable, so that even root cannot write there while the image is unmounted.
 	placeholderMode = 0o500
 )
 
@@ -45,7 +43,8 @@ type record struct {
 	Staging *staging `json:"aside,omitzero"` // while a move is under way
 }
 
-// A volume moves a directory into an image and back. Each step is atomic, and reconcile can finish or undo a move after any step.
+// A volume moves a directory into an image and back.
+// Each step is atomic, and reconcile can finish or undo a move after any step.
 type volume struct {
 	path    string // the client's directory
 	dir     string // the volume's directory in the state directory
@@ -62,12 +61,14 @@ func (m *Manager) volume(path string) *volume {
 	return &volume{path: path, dir: filepath.Join(m.volumes(), hex.EncodeToString(sum[:16]))}
 }
 
-func (v *volume) mountPoint() string { return filepath.Join(v.dir, mountName) }
-func (v *volume) name() string       { return filepath.Base(v.path) }
+func (v *volume) file(name string) string { return filepath.Join(v.dir, name) }
+func (v *volume) mountPoint() string      { return v.file(mountName) }
+func (v *volume) dataDir() string         { return filepath.Join(v.dir, mountName, dataName) }
+func (v *volume) name() string            { return filepath.Base(v.path) }
 
-func (v *volume) saveRecord(a *staging) error {
-	v.record.Staging = a
-	return statedir.WriteJSON(filepath.Join(v.dir, recordName), v.record, true)
+func (v *volume) saveRecord(staging *staging) error {
+	v.record.Staging = staging
+	return statedir.WriteJSON(v.file(recordName), v.record, true)
 }
 
 func readRecord(dir string) (r record, err error) {
@@ -86,7 +87,7 @@ func readRecord(dir string) (r record, err error) {
 func (v *volume) reconcile() error {
 	v.limitMB = 0
 	r, err := readRecord(v.dir)
-	_, imageErr := os.Lstat(filepath.Join(v.dir, imageName))
+	_, imageErr := os.Lstat(v.file(imageName))
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && errors.Is(imageErr, fs.ErrNotExist):
 		return nil
@@ -118,7 +119,7 @@ func (v *volume) reconcilePlain(parent *os.File) error {
 	switch {
 	case isPlaceholder(parent, v.stagingName()): // the placeholder has not been swapped in
 		err = unix.Unlinkat(fd, v.stagingName(), unix.AT_REMOVEDIR)
-	case !isPlaceholder(parent, v.name()) && (v.record.Staging == nil || !v.isStaging(parent)): // the files are already in place
+	case !isPlaceholder(parent, v.name()) && !v.isStaging(parent): // the files are already in place
 	case v.record.Staging == nil || v.isStaging(parent): // earlier versions of langbox recorded no staging tree
 		if err = unix.Renameat(fd, v.stagingName(), fd, v.name()); err == nil {
 			err = parent.Sync()
@@ -137,7 +138,7 @@ func (v *volume) reconcilePlain(parent *os.File) error {
 
 func (v *volume) reconcileImage(parent *os.File) error {
 	if !isMountPoint(unix.AT_FDCWD, v.mountPoint()) {
-		image, err := os.OpenFile(filepath.Join(v.dir, imageName), os.O_RDWR, 0)
+		image, err := os.OpenFile(v.file(imageName), os.O_RDWR, 0)
 		if err != nil {
 			return err
 		}
@@ -169,11 +170,13 @@ func (v *volume) mountData(parent *os.File) error {
 	if !isPlaceholder(parent, v.name()) {
 		// The placeholder was removed, and perhaps recreated. The mount must not hide files that were written there.
 		if err := checkOwner(parent, v.record.Owner); err != nil {
-			return fmt.Errorf("the files are in an image of user %d, but the parent directory was replaced: %w", v.record.Owner, err)
+			return fmt.Errorf("the files are in an image of user %d, but the parent directory was replaced: %w",
+				v.record.Owner, err)
 		}
 		_ = unix.Unlinkat(int(parent.Fd()), v.name(), unix.AT_REMOVEDIR)
 		if err := unix.Mkdirat(int(parent.Fd()), v.name(), placeholderMode); err != nil {
-			return fmt.Errorf("the image cannot be mounted, because the directory contains other files: move those files away: %w", err)
+			return fmt.Errorf("the image cannot be mounted, because the directory contains other files: "+
+				"move those files away: %w", err)
 		}
 	}
 	setImmutable(parent, v.name(), true)
@@ -182,17 +185,7 @@ func (v *volume) mountData(parent *os.File) error {
 		return err
 	}
 	defer point.Close()
-	data, err := openDir(filepath.Join(v.mountPoint(), dataName))
-	if err != nil {
-		return err
-	}
-	defer data.Close()
-	tree, err := mounts.Clone(int(data.Fd()))
-	if err == nil {
-		defer unix.Close(tree)
-		err = unix.MoveMount(tree, "", int(point.Fd()), "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
-	}
-	return os.NewSyscallError("mount the image", err)
+	return os.NewSyscallError("mount the image", unix.Mount(v.dataDir(), fdPath(point), "", unix.MS_BIND, ""))
 }
 
 func (v *volume) checkMount() error {
@@ -200,160 +193,24 @@ func (v *volume) checkMount() error {
 	if err != nil {
 		return err
 	}
-	ours, err := os.Lstat(filepath.Join(v.mountPoint(), dataName))
+	ours, err := os.Lstat(v.dataDir())
 	if err == nil && !os.SameFile(there, ours) {
 		return errors.New("the image cannot be mounted, because something else is mounted on the directory")
 	}
 	return err
 }
 
-// moveIn moves a plain directory into a new image. It first swaps the directory with the placeholder, so that a concurrent
-// write fails and is not lost.
-func (v *volume) moveIn(limitMB, owner int) error {
-	parent, err := openDir(filepath.Dir(v.path))
-	if err != nil {
-		return err
-	}
-	defer parent.Close()
-	files, err := openIn(parent, v.name(), unix.O_DIRECTORY)
-	if err != nil {
-		return fmt.Errorf("a directory that is a mount point cannot be moved into an image: %w", err)
-	}
-	defer files.Close()
-	if err := checkOwner(parent, owner); err != nil { // the move renames entries of the parent as root
-		return fmt.Errorf("check the parent directory: %w", err)
-	}
-	top, err := identify(files)
-	if err := cmp.Or(err, checkOwner(files, owner), v.checkStagingIsFree(parent)); err != nil {
-		return err
-	}
-	v.record = record{Version: recordVersion, Path: v.path, LimitMB: limitMB, Owner: owner}
-	var content size
-	if err := content.add(files, 0); err != nil {
-		return err
-	}
-	fd := int(parent.Fd())
-	return v.steps(
-		step{"create the record's directory", func() error { return os.MkdirAll(v.dir, 0o700) }},
-		step{"record", func() error { return v.saveRecord(&staging{Top: top}) }},
-		step{"make the placeholder", func() error { return unix.Mkdirat(fd, v.stagingName(), placeholderMode) }},
-		step{"swap", func() error {
-			defer setImmutable(parent, v.name(), true)
-			return unix.Renameat2(fd, v.stagingName(), fd, v.name(), unix.RENAME_EXCHANGE)
-		}},
-		step{"copy in", func() error { return v.buildImage(files, limitMB, content) }},
-		step{"sync the parent", parent.Sync},
-		step{"commit", func() error { return os.Rename(filepath.Join(v.dir, draftName), filepath.Join(v.dir, imageName)) }},
-		step{"sync the commit", func() error { return statedir.SyncDir(v.dir) }},
-		step{"mount", v.reconcile},
-	)
-}
+// fdPath names an open file, for a call that takes no descriptor.
+func fdPath(file *os.File) string { return fmt.Sprint("/proc/self/fd/", file.Fd()) }
 
-func (v *volume) buildImage(files *os.File, limitMB int, content size) error {
-	image, err := os.OpenFile(filepath.Join(v.dir, draftName), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
+// settle reconciles a volume, and fails if its directory has no image but is a placeholder. That happens after the
+// parent was renamed. A sandbox of root can make a directory look like a placeholder, so an image must also have lost
+// its own.
+func (m *Manager) settle(v *volume) error {
+	if err := v.reconcile(); err != nil || v.limitMB > 0 {
 		return err
 	}
-	defer image.Close()
-	if err := makeImage(image, v.mountPoint(), limitMB, content); err != nil {
-		return err
-	}
-	data, err := openDir(filepath.Join(v.mountPoint(), dataName))
-	if err != nil {
-		return err
-	}
-	defer data.Close()
-	err = copyTree(files, data, func(originals, _ []identity) error {
-		return v.saveRecord(&staging{Top: v.record.Staging.Top, Dirs: originals})
-	})
-	if err != nil {
-		return err
-	}
-	if err := pad(v.mountPoint(), limitMB); err != nil {
-		return err
-	}
-	return unix.Syncfs(int(data.Fd()))
-}
-
-// moveOut turns a reconciled volume back into a plain directory. It first makes the image read-only, so that a write through
-// another mount fails and is not lost.
-func (v *volume) moveOut() error {
-	parent, err := openDir(filepath.Dir(v.path))
-	if err != nil {
-		return err
-	}
-	defer parent.Close()
-	if err := v.checkStagingIsFree(parent); err != nil {
-		return err
-	}
-	return v.steps(
-		step{"unmount", func() error {
-			return retryWhileBusy(func() error { return unix.Unmount(inParent(parent, v.name()), unix.UMOUNT_NOFOLLOW) })
-		}},
-		step{"record", func() error { return v.saveRecord(&staging{}) }},
-		step{"freeze", func() error { return retryWhileBusy(func() error { return remount(v.mountPoint(), unix.MS_RDONLY) }) }},
-		step{"copy out", func() error { return v.export(parent) }},
-		step{"commit", func() error { return os.Remove(filepath.Join(v.dir, imageName)) }},
-		step{"sync the commit", func() error { return statedir.SyncDir(v.dir) }},
-		step{"swap back", v.reconcile},
-	)
-}
-
-func (v *volume) export(parent *os.File) error {
-	data, err := openDir(filepath.Join(v.mountPoint(), dataName))
-	if err != nil {
-		return err
-	}
-	defer data.Close()
-	if err := unix.Mkdirat(int(parent.Fd()), v.stagingName(), 0o700); err != nil {
-		return err
-	}
-	files, err := openIn(parent, v.stagingName(), unix.O_DIRECTORY)
-	if err != nil {
-		return err
-	}
-	defer files.Close()
-	if !isEmptyRootDir(files, 0o700) {
-		return errors.New("the new directory was replaced") // the parent's owner could otherwise redirect the copy
-	}
-	top, err := identify(files)
-	if err != nil {
-		return err
-	}
-	if err := v.saveRecord(&staging{Top: top, Sealed: true}); err != nil {
-		return err
-	}
-	return copyTree(data, files, func(_, copies []identity) error { return v.saveRecord(&staging{Top: top, Dirs: copies}) })
-}
-
-type step struct {
-	name string
-	do   func() error
-}
-
-func (v *volume) steps(steps ...step) error {
-	for _, s := range steps {
-		if v.crashAt != nil {
-			if err := v.crashAt(s.name); err != nil {
-				return err
-			}
-		}
-		if err := s.do(); err != nil {
-			return fmt.Errorf("move the files: %s: %w", s.name, err)
-		}
-	}
-	return nil
-}
-
-// inParent names an entry of an open directory, for a call that takes no descriptor.
-func inParent(parent *os.File, name string) string {
-	return fmt.Sprintf("/proc/self/fd/%d/%s", parent.Fd(), name)
-}
-
-// checkPlain fails if a directory has no image but is a placeholder. That happens after its parent was renamed.
-// A sandbox of root can make a directory look like a placeholder, so an image must also have lost its own.
-func (m *Manager) checkPlain(path string) error {
-	dir, err := openDir(path)
+	dir, err := openDir(v.path)
 	if err != nil {
 		return nil //nolint:nilerr // then it is no placeholder
 	}
@@ -361,20 +218,27 @@ func (m *Manager) checkPlain(path string) error {
 	if !isEmptyRootDir(dir, placeholderMode) {
 		return nil
 	}
+
 	volumes, _ := m.Volumes() // a damaged record must not stop every other directory
-	if slices.ContainsFunc(volumes, func(v Volume) bool { return !v.Mounted && filepath.Base(v.Path) == filepath.Base(path) }) {
-		return errMoved
+	if slices.ContainsFunc(volumes, func(o Volume) bool { return !o.Mounted && filepath.Base(o.Path) == v.name() }) {
+		return errors.New("the files are in an image that was created for another path, which `langbox quota list` shows: " +
+			"move the directory back there, run `langbox quota release` on it, and then move it again")
 	}
 	return nil
 }
 
-func isPlaceholder(parent *os.File, name string) bool {
+// openPlaceholder returns nil unless the name is that of a placeholder.
+func openPlaceholder(parent *os.File, name string) *os.File {
 	dir, err := openIn(parent, name, unix.O_DIRECTORY)
-	if err != nil {
-		return false
+	if err != nil || isEmptyRootDir(dir, placeholderMode) {
+		return dir
 	}
-	defer dir.Close()
-	return isEmptyRootDir(dir, placeholderMode)
+	_ = dir.Close()
+	return nil
+}
+
+func isPlaceholder(parent *os.File, name string) bool {
+	return openPlaceholder(parent, name).Close() == nil
 }
 
 // isEmptyRootDir reports whether a directory is empty, belongs to root and has that mode.
@@ -387,15 +251,11 @@ func isEmptyRootDir(dir *os.File, mode uint32) bool {
 	return len(names) == 0
 }
 
-// setImmutable sets or clears the placeholder's immutable flag. On a file system without that flag, the placeholder's mode
-// still stops every user except root.
+// setImmutable sets or clears the placeholder's immutable flag. On a file system without that flag, the placeholder's
+// mode still stops every user except root.
 func setImmutable(parent *os.File, name string, on bool) {
-	dir, err := openIn(parent, name, unix.O_DIRECTORY)
-	if err != nil {
-		return
-	}
-	defer dir.Close()
-	if isEmptyRootDir(dir, placeholderMode) {
+	if dir := openPlaceholder(parent, name); dir != nil {
+		defer dir.Close()
 		_ = changeAttributes(dir, func(a *attributes) {
 			if a.flags &^= immutable; on {
 				a.flags |= immutable

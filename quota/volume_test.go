@@ -44,7 +44,8 @@ type fixture struct {
 
 // newFixture makes a tenant's directory with one of everything in it.
 func newFixture(t *testing.T) *fixture {
-	f := &fixture{t, &Manager{State: t.TempDir(), Images: true, MaxImageMB: 1024}, filepath.Join(t.TempDir(), "a 工作区")}
+	manager := &Manager{State: t.TempDir(), Settings: Settings{Images: true, MaxImageMB: 1024}}
+	f := &fixture{t, manager, filepath.Join(t.TempDir(), "a 工作区")}
 	expect.NoError(t, os.Mkdir(f.path, 0o750))
 	f.shell(`mkdir -p a/b locked; echo text >a/b/file; head -c 300000 /dev/urandom >'a/ran dom'; truncate -s 1G sparse; echo end >>sparse
 		ln a/b/file twin; ln -s /etc/passwd link; ln -s nowhere dangling; mkfifo fifo; echo x >locked/file; chmod 755 twin
@@ -78,10 +79,7 @@ func (f *fixture) describe() string {
 }
 
 func (f *fixture) holdAs(owner box.User, limitMB int) (*box.Quota, error) {
-	dir, err := os.Open(f.path)
-	expect.NoError(f, err)
-	defer dir.Close()
-	return f.Hold(dir, owner, limitMB)
+	return f.Hold(f.path, owner, limitMB)
 }
 
 func (f *fixture) hold(limitMB int, release bool) *box.Quota {
@@ -149,7 +147,8 @@ func TestAMoveIsNotCommittedAfterAFailedSync(t *testing.T) {
 	image, err := os.Create(disk + ".img")
 	expect.NoError(t, err)
 	defer image.Close()
-	expect.NoError(t, makeImage(image, disk, 16, size{}))
+	expect.NoError(t, format(image, 16, size{}, "-J", "size=8"))
+	expect.NoError(t, mountEmpty(image, disk))
 	f := &fixture{t, &Manager{State: t.TempDir()}, filepath.Join(disk, dataName)}
 	t.Cleanup(func() { expect.NoError(t, errors.Join(unmount(disk), unmount(f.volume(f.path).mountPoint()))) })
 	f.shell("echo kept >file")

@@ -19,7 +19,7 @@ import (
 	"langbox/box"
 )
 
-// Permitted reports whether this process can mount. It is false for an ordinary user, and for root in an unprivileged container.
+// Permitted reports whether this process can mount. Root in an unprivileged container cannot.
 var Permitted = sync.OnceValue(func() bool {
 	fd, err := unix.OpenTree(unix.AT_FDCWD, "/dev/null", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	return err == nil && unix.Close(fd) == nil && os.Geteuid() == 0
@@ -88,62 +88,40 @@ func ParseOptions(options []string) (attrs uint64, rest []string) {
 	return attrs, rest
 }
 
-func restrict(tree int, attrs uint64) error {
-	return unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: attrs, Propagation: unix.MS_PRIVATE})
-}
-
-func move(tree, point int) error {
-	return unix.MoveMount(tree, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
-}
-
-// AttachLive is [Attach] for a root in which commands are running. It creates nothing, and the attributes hold
-// from the first moment. Linux 5.10 cannot do that, and gives [errors.ErrUnsupported].
-func AttachLive(root, tree int, target string, attrs uint64) error {
-	if err := restrict(tree, attrs); err != nil {
-		return err
-	}
-	point, err := open(root, target)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(point)
-	return move(tree, point)
-}
-
-// Attach mounts a detached tree at target below root, and creates the mount point if necessary. The attributes apply to every
-// mount in the tree.
+// Attach mounts a detached tree at target below root, and creates the mount point if necessary.
+// The attributes apply to every mount in the tree.
 func Attach(root, tree int, target string, attrs uint64) error {
 	var stat unix.Stat_t
 	if err := unix.Fstat(tree, &stat); err != nil {
 		return err
 	}
-	point, err := Ensure(root, target, stat.Mode&unix.S_IFMT == unix.S_IFDIR)
-	if err != nil {
-		return fmt.Errorf("make the mount point: %w", err)
+	point := box.MountPoint{Target: target, IsDir: stat.Mode&unix.S_IFMT == unix.S_IFDIR}
+	if err := EnsureAll(root, []box.MountPoint{point}); err != nil {
+		return err
 	}
-	defer unix.Close(point)
-	return attachAt(point, attached{tree, root, target}, attrs)
+	return attach(attached{tree, root, target}, attrs, false)
 }
 
-func attachExisting(root, tree int, target string, attrs uint64) error {
-	point, err := open(root, target)
+// attach needs the mount point to exist. If live is set, commands are running, so the attributes must hold from the
+// first moment. Linux 5.10 cannot do that, and gives [errors.ErrUnsupported].
+func attach(m attached, attrs uint64, live bool) error {
+	attr := unix.MountAttr{Attr_set: attrs, Propagation: unix.MS_PRIVATE}
+	err := unix.MountSetattr(m.fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr)
+	restrictLater := errors.Is(err, unix.ENOSYS) && !live
+	if err != nil && !restrictLater {
+		return err
+	}
+
+	point, err := open(m.root, m.name)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(point)
-	return attachAt(point, attached{tree, root, target}, attrs)
-}
-
-func attachAt(point int, mount attached, attrs uint64) error {
-	err := restrict(mount.fd, attrs)
-	oldKernel := errors.Is(err, unix.ENOSYS)
-	if err != nil && !oldKernel {
+	err = unix.MoveMount(m.fd, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+	if err != nil || !restrictLater {
 		return err
 	}
-	if err := move(mount.fd, point); err != nil || !oldKernel {
-		return err
-	}
-	return remountTree(mount, attrs)
+	return remountTree(m, attrs)
 }
 
 // Enter moves the calling thread into the mount namespace of the process pidfd, and opens its root.
@@ -166,7 +144,8 @@ func open(root int, name string) (int, error) {
 	})
 }
 
-// Ensure opens a path below root without following links. It creates a missing directory or empty file, and its parents.
+// Ensure opens a path below root without following links.
+// It creates a missing directory or empty file, and its parents.
 func Ensure(root int, name string, isDir bool) (int, error) {
 	fd, err := open(root, name)
 	if !errors.Is(err, unix.ENOENT) || name == "/" {
@@ -190,7 +169,7 @@ func Ensure(root int, name string, isDir bool) (int, error) {
 	return open(root, name)
 }
 
-// EnsureAll creates the mount points of a spare, whose root may be read-only by the time of the mounts.
+// EnsureAll creates mount points. A sandbox needs them before its root becomes read-only.
 func EnsureAll(root int, points []box.MountPoint) error {
 	for _, point := range points {
 		fd, err := Ensure(root, point.Target, point.IsDir)

@@ -30,7 +30,7 @@ func (s *Sandbox) allDisks() (disks []box.Disk) {
 	if bounds := s.Layout.Bounds; private || bounds.Scratch != box.ByMemory {
 		own := box.Disk{Top: disk.Top(s.Dir), InImage: private && bounds.Workspace == box.ByImage}
 		if dir := s.Layout.ScratchDir; dir != "" {
-			own.Scratch = func() int64 { return s.storage.Quotas.FolderBytes(dir) }
+			own.Scratch = func() int64 { return s.storage.Quotas.DirBytes(dir) }
 		}
 		disks = append(disks, own)
 	}

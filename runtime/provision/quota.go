@@ -15,8 +15,8 @@ import (
 // ErrOverQuota marks the errors that report a workspace which is too large.
 var ErrOverQuota = box.ErrInvalid.Errorf("the workspace exceeds its quota")
 
-// filesPerMB is what the kernel's quotas allow too.
-const filesPerMB = 256
+// errTooManyFiles is the [ErrOverQuota] of a workspace whose bytes could not all be counted.
+var errTooManyFiles = fmt.Errorf("%w: it has too many files and directories", ErrOverQuota)
 
 // A usage is a reading of a sandbox that has a workspace_quota_mb.
 type usage struct {
@@ -38,6 +38,10 @@ func (s *Sandbox) CheckQuota(ctx context.Context, maxEntries int) (isCause bool,
 		return false, err
 	case !s.request.Spec.HasHostWorkspace():
 		return true, err
+	case last != nil && errors.Is(err, errTooManyFiles):
+		// The count has stopped early and shows no growth, so all that was written since the last whole count is blamed.
+		s.usage.Store(last)
+		return now.written-last.written > int64(s.request.Spec.WorkspaceQuotaMB)<<20, err
 	case last == nil || now.counted <= last.counted:
 		return false, err
 	}
@@ -69,7 +73,7 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 	spec, _ := s.Current()
 	room, limit := int64(spec.WorkspaceQuotaMB)<<20, "limits.max_workspace_entries"
 	if !s.request.NetworkMode {
-		maxEntries, limit = spec.WorkspaceQuotaMB*filesPerMB, "workspace_quota_mb"
+		maxEntries, limit = spec.WorkspaceQuotaMB*box.FilesPerMB, "workspace_quota_mb"
 	}
 	var sum files.Usage
 	count := func(root *os.Root) error {
@@ -106,7 +110,7 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 
 	switch {
 	case sum.Entries > maxEntries:
-		return sum.Bytes, fmt.Errorf("%w: it has more than %d files and directories (%s)", ErrOverQuota, maxEntries, limit)
+		return sum.Bytes, fmt.Errorf("%w: more than %d (%s)", errTooManyFiles, maxEntries, limit)
 	case sum.Bytes+growth > room:
 		return sum.Bytes, fmt.Errorf("%w of %d MB (workspace_quota_mb), in which writable skills count too",
 			ErrOverQuota, spec.WorkspaceQuotaMB)

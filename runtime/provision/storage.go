@@ -38,7 +38,7 @@ func (s *Storage) ScratchMethod() (box.Bound, error) {
 	if s.Quotas == nil {
 		return box.Unbounded, errNoQuotas
 	}
-	return s.Quotas.FolderMethod()
+	return s.Quotas.DirMethod()
 }
 
 // QuotaMethod returns what would bound a client's workspace, or why nothing can and the fix.
@@ -77,11 +77,12 @@ func (s *Storage) acquire(host *hostfs.Host, m box.Mount, create bool, limitMB i
 		}
 		return dir, quota, nil
 	}
-	defer dir.Close()
+	_ = dir.Close() // it would keep an image busy
+
 	if s.Guest && limitMB == 0 {
 		limitMB = box.KeepQuota
 	}
-	quota, err := s.Quotas.Hold(dir, host.User, limitMB)
+	quota, err := s.Quotas.Hold(dir.Name(), host.User, limitMB)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -108,7 +109,7 @@ func (s *Storage) makeDir(sandboxDir, name string, limitMB int) (string, box.Bou
 	if s.Quotas == nil {
 		return "", box.Unbounded, errNoQuotas
 	}
-	return s.Quotas.MakeFolder(sandboxDir, name, limitMB, true)
+	return s.Quotas.MakeDir(sandboxDir, name, limitMB)
 }
 
 // makeWorkspace makes a workspace that lives as long as its sandbox.
@@ -131,8 +132,8 @@ func (s *Storage) makeWorkspace(shape *box.Shape, limitMB int) (*os.File, *box.Q
 	return file, quota, err
 }
 
-// scratch finds room for a sandbox's /tmp and HOME: on disk where that can be bounded, and otherwise in a part of its memory.
-// If the disk is nearly full, err says so.
+// scratch finds room for a sandbox's /tmp and HOME: on disk where that can be bounded,
+// and otherwise in a part of its memory. If the disk is nearly full, err says so.
 func (s *Storage) scratch(shape *box.Shape, limitMB int, err error, log *slog.Logger) box.Scratch {
 	if limitMB == 0 {
 		return box.Scratch{}
@@ -169,14 +170,16 @@ type Bounds struct {
 
 // boundsOf returns what is really in force.
 func boundsOf(traits box.Traits, shape *box.Shape, quota *box.Quota) Bounds {
-	b := Bounds{Workspace: quota.Bound, Scratch: shape.Scratch.Bound, ScratchMB: shape.Scratch.MB}
+	b := Bounds{Scratch: shape.Scratch.Bound, ScratchMB: shape.Scratch.MB}
 	switch {
 	case quota.Missing != nil:
 		b.Missing = quota.Missing.Error()
 	case traits.Remote && quota.Bound != box.Unbounded:
-		b.Workspace, b.Missing = box.Unbounded, "the quota limits the host's directory, and cannot bind commands on another machine"
+		b.Missing = "the quota limits the host's directory, and cannot bind commands on another machine"
 	case !traits.Isolated && quota.Bound == box.ByProject:
-		b.Workspace, b.Missing = box.Unbounded, "a project quota cannot bind commands that have no isolation"
+		b.Missing = "a project quota cannot bind commands that have no isolation"
+	default:
+		b.Workspace = quota.Bound
 	}
 	b.Root = traits.Confined() && (shape.ReadOnlyRoot || traits.RootInScratch(shape.Scratch))
 	return b

@@ -41,7 +41,8 @@ func statfs(root *os.Root) (stat unix.Statfs_t, err error) {
 	return stat, err
 }
 
-// StorageLimit names the bound that a command has reached if it ran out of space. It returns "" if that bound is not langbox's.
+// StorageLimit names the bound that a command has reached if it ran out of space.
+// It returns "" if that bound is not langbox's.
 func (s *Sandbox) StorageLimit() string {
 	const fullBytes = 1 << 20
 	bounds, full := s.Layout.Bounds, false
@@ -57,13 +58,15 @@ func (s *Sandbox) StorageLimit() string {
 			limit = "the root, " + limit
 		}
 		if bounds.Scratch == box.ByMemory {
-			limit = fmt.Sprintf("/tmp and HOME are in memory, and can hold %d MB (half of memory_mb, at most storage.scratch_mb)", bounds.ScratchMB)
+			limit = fmt.Sprintf("/tmp and HOME are in memory, and can hold %d MB "+
+				"(half of memory_mb, at most storage.scratch_mb)", bounds.ScratchMB)
 		}
 		limits = append(limits, limit)
 	}
 	// A program may have removed its partial file, so a workspace with room can still have been the cause.
 	if spec := s.request.Spec; bounds.Workspace != box.Unbounded {
-		limits = append(limits, fmt.Sprintf("%s can hold %d MB (workspace_quota_mb)", spec.Workspace.MountPath, spec.WorkspaceQuotaMB))
+		limit := fmt.Sprintf("%s can hold %d MB (workspace_quota_mb)", spec.Workspace.MountPath, spec.WorkspaceQuotaMB)
+		limits = append(limits, limit)
 	}
 	return strings.Join(limits, ", and ")
 }

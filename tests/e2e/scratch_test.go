@@ -33,7 +33,6 @@ func TestNoImageIsUsedTwice(t *testing.T) {
 	d := StartDaemon(t, Setting{Engine: "builtin", Operator: "storage: {scratch_mb: 24}"})
 	const look = `find /tmp ~ -mindepth 1 | sort; stat -c %a /tmp ~; stat -f -c '%a %d' /tmp`
 	fresh := d.Exec(look).Stdout
-	expect.Eventually(t, "the spares are ready", func() bool { return d.SpareImages() == 8 })
 	for range 4 {
 		d.Prints(`echo secret | tee /tmp/a >~/.profile; mkdir -m 0 /tmp/closed; chmod 700 /tmp ~`, "")
 		Shell(t, `touch -c -d @1 "$1"/*.bounded/ballast`, d.SandboxDir(d.Create())) // a mark that would outlast an emptied image
@@ -43,11 +42,10 @@ func TestNoImageIsUsedTwice(t *testing.T) {
 	}
 }
 
-func TestSpareImagesEndWithAKilledDaemon(t *testing.T) {
+func TestAnImageEndsWithItsSession(t *testing.T) {
 	d := StartDaemon(t, Setting{Engine: "builtin"})
 	d.Prints("true", "")
+	expect.Equal(t, "the loop devices", loopDevices(d), 1)
 	d.Must("box_delete_session", Fields{"session_id": "s"}, nil)
-	expect.Eventually(t, "the spares are ready", func() bool { return d.SpareImages() >= 8 && loopDevices(d) >= 8 })
-	d.Kill()
-	expect.Eventually(t, "the loop devices are free", func() bool { return loopDevices(d) == 0 })
+	expect.Eventually(t, "the loop device is free", func() bool { return loopDevices(d) == 0 })
 }

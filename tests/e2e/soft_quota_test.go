@@ -49,3 +49,11 @@ func TestAQuotaIsCheckedWhereLangBotCannotSeeTheWorkspace(t *testing.T) {
 	d.Prints("rm big", "", quota)
 	d.Prints(Writes("big", 7), "", quota)
 }
+
+func TestManyEmptyFilesDoNotHideAWriter(t *testing.T) {
+	d, quota := StartDaemon(t, Setting{Engine: "builtin"}), Fields{"workspace_quota_mb": 1}
+	_, err := d.Try("mkdir a; (cd a; seq 300 | xargs touch); mkdir b; "+Writes("b/big", 4), quota)
+	expect.Mentions(t, err, "BoxValidationError", "workspace_quota_mb")
+	d.Prints("rm -r a b", "", quota)
+	d.Prints("echo more >more", "", quota)
+}

@@ -33,10 +33,9 @@ func (d *Daemon) Metric(name string) float64 {
 type OpenResources struct{ goroutines, descriptors int }
 
 // OpenResources does not count the locks on run directories, because a daemon keeps those that it took over until it exits.
-// Nor does it count the spare images, whose number varies.
 func (d *Daemon) OpenResources() OpenResources {
 	runs, _ := filepath.Glob(d.Dir + "/state/runs/*")
-	return OpenResources{int(d.Metric("go_goroutines")), int(d.Metric("process_open_fds")) - len(runs) - d.SpareImages()}
+	return OpenResources{int(d.Metric("go_goroutines")), int(d.Metric("process_open_fds")) - len(runs)}
 }
 
 // ExpectToShrinkTo expects a daemon with no sessions to hold no more than it did before.

@@ -3,8 +3,6 @@
 package harness
 
 import (
-	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -33,17 +31,6 @@ func (d *Daemon) Sandboxes() (ids []string) {
 		}
 	}
 	return ids
-}
-
-// SpareImages counts the daemon's descriptors of detached mounts.
-func (d *Daemon) SpareImages() (count int) {
-	links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", d.Process.Process.Pid))
-	for _, link := range links {
-		if target, _ := os.Readlink(link); target == "/" && Exists(link+"/ballast") {
-			count++
-		}
-	}
-	return count
 }
 
 // AwaitSelfTest asks again, because two pods on an emulated node can take longer than one call may.
