@@ -21,7 +21,7 @@ import (
 	"langbox/oci"
 )
 
-// adapt changes a mounted image so that it has the files that every session needs, and so that the image's root user maps to owner.
+// adapt changes a mounted image so that it has the files that every session needs, and its root user maps to owner.
 func adapt(ctx context.Context, dir string, env []string, owner box.User) error {
 	opened, err := os.OpenRoot(dir)
 	if err != nil {
@@ -31,7 +31,9 @@ func adapt(ctx context.Context, dir string, env []string, owner box.User) error 
 	root := imageRoot{opened}
 	// The steps do not depend on each other, and the snapshot is discarded if any fails.
 	var errs []error
-	for _, name := range []string{"/tmp", "/var/tmp", "/proc", "/sys", "/dev", oci.ContainerHome, box.WorkspacePath, box.ArtifactsPath, inside.BinDir} {
+	for _, name := range []string{
+		"/tmp", "/var/tmp", "/proc", "/sys", "/dev", oci.ContainerHome, box.WorkspacePath, box.ArtifactsPath, inside.BinDir,
+	} {
 		errs = append(errs, root.ensureDir(name))
 	}
 	errs = append(errs,
@@ -47,11 +49,7 @@ func adapt(ctx context.Context, dir string, env []string, owner box.User) error 
 	if err := cmp.Or(errs...); err != nil {
 		return err
 	}
-	if owner.UID == 0 && owner.GID == 0 {
-		return dropSetID(ctx, dir) // for other owners, chown drops the bits
-	}
-	uids, gids := oci.ContainerIDs(owner)
-	return remap(ctx, dir, uids, gids)
+	return remap(ctx, dir, owner)
 }
 
 // imageRoot has methods that take absolute paths inside the image.
@@ -123,37 +121,27 @@ func (r imageRoot) optimizeProfile(name string) error {
 	return r.WriteFile("."+name, []byte(proc.FoldProfile(string(profile))), 0o644)
 }
 
-// dropSetID removes the set-id bits of the image's programs. The bits do nothing in a sandbox,
-// but a change to such a program would copy them to the writable layer, which is a directory of the host.
-func dropSetID(ctx context.Context, dir string) error {
-	const bits = fs.ModeSetuid | fs.ModeSetgid
-	return filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-		if err := cmp.Or(err, ctx.Err()); err != nil || !entry.Type().IsRegular() {
-			return err
-		}
-		info, err := entry.Info()
-		if err != nil || info.Mode()&bits == 0 {
-			return err
-		}
-		return os.Chmod(path, info.Mode()&^bits)
-	})
-}
-
-// remap gives every file to the host id that its owner is mapped to.
-func remap(ctx context.Context, dir string, uids, gids []specs.LinuxIDMapping) error {
+// remap gives every file to the host id that its owner is mapped to. The chown also drops set-id bits. They do nothing
+// in a sandbox, but a change to such a program would copy them to the writable layer, which is a directory of the host.
+func remap(ctx context.Context, dir string, owner box.User) error {
 	type file struct {
 		path     string
 		uid, gid int
 	}
+	uids, gids := oci.ContainerIDs(owner)
+
 	// All owners are read first, so that a second hard link is not shifted twice.
 	var files []file
-	err := filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
-		var stat syscall.Stat_t
-		if err := cmp.Or(err, ctx.Err(), syscall.Lstat(path, &stat)); err != nil {
+	err := filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
+		if err != nil {
 			return err
 		}
-		files = append(files, file{path, onHost(stat.Uid, uids), onHost(stat.Gid, gids)})
-		return nil
+		stat := info.Sys().(*syscall.Stat_t)
+		f := file{path, onHost(stat.Uid, uids), onHost(stat.Gid, gids)}
+		if f.uid != int(stat.Uid) || f.gid != int(stat.Gid) || info.Mode()&(fs.ModeSetuid|fs.ModeSetgid) != 0 {
+			files = append(files, f)
+		}
+		return ctx.Err()
 	})
 	for i := 0; i < len(files) && err == nil; i++ {
 		if err = ctx.Err(); err == nil {

@@ -5,9 +5,9 @@
 package containerd
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -16,14 +16,13 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/containerd/containerd/v2/client"
-	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/errdefs"
 	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"langbox/box"
+	"langbox/internal/disk"
 	"langbox/oci/local"
 )
 
@@ -45,30 +44,26 @@ type Backend struct {
 	runtime  string
 	selfTest local.SelfTest
 
-	bases       sync.Map // the latest *base for each image and owner
-	preparing   singleflight.Group
-	prefetching sync.Map // the keys of bases that Prefetch waits for
-	pulls       sync.Map // the *runningPull of each image
-	failures    sync.Map // the latest failure of each image that is not ready
+	preparing singleflight.Group // of bases, by owner and image
+	failures  sync.Map           // the latest failure of each image that is not ready
 
 	// shim is held exclusively to start or end the shim that all our containers share.
 	shim       sync.RWMutex
 	tasks      atomic.Int64
-	orphans    sync.Map // ids of our containers that could not be removed
-	resumed    sync.Map // ids of containers that this run took over
+	inUse      sync.Map // the ids of the containers that this run has started or taken over, until it destroys them
 	sweeping   sync.Mutex
 	needsSweep atomic.Bool // containerd may hold unused containers or leases
 
 	ctx    context.Context // for work that outlives its caller
 	cancel context.CancelFunc
-	work   sync.WaitGroup
+	work   sync.RWMutex // shared by that work, so that Close can wait for it
 }
 
-// NewBackend returns a backend on the containerd of store. Closing the backend closes the store. The runtime is the path or name of a
-// replacement for runc, or "".
+// NewBackend returns a backend on the containerd of store. Closing the backend closes the store.
+// The runtime is the path or name of a replacement for runc, or "".
 func NewBackend(machine *local.Machine, store *Store, runtime string) *Backend {
 	b := &Backend{machine: machine, store: store, runtime: runtime}
-	store.labels = b.labels()
+	store.labels = map[string]string{stateLabel: machine.State.StateID, runLabel: machine.State.ID}
 	b.ctx, b.cancel = context.WithCancel(context.Background())
 	b.needsSweep.Store(true)
 	return b
@@ -82,46 +77,38 @@ func (b *Backend) Traits() box.Traits {
 	}
 }
 
-func (b *Backend) labels() map[string]string {
-	return map[string]string{stateLabel: b.machine.State.StateID, runLabel: b.machine.State.ID}
-}
-
 // Probe implements [box.Backend]. The self-test needs no image, because the agent runs in an empty root.
 func (b *Backend) Probe(ctx context.Context) (box.Abilities, error) {
 	// The self-test would also fail, but would leave a container that runsc refuses to kill.
 	if strings.Contains(filepath.Base(b.runtime), "runsc") {
-		return box.Abilities{}, errors.New("containerd.runtime cannot be gVisor: langbox passes descriptors into a container and mounts in it, and gVisor's kernel takes neither")
+		return box.Abilities{}, errors.New("containerd.runtime cannot be gVisor: " +
+			"langbox passes descriptors into a container and mounts in it, and gVisor's kernel takes neither")
 	}
-	c, err := b.store.connect(ctx)
-	if err != nil {
+	if err := b.store.connect(ctx); err != nil {
 		return box.Abilities{}, err
 	}
 	if os.Geteuid() != 0 {
 		return box.Abilities{}, errors.New("langbox must run as root to use containerd")
 	}
-	b.sweep(ctx, c)
+	b.sweep(ctx)
 	return b.selfTest.Run(ctx, b.machine, func(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
-		return b.start(ctx, c, shape, &base{})
+		return b.start(ctx, shape, &base{})
 	}, nil)
 }
 
 // Prepare implements [box.Backend]. Only a sandbox that is not a spare may cause a download.
 func (b *Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
-	c, err := b.store.connect(ctx)
-	if err != nil {
-		return nil, err
-	}
 	if shape.Spare {
 		if err := b.CheckImage(ctx, shape.Image); err != nil {
 			return nil, err
 		}
 	}
-	base, err := b.base(ctx, c, shape.Image, shape.Owner)
+	base, err := b.base(ctx, shape.Image, shape.Owner)
 	if err != nil {
-		return nil, b.store.explain(err)
+		return nil, explain(err)
 	}
-	sandbox, err := b.start(ctx, c, shape, base)
-	return sandbox, b.store.explain(err)
+	sandbox, err := b.start(ctx, shape, base)
+	return sandbox, explain(err)
 }
 
 // Open implements [box.Backend]. It works while containerd is down.
@@ -129,28 +116,42 @@ func (b *Backend) Open(
 	ctx context.Context, shape *box.Shape, budgets map[string]box.Limits,
 ) (box.Sandbox, map[string]box.Process, error) {
 	sandbox, processes, err := b.machine.Open(ctx, shape, budgets, func(ctx context.Context) {
-		b.resumed.Delete(shape.ID)
+		b.inUse.Delete(shape.ID)
 		b.needsSweep.Store(true)
-		if c, err := b.store.connect(ctx); err == nil {
-			b.sweep(ctx, c)
+		if b.store.connect(ctx) == nil {
+			b.sweep(ctx)
 		}
 	})
 	if err != nil {
 		return nil, nil, err
 	}
-	b.resumed.Store(shape.ID, nil)
+	b.inUse.Store(shape.ID, nil)
 	b.watchRootDisk(ctx, shape, sandbox)
 	return sandbox, processes, nil
+}
+
+// watchRootDisk keeps the reserve on containerd's disk, if changes to the container's root go there.
+func (b *Backend) watchRootDisk(ctx context.Context, shape *box.Shape, sandbox *local.Sandbox) {
+	if shape.ReadOnlyRoot || b.Traits().RootInScratch(shape.Scratch) {
+		return
+	}
+	var root string
+	if b.store.connect(ctx) == nil {
+		root, _ = b.store.rootDir(ctx) // while containerd is down, its usual directory stands in
+	}
+	sandbox.AddDisk(box.Disk{Top: disk.Top(cmp.Or(root, "/var/lib/containerd"))})
 }
 
 // Close implements [box.Backend].
 func (b *Backend) Close(ctx context.Context) error {
 	b.cancel()
-	b.work.Wait()
+	b.work.Lock()
+	defer b.work.Unlock()
+
 	b.needsSweep.Store(true) // a stray task may have appeared since the last sweep
 	if b.store.wasConnected() {
-		if c, err := b.store.connect(ctx); err == nil {
-			b.sweep(ctx, c)
+		if b.store.connect(ctx) == nil {
+			b.sweep(ctx)
 		}
 		b.machine.Cgroups.Prune(ctx, "")
 	}
@@ -158,78 +159,6 @@ func (b *Backend) Close(ctx context.Context) error {
 }
 
 func (b *Backend) log() *slog.Logger { return b.machine.Log.With("engine", b.Traits().Engine) }
-
-// sweep removes what crashed runs of this state directory left behind. It also removes what this run could not remove while
-// containerd was down.
-func (b *Backend) sweep(ctx context.Context, c *client.Client) {
-	b.sweeping.Lock()
-	defer b.sweeping.Unlock()
-	if !b.needsSweep.Swap(false) {
-		return
-	}
-	state := b.machine.State
-	ours := fmt.Sprintf("labels.%q==%q", stateLabel, state.StateID)
-	found, err := c.ContainerService().List(ctx, ours)
-	errs := []error{err, b.removeStrayTasks(ctx, c, found)}
-	for _, container := range found {
-		_, orphaned := b.orphans.Load(container.ID)
-		if _, resumed := b.resumed.Load(container.ID); orphaned || !resumed && state.Abandoned(container.Labels[runLabel]) {
-			errs = append(errs, b.remove(ctx, c, &container))
-		}
-	}
-	errs = append(errs, b.killStrayShims(ctx, c))
-	leases, err := c.LeasesService().List(ctx, ours)
-	for _, lease := range leases {
-		if state.Abandoned(lease.Labels[runLabel]) {
-			errs = append(errs, ignoreNotFound(c.LeasesService().Delete(ctx, lease)))
-		}
-	}
-	if err := errors.Join(append(errs, err)...); err != nil {
-		b.needsSweep.Store(true)
-		b.log().Warn("cannot remove unused containers or leases", "error", err)
-	}
-}
-
-// remove removes a container's task, snapshot and record, whichever of them exist.
-func (b *Backend) remove(ctx context.Context, c *client.Client, container *containers.Container) error {
-	err := b.removeTask(ctx, c, container.ID)
-	if err == nil {
-		b.machine.Cgroups.Prune(ctx, container.ID)
-		err = ignoreNotFound(c.SnapshotService(container.Snapshotter).Remove(ctx, container.SnapshotKey))
-	}
-	if err == nil {
-		err = ignoreNotFound(c.ContainerService().Delete(ctx, container.ID))
-	}
-	if err != nil {
-		b.orphans.Store(container.ID, nil)
-		b.needsSweep.Store(true)
-		return fmt.Errorf("remove container %s: %w", container.ID, err)
-	}
-	b.orphans.Delete(container.ID)
-	return nil
-}
-
-func (b *Backend) removeTask(ctx context.Context, c *client.Client, id string) error {
-	container, err := c.LoadContainer(ctx, id)
-	if err != nil {
-		return ignoreNotFound(err)
-	}
-	task, err := container.Task(ctx, nil)
-	if err != nil {
-		return ignoreNotFound(err)
-	}
-	b.shim.Lock()
-	defer b.shim.Unlock()
-	_, err = task.Delete(ctx, client.WithProcessKill)
-	return ignoreNotFound(err)
-}
-
-func ignoreNotFound(err error) error {
-	if errdefs.IsNotFound(err) {
-		return nil
-	}
-	return err
-}
 
 func isDown(err error) bool {
 	return errdefs.IsUnavailable(err) || status.Code(err) == codes.Unavailable

@@ -14,7 +14,6 @@ import (
 
 	"github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/containerd/v2/client"
-	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/plugins"
@@ -24,6 +23,7 @@ import (
 	"langbox/cgroups"
 	"langbox/internal/agent/link"
 	"langbox/internal/fds"
+	"langbox/internal/statedir"
 	"langbox/oci"
 	"langbox/oci/local"
 )
@@ -41,37 +41,31 @@ const (
 // A container holds the containerd resources of one sandbox, from creation to removal.
 type container struct {
 	*Backend
-	client *client.Client
-	shape  *box.Shape
-	record containers.Container
-	task   client.Task
-	tree   *cgroups.Tree
+	shape *box.Shape
+	base  *base
+	task  client.Task
+	tree  *cgroups.Tree
 }
 
 // start makes a container from base, whose zero value is an empty root.
-func (b *Backend) start(ctx context.Context, c *client.Client, shape *box.Shape, base *base) (box.Sandbox, error) {
+func (b *Backend) start(ctx context.Context, shape *box.Shape, base *base) (box.Sandbox, error) {
 	// containerd would continue a cancelled call, and could create resources after the clean-up has run.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), startTimeout)
 	defer cancel()
-	k := &container{Backend: b, client: c, shape: shape, record: containers.Container{
-		ID: shape.ID, Image: base.image, Snapshotter: b.store.Snapshotter, SnapshotKey: shape.ID,
-	}}
-	sandbox, err := k.start(ctx, base)
+	b.inUse.Store(shape.ID, nil)
+	k := &container{Backend: b, shape: shape, base: base}
+	sandbox, err := k.start(ctx)
 	if err != nil {
 		ctx, cancel := cleanupContext(ctx)
 		defer cancel()
 		return nil, errors.Join(local.StartError(shape, err), k.destroy(ctx))
 	}
-	sandbox.IsCurrent = func(ctx context.Context) bool {
-		ctx, cancel := context.WithTimeout(ctx, pingTimeout)
-		defer cancel()
-		return base.isImage(ctx, c)
-	}
+	sandbox.IsCurrent = func(ctx context.Context) bool { return b.store.isCurrent(ctx, base) }
 	b.watchRootDisk(ctx, shape, sandbox)
 	return sandbox, nil
 }
 
-func (k *container) start(ctx context.Context, base *base) (*local.Sandbox, error) {
+func (k *container) start(ctx context.Context) (*local.Sandbox, error) {
 	handoff, err := k.prepareFiles()
 	if err != nil {
 		return nil, err
@@ -81,10 +75,10 @@ func (k *container) start(ctx context.Context, base *base) (*local.Sandbox, erro
 	if err != nil {
 		return nil, err
 	}
-	spec, binds := k.spec(base, placement)
+	spec, binds := k.spec(placement)
 	env := spec.Process.Env
 	spec.Process.Env = link.AgentEnv() // variables of the image, such as GODEBUG, must not affect the agent
-	if err := k.create(ctx, spec, base, placement); err != nil {
+	if err := k.create(ctx, spec, placement); err != nil {
 		return nil, err
 	}
 	// The runtime has created the container and waits for Start. Privileged setup happens now.
@@ -101,10 +95,7 @@ func (k *container) start(ctx context.Context, base *base) (*local.Sandbox, erro
 	if err != nil {
 		return nil, err
 	}
-	if err := k.trustGateway(int(process.Fd()), base.env); err != nil {
-		return nil, err
-	}
-	if err := finish(int(process.Fd()), k.shape, k.machine.Facts(), append(binds, oci.CgroupMounts(view)...)); err != nil {
+	if err := k.finish(int(process.Fd()), append(binds, oci.CgroupMounts(view)...)); err != nil {
 		return nil, err
 	}
 	if err := k.task.Start(ctx); err != nil {
@@ -121,12 +112,9 @@ func (k *container) prepareFiles() (*net.UnixListener, error) {
 	if err := local.MakeScratch(k.shape, oci.HomeDir); err != nil {
 		return nil, err
 	}
-	for name, content := range map[string]string{oci.HostsFile: oci.Hosts(), oci.ResolverFile: k.machine.Resolver(k.shape)} {
-		path := filepath.Join(k.shape.Dir, name)
-		if err := os.WriteFile(path, []byte(content), 0o644); err != nil {
-			return nil, err
-		}
-		if err := os.Chmod(path, 0o644); err != nil {
+	files := map[string]string{oci.HostsFile: oci.Hosts(), oci.ResolverFile: k.machine.Resolver(k.shape)}
+	for name, content := range files {
+		if err := statedir.WritePublic(filepath.Join(k.shape.Dir, name), content); err != nil {
 			return nil, err
 		}
 	}
@@ -141,9 +129,9 @@ func (k *container) prepareFiles() (*net.UnixListener, error) {
 	return handoff, nil
 }
 
-// spec returns the spec for the runtime, and the binds that are left to [finish].
-func (k *container) spec(base *base, placement cgroups.Placement) (spec *specs.Spec, binds []specs.Mount) {
-	spec = oci.Container(k.shape, k.machine.Facts(), base.env)
+// spec returns the spec for the runtime, and the binds that are left to [container.finish].
+func (k *container) spec(placement cgroups.Placement) (spec *specs.Spec, binds []specs.Mount) {
+	spec = oci.Container(k.shape, k.machine.Facts(), k.base.env)
 	// A runtime in another mount namespace would not see the image that holds the scratch space.
 	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool {
 		inImage := k.shape.Scratch.Bound == box.ByImage && box.Within(m.Source, k.shape.Scratch.Dir)
@@ -154,7 +142,7 @@ func (k *container) spec(base *base, placement cgroups.Placement) (spec *specs.S
 	})
 	spec.Annotations = map[string]string{groupAnnotation: "langbox-" + k.machine.State.ID, subgroupAnnotation: ""}
 	spec.Linux.CgroupsPath = placement.Path
-	// A runtime fails on a limit that the machine cannot enforce, so such limits are left out. The sandbox reports which limits apply.
+	// A runtime fails on a limit that the machine cannot enforce. The sandbox reports which limits apply.
 	resources := spec.Linux.Resources
 	if !placement.Controllers.CPU {
 		resources.CPU = nil
@@ -170,30 +158,24 @@ func (k *container) spec(base *base, placement cgroups.Placement) (spec *specs.S
 	return spec, binds
 }
 
-func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, placement cgroups.Placement) error {
-	// The record is created first. It protects the snapshot from garbage collection, and lets a sweep find the snapshot.
-	created, err := k.client.NewContainer(ctx, k.shape.ID,
+func (k *container) create(ctx context.Context, spec *specs.Spec, placement cgroups.Placement) error {
+	owner := k.shape.Owner
+	created, err := k.newRecord(ctx, k.shape.ID,
 		client.WithRuntime(plugins.RuntimeRuncV2, &options.Options{
 			BinaryName:    k.runtime,
 			SystemdCgroup: placement.Systemd,
-			IoUid:         uint32(k.shape.Owner.UID),
-			IoGid:         uint32(k.shape.Owner.GID),
+			IoUid:         uint32(owner.UID),
+			IoGid:         uint32(owner.GID),
 		}),
 		client.WithSpec(spec),
-		client.WithContainerLabels(k.labels()),
-		client.WithImageName(k.record.Image),
-		client.WithSnapshotter(k.record.Snapshotter),
-		func(_ context.Context, _ *client.Client, c *containers.Container) error {
-			c.SnapshotKey = k.record.SnapshotKey // client.WithSnapshot would require the snapshot to exist already
-			return nil
-		},
+		client.WithImageName(k.base.image.Name),
 	)
 	if err != nil {
 		return fmt.Errorf("create the container: %w", err)
 	}
-	root, err := k.client.SnapshotService(k.record.Snapshotter).Prepare(ctx, k.record.SnapshotKey, base.snapshot)
-	if err == nil && base.snapshot == "" {
-		err = mount.WithTempMount(ctx, root, func(dir string) error { return os.Chown(dir, k.shape.Owner.UID, k.shape.Owner.GID) })
+	root, err := k.store.client.SnapshotService(k.store.Snapshotter).Prepare(ctx, k.shape.ID, k.base.snapshot)
+	if err == nil && k.base.snapshot == "" {
+		err = mount.WithTempMount(ctx, root, func(dir string) error { return os.Chown(dir, owner.UID, owner.GID) })
 	}
 	if err == nil {
 		root, err = k.boundedRoot(root)
@@ -202,15 +184,16 @@ func (k *container) create(ctx context.Context, spec *specs.Spec, base *base, pl
 		return fmt.Errorf("prepare the container's snapshot: %w", err)
 	}
 	defer k.lockShim()()
-	if k.task, err = created.NewTask(ctx, cio.LogFile(filepath.Join(k.shape.Dir, local.LogName)), client.WithRootFS(root)); err != nil {
+	log := cio.LogFile(filepath.Join(k.shape.Dir, local.LogName))
+	if k.task, err = created.NewTask(ctx, log, client.WithRootFS(root)); err != nil {
 		return fmt.Errorf("create the container's task: %w", err)
 	}
 	k.tasks.Add(1)
 	return nil
 }
 
-// lockShim allows concurrent task creation only while the shim is known to run. containerd 1.6 has a race between two first
-// tasks, and between a first task and the deletion of the last task.
+// lockShim allows concurrent task creation only while the shim is known to run. containerd 1.6 has a race between
+// two first tasks, and between a first task and the deletion of the last task.
 func (k *container) lockShim() (unlock func()) {
 	k.shim.RLock()
 	if k.tasks.Load() > 0 {
@@ -221,7 +204,8 @@ func (k *container) lockShim() (unlock func()) {
 	return k.shim.Unlock
 }
 
-// handOff sends the agent its listener. The handoff socket has a path inside the sandbox, so it is closed before any command runs.
+// handOff sends the agent its listener.
+// The handoff socket has a path inside the sandbox, so it is closed before any command runs.
 func (k *container) handOff(handoff *net.UnixListener) error {
 	if err := handoff.SetDeadline(time.Now().Add(startTimeout / 4)); err != nil {
 		return err
@@ -248,7 +232,10 @@ func (k *container) destroy(ctx context.Context) error {
 	if k.task != nil {
 		k.tasks.Add(-1)
 	}
-	if removeErr := k.remove(ctx, k.client, &k.record); removeErr != nil {
+	removeErr := k.remove(ctx, k.shape.ID)
+	k.inUse.Delete(k.shape.ID)
+	if removeErr != nil {
+		k.needsSweep.Store(true)
 		k.log().Warn("cannot remove the container now; will try again", "error", removeErr)
 		if k.tree != nil && k.tree.Enforced() == (box.Enforced{}) {
 			err = errors.Join(err, removeErr) // without cgroups, only containerd can kill the processes

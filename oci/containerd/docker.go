@@ -5,7 +5,6 @@ package containerd
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -15,7 +14,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/core/remotes"
@@ -36,35 +34,29 @@ const (
 
 // A dockerImage is an image that Docker holds. langbox runs a copy, so that `docker rmi` cannot disturb a session.
 type dockerImage struct {
-	id   string
+	id   string // "" if Docker does not hold the image for this machine's platform
 	copy func(context.Context) error
 }
 
-// findInDocker returns nil unless Docker holds the image for this machine's platform.
-func (s *Store) findInDocker(ctx context.Context, c *client.Client, name string) *dockerImage {
+func (s *Store) findInDocker(ctx context.Context, name string) dockerImage {
 	if s.DockerSocket == "" {
-		return nil
+		return dockerImage{}
 	}
-	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+	ctx, cancel := context.WithTimeout(namespaces.WithNamespace(ctx, dockerNamespace), pingTimeout)
 	defer cancel()
-	if found := s.findInNamespace(ctx, c, name); found != nil {
-		return found
-	}
-	return s.findInEngine(ctx, name)
-}
 
-// findInNamespace needs no running dockerd.
-func (s *Store) findInNamespace(ctx context.Context, c *client.Client, name string) *dockerImage {
-	ctx = namespaces.WithNamespace(ctx, dockerNamespace)
-	image, err := c.GetImage(ctx, name)
+	// Docker's namespace needs no running dockerd.
+	image, err := s.client.GetImage(ctx, name)
 	if err != nil {
-		return nil
+		return s.findInEngine(ctx, name)
 	}
-	if available, _, _, missing, _ := images.Check(ctx, c.ContentStore(), image.Target(), image.Platform()); !available || len(missing) > 0 {
-		return nil
+	source := namespaceResolver{image.ContentStore(), image.Target()}
+	available, _, _, missing, _ := images.Check(ctx, source.store, source.target, image.Platform())
+	if !available || len(missing) > 0 {
+		return s.findInEngine(ctx, name)
 	}
-	return &dockerImage{"docker:" + image.Target().Digest.String(), func(ctx context.Context) error {
-		return s.fetch(ctx, c, name, namespaceResolver{c.ContentStore(), image.Target()})
+	return dockerImage{"docker:" + source.target.Digest.String(), func(ctx context.Context) error {
+		return s.fetch(ctx, name, source)
 	}}
 }
 
@@ -96,17 +88,19 @@ func (r namespaceResolver) Fetch(ctx context.Context, part ocispec.Descriptor) (
 }
 
 // findInEngine asks dockerd, which alone can read the classic image store.
-func (s *Store) findInEngine(ctx context.Context, name string) *dockerImage {
+func (s *Store) findInEngine(ctx context.Context, name string) dockerImage {
 	reply, err := s.askEngine(ctx, "/images/"+name+"/json")
 	if err != nil {
-		return nil
+		return dockerImage{}
 	}
 	defer reply.Close()
 	var image struct{ ID, Architecture string }
-	if json.NewDecoder(io.LimitReader(reply, maxDockerReply)).Decode(&image) != nil || image.Architecture != runtime.GOARCH {
-		return nil
+	err = json.NewDecoder(io.LimitReader(reply, maxDockerReply)).Decode(&image)
+	if err != nil || image.Architecture != runtime.GOARCH {
+		return dockerImage{}
 	}
-	return &dockerImage{"docker:" + image.ID, func(ctx context.Context) error {
+
+	return dockerImage{"docker:" + image.ID, func(ctx context.Context) error {
 		ctx, cancel := context.WithTimeout(ctx, exportTimeout)
 		defer cancel()
 		archive, err := s.askEngine(ctx, "/images/"+name+"/get")
@@ -122,11 +116,13 @@ func (s *Store) findInEngine(ctx context.Context, name string) *dockerImage {
 	}}
 }
 
-// askEngine sends a GET request to Docker's Engine API. The path has no version, because no one version is accepted by every Docker.
+// askEngine sends a GET request to Docker's Engine API.
+// The path has no version, because no one version is accepted by every Docker.
 func (s *Store) askEngine(ctx context.Context, path string) (io.ReadCloser, error) {
-	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+	transport := &http.Transport{DisableKeepAlives: true}
+	transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", s.DockerSocket)
-	}}
+	}
 	request := &http.Request{URL: &url.URL{Scheme: "http", Host: "docker", Path: path}, Header: http.Header{}}
 	response, err := transport.RoundTrip(request.WithContext(ctx))
 	if err != nil {
@@ -135,7 +131,8 @@ func (s *Store) askEngine(ctx context.Context, path string) (io.ReadCloser, erro
 	if response.StatusCode == http.StatusOK {
 		return response.Body, nil
 	}
+	defer response.Body.Close()
 	var failure struct{ Message string }
 	_ = json.NewDecoder(io.LimitReader(response.Body, maxDockerReply)).Decode(&failure) // The status is enough.
-	return nil, errors.Join(fmt.Errorf("dockerd answered %s: %.200q", response.Status, failure.Message), response.Body.Close())
+	return nil, fmt.Errorf("dockerd answered %s: %.200q", response.Status, failure.Message)
 }

@@ -8,10 +8,11 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/errdefs"
+	"golang.org/x/sync/singleflight"
 
 	"langbox/box"
+	"langbox/internal/proc"
 )
 
 // After a failure, Prefetch waits before the next attempt. The delay doubles each time.
@@ -23,7 +24,7 @@ const (
 // A failure is the latest failed attempt to get an image ready.
 type failure struct {
 	err     error
-	source  string // the copy of the image that was tried, as [Backend.locate] identifies it
+	source  string // the copy of the image that was tried, as [Store.locate] identifies it
 	delay   time.Duration
 	retryAt time.Time
 }
@@ -34,27 +35,13 @@ func (b *Backend) lastFailure(name string) failure {
 	return last
 }
 
-// recordAttempt keeps the result of an attempt to get an image ready.
-func (b *Backend) recordAttempt(name, source string, err error) {
-	switch {
-	case err == nil:
-		b.failures.Delete(name)
-	case !isDown(err): // A stopped containerd says nothing about the image.
-		delay := min(max(2*b.lastFailure(name).delay, minRetryDelay), maxRetryDelay)
-		b.failures.Store(name, failure{err, source, delay, time.Now().Add(delay)})
-	}
-}
-
 // locate identifies the copy of an image that this machine has. It returns "" if the image needs a pull.
-func (b *Backend) locate(ctx context.Context, c *client.Client, name string) (string, error) {
-	record, err := c.ImageService().Get(ctx, name)
+func (s *Store) locate(ctx context.Context, name string) (string, error) {
+	record, err := s.client.ImageService().Get(ctx, name)
 	if !errdefs.IsNotFound(err) {
 		return record.Target.Digest.String(), err
 	}
-	if found := b.store.findInDocker(ctx, c, name); found != nil {
-		return found.id, nil
-	}
-	return "", nil
+	return s.findInDocker(ctx, name).id, nil
 }
 
 // CheckImage implements [box.ImageStore].
@@ -63,91 +50,113 @@ func (b *Backend) CheckImage(ctx context.Context, image string) error {
 	if err != nil {
 		return err
 	}
-	c, err := b.store.connect(ctx)
-	if err != nil {
+	if err := b.store.connect(ctx); err != nil {
 		return err
 	}
-	source, err := b.locate(ctx, c, name)
+	source, err := b.store.locate(ctx, name)
 	switch last := b.lastFailure(name); {
 	case err != nil:
-		return b.store.explain(err)
+		return explain(err)
 	case last.err != nil && last.source == source:
 		return last.err
 	case source == "":
 		return box.ErrUnavailable.Errorf("image %s is not downloaded yet", name)
-	}
-	// A session must not wait for a slow pull of an image that has arrived in another way.
-	if p, ok := b.pulls.Load(name); ok && p.(*runningPull).source != source {
-		p.(*runningPull).cancel(errArrived)
 	}
 	return nil
 }
 
 // Prefetch implements [box.ImageStore].
 func (b *Backend) Prefetch(image string, owner box.User) {
-	name, _ := normalize(image) // base reports a bad name.
-	if time.Now().Before(b.lastFailure(name).retryAt) {
-		return
+	name, err := normalize(image) // CheckImage reports a bad name.
+	if err == nil && time.Now().After(b.lastFailure(name).retryAt) {
+		b.attempt(name, owner)
 	}
-	key := baseKey(name, owner)
-	if _, running := b.prefetching.LoadOrStore(key, nil); running {
-		return
+}
+
+// base returns the base of an image, and gets the image if necessary.
+func (b *Backend) base(ctx context.Context, image string, owner box.User) (*base, error) {
+	name, err := normalize(image)
+	if err != nil {
+		return nil, err
 	}
-	b.work.Go(func() {
-		defer b.prefetching.Delete(key)
-		c, err := b.store.connect(b.ctx)
+	select {
+	case result := <-b.attempt(name, owner):
+		ready, _ := result.Val.(*base)
+		return ready, result.Err
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+// attempt gets the base of an image ready. Concurrent callers share one attempt, which continues if they give up.
+func (b *Backend) attempt(name string, owner box.User) <-chan singleflight.Result {
+	return b.preparing.DoChan(fmt.Sprintf("%d:%d:%s", owner.UID, owner.GID, name), func() (any, error) {
+		b.work.RLock()
+		defer b.work.RUnlock()
+
+		if err := b.store.connect(b.ctx); err != nil {
+			return nil, err
+		}
+		ready, source, err := b.obtain(b.ctx, name, owner)
 		if err == nil {
-			_, err = b.base(b.ctx, c, image, owner)
-		}
-		if err != nil && b.ctx.Err() == nil {
+			b.failures.Delete(name)
+		} else if b.ctx.Err() == nil && !isDown(err) { // A stopped containerd says nothing about the image.
 			b.log().Warn("cannot prepare the image", "error", err)
+			delay := min(max(2*b.lastFailure(name).delay, minRetryDelay), maxRetryDelay)
+			b.failures.Store(name, failure{err, source, delay, time.Now().Add(delay)})
 		}
+		return ready, err
 	})
 }
 
-// A runningPull is a pull that the backend has started.
-type runningPull struct {
-	source string // Docker's copy, if that could not be read
-	cancel context.CancelCauseFunc
-}
-
-var errArrived = errors.New("the image has arrived in another way")
-
-// obtain returns an image from our namespace. A missing image is copied from Docker if possible, and pulled otherwise.
-// Even on failure, source is the copy that was tried.
-func (b *Backend) obtain(ctx context.Context, c *client.Client, name string) (image client.Image, source string, err error) {
-	for image, err = c.GetImage(ctx, name); errdefs.IsNotFound(err); image, err = c.GetImage(ctx, name) {
-		if source, err = b.copyOrPull(ctx, c, name); err != nil && !errors.Is(err, errArrived) {
+// obtain returns the base of an image. Even on failure, source is the copy of the image that was tried.
+func (b *Backend) obtain(ctx context.Context, name string, owner box.User) (ready *base, source string, err error) {
+	image, err := b.store.client.GetImage(ctx, name)
+	for ; errdefs.IsNotFound(err); image, err = b.store.client.GetImage(ctx, name) {
+		if source, err = b.copyOrPull(ctx, name); err != nil && !errors.Is(err, errArrived) {
 			return nil, source, err
 		}
 	}
 	if err != nil {
 		return nil, "", err
 	}
-	return image, image.Target().Digest.String(), nil
+
+	if ready, err = b.store.derive(ctx, image, owner); err != nil {
+		err = fmt.Errorf("image %s: prepare: %w", name, err)
+	}
+	return ready, image.Target().Digest.String(), err
 }
 
-func (b *Backend) copyOrPull(ctx context.Context, c *client.Client, name string) (source string, err error) {
+var errArrived = errors.New("the image has arrived in another way")
+
+func (b *Backend) copyOrPull(ctx context.Context, name string) (source string, err error) {
 	var copyErr error
-	if found := b.store.findInDocker(ctx, c, name); found != nil {
-		b.log().Info("copying from Docker", "image", name)
-		if source, copyErr = found.id, found.copy(ctx); copyErr == nil {
-			b.log().Info("copied from Docker", "image", name)
-			return source, nil
+	found, log := b.store.findInDocker(ctx, name), b.log().With("image", name)
+	if found.id != "" {
+		log.Info("copying from Docker")
+		if copyErr = found.copy(ctx); copyErr == nil {
+			log.Info("copied from Docker")
+			return found.id, nil
 		}
 	}
+
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	b.pulls.Store(name, &runningPull{source, cancel})
-	defer b.pulls.Delete(name)
-	b.log().Info("pulling", "image", name)
-	switch err = b.store.pull(ctx, c, name, func(Progress) {}); {
+	go func() { // A session must not wait for a slow pull of an image that has arrived in another way.
+		for proc.Sleep(ctx, time.Second) {
+			if source, _ := b.store.locate(ctx, name); source != "" && source != found.id {
+				cancel(errArrived)
+			}
+		}
+	}()
+	log.Info("pulling")
+	switch err = b.store.pull(ctx, name, func(Progress) {}); {
 	case err == nil:
-		b.log().Info("pulled", "image", name)
+		log.Info("pulled")
 	case ctx.Err() != nil:
 		err = context.Cause(ctx)
 	case copyErr != nil:
 		err = fmt.Errorf("%w; copy from Docker: %w", err, copyErr)
 	}
-	return source, err
+	return found.id, err
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -28,12 +29,16 @@ func openProcess(pid int, shape *box.Shape) (*os.File, error) {
 		}
 		_ = unix.Close(fd)
 	}
-	return nil, errors.New("cannot find the container's process: langbox must share containerd's pid namespace, and containerd.runtime must run containers on the host's kernel")
+	return nil, errors.New("cannot find the container's process: langbox must share containerd's pid namespace, " +
+		"and containerd.runtime must run containers on the host's kernel")
 }
 
-// finish does the steps that a runtime cannot do. It attaches binds, makes HOME writable, and
-// redirects the network.
-func finish(process int, shape *box.Shape, machine oci.Machine, binds []specs.Mount) error {
+// finish does the steps that a runtime cannot do, in a container in which nothing has run yet.
+// It redirects the network, extends the trust stores, makes HOME writable, and attaches binds.
+func (k *container) finish(process int, binds []specs.Mount) error {
+	if k.shape.ReadOnlyRoot && k.shape.Scratch.Dir != "" {
+		binds = append(binds, specs.Mount{Source: filepath.Join(k.shape.Scratch.Dir, oci.HomeDir), Destination: homeStage})
+	}
 	var trees fds.List
 	defer func() { trees.Close() }()
 	for _, bind := range binds {
@@ -43,13 +48,11 @@ func finish(process int, shape *box.Shape, machine oci.Machine, binds []specs.Mo
 		}
 		trees = append(trees, tree)
 	}
-	home, err := openHome(shape)
-	if err != nil {
-		return fmt.Errorf("create scratch space for %s: %w", oci.ContainerHome, err)
-	}
-	defer home.Close()
-	return thread.Disposable(func() error {
-		if err := configureNetwork(process, shape, machine); err != nil {
+
+	var bundle string
+	certificates, machine := k.machine.Certificates(k.shape), k.machine.Facts()
+	err := thread.Disposable(func() error {
+		if err := configureNetwork(process, k.shape, machine); err != nil {
 			return err
 		}
 		root, err := mounts.Enter(process)
@@ -58,8 +61,30 @@ func finish(process int, shape *box.Shape, machine oci.Machine, binds []specs.Mo
 		}
 		defer unix.Close(root)
 		unix.Umask(0o022)
-		return attach(root, shape, binds, trees, home)
+		if err := mounts.SetReadOnly(root, false); err != nil {
+			return os.NewSyscallError("make the root writable", err)
+		}
+
+		if certificates != nil {
+			if bundle, err = extendStores(root, k.base.env, certificates); err != nil {
+				return fmt.Errorf("add the gateway's authority to the image's certificates: %w", err)
+			}
+		}
+		if err := attach(root, k.shape, binds, trees); err != nil {
+			return err
+		}
+		if k.shape.ReadOnlyRoot {
+			return os.NewSyscallError("make the root read-only", mounts.SetReadOnly(root, true))
+		}
+		if certificates != nil {
+			return addAnchor(root, k.shape.Owner, certificates.Authority.PEM)
+		}
+		return nil
 	})
+	if err != nil || certificates == nil {
+		return err
+	}
+	return certificates.Record(k.shape.Dir, bundle)
 }
 
 func configureNetwork(process int, shape *box.Shape, machine oci.Machine) error {
@@ -72,23 +97,15 @@ func configureNetwork(process int, shape *box.Shape, machine oci.Machine) error 
 	return netns.Configure(machine.HasEgress(shape), machine.HostPorts...)
 }
 
-func attach(root int, shape *box.Shape, binds []specs.Mount, trees, home fds.List) error {
-	if shape.ReadOnlyRoot {
-		if err := mounts.SetReadOnly(root, false); err != nil {
-			return os.NewSyscallError("make the root writable", err)
-		}
-		if err := mountHome(root, home); err != nil {
-			return fmt.Errorf("mount %s: %w", oci.ContainerHome, err)
-		}
-	}
+func attach(root int, shape *box.Shape, binds []specs.Mount, trees fds.List) error {
 	for i, bind := range binds {
 		attrs, _ := mounts.ParseOptions(bind.Options)
 		if err := mounts.Attach(root, trees[i], bind.Destination, attrs); err != nil {
 			return fmt.Errorf("mount %q: %w", bind.Destination, err)
 		}
 	}
-	if err := mounts.EnsureAll(root, shape.MountPoints); err != nil {
-		return err
+	if err := mountHome(root, shape); err != nil {
+		return fmt.Errorf("mount %s: %w", oci.ContainerHome, err)
 	}
-	return os.NewSyscallError("make the root read-only", mounts.SetReadOnly(root, shape.ReadOnlyRoot))
+	return mounts.EnsureAll(root, shape.MountPoints)
 }

@@ -3,10 +3,10 @@
 package containerd
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
-	"net/url"
 	"slices"
 	"sync"
 	"time"
@@ -45,7 +45,8 @@ type endpoint struct {
 // endpoints returns the hosts of a registry in the order in which to try them. The pings end with ctx.
 func (s *Store) endpoints(ctx context.Context, hosts []docker.RegistryHost) (endpoints []endpoint) {
 	for i, host := range hosts {
-		e := endpoint{url: (&url.URL{Scheme: host.Scheme, Host: host.Host, Path: host.Path + "/"}).String(), hosts: hosts[i:], stall: s.Registries.stallTimeout()}
+		e := endpoint{url: host.Scheme + "://" + host.Host + host.Path + "/", hosts: hosts[i:]}
+		e.stall = cmp.Or(s.Registries.StallTimeout, time.Minute)
 		if host.Capabilities.Has(docker.HostCapabilityResolve | docker.HostCapabilityPull) {
 			e.hosts = e.hosts[:1] // Otherwise hosts.toml leaves a part of the work to later hosts.
 		}

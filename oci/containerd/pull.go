@@ -38,15 +38,14 @@ func (s *Store) Pull(ctx context.Context, image string, report func(Progress)) (
 	if err != nil {
 		return "", err
 	}
-	c, err := s.connect(ctx)
-	if err != nil {
+	if err := s.connect(ctx); err != nil {
 		return "", err
 	}
-	return name, s.explain(s.pull(ctx, c, name, report))
+	return name, explain(s.pull(ctx, name, report))
 }
 
 // pull tries each endpoint of the image's registry, until one delivers the image.
-func (s *Store) pull(ctx context.Context, c *client.Client, name string, report func(Progress)) error {
+func (s *Store) pull(ctx context.Context, name string, report func(Progress)) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	named, err := reference.ParseNamed(name)
@@ -66,31 +65,34 @@ func (s *Store) pull(ctx context.Context, c *client.Client, name string, report 
 				go other.ping() //nolint:errcheck // The result is kept for the endpoint's turn.
 			}
 		}
-		step, err := s.pullFrom(ctx, c, name, e, report)
+		step, err := s.pullFrom(ctx, name, e, report)
+		noOtherWouldDo := step == stepUnpack || ctx.Err() != nil || isDown(err) || errors.Is(err, box.ErrCapacity)
 		switch {
 		case err == nil:
 			s.failedAt.Delete(e.url)
 			return nil
-		case step == stepUnpack || ctx.Err() != nil || isDown(err) || errors.Is(err, box.ErrCapacity): // No other endpoint would do better.
+		case noOtherWouldDo:
 			return box.ErrUnavailable.Errorf("image %s: %s: %w", name, step, err)
 		case step == stepDownload || !errdefs.IsNotFound(err):
 			s.failedAt.Store(e.url, time.Now())
 		}
 		failures = append(failures, fmt.Sprintf("%s: %s: %.500v", e.hosts[0].Host, step, err))
 	}
-	return box.ErrUnavailable.Errorf("image %s: %s", name, cmp.Or(strings.Join(failures, "; "), "hosts.toml names no host"))
+	why := cmp.Or(strings.Join(failures, "; "), "hosts.toml names no host")
+	return box.ErrUnavailable.Errorf("image %s: %s", name, why)
 }
 
 // pullFrom returns the step that failed, if one did.
-func (s *Store) pullFrom(ctx context.Context, c *client.Client, name string, e endpoint, report func(Progress)) (step, error) {
+func (s *Store) pullFrom(ctx context.Context, name string, e endpoint, report func(Progress)) (step, error) {
 	if err := e.ping(); err != nil {
 		return stepConnect, err
 	}
 	t := &tracker{report: report, stall: e.stall, step: stepResolve}
 	ctx, t.abort = context.WithCancelCause(context.WithValue(ctx, trackerKey{}, t))
 	defer t.abort(nil)
-	resolver := docker.NewResolver(docker.ResolverOptions{Hosts: func(string) ([]docker.RegistryHost, error) { return e.hosts, nil }})
-	err := s.fetch(ctx, c, name, resolver, client.WithImageHandlerWrapper(t.follow))
+	hosts := func(string) ([]docker.RegistryHost, error) { return e.hosts, nil }
+	resolver := docker.NewResolver(docker.ResolverOptions{Hosts: hosts})
+	err := s.fetch(ctx, name, resolver, client.WithImageHandlerWrapper(t.follow))
 	if err != nil {
 		err = cmp.Or(context.Cause(ctx), err)
 	}
@@ -100,9 +102,9 @@ func (s *Store) pullFrom(ctx context.Context, c *client.Client, name string, e e
 }
 
 // fetch copies an image from resolver and unpacks it. containerd names the image only after the image is complete.
-func (s *Store) fetch(ctx context.Context, c *client.Client, name string, resolver remotes.Resolver, options ...client.RemoteOpt) error {
-	return s.storing(ctx, c, func(ctx context.Context) error {
-		_, err := c.Pull(ctx, name, append(options,
+func (s *Store) fetch(ctx context.Context, name string, resolver remotes.Resolver, opts ...client.RemoteOpt) error {
+	return s.storing(ctx, func(ctx context.Context) error {
+		_, err := s.client.Pull(ctx, name, append(opts,
 			client.WithResolver(resolver),
 			client.WithMaxConcurrentDownloads(parallelDownloads),
 			client.WithPullSnapshotter(s.Snapshotter),
@@ -173,7 +175,7 @@ func (t *tracker) received(n int) {
 	t.report(t.progress)
 }
 
-// A watchedTransport counts the received bytes, and ends the attempt if the registry stops sending or sends a web page.
+// A watchedTransport counts the received bytes. It ends the attempt if the registry stalls or sends a web page.
 type watchedTransport struct{ http.RoundTripper }
 
 func (w watchedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
@@ -181,15 +183,17 @@ func (w watchedTransport) RoundTrip(request *http.Request) (*http.Response, erro
 	if !ok {
 		return w.RoundTripper.RoundTrip(request) // a ping
 	}
-	timer := time.AfterFunc(t.stall, func() { t.fail(fmt.Errorf("stalled: %s sent nothing for %v", request.URL.Host, t.stall)) })
+	host := request.URL.Host
+	timer := time.AfterFunc(t.stall, func() { t.fail(fmt.Errorf("stalled: %s sent nothing for %v", host, t.stall)) })
 	defer timer.Stop()
 	response, err := w.RoundTripper.RoundTrip(request)
 	if err != nil {
 		return nil, err
 	}
 	// Only the first manifest is checked. Other answers are checked by their digests, whatever type they claim.
-	if request.Method == http.MethodHead && response.StatusCode == http.StatusOK && strings.HasPrefix(response.Header.Get("Content-Type"), "text/html") {
-		t.fail(fmt.Errorf("%s answered with a web page", request.URL.Host))
+	isPage := strings.HasPrefix(response.Header.Get("Content-Type"), "text/html")
+	if isPage && request.Method == http.MethodHead && response.StatusCode == http.StatusOK {
+		t.fail(fmt.Errorf("%s answered with a web page", host))
 	}
 	response.Body = &watchedBody{response.Body, t, timer}
 	return response, nil

@@ -29,15 +29,13 @@ import (
 
 const dockerHub = "docker.io"
 
-// Registries configures access to registries. Each pull reads the files again. Credentials come from Docker's config.json, and
-// proxies from daemon.json or else the environment.
+// Registries configures access to registries. Each pull reads the files again.
+// Credentials come from Docker's config.json, and proxies from daemon.json or else the environment.
 type Registries struct {
 	HostsDirs    []string      // directories of hosts.toml files and certificates; the first match is used
 	DaemonJSON   string        // Docker's daemon.json, for its mirrors, insecure registries and proxies
 	StallTimeout time.Duration // 0 is a minute
 }
-
-func (r *Registries) stallTimeout() time.Duration { return cmp.Or(r.StallTimeout, time.Minute) }
 
 type dockerDaemon struct {
 	Mirrors  []string `json:"registry-mirrors"`
@@ -65,7 +63,9 @@ func (d *dockerDaemon) isInsecure(host string) bool {
 func (d *dockerDaemon) updateClient(client *http.Client) error {
 	if transport, ok := client.Transport.(*http.Transport); ok {
 		c := httpproxy.FromEnvironment()
-		c.HTTPProxy, c.HTTPSProxy, c.NoProxy = cmp.Or(d.Proxies.HTTP, c.HTTPProxy), cmp.Or(d.Proxies.HTTPS, c.HTTPSProxy), cmp.Or(d.Proxies.None, c.NoProxy)
+		c.HTTPProxy = cmp.Or(d.Proxies.HTTP, c.HTTPProxy)
+		c.HTTPSProxy = cmp.Or(d.Proxies.HTTPS, c.HTTPSProxy)
+		c.NoProxy = cmp.Or(d.Proxies.None, c.NoProxy)
 		proxyFor := c.ProxyFunc()
 		transport.Proxy = func(request *http.Request) (*url.URL, error) { return proxyFor(request.URL) }
 		client.Transport = watchedTransport{transport}
@@ -97,7 +97,9 @@ func (r *Registries) hosts(ctx context.Context, registry string) ([]docker.Regis
 		return nil, err
 	}
 	configured := func(host, scheme string) ([]docker.RegistryHost, error) {
-		options := config.HostOptions{HostDir: r.hostDir, Credentials: credentials, UpdateClient: daemon.updateClient, DefaultScheme: scheme}
+		options := config.HostOptions{
+			HostDir: r.hostDir, Credentials: credentials, UpdateClient: daemon.updateClient, DefaultScheme: scheme,
+		}
 		if daemon.isInsecure(host) {
 			// With both set, HTTPS is tried first.
 			options.DefaultScheme, options.DefaultTLS = "http", &tls.Config{InsecureSkipVerify: true}

@@ -3,6 +3,7 @@
 package containerd
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -10,7 +11,10 @@ import (
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
+	"golang.org/x/sys/unix"
 
+	"langbox/box"
+	"langbox/internal/mounts"
 	"langbox/internal/statedir"
 	"langbox/oci"
 )
@@ -27,7 +31,7 @@ func (k *container) boundedRoot(snapshot []mount.Mount) ([]mount.Mount, error) {
 	if len(snapshot) != 1 || snapshot[0].Type != "overlay" {
 		return nil, fmt.Errorf("the snapshotter %s returned no overlay", overlayfs)
 	}
-	upper, work := filepath.Join(k.shape.ScratchDir(), oci.RootDir), filepath.Join(k.shape.ScratchDir(), "work")
+	upper, work := filepath.Join(k.shape.Scratch.Dir, oci.RootDir), filepath.Join(k.shape.Scratch.Dir, "work")
 	if err := statedir.Mkdir(upper, 0o755, &k.shape.Owner); err != nil {
 		return nil, err
 	}
@@ -37,4 +41,51 @@ func (k *container) boundedRoot(snapshot []mount.Mount) ([]mount.Mount, error) {
 	})
 	root.Options = append(root.Options, "upperdir="+upper, "workdir="+work, "volatile")
 	return []mount.Mount{root}, os.Mkdir(work, 0o700)
+}
+
+// homeStage is where HOME's scratch space is mounted for a moment. An overlay's layers must be in its own namespace.
+const homeStage = box.PrivatePath + "/home"
+
+// mountHome makes HOME writable under a read-only root. It uses an overlay, because an empty directory would hide the
+// files that the image has there, such as uv and pip's configuration. Scratch space on disk is at homeStage already.
+func mountHome(root int, shape *box.Shape) error {
+	const restrictions = unix.MS_NOSUID | unix.MS_NODEV
+	if !shape.ReadOnlyRoot {
+		return nil
+	}
+	own, err := mounts.CloneDir(root, oci.ContainerHome)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(own)
+
+	switch shape.Scratch.Bound {
+	case box.Unbounded: // the writes go to the container's own layer
+		return mounts.Attach(root, own, oci.ContainerHome, restrictions)
+	case box.ByMemory:
+		_, _, size := oci.ContainerShares(shape.Scratch.MB)
+		memory, err := mounts.New("tmpfs", 0, oci.TmpfsSize(size))
+		if err != nil {
+			return err
+		}
+		defer unix.Close(memory)
+		if err := mounts.Attach(root, memory, homeStage, restrictions); err != nil {
+			return err
+		}
+	}
+
+	const upper, work = homeStage + "/upper", homeStage + "/work"
+	var stat unix.Stat_t
+	if err := errors.Join(unix.Fstat(own, &stat), os.Mkdir(work, 0o700)); err != nil {
+		return err
+	}
+	owner := box.User{UID: int(stat.Uid), GID: int(stat.Gid)}
+	if err := statedir.Mkdir(upper, os.FileMode(stat.Mode).Perm(), &owner); err != nil {
+		return err
+	}
+	layers := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,volatile", oci.ContainerHome, upper, work)
+	if err := unix.Mount("overlay", oci.ContainerHome, "overlay", restrictions, layers); err != nil {
+		return os.NewSyscallError("overlay", err)
+	}
+	return unix.Unmount(homeStage, unix.MNT_DETACH)
 }

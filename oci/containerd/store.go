@@ -27,8 +27,8 @@ import (
 // namespace is langbox's namespace in containerd.
 const namespace = "langbox"
 
-// leaseExpiry is how long the pieces of an import or pull outlive a killed `langbox image`.
-const leaseExpiry = 24 * time.Hour
+// leaseTTL is how long the pieces of an import or pull outlive a killed `langbox image`.
+const leaseTTL = 24 * time.Hour
 
 // A Store is a containerd and the images in it. Set its fields before the first use.
 type Store struct {
@@ -38,82 +38,65 @@ type Store struct {
 	DockerSocket string // of dockerd; "" means that no image is taken from Docker
 	Reserve      disk.Reserve
 
-	labels   map[string]string // of leases
+	labels   map[string]string // of containers and leases
 	failedAt sync.Map          // the time at which each endpoint last failed, by URL
 
 	mu      sync.Mutex
-	client  *client.Client // guarded by mu
 	address string         // guarded by mu
+	client  *client.Client // set once, under mu; it may be used after connect has succeeded
 }
 
-func defaultSockets() []string {
-	return []string{"/run/containerd/containerd.sock", "/run/docker/containerd/containerd.sock"}
-}
-
-// connect returns a client whose containerd has just answered.
-func (s *Store) connect(ctx context.Context) (*client.Client, error) {
-	c, address, err := s.dial()
+// connect returns nil if containerd has just answered.
+func (s *Store) connect(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+	defer cancel()
+	address, err := s.dial(ctx)
 	if err == nil {
-		ctx, cancel := context.WithTimeout(ctx, pingTimeout)
-		defer cancel()
-		_, err = c.Version(ctx)
-		if conn, ok := c.Conn().(*grpc.ClientConn); ok && isDown(err) {
-			// containerd may have restarted since the last attempt.
-			if err = reach(address); err == nil {
-				conn.ResetConnectBackoff()
-				err = awaitServing(ctx, c)
-			}
-		}
+		_, err = s.client.IsServing(ctx) // unlike other calls, it waits for the connection
 	}
 	if err != nil {
-		return nil, box.ErrUnavailable.Errorf("containerd does not answer at %s: %w", address, err)
+		return box.ErrUnavailable.Errorf("containerd does not answer at %s: %w", address, err)
 	}
-	return c, nil
+	return nil
 }
 
-func awaitServing(ctx context.Context, c *client.Client) error {
-	_, err := c.IsServing(ctx) // unlike other calls, it waits for the connection
-	return err
-}
-
-func reach(address string) error {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: address})
-	if err != nil {
-		return errors.Unwrap(err)
-	}
-	return conn.Close()
-}
-
-func (s *Store) dial() (*client.Client, string, error) {
+// dial fails at once if nothing listens on the socket. The library's own dialer would wait.
+func (s *Store) dial(ctx context.Context) (address string, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.client != nil {
-		return s.client, s.address, nil
+	if s.client == nil {
+		s.address = s.Socket()
 	}
-	address := s.Socket()
-	if err := reach(address); err != nil {
-		return nil, address, err
+	dialer := func(ctx context.Context, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", s.address)
 	}
-	// The library's dialer waits for a missing socket. This dialer fails at once.
-	dialer := grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", address)
-	})
-	c, err := client.New(address, client.WithDefaultNamespace(namespace), client.WithExtraDialOpts([]grpc.DialOption{dialer}))
-	s.client, s.address = c, address
-	return c, address, err
+	conn, err := dialer(ctx, "")
+	if err != nil {
+		return s.address, errors.Unwrap(err)
+	}
+	_ = conn.Close()
+
+	if s.client == nil {
+		options := client.WithExtraDialOpts([]grpc.DialOption{grpc.WithContextDialer(dialer)})
+		s.client, err = client.New(s.address, client.WithDefaultNamespace(namespace), options)
+	} else if conn, ok := s.client.Conn().(*grpc.ClientConn); ok {
+		conn.ResetConnectBackoff() // containerd may have restarted since the last attempt
+	}
+	return s.address, err
 }
 
 // Socket returns the path at which containerd is, or is expected.
 func (s *Store) Socket() string {
+	const system, docker = "/run/containerd/containerd.sock", "/run/docker/containerd/containerd.sock"
 	if s.Address != "" {
 		return strings.TrimPrefix(s.Address, "unix://")
 	}
-	for _, socket := range defaultSockets() {
+	for _, socket := range []string{system, docker} {
 		if _, err := os.Stat(socket); err == nil {
 			return socket
 		}
 	}
-	return defaultSockets()[0]
+	return system
 }
 
 func (s *Store) wasConnected() bool {
@@ -123,7 +106,7 @@ func (s *Store) wasConnected() bool {
 }
 
 // explain turns a lost connection to containerd into [box.ErrUnavailable].
-func (s *Store) explain(err error) error {
+func explain(err error) error {
 	if isDown(err) {
 		return box.ErrUnavailable.Errorf("containerd stopped answering: %w", err)
 	}
@@ -138,16 +121,42 @@ func (s *Store) Close() error {
 	return s.client.Close()
 }
 
-// leased runs do under a lease. When leased returns, containerd has removed all new content that no image refers to.
-func (s *Store) leased(ctx context.Context, c *client.Client, do func(context.Context) error) error {
-	lease, err := c.LeasesService().Create(ctx, leases.WithRandomID(), leases.WithLabels(s.labels), leases.WithExpiration(leaseExpiry))
+// rootDir returns a directory on containerd's disk. It returns "" to a daemon in a container that cannot see one.
+func (s *Store) rootDir(ctx context.Context) (string, error) {
+	found, err := s.client.IntrospectionService().Plugins(ctx, "type==io.containerd.content.v1")
+	if err != nil {
+		return "", fmt.Errorf("find containerd's directory: %w", err)
+	}
+	for _, plugin := range found.Plugins {
+		if _, err := os.Stat(plugin.Exports["root"]); err == nil {
+			return plugin.Exports["root"], nil
+		}
+	}
+	return "", nil
+}
+
+// storing runs do, which stores an image, and ends it if containerd's disk gets nearly full.
+// When storing returns, containerd has removed all new content that no image refers to.
+func (s *Store) storing(ctx context.Context, do func(context.Context) error) error {
+	root, err := s.rootDir(ctx)
 	if err != nil {
 		return err
 	}
-	err = do(leases.WithLease(ctx, lease.ID))
+	service := s.client.LeasesService()
+	lease, err := service.Create(ctx, leases.WithRandomID(), leases.WithLabels(s.labels), leases.WithExpiration(leaseTTL))
+	if err != nil {
+		return err
+	}
+
+	if leased := leases.WithLease(ctx, lease.ID); root == "" {
+		err = do(leased)
+	} else {
+		err = s.Reserve.Guard(leased, root, do)
+	}
+
 	ctx, cancel := cleanupContext(ctx)
 	defer cancel()
-	return errors.Join(err, c.LeasesService().Delete(ctx, lease, leases.SynchronousDelete))
+	return errors.Join(err, service.Delete(ctx, lease, leases.SynchronousDelete))
 }
 
 // normalize reads a name as Docker does: python is docker.io/library/python:latest.
@@ -168,11 +177,10 @@ type Image struct {
 
 // List returns the images in our namespace.
 func (s *Store) List(ctx context.Context) ([]Image, error) {
-	c, err := s.connect(ctx)
-	if err != nil {
+	if err := s.connect(ctx); err != nil {
 		return nil, err
 	}
-	images, err := c.ListImages(ctx)
+	images, err := s.client.ListImages(ctx)
 	var list []Image
 	for _, image := range images {
 		size, _ := image.Size(ctx) // 0 if it is for another platform
@@ -181,25 +189,24 @@ func (s *Store) List(ctx context.Context) ([]Image, error) {
 	return list, err
 }
 
-// Import reads the output of `docker save` or an OCI archive, which may be compressed. It returns the names of the images. If
-// name is not "", an unnamed image gets that name.
+// Import reads the output of `docker save` or an OCI archive, which may be compressed. It returns the names of the
+// images. If name is not "", an unnamed image gets that name.
 func (s *Store) Import(ctx context.Context, archive io.Reader, name string) (names []string, err error) {
 	if name != "" {
 		if name, err = normalize(name); err != nil {
 			return nil, err
 		}
 	}
-	c, err := s.connect(ctx)
-	if err != nil {
+	if err := s.connect(ctx); err != nil {
 		return nil, err
 	}
-	err = s.storing(ctx, c, func(ctx context.Context) error {
+	err = s.storing(ctx, func(ctx context.Context) error {
 		plain, err := compression.DecompressStream(archive)
 		if err != nil {
 			return fmt.Errorf("read the archive: %w", err)
 		}
 		defer plain.Close()
-		records, err := c.Import(ctx, plain,
+		records, err := s.client.Import(ctx, plain,
 			client.WithImageRefTranslator(fullName),
 			client.WithSkipDigestRef(func(own string) bool { return own != "" }),
 			client.WithDigestRef(func(digest.Digest) string { return name }),
@@ -211,14 +218,15 @@ func (s *Store) Import(ctx context.Context, archive io.Reader, name string) (nam
 			return errors.New("the archive does not name its image: give it one with --name")
 		}
 		for _, record := range records {
-			if err := client.NewImage(c, record).Unpack(ctx, s.Snapshotter); err != nil {
-				return errors.Join(fmt.Errorf("image %s: unpack: %w", record.Name, err), c.ImageService().Delete(context.WithoutCancel(ctx), record.Name))
+			if err := client.NewImage(s.client, record).Unpack(ctx, s.Snapshotter); err != nil {
+				removeErr := s.client.ImageService().Delete(context.WithoutCancel(ctx), record.Name)
+				return errors.Join(fmt.Errorf("image %s: unpack: %w", record.Name, err), removeErr)
 			}
 			names = append(names, record.Name)
 		}
 		return nil
 	})
-	return names, s.explain(err)
+	return names, explain(err)
 }
 
 // fullName returns "" for a bare tag, which OCI archives often have in place of a name.

@@ -4,7 +4,6 @@ package containerd
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"slices"
@@ -12,9 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"langbox/box"
 	"langbox/internal/gateway"
 	"langbox/internal/mounts"
-	"langbox/internal/thread"
 )
 
 const (
@@ -25,35 +24,8 @@ const (
 	redHatAnchors = "/etc/pki/ca-trust/source/anchors"
 )
 
-// trustGateway adds the gateway's authority to the trust stores of a container in which nothing has run yet.
-// The stores stay ordinary files, so a package manager can replace them. The root is left writable for [finish].
-func (k *container) trustGateway(process int, env []string) error {
-	certificates := k.machine.Certificates(k.shape)
-	if certificates == nil {
-		return nil
-	}
-	var bundle string
-	err := thread.Disposable(func() error {
-		root, err := mounts.Enter(process)
-		if err != nil {
-			return err
-		}
-		defer unix.Close(root)
-		if err := mounts.SetReadOnly(root, false); err != nil {
-			return err
-		}
-		if bundle, err = extendStores(root, env, certificates); err != nil || k.shape.ReadOnlyRoot {
-			return err
-		}
-		return k.addAnchor(root, certificates.Authority.PEM)
-	})
-	if err != nil {
-		return fmt.Errorf("add the gateway's authority to the image's certificates: %w", err)
-	}
-	return certificates.Record(k.shape.Dir, bundle)
-}
-
-// extendStores returns the path of the system's bundle, or "" if the image has none.
+// extendStores adds the gateway's authority to the image's trust stores. They stay ordinary files, so a package manager
+// can replace them. It returns the path of the system's bundle, or "" if the image has none.
 func extendStores(root int, env []string, certificates *gateway.Certificates) (bundle string, err error) {
 	for _, path := range gateway.SystemBundles {
 		found, err := extendStore(root, path, certificates.Bundle)
@@ -98,12 +70,11 @@ func extendStore(root int, path string, certificates []byte) (found bool, err er
 }
 
 // addAnchor keeps the authority in a bundle that the sandbox builds anew. It changes the thread's user.
-func (k *container) addAnchor(root int, authority []byte) error {
+func addAnchor(root int, owner box.User, authority []byte) error {
 	// New directories must belong to the container's root, who puts other authorities there.
-	if err := errors.Join(unix.Setfsgid(k.shape.Owner.GID), unix.Setfsuid(k.shape.Owner.UID)); err != nil {
+	if err := errors.Join(unix.Setfsgid(owner.GID), unix.Setfsuid(owner.UID)); err != nil {
 		return err
 	}
-	unix.Umask(0o022)
 	anchors := debianAnchors
 	if _, err := os.Stat(redHatAnchors); err == nil {
 		anchors = redHatAnchors

@@ -70,7 +70,8 @@ func (s *Sandbox) CopyProject(ctx context.Context, dir string) error {
 	return nil
 }
 
-// RemoveProject removes the copy for a process id, if there is one. LangBot removes its own copy when it stops a server.
+// RemoveProject removes the copy for a process id, if there is one.
+// LangBot removes its own copy when it stops a server.
 func (s *Sandbox) RemoveProject(ctx context.Context, id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -85,7 +86,8 @@ func (s *Sandbox) RemoveProject(ctx context.Context, id string) {
 	}
 }
 
-// AdoptProject takes over the copy for a process of an earlier daemon, if dir is the working directory of a local MCP server.
+// AdoptProject takes over the copy for a process of an earlier daemon,
+// if dir is the working directory of a local MCP server.
 func (s *Sandbox) AdoptProject(dir string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -71,7 +71,8 @@ func (s *Sandbox) StorageLimit() string {
 	return strings.Join(limits, ", and ")
 }
 
-// AddArtifact makes a tree appear in the sandbox, where it stays until the end. It calls pin if the tree is not there yet.
+// AddArtifact makes a tree appear in the sandbox, where it stays until the end.
+// It calls pin if the tree is not there yet.
 func (s *Sandbox) AddArtifact(ctx context.Context, digest box.Digest, pin func() (*artifacts.Tree, error)) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
