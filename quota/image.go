@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -53,13 +54,14 @@ func checkImageTools() error {
 // format writes a file system with space for limitMB, or for content if that is larger.
 func format(file *os.File, limitMB int, content size, options ...string) error {
 	const overhead, reservedFiles = 32 << 20, 16
-	bytes := max(int64(limitMB)<<20, content.bytes)
+	// The inodes take a sixteenth. More room would make the padding larger, and slower to allocate.
+	bytes := max(int64(limitMB)<<20*13/12, content.bytes*5/4)
 	files := max(int64(limitMB)*box.FilesPerMB, content.files)
 	mkfs, err := findMkfs()
 	if err != nil {
 		return err
 	}
-	if err := file.Truncate(bytes + bytes/4 + overhead); err != nil {
+	if err := file.Truncate(bytes + overhead); err != nil {
 		return err
 	}
 
@@ -74,14 +76,14 @@ func format(file *os.File, limitMB int, content size, options ...string) error {
 }
 
 // mountEmpty mounts an image that has just been formatted, and makes its data directory.
-func mountEmpty(file *os.File, mountPoint string) error {
-	if err := mountImage(file, mountPoint); err != nil {
+func mountEmpty(file *os.File, mountPoint string, options ...string) error {
+	if err := mountImage(file, mountPoint, options...); err != nil {
 		return err
 	}
 	return errors.Join(os.Chmod(mountPoint, 0o711), os.Mkdir(filepath.Join(mountPoint, dataName), 0o700))
 }
 
-func mountImage(file *os.File, mountPoint string) error {
+func mountImage(file *os.File, mountPoint string, options ...string) error {
 	// The loop device inherits this lock. Two devices over one image would destroy it.
 	if !proc.Await(detachTimeout, func() bool { return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil }) {
 		return fmt.Errorf("%s is still mounted in another mount namespace", file.Name())
@@ -95,7 +97,8 @@ func mountImage(file *os.File, mountPoint string) error {
 	if err := os.MkdirAll(mountPoint, 0o700); err != nil {
 		return err
 	}
-	err = unix.Mount(device.Name(), mountPoint, "ext4", unix.MS_NOSUID|unix.MS_NODEV, "discard,noinit_itable")
+	options = append(options, "discard", "noinit_itable")
+	err = unix.Mount(device.Name(), mountPoint, "ext4", unix.MS_NOSUID|unix.MS_NODEV, strings.Join(options, ","))
 	return os.NewSyscallError("mount "+file.Name(), err)
 }
 

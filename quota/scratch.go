@@ -66,7 +66,7 @@ func (m *Manager) makeTempImage(top string, limitMB int) error {
 	if err := m.formatTemp(file, limitMB); err != nil {
 		return err
 	}
-	if err := mountEmpty(file, top); err != nil {
+	if err := mountEmpty(file, top, "nobarrier"); err != nil { // no write must survive a crash of the machine
 		return err
 	}
 	return pad(top, limitMB)
@@ -79,7 +79,7 @@ func (m *Manager) newTempFile() (*os.File, error) {
 // formatTemp formats an image that need not survive a crash of the machine. For the usual size it copies a template,
 // because mkfs.ext4 takes longer than the start of a jail, and opens the device of every other session's image.
 func (m *Manager) formatTemp(file *os.File, limitMB int) error {
-	mkfs := func(file *os.File) error { return format(file, limitMB, size{}, "-O", "^has_journal") }
+	mkfs := func(file *os.File) error { return format(file, limitMB, size{}, "-O", "^has_journal,sparse_super2") }
 	if limitMB != int(m.ScratchMB) {
 		return mkfs(file)
 	}
