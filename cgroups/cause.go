@@ -14,21 +14,26 @@ import (
 // These functions work that out. They run only after a hit, so they may read many files.
 
 // counters never decrease.
-type counters struct{ refusedForks, throttles int64 }
+type counters struct{ cpuTime, oomKills, refusedForks, throttles int64 }
 
-func (g group) count() counters { return counters{g.read(refusedForks), g.read(throttles)} }
+func (l *Leaf) count() counters {
+	read := l.files.read
+	// Some kernels count a refused fork in the process's cgroup, and others in the cgroup that has the limit.
+	forks := read(l.group, refusedForks) + read(l.limiter, refusedForks)
+	return counters{read(l.group, cpuTime), read(l.group, oomKills), forks, read(l.limiter, throttles)}
+}
 
 // Usage reads what the leaf has used, and which limit it has hit. Only a process that failed is told of the ceiling's
 // refused forks, which newer kernels on v2 count only in the parent of all sandboxes.
 func (l *Leaf) Usage(failed bool) box.Usage {
-	usage := box.Usage{PeakMemory: l.read(peakMemory), CPUTime: l.duration(cpuTime)}
-	now := l.limiter.count()
+	now := l.count()
+	usage := box.Usage{PeakMemory: l.files.read(l.group, peakMemory), CPUTime: l.duration(now.cpuTime - l.before.cpuTime)}
 	switch cause := cmp.Or(l.cause.Load(), l.tree.evicted.Load()); {
 	case cause != nil:
 		usage.LimitHit = *cause
-	case l.read(oomKills) > 0:
+	case now.oomKills > l.before.oomKills:
 		usage.LimitHit = l.memoryCause(usage.PeakMemory)
-	case l.read(refusedForks) > 0 || now.refusedForks > l.before.refusedForks: // kernels differ in where they count
+	case now.refusedForks > l.before.refusedForks:
 		usage.LimitHit = l.pidsCause()
 	case failed && l.tree.watcher.refusedForkSince(l.started):
 		usage.LimitHit = box.CeilingPIDs

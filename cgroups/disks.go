@@ -161,7 +161,7 @@ func takeMark(space disk.Space, users map[*Tree]box.Disk) (*mark, []holder) {
 		}
 	}
 	for _, h := range holders {
-		e := effort{h.written(), h.duration(kernelTime).Milliseconds() * (fastestGrowth / 1000)}
+		e := effort{h.written(), h.duration(h.read(kernelTime)).Milliseconds() * (fastestGrowth / 1000)}
 		if h.name() == workName {
 			e.written += h.tree.top.child("agent").written() // the count of a process goes to its reaper
 		}

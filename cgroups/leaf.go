@@ -13,19 +13,20 @@ import (
 	"time"
 
 	"langbox/box"
-	"langbox/internal/fds"
 )
 
-// A Leaf is the cgroup of one process and its descendants. It is never used for another process.
+// A Leaf is the cgroup of one process and its descendants.
 type Leaf struct {
 	group
 	shared  group // the hierarchies in which a command joins work/ itself
 	limiter group // where its limits are set: work/, or the leaf itself
 	tree    *Tree
 	name    string
+	files   *openFiles
 
 	started time.Time
-	before  counters                     // of the limiter, at the start
+	before  counters                     // at the start
+	killed  atomic.Bool                  // after a kill, pids.max is 0
 	running atomic.Bool                  // see [Leaf.MarkRunning]
 	cause   atomic.Pointer[box.Resource] // set if the watcher has killed the leaf
 }
@@ -51,15 +52,15 @@ func (t *Tree) NewLeaf(ctx context.Context, budget *box.Limits) (leaf *Leaf, err
 }
 
 func (t *Tree) commandLeafLocked() (*Leaf, error) {
-	// The kernel does not check pids.max when a process moves itself into a cgroup.
-	if t.work.read(pidsInUse) >= int64(t.budget.PIDs) {
-		return nil, box.ErrCapacity.Errorf("the session already runs the %d processes that pids_limit allows", t.budget.PIDs)
-	}
 	if err := t.prepareLocked(); err != nil {
 		return nil, err
 	}
 	leaf := t.next
-	t.next, leaf.before = nil, t.work.count()
+	// The kernel does not check pids.max when a process moves itself into a cgroup.
+	if leaf.files.read(t.work, pidsInUse) >= int64(t.budget.PIDs) {
+		return nil, box.ErrCapacity.Errorf("the session already runs the %d processes that pids_limit allows", t.budget.PIDs)
+	}
+	t.next, leaf.before = nil, leaf.count()
 	return leaf, nil
 }
 
@@ -114,7 +115,7 @@ func (t *Tree) nextNameLocked(prefix string) string {
 }
 
 func (t *Tree) leaf(name string) *Leaf {
-	l := &Leaf{tree: t, name: name}
+	l := &Leaf{tree: t, name: name, files: &openFiles{gauges: map[string]int{}}}
 	if !l.IsCommand() {
 		l.group = t.top.child(name)
 		l.limiter = l.group
@@ -143,10 +144,6 @@ func (l *Leaf) Name() string { return l.name }
 // Exists reports whether the leaf has a cgroup.
 func (l *Leaf) Exists() bool { return len(l.group) > 0 }
 
-// ProcsFDs opens the files through which a new process moves itself into the leaf.
-// The process must close the files before it runs untrusted code, which could use them to move between cgroups.
-func (l *Leaf) ProcsFDs() (fds.List, error) { return slices.Concat(l.group, l.shared).procsFDs() }
-
 // MarkRunning says that the leaf's first process has called exec. Until then it shares the agent's memory,
 // and the kernel would apply a change of its OOM score to the agent too.
 func (l *Leaf) MarkRunning() { l.running.Store(true) }
@@ -155,14 +152,25 @@ func (l *Leaf) MarkRunning() { l.running.Store(true) }
 func (l *Leaf) Signal(signal syscall.Signal) { _, _ = l.signal(signal) }
 
 // Kill ends every process in the leaf, and waits for them.
-func (l *Leaf) Kill() error { return l.kill() }
+func (l *Leaf) Kill() error {
+	l.killed.Store(true)
+	return l.kill()
+}
 
-// Release removes the leaf, and any earlier leaf, unless a background process still runs there.
+// Release gives the leaf's cgroup to the next command, or removes it. A cgroup in which a background process still
+// runs is removed by a later call.
 func (l *Leaf) Release(ctx context.Context) {
 	t := l.tree
 	t.watcher.removeLeaf(l)
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if t.next == nil && !t.destroyed && l.reset() {
+		t.next = t.leaf(l.name)
+		t.next.files, l.files = l.files, &openFiles{}
+	} else {
+		l.files.close()
+		t.released = append(t.released, l)
+	}
 	if t.destroyed {
 		return
 	}
@@ -171,7 +179,7 @@ func (l *Leaf) Release(ctx context.Context) {
 	}
 
 	held := len(t.budgets)
-	t.released = slices.DeleteFunc(append(t.released, l), func(l *Leaf) bool {
+	t.released = slices.DeleteFunc(t.released, func(l *Leaf) bool {
 		if l.remove() != nil {
 			return false
 		}

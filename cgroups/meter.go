@@ -45,27 +45,32 @@ var (
 	ownRefusedForks   = quantity{pids, source{}, source{"pids.events.local", "max"}}
 )
 
+// locate reports false if g has no controller for q.
+func (g group) locate(q quantity) (node, source, bool) {
+	if g.isV2() {
+		return g[0], q.v2, q.v2.file != "" // a missing controller has no file
+	}
+	f, ok := g.with(q.controller)
+	return f, q.v1, ok && q.v1.file != ""
+}
+
 // text returns the file that has q, or "" if the kernel lacks the file, and the key of q in that file.
 func (g group) text(q quantity) (text, key string) {
-	f, ok := g.with(q.controller)
-	s := q.v1
-	if g.isV2() {
-		f, ok, s = g[0], true, q.v2 // a missing controller has no file
+	if f, s, ok := g.locate(q); ok {
+		return f.text(s.file), s.key
 	}
-	if !ok || s.file == "" {
-		return "", ""
-	}
-	return f.text(s.file), s.key
+	return "", ""
 }
 
 // read returns 0 if the kernel lacks the quantity.
 func (g group) read(q quantity) int64 { return numberAfter(g.text(q)) }
 
-func (g group) duration(q quantity) time.Duration {
+// duration converts a reading of time.
+func (g group) duration(reading int64) time.Duration {
 	if g.isV2() {
-		return time.Duration(g.read(q)) * time.Microsecond
+		return time.Duration(reading) * time.Microsecond
 	}
-	return time.Duration(g.read(q))
+	return time.Duration(reading)
 }
 
 // numberAfter returns the number that follows key, or the first word if key is empty.
@@ -130,5 +135,5 @@ func (t *Tree) Load() box.Load {
 
 // Load reads what g is using.
 func (g group) Load() box.Load {
-	return box.Load{CPUTime: g.duration(cpuTime), Memory: g.read(memoryInUse), PIDs: int(g.read(pidsInUse))}
+	return box.Load{CPUTime: g.duration(g.read(cpuTime)), Memory: g.read(memoryInUse), PIDs: int(g.read(pidsInUse))}
 }

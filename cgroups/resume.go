@@ -115,7 +115,7 @@ func (t *Tree) Leaf(name string, budget *box.Limits) *Leaf {
 	i := t.indexOf(name)
 	t.reserveName(name)
 	if i < 0 {
-		return &Leaf{tree: t, name: name}
+		return &Leaf{tree: t, name: name, files: &openFiles{}}
 	}
 	leaf := t.released[i]
 	t.released = slices.Delete(t.released, i, i+1)

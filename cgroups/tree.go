@@ -103,6 +103,9 @@ func (t *Tree) Destroy(ctx context.Context) error {
 		t.rename.Stop()
 	}
 	defer t.watcher.removeTree(t)
+	if t.next != nil {
+		t.next.files.close()
+	}
 	err := t.top.child("agent").destroy() // first, so that no command starts meanwhile
 	if t.scope != nil {
 		return errors.Join(err, t.work.destroy(), t.scope.stop(ctx))

@@ -161,6 +161,8 @@ func (w *watcher) preferCommands() {
 		w.mu.Lock()
 		if _, inUse := w.leaves[l]; inUse {
 			w.leaves[l] = len(pids) > 0 // later children inherit the score
+		} else {
+			pids = nil // the next command may be starting in the cgroup by now
 		}
 		w.mu.Unlock()
 		for _, pid := range pids {

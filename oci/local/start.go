@@ -96,7 +96,6 @@ func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 	p.ends = ours
 	procsFDs, err := p.leaf.ProcsFDs()
 	if err == nil {
-		defer procsFDs.Close()
 		request.Tag, request.Cgroups, request.Keep = p.leaf.Name(), len(procsFDs), len(ours)
 		p.child, err = s.agent.Spawn(ctx, request, slices.Concat(files, procsFDs, ours))
 	}
