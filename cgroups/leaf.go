@@ -115,7 +115,7 @@ func (t *Tree) nextNameLocked(prefix string) string {
 }
 
 func (t *Tree) leaf(name string) *Leaf {
-	l := &Leaf{tree: t, name: name, files: &openFiles{gauges: map[string]int{}}}
+	l := &Leaf{tree: t, name: name, files: &openFiles{gauges: map[gaugeName]int{}}}
 	if !l.IsCommand() {
 		l.group = t.top.child(name)
 		l.limiter = l.group

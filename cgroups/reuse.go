@@ -20,28 +20,39 @@ const maxResidualMemory = 2 << 20
 // openFiles are the descriptors of one leaf's cgroup.
 type openFiles struct {
 	mu     sync.Mutex
-	procs  fds.List       // guarded by mu
-	gauges map[string]int // guarded by mu; by path, and nil once closed
+	procs  fds.List          // guarded by mu
+	gauges map[gaugeName]int // guarded by mu; nil once closed
 }
 
-// read is [group.read] through a file that stays open.
-func (o *openFiles) read(g group, q quantity) int64 {
+type gaugeName struct {
+	dir, file string
+	flags     int
+}
+
+// use calls do with the open file of a quantity, if there is one.
+func (o *openFiles) use(g group, q quantity, flags int, do func(fd int, key string)) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	f, s, ok := g.locate(q)
 	if !ok || o.gauges == nil {
-		return g.read(q)
+		return
 	}
-	path := f.Path + "/" + s.file
-	fd, isOpen := o.gauges[path]
+	name := gaugeName{f.Path, s.file, flags}
+	fd, isOpen := o.gauges[name]
 	if !isOpen {
 		var err error
-		if fd, err = f.open(s.file, unix.O_RDONLY); err != nil {
-			return 0
+		if fd, err = f.open(s.file, flags); err != nil {
+			return
 		}
-		o.gauges[path] = fd
+		o.gauges[name] = fd
 	}
-	return numberAfter(fds.ReadOnce(fd), s.key)
+	do(fd, s.key)
+}
+
+// read is [group.read] through a file that stays open.
+func (o *openFiles) read(g group, q quantity) (value int64) {
+	o.use(g, q, unix.O_RDONLY, func(fd int, key string) { value = numberAfter(fds.ReadOnce(fd), key) })
+	return value
 }
 
 func (o *openFiles) close() {
@@ -67,13 +78,12 @@ func (l *Leaf) ProcsFDs() (list fds.List, err error) {
 
 // reset reports whether the leaf's cgroup is now as good as new.
 func (l *Leaf) reset() bool {
-	f, hasMemory := l.with(memory)
-	if !l.IsCommand() || !hasMemory || !l.has(pids) || l.killed.Load() || l.files.read(l.group, pidsInUse) > 0 {
+	if !l.IsCommand() || !l.has(memory) || !l.has(pids) || l.killed.Load() || l.files.read(l.group, pidsInUse) > 0 {
 		return false
 	}
 	// A write lowers the peak to the current charge, such as cached files. On v2, the peak stays.
-	if !f.V2 && f.write(peakMemory.v1.file, "0") != nil {
-		return false
+	if !l.isV2() {
+		l.files.use(l.group, peakMemory, unix.O_WRONLY, func(fd int, _ string) { _, _ = unix.Write(fd, []byte("0")) })
 	}
 	return l.files.read(l.group, peakMemory) <= maxResidualMemory
 }

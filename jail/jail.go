@@ -14,6 +14,7 @@ import (
 	"os/exec"
 	"strconv"
 	"sync"
+	"sync/atomic"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -44,6 +45,7 @@ type Backend struct {
 	engine   string
 	extra    []string
 	selfTest local.SelfTest
+	lastScan atomic.Pointer[scan]
 
 	restrictor       restrictor
 	warnUnrestricted sync.Once
@@ -104,11 +106,7 @@ func (b *Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, e
 }
 
 func (b *Backend) create(ctx context.Context, shape *box.Shape, mustRestrict bool) (box.Sandbox, error) {
-	var before string
-	if shape.Spare {
-		before = b.hostStamp(shape)
-	}
-	host, err := scanHost(b.extra, append([]string{b.machine.State.Root}, shape.Hidden...))
+	host, stamp, err := b.scan(shape)
 	if err != nil {
 		return nil, err
 	}
@@ -154,7 +152,7 @@ func (b *Backend) create(ctx context.Context, shape *box.Shape, mustRestrict boo
 	if err != nil {
 		return nil, err
 	}
-	sandbox.IsCurrent = func(context.Context) bool { return b.hostStamp(shape) == before }
+	sandbox.IsCurrent = func(context.Context) bool { return b.hostStamp(shape) == stamp }
 	return sandbox, nil
 }
 

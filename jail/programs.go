@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"sync"
 
 	"langbox/box"
 )
@@ -92,36 +91,18 @@ func (u *userland) findPrograms() {
 	}
 }
 
-// knownLinks has the last linkList of each directory. Reading the links takes longer than the rest of a scan.
-var knownLinks sync.Map
-
-type linkList struct {
-	dir     fs.FileInfo
-	targets []string
-}
-
 // linkTargets returns the targets of a directory's links that lead into the prefix of one program.
-func linkTargets(dir string) []string {
-	info, err := os.Stat(dir)
-	if err != nil {
-		return nil
-	}
-	known, _ := knownLinks.Load(dir)
-	if list, ok := known.(linkList); ok && os.SameFile(list.dir, info) && list.dir.ModTime().Equal(info.ModTime()) {
-		return list.targets
-	}
-	list := linkList{dir: info}
+func linkTargets(dir string) (targets []string) {
 	entries, _ := os.ReadDir(dir) // a jail could not read the directory either
 	for _, entry := range entries {
 		if entry.Type() != fs.ModeSymlink {
 			continue
 		}
 		if target := readLink(filepath.Join(dir, entry.Name())); inOwnPrefix(target) {
-			list.targets = append(list.targets, target)
+			targets = append(targets, target)
 		}
 	}
-	knownLinks.Store(dir, list)
-	return list.targets
+	return targets
 }
 
 func inOwnPrefix(path string) bool {
