@@ -37,13 +37,16 @@ type Quotas interface {
 
 	// IsImage reports whether Hold has put a directory in an image, which is in the state directory.
 	IsImage(dir string) bool
+	// Unflushed returns what the image of a directory, from Hold or MakeDir, holds and has not yet taken of its disk.
+	Unflushed(dir string) int64
 }
 
 // A Disk is a file system on which a sandbox can take space.
 type Disk struct {
 	Top     string       // its highest directory
 	Scratch func() int64 // if set, measures the sandbox's scratch space there
-	InImage bool         // the sandbox has a mount whose files are in an image there
+	// Images has the directories of the sandbox that are in an image there. Each function is [Quotas.Unflushed].
+	Images map[string]func() int64
 }
 
 // A Quota is one hold on a directory.

@@ -28,7 +28,7 @@ const (
 type watchedDisk struct {
 	top       string
 	users     map[*Tree]box.Disk // guarded by watcher.mu
-	unflushed atomic.Int64       // see [watcher.unflushed]
+	unflushed atomic.Int64       // see [unflushed]
 	mark      *mark              // used only by watchDisks; nil while the reserve is far away
 }
 
@@ -47,7 +47,7 @@ type effort struct {
 	inKernel int64
 }
 
-// AddDisk says that the sandbox can write to a disk.
+// AddDisk says that the sandbox can write to a disk. A later call can name more images there.
 func (t *Tree) AddDisk(d box.Disk) {
 	w := t.watcher
 	w.mu.Lock()
@@ -56,10 +56,9 @@ func (t *Tree) AddDisk(d box.Disk) {
 		w.disks[d.Top] = &watchedDisk{top: d.Top, users: map[*Tree]box.Disk{}}
 		notify(w.newDisk)
 	}
-	if known, ok := w.disks[d.Top].users[t]; ok && d.Scratch == nil {
-		d.Scratch, d.InImage = known.Scratch, d.InImage || known.InImage
+	if _, known := w.disks[d.Top].users[t]; !known || d.Images != nil {
+		w.disks[d.Top].users[t] = d
 	}
-	w.disks[d.Top].users[t] = d
 }
 
 // DiskIsFull reports whether a disk of the sandbox has so little room that a new command must not write.
@@ -111,7 +110,8 @@ func (w *watcher) guard(d *watchedDisk) time.Duration {
 		return maxPause
 	}
 	step := max(space.Reserved/stepsInReserve, minVictim)
-	if room := space.Spare() - step - w.parent.unflushed(); room > 0 {
+	// What the disk does not count yet is in the sandboxes' memory.
+	if room := space.Spare() - step - w.parent.read(memoryInUse); room > 0 {
 		d.mark = nil
 		d.unflushed.Store(0)
 		return timeToFill(room)
@@ -120,7 +120,7 @@ func (w *watcher) guard(d *watchedDisk) time.Duration {
 	w.mu.Lock()
 	users := maps.Clone(d.users)
 	w.mu.Unlock()
-	d.unflushed.Store(w.unflushed(users))
+	d.unflushed.Store(unflushed(users))
 	space.Free -= d.unflushed.Load()
 
 	switch {
@@ -137,17 +137,13 @@ func (w *watcher) guard(d *watchedDisk) time.Duration {
 
 // unflushed returns what sandboxes have written to images that the disk does not count yet.
 // If the disk had no room for those bytes, they would be lost after their write had succeeded.
-func (w *watcher) unflushed(users map[*Tree]box.Disk) (total int64) {
-	if w.parent.unflushed() < minVictim {
-		return 0
+func unflushed(users map[*Tree]box.Disk) (total int64) {
+	images := map[string]func() int64{} // sessions can share an image
+	for _, d := range users {
+		maps.Copy(images, d.Images)
 	}
-	for t, d := range users {
-		switch {
-		case d.InImage:
-			total += t.top.unflushed()
-		case d.Scratch != nil:
-			total += min(t.top.unflushed(), d.Scratch())
-		}
+	for _, measure := range images {
+		total += measure()
 	}
 	return total
 }
@@ -208,6 +204,7 @@ func (w *watcher) charge(since *mark, space disk.Space, users map[*Tree]box.Disk
 	}
 	if now.evicted.IsZero() || space.IsCritical() {
 		w.kill(writers, box.MachineDisk)
+		return nil // The next command must not pay for what these processes wrote until they died.
 	}
 	return now
 }

@@ -117,13 +117,12 @@ func (g group) held() holding {
 	return holding{min(inUse, stat("total_rss")+stat("total_shmem")), stat("total_shmem")}
 }
 
-// unflushed returns the bytes that g has written, and that have not reached their disk.
-func (g group) unflushed() int64 {
-	text, _ := g.text(memoryStat)
-	if g.isV2() {
-		return numberAfter(text, "file_dirty") + numberAfter(text, "file_writeback")
+// refresh reads the statistics of g and of all cgroups below, and so makes the kernel add them up again.
+func (g group) refresh() {
+	for _, child := range g.children() {
+		child.refresh()
 	}
-	return numberAfter(text, "total_dirty") + numberAfter(text, "total_writeback")
+	g.text(memoryStat)
 }
 
 // Load reads what the whole sandbox is using, its agent included.

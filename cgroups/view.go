@@ -52,8 +52,8 @@ func (t *Tree) View(pid int, dir string) ([]Bind, error) {
 	for _, m := range all {
 		if !m.V2 && len(m.Controllers) == 0 && unix.Access(m.Path+"/cpuset.cpus", unix.F_OK) == nil {
 			empty := filepath.Join(dir, "cpuset")
-			return append(binds, Bind{m.Path, root + "/cpuset"},
-				Bind{empty, root + "/cpuset"}), statedir.Mkdir(empty, 0o755, nil)
+			binds = append(binds, Bind{m.Path, root + "/cpuset"}, Bind{empty, root + "/cpuset"})
+			return binds, statedir.Mkdir(empty, 0o755, nil)
 		}
 	}
 	return binds, err

@@ -40,6 +40,8 @@ type watcher struct {
 	countsForks bool  // the kernel counts the forks that the parent's own limit has refused
 
 	measuring   sync.Mutex   // keeps an older reading from replacing a newer one; taken before mu
+	stat        string       // guarded by measuring; the parent's last statistics
+	statUsage   int64        // guarded by measuring; its usage when they last changed
 	ceilingOOMs int64        // guarded by measuring
 	forksSeen   atomic.Int64 // ownRefusedForks at the last reading
 
@@ -197,11 +199,24 @@ func (w *watcher) pause(ctx context.Context, room int64, steady bool) {
 	proc.Sleep(ctx, due)
 }
 
+// held returns the parent's [holding]. The kernel can leave a parent's statistics unchanged for two seconds while a
+// child grows fast, unless the child's own are read.
+func (w *watcher) held() int64 {
+	stat, _ := w.parent.text(memoryStat)
+	switch usage := w.parent.read(memoryInUse); {
+	case stat != w.stat:
+		w.stat, w.statUsage = stat, usage
+	case max(usage-w.statUsage, w.statUsage-usage) > 4*minVictim:
+		w.parent.refresh()
+	}
+	return w.parent.held().total
+}
+
 func (w *watcher) measure() box.CeilingUse {
 	w.measuring.Lock()
 	defer w.measuring.Unlock()
 	use := box.CeilingUse{
-		Memory: w.parent.held().total, MaxMemory: w.limit, FreeMemory: readMeminfo().available,
+		Memory: w.held(), MaxMemory: w.limit, FreeMemory: readMeminfo().available,
 		PIDs: int(w.parent.read(pidsInUse)), MaxPIDs: int(w.parent.read(pidsLimit)),
 	}
 	for _, above := range w.outer {

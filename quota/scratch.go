@@ -18,6 +18,9 @@ import (
 // boundedSuffix marks an entry of a sandbox's directory as the root of a project or an image.
 const boundedSuffix = ".bounded"
 
+// imageSuffix marks the image's file, beside that entry.
+const imageSuffix = ".img"
+
 // DirMethod implements [box.Quotas]. These images hold no client's directory, so they do not need storage.images.
 func (m *Manager) DirMethod() (box.Bound, error) { return method(m.State, true) }
 
@@ -52,12 +55,12 @@ func makeProject(top string, limitMB int) error {
 	return limitProject(dir, request{limitMB: limitMB})
 }
 
-// makeTempImage mounts an image that has no name. The kernel frees its loop device and its file with the mount.
+// makeTempImage mounts a new image. The kernel frees its loop device with the mount.
 func (m *Manager) makeTempImage(top string, limitMB int) error {
 	if err := m.checkImageSize(limitMB); err != nil {
 		return err
 	}
-	file, err := m.newTempFile()
+	file, err := os.OpenFile(top+imageSuffix, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
@@ -72,10 +75,6 @@ func (m *Manager) makeTempImage(top string, limitMB int) error {
 	return pad(top, limitMB)
 }
 
-func (m *Manager) newTempFile() (*os.File, error) {
-	return os.OpenFile(m.State, os.O_RDWR|unix.O_TMPFILE, 0o600)
-}
-
 // formatTemp formats an image that need not survive a crash of the machine. For the usual size it copies a template,
 // because mkfs.ext4 takes longer than the start of a jail, and opens the device of every other session's image.
 func (m *Manager) formatTemp(file *os.File, limitMB int) error {
@@ -87,7 +86,7 @@ func (m *Manager) formatTemp(file *os.File, limitMB int) error {
 	m.formatting.Lock()
 	defer m.formatting.Unlock()
 	if m.template == nil {
-		template, err := m.newTempFile()
+		template, err := os.OpenFile(m.State, os.O_RDWR|unix.O_TMPFILE, 0o600)
 		if err != nil {
 			return err
 		}
@@ -111,6 +110,21 @@ func (m *Manager) DirBytes(path string) int64 {
 	defer dir.Close()
 	project, _ := projectOf(dir) // any failure gives no usage
 	return int64(project.bytes)
+}
+
+// Unflushed implements [box.Quotas].
+func (m *Manager) Unflushed(dir string) int64 {
+	mountPoint := filepath.Dir(dir)
+	image := mountPoint + imageSuffix
+	if v := m.volume(dir); m.IsImage(dir) {
+		mountPoint, image = v.mountPoint(), v.file(imageName)
+	}
+	used, _, err := measureImage(mountPoint)
+	var file unix.Stat_t
+	if err != nil || unix.Stat(image, &file) != nil { // The scratch image of an older langbox has no name.
+		return 0
+	}
+	return max(0, used-file.Blocks*512)
 }
 
 // Reclaim implements [box.Quotas]. It needs no field of the manager, and also works after a crash of the daemon.

@@ -14,28 +14,35 @@ func (s *Sandbox) addDisk(source *os.File) {
 	if info, err := source.Stat(); err == nil {
 		device = uint64(info.Sys().(*syscall.Stat_t).Dev) //nolint:unconvert // it is 32 bits on macOS
 	}
-	if _, known := s.disks[device]; known {
-		return
+	if _, known := s.disks[device]; !known {
+		s.disks[device] = disk.Top(source.Name())
 	}
-	d := box.Disk{Top: disk.Top(source.Name())}
-	if s.storage.Quotas != nil && s.storage.Quotas.IsImage(d.Top) {
-		d = box.Disk{Top: disk.Top(s.Dir), InImage: true}
-	}
-	s.disks[device] = d
 }
 
 // allDisks returns the disks of the writable mounts, and that of the sandbox's own directory if it writes there.
 func (s *Sandbox) allDisks() (disks []box.Disk) {
-	private := !s.request.Spec.HasHostWorkspace()
-	if bounds := s.Layout.Bounds; private || bounds.Scratch != box.ByMemory {
-		own := box.Disk{Top: disk.Top(s.Dir), InImage: private && bounds.Workspace == box.ByImage}
-		if dir := s.Layout.ScratchDir; dir != "" {
-			own.Scratch = func() int64 { return s.storage.Quotas.DirBytes(dir) }
-		}
-		disks = append(disks, own)
+	quotas, bounds, private := s.storage.Quotas, s.Layout.Bounds, !s.request.Spec.HasHostWorkspace()
+	own := box.Disk{Top: disk.Top(s.Dir), Images: map[string]func() int64{}}
+	addImage := func(dir string) { own.Images[dir] = func() int64 { return quotas.Unflushed(dir) } }
+	if dir := s.Layout.ScratchDir; dir != "" {
+		own.Scratch = func() int64 { return quotas.DirBytes(dir) }
 	}
-	for _, d := range s.disks {
-		disks = append(disks, d)
+	if bounds.Scratch == box.ByImage {
+		addImage(s.Layout.ScratchDir)
+	}
+	if private && bounds.Workspace == box.ByImage {
+		addImage(s.Layout.Workspace)
+	}
+
+	for _, top := range s.disks {
+		if quotas != nil && quotas.IsImage(top) {
+			addImage(top)
+		} else {
+			disks = append(disks, box.Disk{Top: top})
+		}
+	}
+	if private || bounds.Scratch != box.ByMemory || len(own.Images) > 0 {
+		disks = append(disks, own)
 	}
 	return disks
 }

@@ -95,7 +95,7 @@ type Sandbox struct {
 	mu       sync.Mutex
 	held     []func()                // guarded by mu; these release quotas and artifacts
 	projects map[string]projectStamp // guarded by mu; by process id
-	disks    map[uint64]box.Disk     // guarded by mu; of the writable mounts, by device
+	disks    map[uint64]string       // guarded by mu; the tops of the writable mounts' disks, by device
 }
 
 // A Key is a shape as the pool of spares compares it.
@@ -108,7 +108,7 @@ func (p *Provisioner) newSandbox(shape box.Shape, dir string) *Sandbox {
 	shape.ID, shape.Dir = filepath.Base(dir), dir
 	return &Sandbox{
 		ID: shape.ID, Dir: dir, shape: shape, storage: p.Storage, reserve: p.Reserve, log: p.Log,
-		projects: map[string]projectStamp{}, disks: map[uint64]box.Disk{},
+		projects: map[string]projectStamp{}, disks: map[uint64]string{},
 	}
 }
 

@@ -1,11 +1,13 @@
 package provision
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"langbox/box"
 	"langbox/internal/hostfs"
@@ -18,10 +20,16 @@ var ErrOverQuota = box.ErrInvalid.Errorf("the workspace exceeds its quota")
 // errTooManyFiles is the [ErrOverQuota] of a workspace whose bytes could not all be counted.
 var errTooManyFiles = fmt.Errorf("%w: it has too many files and directories", ErrOverQuota)
 
+// honestWriterStop is how long a writer whose bytes the kernel counts can stay over the quota.
+const honestWriterStop = 3 * time.Second
+
 // A usage is a reading of a sandbox that has a workspace_quota_mb.
 type usage struct {
 	counted int64 // the bytes that only langbox holds to the quota, and not the kernel
-	written int64 // by the sandbox so far, anywhere
+	load    box.Load
+
+	overSince time.Time // zero while the quota holds
+	suspect   int64     // how much the workspace has grown, long after overSince, while this sandbox was running
 }
 
 // CheckQuota returns an [ErrOverQuota] if the workspace and the other writable mounts exceed the quota together.
@@ -30,28 +38,46 @@ func (s *Sandbox) CheckQuota(ctx context.Context, maxEntries int) (isCause bool,
 	if s.request.Spec.WorkspaceQuotaMB == 0 {
 		return false, nil
 	}
-	now := usage{written: s.Inner.Load().Written}
+	now := usage{load: s.Inner.Load()}
 	now.counted, err = s.measure(ctx, maxEntries, 0)
-	last := s.usage.Swap(&now)
+	over := errors.Is(err, ErrOverQuota)
+	if over {
+		now.overSince = time.Now()
+	}
+	last := s.usage.Swap(new(now))
 	switch {
-	case !errors.Is(err, ErrOverQuota):
-		return false, err
-	case !s.request.Spec.HasHostWorkspace():
-		return true, err
-	case last != nil && errors.Is(err, errTooManyFiles):
-		// The count has stopped early and shows no growth, so all that was written since the last whole count is blamed.
-		s.usage.Store(last)
-		return now.written-last.written > int64(s.request.Spec.WorkspaceQuotaMB)<<20, err
-	case last == nil || now.counted <= last.counted:
+	case !over || !s.request.Spec.HasHostWorkspace():
+		return over, err
+	case last == nil:
 		return false, err
 	}
-	return s.request.Backend.Traits().Remote || 2*(now.written-last.written) >= now.counted-last.counted, err
+
+	quota, written := int64(s.request.Spec.WorkspaceQuotaMB)<<20, now.load.Written-last.load.Written
+	if errors.Is(err, errTooManyFiles) {
+		// The count has stopped early and shows no growth, so all that was written since the last whole count is blamed.
+		s.usage.Store(last)
+		return written > quota, err
+	}
+
+	// A process can hide what it writes, but not that it runs.
+	growth := now.counted - last.counted
+	now.overSince, now.suspect = cmp.Or(last.overSince, now.overSince), last.suspect
+	if growth > 0 && time.Since(now.overSince) > honestWriterStop && mayHaveRun(last.load, now.load) {
+		now.suspect += growth
+	}
+	s.usage.Store(&now)
+	return growth > 0 && (s.request.Backend.Traits().Remote || 2*written >= growth || now.suspect > quota), err
 }
 
-// HasWritten reports whether the sandbox has written anything since the last check of its quota.
-func (s *Sandbox) HasWritten() bool {
+// mayHaveRun is always true without cgroups.
+func mayHaveRun(before, after box.Load) bool {
+	return after.CPUTime == 0 || after.CPUTime != before.CPUTime
+}
+
+// MayHaveWritten reports whether the sandbox could have changed the host's files since the last check of its quota.
+func (s *Sandbox) MayHaveWritten() bool {
 	last := s.usage.Load()
-	return last == nil || s.Inner.Load().Written != last.written
+	return last == nil || !s.request.Backend.Traits().Remote && mayHaveRun(last.load, s.Inner.Load())
 }
 
 // CheckRoom returns why the daemon may not add growth bytes to the workspace.

@@ -19,7 +19,7 @@ func (s *Session) MaxEntries() int { return int(s.Rules().Config.Limits.MaxWorks
 func (s *Session) watchQuota() {
 	for pause := quotaInterval; proc.Sleep(s.ctx, pause); {
 		began := time.Now()
-		if !s.sandbox.HasWritten() {
+		if !s.sandbox.MayHaveWritten() {
 			continue
 		}
 		if isCause, err := s.sandbox.CheckQuota(s.ctx, s.MaxEntries()); isCause {

@@ -57,3 +57,20 @@ func TestManyEmptyFilesDoNotHideAWriter(t *testing.T) {
 	d.Prints("rm -r a b", "", quota)
 	d.Prints("echo more >more", "", quota)
 }
+
+func TestAQuotaStopsAWriterThatHidesItsWrites(t *testing.T) {
+	// Nobody reaps these children, so the kernel adds their writes to no process.
+	const writer = `import os, signal, time
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+for i in range(600):
+    if os.fork() == 0:
+        os.write(os.open(f"part{i}", os.O_WRONLY | os.O_CREAT), bytes(100_000))
+        os._exit(0)
+    time.sleep(0.1)`
+	d, quota := StartDaemon(t, Setting{Engine: "builtin"}), Fields{"workspace_quota_mb": 2}
+	idle := d.Create(quota, Fields{"session_id": "idle"})
+	d.Prints("python3 -c '"+writer+"' >/dev/null 2>&1 &", "", quota)
+	expect.Eventually(t, "the writer's session has ended", func() bool { return d.Status().Sessions == 1 })
+	expect.Equal(t, "the writer has finished", Exists(d.Workspace+"/part599"), false)
+	expect.Equal(t, "the idle session's sandbox", d.Create(quota, Fields{"session_id": "idle"}), idle)
+}
