@@ -2,7 +2,6 @@ package box
 
 import (
 	"strings"
-	"time"
 )
 
 // A Profile is one of LangBot's named sets of sandbox settings. LangBot applies
@@ -13,18 +12,17 @@ type Profile struct {
 	WorkspaceMode Mode
 	Limits        Limits
 	ReadOnlyRoot  bool
-	MaxTimeout    time.Duration
 }
 
 // Profiles returns the profiles. The first holds the defaults of a spec. It stays
 // offline here, though later LangBots give their own default the network.
 func Profiles() []Profile {
 	return []Profile{
-		{"default", NetworkOff, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true, 120 * time.Second},
-		{"offline_readonly", NetworkOff, ReadOnly, Limits{CPUs: 0.5, MemoryMB: 256, PIDs: 64}, true, 60 * time.Second},
-		{"network_basic", NetworkOn, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true, 120 * time.Second},
-		{"network_extended", NetworkOn, ReadWrite, Limits{CPUs: 2, MemoryMB: 1024, PIDs: 256}, false, 300 * time.Second},
-		{"offline", NetworkOff, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true, 120 * time.Second},
+		{"default", NetworkOff, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true},
+		{"offline_readonly", NetworkOff, ReadOnly, Limits{CPUs: 0.5, MemoryMB: 256, PIDs: 64}, true},
+		{"network_basic", NetworkOn, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true},
+		{"network_extended", NetworkOn, ReadWrite, Limits{CPUs: 2, MemoryMB: 1024, PIDs: 256}, false},
+		{"offline", NetworkOff, ReadWrite, Limits{CPUs: 1, MemoryMB: 512, PIDs: 128}, true},
 	}
 }
 

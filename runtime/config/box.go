@@ -85,9 +85,6 @@ type Caps struct {
 	MaxRPCFileBytes       loose.Int `json:"max_rpc_file_bytes"`
 }
 
-// Unlimited is a limit that nothing reaches.
-const Unlimited = math.MaxInt
-
 const (
 	maxSessions      = 5000
 	maxArtifactBytes = 256 << 20

@@ -81,7 +81,8 @@ func (s *Sandbox) RemoveProject(ctx context.Context, id string) {
 	delete(s.projects, id)
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
 	defer cancel()
-	if err := s.InWorkspace(func(root *os.Root) error { return files.Remove(ctx, root, path.Join(".mcp", id)) }); err != nil {
+	remove := func(root *os.Root) error { return files.Remove(ctx, root, path.Join(".mcp", id)) }
+	if err := s.InWorkspace(remove); err != nil {
 		s.log.Warn("the files of a stopped MCP server were not removed", "session", s.request.Label, "error", err)
 	}
 }

@@ -102,10 +102,9 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 		maxEntries, limit = spec.WorkspaceQuotaMB*box.FilesPerMB, "workspace_quota_mb"
 	}
 	var sum files.Usage
-	count := func(root *os.Root) error {
+	count := func(root *os.Root) {
 		u := files.MeasureAll(ctx, root, ".", maxEntries)
 		sum.Bytes, sum.Entries, sum.Errors = sum.Bytes+u.Bytes, sum.Entries+u.Entries, sum.Errors+u.Errors
-		return nil
 	}
 
 	// A command can remove the permissions of the top directory too.
@@ -115,11 +114,12 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 	err = s.InWorkspace(func(root *os.Root) error {
 		stat, err := statfs(root)
 		if err != nil || s.Layout.Bounds.Workspace == box.Unbounded {
-			return count(root)
+			count(root)
+			return nil //nolint:nilerr // the count needs no figures of the disk
 		}
 		// The kernel limits the bytes, and counts the inodes. Its count may include others, so a breach needs a walk.
 		if s.request.NetworkMode && (stat.Files == 0 || stat.Files-stat.Ffree > uint64(maxEntries)) {
-			_ = count(root)
+			count(root)
 		}
 		sum.Bytes, growth, room = 0, 0, int64(stat.Bavail*uint64(stat.Bsize))
 		return nil
@@ -147,13 +147,16 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 }
 
 // measureMount calls count on a directory, and returns the size of any other source.
-func (s *Sandbox) measureMount(m box.Mount, count func(*os.Root) error) int64 {
+func (s *Sandbox) measureMount(m box.Mount, count func(*os.Root)) int64 {
 	host := s.request.Host
 	root, _, err := host.OpenRoot(m.HostPath, false)
 	if err != nil {
 		return host.Stat(m.HostPath).Size
 	}
 	defer root.Close()
-	_ = hostfs.As(host.User, func() error { return count(root) }) // OpenRoot has just acted as this user
+	_ = hostfs.As(host.User, func() error { // OpenRoot has just acted as this user
+		count(root)
+		return nil
+	})
 	return 0
 }
