@@ -201,7 +201,7 @@ $(LINT):
 	mv .tools/golangci-lint $@
 
 # .golangci.yml holds the source to 120 columns. Tests are held to that in the lines that changed after this commit.
-LONG_TESTS := 6ff92c3
+LONG_TESTS := $(shell git log -1 --format=%h --diff-filter=A -- tests/harness/daemon.go)
 lint: $(LINT)
 	@unformatted=$$(gofmt -l .); [ -z "$$unformatted" ] || { echo "run gofmt on: $$unformatted"; exit 1; }
 	CGO_ENABLED=0 go vet $(PLAIN) ./...

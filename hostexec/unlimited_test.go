@@ -23,7 +23,8 @@ func TestUnlimitedConformanceWithAwkwardPaths(t *testing.T) {
 
 func TestUnlimitedClaimsNothing(t *testing.T) {
 	abilities, err := NewUnlimited().Probe(t.Context())
-	if err != nil || NewUnlimited().Traits().Isolated || abilities.Enforced != (box.Enforced{}) || abilities.Cgroups == "" {
+	isolated := NewUnlimited().Traits().Isolated
+	if err != nil || isolated || abilities.Enforced != (box.Enforced{}) || abilities.Cgroups == "" {
 		t.Errorf("got %+v, %v", abilities, err)
 	}
 }

@@ -48,9 +48,11 @@ func TestGoldenSpecs(t *testing.T) {
 	}
 	owner := box.User{UID: 1001, GID: 1002}
 	for _, profile := range box.Profiles() {
-		golden(t, "container-"+profile.Name, withoutFilter(Container(shapeFor(profile, owner), machine, []string{"PATH=/bin", "HOME=/x", "LANG=zh_CN.UTF-8"})))
+		env := []string{"PATH=/bin", "HOME=/x", "LANG=zh_CN.UTF-8"}
+		golden(t, "container-"+profile.Name, withoutFilter(Container(shapeFor(profile, owner), machine, env)))
 	}
-	golden(t, "jail-default", withoutFilter(Jail(shapeFor(box.Profiles()[0], owner), machine, Userland{Shared: []string{"/usr", "/opt/node"}, Path: []string{"/opt/node/bin"}})))
+	userland := Userland{Shared: []string{"/usr", "/opt/node"}, Path: []string{"/opt/node/bin"}}
+	golden(t, "jail-default", withoutFilter(Jail(shapeFor(box.Profiles()[0], owner), machine, userland)))
 }
 
 func TestOnlyANetworkThatIsOnCanBeTheHosts(t *testing.T) {

@@ -150,7 +150,8 @@ func (f *fixture) occupy(id string, spec *box.Spec) (finish func() error) {
 }
 
 func (f *fixture) startProcess(sessionID, id, script string) error {
-	_, err := f.StartProcess(f.Context(), sessionID, &session.ProcessSpec{ID: id, Command: "sh", Args: []string{"-c", script}, Dir: box.WorkspacePath})
+	spec := &session.ProcessSpec{ID: id, Command: "sh", Args: []string{"-c", script}, Dir: box.WorkspacePath}
+	_, err := f.StartProcess(f.Context(), sessionID, spec)
 	return err
 }
 

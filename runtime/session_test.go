@@ -192,7 +192,8 @@ func TestRandomUseLeavesNothing(t *testing.T) {
 				case 2:
 					err = f.StopProcess(t.Context(), id, process)
 				case 3:
-					_, err = f.Create(t.Context(), request(id, f.spec(box.Mount{HostPath: f.dir, MountPath: "/m" + process, Mode: box.ReadOnly})))
+					mount := box.Mount{HostPath: f.dir, MountPath: "/m" + process, Mode: box.ReadOnly}
+					_, err = f.Create(t.Context(), request(id, f.spec(mount)))
 				case 4:
 					_, err = f.Session(id)
 				default:

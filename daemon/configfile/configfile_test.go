@@ -66,7 +66,8 @@ func TestOperatorsFile(t *testing.T) {
 	expect.NoError(t, err)
 	policy, err := o.Network.Policy()
 	expect.NoError(t, err)
-	expect.Equal(t, "the settings", []any{int(o.Max.MemoryMB), string(o.Network.Mode), policy.HostPorts}, []any{1024, netpolicy.ModeOff, []uint16{80, 443}})
+	expect.Equal(t, "the settings", []any{int(o.Max.MemoryMB), string(o.Network.Mode), policy.HostPorts},
+		[]any{1024, netpolicy.ModeOff, []uint16{80, 443}})
 
 	for content, says := range map[string]string{
 		"max: {memory: 1}":                        `unknown field "memory"`,

@@ -33,7 +33,8 @@ func newRegistry(t *testing.T) *Registry {
 }
 
 func newClient(instance string) client {
-	return client{Identity: runtime.Identity{User: box.CurrentUser(), Workdir: "/bot"}, Instance: instance, Token: strings.Repeat("t", 32)}
+	identity := runtime.Identity{User: box.CurrentUser(), Workdir: "/bot"}
+	return client{Identity: identity, Instance: instance, Token: strings.Repeat("t", 32)}
 }
 
 func tryAttach(r *Registry, c client) (*bridge, error) {

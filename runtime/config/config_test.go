@@ -20,14 +20,17 @@ func TestDefaultsAndPaths(t *testing.T) {
 	expect.NoError(t, err)
 	expect.Equal(t, "the config", c, &Box{
 		Enabled: true, Backend: box.Local, Profile: "default", Image: box.DefaultImage, LimitContainers: true,
-		HostRoot: "/bot/data/box", DefaultWorkspace: "/bot/data/box/default", SkillsRoot: "/bot/data/box/skills", MountRoots: []string{"/bot/data/box"},
-		Admission: Admission{Policy: defaultPolicy()},
-		Limits:    Limits{Caps{64, 64, 256, 100_000, 20 << 20}, 300, 100_000, 256 << 20, 300},
+		HostRoot: "/bot/data/box", DefaultWorkspace: "/bot/data/box/default", SkillsRoot: "/bot/data/box/skills",
+		MountRoots: []string{"/bot/data/box"},
+		Admission:  Admission{Policy: defaultPolicy()},
+		Limits:     Limits{Caps{64, 64, 256, 100_000, 20 << 20}, 300, 100_000, 256 << 20, 300},
 	})
-	c, err = parse(t, `{"backend": " Containerd", "docker": {"cpu_limit_enabled": "False"}, "limits": {"max_sessions": "0"},
+	c, err = parse(t, `{"backend": " Containerd", "docker": {"cpu_limit_enabled": "False"},
+		"limits": {"max_sessions": "0"},
 		"local": {"host_root": "~/box", "default_workspace": "w", "allowed_mount_roots": "./a, /tmp,"}}`)
 	expect.NoError(t, err)
-	expect.Equal(t, "what came as text", []any{c.Backend, c.LimitContainers, int(c.Limits.MaxSessions), c.DefaultWorkspace, c.MountRoots},
+	expect.Equal(t, "what came as text",
+		[]any{c.Backend, c.LimitContainers, int(c.Limits.MaxSessions), c.DefaultWorkspace, c.MountRoots},
 		[]any{box.Docker, false, 0, "/home/me/box/w", []string{"/bot/a", "/tmp"}})
 }
 

@@ -74,7 +74,9 @@ func newBackend(tb testing.TB, engine string) (box.Backend, *statedir.Run) {
 }
 
 // startSandbox gives shape its id and directory, prepares it, and attaches it to session.
-func startSandbox(t *testing.T, backend box.Backend, state *statedir.Run, shape *box.Shape, session *box.Session) box.Sandbox {
+func startSandbox(
+	t *testing.T, backend box.Backend, state *statedir.Run, shape *box.Shape, session *box.Session,
+) box.Sandbox {
 	var err error
 	shape.ID, shape.Dir, err = state.NewSandbox()
 	expect.NoError(t, err)
@@ -227,7 +229,8 @@ func TestThousandSessionsLeaveNothing(t *testing.T) {
 			return err
 		}
 		if i%10 == 0 {
-			if _, err := workspace.StartProcess(t.Context(), id, &session.ProcessSpec{ID: "p", Command: "cat", Dir: "/tmp"}); err != nil {
+			process := &session.ProcessSpec{ID: "p", Command: "cat", Dir: "/tmp"}
+			if _, err := workspace.StartProcess(t.Context(), id, process); err != nil {
 				return err
 			}
 		}

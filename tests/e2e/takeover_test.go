@@ -313,7 +313,9 @@ func expectServiceTakeover(t *testing.T, s Setting) {
 }
 
 func TestASandboxThatNobodyClaimsEndsItself(t *testing.T) {
-	shape := &box.Shape{Owner: box.CurrentUser(), Network: box.NetworkOff, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+	shape := &box.Shape{
+		Owner: box.CurrentUser(), Network: box.NetworkOff, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true,
+	}
 	backend, state := newBackend(t, "builtin")
 	sandbox := startSandbox(t, backend, state, shape, &box.Session{Linger: 3 * time.Second})
 	t.Cleanup(func() { expect.NoError(t, sandbox.Destroy(context.Background())) })

@@ -137,7 +137,9 @@ func TestAJailDoesNotSeeItsClientsDirectories(t *testing.T) {
 
 func TestNoProcessInASandboxHoldsTheAgentsLog(t *testing.T) {
 	ForEach(t, Engines, func(t *testing.T, s Setting) {
-		shape := &box.Shape{Owner: box.CurrentUser(), Image: box.DefaultImage, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
+		shape := &box.Shape{
+			Owner: box.CurrentUser(), Image: box.DefaultImage, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true,
+		}
 		newSandbox(t, s.Engine, shape)
 		agents := 0
 		for _, cgroup := range CgroupsOf(t, shape.ID) {

@@ -73,7 +73,8 @@ func (d *Daemon) HostResources(c *ContainerdServer) (found []string) {
 	}
 	_ = filepath.WalkDir(d.Dir+"/state", func(path string, entry fs.DirEntry, _ error) error { // there may be none yet
 		isRecord := strings.Contains(path, "/writable-0") || strings.Contains(path, "/skill-index")
-		if entry != nil && !isRecord && !slices.Contains([]string{"state", "id", "seed", "runs", "volumes", "folders.lock", "last-sandboxes"}, entry.Name()) {
+		lasting := []string{"state", "id", "seed", "runs", "volumes", "folders.lock", "last-sandboxes"}
+		if entry != nil && !isRecord && !slices.Contains(lasting, entry.Name()) {
 			add("file", path)
 		}
 		return nil
