@@ -93,7 +93,7 @@ greet; stat -c %U /var/lib/greet /usr/bin/env`, "hello\ngreeter\nroot", Fields{"
 
 		var bases int
 		for _, line := range Shared.List(t, "snapshots") {
-			if strings.HasPrefix(line, "langbox-v3-54321-") {
+			if strings.HasPrefix(line, "langbox-v4-54321-") {
 				bases++
 			}
 		}

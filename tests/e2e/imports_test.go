@@ -94,8 +94,10 @@ func TestHeavyDependenciesStayWhereTheyBelong(t *testing.T) {
 }
 
 // box.Local is not the name of a backend. It asks the runtime to choose one.
+// Package config only reads the names that LangBot sends.
 func TestTheRuntimeNamesNoBackend(t *testing.T) {
-	found := Shell(t, `cd ../..; grep -rnE --include='*.go' --exclude='*_test.go' 'box\.(Docker|Nsjail|Host|E2B)\b' runtime || [ $? = 1 ]`)
+	found := Shell(t, `cd ../..; grep -rnE --include='*.go' --exclude='*_test.go' --exclude-dir=config \
+		'box\.(Docker|Nsjail|Host|E2B)\b' runtime || [ $? = 1 ]`)
 	expect.Equal(t, "the lines that name a family", found, "")
 }
 
