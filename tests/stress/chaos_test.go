@@ -146,8 +146,9 @@ func (c *chaos) faults() []fault {
 		sessionLost  = regexp.MustCompile(errSessionLost.Error() + `|BoxSessionNotFoundError:`)
 		commandLost  = regexp.MustCompile(box.ErrSandboxDead.Error() + "|" + link.ErrLost.Error())                                     // it was running, or starting
 		processLost  = regexp.MustCompile(`101 but got 400|close frame: status = StatusNormalClosure|BoxManagedProcessNotFoundError:`) // before, during and after a relay
-		diskFull     = regexp.MustCompile(`(?i)no space left|echo: I/O error|is nearly full`)                                     // dash has its own words
-		backendDown  = regexp.MustCompile(`BoxBackendUnavailableError:`)
+		// dash has its own words.
+		diskFull    = regexp.MustCompile(`(?i)no space left|echo: I/O error|is nearly full`)
+		backendDown = regexp.MustCompile(`BoxBackendUnavailableError:`)
 	)
 	type patterns = []*regexp.Regexp
 	faults := []fault{
