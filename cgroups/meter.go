@@ -107,8 +107,12 @@ type holding struct {
 
 func (g group) held() holding {
 	text, _ := g.text(memoryStat)
+	return g.holding(text, g.read(memoryInUse))
+}
+
+// holding works out what g holds from its statistics and its usage.
+func (g group) holding(text string, inUse int64) holding {
 	stat := func(key string) int64 { return numberAfter(text, key) }
-	inUse := g.read(memoryInUse)
 	if g.isV2() {
 		return holding{max(0, inUse-stat("active_file")-stat("inactive_file")-stat("slab_reclaimable")), stat("shmem")}
 	}

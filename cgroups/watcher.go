@@ -203,13 +203,15 @@ func (w *watcher) pause(ctx context.Context, room int64, steady bool) {
 // child grows fast, unless the child's own are read.
 func (w *watcher) held() int64 {
 	stat, _ := w.parent.text(memoryStat)
-	switch usage := w.parent.read(memoryInUse); {
+	usage := w.parent.read(memoryInUse)
+	switch {
 	case stat != w.stat:
 		w.stat, w.statUsage = stat, usage
 	case max(usage-w.statUsage, w.statUsage-usage) > 4*minVictim:
 		w.parent.refresh()
+		return w.parent.held().total
 	}
-	return w.parent.held().total
+	return w.parent.holding(stat, usage).total
 }
 
 func (w *watcher) measure() box.CeilingUse {
