@@ -50,6 +50,7 @@ type Shape struct {
 	Env          []string // the client's variables, of which a backend with no isolation passes some on
 	Image        string
 	Network      Network
+	HostPorts    []uint16 // of the host's loopback, that it reaches besides those that every sandbox does
 	Limits       Limits
 	ReadOnlyRoot bool
 	Scratch      Scratch
@@ -76,6 +77,8 @@ type Session struct {
 	Label string // for people; any text
 	// Workspace is LangBot's id of the session's workspace. With the owner, it decides which secrets the sandbox may use.
 	Workspace string
+	// Server is the MCP server that has the sandbox to itself. It is zero for any other sandbox.
+	Server Server
 	// UsedSecret records a request with a secret. If it is nil, the sandbox gets no secrets.
 	UsedSecret func(name, host string)
 	// Linger is how long the sandbox waits for another daemon once this one has gone.
@@ -85,6 +88,17 @@ type Session struct {
 	// already. A sandbox that is taken over gets no binds, because it still has them.
 	Binds []Bind
 	Disks []Disk // where the sandbox can write
+}
+
+// A Server identifies an MCP server.
+type Server struct {
+	ID   string // LangBot's
+	Name string // its package, or else its script or program; "" until its command is known
+}
+
+// Is reports whether the operator means this server by a name.
+func (s Server) Is(name string) bool {
+	return name != "" && (name == s.ID || strings.EqualFold(name, s.Name))
 }
 
 // A Bind is a mount whose source has been checked and pinned.

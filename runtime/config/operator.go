@@ -34,6 +34,7 @@ type Operator struct {
 	Max           Ceiling            `json:"max"`
 	Network       netpolicy.Settings `json:"network"`
 	E2B           E2BCeiling         `json:"e2b"`
+	Chats         Chats              `json:"chats"`
 
 	// These are copied from the sections of other packages.
 	JailPaths []string      `json:"-"` // what every jail sees of the host
@@ -65,6 +66,7 @@ func DefaultOperator() *Operator {
 		},
 		Network:   netpolicy.Settings{Mode: netpolicy.ModeFiltered, MaxConnections: 256},
 		E2B:       E2BCeiling{Allow: true},
+		Chats:     Chats{Private: true, IdleSec: 300},
 		Wait:      5 * time.Second,
 		ScratchMB: 4096,
 		SkillsMB:  256,
@@ -85,6 +87,7 @@ func (o *Operator) Check() error {
 		o.Max.check(),
 		o.Network.Check(),
 		o.E2B.check(),
+		setting.Between("chats.idle_sec", o.Chats.IdleSec, 1, MaxTimeoutSec),
 	)
 }
 
