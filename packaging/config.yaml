@@ -118,6 +118,7 @@ shell: bash
 # Keys that sandboxes can use over HTTPS, but cannot read. An entry looks like this:
 #   - {env: GITHUB_TOKEN, file: /etc/langbox/secrets/github, hosts: [api.github.com]}
 # If the API takes its key in an unusual header, name that header in the entry: headers: [X-Token]
+# For a key in the URL, add query: [key] for ?key=KEY, or path_prefix: /bot for /botKEY/.
 #secrets: []
 
 #packages:

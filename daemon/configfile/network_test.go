@@ -31,6 +31,8 @@ func TestANameThatCanMatchNothingIsRefusedWithItsLine(t *testing.T) {
 		"secrets:\n- {env: A, file: /k, hosts: -a.test}":                 {"line 2: secrets: entry 1: hosts"},
 		secret + "workspaces: [“w”]":                                     {"line 5: secrets: entry 1: workspaces"},
 		secret + "headers: ['X-Key: 1']":                                 {"line 5: secrets: entry 1: headers"},
+		secret + "query: ['?key=']":                                      {"line 5: secrets: entry 1: query"},
+		secret + "path_prefix: bot":                                      {"line 5: secrets: entry 1: path_prefix"},
 		secret + "headers: -a\n  users:\n  - root\n  workspaces:\n  - w": {"line 5: secrets: entry 1: headers"},
 		"e2b:\n  addresses: [“e2b.test”]":                                {"line 2: e2b.addresses"},
 		"e2b:\n  addresses:\n    -e2b.test":                              {"line 3: e2b.addresses"},

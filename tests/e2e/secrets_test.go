@@ -3,12 +3,14 @@
 package e2e
 
 import (
+	"cmp"
 	"compress/gzip"
 	"context"
 	"encoding/base64"
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"os"
 	"strings"
 	"sync/atomic"
@@ -292,6 +294,37 @@ func TestOnlyCredentialHeadersGetASecret(t *testing.T) {
 	for _, header := range []string{"authorization", "x-api-key", "X-Goog-Api-Key", "PRIVATE-TOKEN", "X-Own-Key"} {
 		reflects(header, SecretValue)
 	}
+}
+
+func TestASecretGoesOnlyIntoTheNamedPartsOfAURL(t *testing.T) {
+	const value, inQuery, inPath = "12345:s3cr3t/a+b &c", "12345%3As3cr3t%2Fa%2Bb+%26c", "12345:s3cr3t%2Fa+b%20&c"
+	server := newSecretServer(t)
+	WriteFile(t, server.file, value)
+	var targets []string
+	server.Hosts.Store("api.example.test", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		server.Record(&targets, r.RequestURI)
+		w.Header().Set("Location", "/login?next="+url.QueryEscape(r.RequestURI))
+		fmt.Fprintln(w, r.RequestURI, r.URL.Path, r.URL.Query())
+	}))
+	d := StartDaemon(t, server.setting(Setting{Engine: "builtin", Operator: "audit: full"}, ", query: [key, ak], path_prefix: /bot"))
+	placeholder := d.Exec("echo $TOKEN", PlainOnline).Stdout
+	for sent, want := range map[string]string{
+		"/v3?q=%zz&key=$TOKEN&ak=sk-$TOKEN":                 "/v3?q=%zz&key=" + inQuery + "&ak=sk-" + inQuery,
+		"/bot$TOKEN/a%2Fb?key=other":                        "/bot" + inPath + "/a%2Fb?key=other",
+		"/x/bot$TOKEN?q=$TOKEN&key=;q=$TOKEN&monkey=$TOKEN": "",
+	} {
+		got := d.Exec(`curl -sSi "`+API+sent+`"`, PlainOnline)
+		seen := strings.Fields(server.Seen(&targets))
+		expect.Equal(t, "what the server got", seen[len(seen)-1], cmp.Or(want, strings.ReplaceAll(sent, "$TOKEN", placeholder)))
+		expect.Equal(t, "an echo is masked", strings.Contains(got.Stdout, "****"), want != "")
+		expectNone(t, got.Stdout+got.Stderr, "s3cr3t")
+	}
+	expect.Equal(t, "the uses on record", strings.Count(d.Logged(), "secret=TOKEN host=api.example.test"), 2)
+
+	server.Stop()
+	failed := d.Exec(`curl -sS "`+API+`/bot$TOKEN?key=$TOKEN"`, PlainOnline).Stdout
+	expect.Mentions(t, failed, "langbox: api.example.test: ")
+	expectNone(t, failed+d.Logged(), "s3cr3t")
 }
 
 func TestAResponseThatEndsInsideASecretIsMasked(t *testing.T) {

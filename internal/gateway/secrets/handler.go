@@ -9,13 +9,14 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httputil"
+	"net/url"
 	"slices"
 	"strings"
 
 	"langbox/internal/gateway/netpolicy"
 )
 
-// maxPlaceholders bounds how much one secret can add to the headers of a request.
+// maxPlaceholders bounds how much one secret can add to a request.
 const maxPlaceholders = 8
 
 // credentialHeaders are those in which APIs expect a key. Servers reflect many others, such as Origin, Cookie and
@@ -45,7 +46,7 @@ func (h *Handler) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil
 		// Every value is masked, because a server can also echo what an earlier request has sent.
 		value, err := grant.Read()
 		values = append(values, grant.remember(value)...)
-		switch count := substitute(r.Header, grant, value); {
+		switch count := substitute(r, grant, value); {
 		case count == 0:
 			h.explainPlaceholder(r.Header, grant)
 		case count > maxPlaceholders:
@@ -71,27 +72,42 @@ func (h *Handler) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil
 	proxy.ServeHTTP(maskedWriter{w, m}, r)
 }
 
-// substitute replaces a placeholder in the headers that may have the value, also inside Basic authentication.
-// It returns how many it has found, and stops replacing after [maxPlaceholders].
-func substitute(header http.Header, grant Grant, value string) (found int) {
-	replace := func(text string) string {
+// substitute replaces a placeholder in the parts of a request that may have the value, also inside Basic
+// authentication. It returns how many it has found, and stops replacing after [maxPlaceholders].
+func substitute(r *http.Request, grant Grant, value string) (found int) {
+	replace := func(text, value string) string {
 		if found += strings.Count(text, grant.Placeholder); found > maxPlaceholders {
 			return text
 		}
 		return strings.ReplaceAll(text, grant.Placeholder, value)
 	}
-	for name, texts := range header {
+
+	start := grant.PathPrefix + grant.Placeholder
+	if rest, ok := strings.CutPrefix(r.URL.EscapedPath(), start); ok && grant.PathPrefix != "" {
+		r.URL.RawPath = replace(start, url.PathEscape(value)) + rest
+		r.URL.Path, _ = url.PathUnescape(r.URL.RawPath) // Both parts are valid.
+	}
+	pairs := strings.Split(r.URL.RawQuery, "&")
+	for i, pair := range pairs {
+		// Some servers start another parameter at a semicolon.
+		if name, _, _ := strings.Cut(pair, "="); slices.Contains(grant.Query, name) && !strings.Contains(pair, ";") {
+			pairs[i] = replace(pair, url.QueryEscape(value))
+		}
+	}
+	r.URL.RawQuery = strings.Join(pairs, "&")
+
+	for name, texts := range r.Header {
 		isName := func(other string) bool { return strings.EqualFold(name, other) }
 		if !slices.ContainsFunc(credentialHeaders, isName) && !slices.ContainsFunc(grant.Headers, isName) {
 			continue
 		}
 		for i, text := range texts {
 			if strings.Contains(text, grant.Placeholder) {
-				texts[i] = replace(text)
+				texts[i] = replace(text, value)
 			} else if scheme, encoded, _ := strings.Cut(text, " "); strings.EqualFold(scheme, "Basic") {
 				pair, err := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded))
 				if err == nil && strings.Contains(string(pair), grant.Placeholder) {
-					texts[i] = scheme + " " + base64.StdEncoding.EncodeToString([]byte(replace(string(pair))))
+					texts[i] = scheme + " " + base64.StdEncoding.EncodeToString([]byte(replace(string(pair), value)))
 				}
 			}
 		}

@@ -46,8 +46,10 @@ func newMask(values []string) *mask {
 func formsOf(value string) []string {
 	quoted, _ := json.Marshal(value) // A string always has an encoding.
 	inJSON := string(quoted[1 : len(quoted)-1])
+	inQuery, inPath := url.QueryEscape(value), url.PathEscape(value)
 	forms := []string{
-		value, strings.ToLower(value), strings.ToUpper(value), url.QueryEscape(value),
+		value, strings.ToLower(value), strings.ToUpper(value), inQuery, inPath,
+		url.QueryEscape(inQuery), url.QueryEscape(inPath), // A redirect can have the request's URL as a parameter.
 		inJSON, strings.ReplaceAll(inJSON, "/", `\/`), strings.NewReplacer(`\`, `\\`, `"`, `\"`).Replace(value),
 	}
 	for offset := range 3 {

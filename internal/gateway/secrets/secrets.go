@@ -33,6 +33,8 @@ type Secret struct {
 	File       string
 	Origins    []netpolicy.Origin
 	Headers    []string // get the value, as the usual credential headers do
+	Query      []string // the parameters that get the value
+	PathPrefix string   // if set, a path gets the value right after this start
 	Users      []int    // nil is every user
 	Workspaces []string // nil is every workspace
 

@@ -21,6 +21,8 @@ type Entry struct {
 	File       loose.String `json:"file"`
 	Hosts      loose.List   `json:"hosts"`
 	Headers    loose.List   `json:"headers"`
+	Query      loose.List   `json:"query"`
+	PathPrefix loose.String `json:"path_prefix"`
 	Users      loose.List   `json:"users"`
 	Workspaces loose.List   `json:"workspaces"`
 }
@@ -46,7 +48,10 @@ func (list Settings) Parse() (parsed []Secret, err error) {
 
 // parse does not repeat env or file in an error, because the secret itself may have been written there.
 func (s *Entry) parse() (secret Secret, err error) {
-	secret = Secret{Env: string(s.Env), File: string(s.File), Headers: s.Headers, Workspaces: s.Workspaces}
+	secret = Secret{
+		Env: string(s.Env), File: string(s.File), Headers: s.Headers, Query: s.Query, PathPrefix: string(s.PathPrefix),
+		Workspaces: s.Workspaces,
+	}
 	const letters, digits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_", "0123456789"
 	switch {
 	case secret.Env == "" || strings.Trim(secret.Env, letters+digits) != "" || strings.Contains(digits, secret.Env[:1]):
@@ -64,13 +69,6 @@ func (s *Entry) parse() (secret Secret, err error) {
 		}
 		secret.Origins = append(secret.Origins, origin)
 	}
-	if err := setting.Match("headers", "a list of names, such as X-Token", `\w[\w.-]*`, s.Headers...); err != nil {
-		return secret, err
-	}
-	const workspaceID = `[\pL\pN][\pL\pN_.:@/-]*`
-	if err := setting.Match("workspaces", "a list of LangBot's ids", workspaceID, s.Workspaces...); err != nil {
-		return secret, err
-	}
 	for _, name := range s.Users {
 		uid, err := lookupUID(name)
 		if err != nil {
@@ -78,7 +76,13 @@ func (s *Entry) parse() (secret Secret, err error) {
 		}
 		secret.Users = append(secret.Users, uid)
 	}
-	return secret, nil
+	const name, workspaceID = `\w[\w.-]*`, `[\pL\pN][\pL\pN_.:@/-]*`
+	return secret, errors.Join(
+		setting.Match("headers", "a list of names, such as X-Token", name, s.Headers...),
+		setting.Match("query", "a list of the names of parameters, such as key", name, s.Query...),
+		setting.Match("path_prefix", "what a path has before the key, such as /bot", `/[\w./:=-]*`, s.PathPrefix),
+		setting.Match("workspaces", "a list of LangBot's ids", workspaceID, s.Workspaces...),
+	)
 }
 
 // lookupUID also takes the number of a user that this machine does not list.
