@@ -5,6 +5,7 @@ package gateway
 import (
 	"context"
 	"encoding/binary"
+	"encoding/hex"
 	"errors"
 	"io"
 	"net"
@@ -103,8 +104,10 @@ func notFound(err error) bool {
 }
 
 func (g *Gateway) lookup(ctx context.Context, from net.Addr, name string, kind dns.Type) ([]dns.ResourceBody, error) {
-	if !netpolicy.IsHostName(name) || strings.HasSuffix("."+name, ".localhost") || kind == dns.TypePTR {
+	if !netpolicy.IsHostName(name) || strings.HasSuffix("."+name, ".localhost") {
 		return nil, errNoSuchName
+	} else if kind == dns.TypePTR {
+		return g.pointerRecords(ctx, reversedAddr(name))
 	}
 	isAlias := isHostAlias(name)
 	if err := g.Dialer.Policy.CheckName(name, searchAliases(name)); err != nil && !isAlias {
@@ -136,12 +139,62 @@ func addressRecords(addrs ...netip.Addr) (bodies []dns.ResourceBody) {
 	return bodies
 }
 
-// otherRecords looks up the types that mail and database clients need.
+// reversedAddr returns the address that a PTR query asks about. It is invalid for any other name.
+func reversedAddr(name string) (addr netip.Addr) {
+	labels := strings.Split(name, ".")
+	slices.Reverse(labels)
+	if dotted, ok := strings.CutPrefix(strings.Join(labels, "."), "arpa.in-addr."); ok {
+		addr, _ = netip.ParseAddr(dotted)
+	} else if digits, ok := strings.CutPrefix(strings.Join(labels, ""), "arpaip6"); ok {
+		bytes, _ := hex.DecodeString(digits)
+		addr, _ = netip.AddrFromSlice(bytes)
+	}
+	return addr
+}
+
+// pointerRecords names only an address that the sandbox may reach, so that it cannot list the machines of the LAN.
+// A refusal is not reported, because many programs ask without need.
+func (g *Gateway) pointerRecords(ctx context.Context, addr netip.Addr) (bodies []dns.ResourceBody, err error) {
+	if !addr.IsValid() {
+		return nil, errNoSuchName
+	}
+	allowed, err := g.Dialer.filter(g.names.servers(addr)[0], 0)
+	if err != nil || !allowed[0].Addr.IsValid() {
+		return nil, errNoSuchName
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, g.Dialer.lookupTimeout())
+	defer cancel()
+	names, err := net.DefaultResolver.LookupAddr(ctx, allowed[0].Addr.String())
+	for _, text := range names {
+		if name, err := dns.NewName(netpolicy.CanonicalName(text) + "."); err == nil {
+			bodies = append(bodies, &dns.PTRResource{PTR: name})
+		}
+	}
+	return bodies, err
+}
+
+// otherRecords looks up the types that mail and database clients, and DNS tools, need.
 // AAAA answers are empty, because a sandbox has no IPv6 route.
 func otherRecords(ctx context.Context, name string, kind dns.Type) (bodies []dns.ResourceBody, err error) {
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
 	switch kind {
+	case dns.TypeCNAME:
+		var canonical string
+		canonical, err = net.DefaultResolver.LookupCNAME(ctx, name)
+		isAlias := err == nil && netpolicy.CanonicalName(canonical) != netpolicy.CanonicalName(name)
+		if target, err := dns.NewName(netpolicy.CanonicalName(canonical) + "."); err == nil && isAlias {
+			bodies = append(bodies, &dns.CNAMEResource{CNAME: target})
+		}
+	case dns.TypeNS:
+		var servers []*net.NS
+		servers, err = net.DefaultResolver.LookupNS(ctx, name)
+		for _, ns := range servers {
+			if host, err := dns.NewName(ns.Host); err == nil {
+				bodies = append(bodies, &dns.NSResource{NS: host})
+			}
+		}
 	case dns.TypeTXT:
 		var texts []string
 		texts, err = net.DefaultResolver.LookupTXT(ctx, name)

@@ -18,6 +18,18 @@ const (
 	maxAddrsPerName = 16
 )
 
+// The parts of a pool of addresses.
+const (
+	firstSite      = 16
+	firstSynthetic = 256
+)
+
+func addrIn(pool netip.Prefix, number uint16) netip.Addr {
+	bytes := pool.Addr().As4()
+	binary.BigEndian.PutUint16(bytes[2:], number)
+	return netip.AddrFrom4(bytes)
+}
+
 // A dnsCache records the names that a sandbox has resolved. A connection carries only
 // an address, and the gateway needs the name for the policy and for the upstream proxy.
 type dnsCache struct {
@@ -49,15 +61,22 @@ func (c *dnsCache) add(s server, isProxied bool) []netip.Addr {
 	recent := moveToFront(e.recent, s.addrs...)
 	e.server, e.recent = s, recent[:min(len(recent), 2*maxAddrsPerName)]
 
+	// A program's own guard against private addresses must still work, also if a name has changed sides.
+	pool := inside.PublicPool
+	if slices.ContainsFunc(s.destinations(0), func(d netpolicy.Destination) bool { return !d.IsPublic() }) {
+		pool = inside.PrivatePool
+	}
+	if !pool.Contains(e.synthetic) {
+		e.synthetic = netip.Addr{}
+	}
+
 	// A synthetic address lets an IPv4-only sandbox reach IPv6, and tells a proxy the exact name.
 	v4 := slices.DeleteFunc(slices.Clone(s.addrs), netip.Addr.Is6)
 	if !isProxied && len(v4) > 0 && !slices.ContainsFunc(v4, hasMeaningInside) {
 		return v4
 	}
 	if !e.synthetic.IsValid() {
-		const poolSize = 1<<16 - 1<<8
-		number := binary.BigEndian.Uint32(inside.FirstSyntheticAddr.AsSlice()) + c.serial%poolSize
-		e.synthetic, _ = netip.AddrFromSlice(binary.BigEndian.AppendUint32(nil, number))
+		e.synthetic = addrIn(pool, uint16(firstSynthetic+c.serial%(1<<16-firstSynthetic)))
 		c.serial++
 	}
 	return []netip.Addr{e.synthetic}
@@ -83,7 +102,7 @@ func (c *dnsCache) servers(addr netip.Addr) (servers []server) {
 
 // hasMeaningInside reports whether a sandbox would take an address for its own, or for a synthetic one.
 func hasMeaningInside(addr netip.Addr) bool {
-	return netpolicy.IsFakeIP(addr) || netpolicy.IsLoopback(addr)
+	return netpolicy.IsFakeIP(addr) || netpolicy.IsLoopback(addr) || inside.PublicPool.Contains(addr)
 }
 
 // moveToFront returns a new list, which has the addresses first even if list has not.

@@ -66,11 +66,7 @@ func (d Dialer) resolve(ctx context.Context, name string) (server, error) {
 		return s, err
 	}
 
-	timeout := lookupTimeout
-	if d.Policy.Proxy != nil {
-		timeout = proxiedTimeout
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
+	ctx, cancel := context.WithTimeout(ctx, d.lookupTimeout())
 	defer cancel()
 	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", rooted(name))
 	if err != nil && d.Policy.Proxy == nil {
@@ -89,6 +85,13 @@ func (d Dialer) resolve(ctx context.Context, name string) (server, error) {
 		s.addrs = append(s.addrs, v6...)
 	}
 	return s, nil
+}
+
+func (d Dialer) lookupTimeout() time.Duration {
+	if d.Policy.Proxy != nil {
+		return proxiedTimeout
+	}
+	return lookupTimeout
 }
 
 // searchAliases returns the names that the host's resolver may look up in place of name.

@@ -55,9 +55,7 @@ func (g *Gateway) siteAddr(name string) netip.Addr {
 	} else if addr := g.Sites[i].Addr(); addr.IsValid() {
 		return addr
 	}
-	bytes := inside.FirstSiteAddr.As4()
-	bytes[3] += byte(i)
-	return netip.AddrFrom4(bytes)
+	return addrIn(inside.PublicPool, uint16(firstSite+i))
 }
 
 // findSite returns a site whose host an address stands for, or nil. It reports whether that site takes the connection.

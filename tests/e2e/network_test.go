@@ -72,6 +72,43 @@ func TestTheDefaultPolicy(t *testing.T) {
 	expect.Equal(t, "what a later command is told", d.Exec("true", Online).Stderr, "")
 }
 
+// guardedFetch checks each name as fetch tools do, before it asks for a page.
+const guardedFetch = `python3 -c "
+import ipaddress, socket, sys, urllib.request as u
+for name in sys.argv[1:]:
+    public = all(ipaddress.ip_address(a[4][0]).is_global for a in socket.getaddrinfo(name, 80))
+    print(u.urlopen('http://' + name).read().decode() if public else 'private', end=' ')" `
+
+func TestAPlaceholderIsAsPublicAsItsServer(t *testing.T) {
+	server := newSecretServer(t)
+	d := StartDaemon(t, server.setting(Setting{Engine: "builtin"}, ""))
+	d.Prints(guardedFetch+"v6.example.test fake.example.test api.example.test rebind.example.test", "hello hello thanks private", PlainOnline)
+	d = StartDaemon(t, Setting{Engine: "builtin", Operator: fmt.Sprintf("network: {allow_private: true, proxy: %q}", server.Proxy("http"))})
+	d.Prints(guardedFetch+"www.example.test known-to-the-proxy.test intranet.test peer.test", "hello hello private private", PlainOnline)
+}
+
+func TestCNAMEAndNSAndPTRQueriesAreAnswered(t *testing.T) {
+	n := NewInternet(t)
+	d := n.StartDaemon(t, Setting{Engine: "builtin"})
+	ask := func(query, want string) {
+		d.Prints(`node -e "const dns = require('dns').promises; dns.`+query+`.then(r => console.log(r.join()), e => console.log(e.code))"`, want, Online)
+	}
+	ask("resolveCname('alias.example.test')", "www.example.test")
+	ask("resolveCname('www.example.test')", "ENODATA")
+	ask("resolveNs('example.test')", "ns.example.test")
+	ask("reverse('"+PublicAddr+"')", "www.example.test")
+	ask("reverse('"+Ipv6Addr+"')", "v6.example.test")
+	ask("resolve4('v6.example.test').then(r => dns.reverse(r[0]))", "v6.example.test")
+	ask("reverse('"+PrivateAddr+"')", "ENOTFOUND")
+	ask("resolvePtr('smuggled.in-addr.arpa')", "ENOTFOUND")
+	expectNone(t, n.Seen(&n.Queries), "10.in-addr.arpa", "smuggled")
+
+	d = n.StartDaemon(t, Setting{Engine: "builtin", Operator: "network: {allow: [" + PrivateAddr + "]}"})
+	ask("reverse('"+PrivateAddr+"')", "intranet.test")
+	ask("reverse('"+PublicAddr+"')", "ENOTFOUND")
+	ask("resolveNs('example.test')", "ENOTFOUND")
+}
+
 func TestAllowAndDeny(t *testing.T) {
 	n := NewInternet(t)
 	port := serveOnHost(n)

@@ -63,6 +63,16 @@ var zone = map[string][]string{
 	"own.example.test":    {HostAddr},
 }
 
+var records = map[dns.Type]map[string]dns.ResourceBody{
+	dns.TypeCNAME: {"alias.example.test": &dns.CNAMEResource{CNAME: dns.MustNewName("www.example.test.")}},
+	dns.TypeNS:    {"example.test": &dns.NSResource{NS: dns.MustNewName("ns.example.test.")}},
+	dns.TypePTR: {
+		"2.113.0.203.in-addr.arpa":                                   &dns.PTRResource{PTR: dns.MustNewName("www.example.test.")},
+		"2.0.99.10.in-addr.arpa":                                     &dns.PTRResource{PTR: dns.MustNewName("intranet.test.")},
+		"2" + strings.Repeat(".0", 23) + ".8.b.d.0.1.0.0.2.ip6.arpa": &dns.PTRResource{PTR: dns.MustNewName("v6.example.test.")},
+	},
+}
+
 type Internet struct {
 	testing.TB
 	Authority string // PEM
@@ -206,7 +216,9 @@ func (n *Internet) Resolve(stub net.PacketConn) {
 		name := strings.TrimSuffix(question.Name.String(), ".")
 		n.Record(&n.Queries, name)
 		m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
-		if zone[name] == nil {
+		if body := records[question.Type][name]; body != nil {
+			m.Answers = []dns.Resource{{Header: dns.ResourceHeader{Name: question.Name, Class: dns.ClassINET}, Body: body}}
+		} else if zone[name] == nil {
 			m.RCode = dns.RCodeNameError
 		}
 		for _, text := range zone[name] {

@@ -30,9 +30,15 @@ const (
 // These addresses are in 198.18.0.0/15, which is reserved for benchmarks.
 // The lower half is left for fake-IP proxies on the host.
 var (
-	SelfAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 1})
-	HostAddr           = netip.AddrFrom4([4]byte{198, 19, 0, 2})
-	ResolverAddr       = netip.AddrFrom4([4]byte{198, 19, 0, 3})
-	FirstSiteAddr      = netip.AddrFrom4([4]byte{198, 19, 0, 16}) // for names that a handler of the gateway serves
-	FirstSyntheticAddr = netip.AddrFrom4([4]byte{198, 19, 1, 0})  // for names that have no IPv4 address of their own
+	SelfAddr     = netip.AddrFrom4([4]byte{198, 19, 0, 1})
+	HostAddr     = netip.AddrFrom4([4]byte{198, 19, 0, 2})
+	ResolverAddr = netip.AddrFrom4([4]byte{198, 19, 0, 3})
+)
+
+// A name gets a synthetic address from one of these pools if the sandbox cannot use the name's own addresses.
+// Fetch tools refuse every range that IANA has reserved. So public servers get the range that the amateur radio
+// network keeps for tests: it looks public, and is not routed.
+var (
+	PublicPool  = netip.MustParsePrefix("44.128.0.0/16")
+	PrivatePool = netip.MustParsePrefix("198.19.0.0/16")
 )

@@ -10,6 +10,8 @@ import (
 	"net/url"
 	"slices"
 	"strconv"
+
+	"langbox/internal/agent/inside"
 )
 
 // A Policy is the operator's rules for `network: on`.
@@ -72,6 +74,7 @@ const (
 	Private   Reason = "the LAN and private networks are blocked"
 	Denied    Reason = "it is on the operator's deny list"
 	Unlisted  Reason = "it is not on the operator's allow list"
+	Expired   Reason = "the address is a placeholder that has expired, so look the name up again"
 	TooMany   Reason = "the session has too many connections open"
 )
 
@@ -87,6 +90,8 @@ func (p *Policy) Check(d Destination) error {
 		return Refusal{Reason: Denied}
 	case isMetadata(d.Addr):
 		return Refusal{Reason: Metadata}
+	case d.Name == "" && inside.PublicPool.Contains(d.Addr):
+		return Refusal{Reason: Expired}
 	case d.Local || IsLoopback(d.Addr):
 		if !slices.Contains(p.HostPorts, d.Port) {
 			return Refusal{Host, fmt.Sprintf("add %d to network.host_ports", d.Port)}
@@ -136,10 +141,12 @@ func (p *Policy) refuse(reason Reason, rule string) Refusal {
 }
 
 // Proxied reports whether a connection to d goes through the upstream proxy.
-func (p *Policy) Proxied(d Destination) bool {
+func (p *Policy) Proxied(d Destination) bool { return p.Proxy != nil && d.IsPublic() }
+
+// IsPublic reports whether d is on the internet, as is a name that only the proxy can resolve.
+func (d Destination) IsPublic() bool {
 	d.Addr = Normalize(d.Addr)
-	isPublic := d.Addr.IsGlobalUnicast() && !IsLoopback(d.Addr) && !d.isPrivate() && d.Route == Route{}
-	return p.Proxy != nil && (isPublic || !d.Addr.IsValid())
+	return !d.Addr.IsValid() || d.Addr.IsGlobalUnicast() && !IsLoopback(d.Addr) && !d.isPrivate() && d.Route == Route{}
 }
 
 // RestrictsInternet reports whether the rules can refuse a public destination.

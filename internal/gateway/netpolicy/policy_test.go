@@ -210,3 +210,8 @@ func TestBadRules(t *testing.T) {
 		}
 	}
 }
+
+func TestAnExpiredPlaceholderIsNeverDialled(t *testing.T) {
+	check(t, &Policy{Allow: rules(t, "*", "44.128.0.0/16")}, to("", "44.128.1.7:443"), Expired)
+	check(t, &Policy{}, to("radio.test", "44.128.1.7:443"), allowed)
+}
