@@ -98,6 +98,7 @@ type Result struct {
 	Code    int // 128 plus the signal, if one ended it
 	Usage   Usage
 	Refused []string // what the network policy refused to the command's tree
+	Hosts   Hosts    // what that tree reached or was refused, until the command's end
 	// Shared says that other processes ran in the sandbox at the same time, such as a server in the background.
 	Shared bool
 	// NoRoute says that a process of the sandbox tried to use the network at the time, although the network is off.
@@ -121,4 +122,29 @@ type Usage struct {
 	PeakMemory int64 // bytes
 	CPUTime    time.Duration
 	LimitHit   Resource // the most serious, if several were hit
+}
+
+// Traffic is what has passed between a sandbox and one host.
+type Traffic struct {
+	Sent     int64 `json:"sent"` // bytes
+	Received int64 `json:"received"`
+	Refused  int64 `json:"refused"` // connections and queries
+}
+
+// Hosts has the traffic by host and port, or by name for a DNS query.
+type Hosts map[string]Traffic
+
+// MaxHosts is how many hosts a [Hosts] names. It counts the rest together.
+const MaxHosts = 128
+
+// Add counts more traffic.
+func (h *Hosts) Add(host string, more Traffic) {
+	if *h == nil {
+		*h = Hosts{}
+	}
+	if _, known := (*h)[host]; !known && len(*h) >= MaxHosts {
+		host = "(others)"
+	}
+	old := (*h)[host]
+	(*h)[host] = Traffic{old.Sent + more.Sent, old.Received + more.Received, old.Refused + more.Refused}
 }

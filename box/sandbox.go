@@ -81,6 +81,10 @@ type Session struct {
 	Server Server
 	// UsedSecret records a request with a secret. If it is nil, the sandbox gets no secrets.
 	UsedSecret func(name, host string)
+	// Counted, if set, gets all the traffic of the sandbox as it passes.
+	Counted func(host string, more Traffic)
+	// Background, if set, gets from time to time the traffic that is in no [Result].
+	Background func(Hosts)
 	// Linger is how long the sandbox waits for another daemon once this one has gone.
 	Linger time.Duration
 

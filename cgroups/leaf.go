@@ -190,3 +190,10 @@ func (l *Leaf) Release(ctx context.Context) {
 		_ = t.resize(ctx) // if the top cgroup stays too large, the limits below it still apply
 	}
 }
+
+// HasNoBackground reports whether the released leaves of the leaf's sandbox have left no process behind.
+func (l *Leaf) HasNoBackground() bool {
+	l.tree.mu.Lock()
+	defer l.tree.mu.Unlock()
+	return len(l.tree.released) == 0
+}

@@ -204,6 +204,8 @@ func (w *Workspace) sandboxRequest(s *session.Session) *provision.Request {
 	}
 	r.Label, r.Workspace = s.ID, w.scope.Workspace
 	r.UsedSecret = func(name, host string) { p.audit.RecordSecret(s.Source, name, host) }
+	r.Counted = func(host string, more box.Traffic) { p.audit.Logs.Count(s.Source.LogName(""), host, more) }
+	r.Background = func(hosts box.Hosts) { p.audit.RecordBackground(s.Source, hosts) }
 	if s.Store != nil {
 		r.Linger = statedir.TakeoverTimeout
 	}

@@ -15,6 +15,7 @@ import (
 
 	dns "golang.org/x/net/dns/dnsmessage"
 
+	"langbox/box"
 	"langbox/internal/agent/inside"
 	"langbox/internal/gateway/netpolicy"
 )
@@ -111,7 +112,7 @@ func (g *Gateway) lookup(ctx context.Context, from net.Addr, name string, kind d
 	}
 	isAlias := isHostAlias(name)
 	if err := g.Dialer.Policy.CheckName(name, searchAliases(name)); err != nil && !isAlias {
-		g.report(from, name, err)
+		g.report(g.NewMeter(from), name, err)
 		return nil, errNoSuchName // A resolver would retry any other failure.
 	}
 
@@ -119,6 +120,9 @@ func (g *Gateway) lookup(ctx context.Context, from net.Addr, name string, kind d
 	case kind != dns.TypeA && isAlias:
 		return nil, nil
 	case kind != dns.TypeA:
+		if kind != dns.TypeAAAA { // No connection will name this host, and an allow list needs it.
+			g.NewMeter(from)(name, box.Traffic{}, "")
+		}
 		return otherRecords(ctx, rooted(name), kind)
 	case siteAddr.IsValid():
 		return addressRecords(siteAddr), nil // The name is resolved for each connection.

@@ -19,6 +19,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"langbox/box"
 	"langbox/internal/agent/inside"
 	"langbox/internal/fds"
 	"langbox/internal/gateway/netns"
@@ -38,10 +39,10 @@ var errTooMany = netpolicy.Refusal{Reason: netpolicy.TooMany, Fix: "raise networ
 
 // A Gateway serves the two sockets to which one sandbox's traffic is redirected.
 type Gateway struct {
-	Dialer  Dialer
-	Sites   []Site
-	Refused func(from net.Addr, text string) // is called before a refused request gets its answer
-	Log     *slog.Logger
+	Dialer   Dialer
+	Sites    []Site
+	NewMeter func(from net.Addr) Meter // is called before a connection or a query gets its answer
+	Log      *slog.Logger
 
 	logLimit  *rate.Limiter
 	limiter   *rate.Limiter
@@ -51,6 +52,30 @@ type Gateway struct {
 	transport *http.Transport // for those requests
 	stop      context.CancelFunc
 	work      sync.WaitGroup
+}
+
+// A Meter counts the traffic of one socket in the sandbox. A refusal comes with its text.
+type Meter func(host string, more box.Traffic, refusal string)
+
+// A meteredConn is the gateway's end of a sandbox's connection.
+type meteredConn struct {
+	*net.TCPConn
+	meter Meter
+	to    string
+}
+
+func (c *meteredConn) Read(p []byte) (int, error) {
+	n, err := c.TCPConn.Read(p)
+	if n > 0 {
+		c.meter(c.to, box.Traffic{Sent: int64(n)}, "")
+	}
+	return n, err
+}
+
+// Write counts first, because the command may end as soon as it has the bytes.
+func (c *meteredConn) Write(p []byte) (int, error) {
+	c.meter(c.to, box.Traffic{Received: int64(len(p))}, "")
+	return c.TCPConn.Write(p)
 }
 
 // Start takes over the sockets that [netns.Listen] opened. After a success, the gateway must be closed.
@@ -94,10 +119,10 @@ func (g *Gateway) Close() {
 	g.transport.CloseIdleConnections()
 }
 
-func (g *Gateway) report(from net.Addr, to string, err error) {
+func (g *Gateway) report(meter Meter, to string, err error) {
 	refused := isRefusal(err)
 	if refused {
-		g.Refused(from, fmt.Sprintf("%s: %v", to, err))
+		meter(to, box.Traffic{Refused: 1}, fmt.Sprintf("%s: %v", to, err))
 	}
 	switch {
 	case !g.logLimit.Allow():
@@ -127,7 +152,7 @@ func (g *Gateway) acceptLoop(ctx context.Context, listener net.Listener) {
 				g.serveConn(ctx, conn)
 			})
 		default:
-			g.report(conn.RemoteAddr(), fmt.Sprintf("connection %d", cap(slots)+1), errTooMany)
+			g.report(g.NewMeter(conn.RemoteAddr()), fmt.Sprintf("connection %d", cap(slots)+1), errTooMany)
 			reset(conn)
 		}
 	}
@@ -142,26 +167,28 @@ func (g *Gateway) serveConn(ctx context.Context, conn *net.TCPConn) {
 		return
 	}
 
-	var to string
+	c := &meteredConn{TCPConn: conn, meter: g.NewMeter(conn.RemoteAddr())}
 	var outside net.Conn
 	switch site, isServed := g.findSite(original); {
 	case original == netip.AddrPortFrom(inside.ResolverAddr, 53):
 		g.serveDNSTCP(ctx, conn)
 		return
 	case isServed:
-		to, err = site.HostPort(), g.serveSite(ctx, conn, site)
+		c.to = site.HostPort()
+		err = g.serveSite(ctx, c, site)
 	case site != nil:
-		to = netpolicy.Origin{Host: site.Host, Port: original.Port()}.HostPort()
-		outside, err = g.Dialer.DialContext(ctx, "tcp", to)
+		c.to = netpolicy.Origin{Host: site.Host, Port: original.Port()}.HostPort()
+		outside, err = g.Dialer.DialContext(ctx, "tcp", c.to)
 	default:
-		outside, to, err = g.Dialer.connect(ctx, original.Port(), g.names.servers(original.Addr())...)
+		outside, c.to, err = g.Dialer.connect(ctx, original.Port(), g.names.servers(original.Addr())...)
 	}
+	c.meter(c.to, box.Traffic{}, "") // A connection that carries nothing also names its host.
 	if err != nil {
-		g.report(conn.RemoteAddr(), to, err)
+		g.report(c.meter, c.to, err)
 		reset(conn)
 	} else if outside != nil {
 		defer outside.Close()
 		defer context.AfterFunc(ctx, func() { reset(outside) })()
-		relay(conn, outside, halfCloseTimeout)
+		relay(c, outside, halfCloseTimeout)
 	}
 }

@@ -74,7 +74,7 @@ func forward(to, from net.Conn, progress func()) {
 
 // reset closes with RST, so that the peer does not take an aborted connection for a finished one.
 func reset(conn net.Conn) {
-	if tcp, ok := conn.(*net.TCPConn); ok {
+	if tcp, ok := conn.(interface{ SetLinger(int) error }); ok {
 		_ = tcp.SetLinger(0)
 	}
 	_ = conn.Close()

@@ -86,7 +86,7 @@ func (d Dialer) NewTransport() *http.Transport {
 }
 
 // serveSite serves HTTP on a connection until the connection is closed. It fails if the policy refuses the site.
-func (g *Gateway) serveSite(ctx context.Context, tcp net.Conn, site *Site) error {
+func (g *Gateway) serveSite(ctx context.Context, tcp *meteredConn, site *Site) error {
 	// A handler may answer without the real server, and the rules apply all the same.
 	if err := g.Dialer.Check(ctx, site.Origin); err != nil {
 		return err
@@ -105,7 +105,7 @@ func (g *Gateway) serveSite(ctx context.Context, tcp net.Conn, site *Site) error
 		conn = secure
 	}
 
-	serve := func(w http.ResponseWriter, r *http.Request) { g.serveRequest(w, r, site, tcp.RemoteAddr()) }
+	serve := func(w http.ResponseWriter, r *http.Request) { g.serveRequest(w, r, site, tcp.meter) }
 	server := &http.Server{
 		Handler:     http.HandlerFunc(serve),
 		BaseContext: func(net.Listener) context.Context { return ctx },
@@ -120,13 +120,13 @@ func (g *Gateway) serveSite(ctx context.Context, tcp net.Conn, site *Site) error
 	return nil
 }
 
-func (g *Gateway) serveRequest(w http.ResponseWriter, r *http.Request, site *Site, from net.Addr) {
+func (g *Gateway) serveRequest(w http.ResponseWriter, r *http.Request, site *Site, meter Meter) {
 	g.distrust.unused.Store(-1) // The close of this connection must not count.
 	select {
 	case g.requests <- struct{}{}:
 		defer func() { <-g.requests }()
 	default:
-		g.report(from, site.HostPort(), errTooMany)
+		g.report(meter, site.HostPort(), errTooMany)
 		panic(http.ErrAbortHandler) // A response would hold the request for as long as the program does not read it.
 	}
 	if g.limiter.Wait(r.Context()) != nil {
@@ -143,9 +143,9 @@ func (g *Gateway) serveRequest(w http.ResponseWriter, r *http.Request, site *Sit
 	isTunnel := r.Method == http.MethodConnect || r.URL.Opaque != "" // An opaque target could name another host.
 	switch {
 	case !isTunnel && site.IsNamedBy(r.Host):
-		site.Handle(w, r, g.newProxy(site, from))
+		site.Handle(w, r, g.newProxy(site, meter))
 	case !isTunnel && site.Optional: // A site that is named by its address can share that address with other servers.
-		g.newProxy(site, from).ServeHTTP(w, r)
+		g.newProxy(site, meter).ServeHTTP(w, r)
 	default:
 		http.Error(w, "langbox: this connection is only for "+site.String(), http.StatusMisdirectedRequest)
 	}
@@ -154,14 +154,14 @@ func (g *Gateway) serveRequest(w http.ResponseWriter, r *http.Request, site *Sit
 	}
 }
 
-func (g *Gateway) newProxy(site *Site, from net.Addr) *httputil.ReverseProxy {
+func (g *Gateway) newProxy(site *Site, meter Meter) *httputil.ReverseProxy {
 	return &httputil.ReverseProxy{
 		Transport: g.transport, ErrorLog: quiet, FlushInterval: -1,
 		// The proxy drops the parts of a query that it cannot parse.
 		Rewrite: func(p *httputil.ProxyRequest) { p.Out.URL.RawQuery = p.In.URL.RawQuery },
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			if err = withoutResponse(err); r.Context().Err() == nil {
-				g.report(from, site.HostPort(), err)
+				g.report(meter, site.HostPort(), err)
 			}
 			http.Error(w, fmt.Sprintf("langbox: %s: %v", site, err), http.StatusBadGateway)
 		},

@@ -25,8 +25,9 @@ func (s *Sandbox) serveGateway(session *box.Session) error {
 	if len(sockets) == 0 {
 		return nil
 	}
+	s.traffic.session = *session
 	log := m.Log.With("session", session.Label)
-	g := &gateway.Gateway{Dialer: gateway.Dialer{Policy: m.Egress}, Refused: s.refusals.add, Log: log}
+	g := &gateway.Gateway{Dialer: gateway.Dialer{Policy: m.Egress}, NewMeter: s.traffic.meter, Log: log}
 	if m.Handlers != nil && session.UsedSecret != nil {
 		sites, env, err := m.Handlers.Open(gateway.Session{
 			Dir: s.shape.Dir, Artifacts: filepath.Join(s.shape.Dir, oci.ArtifactsDir), Env: s.env,

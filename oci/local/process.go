@@ -78,19 +78,21 @@ func (p *process) Handle() string { return p.leaf.Name() }
 func (p *process) Suspend() {
 	p.stdout.Suspend()
 	p.stderr.Suspend()
+	p.sandbox.traffic.forget(p.leaf) // The next daemon counts from zero.
 }
 
 func (p *process) Wait() (box.Result, error) {
 	<-p.done
 	exited, reported := p.child.Wait()
+	network := p.sandbox.traffic.take(p.leaf)
 	switch {
 	case !reported && p.sandbox.tree.Evicted() != "":
-		return box.Result{Code: 128 + int(unix.SIGKILL), Usage: p.leaf.Usage(true)}, nil
+		return box.Result{Code: 128 + int(unix.SIGKILL), Usage: p.leaf.Usage(true), Hosts: network.hosts}, nil
 	case !reported:
-		return box.Result{}, box.ErrSandboxDead
+		return box.Result{Hosts: network.hosts}, box.ErrSandboxDead
 	}
 	result := box.Result{
-		Code: exited.Code, Usage: p.leaf.Usage(exited.Code != 0), Refused: p.sandbox.refusals.of(p.leaf),
+		Code: exited.Code, Usage: p.leaf.Usage(exited.Code != 0), Refused: network.refused, Hosts: network.hosts,
 		Shared: exited.Shared, NoRoute: exited.NoRoute, DiskFull: p.diskFull,
 	}
 	if p.leaf.IsCommand() { // nobody would read the note of a managed process
@@ -131,6 +133,6 @@ func (p *process) release() {
 	}
 	stdout, stderr := p.stdout.Close(), p.stderr.Close()
 	p.child.Drop(link.Drop{Drain: stdout || stderr})
-	p.sandbox.refusals.forget(p.leaf)
+	p.sandbox.traffic.forget(p.leaf)
 	p.leaf.Release(context.Background())
 }

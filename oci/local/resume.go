@@ -56,7 +56,7 @@ func (m *Machine) Open(
 				p.stdin = &stdin{child: p.child} // the process was being stopped; writes to a nil file fail harmlessly
 			}
 			processes[inherited.Tag] = p
-			s.refusals.watch(p.leaf)
+			s.traffic.watch(p.leaf)
 			continue
 		}
 		inherited.Files.Close()

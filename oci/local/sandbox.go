@@ -30,7 +30,7 @@ type Sandbox struct {
 	resolver string // the content of its /etc/resolv.conf
 	agent    *link.Client
 	tree     *cgroups.Tree
-	refusals *refusals
+	traffic  *traffic
 	teardown func(context.Context) error
 
 	mounter  mounter // ready for the first Attach; nil if there is nothing to mount
@@ -62,7 +62,7 @@ func (s *Sandbox) connect(ctx context.Context) (err error) {
 	if s.agent, err = link.Dial(ctx, filepath.Join(s.shape.Dir, socketName), want); err != nil {
 		return fmt.Errorf("reach the agent: %w", err)
 	}
-	s.resolver, s.refusals, s.starting = s.machine.Resolver(&s.shape), newRefusals(), make(chan struct{}, 1)
+	s.resolver, s.traffic, s.starting = s.machine.Resolver(&s.shape), newTraffic(), make(chan struct{}, 1)
 
 	if s.shape.Spare {
 		s.tree.Prepare()
@@ -154,5 +154,6 @@ func (s *Sandbox) disconnect(linger time.Duration) error {
 		s.gateway.Close()
 	}
 	s.cleanup.Wait()
+	s.traffic.flush()
 	return err
 }

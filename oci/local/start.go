@@ -88,7 +88,7 @@ func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 		ours.Close()
 		return err
 	}
-	s.refusals.watch(p.leaf)
+	s.traffic.watch(p.leaf)
 	request.CPUs, p.freeCPUs = cpus.pick(s.cpuQuota(cmd.Budget))
 	if cmd.Budget != nil {
 		p.freeCPUs() // a managed process is idle most of the time
@@ -139,7 +139,7 @@ func (p *process) awaitStart(ctx context.Context) error {
 
 func (p *process) undoStart(ctx context.Context) {
 	p.ends.Close()
-	p.sandbox.refusals.forget(p.leaf)
+	p.sandbox.traffic.forget(p.leaf)
 	p.freeCPUs()
 	p.leaf.Release(context.WithoutCancel(ctx))
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"log/slog"
 	"regexp"
@@ -114,7 +115,22 @@ func (r *Recorder) Record(e *Event) {
 			slog.String("limit_hit", string(usage.LimitHit)), slog.Int("network_refusals", len(e.Refused)),
 		)
 	}
+	if e.Hosts != nil {
+		attrs = append(attrs, hostsAttr(e.Hosts))
+	}
 	r.write("command", attrs)
+}
+
+// RecordBackground writes the audit record of traffic that is in the record of no command.
+func (r *Recorder) RecordBackground(source Source, hosts box.Hosts) {
+	if r.handler != nil {
+		r.write("network", append(source.attrs(), hostsAttr(hosts)))
+	}
+}
+
+func hostsAttr(hosts box.Hosts) slog.Attr {
+	text, _ := json.Marshal(hosts) // Texts and numbers always have an encoding.
+	return slog.String("hosts", string(text))
 }
 
 // RecordSecret counts a request that has a secret, and writes its audit record.

@@ -5,11 +5,14 @@ package logs
 import (
 	"cmp"
 	"io"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 	"unicode/utf8"
+
+	"langbox/box"
 )
 
 const (
@@ -63,6 +66,7 @@ type Log struct {
 	Failed  bool      `json:"failed,omitempty"`
 	Gap     bool      `json:"gap,omitempty"` // entries before these were left out
 	Entries []Entry   `json:"entries"`
+	Hosts   box.Hosts `json:"hosts,omitempty"` // of all its runs
 }
 
 // A Store holds the logs of all users. The zero value is empty, and its methods are safe for concurrent use.
@@ -112,6 +116,15 @@ func (s *Store) Note(name Name, text string) {
 	defer s.mu.Unlock()
 	if s.logs[name] != nil {
 		s.noteLocked(name, text)
+	}
+}
+
+// Count adds traffic to a log, if the log exists.
+func (s *Store) Count(name Name, host string, more box.Traffic) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if l := s.logs[name]; l != nil {
+		l.Hosts.Add(host, more)
 	}
 }
 
@@ -216,6 +229,7 @@ func (s *Store) Read(position uint64, wanted func(Name) bool) (logs []Log, next 
 			part := l.Log
 			first := slices.IndexFunc(l.Entries, func(e Entry) bool { return e.serial > position })
 			part.Entries, part.Gap = slices.Clone(l.Entries[first:]), l.dropped > position
+			part.Hosts = maps.Clone(l.Hosts)
 			logs = append(logs, part)
 		}
 	}
