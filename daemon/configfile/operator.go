@@ -187,7 +187,7 @@ func (o *Operator) checkWrittenNetwork(written document) error {
 	return nil
 }
 
-// checkWrittenSecrets refuses an empty `users` or `workspaces`, which would give the secret to everyone.
+// checkWrittenSecrets refuses an empty `users`, `workspaces` or `servers`, which would give the secret to everyone.
 func (o *Operator) checkWrittenSecrets(written document) error {
 	entries, _ := written["secrets"].([]any)
 	for i, entry := range entries {
@@ -196,6 +196,9 @@ func (o *Operator) checkWrittenSecrets(written document) error {
 		_, hasWorkspaces := keys["workspaces"]
 		if hasUsers && len(o.Secrets[i].Users) == 0 || hasWorkspaces && len(o.Secrets[i].Workspaces) == 0 {
 			return fmt.Errorf("secrets: entry %d: users or workspaces is empty: remove the key to give the secret to all", i+1)
+		}
+		if _, hasServers := keys["servers"]; hasServers && len(o.Secrets[i].Servers) == 0 {
+			return fmt.Errorf("secrets: entry %d: servers is empty: remove the key to give the secret to all", i+1)
 		}
 	}
 	return nil

@@ -42,6 +42,7 @@ func TestAMistakeIsReportedWithItsLine(t *testing.T) {
 		"secrets:\n- {env: A, file: /k, hosts: 192.0.2.1}":              "line 6: secrets: entry 1: hosts:",
 		"secrets:\n- {env: A, file: /k, hosts: a.test, Users: }":        "line 6: secrets: entry 1: users or workspaces is empty",
 		"secrets:\n- {env: A, file: /k, hosts: a.test, workspaces: []}": "line 6: secrets: entry 1: users or workspaces is empty",
+		"secrets:\n- {env: A, file: /k, hosts: a.test, servers: []}":    "line 6: secrets: entry 1: servers is empty",
 		"secrets:\n- {env: A, value: x}":                                `line 6: unknown field "value"`,
 		"kubernetes:\n  enabled: yes":                                   "line 6: kubernetes.agent_image must name",
 		"kubernetes:\n  node_selector: [pool]":                          "line 6: kubernetes.node_selector must be a list of key=value",

@@ -87,6 +87,7 @@ type Session struct {
 	Env            []string
 	UID            int
 	Workspace      string
+	Server         box.Server
 	UsedSecret     func(secret, host string)
 	Log            *slog.Logger
 }
@@ -112,7 +113,7 @@ func (h *Handlers) Open(s Session) (sites []Site, env []string, err error) {
 
 	if c != nil { // Every secret has a host with TLS.
 		files = c.files()
-		grants := secrets.Grants(h.Secrets, c.seed, s.UID, s.Workspace)
+		grants := secrets.Grants(h.Secrets, c.seed, s.UID, s.Workspace, s.Server)
 		for _, grant := range grants {
 			env = append(env, grant.Env+"="+grant.Placeholder)
 			for _, origin := range grant.Origins {

@@ -31,7 +31,8 @@ func (s *Sandbox) serveGateway(session *box.Session) error {
 	if m.Handlers != nil && session.UsedSecret != nil {
 		sites, env, err := m.Handlers.Open(gateway.Session{
 			Dir: s.shape.Dir, Artifacts: filepath.Join(s.shape.Dir, oci.ArtifactsDir), Env: s.env,
-			UID: s.shape.Owner.UID, Workspace: session.Workspace, UsedSecret: session.UsedSecret, Log: log,
+			UID: s.shape.Owner.UID, Workspace: session.Workspace, Server: session.Server,
+			UsedSecret: session.UsedSecret, Log: log,
 		})
 		if err != nil { // A full disk must not end the sessions that a daemon takes over.
 			log.Error("the session gets no secrets and no package cache", "error", err)

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"langbox/box"
 	"langbox/internal/gateway/netpolicy"
 )
 
@@ -37,6 +38,7 @@ type Secret struct {
 	PathPrefix string   // if set, a path gets the value right after this start
 	Users      []int    // nil is every user
 	Workspaces []string // nil is every workspace
+	Servers    []string // nil is every chat and every MCP server
 
 	recent []string // guarded by recentMu; the values that requests have found, newest first
 }
@@ -84,14 +86,22 @@ type Grant struct {
 	Placeholder string
 }
 
-// Grants returns the secrets for the sessions of a user's workspace. Of several with one variable, the first applies.
+// Grants returns the secrets for a session of a user's workspace. server is zero for a chat. Of several secrets with
+// one variable, the first that names the server applies, or else the first.
 // The placeholders depend only on the arguments, so they survive a restart, and stay valid in the workspace's files.
-func Grants(all []Secret, seed string, uid int, workspace string) (grants []Grant) {
+func Grants(all []Secret, seed string, uid int, workspace string, server box.Server) (grants []Grant) {
 	for i := range all {
 		s := &all[i]
 		isForUser := s.Users == nil || slices.Contains(s.Users, uid)
 		isForWorkspace := s.Workspaces == nil || slices.Contains(s.Workspaces, workspace)
-		if !isForUser || !isForWorkspace || slices.ContainsFunc(grants, func(g Grant) bool { return g.Env == s.Env }) {
+		isForServer := s.Servers == nil || slices.ContainsFunc(s.Servers, server.Is)
+		if !isForUser || !isForWorkspace || !isForServer {
+			continue
+		}
+		if earlier := slices.IndexFunc(grants, func(g Grant) bool { return g.Env == s.Env }); earlier >= 0 {
+			if s.Servers != nil && grants[earlier].Servers == nil {
+				grants[earlier].Secret = s
+			}
 			continue
 		}
 		mac := hmac.New(sha256.New, []byte(seed))

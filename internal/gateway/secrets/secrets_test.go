@@ -13,6 +13,7 @@ import (
 	"testing"
 	"testing/iotest"
 
+	"langbox/box"
 	"langbox/internal/expect"
 )
 
@@ -42,7 +43,7 @@ func TestASecretIsKeptToItsUsersAndWorkspaces(t *testing.T) {
 	}
 	placeholders := map[string]bool{}
 	files := func(uid int, workspace string) (files []string) {
-		for _, grant := range Grants(all, "seed", uid, workspace) {
+		for _, grant := range Grants(all, "seed", uid, workspace, box.Server{}) {
 			files, placeholders[grant.Placeholder] = append(files, grant.File), true
 		}
 		return files
@@ -52,6 +53,22 @@ func TestASecretIsKeptToItsUsersAndWorkspaces(t *testing.T) {
 	expect.Equal(t, "another workspace", files(1, ""), []string{"user"})
 	expect.Equal(t, "neither matches", files(2, "x"), nil)
 	expect.Equal(t, "distinct placeholders", len(placeholders), 4)
+}
+
+func TestASecretIsKeptToItsServers(t *testing.T) {
+	all := []Secret{
+		{Env: "A", File: "general"}, {Env: "A", File: "own", Servers: []string{"Weather"}},
+		{Env: "A", File: "second", Servers: []string{"weather"}}, {Env: "B", File: "by id", Servers: []string{"7be0"}},
+	}
+	for server, want := range map[box.Server][]string{
+		{}: {"general"}, {ID: "1", Name: "other"}: {"general"}, {ID: "7be0", Name: "weather"}: {"own", "by id"},
+	} {
+		var files []string
+		for _, grant := range Grants(all, "seed", 1, "w", server) {
+			files = append(files, grant.File)
+		}
+		expect.Equal(t, "the secrets of "+server.Name, files, want)
+	}
 }
 
 func TestAStreamIsMaskedHoweverItIsCut(t *testing.T) {

@@ -25,6 +25,7 @@ type Entry struct {
 	PathPrefix loose.String `json:"path_prefix"`
 	Users      loose.List   `json:"users"`
 	Workspaces loose.List   `json:"workspaces"`
+	Servers    loose.List   `json:"servers"`
 }
 
 // Settings is the `secrets` part of the operator's file.
@@ -50,7 +51,7 @@ func (list Settings) Parse() (parsed []Secret, err error) {
 func (s *Entry) parse() (secret Secret, err error) {
 	secret = Secret{
 		Env: string(s.Env), File: string(s.File), Headers: s.Headers, Query: s.Query, PathPrefix: string(s.PathPrefix),
-		Workspaces: s.Workspaces,
+		Workspaces: s.Workspaces, Servers: s.Servers,
 	}
 	const letters, digits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_", "0123456789"
 	switch {
