@@ -14,6 +14,7 @@ import (
 	"os"
 
 	"langbox/internal/agent"
+	"langbox/internal/agent/inside"
 	"langbox/internal/agent/link"
 	"langbox/internal/agent/setup"
 	"langbox/internal/agent/stream"
@@ -38,6 +39,8 @@ func run(args []string) error {
 		return agent.Run(args[1:])
 	case len(args) > 0 && args[0] == link.ModeMount:
 		return setup.Mount()
+	case len(args) == 2 && args[0] == inside.ConnectMode:
+		return agent.Connect(args[1])
 	case len(args) == 2 && args[0] == stream.Mode:
 		return stream.Serve(args[1])
 	case len(args) == 1 && args[0] == stream.ForkMode:

@@ -2,9 +2,11 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 
 	"github.com/urfave/cli/v3"
 
@@ -32,6 +34,21 @@ func hostsCommand() *cli.Command {
 				return err
 			}
 			return table.Flush()
+		},
+	}
+}
+
+func forwardCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "forward",
+		Usage:     "forward a port of this machine's loopback into an MCP server until Ctrl-C, for an OAuth login",
+		ArgsUsage: "SERVER PORT",
+		Action: func(ctx context.Context, cmd *cli.Command) error {
+			port, err := strconv.ParseUint(cmd.Args().Get(1), 10, 16)
+			if cmd.NArg() != 2 || err != nil || port == 0 {
+				return errors.New("usage: langbox forward SERVER PORT, with a port of 1 to 65535; `langbox ps` lists the names")
+			}
+			return failure(ctx, socketOf(cmd).Forward(ctx, cmd.Args().First(), uint16(port), cmd.Root().ErrWriter), 1)
 		},
 	}
 }

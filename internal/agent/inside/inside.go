@@ -13,6 +13,9 @@ const (
 	BinDir = box.PrivatePath + "/bin" // last on PATH; has `python` where there is only `python3`
 )
 
+// ConnectMode, followed by a port, makes the [Agent] join its standard streams to that port of the sandbox's loopback.
+const ConnectMode = "connect"
+
 // Extensions to the OCI spec of a jail.
 const (
 	BundleRoot  = "rootfs"               // a mount's source below this is a directory of the root itself
