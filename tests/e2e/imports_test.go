@@ -101,6 +101,12 @@ func TestTheRuntimeNamesNoBackend(t *testing.T) {
 	expect.Equal(t, "the lines that name a family", found, "")
 }
 
+// `go get` raises this line when a dependency asks for a patch release, which users and images may not have.
+func TestEveryPatchReleaseOfGoCanBuild(t *testing.T) {
+	version := goList(t, "-m", "-f", "{{.GoVersion}}")[0]
+	expect.Equal(t, "go "+version+" is a first release", strings.HasSuffix(version, ".0"), true)
+}
+
 func TestEveryDirectDependencyHasItsReasonInTheManual(t *testing.T) {
 	manual, err := os.ReadFile("../../docs/develop.md")
 	expect.NoError(t, err)
