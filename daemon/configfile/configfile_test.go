@@ -32,6 +32,7 @@ func TestLangBotsFileAsPeopleSaveIt(t *testing.T) {
 		"CRLF":    strings.ReplaceAll(clean, "\n", "\r\n"),
 		"upper":   strings.ToUpper(clean),
 		"quoted":  strings.NewReplacer("7", `"7"`, "false", "'no'").Replace(clean),
+		"repeats": "api: 1\napi: 2\nbox: {enabled: false}\n" + strings.Replace(clean, "\n", "\n  backend: host\n", 1),
 		"markers": "---\n" + clean + "---\n",
 	} {
 		path := file(t, content)
@@ -46,6 +47,14 @@ func TestLangBotsFileAsPeopleSaveIt(t *testing.T) {
 		_, _, err := LoadLangBot(file(t, content), nil)
 		expect.Mentions(t, err, "config.yaml", says)
 	}
+}
+
+func TestACommentInGBKIsNamedByItsLine(t *testing.T) {
+	path := file(t, "box:\n  # \xc4\xe3\xba\xc3\n  backend: host\n")
+	_, _, err := LoadLangBot(path, nil)
+	expect.Mentions(t, err, "line 2", "UTF-8")
+	_, err = LoadOperator(path)
+	expect.Mentions(t, err, "line 2", "UTF-8")
 }
 
 func TestOverrides(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -28,6 +29,7 @@ func LoadLangBot(path string, environ []string) (sections config.Sections, workd
 	if err != nil {
 		return nil, "", err
 	}
+	keepLastKeys(root)
 	var whole struct{ Box yaml.Node }
 	if err := root.Decode(&whole); err != nil {
 		return nil, "", fmt.Errorf("%s: %w", path, err)
@@ -64,6 +66,21 @@ func LoadLangBot(path string, environ []string) (sections config.Sections, workd
 	}
 	workdir, err = os.Getwd()
 	return sections, workdir, err
+}
+
+// keepLastKeys gives a repeated key its last value, as LangBot's parser does.
+func keepLastKeys(node *yaml.Node) {
+	for _, child := range node.Content {
+		keepLastKeys(child)
+	}
+	if node.Kind != yaml.MappingNode {
+		return
+	}
+	last := map[string][]*yaml.Node{}
+	for pair := range slices.Chunk(node.Content, 2) {
+		last[pair[0].Value] = pair
+	}
+	node.Content = slices.Concat(slices.Collect(maps.Values(last))...)
 }
 
 // override sets a value as text, which package loose converts later. It never replaces a mapping.

@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"sort"
 	"strings"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -18,6 +19,11 @@ type document = map[string]any
 
 // parseYAML returns the file's one document, with its keys in lower case.
 func parseYAML(path string, content []byte) (*yaml.Node, error) {
+	for i, line := range bytes.Split(content, []byte("\n")) {
+		if !utf8.Valid(line) {
+			return nil, fmt.Errorf("%s: line %d is not UTF-8 text: save the file as UTF-8", path, i+1)
+		}
+	}
 	root := &yaml.Node{}
 	// Every document is read, so that a stray `---` cannot hide the settings after it.
 	for decoder := yaml.NewDecoder(bytes.NewReader(content)); ; {

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -28,6 +29,18 @@ const (
 	keyName        = "name"
 	keyDisplayName = "display_name"
 	keyDescription = "description"
+)
+
+const knownKeys = `(?i:` + keyName + `|` + keyDisplayName + `|` + keyDescription + `) *[:：]`
+
+var (
+	knownKey = regexp.MustCompile(`(?m)^` + knownKeys)
+
+	// unclosed matches front matter with no second fence. After an empty line, only a known key or an indent continues it.
+	unclosed = regexp.MustCompile(`^\s*---[ \t]*(\n(\n*(` + knownKeys + `|[ \t]+\S)|[\w-]+ *[:：]|- ).*)+`)
+
+	// misopened matches front matter whose first fence is missing, or doubled.
+	misopened = regexp.MustCompile(`^((?:\s*---[ \t]*\n){2}|\s*)(name *[:：].*\n(?:.+\n)*?)---[ \t]*(?:\n+|$)`)
 )
 
 // A Document is a parsed entry file.
@@ -62,6 +75,9 @@ func split(content []byte) (front, body string, err error) {
 		return "", "", errors.New("the file is not UTF-8 text; save it as UTF-8")
 	}
 	text := strings.ReplaceAll(strings.ReplaceAll(string(content), "\r\n", "\n"), "\r", "\n")
+	if parts := misopened.FindStringSubmatch(text); parts != nil {
+		return strings.ReplaceAll(parts[1], fence, "") + parts[2], text[len(parts[0]):], nil
+	}
 	offset, opened := 0, false
 	for line := range strings.Lines(text) {
 		switch trimmed := strings.TrimRightFunc(line, unicode.IsSpace); {
@@ -73,6 +89,9 @@ func split(content []byte) (front, body string, err error) {
 			return "", text, nil
 		}
 		offset += len(line)
+	}
+	if front := unclosed.FindString(text); knownKey.MatchString(front) {
+		return front, strings.TrimLeft(text[len(front):], "\n"), nil
 	}
 	return "", text, nil
 }
@@ -105,12 +124,28 @@ func parse(content []byte, dirName string) (Document, error) {
 	d := Document{Instructions: body}
 	if len(tree.Content) > 0 && tree.Content[0].Kind == yaml.MappingNode {
 		d.front = tree.Content[0].Content
+	} else if key := knownKey.FindString(front); key != "" {
+		return Document{}, fmt.Errorf("put a space after %q (in the front matter)", key)
 	}
+	d.lowerKnownKeys()
 	declared := cmp.Or(d.text(keyName), strings.TrimSpace(dirName))
 	d.Name = cmp.Or(deriveName(declared), deriveName(dirName), declared)
 	d.DisplayName = cmp.Or(d.text(keyDisplayName), declared)
 	d.Description = d.text(keyDescription)
 	return d, checkName(d.Name)
+}
+
+// lowerKnownKeys takes Name for name, unless the file has both.
+func (d *Document) lowerKnownKeys() {
+	for pair := range slices.Chunk(d.front, 2) {
+		lower := strings.ToLower(pair[0].Value)
+		if !isAnyOf(lower, keyName, keyDisplayName, keyDescription) {
+			continue
+		}
+		if key, _ := d.lookUp(lower); key == nil {
+			pair[0].Value = lower
+		}
+	}
 }
 
 // lookUp returns the last key of that name, and its value.

@@ -27,9 +27,18 @@ func TestAnEntryFileReadsTheSameHoweverItIsSaved(t *testing.T) {
 }
 
 var frontMatters = map[string][4]string{
-	"no fences\n":           {"directory", "directory", "", "no fences\n"},
-	"---\nnever: closed\n":  {"directory", "directory", "", "---\nnever: closed\n"},
-	"---\n- a list\n---\nx": {"directory", "directory", "", "x"},
+	"no fences\n":          {"directory", "directory", "", "no fences\n"},
+	"---\nnever: closed\n": {"directory", "directory", "", "---\nnever: closed\n"},
+
+	"name: a\ndescription: d\n---\n\nx":                             {"a", "a", "d", "x"},
+	"---\n---\nname: a\ndescription: d\n---\nx":                     {"a", "a", "d", "x"},
+	"---\nName: a\nDESCRIPTION: d\n---\nx":                          {"a", "a", "d", "x"},
+	"---\nName: Other\nname: a\n---\nx":                             {"a", "a", "", "x"},
+	"---\nname：a\ndescription：\u3000用途：d\n---\nx":                   {"a", "a", "用途：d", "x"},
+	"---\nname: a\nk:\n- v\n\ndescription: |\n  d\n\n  e\n\nUse: x": {"a", "a", "d\n\ne", "Use: x"},
+	"---\nName：a\n# Title\n":                                        {"a", "a", "", "# Title\n"},
+
+	"---\n- a list\n---\nx":                            {"directory", "directory", "", "x"},
 	"---\nname: a\nname: 123\ndescription: no\n---":    {"123", "123", "", ""},
 	"---\nname: \"\\u6c49\"\ndescription: [a, b]\n---": {"汉", "汉", "[a, b]", ""},
 	"---\nname: &n a\ndisplay_name: ' A '\nk: *n\n---": {"a", "A", "", ""},
@@ -50,8 +59,9 @@ func TestFrontMatter(t *testing.T) {
 		"---\nx: 1\ny: 2\nname: a\n- item\n---\n":                      "line 5: ",
 		"---\nname: a\nx: 1\ny: *nowhere\n---\n":                       "line 4: unknown anchor",
 		"---\na: b: c\n" + strings.Repeat("#\n", 1<<14) + "---":        "must be valid YAML",
-		"\xb1\xa8\xb8\xe6": "not UTF-8",
-		"---\n" + strings.Repeat("#\n", 1<<18) + "---": "exceeds",
+		"---\nname:a\ndescription:d\n---\n":                            `a space after "name:"`,
+		"\xb1\xa8\xb8\xe6":                                             "not UTF-8",
+		"---\n" + strings.Repeat("#\n", 1<<18) + "---":                 "exceeds",
 	} {
 		_, err := parse([]byte(text), "directory")
 		expect.Mentions(t, err, cause)

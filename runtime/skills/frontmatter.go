@@ -26,7 +26,7 @@ var (
 	markedEscapes = regexp.MustCompile(`(` + escapeMark + `(/|u[[:xdigit:]]{4}))+`)
 
 	topLevelKey  = regexp.MustCompile(`^([\pL\pN_][\pL\pN_.-]*|"[^"]*"|'[^']*') *:(\s|$)`)
-	keyAndNBSP   = regexp.MustCompile(`(?m)^([\w-]+:)\x{a0}`)
+	wideColon    = regexp.MustCompile(`(?m)^([\w-]+)( *：[\x{a0}\x{3000}]?|:[\x{a0}\x{3000}])`)
 	alias        = regexp.MustCompile(`^\*[\w-]+$`)
 	blockHeader  = regexp.MustCompile(`^[|>][+-]?$`)
 	quotedPhrase = regexp.MustCompile(`^("[^"]*[^"\s]"|'[^']*[^'\s]')[\s,]`)
@@ -38,7 +38,8 @@ func parseFrontMatter(front string) (*yaml.Node, error) {
 	if len(front) > maxFrontMatter {
 		return nil, fmt.Errorf("the front matter exceeds %d bytes", maxFrontMatter)
 	}
-	front = keyAndNBSP.ReplaceAllString(front, "$1 ") // Text copied from a web page has no-break spaces.
+	// Text copied from a web page has no-break spaces, and a Chinese keyboard types full-width colons and spaces.
+	front = wideColon.ReplaceAllString(front, "$1: ")
 	tree, err := parseYAML(front)
 	if err == nil {
 		return tree, nil
