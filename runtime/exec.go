@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -44,6 +45,7 @@ func (w *Workspace) Exec(ctx context.Context, r *box.Request) (*box.Result, erro
 	if result.Stderr == "" && result.TimedOut {
 		result.Stderr = fmt.Sprintf("Command timed out after %.0f seconds.", r.Timeout.Seconds())
 	}
+	result.Notes = slices.Concat(result.Notes, stdout.Notes("stdout"), stderr.Notes("stderr"))
 	s.ExplainOutput(result)
 	w.explainReplacement(s, result)
 	result.Stderr = strings.TrimPrefix(strings.Join(append([]string{result.Stderr}, result.Notes...), "\n"), "\n")

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 
@@ -27,6 +28,8 @@ type Capture struct {
 	total  int64
 	memory byteStore
 	file   *os.File // set while it holds the stream
+
+	garbled bool // String has replaced invalid bytes
 }
 
 // ReadFrom avoids the large buffer of [io.Copy] for a command that prints little.
@@ -89,11 +92,31 @@ func (c *Capture) String() string {
 
 	size := int64(len(kept))
 	if c.total == size {
+		c.garbled = !utf8.Valid(kept)
 		return decode(kept)
 	}
 	half, oldest := size/2, position(c.total, size)
-	text := decode(slices.Concat(kept[:half], []byte("\n...\n"), kept[oldest:], kept[half:oldest]))
+	head, tail := kept[:half], slices.Concat(kept[oldest:], kept[half:oldest])
+	// Each cut may split a character, whose bytes do not count.
+	start, end := 0, len(head)-1
+	for start < utf8.UTFMax && !utf8.RuneStart(tail[start]) {
+		start++
+	}
+	for end > len(head)-utf8.UTFMax && !utf8.RuneStart(head[end]) {
+		end--
+	}
+	c.garbled = !utf8.Valid(head[:end]) || !utf8.Valid(tail[start:])
+	text := decode(slices.Concat(head, []byte("\n...\n"), tail))
 	return text + fmt.Sprintf("\n... [raw output clipped at %d bytes, %d bytes discarded]", size, c.total-size)
+}
+
+// Notes explains the text that String has returned. stream is the name for it.
+func (c *Capture) Notes(stream string) []string {
+	if !c.garbled {
+		return nil
+	}
+	return []string{notePrefix + "Some bytes of " + stream + " are not UTF-8, and are shown as \ufffd. " +
+		"If the output is text in another encoding, convert it with iconv."}
 }
 
 // position returns where a store of a size holds the stream's byte at offset. The store's second half is a ring.

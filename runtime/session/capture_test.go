@@ -43,3 +43,17 @@ func TestACaptureKeepsBothEnds(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyOutputThatIsNotUTF8GetsANote(t *testing.T) {
+	const gbk = "\xc4\xe3\xba\xc3"
+	long := strings.Repeat("你😀", maxInMemory)
+	for shift := range len("你😀") { // the cuts fall on every byte of a character
+		pad := strings.Repeat("x", shift)
+		for i, text := range []string{"你好\ufffd", pad + long + pad, gbk, gbk + pad + long, long + pad + gbk} {
+			var c Capture
+			_, _ = io.WriteString(&c, text)
+			_ = c.String()
+			expect.Equal(t, fmt.Sprint("a note on text ", i), c.Notes("stdout") != nil, strings.Contains(text, gbk))
+		}
+	}
+}

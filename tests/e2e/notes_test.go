@@ -49,6 +49,12 @@ func TestARefusalGoesToTheProcessThatWasRefused(t *testing.T) {
 	})
 }
 
+func TestOutputThatIsNotUTF8IsExplained(t *testing.T) {
+	d := StartDaemon(t, Setting{Engine: "builtin"})
+	expect.Mentions(t, d.Notes(`printf '\304\343\272\303'`), "stdout", "not UTF-8")
+	expect.Equal(t, "the notes on UTF-8", d.Notes("echo 你好"), "")
+}
+
 func TestAFullScratchSpaceIsNamed(t *testing.T) {
 	ForEach(t, Engines[:3], func(t *testing.T, s Setting) {
 		s.Operator = "storage: {scratch_mb: 16}"
