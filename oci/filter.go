@@ -48,11 +48,17 @@ const allowed = `
 	bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
 	sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg`
 
-// forbidden lists the calls that fail with EPERM, which gives a clear message. Unlisted calls fail with ENOSYS. A
-// filter cannot inspect the arguments of clone3, openat2 and io_uring, and ENOSYS makes libraries use the older calls.
+// forbidden lists the calls that fail with EPERM, as most of them do for an unprivileged process outside.
+// Unlisted calls fail with ENOSYS, which makes libraries use older calls. Among them are clone3, openat2 and io_uring,
+// whose arguments a filter cannot inspect.
 const forbidden = `
 	mount umount2 pivot_root chroot setns ptrace process_vm_readv process_vm_writev pidfd_getfd kcmp
-	bpf perf_event_open userfaultfd keyctl add_key request_key sethostname setdomainname`
+	bpf perf_event_open userfaultfd keyctl add_key request_key sethostname setdomainname
+	clock_settime clock_adjtime adjtimex settimeofday acct swapon swapoff reboot syslog vhangup quotactl quotactl_fd
+	init_module finit_module delete_module kexec_load kexec_file_load iopl ioperm modify_ldt personality
+	open_tree move_mount fsopen fsconfig fsmount fspick mount_setattr name_to_handle_at open_by_handle_at
+	fanotify_init fanotify_mark process_madvise process_mrelease get_robust_list vmsplice remap_file_pages
+	mbind set_mempolicy set_mempolicy_home_node migrate_pages move_pages`
 
 const (
 	setID     = unix.S_ISUID | unix.S_ISGID
@@ -76,6 +82,7 @@ func filter() *specs.LinuxSeccomp {
 	for _, family := range []uint64{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK} {
 		rules = append(rules, allow("socket", masked(0, 1<<32-1, family)))
 	}
+	rules = append(rules, refuse("socket", masked(0, 1<<32-1, unix.AF_PACKET)))
 	rules = append(rules, allow("socketpair", masked(0, 1<<32-1, unix.AF_UNIX)))
 	return &specs.LinuxSeccomp{DefaultAction: specs.ActErrno, DefaultErrnoRet: new(uint(unix.ENOSYS)), Syscalls: rules}
 }
@@ -106,7 +113,11 @@ func without(names string, index uint, bits uint64) []specs.LinuxSyscall {
 
 // opening checks the mode argument only if the flags create a file. Otherwise the argument is an arbitrary value.
 func opening(name string, flags uint) []specs.LinuxSyscall {
-	return []specs.LinuxSyscall{allow(name, masked(flags, creating, 0)), allow(name, masked(flags+1, setID, 0))}
+	rules := []specs.LinuxSyscall{allow(name, masked(flags, creating, 0)), allow(name, masked(flags+1, setID, 0))}
+	for _, bit := range []uint64{unix.S_ISUID, unix.S_ISGID} {
+		rules = append(rules, refuse(name, masked(flags, unix.O_CREAT, unix.O_CREAT), masked(flags+1, bit, bit)))
+	}
+	return rules
 }
 
 // noPreallocation leaves fallocate only for punching holes. One call could otherwise take a whole disk before any

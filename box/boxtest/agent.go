@@ -33,6 +33,18 @@ resource.prlimit(1, resource.RLIMIT_NOFILE)`), "")
 		f.expect("("+inherited+") | diff /tmp/before -", "")
 		f.expect("sleep 60 & renice -n 5 -p $! >/dev/null && cut -d' ' -f19 /proc/$!/stat; kill $!", "5")
 	}},
+	{"a denied call fails as it does for an unprivileged process", confined, func(f *fixture) {
+		f.expect(python(`import os, socket, time
+os.chdir('/tmp'); fd = os.open('f', os.O_CREAT); uid, gid = os.getuid(), os.getgid()
+os.chown('f', uid, -1); os.fchown(fd, -1, gid); os.setresuid(-1, uid, -1); os.setgid(gid)
+for call in '''os.chown('f', 7, -1); os.lchown('f', -1, 7); os.fchown(fd, uid, 7); os.setuid(7); os.setgid(7)
+os.chown('f', 7, 7, dir_fd=os.open('.', 0)); os.seteuid(7); os.setegid(7); os.setreuid(-1, 7); os.setregid(7, -1)
+os.setresuid(-1, -1, 7); os.setgroups([7]); time.clock_settime(0, time.time()); socket.socket(socket.AF_PACKET)
+os.open('g', os.O_CREAT, 0o4755)'''.replace('\n', '; ').split('; '):
+    try: eval(call); print(call)
+    except PermissionError: pass
+    except OSError as error: print(call, error)`), "")
+	}},
 	{"chmod does not reach the agent through /proc", confined, func(f *fixture) {
 		f.expect(python(`import os
 os.chdir('/tmp'); os.mkdir('d', 0o700); os.symlink('/proc/self', 'self')

@@ -63,6 +63,8 @@ func filter(verdict uint32, setID bool) []unix.SockFilter {
 		rule(unix.SYS_FCHMODAT2, 2, hasAnyOf, setIDBits, verdict)
 	}
 
+	program = append(program, otherIDs()...)
+
 	// While the agent exits, a command could otherwise add a listener of its own, and approve its own calls.
 	rule(unix.SYS_SECCOMP, 1, hasAnyOf, unix.SECCOMP_FILTER_FLAG_NEW_LISTENER, refuse(unix.EBUSY))
 	return append(program, unix.SockFilter{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW})
