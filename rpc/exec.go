@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -15,6 +16,8 @@ import (
 )
 
 const defaultTimeoutSec = 30
+
+var emptyValue = regexp.MustCompile(`^(null|""|\[\s*]|{\s*})?$`)
 
 // A specRequest is the data of box_exec and box_create_session.
 type specRequest struct {
@@ -47,6 +50,10 @@ type specRequest struct {
 	Artifacts   []struct {
 		Digest box.Digest `json:"content_digest"`
 	} `json:"artifact_mounts"`
+
+	// The meaning of these fields is not known. A command must not run without what they ask for.
+	LocalMounts   json.RawMessage `json:"local_mounts"`
+	WorkspaceMode json.RawMessage `json:"workspace_mode"`
 }
 
 type mountRequest struct {
@@ -140,6 +147,11 @@ func (r *specRequest) request() *box.Request {
 func (r *specRequest) complete(spec *box.Spec) (err error) {
 	if err := r.addMounts(spec); err != nil {
 		return err
+	}
+	for field, value := range map[string][]byte{"local_mounts": r.LocalMounts, "workspace_mode": r.WorkspaceMode} {
+		if !emptyValue.Match(value) {
+			return box.ErrInvalid.Errorf("this version of langbox does not support %s: leave it empty", field)
+		}
 	}
 	if r.Backend != "" {
 		if spec.Backend, err = box.ParseFamily(string(r.Backend)); err != nil || spec.Backend == box.Local {

@@ -78,3 +78,21 @@ func TestAnUploadsRefusalNamesTheLimitInForce(t *testing.T) {
 	_, err = c.fileChunk(t.Context(), in)
 	expect.Mentions(t, err, fmt.Sprint(artifacts.MaxArchiveBytes), "an artifact's zip")
 }
+
+func TestAFieldOfALaterLangBotIsRefusedIfItAsksForSomething(t *testing.T) {
+	f := newFixture(t, "i")
+	try := func(action, field, value string) string {
+		data := fmt.Sprintf(`{"session_id": "s", "cmd": "ls", %q: %s}`, field, value)
+		return fmt.Sprint(f.client.Call(t.Context(), action, testScope, json.RawMessage(data), nil))
+	}
+	for _, action := range []string{"box_exec", "box_create_session"} {
+		for _, field := range []string{"local_mounts", "workspace_mode"} {
+			for _, value := range []string{`[{"name": "a"}]`, `{"a": "/a"}`, `"private"`} {
+				expect.Mentions(t, try(action, field, value), "BoxValidationError", field)
+			}
+			for _, value := range []string{"null", `""`, "[ ]", "{}"} {
+				expect.Equal(t, field+": "+value, try(action, field, value), try(action, "unknown", value))
+			}
+		}
+	}
+}

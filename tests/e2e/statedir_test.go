@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"os"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -67,4 +68,15 @@ func TestADaemonStartsWhileTheStateDiskIsFull(t *testing.T) {
 			expect.Equal(t, "the runs left", Shell(t, `ls "$1/state/runs"`, d.Dir), "")
 		})
 	}
+}
+
+func TestTheImageKeepsItsStateInItsVolume(t *testing.T) {
+	overlayOver(t, "/var/lib")
+	data := Scratch(t)
+	image := Shell(t, `sed -n 's/^ENV //p' ../../packaging/container/Containerfile`)
+	s := Setting{Engine: "builtin", Env: []string{"LANGBOX_STATE_DIR=", "LANGBOT_BOX_DATA_DIR=" + data}}
+	s.Env = append(s.Env, strings.Fields(image)...)
+	StartDaemon(t, s).Create()
+	expect.Equal(t, "what is in LangBot's directory", Shell(t, `ls -A "$1"`, data), "")
+	expect.Equal(t, "the volume has the state", Exists("/var/lib/langbox/id"), true)
 }
