@@ -46,6 +46,7 @@ type Backend struct {
 	extra    []string
 	selfTest local.SelfTest
 	lastScan atomic.Pointer[scan]
+	strays   strayFinder
 
 	restrictor       restrictor
 	warnUnrestricted sync.Once
@@ -71,6 +72,7 @@ func (b *Backend) Traits() box.Traits {
 // Close implements [box.Backend].
 func (b *Backend) Close(context.Context) error {
 	b.restrictor.close()
+	b.strays.close()
 	return nil
 }
 

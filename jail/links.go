@@ -23,13 +23,13 @@ var (
 		`lib/(modules|firmware|systemd|udev|ssl|environment\.d|sysctl\.d|modules-load\.d))$`)
 
 	// packageDir matches the part of a link's target that belongs to one program.
-	packageDir = regexp.MustCompile(`^/(etc|opt|var/lib|var/cache|usr/local)/[^/]+`)
+	packageDir = regexp.MustCompile(`^/(etc|opt|var/lib|var/cache|usr(/local)?/(lib|share)|usr/local)/[^/]+`)
 )
 
 // MissingPaths returns the paths that the host's programs link to and that a
 // jail does not see, each with one such link.
 func (b *Backend) MissingPaths() ([]string, error) {
-	host, err := scanHost(b.extra, nil)
+	host, err := scanHost(b.extra, b.strays.find(), nil)
 	if err != nil {
 		return nil, err
 	}

@@ -18,7 +18,7 @@ var usrRoots = []string{"/usr", "/usr/local"}
 // rootParts are what a jail sees of usrRoots.
 var rootParts = []string{"bin", "sbin", "games", "lib", "lib32", "lib64", "libx32", "libexec", "include", "share"}
 
-// libraryParts are what a jail sees of every prefix, because any program may load a library from there.
+// libraryParts are what a jail sees of a prefix with libraries, because any program may load them.
 // A service's bin is left out, because it often holds the service's settings.
 var libraryParts = []string{"lib", "lib64", "include", "ssl/cert.pem"}
 
@@ -43,73 +43,50 @@ var toolchains = []struct{ markers, parts []string }{
 // linkDirs hold the links with which people put a program on PATH.
 var linkDirs = []string{"/usr/local/bin", "/usr/local/sbin", "/usr/bin", "/etc/alternatives"}
 
-// serviceDirs are the places among the programs' data where services keep web roots, settings or state.
-// This must be a deny list, because a mount for each of the other entries would make every session slow.
-var serviceDirs = map[string][]string{
-	"lib": {"systemd", "cgi-bin", "zabbix"},
-	"share": {
-		"nginx", "httpd", "apache2", "caddy", "lighttpd", "www", "webapps", "tomcat", "tomcat9", "tomcat10", "tomcat11",
-		"wordpress", "phpmyadmin", "phpMyAdmin", "nextcloud", "roundcube", "mediawiki", "cacti", "zabbix", "grafana",
-		"elasticsearch", "opensearch", "kibana", "logstash", "filebeat", "jenkins",
-	},
-}
-
-// findServiceDirs returns the serviceDirs that exist, resolved.
-func findServiceDirs() (dirs []string) {
-	for _, root := range usrRoots {
-		for parent, names := range serviceDirs {
-			for _, name := range names {
-				if path := filepath.Join(root, parent, name); exists(path) {
-					resolved, _ := filepath.EvalSymlinks(path)
-					dirs = append(dirs, resolved)
-				}
-			}
-		}
-	}
-	return append(dirs, "/lib/systemd") // where /lib is no link
-}
-
 // findPrograms shares only listed parts of /usr, because services keep their settings and state there too.
-func (u *userland) findPrograms() {
+func (u *userland) findPrograms(strays []string) {
 	for _, root := range usrRoots {
 		u.shareParts(root, rootParts)
+	}
+	for _, path := range strays {
+		if u.visible(path) {
+			u.hide(path)
+			u.sharePrefix(u.reach(path, 0), false)
+		}
 	}
 	u.shareParts("/usr/local/ssl", []string{"certs", "cert.pem"}) // OpenSSL's default
 	for _, root := range usrRoots {
 		u.shareParts(root, etcEntries(root))
 		entries, _ := os.ReadDir(root) // a jail could not read the directory either
 		for _, entry := range entries {
-			if path := filepath.Join(root, entry.Name()); inOwnPrefix(path) {
-				u.sharePrefix(u.reach(path, 0))
+			if path := filepath.Join(root, entry.Name()); u.isUnseen(path) {
+				u.sharePrefix(u.reach(path, 0), false)
 			}
 		}
 	}
 	for _, dir := range linkDirs {
-		for _, target := range linkTargets(dir) {
+		for _, target := range u.linkTargets(dir) {
 			u.shareLinked(target)
 		}
 	}
 }
 
-// linkTargets returns the targets of a directory's links that lead into the prefix of one program.
-func linkTargets(dir string) (targets []string) {
+// linkTargets returns the targets of a directory's links that a jail does not see yet.
+func (u *userland) linkTargets(dir string) (targets []string) {
 	entries, _ := os.ReadDir(dir) // a jail could not read the directory either
 	for _, entry := range entries {
 		if entry.Type() != fs.ModeSymlink {
 			continue
 		}
-		if target := readLink(filepath.Join(dir, entry.Name())); inOwnPrefix(target) {
+		if target := readLink(filepath.Join(dir, entry.Name())); u.isUnseen(target) {
 			targets = append(targets, target)
 		}
 	}
 	return targets
 }
 
-func inOwnPrefix(path string) bool {
-	return box.Within(path, "/usr") && !slices.ContainsFunc(rootParts, func(part string) bool {
-		return box.Within(path, "/usr/"+part) || box.Within(path, "/usr/local/"+part)
-	})
-}
+// isUnseen reports whether path is in the prefix of one program, or among the strays.
+func (u *userland) isUnseen(path string) bool { return box.Within(path, "/usr") && !u.visible(path) }
 
 // shareLinked shares a program that is on PATH through a link, and what the program needs of its prefix.
 func (u *userland) shareLinked(target string) {
@@ -119,24 +96,31 @@ func (u *userland) shareLinked(target string) {
 		return
 	}
 	for dir := program; dir != "/"; dir = filepath.Dir(dir) {
-		u.sharePrefix(dir)
+		u.sharePrefix(dir, true)
 	}
 	if dir := filepath.Dir(program); filepath.Base(dir) == "bin" {
 		u.shareParts(filepath.Dir(dir), []string{"libexec", "share"})
 	}
-	if !info.IsDir() && !u.visible(program) {
+	if info.IsDir() {
+		return
+	}
+	if u.unhide(program); !u.visible(program) {
 		u.shareIfPublic(program)
 	}
 }
 
-func (u *userland) sharePrefix(dir string) {
+func (u *userland) sharePrefix(dir string, isLinked bool) {
 	if dir == "" || notPrefix.MatchString(dir) || u.visible(dir) || !exists(dir+"/") {
 		return
 	}
-	u.shareParts(dir, libraryParts)
+	// A web root may have a lib and an include too.
+	libraries, _ := filepath.Glob(dir + "/lib*/*")
+	if isLinked || slices.ContainsFunc(libraries, harmless.MatchString) {
+		u.shareParts(dir, libraryParts)
+	}
 	for _, toolchain := range toolchains {
 		if slices.ContainsFunc(toolchain.markers, func(marker string) bool { return exists(dir + "/" + marker) }) {
-			u.shareParts(dir, toolchain.parts)
+			u.shareParts(dir, slices.Concat(libraryParts, toolchain.parts))
 		}
 	}
 }

@@ -16,13 +16,8 @@ import (
 // hostStamp changes when a new jail would mount or hide other files. A mount holds a file and not its name, and
 // package managers replace files in /etc. A private directory that is new must not stay visible.
 func (b *Backend) hostStamp(shape *box.Shape) string {
-	stamp := fmt.Appendln(nil, shape.Hidden, gateway.HostRootsStamp())
-	listed := []string{"/etc", "/usr/share", "/usr/local/share", "/usr/lib"}
-	for _, dir := range slices.Concat(usrRoots, linkDirs, listed) {
-		var stat unix.Stat_t
-		_ = unix.Stat(dir, &stat) // a missing directory has zeros
-		stamp = fmt.Appendln(stamp, stat.Mtim.Nano())
-	}
+	listed := modifiedAt(slices.Concat(usrRoots, linkDirs, []string{"/etc"}))
+	stamp := fmt.Appendln(nil, shape.Hidden, gateway.HostRootsStamp(), listed, b.strays.find())
 	for _, path := range slices.Concat(trustStores, programData, b.extra, shape.Hidden) {
 		var stat unix.Stat_t
 		_ = unix.Stat(path, &stat) // a missing file has zeros
@@ -45,7 +40,7 @@ type scan struct {
 func (b *Backend) scan(shape *box.Shape) (*userland, string, error) {
 	stamp, last := b.hostStamp(shape), b.lastScan.Load()
 	if last == nil || last.stamp != stamp || time.Since(last.at) > scanTTL {
-		found, err := scanHost(b.extra, append([]string{b.machine.State.Root}, shape.Hidden...))
+		found, err := scanHost(b.extra, b.strays.find(), append([]string{b.machine.State.Root}, shape.Hidden...))
 		if err != nil {
 			return nil, "", err
 		}

@@ -23,7 +23,7 @@ import (
 var systemDirs = []string{"/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"}
 
 // etcAllowed matches the entries of /etc that programs need and that hold no secret.
-var etcAllowed = regexp.MustCompile(`^(alternatives|ld\.so\.cache|ld-musl-.*|os-release|localtime|timezone|R|texmf|` +
+var etcAllowed = regexp.MustCompile(`^(alternatives|ld\.so\.cache|ld-musl-.*|os-release|timezone|R|texmf|` +
 	`mime\.types|protocols|services|terminfo|fonts|ImageMagick-\d+|matplotlibrc|python3\.\d+t?|perl|java(-?\d.*)?|` +
 	`libreoffice|ca-certificates|crypto-policies|chromium(\.d)?|ghostscript|papersize|groff)$`)
 
@@ -55,10 +55,10 @@ type userland struct {
 	mounts       []*mountinfo.Info // the host's; read when first needed
 }
 
-// scanHost lists what a jail shares with the host, and which of the private directories lie inside that.
-func scanHost(extra, private []string) (*userland, error) {
+// scanHost lists what a jail shares with the host, and which of the strays and private directories lie inside that.
+func scanHost(extra, strays, private []string) (*userland, error) {
 	u := &userland{links: map[string]string{"/etc/mtab": "/proc/mounts"}}
-	u.private = slices.Sorted(slices.Values(append(findServiceDirs(), private...)))
+	u.private = slices.Sorted(slices.Values(private))
 	for _, dir := range systemDirs {
 		if target, err := os.Readlink(dir); err == nil {
 			u.links[dir] = target
@@ -69,7 +69,10 @@ func scanHost(extra, private []string) (*userland, error) {
 	for _, path := range settingsPaths() {
 		u.shareIfPublic(path)
 	}
-	u.findPrograms()
+	u.findPrograms(slices.DeleteFunc(slices.Clone(strays), func(path string) bool {
+		return slices.ContainsFunc(extra, func(shown string) bool { return box.Within(path, shown) })
+	}))
+	u.shareTimeZone()
 	u.Shared = slices.DeleteFunc(u.Shared, func(path string) bool {
 		return slices.ContainsFunc(extra, func(parent string) bool { return parent != path && box.Within(path, parent) })
 	})
@@ -140,10 +143,37 @@ func (u *userland) shareIfPublic(path string) {
 	}
 }
 
+// shareTimeZone keeps a link a link, because programs read the zone's name from it.
+func (u *userland) shareTimeZone() {
+	const path = "/etc/localtime"
+	resolved, _ := filepath.EvalSymlinks(path)
+	switch {
+	case !u.visible(resolved):
+		u.shareIfPublic(path)
+	case u.visible(readLink(path)):
+		u.links[path] = readLink(path)
+	default:
+		u.links[path] = resolved
+	}
+}
+
+func (u *userland) hide(path string) {
+	if exists(path + "/") {
+		u.Hidden = append(u.Hidden, path)
+	} else {
+		u.Covered = append(u.Covered, path)
+	}
+}
+
+func (u *userland) unhide(path string) {
+	same := func(other string) bool { return other == path }
+	u.Hidden, u.Covered = slices.DeleteFunc(u.Hidden, same), slices.DeleteFunc(u.Covered, same)
+}
+
 // visible reports whether the nearest mount or link above path is the host's, and not hidden.
 func (u *userland) visible(path string) bool {
 	for ; path != "/" && path != "."; path = filepath.Dir(path) {
-		if slices.Contains(u.Hidden, path) {
+		if slices.Contains(u.Hidden, path) || slices.Contains(u.Covered, path) {
 			return false
 		}
 		if u.links[path] != "" || slices.Contains(u.Shared, path) {
@@ -186,7 +216,7 @@ func (u *userland) shareExtra(path string) error {
 		if u.visible(name) {
 			continue
 		}
-		u.Hidden = slices.DeleteFunc(u.Hidden, func(dir string) bool { return dir == name })
+		u.unhide(name)
 		u.Shared, u.extra = append(u.Shared, name), append(u.extra, name)
 		system := append([]string{"/etc", "/usr"}, systemDirs...)
 		if !slices.ContainsFunc(system, func(dir string) bool { return box.Within(resolved, dir) }) {

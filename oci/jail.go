@@ -3,6 +3,7 @@
 package oci
 
 import (
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -25,9 +26,10 @@ const (
 
 // Userland is the part of the host that a jail sees, always read-only.
 type Userland struct {
-	Shared []string // files and directories, each mounted at its own path
-	Hidden []string // directories inside Shared that appear empty, except for the Shared paths inside them
-	Path   []string // directories that go first on PATH
+	Shared  []string // files and directories, each mounted at its own path
+	Hidden  []string // directories inside Shared that appear empty, except for the Shared paths inside them
+	Covered []string // files inside Shared that cannot be opened
+	Path    []string // directories that go first on PATH
 
 	Stores []string // files inside Shared that Bundle covers
 	Bundle string   // a file of trusted certificates
@@ -45,10 +47,12 @@ func (u Userland) mounts() (mounts []specs.Mount) {
 			Type: "tmpfs", Source: "tmpfs", Destination: path, Options: []string{"ro", "mode=755", inside.NoFail},
 		})
 	}
-	for _, path := range u.Stores {
-		cover := bind(u.Bundle, path, true)
-		cover.Options = append(cover.Options, inside.NoFail)
-		mounts = append(mounts, cover)
+	for source, paths := range map[string][]string{u.Bundle: u.Stores, os.DevNull: u.Covered} {
+		for _, path := range paths {
+			cover := bind(source, path, true)
+			cover.Options = append(cover.Options, inside.NoFail)
+			mounts = append(mounts, cover)
+		}
 	}
 	slices.SortStableFunc(mounts, func(a, b specs.Mount) int { return strings.Compare(a.Destination, b.Destination) })
 	return mounts
