@@ -12,10 +12,12 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
+	"langbox/remote/e2btest"
 )
 
+const describe = `grep -r . | sed 's/conflict-[0-9a-f]*/conflict/' | LC_ALL=C sort | xargs`
+
 func TestBothVersionsAreKept(t *testing.T) {
-	const describe = `grep -r . | sed 's/conflict-[0-9a-f]*/conflict/' | LC_ALL=C sort | xargs`
 	f := newFixture(t)
 	onHost := func(script string) string {
 		shell := exec.Command("sh", "-ec", script)
@@ -69,4 +71,30 @@ func TestTheWorkspaceKeepsAVersionOfAMountedFile(t *testing.T) {
 	expect.NoError(t, process.Stdin().Close())
 	kept := regexp.MustCompile(`/workspace/one.conflict-\w+`).FindString(f.finish(process).stderr)
 	f.prints("cat /srv/one "+kept, "hostbox")
+}
+
+func TestAWriteDuringAPushIsKept(t *testing.T) {
+	f, one := newFixture(t), filepath.Join(t.TempDir(), "one")
+	expect.NoError(t, os.WriteFile(one, []byte("old\n"), 0o644))
+	f.bind(one, "/srv/one", false)
+	f.prints("mkdir dir links; echo old | tee changed removed quiet gone dir/f >links/a; ln links/a links/b", "")
+	const onHost = "cd $0; mkdir asdir; echo host | tee $1 changed quiet new asfile asdir/f; rm -r removed gone dir links"
+	expect.NoError(t, exec.Command("sh", "-ec", onHost, f.workspace, one).Run())
+
+	// The push has listed the sandbox by the time of its upload.
+	f.Inject(e2btest.Fault{Request: uploads, Times: 1, Before: func() {
+		f.asRoot("cd /workspace; mkdir asfile; echo box | tee /srv/one changed removed new dir/late asdir >asfile/f")
+	}})
+	got := f.run(describe + "; cat /srv/one")
+	expect.Equal(t, "the files", got.stdout, "1.conflict:box asdir.conflict:box asdir/f:host asfile.conflict/f:box "+
+		"asfile:host changed.conflict:box changed:host dir/late:box new.conflict:box new:host quiet:host removed:box\nhost")
+	expect.Mentions(t, got.stderr, `"/workspace/changed" changed on both sides`, `"/srv/one" changed on both sides`)
+	expect.Equal(t, "a file on the host", f.read("dir/late"), "box")
+
+	long := strings.Repeat("n", 255)
+	expect.NoError(t, exec.Command("sh", "-ec", "cd $0; mkdir long; echo host >long/$1", f.workspace, long).Run())
+	f.Inject(e2btest.Fault{Request: uploads, Times: 1, Before: func() {
+		f.asRoot("cd /workspace; mkdir long; echo box >long/" + long)
+	}})
+	f.prints("cat long/*.conflict-* long/n* | xargs", "box host")
 }

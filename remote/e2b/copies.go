@@ -23,20 +23,46 @@ list() {
 }
 `, syncDir, mountsDir, mirror.ListDepth, mirror.FindFormat, mirror.MaxLines)
 
-// applyScript removes the names in $1.gone, unpacks $1.tar, and lists the other arguments.
-// A mount of one file is bound by its inode, so tar overwrites that file. Other files are removed first.
+// listedMark is older than every change that the last listing has missed.
+const listedMark = runDir + "/listed"
+
+// applyScript removes the names in $1.gone, unpacks $1.tar with the suffix $2, and lists the other arguments.
+// Hard links are removed last, because that changes the time of the others.
+// tar adds the suffix to what is in its way, except to a directory or a long name, so the loop moves those.
+// A mount of one file is bound by its inode, so the file that tar has renamed gets the new content, and its name back.
+// tar cannot rename a mount point, and overwrites it in a second run.
 const applyScript = `
-batch=$1
-shift
-trap 'rm -f "$batch.gone" "$batch.tar"' EXIT
-xargs -0r rm -rf -- <"$batch.gone" || :
-tar -xpf "$batch.tar" --overwrite --warning=no-timestamp
+batch=$1 suffix=$2 since=` + listedMark + ` again=false
+shift 2
+trap 'rm -f "$batch".*' EXIT
+[ $# != 0 ] && [ -e $since ] || { since=$batch.tar; touch $since; }
+xargs -0r sh -c 'find "$@" ! -type d ! -cnewer $0 \( -links +1 -print0 -o -delete \)' $since <$batch.gone 2>/dev/null |
+	sort -z | xargs -0r rm -f -- || :
+xargs -0r sh -c 'find "$@" -type d -empty -delete' - <$batch.gone 2>/dev/null || :
+xargs -0r sh -c 'for f; do
+	base=${f##*/}
+	if [ $((${#base} + ${#0})) -gt 255 ]; then
+		inode=$(stat -c %i "$f") && mv -T "$f" "${f%/*}/$inode$0"
+	elif [ -d "$f" ] && [ ! -L "$f" ]; then
+		mv -T "$f" "$f$0"
+	fi
+done' $suffix <$batch.files 2>/dev/null || :
+tar -xpf $batch.tar --backup=simple --suffix=$suffix --warning=no-timestamp 2>/dev/null || again=true
+for bound in $(find . -maxdepth 1 -name "*$suffix"); do
+	find $bound -newer $since -exec cp -p {} 0 \;
+	cp -p ${bound%$suffix} $bound || again=true
+	mv $bound ${bound%$suffix}
+done
+! $again || tar -xpf $batch.tar --overwrite --warning=no-timestamp
 list "$@"`
 
 // changesScript prints the digest of the listing, and the listing too unless that digest is $1.
+// File times have coarse ticks, so the listing starts only after the tick of its mark.
 const changesScript = `
-known=$1
+known=$1 mark=` + listedMark + `
 shift
+: >$mark
+for _ in 1 2 3 4 5 6 7 8 9; do : >$mark.later; [ -z "$(find $mark.later -newer $mark)" ] || break; sleep 0.001; done
 listing=` + runDir + `/listing
 list "$@" >$listing
 digest=$(sha256sum <$listing)
@@ -52,14 +78,13 @@ func (e *envd) List(ctx context.Context, known string, roots []string, read func
 	return e.script(ctx, read, listScript+changesScript, append([]string{known}, roots...)...)
 }
 
-func (e *envd) Apply(
-	ctx context.Context, gone, roots []string, pack func(io.Writer) error, read func(io.Reader) error,
-) error {
-	batch := syncDir + "/" + rand.Text()
-	if err := e.upload(ctx, rootUser, upload{batch + ".tar", pack}, nameList(batch+".gone", gone)); err != nil {
+func (e *envd) Apply(ctx context.Context, batch mirror.Batch, roots []string, read func(io.Reader) error) error {
+	path := syncDir + "/" + rand.Text()
+	gone, files := nameList(path+".gone", batch.Gone), nameList(path+".files", batch.Files)
+	if err := e.upload(ctx, rootUser, upload{path + ".tar", batch.Pack}, gone, files); err != nil {
 		return fmt.Errorf("%w: %w", mirror.ErrNotApplied, err)
 	}
-	return e.script(ctx, read, listScript+applyScript, append([]string{batch}, roots...)...)
+	return e.script(ctx, read, listScript+applyScript, append([]string{path, batch.Suffix}, roots...)...)
 }
 
 func (e *envd) Fetch(ctx context.Context, names []string, read func(io.Reader) error) error {

@@ -19,6 +19,7 @@ type Fault struct {
 	Heard   bool          // the request is carried out, and only its reply fails
 	Status  int           // 0 cuts the connection
 	Delay   time.Duration // if set, the request is served this much later, and does not fail
+	Before  func()        // if set, it runs first, and the request does not fail
 	Header  http.Header   // of the reply
 }
 
@@ -90,7 +91,10 @@ func (s *Service) intercept(w http.ResponseWriter, r *http.Request) {
 		s.route(w, r)
 		return
 	}
-	if fault.Delay > 0 {
+	if fault.Before != nil {
+		fault.Before()
+	}
+	if fault.Delay > 0 || fault.Before != nil {
 		time.Sleep(fault.Delay)
 		s.route(w, r)
 		return

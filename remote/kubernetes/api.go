@@ -26,7 +26,7 @@ type api struct {
 
 func newAPI(c *credentials) *api {
 	return &api{c, rest.NewClient(&http.Transport{
-		TLSClientConfig: c.tls, TLSHandshakeTimeout: requestTimeout / 2, ForceAttemptHTTP2: true,
+		Proxy: c.proxy, TLSClientConfig: c.tls, TLSHandshakeTimeout: requestTimeout / 2, ForceAttemptHTTP2: true,
 		HTTP2: &http.HTTP2Config{SendPingTimeout: 30 * time.Second}, // finds a dead connection under a quiet watch
 	})}
 }

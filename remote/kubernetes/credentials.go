@@ -10,6 +10,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -25,6 +27,7 @@ const serviceAccountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
 type credentials struct {
 	server, namespace string
 	tls               *tls.Config
+	proxy             func(*http.Request) (*url.URL, error) // nil leaves the choice to the environment
 	token, tokenFile  string
 	keyFile           string
 }
@@ -67,6 +70,7 @@ type kubeconfig struct {
 type cluster struct {
 	Server     string
 	ServerName string `yaml:"tls-server-name"`
+	Proxy      string `yaml:"proxy-url"`
 	CA         string `yaml:"certificate-authority"`
 	CAData     string `yaml:"certificate-authority-data"`
 }
@@ -145,6 +149,13 @@ func newCredentials(dir string, server cluster, as user, namespace string) (*cre
 		server: strings.TrimSuffix(server.Server, "/"), namespace: cmp.Or(namespace, "default"),
 		tls:   &tls.Config{ServerName: server.ServerName},
 		token: as.Token, tokenFile: resolve(as.TokenFile), keyFile: resolve(as.Key),
+	}
+	if server.Proxy != "" {
+		proxy, err := url.Parse(server.Proxy)
+		if err != nil || !slices.Contains([]string{"http", "https", "socks5"}, proxy.Scheme) {
+			return nil, errors.New("the cluster's proxy-url must be an http, https or socks5 URL") // it may have a password
+		}
+		c.proxy = http.ProxyURL(proxy)
 	}
 	if len(ca) > 0 {
 		if c.tls.RootCAs = x509.NewCertPool(); !c.tls.RootCAs.AppendCertsFromPEM(ca) {

@@ -110,10 +110,8 @@ func (m *machine) List(ctx context.Context, known string, roots []string, read f
 	return m.link.Load().List(ctx, listing(roots, &known), read)
 }
 
-func (m *machine) Apply(
-	ctx context.Context, gone, roots []string, pack func(io.Writer) error, read func(io.Reader) error,
-) error {
-	return m.link.Load().Apply(ctx, gone, pack, listing(roots, nil), read)
+func (m *machine) Apply(ctx context.Context, batch mirror.Batch, roots []string, read func(io.Reader) error) error {
+	return m.link.Load().Apply(ctx, batch.Gone, batch.Suffix, batch.Pack, listing(roots, nil), read)
 }
 
 func (m *machine) Fetch(ctx context.Context, names []string, read func(io.Reader) error) error {

@@ -65,6 +65,7 @@ func podSpecOf(shape *box.Shape, settings *Settings, network access) podSpec {
 
 	init := sandbox
 	init.Name, init.Image, init.Command = "agent", string(settings.AgentImage), []string{program, PrepareCommand}
+	init.PullPolicy = "" // The API server then chooses Always for the tag latest, as it does for the daemon's own pod.
 	for _, arg := range namesToPrepare(points) {
 		init.Command = append(init.Command, strings.ReplaceAll(arg, "$", "$$")) // the kubelet expands $(NAME)
 	}

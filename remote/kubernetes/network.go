@@ -53,14 +53,14 @@ func (b *Backend) accessOf(network box.Network) (access, error) {
 	case b.network.Mode == netpolicy.ModeHost:
 		return open, nil
 	}
-	if _, err := b.filterRules(nil); err != nil {
+	if _, err := b.filterRules(nil, nil); err != nil {
 		return "", box.ErrInvalid.Errorf("network must be off: a NetworkPolicy cannot enforce the operator's file: %w", err)
 	}
 	return filtered, nil
 }
 
 // filterRules treats the ranges of the cluster as private.
-func (b *Backend) filterRules(cluster []netip.Prefix) (rules []egressRule, err error) {
+func (b *Backend) filterRules(cluster []netip.Prefix, resolvers []netip.Addr) (rules []egressRule, err error) {
 	policy, err := b.network.Policy()
 	if err != nil {
 		return nil, err
@@ -74,11 +74,22 @@ func (b *Backend) filterRules(cluster []netip.Prefix) (rules []egressRule, err e
 		rules = append(rules, egressRule{To: []peer{{Block: block}}, Ports: portsOf(r)})
 	}
 	if names {
-		system := &selector{labels{"kubernetes.io/metadata.name": "kube-system"}}
-		resolver := peer{Namespaces: system, Pods: &selector{labels{"k8s-app": "kube-dns"}}}
-		rules = append(rules, egressRule{To: []peer{resolver}, Ports: []port{{"UDP", 53, 0}, {"TCP", 53, 0}}})
+		rules = append(rules, dnsRule(resolvers))
 	}
 	return rules, err
+}
+
+// dnsRule opens the cluster's DNS. NodeLocal DNS usually runs in its node's network, where only an address selects it.
+func dnsRule(resolvers []netip.Addr) egressRule {
+	rule := egressRule{Ports: []port{{"UDP", 53, 0}, {"TCP", 53, 0}}}
+	system := &selector{labels{"kubernetes.io/metadata.name": "kube-system"}}
+	for _, app := range []string{"kube-dns", "node-local-dns"} {
+		rule.To = append(rule.To, peer{Namespaces: system, Pods: &selector{labels{"k8s-app": app}}})
+	}
+	for _, address := range resolvers {
+		rule.To = append(rule.To, peer{Block: &ipBlock{CIDR: rangeOf(address)}})
+	}
+	return rule
 }
 
 // portsOf allows only TCP, as the gateway of the other engines does.
@@ -121,7 +132,8 @@ func (b *Backend) applyFilter(ctx context.Context, w witness) error {
 	if unknown == nil {
 		b.cluster = ranges
 	}
-	rules, _ := b.filterRules(append(slices.Clip(b.cluster), rangeOf(w.address.Addr()))) // No rules allow nothing.
+	own := append(slices.Clip(b.cluster), rangeOf(w.address.Addr()))
+	rules, _ := b.filterRules(own, w.resolvers) // No rules allow nothing.
 	spec := policySpec{Pods: selectorOf(filtered), Types: []string{"Egress"}, Egress: rules}
 	if err := b.applyPolicy(ctx, filtered, spec); err != nil {
 		return err
@@ -147,10 +159,13 @@ func (b *Backend) followCluster(ctx context.Context, w witness) {
 type witness struct {
 	address netip.AddrPort
 	timeout time.Duration // well above the time that a connection took
+
+	resolvers []netip.Addr // those of the pod that found the witness, which has run no command
 }
 
 // findWitness runs in a pod whose network is open. Without this proof, a failed connection would show nothing.
 func findWitness(ctx context.Context, agent *stream.Client) (w witness, err error) {
+	w.resolvers = agent.Resolvers
 	address := net.JoinHostPort(box.Getenv(agent.Env, hostVariable), box.Getenv(agent.Env, portVariable))
 	if w.address, err = netip.ParseAddrPort(address); err != nil {
 		return w, fmt.Errorf("a pod has no address in %s: %w", hostVariable, err)

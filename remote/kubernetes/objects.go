@@ -74,7 +74,7 @@ type volume struct {
 type container struct {
 	Name       string        `json:"name"`
 	Image      string        `json:"image"`
-	PullPolicy string        `json:"imagePullPolicy"`
+	PullPolicy string        `json:"imagePullPolicy,omitempty"`
 	Command    []string      `json:"command"`
 	WorkingDir string        `json:"workingDir"`
 	Mounts     []volumeMount `json:"volumeMounts"`

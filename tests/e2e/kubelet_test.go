@@ -235,6 +235,9 @@ func (k *fakeKubelet) makeVolumes(p *fakePod) string {
 		create("upper/sys/fs/cgroup/cpu.max", "100000 100000")
 	}
 	create(oci.PrivateVolume+"/copies/", "")
+	if p.Spec.InitContainers[0].Image == "node-local-dns" {
+		create("upper/etc/resolv.conf", "search cluster.local\nnameserver 169.254.20.10\n")
+	}
 	agent := k.dir + "/agent"
 	if p.Spec.InitContainers[0].Image == olderImage {
 		agent = k.dir + "/older-agent"

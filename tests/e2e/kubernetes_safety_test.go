@@ -96,6 +96,24 @@ func expectTheClusterToBeClosed(t *testing.T, k *fakeKubelet) {
 	d.Prints("echo offline", "offline", Fields{"session_id": "other"})
 }
 
+// expectNodeLocalDNSToBeOpen reads the policy, and sends nothing to the address in it.
+func expectNodeLocalDNSToBeOpen(t *testing.T, c cluster) {
+	c.agentImage = "node-local-dns"
+	startOnPods(t, c.setting(t, "")).Create(Fields{"network": "on"})
+	rule := c.kubectl(t, "get networkpolicy langbox-filtered -n "+podNamespace+" -o 'jsonpath={.spec.egress[-1]}'")
+	expect.Mentions(t, rule, `"ports":[{"port":53,"protocol":"UDP"},{"port":53,"protocol":"TCP"}]`,
+		`"169.254.20.10/32"`, `"node-local-dns"`, `"kube-dns"`)
+}
+
+func expectOnlyAMovingTagToBePulledAgain(t *testing.T, c cluster) {
+	for image, want := range map[string]string{"langbox:latest": "Always", "langbox:1.2": "IfNotPresent"} {
+		c.agentImage = image
+		pod := offlinePod + startOnPods(t, c.setting(t, "")).Create()
+		got := c.kubectl(t, "get pod "+pod+" -n "+podNamespace+" -o 'jsonpath={.spec.initContainers[0].imagePullPolicy}'")
+		expect.Equal(t, "the policy for "+image, got, want)
+	}
+}
+
 // olderPods makes the first daemon and its pods' agent those of an older release, if one is given.
 func olderPods(t *testing.T, k *fakeKubelet) Setting {
 	release := os.Getenv("LANGBOX_TEST_RELEASE")

@@ -45,6 +45,8 @@ func TestKubernetesAPI(t *testing.T) {
 	t.Run("both sides", func(t *testing.T) { expectPodsToKeepBothVersions(t, k) })
 	t.Run("no CPU limit", func(t *testing.T) { expectNoCPULimitToBeReported(t, *c) })
 	waiting.Wait()
+	t.Run("NodeLocal DNS", func(t *testing.T) { expectNodeLocalDNSToBeOpen(t, *c) })
+	t.Run("agent's tag", func(t *testing.T) { expectOnlyAMovingTagToBePulledAgain(t, *c) })
 	t.Run("own addresses", func(t *testing.T) { expectTheClusterToBeClosed(t, k) })
 	k.send(http.MethodDelete, quotas+"/q", "")
 	t.Run("spares", func(t *testing.T) { expectSparePods(t, *c) })

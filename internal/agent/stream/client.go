@@ -79,9 +79,10 @@ func (c *Client) List(ctx context.Context, listing Listing, read func(io.Reader)
 
 // Apply removes the names in gone, unpacks the tar archive that pack writes, and then is like List.
 func (c *Client) Apply(
-	ctx context.Context, gone []string, pack func(io.Writer) error, then Listing, read func(io.Reader) error,
+	ctx context.Context, gone []string, suffix string, pack func(io.Writer) error,
+	then Listing, read func(io.Reader) error,
 ) error {
-	_, err := c.exchange(ctx, &request{Apply: &apply{link.Convert[[]byte](gone), then}}, pack, read)
+	_, err := c.exchange(ctx, &request{Apply: &apply{link.Convert[[]byte](gone), suffix, then}}, pack, read)
 	return err
 }
 

@@ -6,17 +6,13 @@ import (
 	"archive/tar"
 	"bufio"
 	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
 	"hash/fnv"
 	"io"
 	"io/fs"
 	"os"
-	"path"
 	"syscall"
-
-	"golang.org/x/sys/unix"
 )
 
 // entry is a line of a listing: depth, type, mode, size, mtime, ctime and name.
@@ -24,7 +20,10 @@ import (
 const entry = "%d %c %o %d %d.%09d %d.%09d %s\x00"
 
 func (s *server) list(call io.Writer, l *Listing) error {
-	entries := s.walk(l)
+	entries, seen := s.walk(l)
+	if l.Known != nil {
+		s.seen.Store(&seen)
+	}
 	if err := answer(call, reply{}, nil); err != nil {
 		return err
 	}
@@ -42,9 +41,9 @@ func (s *server) list(call io.Writer, l *Listing) error {
 
 // walk lists the shallowest entries first.
 // A directory that cannot be read gets the type ?, so that its files do not count as removed.
-func (s *server) walk(l *Listing) []byte {
+func (s *server) walk(l *Listing) ([]byte, versions) {
 	var out bytes.Buffer
-	lines := 0
+	lines, seen := 0, versions{}
 	for depth, level := 0, l.Roots; depth <= l.MaxDepth && len(level) > 0; depth++ {
 		var next []string
 		for _, name := range level {
@@ -66,13 +65,14 @@ func (s *server) walk(l *Listing) []byte {
 			stat := info.Sys().(*syscall.Stat_t)
 			fmt.Fprintf(&out, entry, depth, kind, info.Mode().Perm(), info.Size(),
 				stat.Mtim.Sec, stat.Mtim.Nsec, stat.Ctim.Sec, stat.Ctim.Nsec, name)
+			seen[versionOf(name, info)] = true
 			if lines++; lines == l.MaxLines {
-				return out.Bytes()
+				return out.Bytes(), seen
 			}
 		}
 		level = next
 	}
-	return out.Bytes()
+	return out.Bytes(), seen
 }
 
 // readDir returns the paths of up to limit entries.
@@ -90,64 +90,6 @@ func (s *server) readDir(name string, limit int) ([]string, error) {
 		err = nil
 	}
 	return names, err
-}
-
-func (s *server) apply(call io.ReadWriter, a *apply) error {
-	for _, name := range a.Gone {
-		_ = s.withAccess(string(name), func() error { return s.files.RemoveAll(string(name)) }) // a mount point stays
-	}
-	var err error
-	for archive := tar.NewReader(bufio.NewReader(call)); err == nil; {
-		var header *tar.Header
-		if header, err = archive.Next(); err == nil {
-			err = s.withAccess(header.Name, func() error { return s.unpack(header, archive) })
-		}
-	}
-	if _, broken := io.Copy(io.Discard, call); broken != nil || !errors.Is(err, io.EOF) {
-		return answer(call, reply{}, cmp.Or(broken, err))
-	}
-	return s.list(call, &a.Then)
-}
-
-// withAccess tries again after it has restored the directories above name, which commands may have removed or locked.
-func (s *server) withAccess(name string, do func() error) error {
-	if err := do(); !errors.Is(err, fs.ErrPermission) && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	for i, c := range []byte(name) {
-		if c == '/' {
-			_ = s.files.Mkdir(name[:i], 0o755) // if these fail, so does the next step
-			if info, err := s.files.Lstat(name[:i]); err == nil && info.IsDir() {
-				_ = s.files.Chmod(name[:i], info.Mode()|0o700)
-			}
-		}
-	}
-	return do()
-}
-
-// unpack overwrites a file in place, because a mount of one file is bound by its inode.
-func (s *server) unpack(header *tar.Header, content io.Reader) error {
-	name, mode := header.Name, fs.FileMode(header.Mode).Perm()
-	switch header.Typeflag {
-	case tar.TypeDir:
-		return s.files.MkdirAll(name, mode)
-	case tar.TypeSymlink:
-		if err := s.files.Symlink(header.Linkname, name); err != nil {
-			return err
-		}
-		when := unix.NsecToTimespec(header.ModTime.UnixNano())
-		times := []unix.Timespec{when, when}
-		return unix.UtimesNanoAt(unix.AT_FDCWD, path.Join(s.files.Name(), name), times, unix.AT_SYMLINK_NOFOLLOW)
-	}
-	if path.Dir(name) == "." {
-		_ = s.files.Chmod(name, 0o600) // if this fails, so does the next step
-	}
-	file, err := s.files.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|syscall.O_NONBLOCK, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(file, content)
-	return errors.Join(err, file.Chmod(mode), file.Close(), s.files.Chtimes(name, header.ModTime, header.ModTime))
 }
 
 func (s *server) fetch(call io.Writer, f *fetch) error {

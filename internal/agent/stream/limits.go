@@ -4,6 +4,7 @@ package stream
 
 import (
 	"errors"
+	"net/netip"
 	"os"
 	"strconv"
 	"strings"
@@ -122,6 +123,13 @@ func greeting() *Greeting {
 	g.Memory = number(cgroupFields("memory.max", "memory/memory.limit_in_bytes"), 0)
 	if cpu := cgroupFields("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"); number(cpu, 1) > 0 {
 		g.CPUs = float64(number(cpu, 0)) / float64(number(cpu, 1))
+	}
+	settings, _ := os.ReadFile("/etc/resolv.conf") // a sandbox without the file has no resolver
+	for line := range strings.Lines(string(settings)) {
+		rest, isServer := strings.CutPrefix(line, "nameserver")
+		if address, err := netip.ParseAddr(strings.TrimSpace(rest)); isServer && err == nil {
+			g.Resolvers = append(g.Resolvers, address)
+		}
 	}
 	return g
 }

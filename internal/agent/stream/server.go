@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/libp2p/go-yamux/v5"
@@ -31,6 +32,7 @@ const (
 type server struct {
 	agent *link.Client
 	files *os.Root
+	seen  atomic.Pointer[versions] // at the last listing that was not a part of an apply
 
 	starting   sync.Mutex // held from the check for a free PID until the command has taken that PID
 	maxThreads int        // guarded by starting; the RLIMIT_NPROC of all running commands

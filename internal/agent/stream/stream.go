@@ -94,8 +94,9 @@ type Listing struct {
 }
 
 type apply struct {
-	Gone [][]byte `json:"gone"`
-	Then Listing  `json:"then"`
+	Gone   [][]byte `json:"gone"`
+	Suffix string   `json:"suffix"` // for what is in the way, and has changed since the last listing
+	Then   Listing  `json:"then"`
 }
 
 type fetch struct {
@@ -119,6 +120,8 @@ type Greeting struct {
 	Env     []string `json:"env"`
 	Memory  int64    `json:"memory,omitempty"` // the limit of its cgroup in bytes, if it can see one
 	CPUs    float64  `json:"cpus,omitempty"`
+
+	Resolvers []netip.Addr `json:"resolvers,omitempty"`
 }
 
 func send(w io.Writer, message any) error {

@@ -11,6 +11,12 @@ import (
 
 var errConflict = errors.New("it has also changed on the host")
 
+const bothChanged = "changed on both sides"
+
+func (m *Mirror) keptAs(name string) string {
+	return fmt.Sprintf("the host's version keeps the name, and the sandbox's is %.300q", m.mounts.sandboxPath(name))
+}
+
 // checkUnchanged fails if the entry exists and has changed since the last sync.
 func (p location) checkUnchanged(known stamp) error {
 	now, err := p.stamp()

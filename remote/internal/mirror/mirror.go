@@ -24,11 +24,22 @@ type Copies interface {
 	// List gives read 64 hex digits that identify the listing of roots, and then the listing unless they are known.
 	List(ctx context.Context, known string, roots []string, read func(io.Reader) error) error
 
-	// Apply removes the names in gone, unpacks the tar archive that pack writes, and gives read the listing of roots.
-	Apply(ctx context.Context, gone, roots []string, pack func(io.Writer) error, read func(io.Reader) error) error
+	// Apply carries a batch out, and gives read the listing of roots. It removes nothing in roots that has changed
+	// since the last List. What is then in the way of the archive gets the batch's suffix. A mount of one file
+	// cannot be renamed, so it is copied into mount 0, under its number and the suffix.
+	// A name that is too long for the suffix gives way to its inode number.
+	Apply(ctx context.Context, batch Batch, roots []string, read func(io.Reader) error) error
 
 	// Fetch gives read a tar archive of those of the named files and links that can be read.
 	Fetch(ctx context.Context, names []string, read func(io.Reader) error) error
+}
+
+// A Batch is the changes of one push.
+type Batch struct {
+	Gone   []string              // removed first
+	Pack   func(io.Writer) error // writes a tar archive
+	Files  []string              // the archive's entries that are no directories
+	Suffix string
 }
 
 // ErrNotApplied marks an error of [Copies.Apply] that has left the copies as they were.

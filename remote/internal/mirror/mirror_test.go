@@ -182,12 +182,10 @@ func (c *crowded) Fetch(_ context.Context, _ []string, read func(io.Reader) erro
 	return read(bytes.NewReader(archived()))
 }
 
-func (c *crowded) Apply(
-	_ context.Context, gone, _ []string, pack func(io.Writer) error, read func(io.Reader) error,
-) error {
+func (c *crowded) Apply(_ context.Context, batch Batch, _ []string, read func(io.Reader) error) error {
 	var buffer bytes.Buffer
-	err := pack(&buffer)
-	c.gone, c.sent = slices.Sorted(slices.Values(gone)), nil
+	err := batch.Pack(&buffer)
+	c.gone, c.sent = slices.Sorted(slices.Values(batch.Gone)), nil
 	for archive := tar.NewReader(&buffer); ; {
 		header, end := archive.Next()
 		if end != nil {

@@ -48,7 +48,7 @@ func (m *Mirror) pull(ctx context.Context) error {
 		m.truncated = *copies
 	}
 	p, overLimits := m.newPull(copies), len(copies.skipped)
-	defer m.report("changed on both sides", nil, p.conflicts)
+	defer m.report(bothChanged, nil, p.conflicts)
 	p.applyListing()
 	if len(p.wanted) > 0 {
 		if err := m.copies.Fetch(ctx, slices.Sorted(maps.Keys(p.wanted)), p.unpack); err != nil {
@@ -203,8 +203,7 @@ func (p *pull) put(name, target string, write func(location) (location, error)) 
 			stored = path.Join(path.Dir(target), written.base)
 		}
 		if stored != name {
-			p.conflicts[name] = fmt.Sprintf("the host's version keeps the name, and the sandbox's is %.300q",
-				p.mounts.sandboxPath(stored))
+			p.conflicts[name] = p.keptAs(stored)
 			p.records[name] = record{known, s} // The next push sends the host's version.
 			return nil
 		}

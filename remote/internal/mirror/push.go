@@ -58,8 +58,14 @@ func (m *Mirror) send(ctx context.Context, host *listing, changed, gone []string
 	m.syncedDigest = ""
 	roots := m.mounts.writable()
 	var copies *listing
-	pack := func(w io.Writer) error { return m.pack(w, host, changed) }
-	err := m.copies.Apply(ctx, gone, roots, pack, func(r io.Reader) (err error) {
+	isDir := func(name string) bool { return host.entries[name].kind == directory }
+	batch := Batch{
+		Gone:   gone,
+		Pack:   func(w io.Writer) error { return m.pack(w, host, changed) },
+		Files:  slices.DeleteFunc(slices.Clone(changed), isDir),
+		Suffix: conflictName("", stamp{changed: time.Now().UnixNano()}),
+	}
+	err := m.copies.Apply(ctx, batch, roots, func(r io.Reader) (err error) {
 		copies, err = parseListing(r, roots)
 		return err
 	})
@@ -68,10 +74,8 @@ func (m *Mirror) send(ctx context.Context, host *listing, changed, gone []string
 	}
 	if err != nil {
 		// Some files may have been unpacked. They must not count as synced, or as changes by the sandbox.
-		for _, name := range changed {
-			if host.entries[name].kind != directory {
-				m.records[name] = record{host: stamp{kind: unknown}}
-			}
+		for _, name := range batch.Files {
+			m.records[name] = record{host: stamp{kind: unknown}}
 		}
 		return err
 	}
@@ -84,6 +88,14 @@ func (m *Mirror) send(ctx context.Context, host *listing, changed, gone []string
 			seen = stamp{kind: seen.kind} // A process in the sandbox has changed the file already.
 		}
 		m.records[name] = record{sent, seen}
+
+		kept := name + batch.Suffix
+		if depthOf(name) == 0 {
+			kept = "0/" + kept
+		}
+		if _, exists := copies.entries[kept]; exists {
+			m.report(bothChanged, nil, map[string]string{name: m.keptAs(kept)})
+		}
 	}
 	return nil
 }

@@ -30,7 +30,9 @@ var ErrBroken = errors.New("the connection failed")
 
 // NewClient returns a client that follows no redirect, because that would send the credentials to another address.
 func NewClient(transport *http.Transport) *http.Client {
-	transport.Proxy = http.ProxyFromEnvironment
+	if transport.Proxy == nil {
+		transport.Proxy = http.ProxyFromEnvironment
+	}
 	stay := func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
 	return &http.Client{Transport: transport, CheckRedirect: stay}
 }
