@@ -18,7 +18,7 @@ SHELL       := bash
 .NOTPARALLEL:
 
 .PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
-.PHONY: test test-local test-vm test-linux510 test-ceiling test-compose test-kubernetes test-boxcheck test-programs test-release guest-kit bench stress fuzz
+.PHONY: test test-local test-vm test-linux510 test-arm64 test-ceiling test-compose test-kubernetes test-boxcheck test-programs test-release guest-kit bench stress fuzz
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -85,7 +85,7 @@ CLUSTER := { ! command -v micromamba || tests/fixtures.sh kubernetes; }
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
-test test-local test-vm test-linux510 test-ceiling test-compose test-kubernetes test-boxcheck test-programs test-release bench stress lint-packages:
+test test-local test-vm test-linux510 test-arm64 test-ceiling test-compose test-kubernetes test-boxcheck test-programs test-release bench stress lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
@@ -116,6 +116,14 @@ test-linux510: export LANGBOX_TEST_VM    = linux510
 test-linux510: export LANGBOX_TEST_VM_CPUS = 1
 test-linux510: export LANGBOX_TEST_GUEST ?= TestGuestScopes|TestGuestNetwork|TestGuestProjectQuotas|TestMountsBelow|TestAJailOfRoot|TestConformance$$/builtin
 test-linux510: test-vm
+
+# Installs the arm64 package in an emulated guest, and runs the conformance suite there.
+test-arm64: export LANGBOX_TEST_VM    = arm64
+test-arm64: export LANGBOX_TEST_GUEST ?= TestConformance$$|TestPackaged/(units|member|containerd)
+test-arm64:
+	tests/deps.sh qemu-system-arm kmod
+	$(MAKE) guest-kit GOARCH=arm64
+	tests/vm/vmrun bin/guest
 
 # Overloads a VM with 1 GB, with the default settings.
 test-ceiling: export LANGBOX_TEST_VM_MB = 1024
@@ -184,8 +192,8 @@ guest-kit: manual
 	printf %s "$$LANGBOX_TEST_GUEST" >bin/guest/pattern
 	for version in 1 2; do $(MAKE) -s package OUT=bin/guest/langbox DIST=bin/guest/packages PACKAGE_VERSION=$$version || exit; done
 	cp cmd/langbox/internal/agentbin/built/*/langbox-agent bin/guest
-	CGO_ENABLED=0 go test -vet=off $(PLAIN) -ldflags '-s -w' -c -o bin/guest/ ./tests/...
-	if nsjail=$$(command -v nsjail); then \
+	CGO_ENABLED=0 GOARCH=$(GOARCH) go test -vet=off $(PLAIN) -ldflags '-s -w' -c -o bin/guest/ ./tests/...
+	if [[ $(GOARCH) == amd64 ]] && nsjail=$$(command -v nsjail); then \
 		cp "$$nsjail" bin/guest && install -D -t bin/guest/lib $$(ldd "$$nsjail" | awk '$$3 ~ "^/" { print $$3 }'); \
 	fi
 	chmod -R a+rX bin/guest

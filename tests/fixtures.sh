@@ -5,6 +5,7 @@
 #   rootfs  a tar of a small Debian, the layer of the test image
 #   guest   a directory with the kernel and disk of the test VM
 #   linux510 the same VM with the oldest supported kernel
+#   arm64   a VM like guest for arm64, with a test image in /rootfs.tar
 #   linters a small Debian to chroot into, with what checks the packages
 #   programs a Debian with the large programs that agents run, and uv from conda-forge
 #   debs    an apt repository with packages that set set-id bits, and all that they need beyond rootfs
@@ -111,6 +112,41 @@ linux510() {
 	mv "$tmp/guest" "$1"
 }
 
+# This machine cannot run the packages' scripts, so the packages are only unpacked, and the few steps that matter follow.
+# The image has what the conformance suite needs, and the guest has that and more.
+arm64() {
+	local root=$tmp/root programs=python3,mawk,procps,curl mirror
+	local system=linux-image-cloud-arm64,kmod,systemd-sysv,dbus,passwd,containerd,runc,busybox-static,iproute2,e2fsprogs
+	# shellcheck disable=SC2016
+	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+	for target in "$tmp/image:$programs" "$root:$programs,$system"; do
+		local dir=${target%%:*}
+		# shellcheck disable=SC2016
+		mmdebstrap --quiet --variant=extract --architectures=arm64 --include='?essential' --include="${target#*:}" \
+			--setup-hook='for d in bin sbin lib; do mkdir -p "$1/usr/$d"; ln -s "usr/$d" "$1"; done' \
+			"$(. /etc/os-release && echo "$VERSION_CODENAME")" "$dir" "$mirror" >&2
+		rm -rf "$dir"/usr/share/{doc,locale,man}
+		for name in passwd group; do cp "$dir/usr/share/base-passwd/$name.master" "$dir/etc/$name"; done
+		ln -s mawk "$dir/usr/bin/awk"
+		/usr/bin/python3 -m compileall -q -s "$dir" "$dir"/usr/lib/python3.*
+	done
+	tar -C "$tmp/image" -cf "$root/rootfs.tar" .
+	depmod -b "$root" "$(ls "$root/lib/modules")"
+	printf 'Package: passwd\nStatus: install ok installed\nVersion: 1\nArchitecture: all\n' >"$root/var/lib/dpkg/status"
+	find "$root/usr" -printf '/usr/%P\n' >"$tmp/list" && install -Dm 644 "$tmp/list" "$root/var/lib/dpkg/info/passwd.list"
+	echo tester:x:1000:1000::/:/bin/sh >>"$root/etc/passwd"
+	echo tester:x:1000: >>"$root/etc/group"
+	systemctl --quiet --root="$root" mask getty.target timers.target systemd-firstboot.service
+	systemd-machine-id-setup --root="$root" >&2
+	for file in etc/{host{s,name},resolv.conf,modules-load.d/guest.conf,systemd/system/guest.service} usr/local/sbin/guest-main; do
+		debugfs -R "cat /$file" "$("$0" guest)/root.img" 2>/dev/null | install -D /dev/stdin "$root/$file"
+	done
+	mkdir "$tmp/guest"
+	cp "$root"/boot/vmlinuz-* "$tmp/guest/vmlinuz"
+	mke2fs -q -t ext4 -d "$root" "$tmp/guest/root.img" 3G >/dev/null
+	mv "$tmp/guest" "$1"
+}
+
 debs() {
 	tar -xOf "$("$0" rootfs)" ./var/lib/dpkg/status >"$tmp/status"
 	mkdir -p "$tmp/debs/partial"
@@ -201,7 +237,7 @@ node() {
 	mv "$tmp/guest" "$1"
 }
 
-[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|linters|programs|debs|docker|base|kubernetes|policies|node)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|linters|programs|debs|docker|base|kubernetes|policies|node" >&2; exit 2; }
+[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|arm64|linters|programs|debs|docker|base|kubernetes|policies|node)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|arm64|linters|programs|debs|docker|base|kubernetes|policies|node" >&2; exit 2; }
 # A change to the recipe changes the name, so a stale fixture is never used.
 path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
 { flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"
