@@ -25,7 +25,8 @@ func TestBoxcheck(t *testing.T) {
 			transports = append(transports, "stdio")
 		}
 		for _, transport := range transports {
-			suite := exec.Command("python3", boxcheck, "--backend", s.Backend(), "--transport", transport, "--only", ".|reach/|work/|safe/", "--", Kit("langbox"), "serve")
+			suite := exec.Command("python3", boxcheck, "--backend", s.Backend(), "--transport", transport,
+				"--only", ".|reach/|work/|safe/|programs/", "--", Kit("langbox"), "serve")
 			suite.Env = s.Command().Env
 			output, err := suite.CombinedOutput()
 			t.Logf("over %s: %s", transport, strings.TrimSpace(string(output)))
