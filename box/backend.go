@@ -51,6 +51,7 @@ type TemplateChecker interface {
 type Traits struct {
 	Family Family // the name that LangBot knows
 	Engine string // what really runs
+	Home   string // the target of a bind that replaces HOME; "" if no bind can
 
 	// Isolated says that commands cannot reach the host's files, processes or network.
 	Isolated bool

@@ -10,6 +10,7 @@ type Request struct {
 	Session string
 	Spec    Spec
 	Skill   string // in managed mode, the skill to mount
+	Process string // if set, the managed process in whose sandbox the operator's command runs
 
 	Command
 	Timeout        time.Duration     // 0 is none

@@ -50,7 +50,7 @@ type Shape struct {
 	Env          []string // the client's variables, of which a backend with no isolation passes some on
 	Image        string
 	Network      Network
-	HostPorts    []uint16 // of the host's loopback, that it reaches besides those that every sandbox does
+	HostPorts    []uint16 // if set, the ports of the host that it reaches, in place of those that every sandbox does
 	Limits       Limits
 	ReadOnlyRoot bool
 	Scratch      Scratch
@@ -112,7 +112,22 @@ type Bind struct {
 	Source   *os.File
 	Target   string
 	ReadOnly bool
+
+	// The rest needs [Traits.Confined].
+
+	// Layer, if set, is a directory that takes all writes in place of Source. It has [LayerFiles] and [LayerWork].
+	// In the first Attach, Source may be nil, and then stands for what the sandbox has at Target.
+	// A bind with neither is an empty directory in memory.
+	Layer *os.File
+	// InMemory says that Target lies in such a directory, so the sandbox makes the mount point.
+	InMemory bool
 }
+
+// The directories in a [Bind.Layer].
+const (
+	LayerFiles = "files" // what has been written
+	LayerWork  = "work"  // for the kernel's own use
+)
 
 // MountPoints returns the mount points that a shape needs for binds.
 func (t Traits) MountPoints(binds []Bind) (points []MountPoint, err error) {
@@ -121,7 +136,7 @@ func (t Traits) MountPoints(binds []Bind) (points []MountPoint, err error) {
 		if nested && !t.FixedMounts {
 			continue
 		}
-		info, err := bind.Source.Stat()
+		info, err := cmp.Or(bind.Source, bind.Layer).Stat()
 		if err != nil {
 			return nil, err
 		}
@@ -135,7 +150,10 @@ type Load struct {
 	Memory  int64 // bytes, with the page cache that the tree is charged for
 	PIDs    int   // processes and threads
 	CPUTime time.Duration
-	Written int64 // bytes, to disks; only for a sandbox
+
+	// These are only for a sandbox.
+	Written     int64         // bytes, to disks
+	CommandTime time.Duration // the part of CPUTime that commands and their background processes have used
 }
 
 // A User is an identity on the host.

@@ -15,6 +15,8 @@ const (
 	WorkspacePath = "/workspace"             // where the workspace is, unless the spec moves it
 	ArtifactsPath = "/opt/langbot-artifacts" // read-only inside; the daemon can add to it at any time
 	PrivatePath   = "/.langbox"              // the agent and its helpers
+	SharedPath    = "/shared"                // the directory that all chats and MCP servers of a tenant have
+	ServerPath    = "/srv/mcp"               // an MCP server's own files
 )
 
 // DefaultImage is the image that LangBot asks for unless configured otherwise.

@@ -71,6 +71,8 @@ type Manager struct {
 	Ceiling Ceiling
 	Guest   bool         // a ceiling that is in force belongs to a daemon, and stays as it is
 	Log     *slog.Logger // gets a line for each kill by the ceiling; may be nil
+	// Relieve, if set, frees memory without a loss, and reports whether it did. It is called before anything is killed.
+	Relieve func() bool
 
 	once        sync.Once
 	systemd     bool
@@ -84,6 +86,7 @@ type Manager struct {
 func (m *Manager) choose(ctx context.Context) {
 	m.once.Do(func() {
 		log := cmp.Or(m.Log, slog.New(slog.DiscardHandler))
+		m.watcher.relieve = m.Relieve
 		if m.Scopes != nil {
 			m.err = m.Scopes.Connect(context.WithoutCancel(ctx))
 			m.systemd = m.err == nil

@@ -132,7 +132,7 @@ func (g group) refresh() {
 // Load reads what the whole sandbox is using, its agent included.
 func (t *Tree) Load() box.Load {
 	load := t.top.Load()
-	load.Written = t.written()
+	load.Written, load.CommandTime = t.written(), t.work.duration(t.work.read(cpuTime))
 	return load
 }
 

@@ -31,6 +31,7 @@ type watcher struct {
 	minFree     int64
 	guest       bool // it changes nothing in the parent
 	log         *slog.Logger
+	relieve     func() bool // may be nil
 	reserve     disk.Reserve
 	wake        chan struct{}
 	newDisk     chan struct{}
@@ -139,6 +140,9 @@ func (w *watcher) removeLeaf(l *Leaf) {
 func (w *watcher) run(ctx context.Context) {
 	for before := int64(0); ctx.Err() == nil; {
 		use := w.measure()
+		for use.Short != "" && use.Short != box.CeilingPIDs && w.relieve != nil && w.relieve() {
+			use = w.measure()
+		}
 		room, _ := w.room(use)
 		w.throttle(use.Memory + max(use.FreeMemory-w.minFree, minVictim))
 		w.preferCommands()

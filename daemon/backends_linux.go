@@ -48,7 +48,7 @@ func (d *Daemon) addBackends() error {
 
 	machine := &local.Machine{
 		Owner: d.Owner, State: d.State, Agent: filepath.Join(d.State.Dir, "langbox-agent"),
-		HostNetwork: s.Network.Mode == netpolicy.ModeHost, Log: d.Log,
+		HostNetwork: s.Network.Mode == netpolicy.ModeHost, ServerEgress: s.Egress, Log: d.Log,
 	}
 	if err := d.addGateway(machine); err != nil {
 		return err
@@ -91,6 +91,7 @@ func (d *Daemon) addCgroups(machine *local.Machine) {
 		MemoryMB: int(s.MemoryMB), PIDs: int(s.PIDs), CPUWeight: int(s.CPUWeight), IOWeight: int(s.IOWeight),
 		FreeMemoryMB: int(s.FreeMemoryMB), FreeDisk: d.Operator.Reserve,
 	}}
+	machine.Cgroups.Relieve = d.StopIdleServer
 	d.Ceiling, d.releases = machine.Cgroups, append(d.releases, machine.Cgroups.Close)
 	if systemd.Running() {
 		scopes := &systemd.Manager{}

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"langbox/box"
 	"langbox/daemon/configfile"
@@ -104,7 +105,7 @@ func (d *Daemon) open(role string) (err error) {
 
 	d.keepSessions = len(state.Inherited) > 0 // A failed start must not destroy the inherited sessions.
 	d.Runtime = &runtime.Runtime{
-		State: state, Operator: &d.Settings.Operator, IdleTTL: runtime.DefaultIdleTTL,
+		State: state, Operator: &d.Settings.Operator, IdleTTL: time.Duration(d.Settings.Chats.IdleSec) * time.Second,
 		Log: d.options.Log, Audit: d.options.Audit, NewRemote: d.newE2B,
 	}
 	if err := d.addBackends(); err != nil {

@@ -66,7 +66,7 @@ func TestADaemonServesABridgeUntilItsContextEnds(t *testing.T) {
 	})
 
 	askThroughBridge(t, *o)
-	expect.Mentions(t, socket.Kill(ctx, "nothing", ""), "no sandbox or session is called")
+	expect.Mentions(t, socket.Kill(ctx, "nothing", ""), "no sandbox, session or MCP server is called")
 	stop()
 	expect.NoError(t, <-ended)
 	_, err := socket.Sessions(t.Context(), false)

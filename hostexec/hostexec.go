@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 
 	"langbox/box"
 	"langbox/internal/hostfs"
@@ -22,6 +23,16 @@ var inherited = []string{"PATH", "LANG", "LC_ALL", "LC_CTYPE", "TERM"}
 
 // A Backend runs commands on the host. It translates paths for a backend whose sandboxes know no mounts.
 type Backend struct{ box.Backend }
+
+// homeTarget is a path that no command names, so only HOME leads to the bind that has it.
+const homeTarget = box.PrivatePath + "/home"
+
+// Traits implements [box.Backend].
+func (b Backend) Traits() box.Traits {
+	traits := b.Backend.Traits()
+	traits.Home = homeTarget
+	return traits
+}
 
 // Prepare implements [box.Backend].
 func (b Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, error) {
@@ -71,11 +82,9 @@ func prepareHome(shape *box.Shape, paths *translator) ([]string, error) {
 	err := hostfs.As(shape.Owner, func() error {
 		// LangBot's file tools run `python`, and many systems have only `python3`.
 		if python := lookPath(search, "python3"); python != "" {
-			if err := os.Symlink(python, filepath.Join(bin, "python")); err != nil {
-				return err
-			}
+			return os.Symlink(python, filepath.Join(bin, "python"))
 		}
-		return os.WriteFile(filepath.Join(home, ".profile"), []byte(proc.RestorePath), 0o600)
+		return nil
 	})
 	if err != nil {
 		return nil, err
@@ -129,12 +138,18 @@ func (s *sandbox) Start(ctx context.Context, cmd *box.Command) (box.Process, err
 	for _, arg := range cmd.Args {
 		translated.Args = append(translated.Args, s.paths.rewrite(arg))
 	}
+	translated.Env = map[string]string{}
 	if s.paths.Workspace != "" {
-		translated.Env = map[string]string{"LANGBOT_BOX_WORKSPACE": s.paths.Workspace}
-		maps.Copy(translated.Env, cmd.Env)
+		translated.Env["LANGBOT_BOX_WORKSPACE"] = s.paths.Workspace
 	}
+	if home := s.paths.rewrite(homeTarget); home != homeTarget {
+		translated.Env["HOME"] = home
+	}
+	maps.Copy(translated.Env, cmd.Env)
+
+	// The prefixes share the first line, so that line numbers in error messages stay correct.
+	translated.Script = strings.ReplaceAll(proc.RestorePath, "\n", "; ") + translated.Script
 	// Another shell has other profiles.
-	// The prefix shares the first line, so that line numbers in error messages stay correct.
 	if login := s.login.path(s.paths.Dir); login != "" && cmd.Shell == "" {
 		translated.Script, translated.NoLogin = ". "+login+"; "+translated.Script, true
 	}

@@ -65,7 +65,8 @@ func NewBackend(machine *local.Machine, engine string, readOnlyPaths []string) *
 // Traits implements [box.Backend].
 func (b *Backend) Traits() box.Traits {
 	return box.Traits{
-		Family: box.Nsjail, Engine: b.engine, Isolated: true, HostPrograms: true, Spares: true, Resumable: true,
+		Family: box.Nsjail, Engine: b.engine, Home: oci.JailHome,
+		Isolated: true, HostPrograms: true, Spares: true, Resumable: true,
 	}
 }
 

@@ -23,7 +23,15 @@ type Machine struct {
 	OpenFiles   uint64   // the limit on descriptors
 	ProcAtime   []string // the atime options of the host's /proc, which a user namespace must repeat
 	HostNetwork bool     // `network: on` means the host's own network
-	HostPorts   []uint16 // the ports of a sandbox's 127.0.0.1 that lead to the host
+	HostPorts   []uint16 // see [Machine.PortsOf]
+}
+
+// PortsOf returns the ports of the sandbox's 127.0.0.1 that lead to the host.
+func (m Machine) PortsOf(shape *box.Shape) []uint16 {
+	if shape.HostPorts != nil {
+		return shape.HostPorts
+	}
+	return m.HostPorts
 }
 
 // SharesNetwork reports whether the sandbox is in the host's network namespace.
@@ -70,7 +78,7 @@ const (
 func base(shape *box.Shape, machine Machine, own []specs.Mount) *specs.Spec {
 	args := []string{inside.Agent, link.ModeAgent, link.FlagSetID}
 	if machine.HasEgress(shape) {
-		args = append(append(args, link.FlagEgress), link.HostPortFlags(machine.HostPorts)...)
+		args = append(append(args, link.FlagEgress), link.HostPortFlags(machine.PortsOf(shape))...)
 	}
 	return &specs.Spec{
 		Version:  "1.0.2",

@@ -28,6 +28,19 @@
 # program uses sh, which is also the default without this line.
 shell: bash
 
+#chats:
+  # false gives all chats one workspace.
+  #private: true
+  # Whether a chat's file tools may change skills that the chat did not register.
+  #edit_any_skill: false
+  # How long a session lives after its last use, and how long if a background job is working.
+  #idle_sec: 300
+  #job_sec: 14400
+
+# Rules for single MCP servers, by the name that `langbox ps` shows. An entry looks like this:
+#   - {name: mcp-server-fetch, stop_when_idle: true, network: {allow: ['*:443'], deny: [], host_ports: []}}
+#servers: []
+
 # Control by WebSocket, for langbox-tcp.socket.
 #tcp:
   # A file with LangBot's LANGBOT_BOX_CONTROL_TOKEN, of at least 32 characters.
@@ -119,6 +132,7 @@ shell: bash
 #   - {env: GITHUB_TOKEN, file: /etc/langbox/secrets/github, hosts: [api.github.com]}
 # If the API takes its key in an unusual header, name that header in the entry: headers: [X-Token]
 # For a key in the URL, add query: [key] for ?key=KEY, or path_prefix: /bot for /botKEY/.
+# To keep a secret from chats, name the MCP servers that get it: servers: [mcp-server-git]
 #secrets: []
 
 #packages:
@@ -134,7 +148,7 @@ shell: bash
   # If the file system has no project quotas, store each workspace that has a quota in a disk image.
   #images: false
   #max_image_mb: 65536
-  # The size limit for a session's /tmp, HOME and writable root. 0 means no limit.
+  # The size limit for a session's /tmp and writable root. 0 means no limit.
   #scratch_mb: 4096
   # The size limit for each tenant's skills, in managed mode.
   #skills_mb: 256

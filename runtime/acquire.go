@@ -1,18 +1,14 @@
 package runtime
 
 import (
-	"cmp"
 	"context"
-	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"langbox/box"
 	"langbox/internal/statedir"
 	"langbox/runtime/admission/capacity"
 	"langbox/runtime/audit"
-	"langbox/runtime/config"
 	"langbox/runtime/provision"
 	"langbox/runtime/session"
 )
@@ -59,6 +55,9 @@ func (w *Workspace) join(ctx context.Context, s *session.Session, spec *box.Spec
 		return nil, err
 	}
 	current, _ := s.Sandbox().Current()
+	if w.changesChatWorkspace(s.ID, current, spec) {
+		return nil, session.Await(ctx, s.StopIfNoLease(session.ErrReplaced))
+	}
 	if field := current.Conflict(spec); field != "" {
 		return nil, box.ErrSessionConflict.Errorf("Box session %s already exists with %s", s.ID, field)
 	}
@@ -90,7 +89,7 @@ func waitForStart(ctx context.Context, s *session.Session, spec *box.Spec) error
 // If that is not enough, it stops the session once its commands have ended.
 func (w *Workspace) changeMounts(ctx context.Context, s *session.Session, spec *box.Spec) error {
 	// A request that is going to be refused must not end the session.
-	if err := provision.CheckMounts(w.principal.host(w.principal.Config()), spec); err != nil {
+	if err := s.Sandbox().CheckMounts(spec); err != nil {
 		return err
 	}
 	if err := w.admit(s.ID, spec); err != nil {
@@ -99,8 +98,7 @@ func (w *Workspace) changeMounts(ctx context.Context, s *session.Session, spec *
 	if added := s.AddMounts(ctx, spec); added {
 		return nil
 	}
-	cause := box.ErrNoSession.Errorf("session %s was recreated with other mounts", s.ID)
-	return session.Await(ctx, s.StopIfNoLease(cause))
+	return session.Await(ctx, s.StopIfNoLease(session.ErrReplaced))
 }
 
 // create returns a lease on a new session. It returns neither a lease nor an error if another caller was first.
@@ -137,12 +135,13 @@ func (w *Workspace) sessionOptions(id string, spec *box.Spec, backend box.Backen
 		History: &p.history, Audit: p.audit, Source: p.source(w.scope, id), Log: p.runtime.Log,
 	}
 	o.Spec.Backend = backend.Traits().Family
-	if !spec.Persistent {
-		o.IdleTTL = cmp.Or(o.IdleTTL, p.runtime.IdleTTL)
+	if !spec.Persistent && o.IdleTTL == 0 {
+		o.IdleTTL, o.JobTTL = p.runtime.IdleTTL, time.Duration(p.runtime.Operator.Chats.JobSec)*time.Second
 	}
 	if backend.Traits().Resumable {
 		o.Store = p.store.Load()
 	}
+	o.Servers = w.serversOf(&o)
 	return o
 }
 
@@ -177,7 +176,7 @@ func (w *Workspace) start(
 	w.sessions[s.ID], p.sessions[s] = s, w
 	p.work.Go(func() {
 		s.Serve(
-			func(ctx context.Context) (*provision.Sandbox, error) { return provide(ctx, w.sandboxRequest(s)) },
+			func(ctx context.Context) (*provision.Sandbox, error) { return provide(ctx, w.chatRequest(&s.Options)) },
 			func() { w.unregister(s) },
 		)
 	})
@@ -195,36 +194,22 @@ func (w *Workspace) unregister(s *session.Session) {
 	w.principal.capacity.Add(capacity.Usage{Sessions: -1})
 }
 
-func (w *Workspace) sandboxRequest(s *session.Session) *provision.Request {
+// sandboxRequest describes the sandbox of a session, or that of one of its MCP servers.
+func (w *Workspace) sandboxRequest(s *session.Options, server box.Server) *provision.Request {
 	p, rules := w.principal, w.principal.rules()
 	c := rules.Config
 	r := &provision.Request{
 		Spec: &s.Spec, Backend: s.Backend, Resources: rules.Resources(&s.Spec, s.Backend.Traits()),
 		Host: p.host(c), Hidden: p.ownDirs(c), Env: p.identity.Env, NetworkMode: c.NetworkMode, RequireQuota: rules.Managed(),
 	}
-	r.Label, r.Workspace = s.ID, w.scope.Workspace
+	r.Label, r.Workspace, r.Server = s.ID, w.scope.Workspace, server
 	r.UsedSecret = func(name, host string) { p.audit.RecordSecret(s.Source, name, host) }
-	r.Counted = func(host string, more box.Traffic) { p.audit.Logs.Count(s.Source.LogName(""), host, more) }
+	r.Counted = func(host string, more box.Traffic) { p.audit.Logs.Count(s.Source.LogName(server.ID), host, more) }
 	r.Background = func(hosts box.Hosts) { p.audit.RecordBackground(s.Source, hosts) }
 	if s.Store != nil {
 		r.Linger = statedir.TakeoverTimeout
 	}
-	if w.runsMCPServers(s, c) {
-		r.ProjectsDir = filepath.Join(c.DefaultWorkspace, ".mcp")
-	}
 	return r
-}
-
-// runsMCPServers reports whether s is a session in which LangBot starts the tenant's stdio MCP servers.
-// A chat's session must not count: the model chooses its working directory, and could name another tenant's server.
-func (w *Workspace) runsMCPServers(s *session.Session, c *config.Box) bool {
-	if !s.Spec.Persistent || !strings.HasPrefix(s.ID, "mcp-shared") {
-		return false
-	}
-	tenant := w.tenant(c)
-	own, ownErr := tenant.Resolve(tenant.Dir(c.DefaultWorkspace))
-	mounted, err := tenant.Resolve(s.Spec.Workspace.HostPath)
-	return ownErr == nil && err == nil && s.Spec.HasHostWorkspace() && mounted == own
 }
 
 // A SessionRef names a session that must exist and, if Generation is set, must be that generation.

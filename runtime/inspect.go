@@ -127,6 +127,7 @@ type Activity struct {
 // A ProcessActivity is a running managed process.
 type ProcessActivity struct {
 	ID        string
+	Name      string
 	Program   string
 	StartedAt time.Time
 	Load      box.Load
@@ -146,7 +147,7 @@ func (p *Principal) Activities() (activities []Activity) {
 		for _, process := range s.Processes() {
 			if info := process.Info(); info.Running {
 				activity.Managed = append(activity.Managed, ProcessActivity{
-					info.ID, audit.ProgramName(info.Command), info.StartedAt, process.Load(), process.Summary(),
+					info.ID, info.Name, audit.ProgramName(info.Command), info.StartedAt, process.Load(), process.Summary(),
 				})
 			}
 		}

@@ -24,6 +24,9 @@ func (p *Principal) RunInSandbox(
 		return nil, err
 	}
 	r.Timeout = time.Duration(p.runtime.Operator.Max.TimeoutSec) * time.Second
+	if r.Process != "" && s.Servers != nil {
+		r.Dir = cmp.Or(r.Dir, box.ServerPath)
+	}
 	r.Dir = cmp.Or(r.Dir, s.Spec.Workspace.MountPath)
 	source, asked := s.Source, time.Now()
 	source.ExecUID = &by
@@ -70,4 +73,18 @@ func (p *Principal) Kill(ctx context.Context, sandboxID, processID string) error
 	}
 	defer lease.Release(true)
 	return lease.KillProcess(processID)
+}
+
+// Upgrade installs the package of an MCP server again. The server is a process of the session that has a sandbox.
+func (p *Principal) Upgrade(sandboxID, processID string) error {
+	s, w, err := p.findSandbox(sandboxID)
+	if err != nil {
+		return err
+	}
+	lease, err := w.acquireExisting(SessionRef{ID: s.ID, Generation: sandboxID})
+	if err != nil {
+		return err
+	}
+	defer lease.Release(true)
+	return lease.UpgradeServer(processID)
 }

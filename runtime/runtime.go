@@ -20,18 +20,16 @@ import (
 	"langbox/runtime/backends"
 	"langbox/runtime/config"
 	"langbox/runtime/provision"
+	"langbox/runtime/server"
 )
-
-// DefaultIdleTTL is how long an unused session lives.
-const DefaultIdleTTL = 300 * time.Second
 
 // A Runtime is what all principals share. Set its fields before the first call of a method.
 type Runtime struct {
 	Backends  []box.Backend // of a family, the first that works is used
 	State     *statedir.Run
 	Operator  *config.Operator
-	Protected []string // paths that no mount may overlap, besides the state directory
-	IdleTTL   time.Duration
+	Protected []string      // paths that no mount may overlap, besides the state directory
+	IdleTTL   time.Duration // how long an unused session lives
 	Log       *slog.Logger
 	Audit     slog.Handler // gets a record of each command; may be nil
 	Storage   provision.Storage
@@ -53,6 +51,7 @@ type parts struct {
 	backends    *backends.Set
 	users       capacity.Ledger
 	provisioner *provision.Provisioner
+	servers     server.Pool
 	audit       *audit.Recorder
 }
 
@@ -67,6 +66,7 @@ func (r *Runtime) parts() *parts {
 		pool.Short = func() bool { return r.CeilingUse().Short != "" }
 		pool.Busy = func() bool { return r.CeilingUse().Busy() }
 
+		p.servers.Ceiling = r.CeilingUse
 		p.audit = audit.New(r.Audit, r.Operator)
 	})
 	return &r.shared

@@ -42,6 +42,7 @@ type Workspace struct {
 	ready     chan struct{} // closed once its record is written, and the older generations' sessions have stopped
 
 	skillIndex skills.Index
+	swept      sync.Once // see sweepMessages
 
 	mu       sync.Mutex // guards the rest
 	sessions map[string]*session.Session

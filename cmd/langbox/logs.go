@@ -21,7 +21,7 @@ func logsCommand() *cli.Command {
 	return &cli.Command{
 		Name:                   "logs",
 		Usage:                  "show the standard error of managed processes, and how recent commands ended",
-		ArgsUsage:              "[SESSION [PROCESS]]",
+		ArgsUsage:              "[SERVER | SESSION [PROCESS]]",
 		UseShortOptionHandling: true,
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "follow", Aliases: []string{"f"}, Usage: "keep showing new lines"},
@@ -79,7 +79,7 @@ func (p *logPrinter) print(l *logs.Log) error {
 		p.current = l.Name
 		heading := printable(l.Session)
 		if l.Process != "" {
-			heading += " " + processName(l.Process, l.Command)
+			heading += " " + processName(l.Process, l.Program, l.Command)
 		}
 		p.line("%s", heading)
 	}

@@ -95,7 +95,8 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		},
 		Commands: append([]*cli.Command{
 			serveCommand(), stdioCommand(), runCommand(), psCommand(), logsCommand(), execCommand(), killCommand(),
-			hostsCommand(), forwardCommand(), sweepCommand(), langbotCommand(), doctorCommand(),
+			hostsCommand(), forwardCommand(), upgradeCommand(), duCommand(), rmCommand(),
+			sweepCommand(), langbotCommand(), doctorCommand(),
 			{Name: "version", Usage: "print the version", Action: printVersion},
 			{Name: "manual", Hidden: true, ArgsUsage: "man|bash|zsh|fish", Action: printManual},
 		}, platformCommands()...),

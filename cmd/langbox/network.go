@@ -24,9 +24,13 @@ func hostsCommand() *cli.Command {
 			table := newTable(cmd.Root().Writer)
 			fmt.Fprintln(table, "HOST\tSENT\tRECEIVED\tREFUSED\tSESSION")
 			err := socketOf(cmd).Logs(ctx, query, func(l *logs.Log) error {
+				name := printable(l.Session)
+				if l.Process != "" {
+					name += " " + processName(l.Process, l.Program, "")
+				}
 				for _, host := range slices.Sorted(maps.Keys(l.Hosts)) {
 					t := l.Hosts[host]
-					fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%s\n", host, t.Sent, t.Received, t.Refused, printable(l.Session))
+					fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%s\n", host, t.Sent, t.Received, t.Refused, name)
 				}
 				return nil
 			})

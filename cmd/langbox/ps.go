@@ -9,6 +9,7 @@ import (
 	"os/user"
 	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/urfave/cli/v3"
@@ -40,13 +41,32 @@ func psCommand() *cli.Command {
 func killCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "kill",
-		Usage:     "end a session, or one of its managed processes",
-		ArgsUsage: "SANDBOX|SESSION [PROCESS]",
+		Usage:     "end a session, or an MCP server",
+		ArgsUsage: "SANDBOX|SESSION|SERVER [PROCESS]",
 		Action: func(ctx context.Context, cmd *cli.Command) error {
 			if args := cmd.Args(); args.Len() == 1 || args.Len() == 2 && args.Get(1) != "" {
 				return socketOf(cmd).Kill(ctx, args.Get(0), args.Get(1))
 			}
-			return errors.New("usage: langbox kill SANDBOX|SESSION [PROCESS]; `langbox ps` lists the names")
+			return errors.New("usage: langbox kill SANDBOX|SESSION|SERVER [PROCESS]; `langbox ps` lists the names")
+		},
+	}
+}
+
+func upgradeCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "upgrade",
+		Usage:     "install the package of a running npx or uvx server again, and start the new version",
+		ArgsUsage: "SERVER",
+		Action: func(ctx context.Context, cmd *cli.Command) error {
+			if cmd.NArg() != 1 {
+				return errors.New("usage: langbox upgrade SERVER; `langbox ps` lists the names")
+			}
+			name := cmd.Args().First()
+			if err := socketOf(cmd).Upgrade(ctx, name); err != nil {
+				return err
+			}
+			_, err := fmt.Fprintf(cmd.Root().Writer, "The upgrade has begun: see `langbox logs -f %s`.\n", name)
+			return err
 		},
 	}
 }
@@ -66,7 +86,7 @@ func printSessions(w io.Writer, sessions []service.Session) error {
 			usage(s.CreatedAt, s.Load), printable(s.ID), ending(s.End))
 		for _, p := range s.Processes {
 			fmt.Fprintf(table, "\t\t\t%s\t  %s%s\n", usage(p.StartedAt, p.Load),
-				processName(p.ID, cmp.Or(p.Command, p.Program)), ending(p.End))
+				processName(p.ID, p.Name, cmp.Or(p.Command, p.Program)), ending(p.End))
 		}
 	}
 	return table.Flush()
@@ -74,10 +94,10 @@ func printSessions(w io.Writer, sessions []service.Session) error {
 
 var uuid = regexp.MustCompile(`^[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}$`)
 
-// processName shortens a UUID, which is LangBot's id for an MCP server. Every command accepts the prefix.
-func processName(id, command string) string {
+// processName shortens a UUID, which is LangBot's id for an MCP server. Every command accepts the name or the prefix.
+func processName(id, name, command string) string {
 	if uuid.MatchString(id) {
-		id = id[:8]
+		id = strings.TrimSpace(name + " " + id[:8])
 	}
 	if command == "" {
 		return printable(id)

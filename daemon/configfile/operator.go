@@ -170,18 +170,34 @@ func (o *Operator) checkWrittenNetwork(written document) error {
 	n := &o.Network
 	section, _ := written["network"].(document)
 	private, hasPrivate := section["allow_private"]
-	_, hasAllow := section["allow"]
-	allow, _ := section["allow"].([]any)
-	deny, _ := section["deny"].([]any)
 	switch {
 	case hasPrivate && private == nil:
 		return errors.New("network.allow_private must be true or false")
 	case hasPrivate && !bool(n.AllowPrivate) && n.Mode == netpolicy.ModeHost:
 		return netpolicy.CannotFilter("allow_private: false")
-	case hasAllow && len(n.Allow) == 0:
+	}
+
+	err := checkWrittenRules(section, n.Allow, n.Deny)
+	entries, _ := written["servers"].([]any)
+	for i, entry := range entries {
+		keys, _ := entry.(document)
+		if own := o.Servers[i].Network; own != nil {
+			section, _ = keys["network"].(document)
+			err = errors.Join(err, checkWrittenRules(section, own.Allow, own.Deny))
+		}
+	}
+	return err
+}
+
+func checkWrittenRules(section document, allow, deny loose.List) error {
+	_, hasAllow := section["allow"]
+	writtenAllow, _ := section["allow"].([]any)
+	writtenDeny, _ := section["deny"].([]any)
+	switch {
+	case hasAllow && len(allow) == 0:
 		return errors.New("network.allow is empty: " +
 			"write `allow: ['*']` to allow the internet, or `deny: ['*']` to allow nothing")
-	case len(allow) > len(n.Allow) || len(deny) > len(n.Deny):
+	case len(writtenAllow) > len(allow) || len(writtenDeny) > len(deny):
 		return errors.New("network.allow or deny has an empty rule (YAML drops a word that starts with #, ! or &)")
 	}
 	return nil

@@ -146,6 +146,17 @@ func (s Socket) Kill(ctx context.Context, name, process string) error {
 	return s.call(ctx, http.MethodDelete, address(pathSessions, url.Values{"name": {name}, "process": {process}}), nil)
 }
 
+// Upgrade installs the package of a running MCP server again.
+func (s Socket) Upgrade(ctx context.Context, name string) error {
+	return s.call(ctx, http.MethodPost, address(pathUpgrade, url.Values{"name": {name}}), nil)
+}
+
+// Stores returns a store for each LangBot that the user may see.
+func (s Socket) Stores(ctx context.Context) (stores []Store, err error) {
+	err = s.call(ctx, http.MethodGet, address(pathStores, nil), &stores)
+	return stores, err
+}
+
 // Health returns the daemon's health. With socket activation, the call starts the daemon.
 func (s Socket) Health(ctx context.Context) (health Health, err error) {
 	err = s.call(ctx, http.MethodGet, address(pathHealth, nil), &health)

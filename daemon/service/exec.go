@@ -142,7 +142,7 @@ func (s Socket) Exec(ctx context.Context, r *box.Request) (*box.Result, error) {
 var errClientLeft = errors.New("`langbox exec` was interrupted")
 
 func (r *Registry) serveExec(w http.ResponseWriter, request *http.Request, user box.User) error {
-	session, _, err := r.findRunning(request, user)
+	session, process, err := r.findRunning(request, user)
 	if err != nil {
 		return err
 	}
@@ -175,7 +175,7 @@ func (r *Registry) serveExec(w http.ResponseWriter, request *http.Request, user 
 		}
 	}()
 	job := &box.Request{
-		Command: *cmd, Resizes: resizes,
+		Command: *cmd, Process: process, Resizes: resizes,
 		Stdout: frameWriter{ctx, conn, func(p []byte) frame { return frame{Stdout: p} }},
 		Stderr: frameWriter{ctx, conn, func(p []byte) frame { return frame{Stderr: p} }},
 	}

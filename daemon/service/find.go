@@ -1,7 +1,9 @@
 package service
 
 import (
+	"errors"
 	"net/http"
+	"path"
 	"slices"
 	"strings"
 
@@ -11,16 +13,15 @@ import (
 // find returns the session that a request names, and the id of the process if the request names one.
 // What has ended counts too. Otherwise the full id of an ended session could match a running session as a prefix.
 func (r *Registry) find(request *http.Request, user box.User) (session *Session, process string, err error) {
-	if session, err = findSession(r.addEnded(user, r.running(user)), request.FormValue("name")); err != nil {
-		return nil, "", err
+	sessions, name := r.addEnded(user, r.running(user)), request.FormValue("process")
+	if session, err = findSession(sessions, request.FormValue("name")); errors.Is(err, box.ErrNoSession) && name == "" {
+		return findProcess(sessions, request.FormValue("name"))
 	}
-	name := request.FormValue("process")
-	if name == "" {
-		return session, "", nil
+	if err != nil || name == "" {
+		return session, "", err
 	}
-	found := firstMatches(session.Processes,
-		func(p Process) bool { return p.ID == name },
-		func(p Process) bool { return strings.HasPrefix(p.ID, name) })
+
+	found := firstMatches(session.Processes, processTests(name)...)
 	switch len(found) {
 	case 0:
 		return nil, "", box.ErrNoProcess.Errorf("session %s has no managed process %.200s: see `langbox ps -a`",
@@ -28,8 +29,43 @@ func (r *Registry) find(request *http.Request, user box.User) (session *Session,
 	case 1:
 		return session, found[0].ID, nil
 	}
-	return nil, "", box.ErrInvalid.Errorf("the ids of %d managed processes start with %.80q: "+
-		"give more of the id, which `langbox ps -a --json` shows", len(found), name)
+	return nil, "", errSeveralProcesses(len(found), name)
+}
+
+func processTests(name string) []func(Process) bool {
+	isNamed := func(p Process) bool {
+		return strings.EqualFold(p.Name, name) || strings.EqualFold(path.Base(p.Name), name)
+	}
+	return []func(Process) bool{
+		func(p Process) bool { return p.ID == name },
+		func(p Process) bool { return isNamed(p) && p.EndedAt.IsZero() },
+		isNamed,
+		func(p Process) bool { return strings.HasPrefix(p.ID, name) },
+	}
+}
+
+func errSeveralProcesses(count int, name string) error {
+	return box.ErrInvalid.Errorf("%d managed processes are called %.80q, or have an id that starts so: "+
+		"give more of the id, which `langbox ps -a --json` shows", count, name)
+}
+
+// findProcess looks in all sessions, so that the name of an MCP server is enough.
+func findProcess(sessions []Session, name string) (*Session, string, error) {
+	var all []Process
+	for i := range sessions {
+		for _, p := range sessions[i].Processes {
+			p.session = &sessions[i]
+			all = append(all, p)
+		}
+	}
+	switch found := firstMatches(all, processTests(name)...); {
+	case len(found) == 0 || name == "":
+		return nil, "", box.ErrNoSession.Errorf("no sandbox, session or MCP server is called %.80q: see `langbox ps -a`", name)
+	case len(found) > 1:
+		return nil, "", errSeveralProcesses(len(found), name)
+	default:
+		return found[0].session, found[0].ID, nil
+	}
 }
 
 // findRunning is [Registry.find] for a session that must be running.
@@ -42,11 +78,16 @@ func (r *Registry) findRunning(request *http.Request, user box.User) (*Session, 
 }
 
 func findSession(sessions []Session, name string) (*Session, error) {
+	isProcess := slices.ContainsFunc(sessions, func(s Session) bool { // A whole name comes before a prefix.
+		return slices.ContainsFunc(s.Processes, func(p Process) bool { return p.Name == name || path.Base(p.Name) == name })
+	})
 	found := firstMatches(sessions,
 		func(s Session) bool { return s.Sandbox == name }, // No session's id can hide a sandbox.
 		func(s Session) bool { return s.ID == name && s.owner != nil },
 		func(s Session) bool { return s.ID == name },
-		func(s Session) bool { return strings.HasPrefix(s.Sandbox, name) || strings.HasPrefix(s.ID, name) })
+		func(s Session) bool {
+			return !isProcess && (strings.HasPrefix(s.Sandbox, name) || strings.HasPrefix(s.ID, name))
+		})
 	switch {
 	case len(found) == 0 || name == "":
 		return nil, box.ErrNoSession.Errorf("no sandbox or session is called %.80q: see `langbox ps -a`", name)

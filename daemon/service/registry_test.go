@@ -26,7 +26,7 @@ func newRegistry(t *testing.T) *Registry {
 	operator.RequireLimits = new(loose.Bool(false)) // the backend has no cgroups
 	r := NewRegistry(&runtime.Runtime{
 		Backends: []box.Backend{hostexec.NewUnlimited()}, State: state, Operator: operator,
-		IdleTTL: runtime.DefaultIdleTTL, Log: slog.New(slog.DiscardHandler),
+		IdleTTL: 300 * time.Second, Log: slog.New(slog.DiscardHandler),
 	})
 	t.Cleanup(func() { r.Close((*runtime.Principal).Close) })
 	return r

@@ -37,11 +37,14 @@ func (s *Session) logName(process string) logs.Name {
 // A Process is a managed process.
 type Process struct {
 	ID        string    `json:"process_id"`
+	Name      string    `json:"name"` // the package, script or program
 	Program   string    `json:"program"`
 	Command   string    `json:"command"` // with nothing that could be a secret
 	StartedAt time.Time `json:"started_at"`
 	Load
 	End
+
+	session *Session // set by findProcess
 }
 
 // An End says when and how a session or process ended. It is zero for one that is running.
@@ -76,7 +79,8 @@ func (r *Registry) running(user box.User) []Session {
 			}
 			for _, m := range a.Managed {
 				s.Processes = append(s.Processes, Process{
-					ID: m.ID, Program: m.Program, Command: m.Command, StartedAt: m.StartedAt, Load: loadOf(m.Load),
+					ID: m.ID, Name: m.Name, Program: m.Program, Command: m.Command,
+					StartedAt: m.StartedAt, Load: loadOf(m.Load),
 				})
 			}
 			sessions = append(sessions, s)
@@ -106,7 +110,9 @@ func (r *Registry) addEnded(user box.User, sessions []Session) []Session {
 			s.End, s.Processes = end, into.Processes
 			*into = s
 		case l.Process != "" && !slices.ContainsFunc(into.Processes, func(p Process) bool { return p.ID == l.Process }):
-			into.Processes = append(into.Processes, Process{ID: l.Process, Command: l.Command, StartedAt: started, End: end})
+			into.Processes = append(into.Processes, Process{
+				ID: l.Process, Name: l.Program, Command: l.Command, StartedAt: started, End: end,
+			})
 		}
 	}
 	return sessions
@@ -156,4 +162,29 @@ func (r *Registry) serveKill(_ http.ResponseWriter, request *http.Request, user 
 		r.runtime.Log.Info("killed on request", "by_uid", user.UID, "sandbox", s.Sandbox, "process", process)
 	}
 	return err
+}
+
+func (r *Registry) serveUpgrade(_ http.ResponseWriter, request *http.Request, user box.User) error {
+	s, process, err := r.findRunning(request, user)
+	if err != nil {
+		return err
+	}
+	return s.owner.Upgrade(s.Sandbox, process)
+}
+
+// A Store is where the chats and MCP servers of one LangBot keep their files.
+type Store struct {
+	Dir  string   `json:"dir"`
+	User box.User `json:"user"`
+}
+
+func (r *Registry) serveStores(w http.ResponseWriter, _ *http.Request, user box.User) error {
+	var stores []Store
+	for _, p := range r.visibleTo(user.UID) {
+		store := Store{p.Config().DefaultWorkspace, p.Identity().User}
+		if !slices.ContainsFunc(stores, func(other Store) bool { return other.Dir == store.Dir }) {
+			stores = append(stores, store)
+		}
+	}
+	return json.NewEncoder(w).Encode(stores)
 }

@@ -15,6 +15,8 @@ import (
 const (
 	pathBridge   = "/v1/bridge"
 	pathSessions = "/v1/sessions"
+	pathUpgrade  = "/v1/upgrade"
+	pathStores   = "/v1/stores"
 	pathLogs     = "/v1/logs"
 	pathExec     = "/v1/exec"
 	pathHealth   = "/v1/health"
@@ -45,6 +47,8 @@ func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, versi
 	handle("POST "+pathBridge, r.serveBridge)
 	handle("GET "+pathSessions, r.serveSessions)
 	handle("DELETE "+pathSessions, r.serveKill)
+	handle("POST "+pathUpgrade, r.serveUpgrade)
+	handle("GET "+pathStores, r.serveStores)
 	handle("GET "+pathLogs, r.serveLogs)
 	handle("GET "+pathExec, r.serveExec)
 	handle("GET "+pathHealth, func(w http.ResponseWriter, request *http.Request, user box.User) error {

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -112,6 +113,20 @@ func (h *Host) pin(dir int, name string, create, enter bool) (int, error) {
 		return 0, errors.Join(err, unix.Close(fd))
 	}
 	return fd, nil
+}
+
+// OpenIn pins a directory below a pinned directory, and follows no link. With create, it makes missing directories.
+func (h *Host) OpenIn(parent *os.File, name string, create bool) (dir *os.File, err error) {
+	err = As(h.User, func() (err error) {
+		dir, err = openPath(parent, name, func(dir int, element string, _ bool) (int, error) {
+			return h.pin(dir, element, create, true)
+		})
+		return err
+	})
+	if err != nil {
+		return nil, Errorf("%q: %w", filepath.Join(parent.Name(), name), err)
+	}
+	return dir, nil
 }
 
 // MakeMountPoint makes name, a directory or an empty file, below a pinned directory.

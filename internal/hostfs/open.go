@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -50,6 +51,9 @@ func openPath(start *os.File, name string, step stepFunc) (*os.File, error) {
 	}
 	if err != nil {
 		return nil, err
+	}
+	if start != nil {
+		name = filepath.Join(start.Name(), name)
 	}
 	return os.NewFile(uintptr(dir), name), nil
 }

@@ -23,7 +23,7 @@ func (h *Host) OpenRoot(name string, create bool) (root *os.Root, resolved strin
 	defer pinned.Close()
 
 	err = As(h.User, func() (err error) {
-		root, err = asRoot(os.OpenRoot, pinned)
+		root, err = asRoot(os.OpenRoot, pinned.Name(), pinned)
 		return err
 	})
 	if err != nil {
@@ -59,21 +59,21 @@ func Descend(root *os.Root, name string) (*os.Root, error) {
 		return nil, err
 	}
 	defer dir.Close()
-	return asRoot(root.OpenRoot, dir)
+	return asRoot(root.OpenRoot, name, dir)
 }
 
 // asRoot opens a directory once more by its name, because an [os.Root] cannot be made from a descriptor.
-func asRoot(open func(string) (*os.Root, error), dir *os.File) (*os.Root, error) {
+func asRoot(open func(string) (*os.Root, error), name string, dir *os.File) (*os.Root, error) {
 	want, err := dir.Stat()
 	if err != nil {
 		return nil, err
 	}
-	root, err := open(dir.Name() + "/.") // with the dot, a FIFO swapped in fails instead of blocking
+	root, err := open(name + "/.") // with the dot, a FIFO swapped in fails instead of blocking
 	if err != nil {
 		return nil, err
 	}
 	if got, err := root.Stat("."); err != nil || !os.SameFile(got, want) {
-		return nil, errors.Join(&fs.PathError{Op: "open", Path: dir.Name(), Err: errSwapped}, root.Close())
+		return nil, errors.Join(&fs.PathError{Op: "open", Path: name, Err: errSwapped}, root.Close())
 	}
 	return root, nil
 }

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"langbox/box"
 	"langbox/internal/expect"
 	"langbox/internal/thread"
 )
@@ -28,10 +29,7 @@ func TestJoinCreatesNoMountPoint(t *testing.T) {
 
 	for _, live := range []bool{false, true} {
 		target := t.TempDir() + "/point"
-		tree, err := New("tmpfs", 0, nil)
-		expect.NoError(t, err)
-		defer unix.Close(tree)
-		join := func() error { return Join(pidfd, []Bind{{Tree: tree, Target: target}}, live) }
+		join := func() error { return Join(pidfd, []box.Bind{{Target: target}}, live) }
 		expect.Equal(t, "the mount point is missing", errors.Is(thread.Disposable(join), unix.ENOENT), true)
 
 		expect.NoError(t, os.Mkdir(target, 0o700))

@@ -23,6 +23,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/disk"
+	"langbox/oci"
 	"langbox/oci/local"
 )
 
@@ -72,7 +73,7 @@ func NewBackend(machine *local.Machine, store *Store, runtime string) *Backend {
 // Traits implements [box.Backend].
 func (b *Backend) Traits() box.Traits {
 	return box.Traits{
-		Family: box.Docker, Engine: "containerd", Isolated: true, Container: true,
+		Family: box.Docker, Engine: "containerd", Home: oci.ContainerHome, Isolated: true, Container: true,
 		OverlayRoot: b.store.Snapshotter == overlayfs, Spares: true, Resumable: true,
 	}
 }

@@ -36,7 +36,7 @@ func openProcess(pid int, shape *box.Shape) (*os.File, error) {
 // finish does the steps that a runtime cannot do, in a container in which nothing has run yet.
 // It redirects the network, extends the trust stores, makes HOME writable, and attaches binds.
 func (k *container) finish(process int, binds []specs.Mount) error {
-	if k.shape.ReadOnlyRoot && k.shape.Scratch.Dir != "" {
+	if needsScratchHome(k.shape) && k.shape.Scratch.Dir != "" {
 		binds = append(binds, specs.Mount{Source: filepath.Join(k.shape.Scratch.Dir, oci.HomeDir), Destination: homeStage})
 	}
 	var trees fds.List
@@ -94,7 +94,7 @@ func configureNetwork(process int, shape *box.Shape, machine oci.Machine) error 
 	if err := unix.Setns(process, unix.CLONE_NEWNET); err != nil {
 		return os.NewSyscallError("enter the container's network", err)
 	}
-	return netns.Configure(machine.HasEgress(shape), machine.HostPorts...)
+	return netns.Configure(machine.HasEgress(shape), machine.PortsOf(shape)...)
 }
 
 func attach(root int, shape *box.Shape, binds []specs.Mount, trees fds.List) error {

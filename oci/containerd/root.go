@@ -46,11 +46,16 @@ func (k *container) boundedRoot(snapshot []mount.Mount) ([]mount.Mount, error) {
 // homeStage is where HOME's scratch space is mounted for a moment. An overlay's layers must be in its own namespace.
 const homeStage = box.PrivatePath + "/home"
 
+// needsScratchHome is false if the session brings its own HOME. The kernel stacks only two overlays.
+func needsScratchHome(shape *box.Shape) bool {
+	return shape.ReadOnlyRoot && !slices.Contains(shape.MountPoints, box.MountPoint{Target: oci.ContainerHome, IsDir: true})
+}
+
 // mountHome makes HOME writable under a read-only root. It uses an overlay, because an empty directory would hide the
 // files that the image has there, such as uv and pip's configuration. Scratch space on disk is at homeStage already.
 func mountHome(root int, shape *box.Shape) error {
 	const restrictions = unix.MS_NOSUID | unix.MS_NODEV
-	if !shape.ReadOnlyRoot {
+	if !needsScratchHome(shape) {
 		return nil
 	}
 	own, err := mounts.CloneDir(root, oci.ContainerHome)

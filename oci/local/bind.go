@@ -15,7 +15,6 @@ import (
 	"langbox/box"
 	"langbox/internal/mounts"
 	"langbox/internal/thread"
-	"langbox/oci"
 )
 
 // mount adds binds from outside. Once the sandbox is attached, commands may be running in it.
@@ -61,16 +60,7 @@ func (s *Sandbox) openMounter() (mounter, error) {
 type threadMounter struct{ first *os.File }
 
 func (m threadMounter) mount(binds []box.Bind, live bool) error {
-	var trees []mounts.Bind
-	for _, bind := range binds {
-		tree, err := mounts.Clone(int(bind.Source.Fd()))
-		if err != nil {
-			return &os.PathError{Op: "bind", Path: bind.Source.Name(), Err: err}
-		}
-		defer unix.Close(tree)
-		trees = append(trees, mounts.Bind{Tree: tree, Target: bind.Target, Options: oci.BindOptions(bind.ReadOnly)})
-	}
-	return thread.Disposable(func() error { return mounts.Join(int(m.first.Fd()), trees, live) })
+	return thread.Disposable(func() error { return mounts.Join(int(m.first.Fd()), binds, live) })
 }
 
 func (m threadMounter) close() { _ = m.first.Close() }

@@ -3,6 +3,7 @@
 package local
 
 import (
+	"cmp"
 	"path/filepath"
 	"slices"
 
@@ -28,6 +29,9 @@ func (s *Sandbox) serveGateway(session *box.Session) error {
 	s.traffic.session = *session
 	log := m.Log.With("session", session.Label)
 	g := &gateway.Gateway{Dialer: gateway.Dialer{Policy: m.Egress}, NewMeter: s.traffic.meter, Log: log}
+	if m.ServerEgress != nil {
+		g.Dialer.Policy = cmp.Or(m.ServerEgress(session.Server), m.Egress)
+	}
 	if m.Handlers != nil && session.UsedSecret != nil {
 		sites, env, err := m.Handlers.Open(gateway.Session{
 			Dir: s.shape.Dir, Artifacts: filepath.Join(s.shape.Dir, oci.ArtifactsDir), Env: s.env,

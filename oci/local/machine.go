@@ -36,6 +36,9 @@ type Machine struct {
 	Handlers    *gateway.Handlers // may be nil
 	HostNetwork bool
 	Log         *slog.Logger
+
+	// ServerEgress, if set, returns the rules that replace Egress for an MCP server, or nil.
+	ServerEgress func(box.Server) *netpolicy.Policy
 }
 
 // Facts returns what a spec depends on.

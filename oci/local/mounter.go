@@ -9,15 +9,11 @@ import (
 	"os"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"langbox/box"
 	"langbox/internal/agent/link"
 	"langbox/internal/agent/setup"
 	"langbox/internal/agent/spawn"
 	"langbox/internal/fds"
-	"langbox/internal/mounts"
-	"langbox/oci"
 )
 
 // A processMounter is a child that runs [setup.Mount]. A daemon that cannot mount needs one,
@@ -48,15 +44,11 @@ func startMounter(agent string, first *os.File) (mounter, error) {
 func (m processMounter) mount(binds []box.Bind, live bool) error {
 	request := setup.MountRequest{Live: live}
 	for _, bind := range binds {
-		var stat unix.Stat_t
-		if err := unix.Fstat(int(bind.Source.Fd()), &stat); err != nil {
+		named, err := setup.NameBind(bind)
+		if err != nil {
 			return err
 		}
-		request.Binds = append(request.Binds, setup.NamedBind{
-			Bind: mounts.Bind{
-				Target: bind.Target, Options: oci.BindOptions(bind.ReadOnly),
-			}, Source: bind.Source.Name(), Dev: stat.Dev, Ino: stat.Ino,
-		})
+		request.Binds = append(request.Binds, named)
 	}
 	var reply setup.MountReply
 	err := m.socket.SetDeadline(time.Now().Add(startTimeout))

@@ -35,6 +35,7 @@ type Operator struct {
 	Network       netpolicy.Settings `json:"network"`
 	E2B           E2BCeiling         `json:"e2b"`
 	Chats         Chats              `json:"chats"`
+	Servers       Servers            `json:"servers"`
 
 	// These are copied from the sections of other packages.
 	JailPaths []string      `json:"-"` // what every jail sees of the host
@@ -66,7 +67,7 @@ func DefaultOperator() *Operator {
 		},
 		Network:   netpolicy.Settings{Mode: netpolicy.ModeFiltered, MaxConnections: 256},
 		E2B:       E2BCeiling{Allow: true},
-		Chats:     Chats{Private: true, IdleSec: 300},
+		Chats:     Chats{Private: true, IdleSec: 300, JobSec: 4 * 3600},
 		Wait:      5 * time.Second,
 		ScratchMB: 4096,
 		SkillsMB:  256,
@@ -88,6 +89,8 @@ func (o *Operator) Check() error {
 		o.Network.Check(),
 		o.E2B.check(),
 		setting.Between("chats.idle_sec", o.Chats.IdleSec, 1, MaxTimeoutSec),
+		setting.Between("chats.job_sec", o.Chats.JobSec, 0, 7*MaxTimeoutSec),
+		o.checkServers(),
 	)
 }
 

@@ -171,27 +171,3 @@ func (b *Builder) AddDir(name string) error {
 	b.dirs[name] = true
 	return b.root.Chmod(name, 0o755)
 }
-
-// Mirror makes the directory name below root a copy of source. Links are copied as links.
-// The top-level entries that keep lists are neither copied nor removed.
-func Mirror(ctx context.Context, source, root *os.Root, name string, keep []string) error {
-	const maxEntries, maxDepth, maxBytes = 200_000, 1024, 2 << 30 // A project with its node_modules fits.
-	if u := Measure(ctx, source, ".", maxEntries); u.Entries > maxEntries || u.Bytes > maxBytes {
-		return fmt.Errorf("the directory has more than %d files or %d bytes", maxEntries, int64(maxBytes))
-	}
-	reader := Reader{
-		Subject: "the directory", Skip: keep,
-		MaxEntries: maxEntries, MaxDepth: maxDepth, MaxFileBytes: maxBytes, MaxBytes: maxBytes,
-	}
-
-	return Build(root, name, false, func(b *Builder) error {
-		isOld := func(name string) bool { return !slices.Contains(keep, name) }
-		if err := RemoveEach(ctx, b.root, maxEntries, isOld); err != nil {
-			return err
-		}
-		return reader.Read(ctx, source, ".", func(item Item) error {
-			item.Mode &^= 0o022
-			return b.Add(item)
-		})
-	})
-}

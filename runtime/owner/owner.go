@@ -25,8 +25,23 @@ const (
 	Server  Kind = "servers"
 )
 
-// Workspace is the entry of a chat's directory that the hook in LangBot names as the chat's workspace.
-const Workspace = "workspace"
+// The entries of an owner's directory.
+const (
+	Workspace = "workspace" // of a chat; the hook in LangBot names it
+	Home      = "home"      // a [box.Bind.Layer]
+	Skills    = "skills"    // of a chat: a layer for each skill that it has changed
+	Files     = "server"    // of a server: what it finds at [box.ServerPath]
+
+	recordName = "owner.json"
+)
+
+// An Owner is a chat or an MCP server.
+type Owner struct {
+	Kind Kind   `json:"kind"`
+	Path string `json:"path"` // of its directory
+	ID   string `json:"id"`   // the session's or the process's
+	Name string `json:"name"` // of a server; see [box.Server]
+}
 
 // A Tenant is where the owners of one of LangBot's workspaces are.
 type Tenant struct {
@@ -37,8 +52,19 @@ type Tenant struct {
 // All returns the directory of all owners of a kind.
 func (t Tenant) All(kind Kind) string { return filepath.Join(t.Root, string(kind), t.Namespace) }
 
-// Dir returns the directory of the owner with that id.
-func (t Tenant) Dir(kind Kind, id string) string {
+// Owner returns the owner with that id.
+func (t Tenant) Owner(kind Kind, id string) *Owner {
 	sum := sha256.Sum256([]byte(id))
-	return filepath.Join(t.All(kind), hex.EncodeToString(sum[:]))
+	return &Owner{Kind: kind, Path: filepath.Join(t.All(kind), hex.EncodeToString(sum[:])), ID: id}
+}
+
+// OwnerOf returns the chat whose private workspace a resolved path is, or nil.
+func (t Tenant) OwnerOf(workspace, sessionID string) *Owner {
+	dir := filepath.Dir(workspace)
+	for _, kind := range []Kind{Chat, Message} {
+		if filepath.Base(workspace) == Workspace && filepath.Dir(dir) == t.All(kind) {
+			return &Owner{Kind: kind, Path: dir, ID: sessionID}
+		}
+	}
+	return nil
 }

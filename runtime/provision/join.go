@@ -1,6 +1,7 @@
 package provision
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"path"
@@ -13,13 +14,14 @@ import (
 type mounted struct {
 	spec        *box.Spec
 	skipped     []string // see [Layout]
+	layers      map[string]int64
 	fingerprint string
 }
 
 // Current returns the sandbox's spec and layout, with the mounts that it has gained since its start.
 func (s *Sandbox) Current() (*box.Spec, Layout) {
 	now, layout := s.mounted.Load(), s.Layout
-	layout.Mounts, layout.Skipped = now.fingerprint, now.skipped
+	layout.Mounts, layout.Skipped, layout.Layers = now.fingerprint, now.skipped, now.layers
 	return now.spec, layout
 }
 
@@ -37,7 +39,12 @@ func (s *Sandbox) AddMounts(ctx context.Context, spec *box.Spec) bool {
 		return slices.Contains(now.skipped, m.MountPath)
 	})
 	added := addedMounts(&next, spec)
-	if len(added) == 0 || now.fingerprint != s.fingerprint(now.spec, now.skipped) {
+	if len(added) == 0 || now.fingerprint != s.fingerprint(now.spec, now.skipped) || s.hasStaleLayer(now) {
+		return false
+	}
+	// The directory in memory would hide other mounts there, and cannot be added or removed below running skills.
+	hadSkills := len(next.ExtraMounts) > 0 || len(now.skipped) > 0
+	if hadSkills && s.skillsInMemory(&next) != s.skillsInMemory(spec) {
 		return false
 	}
 	next.ExtraMounts = spec.ExtraMounts
@@ -53,10 +60,7 @@ func (s *Sandbox) AddMounts(ctx context.Context, spec *box.Spec) bool {
 // and each new one lies in a workspace of the host, apart from every other.
 func addedMounts(from, to *box.Spec) (added []box.Mount) {
 	old, all := from.Mounted(), to.Mounted()
-	for _, m := range all {
-		if slices.Contains(old, m) {
-			continue
-		}
+	for _, m := range without(all, old) {
 		overlaps := func(other box.Mount) bool {
 			return other != m && (box.Within(m.MountPath, other.MountPath) || box.Within(other.MountPath, m.MountPath))
 		}
@@ -70,6 +74,14 @@ func addedMounts(from, to *box.Spec) (added []box.Mount) {
 		return nil
 	}
 	return added
+}
+
+// without returns the mounts of all that are not in some, which is sorted by mount path.
+func without(all, some []box.Mount) []box.Mount {
+	return slices.DeleteFunc(slices.Clone(all), func(m box.Mount) bool {
+		i, found := slices.BinarySearchFunc(some, m, func(a, b box.Mount) int { return cmp.Compare(a.MountPath, b.MountPath) })
+		return found && some[i] == m
+	})
 }
 
 func (s *Sandbox) join(ctx context.Context, next *box.Spec, added []box.Mount) error {
@@ -86,6 +98,7 @@ func (s *Sandbox) join(ctx context.Context, next *box.Spec, added []box.Mount) e
 	if err := s.attach(ctx, binds[1:]); err != nil {
 		return err
 	}
+	result.layers = s.mounted.Load().layers
 	s.mounted.Store(result)
 	return nil
 }

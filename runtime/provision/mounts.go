@@ -17,6 +17,9 @@ import (
 // openMounts returns the binds, which the caller must close even on failure, and the workspace's quota.
 func (s *Sandbox) openMounts() ([]box.Bind, *box.Quota, error) {
 	spec := s.request.Spec
+	if err := s.openOwner(); err != nil {
+		return nil, nil, err
+	}
 	workspace, quota, err := s.openWorkspace()
 	if err != nil {
 		return nil, nil, err
@@ -25,7 +28,11 @@ func (s *Sandbox) openMounts() ([]box.Bind, *box.Quota, error) {
 	s.Layout.Workspace, s.Layout.ReadOnly = workspace.Name(), s.request.readOnly()
 
 	first := box.Bind{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: s.Layout.ReadOnly}
-	binds, result, err := s.openBinds([]box.Bind{first}, spec, spec.Mounted())
+	binds, err := s.openOwnBinds([]box.Bind{first})
+	if err != nil {
+		return binds, nil, err
+	}
+	binds, result, err := s.openBinds(binds, spec, spec.Mounted())
 	s.mounted.Store(result)
 	return binds, quota, err
 }
@@ -35,7 +42,14 @@ func (s *Sandbox) openWorkspace() (*os.File, *box.Quota, error) {
 	if !spec.HasHostWorkspace() {
 		return s.storage.makeWorkspace(&s.shape, spec.WorkspaceQuotaMB)
 	}
-	workspace, quota, err := s.acquire(spec.Workspace, true, spec.WorkspaceQuotaMB)
+	return s.acquireWorkspaceAt(spec.Workspace, spec.WorkspaceQuotaMB)
+}
+
+func (s *Sandbox) acquireWorkspaceAt(m box.Mount, limitMB int) (*os.File, *box.Quota, error) {
+	if s.isPrivate() {
+		return s.openPrivateWorkspace(limitMB)
+	}
+	workspace, quota, err := s.acquire(m, true, limitMB)
 	if err != nil {
 		return nil, nil, fmt.Errorf("host_path %w", err)
 	}
@@ -56,33 +70,56 @@ func (s *Sandbox) acquire(m box.Mount, create bool, limitMB int) (*os.File, *box
 // The fingerprint is taken before that, so that a directory which is swapped meanwhile shows at the next request.
 // A mount is left out if the workspace is too full for its mount point, so that a command can still make room.
 func (s *Sandbox) openBinds(binds []box.Bind, spec *box.Spec, mounts []box.Mount) ([]box.Bind, *mounted, error) {
-	var skipped []string
+	result := &mounted{spec: spec}
+	skills, inMemory := skillOpener{host: s.request.Host, store: s.store}, s.skillsInMemory(spec)
+	defer skills.close()
+	add := func(bind box.Bind) (err error) {
+		if !bind.InMemory {
+			err = s.makeMountPoint(binds, bind)
+		}
+		if err == nil {
+			binds = append(binds, bind)
+			return nil
+		}
+		_ = bind.Source.Close() // a nil file is refused harmlessly
+		if !isFull(err) {
+			return hostfs.Errorf("extra_mounts: make the mount point %q: %w", bind.Target, err)
+		}
+		s.log.Warn("mount skipped: the workspace is full", "session", s.request.Label, "mount_path", bind.Target)
+		result.skipped = append(result.skipped, bind.Target)
+		return nil
+	}
+
+	if now := s.mounted.Load(); inMemory && (now == nil || !s.skillsInMemory(now.spec)) {
+		if err := add(box.Bind{Target: skillsPath(spec)}); err != nil {
+			return binds, nil, err
+		}
+	}
 	for _, m := range mounts {
-		source, err := s.acquireSource(m)
+		bind := box.Bind{Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
+		var err error
+		if dir, isSkill := s.skill(m); !isSkill {
+			bind.Source, err = s.acquireSource(m)
+		} else if !slices.Contains(result.skipped, skillsPath(spec)) {
+			bind.ReadOnly, bind.InMemory = true, inMemory
+			bind.Source, err = skills.open(dir)
+		}
+		if err == nil && bind.Source == nil {
+			s.log.Warn("mount skipped: its source is missing", "session", s.request.Label, "host_path", m.HostPath)
+		} else if err == nil {
+			err = add(bind)
+		}
 		if err != nil {
 			return binds, nil, err
-		} else if source == nil {
-			s.log.Warn("mount skipped: its source is missing", "session", s.request.Label, "host_path", m.HostPath)
-			continue
 		}
-		bind := box.Bind{Source: source, Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
-		if err = s.makeMountPoint(binds, bind); err == nil {
-			binds = append(binds, bind)
-			continue
-		}
-		_ = source.Close()
-		if !isFull(err) {
-			return binds, nil, hostfs.Errorf("extra_mounts: make the mount point %q: %w", m.MountPath, err)
-		}
-		s.log.Warn("mount skipped: the workspace is full", "session", s.request.Label, "mount_path", m.MountPath)
-		skipped = append(skipped, m.MountPath)
 	}
-	return binds, &mounted{spec, skipped, s.fingerprint(spec, skipped)}, nil
+	result.fingerprint = s.fingerprint(spec, result.skipped)
+	return binds, result, nil
 }
 
 func closeSources(binds []box.Bind) {
 	for _, bind := range binds {
-		_ = bind.Source.Close()
+		_, _ = bind.Source.Close(), bind.Layer.Close() // a nil file is refused harmlessly
 	}
 }
 
@@ -109,22 +146,18 @@ func sourceError(err error) error {
 
 // acquireMounts checks and holds the sources that a running sandbox has mounted.
 func (s *Sandbox) acquireMounts() error {
-	r := s.request
-	if workspace := r.Spec.Workspace; r.Spec.HasHostWorkspace() {
-		workspace.HostPath = s.Layout.Workspace
-		// The first call keeps the second from moving the files from under the sandbox.
-		for _, limitMB := range []int{box.KeepQuota, r.Spec.WorkspaceQuotaMB} {
-			dir, quota, err := s.acquire(workspace, true, limitMB)
-			if err != nil {
-				return fmt.Errorf("host_path %w", err)
-			}
-			_, s.held = dir.Close(), append(s.held, quota.Release)
-			if err := s.storage.require(r.RequireQuota, "the workspace", quota); err != nil {
-				return err
-			}
-		}
+	if err := s.openOwner(); err != nil {
+		return err
 	}
-	for _, m := range r.Spec.Mounted() {
+	if err := s.acquireWorkspace(); err != nil {
+		return err
+	}
+	binds, err := s.openOwnBinds(nil)
+	defer closeSources(binds)
+	if err != nil {
+		return err
+	}
+	for _, m := range s.request.Spec.Mounted() {
 		source, err := s.acquireSource(m)
 		if err != nil {
 			return err
@@ -134,25 +167,53 @@ func (s *Sandbox) acquireMounts() error {
 	return nil
 }
 
-// makeMountPoint makes the mount point of a bind that lies inside an earlier bind.
-// That must be done from outside, because the earlier bind may be read-only inside.
-func (s *Sandbox) makeMountPoint(earlier []box.Bind, bind box.Bind) error {
-	info, err := bind.Source.Stat()
-	if err != nil {
-		return err
+func (s *Sandbox) acquireWorkspace() error {
+	r := s.request
+	if !r.Spec.HasHostWorkspace() {
+		return nil
 	}
-	for _, parent := range slices.Backward(earlier) {
-		if box.Within(bind.Target, parent.Target) {
-			return s.request.Host.MakeMountPoint(parent.Source, strings.TrimPrefix(bind.Target, parent.Target), info.IsDir())
+	workspace := r.Spec.Workspace
+	workspace.HostPath = s.Layout.Workspace
+	// The first call keeps the second from moving the files from under the sandbox.
+	for _, limitMB := range []int{box.KeepQuota, r.Spec.WorkspaceQuotaMB} {
+		dir, quota, err := s.acquireWorkspaceAt(workspace, limitMB)
+		if err != nil {
+			return err
+		}
+		_, s.held = dir.Close(), append(s.held, quota.Release)
+		if err := s.storage.require(r.RequireQuota, "the workspace", quota); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// CheckMounts returns why the extra mounts of a spec would be refused.
-func CheckMounts(host *hostfs.Host, spec *box.Spec) error {
-	for _, m := range spec.Mounted() {
-		source, err := open(host, m, false)
+// makeMountPoint makes the mount point of a bind that lies inside an earlier bind.
+// That must be done from outside, because the earlier bind may be read-only inside.
+func (s *Sandbox) makeMountPoint(earlier []box.Bind, bind box.Bind) error {
+	isDir := true
+	if info, err := bind.Source.Stat(); err == nil { // a bind with no source is a directory
+		isDir = info.IsDir()
+	}
+	for _, parent := range slices.Backward(earlier) {
+		if box.Within(bind.Target, parent.Target) {
+			name := strings.TrimPrefix(bind.Target, parent.Target)
+			if parent.Source == nil {
+				return s.request.Host.MakeMountPoint(parent.Layer, box.LayerFiles+name, isDir)
+			}
+			return s.request.Host.MakeMountPoint(parent.Source, name, isDir)
+		}
+	}
+	return nil
+}
+
+// CheckMounts returns why the extra mounts of a spec would be refused. It skips those that the sandbox has asked for.
+func (s *Sandbox) CheckMounts(spec *box.Spec) error {
+	for _, m := range without(spec.Mounted(), s.mounted.Load().spec.Mounted()) {
+		if _, isSkill := s.skill(m); isSkill {
+			m.Mode = box.ReadOnly
+		}
+		source, err := open(s.request.Host, m, false)
 		if err := sourceError(err); err != nil {
 			return err
 		}
@@ -171,7 +232,8 @@ func open(host *hostfs.Host, m box.Mount, create bool) (*os.File, error) {
 // HasMounts reports whether a new sandbox for spec would get the mounts that this sandbox has.
 func (s *Sandbox) HasMounts(spec *box.Spec) bool {
 	now := s.mounted.Load()
-	return now.fingerprint == s.fingerprint(spec, now.skipped) && !slices.ContainsFunc(now.skipped, s.hasRoomFor)
+	isSame := now.fingerprint == s.fingerprint(spec, now.skipped)
+	return isSame && !s.hasStaleLayer(now) && !slices.ContainsFunc(now.skipped, s.hasRoomFor)
 }
 
 // hasRoomFor reports whether the mount point of a skipped mount can now be made.
@@ -203,11 +265,20 @@ func (s *Sandbox) fingerprint(spec *box.Spec, skipped []string) string {
 	if spec.HasHostWorkspace() {
 		identify(spec.Workspace.HostPath)
 	}
+	inMemory := s.skillsInMemory(spec)
+	identifyPoint := func(target string) {
+		if spec.HasHostWorkspace() && box.Within(target, workspace) && !slices.Contains(skipped, target) {
+			identify(spec.Workspace.HostPath + strings.TrimPrefix(target, workspace))
+		}
+	}
+	if inMemory {
+		identifyPoint(skillsPath(spec))
+	}
 	for _, m := range spec.Mounted() {
 		text = fmt.Appendf(text, "%q", m)
 		identify(m.HostPath)
-		if spec.HasHostWorkspace() && box.Within(m.MountPath, workspace) && !slices.Contains(skipped, m.MountPath) {
-			identify(spec.Workspace.HostPath + strings.TrimPrefix(m.MountPath, workspace))
+		if !inMemory || path.Dir(m.MountPath) != skillsPath(spec) {
+			identifyPoint(m.MountPath)
 		}
 	}
 	return string(text)

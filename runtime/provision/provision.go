@@ -21,6 +21,7 @@ import (
 	"langbox/internal/hostfs"
 	"langbox/internal/statedir"
 	"langbox/runtime/admission/policy"
+	"langbox/runtime/owner"
 	"langbox/runtime/provision/spares"
 )
 
@@ -47,10 +48,13 @@ type Request struct {
 	Host        *hostfs.Host
 	Hidden      []string // the client's own directories
 	Env         []string // the client's variables
+	HostPorts   []uint16 // see [box.Shape]
 
-	NetworkMode  bool   // LangBot cannot see the workspace
-	RequireQuota bool   // a quota that is not in force is an error
-	ProjectsDir  string // if set, where LangBot copies the files of local MCP servers
+	Owner  *owner.Owner // nil if nothing but the workspace outlives the sandbox
+	Shared string       // if set, the host's directory that appears at [box.SharedPath]
+
+	NetworkMode  bool // LangBot cannot see the workspace
+	RequireQuota bool // a quota that is not in force is an error
 }
 
 // A Layout is how a sandbox was set up. It is part of the session's record.
@@ -61,7 +65,9 @@ type Layout struct {
 	Mounts    string     `json:"mounts"` // their fingerprint; see [Sandbox.Current]
 	// Mount paths for which the workspace had no room; see [Sandbox.Current].
 	Skipped []string `json:"skipped,omitempty"`
-	Bounds  Bounds   `json:"bounds"`
+	// The version of each skill that has a layer, by mount path; see [Sandbox.Current].
+	Layers map[string]int64 `json:"layers,omitempty"`
+	Bounds Bounds           `json:"bounds"`
 
 	ScratchDir  string   `json:"scratch_dir,omitempty"` // if the scratch space is bounded and on disk
 	HostNetwork bool     `json:"host_network,omitempty"`
@@ -82,9 +88,11 @@ type Sandbox struct {
 	Layout    Layout
 	Inherited map[string]box.Process // after Resume: the managed processes, by handle
 	WasSpare  bool
+	Owner     *owner.Dir // nil if the request has no owner
 
 	shape   box.Shape
 	request *Request
+	store   string // the resolved directory of all skills
 	storage *Storage
 	reserve disk.Reserve
 	log     *slog.Logger
@@ -92,10 +100,9 @@ type Sandbox struct {
 	usage   atomic.Pointer[usage]   // at the last check of the quota
 
 	// mu makes each change to the sandbox's files one step. No other lock is held while it is.
-	mu       sync.Mutex
-	held     []func()                // guarded by mu; these release quotas and artifacts
-	projects map[string]projectStamp // guarded by mu; by process id
-	disks    map[uint64]string       // guarded by mu; the tops of the writable mounts' disks, by device
+	mu    sync.Mutex
+	held  []func()          // guarded by mu; these release quotas and artifacts
+	disks map[uint64]string // guarded by mu; the tops of the writable mounts' disks, by device
 }
 
 // A Key is a shape as the pool of spares compares it.
@@ -108,13 +115,13 @@ func (p *Provisioner) newSandbox(shape box.Shape, dir string) *Sandbox {
 	shape.ID, shape.Dir = filepath.Base(dir), dir
 	return &Sandbox{
 		ID: shape.ID, Dir: dir, shape: shape, storage: p.Storage, reserve: p.Reserve, log: p.Log,
-		projects: map[string]projectStamp{}, disks: map[uint64]string{},
+		disks: map[uint64]string{},
 	}
 }
 
 func (r *Request) shape() box.Shape {
 	shape := box.Shape{
-		Owner: r.Host.User, Env: r.Env, Image: r.Spec.Image, Network: r.Spec.Network,
+		Owner: r.Host.User, Env: r.Env, Image: r.Spec.Image, Network: r.Spec.Network, HostPorts: r.HostPorts,
 		Limits: r.Resources.Limits, ReadOnlyRoot: r.Spec.ReadOnlyRoot,
 	}
 	if r.Backend.Traits().HostPrograms {
@@ -184,6 +191,9 @@ func (p *Provisioner) takeSpare(ctx context.Context, r *Request, shape box.Shape
 func (r *Request) mountPoints() []box.MountPoint {
 	fixed, workspace := r.Backend.Traits().FixedMounts, r.Spec.Workspace
 	points := []box.MountPoint{{Target: path.Clean(workspace.MountPath), IsDir: true, ReadOnly: fixed && r.readOnly()}}
+	for _, m := range r.ownMounts() {
+		points = append(points, box.MountPoint{Target: m.MountPath, IsDir: true, ReadOnly: fixed && m.Mode == box.ReadOnly})
+	}
 	for _, m := range r.Spec.Mounted() {
 		nested := slices.ContainsFunc(points, func(parent box.MountPoint) bool {
 			return box.Within(m.MountPath, parent.Target)
@@ -192,8 +202,10 @@ func (r *Request) mountPoints() []box.MountPoint {
 			continue
 		}
 		if mode := r.Host.Stat(m.HostPath).Mode; mode != 0 { // a missing source is not mounted
+			_, isSkill := skillIn(hostfs.ResolveSetting(r.Host.SkillsRoot), r.Spec, m)
 			points = append(points, box.MountPoint{
-				Target: m.MountPath, IsDir: mode&unix.S_IFMT == unix.S_IFDIR, ReadOnly: fixed && m.Mode == box.ReadOnly,
+				Target: m.MountPath, IsDir: mode&unix.S_IFMT == unix.S_IFDIR,
+				ReadOnly: fixed && (m.Mode == box.ReadOnly || isSkill),
 			})
 		}
 	}
@@ -243,7 +255,7 @@ func (s *Sandbox) serve(ctx context.Context, r *Request) (err error) {
 			s.log.Error("session not fully removed", "session", r.Label, "error", err)
 		}
 	}()
-	s.request, s.WasSpare = r, s.Inner != nil
+	s.request, s.store, s.WasSpare = r, hostfs.ResolveSetting(r.Host.SkillsRoot), s.Inner != nil
 	s.Layout = Layout{Limits: r.Resources.Limits, HostNetwork: r.Resources.HostNetwork, HostPaths: r.Resources.HostPaths}
 	binds, quota, err := s.openMounts()
 	defer closeSources(binds)
@@ -289,7 +301,8 @@ func (p *Provisioner) Resume(
 	s := p.newSandbox(r.shape(), dir)
 	s.request, s.Layout, s.shape.Limits = r, layout, layout.Limits
 	s.shape.Scratch = box.Scratch{Bound: layout.Bounds.Scratch, Dir: layout.ScratchDir, MB: layout.Bounds.ScratchMB}
-	s.mounted.Store(&mounted{r.Spec, layout.Skipped, layout.Mounts})
+	s.store = hostfs.ResolveSetting(r.Host.SkillsRoot)
+	s.mounted.Store(&mounted{r.Spec, layout.Skipped, layout.Layers, layout.Mounts})
 	err := s.acquireMounts()
 	if err == nil {
 		s.Inner, s.Inherited, err = r.Backend.Open(ctx, &s.shape, budgets)
@@ -322,9 +335,6 @@ func (s *Sandbox) Close(ctx context.Context) error {
 		if err := s.Inner.Destroy(ctx); err != nil {
 			return err // the directory stays, with the records that a sweep needs
 		}
-	}
-	for id := range s.projects {
-		s.RemoveProject(ctx, id)
 	}
 	return s.storage.remove(s.Dir)
 }

@@ -11,7 +11,9 @@ import (
 
 	"langbox/box"
 	"langbox/internal/hostfs"
+	"langbox/internal/proc"
 	"langbox/runtime/files"
+	"langbox/runtime/owner"
 )
 
 // ErrOverQuota marks the errors that report a workspace which is too large.
@@ -74,8 +76,28 @@ func mayHaveRun(before, after box.Load) bool {
 	return after.CPUTime == 0 || after.CPUTime != before.CPUTime
 }
 
-// MayHaveWritten reports whether the sandbox could have changed the host's files since the last check of its quota.
-func (s *Sandbox) MayHaveWritten() bool {
+// WatchQuota returns an [ErrOverQuota] once a long command or a background process takes the sandbox over its quota.
+// It returns nil when ctx ends, and at once if there is no quota.
+func (s *Sandbox) WatchQuota(ctx context.Context, maxEntries int) error {
+	const (
+		interval     = time.Second
+		restPerCheck = 20 // keeps the checks of a large workspace to a small part of a processor
+	)
+	for pause := interval; s.request.Spec.WorkspaceQuotaMB > 0 && proc.Sleep(ctx, pause); {
+		began := time.Now()
+		if !s.mayHaveWritten() {
+			continue
+		}
+		if isCause, err := s.CheckQuota(ctx, maxEntries); isCause {
+			return err
+		}
+		pause = max(interval, restPerCheck*time.Since(began))
+	}
+	return nil
+}
+
+// mayHaveWritten reports whether the sandbox could have changed the host's files since the last check of its quota.
+func (s *Sandbox) mayHaveWritten() bool {
 	last := s.usage.Load()
 	return last == nil || !s.request.Backend.Traits().Remote && mayHaveRun(last.load, s.Inner.Load())
 }
@@ -127,18 +149,16 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 	if err != nil && !spec.HasHostWorkspace() {
 		return 0, err
 	}
-	for _, m := range spec.Mounted() {
-		if m.Mode == box.ReadWrite && !box.Within(m.HostPath, filepath.Clean(s.Layout.Workspace)) {
-			fileSize := s.measureMount(m, count)
-			sum.Bytes += fileSize
-		}
+	for _, name := range s.otherWritable(spec) {
+		fileSize := s.measureMount(name, count)
+		sum.Bytes += fileSize
 	}
 
 	switch {
 	case sum.Entries > maxEntries:
 		return sum.Bytes, fmt.Errorf("%w: more than %d (%s)", errTooManyFiles, maxEntries, limit)
 	case sum.Bytes+growth > room:
-		return sum.Bytes, fmt.Errorf("%w of %d MB (workspace_quota_mb), in which writable skills count too",
+		return sum.Bytes, fmt.Errorf("%w of %d MB (workspace_quota_mb), in which HOME, /shared and changes to skills count too",
 			ErrOverQuota, spec.WorkspaceQuotaMB)
 	case sum.Errors > 0 && ctx.Err() == nil:
 		s.log.Warn("a part of the workspace could not be measured", "session", s.request.Label)
@@ -146,12 +166,31 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 	return sum.Bytes, context.Cause(ctx)
 }
 
+// otherWritable returns the places outside the workspace that count against its quota, and that the kernel does not
+// count there. The files of an MCP server have only the disk's reserve.
+func (s *Sandbox) otherWritable(spec *box.Spec) (names []string) {
+	isCounted := s.isPrivate() && s.Layout.Bounds.Workspace != box.Unbounded
+	if s.isPrivate() && !isCounted && spec.Workspace.Mode == box.ReadWrite { // otherwise it has a quota of its own
+		names = append(names, s.request.Shared)
+	}
+	if s.Owner != nil && s.Owner.Kind != owner.Server && !isCounted {
+		names = append(names, filepath.Join(s.Owner.Path, owner.Home), filepath.Join(s.Owner.Path, owner.Skills))
+	}
+	for _, m := range spec.Mounted() {
+		_, isSkill := s.skill(m)
+		if m.Mode == box.ReadWrite && !isSkill && !box.Within(m.HostPath, filepath.Clean(s.Layout.Workspace)) {
+			names = append(names, m.HostPath)
+		}
+	}
+	return names
+}
+
 // measureMount calls count on a directory, and returns the size of any other source.
-func (s *Sandbox) measureMount(m box.Mount, count func(*os.Root)) int64 {
+func (s *Sandbox) measureMount(name string, count func(*os.Root)) int64 {
 	host := s.request.Host
-	root, _, err := host.OpenRoot(m.HostPath, false)
+	root, _, err := host.OpenRoot(name, false)
 	if err != nil {
-		return host.Stat(m.HostPath).Size
+		return host.Stat(name).Size
 	}
 	defer root.Close()
 	_ = hostfs.As(host.User, func() error { // OpenRoot has just acted as this user

@@ -144,7 +144,7 @@ func (s *Storage) scratch(shape *box.Shape, limitMB int, err error, log *slog.Lo
 		}
 	}
 	if installs := shape.Network == box.NetworkOn || !shape.ReadOnlyRoot; installs && os.Geteuid() == 0 {
-		log.Warn("/tmp and HOME are in memory, not on disk", "sandbox", shape.ID, "why", err)
+		log.Warn("/tmp is in memory, not on disk", "sandbox", shape.ID, "why", err)
 	}
 	return box.Scratch{Bound: box.ByMemory, MB: min(limitMB, shape.Limits.MemoryMB/2)}
 }

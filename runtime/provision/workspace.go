@@ -41,6 +41,14 @@ func statfs(root *os.Root) (stat unix.Statfs_t, err error) {
 	return stat, err
 }
 
+// ScratchPlaces names the places whose files end with the sandbox.
+func (s *Sandbox) ScratchPlaces() string {
+	if s.Owner != nil && s.request.Backend.Traits().Home != "" {
+		return "/tmp"
+	}
+	return "/tmp and HOME"
+}
+
 // StorageLimit names the bound that a command has reached if it ran out of space.
 // It returns "" if that bound is not langbox's.
 func (s *Sandbox) StorageLimit() string {
@@ -53,13 +61,13 @@ func (s *Sandbox) StorageLimit() string {
 	})
 	var limits []string
 	if bounds.Scratch != box.Unbounded && !full {
-		limit := fmt.Sprintf("/tmp and HOME can hold %d MB (storage.scratch_mb)", bounds.ScratchMB)
+		limit := fmt.Sprintf("%s can hold %d MB (storage.scratch_mb)", s.ScratchPlaces(), bounds.ScratchMB)
 		if bounds.Root && !s.request.Spec.ReadOnlyRoot {
-			limit = "the root, " + limit
+			limit = "together with the root, " + limit
 		}
 		if bounds.Scratch == box.ByMemory {
-			limit = fmt.Sprintf("/tmp and HOME are in memory, and can hold %d MB "+
-				"(half of memory_mb, at most storage.scratch_mb)", bounds.ScratchMB)
+			limit = fmt.Sprintf("%s can hold %d MB, in memory (half of memory_mb, at most storage.scratch_mb)",
+				s.ScratchPlaces(), bounds.ScratchMB)
 		}
 		limits = append(limits, limit)
 	}

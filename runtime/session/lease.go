@@ -61,29 +61,3 @@ func (l *Lease) Bind(ctx context.Context) (context.Context, context.CancelFunc) 
 
 // OnStop is [context.AfterFunc] for the moment at which the session starts to stop.
 func (l *Lease) OnStop(do func()) (cancel func() bool) { return context.AfterFunc(l.ctx, do) }
-
-var errIdle = errors.New("it was idle")
-
-func (s *Session) isIdleLocked() bool {
-	return s.state == Running && s.leases == 0 && len(s.processes) == 0
-}
-
-func (s *Session) resetIdleTimerLocked() {
-	switch left := time.Until(s.lastUsed.Add(s.IdleTTL)); {
-	case s.IdleTTL == 0:
-	case s.isIdleLocked() && s.idle == nil:
-		s.idle = time.AfterFunc(left, s.stopIfIdle)
-	case s.isIdleLocked():
-		s.idle.Reset(left)
-	case s.idle != nil:
-		s.idle.Stop()
-	}
-}
-
-func (s *Session) stopIfIdle() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.isIdleLocked() && time.Since(s.lastUsed) >= s.IdleTTL {
-		s.setStateLocked(Stopping, errIdle)
-	}
-}

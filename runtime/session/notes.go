@@ -87,5 +87,5 @@ func (s *Session) ExplainReplacement(r *box.Result, evicted box.Resource) {
 		kept = "So are the files in " + s.Spec.Workspace.MountPath + "."
 	}
 	r.Notes = append(r.Notes, notePrefix+"The sandbox was replaced after the last command"+why+
-		". Files in /tmp and HOME, and background processes, are gone. "+kept)
+		". Files in "+s.Sandbox().ScratchPlaces()+", and background processes, are gone. "+kept)
 }

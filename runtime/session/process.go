@@ -14,6 +14,7 @@ import (
 	"langbox/runtime/audit"
 	"langbox/runtime/audit/logs"
 	"langbox/runtime/relay"
+	"langbox/runtime/server"
 	"langbox/runtime/session/store"
 )
 
@@ -42,6 +43,7 @@ type ProcessInfo struct {
 	relay.State
 	Session string
 	ID      string
+	Name    string // for people; see [box.Server]
 	Command string
 	Args    []string
 	Dir     string
@@ -52,15 +54,19 @@ type ProcessInfo struct {
 type Process struct {
 	*relay.Process
 	key      Key
-	saved    store.Process // its State is what an earlier daemon last saw, if any
-	inner    box.Process   // nil if nothing was left of it after a restart
-	recorded chan struct{} // closed once its exit is in the history
-	expires  time.Time     // guarded by History.mu
+	saved    store.Process   // its State is what an earlier daemon last saw, if any
+	inner    box.Process     // nil if nothing was left of it after a restart
+	server   *server.Process // inner, if that is an MCP server
+	recorded chan struct{}   // closed once its exit is in the history
+	expires  time.Time       // guarded by History.mu
 }
 
 func (p *Process) record() store.Process {
 	record := p.saved
 	record.State = p.State()
+	if p.server != nil {
+		record.Sandbox = p.server.Dir()
+	}
 	return record
 }
 
@@ -74,13 +80,15 @@ func commandOf(saved *store.Process) *box.Command {
 	return (&ProcessSpec{Command: saved.Command, Args: saved.Args}).BoxCommand()
 }
 
+func nameOf(saved *store.Process) string { return server.NameOf(commandOf(saved).Args[1:]) }
+
 // Summary returns the process's command with nothing that could be a secret.
 func (p *Process) Summary() string { return audit.Summary(commandOf(&p.saved)) }
 
 // Info describes the process.
 func (p *Process) Info() ProcessInfo {
 	r := p.record()
-	return ProcessInfo{r.State, p.key.ID, r.ID, r.Command, r.Args, r.Dir, r.EnvKeys}
+	return ProcessInfo{r.State, p.key.ID, r.ID, nameOf(&r), r.Command, r.Args, r.Dir, r.EnvKeys}
 }
 
 // StartProcess starts a managed process, in place of any process with the same id.
@@ -104,7 +112,9 @@ func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInf
 	cmd, budget := spec.BoxCommand(), rules.Resources(&l.Spec, l.Backend.Traits()).Limits
 	budget.MemoryMB, cmd.Budget = cmp.Or(spec.MemoryMB, budget.MemoryMB), &budget
 	var inner box.Process
-	if err = l.sandbox.CopyProject(ctx, spec.Dir); err == nil {
+	if l.Servers != nil {
+		inner = l.Servers.Start(spec.ID, cmd, l.save)
+	} else {
 		inner, err = l.sandbox.Inner.Start(ctx, cmd)
 	}
 	if err != nil {
@@ -122,8 +132,11 @@ func (l *Lease) StartProcess(ctx context.Context, spec *ProcessSpec) (ProcessInf
 
 // adopt continues with a process of an earlier daemon.
 func (s *Session) adopt(saved store.Process) {
-	if inner := s.sandbox.Inherited[saved.Handle]; inner != nil {
-		s.sandbox.AdoptProject(saved.Dir)
+	inner := s.sandbox.Inherited[saved.Handle]
+	if saved.Sandbox != "" && saved.State.Running {
+		inner = s.resumeServer(&saved)
+	}
+	if inner != nil {
 		s.Capacity.Add(capacity.Usage{Processes: 1})
 		s.supervise(inner, saved)
 		return
@@ -140,7 +153,7 @@ func (s *Session) beginLog(saved *store.Process) relay.Past {
 	name := s.Source.LogName(saved.ID)
 	s.Audit.Logs.Begin(name, logs.Run{
 		Sandbox: s.sandbox.ID, Engine: s.Backend.Traits().Engine, Command: audit.Summary(commandOf(saved)),
-		StartedAt: cmp.Or(saved.State.StartedAt, time.Now()),
+		Program: nameOf(saved), StartedAt: cmp.Or(saved.State.StartedAt, time.Now()),
 	})
 	return relay.Past{State: saved.State, SpillDir: s.sandbox.Dir, Stderr: s.Audit.Logs.Stderr(name)}
 }
@@ -152,6 +165,7 @@ func (s *Session) supervise(inner box.Process, saved store.Process) *Process {
 		past.Spool = filepath.Join(s.sandbox.Dir, saved.Handle+".unread")
 	}
 	p := &Process{key: s.Key, saved: saved, inner: inner, recorded: make(chan struct{})}
+	p.server, _ = inner.(*server.Process)
 	p.Process = past.Supervise(p.inner, saved.Budget)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -167,6 +181,9 @@ func (s *Session) watch(p *Process) {
 	case <-s.ctx.Done():
 		if s.isSuspended() {
 			p.Suspend()
+			if p.server != nil {
+				p.server.Detach()
+			}
 			s.Capacity.Add(capacity.Usage{Processes: -1})
 			close(p.recorded)
 			return
@@ -225,7 +242,6 @@ func (l *Lease) StopProcess(ctx context.Context, id string) error {
 		return err
 	}
 	defer unlock()
-	defer l.sandbox.RemoveProject(ctx, id) // also if its bootstrap failed, and it never started
 	if p := l.Process(id); p != nil {
 		return l.removeProcess(p)
 	}

@@ -20,10 +20,15 @@ const stopGrace = 2 * time.Second
 var errTimedOut = errors.New("a command timed out")
 
 // Run runs a request's command, and releases the lease. The result is nil if the command was not started.
-// A timeout stops the session, unless something else is running in it.
 func (l *Lease) Run(ctx context.Context, r *box.Request) (*box.Result, error) {
 	ctx, cancel := l.Bind(ctx)
 	defer cancel()
+	if id := l.serverOf(r); id != "" {
+		result, err := l.runInServer(ctx, id, r)
+		l.Release(result != nil)
+		return result, err
+	}
+
 	result, err := l.runWithinQuota(ctx, r)
 	stopping := l.stopAfter(result, err)
 	l.Release(result != nil)
@@ -40,8 +45,8 @@ func (l *Lease) runWithinQuota(ctx context.Context, r *box.Request) (*box.Result
 	if isCause || before != nil && !errors.Is(before, provision.ErrOverQuota) {
 		return nil, before
 	}
-	if err := l.sandbox.CopyProject(ctx, r.Dir); err != nil {
-		return nil, err
+	if added := l.sandbox.LayerSkills(ctx, &r.Command); added {
+		l.save()
 	}
 
 	r.NoWrites = before != nil
@@ -64,10 +69,15 @@ func (l *Lease) stopAfter(result *box.Result, err error) bool {
 	switch {
 	case errors.Is(err, box.ErrSandboxDead), errors.Is(err, box.ErrKillFailed), errors.Is(err, provision.ErrOverQuota):
 		return l.setStateLocked(Stopping, err) // no later command could repair any of these
-	case result != nil && result.TimedOut && !result.Shared && l.leases == 1 && len(l.processes) == 0:
+	case result != nil && result.TimedOut && l.hasStrays() && !result.Shared && l.leases == 1 && len(l.processes) == 0:
 		return l.setStateLocked(Stopping, errTimedOut)
 	}
 	return false
+}
+
+// hasStrays reports whether a descendant of a killed command may live on. Only the sandbox's end then stops it.
+func (l *Lease) hasStrays() bool {
+	return l.sandbox.Inner.Enforced() == box.Enforced{} && !l.Backend.Traits().Remote
 }
 
 // Execute is the one way to run a command to its end. A timeout or the end of ctx kills the command's whole tree.

@@ -16,6 +16,7 @@ import (
 	"langbox/runtime/audit"
 	"langbox/runtime/audit/logs"
 	"langbox/runtime/provision"
+	"langbox/runtime/server"
 	"langbox/runtime/session/store"
 )
 
@@ -28,7 +29,9 @@ type Options struct {
 	Spec    box.Spec
 	Backend box.Backend
 	Created time.Time
-	IdleTTL time.Duration // 0 keeps an idle session
+	IdleTTL time.Duration   // 0 keeps an idle session
+	JobTTL  time.Duration   // how long after its last use a working background job keeps it from being idle
+	Servers *server.Session // nil unless its managed processes are MCP servers, each with a sandbox of its own
 
 	Rules    func() policy.Rules // returns the rules in force
 	Capacity *capacity.Account
@@ -71,6 +74,7 @@ type Session struct {
 	leases    int
 	released  chan struct{} // closed, and replaced, when the last lease is released
 	idle      *time.Timer
+	work      reading                  // the latest since lastUsed, if any
 	processes map[string]*Process      // the managed processes that are not in the history yet
 	busy      map[string]chan struct{} // process ids that are being started or stopped
 }
@@ -128,9 +132,11 @@ func (s *Session) start(start func(context.Context) (*provision.Sandbox, error))
 
 // run waits for a reason to stop, and then destroys the sandbox or leaves it to the next daemon.
 func (s *Session) run(log *slog.Logger) error {
-	if s.Spec.WorkspaceQuotaMB > 0 {
-		s.users.Go(s.watchQuota)
-	}
+	s.users.Go(func() {
+		if err := s.sandbox.WatchQuota(s.ctx, s.MaxEntries()); err != nil {
+			s.Stop(err)
+		}
+	})
 	select {
 	case <-s.ctx.Done():
 	case <-s.sandbox.Inner.Died():
@@ -155,9 +161,23 @@ func (s *Session) run(log *slog.Logger) error {
 	err := s.sandbox.Close(s.ctx)
 	if err != nil {
 		log.Error("session not fully removed", "error", err)
+	} else if isFinal(cause) {
+		s.sandbox.Tidy(s.ctx)
 	}
 	return err
 }
+
+// ErrReplaced is the cause for which a session makes way for one with other mounts.
+var ErrReplaced = box.ErrNoSession.Errorf("the session was recreated with other mounts")
+
+// isFinal reports whether the client is done with a session that has stopped. Otherwise its next command may follow.
+func isFinal(cause error) bool {
+	isDeleted := errors.Is(cause, box.ErrNoSession) || errors.Is(cause, box.ErrShuttingDown)
+	return errors.Is(cause, errIdle) || isDeleted && !errors.Is(cause, ErrReplaced) && !errors.Is(cause, ErrSuspended)
+}
+
+// MaxEntries is the most files and directories that a workspace of network mode may have.
+func (s *Session) MaxEntries() int { return int(s.Rules().Config.Limits.MaxWorkspaceEntries) }
 
 func (s *Session) isSuspended() bool {
 	return s.Store != nil && errors.Is(context.Cause(s.ctx), ErrSuspended)

@@ -28,9 +28,14 @@ func beside(b *testing.B, own, floor func()) { besideAfter(b, 0, own, floor) }
 const pause = 400 * time.Millisecond
 
 func besideAfter(b *testing.B, pause time.Duration, own, floor func()) {
+	besideEach(b, func() { time.Sleep(pause) }, own, floor)
+}
+
+// besideEach calls prepare before each run, outside the measured time.
+func besideEach(b *testing.B, prepare, own, floor func()) {
 	var owns, floors []time.Duration
 	timed := func(f func()) time.Duration {
-		time.Sleep(pause)
+		prepare()
 		began := time.Now()
 		f()
 		return time.Since(began)
@@ -110,8 +115,12 @@ func BenchmarkColdExec(b *testing.B) {
 }
 
 // treeMemory sums the proportional set sizes of the daemon, the agents, nsjail and containerd's shims.
-func treeMemory(d *Daemon) (megabytes float64) {
+func treeMemory(d *Daemon) float64 {
 	pids := slices.Concat([]string{fmt.Sprint(d.Process.Process.Pid)}, ProcessesWith("agent\x00"), ProcessesWith("nsjail\x00--rw"), ProcessesWith("-namespace\x00langbox"))
+	return memoryOf(pids)
+}
+
+func memoryOf(pids []string) (megabytes float64) {
 	for _, pid := range pids {
 		rollup, _ := os.ReadFile("/proc/" + pid + "/smaps_rollup")
 		if _, rest, ok := strings.Cut(string(rollup), "\nPss:"); ok {

@@ -37,9 +37,11 @@ var runtimeRows = [][]string{
 	{"runtime"},
 	{"runtime/readiness"},
 	{"runtime/session/..."},
+	{"runtime/server"},
 	{"runtime/provision/...", "runtime/backends", "runtime/admission/capacity"},
 	{"runtime/admission/policy", "runtime/audit/..."},
 	{"runtime/skills"},
+	{"runtime/owner"},
 	{"runtime/admission", "runtime/files/...", "runtime/relay"},
 	{"runtime/config"},
 }

@@ -95,19 +95,3 @@ func TestACommandCannotMakeItsWorkspaceLookLikeAMovedImage(t *testing.T) {
 	d.Prints("chmod 500 /workspace && echo changed", "changed")
 	d.Prints("echo started", "started", Fields{"session_id": "next"})
 }
-
-func TestATakenOverSessionRemovesOnlyItsOwnServersFiles(t *testing.T) {
-	d := StartDaemon(t, Setting{Engine: "builtin"})
-	tenant := d.Dir + "/box/default/tenants/" + Scope.Namespace()
-	for _, id := range []string{"a", "b"} {
-		WriteFile(t, d.Dir+"/box/default/.mcp/"+id+"/workspace/server", "")
-		d.Create(Fields{"session_id": "mcp-shared-" + id, "persistent": true, "host_path": tenant})
-		d.Must("box_start_managed_process", Fields{
-			"session_id": "mcp-shared-" + id, "spec": Fields{"process_id": id, "command": "cat", "cwd": "/workspace/.mcp/" + id + "/workspace"},
-		}, nil)
-	}
-	d.Kill()
-	d = StartDaemon(t, d.Setting)
-	d.Must("box_delete_session", Fields{"session_id": "mcp-shared-b"}, nil)
-	expect.Equal(t, "the copies", Shell(t, `cd "$1/.mcp"; find . -type f`, tenant), "./a/workspace/server")
-}

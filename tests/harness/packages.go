@@ -77,7 +77,10 @@ func AsJSON(value any) string {
 }
 
 func (s *PackageServer) publishNPM(manifest Fields, files map[string]string) {
-	manifest["version"] = "1.0.0"
+	version, given := manifest["version"].(string)
+	if !given {
+		version, manifest["version"] = "1.0.0", "1.0.0"
+	}
 	files["package.json"] = AsJSON(manifest)
 	var packed bytes.Buffer
 	compressor := gzip.NewWriter(&packed)
@@ -88,10 +91,12 @@ func (s *PackageServer) publishNPM(manifest Fields, files map[string]string) {
 	}
 	expect.NoError(s, cmp.Or(archive.Close(), compressor.Close()))
 	page, digest := fmt.Sprintf("https://%s/%s", NpmHost, manifest["name"]), sha512.Sum512(packed.Bytes())
-	link := page + "/-/" + path.Base(page) + "-1.0.0.tgz"
+	link := page + "/-/" + path.Base(page) + "-" + version + ".tgz"
 	manifest["dist"] = Fields{"tarball": link, "integrity": "sha512-" + base64.StdEncoding.EncodeToString(digest[:])}
 	s.Files.Store(link, packed.String())
-	s.Files.Store(page, AsJSON(Fields{"name": manifest["name"], "dist-tags": Fields{"latest": "1.0.0"}, "versions": Fields{"1.0.0": manifest}}))
+	s.Files.Store(page, AsJSON(Fields{
+		"name": manifest["name"], "dist-tags": Fields{"latest": version}, "versions": Fields{version: manifest},
+	}))
 }
 
 // publishWheel gives only greet a page in JSON and a file of metadata, as many mirrors have neither.

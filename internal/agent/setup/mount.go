@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"langbox/box"
 	"langbox/internal/mounts"
 	"langbox/internal/thread"
 )
@@ -29,11 +30,46 @@ type MountRequest struct {
 	Live  bool // see [mounts.Join]
 }
 
-// A NamedBind is a bind whose source must still be the file that the daemon has open.
+// A NamedBind is a [box.Bind] whose files go by their names.
 type NamedBind struct {
-	mounts.Bind
-	Source   string
+	box.Bind
+	Source, Layer NamedFile
+}
+
+// A NamedFile must still be the file that the daemon has open. The zero value stands for nil.
+type NamedFile struct {
+	Name     string
 	Dev, Ino uint64
+}
+
+// NameBind returns what [Mount] needs to open the files of a bind again.
+func NameBind(bind box.Bind) (NamedBind, error) {
+	source, sourceErr := nameFile(bind.Source)
+	layer, layerErr := nameFile(bind.Layer)
+	return NamedBind{bind, source, layer}, errors.Join(sourceErr, layerErr)
+}
+
+func nameFile(file *os.File) (NamedFile, error) {
+	if file == nil {
+		return NamedFile{}, nil
+	}
+	var stat unix.Stat_t
+	err := unix.Fstat(int(file.Fd()), &stat)
+	return NamedFile{file.Name(), stat.Dev, stat.Ino}, err
+}
+
+func (f NamedFile) open() (*os.File, error) {
+	if f.Name == "" {
+		return nil, nil
+	}
+	file, err := os.OpenFile(f.Name, unix.O_PATH, 0)
+	if err != nil {
+		return nil, err
+	}
+	if got, _ := nameFile(file); got != f {
+		return nil, fmt.Errorf("%q was replaced while it was being mounted", f.Name)
+	}
+	return file, nil
 }
 
 // A MountReply is what [Mount] writes to its standard output.
@@ -65,12 +101,15 @@ func mount(request *MountRequest) (err error) {
 	if _, err := unix.Open("/proc/thread-self/ns/mnt", unix.O_RDONLY, 0); err != nil {
 		return os.NewSyscallError("hold the host's mounts", err)
 	}
-	var binds []mounts.Bind
-	for _, bind := range request.Binds {
-		if bind.Tree, err = cloneSame(bind.Source, bind.Dev, bind.Ino); err != nil {
+	var binds []box.Bind
+	for _, named := range request.Binds {
+		if named.Bind.Source, err = named.Source.open(); err != nil {
 			return err
 		}
-		binds = append(binds, bind.Bind)
+		if named.Bind.Layer, err = named.Layer.open(); err != nil {
+			return err
+		}
+		binds = append(binds, named.Bind)
 	}
 	return mounts.Join(jailFD, binds, request.Live)
 }

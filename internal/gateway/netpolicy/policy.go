@@ -22,6 +22,8 @@ type Policy struct {
 	HostPorts      []uint16 // These ports of the host are open.
 	Proxy          *url.URL
 	MaxConnections int // The limit applies to each session.
+
+	server string // See [Settings].
 }
 
 // A Destination is what the gateway is about to dial.
@@ -136,6 +138,9 @@ func (p *Policy) refuse(reason Reason, rule string) Refusal {
 	if len(p.Allow) == 0 {
 		// Without '*', the first rule in the list would block the internet.
 		return Refusal{reason, fmt.Sprintf("set network.allow to ['*', '%s']", rule)}
+	}
+	if p.server != "" {
+		return Refusal{reason, fmt.Sprintf("add '%s' to network.allow of the server %s", rule, p.server)}
 	}
 	return Refusal{reason, fmt.Sprintf("add '%s' to network.allow", rule)}
 }

@@ -3,6 +3,7 @@ package netpolicy
 import (
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 
 	"langbox/internal/loose"
@@ -28,11 +29,30 @@ type Settings struct {
 	HostPorts      []loose.Int  `json:"host_ports"`
 	Proxy          loose.String `json:"proxy"`
 	MaxConnections loose.Int    `json:"max_connections"`
+
+	server string // the MCP server whose own list Allow is, if any
+}
+
+// ServerSettings is the `network` part of an MCP server's entry.
+type ServerSettings struct {
+	Allow     loose.List  `json:"allow"`
+	Deny      loose.List  `json:"deny"`
+	HostPorts []loose.Int `json:"host_ports"`
+}
+
+// With returns the settings for a server. Its allow list replaces the general one, so that it can also be narrower.
+func (s *Settings) With(server string, own *ServerSettings) *Settings {
+	merged := *s
+	merged.Deny, merged.HostPorts = slices.Concat(s.Deny, own.Deny), slices.Concat(s.HostPorts, own.HostPorts)
+	if len(own.Allow) > 0 {
+		merged.Allow, merged.server = own.Allow, server
+	}
+	return &merged
 }
 
 // Policy returns the rules for filtered traffic.
 func (s *Settings) Policy() (policy *Policy, err error) {
-	policy = &Policy{DenyPrivate: !bool(s.AllowPrivate), MaxConnections: int(s.MaxConnections)}
+	policy = &Policy{DenyPrivate: !bool(s.AllowPrivate), MaxConnections: int(s.MaxConnections), server: s.server}
 	if policy.Allow, err = parseRules("network.allow", s.Allow); err != nil {
 		return nil, err
 	}

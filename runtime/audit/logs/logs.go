@@ -45,6 +45,7 @@ type Run struct {
 	Sandbox   string    `json:"sandbox"`
 	Engine    string    `json:"engine"`
 	Command   string    `json:"command"` // of a process, with nothing that could be a secret
+	Program   string    `json:"name"`    // of a process; see [box.Server]
 	StartedAt time.Time `json:"started_at"`
 }
 

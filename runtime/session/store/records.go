@@ -83,6 +83,7 @@ func (s *Session) Budgets() map[string]box.Limits {
 type Process struct {
 	ID      string      `json:"id"`
 	Handle  string      `json:"handle"`
+	Sandbox string      `json:"sandbox,omitempty"` // the directory of an MCP server's own sandbox
 	Command string      `json:"command"`
 	Args    []string    `json:"args"`
 	Dir     string      `json:"dir"`

@@ -1,0 +1,225 @@
+package provision
+
+import (
+	"context"
+	"io/fs"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/hostfs"
+	"langbox/runtime/owner"
+)
+
+// LangBot asks for every skill to be writable, but all chats run the same files. So a skill is mounted read-only.
+// Before a command that names a skill, the chat gets a layer of its own over that skill.
+// A layer for each skill would make the first command of a chat with many skills many times slower.
+
+const (
+	skillsDir = ".skills" // in the workspace
+
+	// maxLayerEntries bounds the walks of a skill and of its layer.
+	maxLayerEntries = 200_000
+)
+
+func skillsPath(spec *box.Spec) string { return path.Join(spec.Workspace.MountPath, skillsDir) }
+
+// skillIn returns the directory of a writable skill, relative to the store of all skills.
+func skillIn(store string, spec *box.Spec, m box.Mount) (dir string, isSkill bool) {
+	dir, inStore := strings.CutPrefix(m.HostPath, store+"/")
+	return dir, inStore && m.Mode == box.ReadWrite && path.Dir(m.MountPath) == skillsPath(spec)
+}
+
+// skill is skillIn for a path that may lead through a link of the operator's.
+func (s *Sandbox) skill(m box.Mount) (dir string, isSkill bool) {
+	spec := s.request.Spec
+	if dir, isSkill = skillIn(s.store, spec, m); isSkill || m.Mode != box.ReadWrite {
+		return dir, isSkill
+	}
+	m.HostPath, _ = s.request.Host.Resolve(m.HostPath) // a path that fails here is refused when it is opened
+	return skillIn(s.store, spec, m)
+}
+
+// skillsInMemory reports whether the mount points of the skills lie in memory. They then cost the workspace nothing.
+func (s *Sandbox) skillsInMemory(spec *box.Spec) bool {
+	under := slices.DeleteFunc(spec.Mounted(), func(m box.Mount) bool { return !box.Within(m.MountPath, skillsPath(spec)) })
+	isOther := func(m box.Mount) bool {
+		_, isSkill := s.skill(m)
+		return !isSkill
+	}
+	return s.request.Backend.Traits().Confined() && len(under) > 0 && !slices.ContainsFunc(under, isOther)
+}
+
+// A skillOpener opens many skills for the price of one check of a mount's source.
+type skillOpener struct {
+	host  *hostfs.Host
+	store string
+	root  *os.File
+}
+
+func (o *skillOpener) open(dir string) (source *os.File, err error) {
+	if o.root == nil {
+		if o.root, err = o.host.Open(o.store, false); err != nil {
+			return nil, sourceError(err)
+		}
+	}
+	source, err = o.host.OpenIn(o.root, dir, false)
+	return source, sourceError(err)
+}
+
+func (o *skillOpener) close() { _ = o.root.Close() } // a nil file is refused harmlessly
+
+// LayerSkills makes the skills writable that a command names, and those that the chat has changed before.
+// A skill stays read-only if the kernel cannot do that.
+func (s *Sandbox) LayerSkills(ctx context.Context, cmd *box.Command) (added bool) {
+	if s.Owner == nil || !s.request.Backend.Traits().Confined() || len(s.mounted.Load().spec.ExtraMounts) == 0 {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	now := *s.mounted.Load()
+	text := cmd.Dir + " " + cmd.Script + " " + strings.Join(cmd.Args, " ")
+	mentionsSkills, changed := strings.Contains(text, skillsDir), s.changedSkills()
+
+	for _, m := range now.spec.Mounted() {
+		name := path.Base(m.MountPath)
+		_, tried := now.layers[m.MountPath]
+		wanted := changed[name] || mentionsSkills && hasWord(text, name)
+		if tried || !wanted || slices.Contains(now.skipped, m.MountPath) {
+			continue
+		}
+		if _, isSkill := s.skill(m); !isSkill {
+			continue
+		}
+		version, err := s.layerSkill(ctx, m)
+		if err != nil {
+			s.log.Info("a skill is read-only", "session", s.request.Label, "skill", name, "why", err)
+			version = 0
+		}
+		layers := map[string]int64{m.MountPath: version}
+		maps.Copy(layers, now.layers)
+		now.layers, added = layers, true
+	}
+	s.mounted.Store(&now)
+	return added
+}
+
+// hasWord reports whether text has a skill's name, and not only as a part of a longer name.
+func hasWord(text, name string) bool {
+	isOutsideName := func(r rune) bool { return r <= ' ' || strings.ContainsRune("/\"'`;&|()<>{},=:", r) }
+	for word := range strings.FieldsFuncSeq(text, isOutsideName) {
+		if word == name {
+			return true
+		}
+	}
+	return false
+}
+
+// changedSkills returns the names of the skills whose layers have files.
+func (s *Sandbox) changedSkills() map[string]bool {
+	changed := map[string]bool{}
+	walker := hostfs.Walker{MaxEntries: maxLayerEntries, Visit: func(e *hostfs.Entry) error {
+		switch {
+		case e.Depth() == 1 || e.Depth() == 2 && e.Name == box.LayerFiles:
+			return nil
+		case e.Depth() == 3:
+			name, _, _ := strings.Cut(e.Path(), "/")
+			changed[name] = true
+		}
+		return fs.SkipDir
+	}}
+	if layers, err := s.request.Host.OpenIn(s.Owner.File, owner.Skills, false); err == nil {
+		defer layers.Close()
+		_ = walker.Walk(context.Background(), layers) // a command that names a skill still gets its layer
+	}
+	return changed
+}
+
+func (s *Sandbox) layerSkill(ctx context.Context, m box.Mount) (version int64, err error) {
+	source, err := s.request.Host.Open(m.HostPath, false)
+	if err != nil {
+		return 0, err
+	}
+	defer source.Close()
+	layer, err := s.openLayer(filepath.Join(owner.Skills, path.Base(m.MountPath)))
+	if err != nil {
+		return 0, err
+	}
+	defer layer.Close()
+
+	version = s.skillVersion(m.HostPath)
+	if err := s.uncoverUpdates(ctx, source, layer, version); err != nil {
+		return 0, err
+	}
+	return version, s.attach(ctx, []box.Bind{{Source: source, Layer: layer, Target: m.MountPath}})
+}
+
+// skillVersion returns the time of the last change to a skill. An overlay does not follow the changes below it.
+func (s *Sandbox) skillVersion(name string) (latest int64) {
+	latest = new(s.request.Host.Stat(name)).Ctim.Nano()
+	walker := hostfs.Walker{MaxEntries: maxLayerEntries, Visit: func(e *hostfs.Entry) error {
+		latest = max(latest, e.Stat.Ctim.Nano())
+		return nil
+	}}
+	if dir, err := s.request.Host.Open(name, false); err == nil {
+		defer dir.Close()
+		// The sandbox cannot read what the walk cannot.
+		_ = hostfs.As(s.request.Host.User, func() error { return walker.Walk(context.Background(), dir) })
+	}
+	return latest
+}
+
+// hasStaleLayer reports whether a skill has been updated below its layer.
+func (s *Sandbox) hasStaleLayer(now *mounted) bool {
+	return len(now.layers) > 0 && slices.ContainsFunc(now.spec.Mounted(), func(m box.Mount) bool {
+		version := now.layers[m.MountPath]
+		return version != 0 && version != s.skillVersion(m.HostPath)
+	})
+}
+
+// uncoverUpdates removes from a layer what hides a newer file of the skill. The files that the chat has added stay.
+func (s *Sandbox) uncoverUpdates(ctx context.Context, source, layer *os.File, version int64) error {
+	host := s.request.Host
+	walker := hostfs.Walker{MaxEntries: maxLayerEntries, Visit: func(e *hostfs.Entry) error {
+		below, changed := host.Stat(filepath.Join(source.Name(), e.Path())), e.Stat.Ctim.Nano()
+		if e.Is(unix.S_IFCHR) { // The marks of deleted files are links to one inode, whose change time moves with each.
+			changed = e.Stat.Mtim.Nano()
+		}
+		switch {
+		case below.Ino == 0:
+			return fs.SkipDir
+		case e.Is(unix.S_IFDIR) && below.Mode&unix.S_IFMT == unix.S_IFDIR:
+			if changed < version {
+				showBelow(e)
+			}
+			return nil
+		case changed < below.Ctim.Nano():
+			if err := hostfs.Remove(ctx, e.Dir, e.Name); err != nil {
+				return err
+			}
+		}
+		return fs.SkipDir
+	}}
+	written, err := host.OpenIn(layer, box.LayerFiles, false)
+	if err != nil {
+		return err
+	}
+	defer written.Close()
+	return hostfs.As(host.User, func() error { return walker.Walk(ctx, written) })
+}
+
+// showBelow clears the mark that a directory gets when a chat deletes it and makes it again.
+func showBelow(e *hostfs.Entry) {
+	if dir, err := e.Open(); err == nil {
+		defer dir.Close()
+		for _, mark := range []string{"trusted.overlay.opaque", "user.overlay.opaque"} {
+			_ = unix.Fremovexattr(int(dir.Fd()), mark) // most directories have none
+		}
+	}
+}

@@ -1,0 +1,171 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"langbox/box"
+	"langbox/internal/hostfs"
+	"langbox/runtime/files"
+)
+
+const (
+	installRecord = "install.json"
+
+	upgradeInterval = 24 * time.Hour
+	installTimeout  = 30 * time.Minute
+	upgradeTimeout  = 3 * time.Minute // The old version can still start before LangBot gives up.
+)
+
+// An installation is the record of a server's package.
+type installation struct {
+	Request string    `json:"request"` // a digest, because an index's URL may hold a token
+	Package string    `json:"package"`
+	Program string    `json:"program"` // in the installation; "" if there is none
+	Tried   time.Time `json:"tried_at"`
+	Broken  bool      `json:"broken,omitempty"` // it has failed to start, perhaps because Python or Node has changed
+}
+
+// resolve returns the command that runs the server itself. It first installs or upgrades the package, if that is due.
+func (p *Process) resolve(upgrade bool) (*box.Command, error) {
+	cmd := *p.command
+	l := parseLauncher(cmd.Args[1:])
+	if l == nil || p.request.Backend.Traits().Remote {
+		return &cmd, nil
+	}
+
+	var has installation
+	p.sandbox.Owner.Load(installRecord, &has)
+	want := installation{Package: l.name, Tried: time.Now()}
+	want.Request = fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q", l.request())))
+	isUpgrade := has.Program != "" && has.Package == want.Package
+	isOld := (l.wantsLatest() || has.Broken) && time.Since(has.Tried) > upgradeInterval
+	if !isUpgrade || upgrade || isOld || has.Request != want.Request {
+		err := p.install(l, &want, isUpgrade)
+		p.sandbox.Owner.Load(installRecord, &has)
+		switch {
+		case err != nil && (!isUpgrade || has.Program == "" || p.ctx.Err() != nil):
+			return nil, err
+		case err != nil:
+			p.note("WARNING: The upgrade failed, so the old version runs: %v.", err)
+			has.Tried, has.Broken = want.Tried, false
+			_ = p.sandbox.Owner.Save(installRecord, has) // the next start then tries again
+		case want.Program == "": // The launcher has found the program elsewhere, such as in the project.
+			return &cmd, nil
+		}
+	}
+	cmd.Script, cmd.Args = l.runCommand(has.Program)
+	return &cmd, nil
+}
+
+// markBroken makes a later start install the package again.
+func (p *Process) markBroken() {
+	var has installation
+	if p.sandbox.Owner.Load(installRecord, &has); has.Program != "" && !has.Broken {
+		has.Broken = true
+		_ = p.sandbox.Owner.Save(installRecord, has) // the operator can still ask for an upgrade
+	}
+}
+
+// An exitError is the failure of a launcher, which has said why on standard error.
+type exitError struct{ box.Result }
+
+func (e exitError) Error() string { return fmt.Sprint("the launcher exited with ", e.Code) }
+
+func (p *Process) install(l *launcher, want *installation, isUpgrade bool) error {
+	installs, _ := p.session.queues()
+	if !installs.TryAcquire(1) {
+		p.note("Waiting for other servers to be installed.")
+		if err := installs.Acquire(p.ctx, 1); err != nil {
+			return err
+		}
+	}
+	defer installs.Release(1)
+	p.note("Installing %s.", p.server.Name)
+
+	dir := p.sandbox.Owner
+	clean := func(root *os.Root) error { return files.Remove(context.Background(), root, stagingDir) }
+	defer dir.Use(onDisk("."), clean) //nolint:errcheck // the next installation tries again
+	if err := dir.Use(onDisk("."), clean); err != nil {
+		return err
+	}
+	addShell := func(root *os.Root) error { return root.WriteFile(npxShellName, []byte(npxShell), 0o700) }
+	if err := dir.Use(onDisk(stagingDir), addShell); err != nil {
+		return err
+	}
+	if err := p.runLauncher(l, isUpgrade); err != nil {
+		return err
+	}
+
+	var environment *os.Root
+	err := dir.Use(onDisk(stagingDir), func(staging *os.Root) (err error) {
+		if found := installedProgram.FindSubmatch(readStart(staging, foundName)); found != nil {
+			want.Program = string(found[2])
+			environment, err = staging.OpenRoot(string(found[1]) + "/.")
+		}
+		return err
+	})
+	if environment == nil {
+		return err
+	}
+	defer environment.Close()
+	return p.replace(environment, want)
+}
+
+func (p *Process) runLauncher(l *launcher, isUpgrade bool) error {
+	timeout := installTimeout
+	if isUpgrade {
+		timeout = upgradeTimeout
+	}
+	ctx, cancel := context.WithTimeoutCause(p.ctx, timeout, fmt.Errorf("the installation took more than %v", timeout))
+	defer cancel()
+	cmd := l.installCommand(isUpgrade)
+	cmd.Dir, cmd.Env, cmd.Budget = p.command.Dir, p.command.Env, p.command.Budget
+	process, err := p.sandbox.Inner.Start(ctx, cmd)
+	if err != nil {
+		return err
+	}
+	defer process.Release()
+	defer process.Stop(0) //nolint:errcheck // This ends its children. One that is stuck ends with the sandbox.
+	defer context.AfterFunc(ctx, func() { _ = process.Stop(0) })()
+
+	p.copyStderr(process)
+	result, err := process.Wait()
+	if err == nil && result.Code != 0 {
+		err = exitError{result}
+	}
+	return cmp.Or(context.Cause(ctx), err)
+}
+
+func readStart(root *os.Root, name string) []byte {
+	file, err := hostfs.OpenRegular(root, name)
+	if err != nil {
+		return nil
+	}
+	defer file.Close()
+	text, _ := io.ReadAll(io.LimitReader(file, unix.PathMax)) // a part names no program
+	return text
+}
+
+// replace turns the installation into a copy of environment. The record names no program while the two are mixed.
+func (p *Process) replace(environment *os.Root, want *installation) error {
+	dir := p.sandbox.Owner
+	if err := p.session.checkRoom(p.ctx, dir, environment); err != nil {
+		return err
+	}
+	if err := dir.Save(installRecord, installation{}); err != nil {
+		return err
+	}
+	if err := update(context.WithoutCancel(p.ctx), dir, environment, installDir); err != nil {
+		return err
+	}
+	unix.Sync() // One call for each of thousands of files would take much longer.
+	return dir.Save(installRecord, want)
+}
