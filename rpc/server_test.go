@@ -48,7 +48,10 @@ func newFixture(t *testing.T, instance string) *fixture {
 	state, err := statedir.Open(t.TempDir() + "/state")
 	expect.NoError(t, err)
 	log := slog.New(slog.DiscardHandler)
-	r := &runtime.Runtime{Backends: []box.Backend{hostexec.NewUnlimited()}, State: state, Operator: config.DefaultOperator(), IdleTTL: 300 * time.Second, Log: log}
+	r := &runtime.Runtime{
+		Backends: []box.Backend{hostexec.NewUnlimited()}, State: state, Operator: config.DefaultOperator(),
+		IdleTTL: 300 * time.Second, Log: log,
+	}
 	r.Operator.RequireLimits = new(loose.Bool(false)) // the backend has no cgroups
 	f := &fixture{T: t, dir: t.TempDir()}
 	journal, err := os.Create(f.dir + "/audit")

@@ -89,7 +89,10 @@ func newFixture(t *testing.T, adjust ...func(*Runtime)) *fixture {
 	state, err := statedir.Open(t.TempDir() + "/state")
 	expect.NoError(t, err)
 	f := &fixture{T: t, backend: newBackend(box.Nsjail), dir: hostfs.ResolveSetting(t.TempDir())}
-	r := &Runtime{Backends: []box.Backend{f.backend}, State: state, Operator: config.DefaultOperator(), IdleTTL: 300 * time.Second, Log: slog.New(slog.DiscardHandler)}
+	r := &Runtime{
+		Backends: []box.Backend{f.backend}, State: state, Operator: config.DefaultOperator(),
+		IdleTTL: 300 * time.Second, Log: slog.New(slog.DiscardHandler),
+	}
 	r.Operator.RequireLimits = new(loose.Bool(false)) // the backend has no cgroups
 	for _, change := range adjust {
 		change(r)

@@ -44,6 +44,10 @@ func processTests(name string) []func(Process) bool {
 	}
 }
 
+func errNoName(name string) error {
+	return box.ErrNoSession.Errorf("no sandbox, session or MCP server is called %.80q: see `langbox ps -a`", name)
+}
+
 func errSeveralProcesses(count int, name string) error {
 	return box.ErrInvalid.Errorf("%d managed processes are called %.80q, or have an id that starts so: "+
 		"give more of the id, which `langbox ps -a --json` shows", count, name)
@@ -60,7 +64,7 @@ func findProcess(sessions []Session, name string) (*Session, string, error) {
 	}
 	switch found := firstMatches(all, processTests(name)...); {
 	case len(found) == 0 || name == "":
-		return nil, "", box.ErrNoSession.Errorf("no sandbox, session or MCP server is called %.80q: see `langbox ps -a`", name)
+		return nil, "", errNoName(name)
 	case len(found) > 1:
 		return nil, "", errSeveralProcesses(len(found), name)
 	default:
@@ -90,7 +94,7 @@ func findSession(sessions []Session, name string) (*Session, error) {
 		})
 	switch {
 	case len(found) == 0 || name == "":
-		return nil, box.ErrNoSession.Errorf("no sandbox or session is called %.80q: see `langbox ps -a`", name)
+		return nil, errNoName(name)
 	case len(found) == 1:
 		return &found[0], nil
 	}

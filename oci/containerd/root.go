@@ -48,7 +48,8 @@ const homeStage = box.PrivatePath + "/home"
 
 // needsScratchHome is false if the session brings its own HOME. The kernel stacks only two overlays.
 func needsScratchHome(shape *box.Shape) bool {
-	return shape.ReadOnlyRoot && !slices.Contains(shape.MountPoints, box.MountPoint{Target: oci.ContainerHome, IsDir: true})
+	home := box.MountPoint{Target: oci.ContainerHome, IsDir: true}
+	return shape.ReadOnlyRoot && !slices.Contains(shape.MountPoints, home)
 }
 
 // mountHome makes HOME writable under a read-only root. It uses an overlay, because an empty directory would hide the

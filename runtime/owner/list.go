@@ -64,7 +64,8 @@ func listIn(parent string, kind Kind) (all []Listed) {
 		}
 		r := record{ID: filepath.Base(path)} // LangBot's file tools can make a directory that no sandbox has used
 		_ = load(dir, recordName, &r)
-		l := Listed{Owner: Owner{kind, path, r.ID, r.Name}, InUse: unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil}
+		l := Listed{Owner: Owner{kind, path, r.ID, r.Name}}
+		l.InUse = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil
 		for _, name := range []string{".", recordName, Workspace} {
 			if e, err := hostfs.LookUp(dir, name); err == nil && time.Unix(e.Stat.Mtim.Unix()).After(l.LastUsed) {
 				l.LastUsed = time.Unix(e.Stat.Mtim.Unix())

@@ -78,8 +78,9 @@ func addedMounts(from, to *box.Spec) (added []box.Mount) {
 
 // without returns the mounts of all that are not in some, which is sorted by mount path.
 func without(all, some []box.Mount) []box.Mount {
+	byPath := func(a, b box.Mount) int { return cmp.Compare(a.MountPath, b.MountPath) }
 	return slices.DeleteFunc(slices.Clone(all), func(m box.Mount) bool {
-		i, found := slices.BinarySearchFunc(some, m, func(a, b box.Mount) int { return cmp.Compare(a.MountPath, b.MountPath) })
+		i, found := slices.BinarySearchFunc(some, m, byPath)
 		return found && some[i] == m
 	})
 }

@@ -158,7 +158,7 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 	case sum.Entries > maxEntries:
 		return sum.Bytes, fmt.Errorf("%w: more than %d (%s)", errTooManyFiles, maxEntries, limit)
 	case sum.Bytes+growth > room:
-		return sum.Bytes, fmt.Errorf("%w of %d MB (workspace_quota_mb), in which HOME, /shared and changes to skills count too",
+		return sum.Bytes, fmt.Errorf("%w of %d MB (workspace_quota_mb), which also covers HOME, /shared and changed skills",
 			ErrOverQuota, spec.WorkspaceQuotaMB)
 	case sum.Errors > 0 && ctx.Err() == nil:
 		s.log.Warn("a part of the workspace could not be measured", "session", s.request.Label)

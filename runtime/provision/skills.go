@@ -48,7 +48,8 @@ func (s *Sandbox) skill(m box.Mount) (dir string, isSkill bool) {
 
 // skillsInMemory reports whether the mount points of the skills lie in memory. They then cost the workspace nothing.
 func (s *Sandbox) skillsInMemory(spec *box.Spec) bool {
-	under := slices.DeleteFunc(spec.Mounted(), func(m box.Mount) bool { return !box.Within(m.MountPath, skillsPath(spec)) })
+	dir := skillsPath(spec)
+	under := slices.DeleteFunc(spec.Mounted(), func(m box.Mount) bool { return !box.Within(m.MountPath, dir) })
 	isOther := func(m box.Mount) bool {
 		_, isSkill := s.skill(m)
 		return !isSkill

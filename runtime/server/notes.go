@@ -27,7 +27,8 @@ func (p *Process) copyStderr(from box.Process) {
 }
 
 // loginCallback matches the address to which a browser returns after an OAuth login.
-var loginCallback = regexp.MustCompile(`(?i)(?:callback|redirect).{0,60}?(?:localhost|127\.0\.0\.1)(?::|%3A)(\d{2,5})\D`)
+var loginCallback = regexp.MustCompile(`(?i)(?:callback|redirect).{0,60}?` +
+	`(?:localhost|127\.0\.0\.1)(?::|%3A)(\d{2,5})\D`)
 
 // A loginWatcher explains, once, why a login cannot finish.
 type loginWatcher struct {

@@ -16,7 +16,8 @@ import (
 
 // sdkImports are the parts of the standard library that Python's MCP SDK loads. The SDK itself takes longer still.
 const sdkImports = "asyncio argparse concurrent.futures dataclasses decimal email.message fractions http.client " +
-	"http.cookiejar importlib.metadata inspect ipaddress logging mimetypes ssl tempfile typing urllib.request uuid zoneinfo"
+	"http.cookiejar importlib.metadata inspect ipaddress logging mimetypes ssl tempfile typing " +
+	"urllib.request uuid zoneinfo"
 
 // BenchmarkServerStart is a later start of a uvx server, until it has listed its tools.
 // The floor is the installed program, run directly on the host. The server's memory includes the agent.

@@ -30,8 +30,8 @@ func TestAChatHasItsOwnComputer(t *testing.T) {
 		d.Stop()
 		d = StartDaemon(t, d.Setting)
 		d.Prints("cat file ~/file; rm file ~/file", "mine\nmine", first)
-		message := Fields{"session_id": "7", "host_path": d.Dir + "/box/default/messages/" + Scope.Namespace() + "/a/workspace"}
-		d.Prints("touch file ~/file", "", message)
+		messages := d.Dir + "/box/default/messages/" + Scope.Namespace()
+		d.Prints("touch file ~/file", "", Fields{"session_id": "7", "host_path": messages + "/a/workspace"})
 		d.Prints("touch ~/file", "", Fields{"session_id": "8"})
 		d.Stop()
 		expect.Equal(t, "what is left of chats with no files, and of messages", ownersLeft(d), "")
@@ -53,14 +53,17 @@ func TestAChatsChangesToASkillStayInThatChat(t *testing.T) {
 		d := StartDaemon(t, s)
 		first, second, dir := d.Chat("person_1"), d.Chat("person_2"), d.PlantSkill("report")
 		skills := d.SkillMounts()
-		d.Prints("cd .skills/report; rm -r scripts; mkdir scripts; echo changed | tee scripts/run data", "changed", first, skills)
+		const change = "cd .skills/report; rm -r scripts; mkdir scripts; echo changed | tee scripts/run data"
+		d.Prints(change, "changed", first, skills)
 		d.Exec("find /workspace -mindepth 1 -delete", second, skills)
 		d.Prints("ls .skills/*; cat .skills/*/scripts/run", "SKILL.md\nscripts\noriginal", second, skills)
 		d.Exec("cd .skills/report; find . -mindepth 1 -delete", second, skills)
 		expect.Equal(t, "the skill's files", Shell(t, `cd "$1"; ls; cat scripts/run`, dir), "SKILL.md\nscripts\noriginal")
 
-		d.End(syscall.SIGTERM)
-		d = StartDaemon(t, d.Setting)
+		if s.Daemon == nil { // the others have no cgroups here, through which the next daemon would find the agent
+			d.End(syscall.SIGTERM)
+			d = StartDaemon(t, d.Setting)
+		}
 		d.Prints("cat .skills/*/scripts/run; touch /tmp/same", "changed", first, skills)
 		d.PlantSkill("other")
 		skills = d.SkillMounts()

@@ -38,12 +38,16 @@ func TestAPortIsForwardedIntoOneServer(t *testing.T) {
 		expect.NoError(t, forward.Start())
 		defer forward.Process.Kill() //nolint:errcheck // it has ended, unless the test fails
 		awaitMessage := func(text string) {
-			expect.Eventually(t, "forward says "+text, func() bool { return strings.Contains(Shell(t, `cat "$1"`, messages.Name()), text) })
+			expect.Eventually(t, "forward says "+text, func() bool {
+				return strings.Contains(Shell(t, `cat "$1"`, messages.Name()), text)
+			})
 		}
 		awaitMessage("Forwarding localhost:8976")
 
 		for _, c := range []struct{ inside, outside string }{{"127.0.0.1", "[::1]"}, {"::1", "127.0.0.1"}} {
-			expect.Eventually(t, "the server listens", func() bool { return strings.Contains(d.ProcessState(id).Stderr, "on "+c.inside) })
+			expect.Eventually(t, "the server listens", func() bool {
+				return strings.Contains(d.ProcessState(id).Stderr, "on "+c.inside)
+			})
 			got := Get(t, http.DefaultClient, "http://"+c.outside+":8976/callback?code=s3cret", http.Header{})
 			expect.Equal(t, "the answer", got == "200 OK\n"+c.inside+"/callback?code=s3cret"+strings.Repeat(".", 300000), true)
 		}

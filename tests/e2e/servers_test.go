@@ -90,7 +90,8 @@ func TestAServerIsInstalledOnce(t *testing.T) {
 		d.Stop()
 		Shell(t, `rm "$1"/box/tools/bin/*; rm -rf "$1/state/packages"`, d.Dir)
 		d = StartDaemon(t, d.Setting)
-		start(firstID, "npx", "-y", "@test/server", "other").Initialize().Answers("cat $CODE/memory; echo $ARGS", "fact\nother")
+		node = start(firstID, "npx", "-y", "@test/server", "other").Initialize()
+		node.Answers("cat $CODE/memory; echo $ARGS", "fact\nother")
 		start(secondID, "uvx", "py-server").Initialize().Answers("cat $CODE/memory", "fact")
 		Shell(t, `ln -s ../npm/bin/npx-cli.js "$1/box/tools/bin/npx"`, d.Dir)
 
