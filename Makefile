@@ -45,6 +45,7 @@ put = mkdir -p "$$(dirname "$(DESTDIR)$(PREFIX)/$2")" && rm -f "$(DESTDIR)$(PREF
 
 install: manual build
 	($(call put,755,bin/langbox)) < $(OUT)
+	($(call put,644,share/langbox/hook/sitecustomize.py)) < daemon/hook/python/sitecustomize.py
 	($(call put,644,share/man/man1/langbox.1)) < bin/manual/man
 	($(call put,644,share/bash-completion/completions/langbox)) < bin/manual/bash
 	($(call put,644,share/zsh/site-functions/_langbox)) < bin/manual/zsh
@@ -137,10 +138,11 @@ test-compose: deps manual
 	tests/compose/image.sh bin/compose/docker
 	cp -r tests/compose/{guest.sh,docker-compose.yaml,boxcheck.py} docs/install.md packaging/container bin/compose
 	[[ -z $$LANGBOX_TEST_BOXCHECK ]] || cp -r "$$(dirname "$$LANGBOX_TEST_BOXCHECK")" bin/compose/boxcheck
+	[[ -z $$LANGBOX_TEST_LANGBOT ]] || tests/compose/langbot.sh bin/compose
 	printf %s "$$LANGBOX_TEST_GUEST" >bin/compose/pattern
 	$(MAKE) -s package OUT=bin/compose/langbox DIST=bin/compose/deb FORMATS=deb PACKAGE_VERSION=1
 	CGO_ENABLED=0 go test -vet=off $(PLAIN) -ldflags '-s -w' -c -o bin/compose/ ./tests/vm
-	LANGBOX_TEST_VM=docker tests/vm/vmrun bin/compose
+	LANGBOX_TEST_VM=docker LANGBOX_TEST_VM_REBOOT=reset tests/vm/vmrun bin/compose
 
 # Runs real pods on a node in a VM. It needs micromamba.
 test-kubernetes: deps
@@ -156,7 +158,7 @@ test-programs: deps
 
 # Checks that the last release's sessions are taken over.
 RELEASE   ?= 964608b
-TAKEOVERS := ^TestUpgrade$$|^TestKubernetesAPI$$/^takeover$$|^TestATakenOverSandboxTrustsTheGatewayForNewHosts$$
+TAKEOVERS := ^TestUpgrade$$|^TestLangBotUpgrades|^TestKubernetesAPI$$/^takeover$$|^TestATakenOverSandboxTrustsTheGatewayForNewHosts$$
 test-release: export LANGBOX_TEST_RELEASE = $(abspath bin/release/bin/langbox)
 test-release: deps
 	rm -rf bin/release && mkdir -p bin/release && git archive $(RELEASE) | tar -x -C bin/release --anchored --exclude tests

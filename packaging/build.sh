@@ -19,7 +19,7 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 mkdir -p "$out"
 cp "$binary" "$stage/langbox"
-cp -r --no-preserve=mode packaging docs systemd/units bin/manual "$stage"
+cp -r --no-preserve=mode packaging docs systemd/units bin/manual daemon/hook/python/sitecustomize.py "$stage"
 cd "$stage"
 gzip -9n manual/man
 for page in docs/*.md; do

@@ -35,6 +35,7 @@ contents:
   - {src: packaging/sysusers.conf, dst: /usr/lib/sysusers.d/langbox.conf}
   - {src: packaging/apparmor, dst: /usr/share/langbox/apparmor}
   - {src: packaging/setup.sh, dst: /usr/share/langbox/setup, file_info: {mode: 0755}}
+  - {src: sitecustomize.py, dst: /usr/share/langbox/hook/sitecustomize.py}
   - {src: units/system/*, dst: /usr/lib/systemd/system/}
   - {src: units/user/*, dst: /usr/lib/systemd/user/}
   - {src: manual/bash, dst: /usr/share/bash-completion/completions/langbox}
@@ -51,5 +52,6 @@ contents:
   - {packager: rpm, src: packaging/rpm/langbox.preset, dst: /usr/lib/systemd/system-preset/80-langbox.preset}
   - {packager: rpm, dst: /etc/langbox, type: dir}
   - {packager: rpm, dst: /usr/share/langbox, type: dir}
+  - {packager: rpm, dst: /usr/share/langbox/hook, type: dir}
   - {packager: rpm, dst: /usr/share/doc/langbox, type: dir}
   # build.sh adds the manual's pages here, because the type doc does not accept a pattern.

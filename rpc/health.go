@@ -25,7 +25,8 @@ type backendReply struct {
 	PassedOver     string          `json:"passed_over,omitempty"`
 	Error          string          `json:"error,omitempty"`
 	Readiness      *readinessReply `json:"readiness,omitempty"`
-	Details        checks          `json:"details,omitempty"` // also shows a failure that the configuration allows
+	Details        checks          `json:"details,omitempty"`       // also shows a failure that the configuration allows
+	PrivateChats   *bool           `json:"private_chats,omitempty"` // for the hook in LangBot
 }
 
 func newBackendReply(choice backends.Choice) backendReply {
@@ -44,7 +45,13 @@ func newBackendReply(choice backends.Choice) backendReply {
 
 func (c call) ping(context.Context, *none) (any, error) { return none{}, nil }
 
-func (c call) backendInfo(ctx context.Context, _ *none) (any, error) { return c.backend(ctx), nil }
+func (c call) backendInfo(ctx context.Context, _ *none) (any, error) {
+	out := c.backend(ctx)
+	if c.principal.HookApplies() {
+		out.PrivateChats = new(bool(c.runtime.Operator.Chats.Private))
+	}
+	return out, nil
+}
 
 func (c call) backend(ctx context.Context) backendReply {
 	if !c.principal.Config().Admission.Required {

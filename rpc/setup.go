@@ -27,6 +27,9 @@ func (c call) initialize(_ context.Context, sections *config.Sections) (any, err
 		c.log.Error("box_init refused", "error", err)
 		return nil, err
 	}
+	if problem := c.principal.HookProblem(); problem != "" {
+		c.log.Error("chats are not kept apart", "reason", problem)
+	}
 	c.largeChunks.Store(offered)
 	mode := c.principal.Config().NetworkMode
 	return initReply{Initialized: true, NetworkMode: mode, Archives: true, Preflight: true, LargeChunks: offered}, nil

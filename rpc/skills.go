@@ -16,7 +16,18 @@ import (
 // withSkills makes a method of a function that uses the workspace's skills.
 func withSkills[In any](run func(context.Context, *skills.Store, *In) (any, error)) method[In] {
 	return func(c call, ctx context.Context, in *In) (out any, err error) {
+		var from struct {
+			Chat string `json:"chat"` // from the hook in LangBot, if a chat's tool is asking
+		}
+		if err := loose.Decode(c.Data, &from); err != nil {
+			return nil, err
+		}
+		chat, err := c.workspace.SkillsChat(from.Chat)
+		if err != nil {
+			return nil, err
+		}
 		err = c.workspace.WithSkills(ctx, func(ctx context.Context, store *skills.Store) error {
+			store.Chat = chat
 			out, err = run(ctx, store, in)
 			return err
 		})

@@ -28,8 +28,15 @@ func langbotCommand() *cli.Command {
 		}, {
 			Name: "uninstall", Usage: "make LangBot start its own runtime again", ArgsUsage: "[PATH]",
 			Action: withEnvironment(removeHook),
+		}, {
+			Name: "hook", Usage: "print the Python that runs inside LangBot", Action: printHook,
 		}},
 	}
+}
+
+func printHook(_ context.Context, cmd *cli.Command) error {
+	_, err := fmt.Fprint(cmd.Root().Writer, hook.Source)
+	return err
 }
 
 func withEnvironment(action func(context.Context, *cli.Command, *hook.Environment) error) cli.ActionFunc {

@@ -22,7 +22,7 @@ const (
 	OK      Severity = "ok"
 	Info    Severity = "info"    // something optional is missing
 	Warning Severity = "warning" // sandboxes run, but a feature or a limit is missing
-	Error   Severity = "error"   // no sandbox runs
+	Error   Severity = "error"   // no sandbox runs, or chats are not kept apart
 )
 
 // A Finding is one fact about the machine. Its code is stable, and its text has the fix.

@@ -53,7 +53,8 @@ func judge(ctx context.Context, env *hook.Environment, binary string) (Severity,
 		return Warning, "the hook is missing, so LangBot starts its own runtime " +
 			"(an upgrade that rebuilds the environment removes the hook): " + install
 	case !current:
-		return Warning, fmt.Sprintf("the hook starts a program other than %s: %s", binary, install)
+		return Error, fmt.Sprintf("the hook is an older one, with which all chats share their files, "+
+			"or starts a program other than %s: %s, and restart LangBot", binary, install)
 	case env.Process == nil:
 		return Info, "LangBot is not running. At its next start, LangBot starts " + binary
 	case env.Process.Runtime == hook.Original:

@@ -40,6 +40,9 @@ func (r *Report) examineService(ctx context.Context, socket service.Socket, vers
 		r.add("service", OK, "the service answers on %s with %s and every limit, and serves /metrics there",
 			socket, health.Engine)
 	}
+	for _, problem := range health.HookProblems {
+		r.add("chats", Error, "%s", problem)
+	}
 	if health.FailedProcesses > 0 {
 		r.add("processes", Warning, "managed processes, such as MCP servers, that have failed in the last day: %d; "+
 			"run `langbox logs` to see why", health.FailedProcesses)

@@ -1,11 +1,12 @@
 // Package hook makes LangBot start langbox as its Box runtime. LangBot has no setting for that. The hook is a one-line
-// .pth file in LangBot's Python environment, which replaces the runtime process with langbox.
+// .pth file in LangBot's Python environment, which replaces the runtime process with langbox, and loads [Source].
 package hook
 
 import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	_ "embed" // for Source
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -105,8 +106,29 @@ func lookUp(uid, gid int) box.User {
 	return box.User{UID: uid, GID: gid}
 }
 
-// line returns the text of the hook. Every Python process of the environment runs the hook, so the hook prints
-// nothing and matches only LangBot's stdio runtime. If binary has been removed, LangBot's own runtime starts.
+// Source is the Python that runs inside LangBot, and keeps its chats apart.
+//
+//go:embed python/sitecustomize.py
+var Source string
+
+// loader runs in every Python process of the environment, so it prints nothing and acts only in LangBot and in its
+// stdio runtime. It gets [Source] from the binary, so that an upgrade of langbox also upgrades the hook.
+// If the binary has been removed, LangBot runs with its own runtime.
+const loader = `import os, sys
+binary = b'%s'
+if sys.orig_argv[1:5] == ['-m', '%s', 'box', '-s'] and os.access(binary, os.X_OK):
+    os.execv(binary, ['langbox', 'stdio', *sys.orig_argv[4:]])
+class Langbox:
+    def find_spec(self, name, *_):
+        if name == 'langbot.pkg':
+            import contextlib, subprocess
+            with contextlib.suppress(Exception):
+                source = subprocess.check_output([binary, 'langbot', 'hook'], stderr=subprocess.DEVNULL, timeout=60)
+                exec(compile(source, '<langbox hook>', 'exec'), {'__name__': 'langbox_hook'})
+sys.meta_path.insert(0, Langbox())
+`
+
+// line returns the text of the .pth file, in which Python runs only single lines that start with import.
 func line(binary string) string {
 	var literal []byte
 	for _, c := range []byte(binary) {
@@ -116,8 +138,7 @@ func line(binary string) string {
 			literal = append(literal, c)
 		}
 	}
-	return fmt.Sprintf("import os, sys; sys.orig_argv[1:5] == ['-m', '%s', 'box', '-s'] and os.access(b'%s', os.X_OK) "+
-		"and os.execv(b'%[2]s', ['langbox', 'stdio', *sys.orig_argv[4:]])\n", module, literal)
+	return fmt.Sprintf("import sys; exec(%q, {})\n", fmt.Sprintf(loader, literal, module))
 }
 
 // Install writes a hook that starts binary, tests the hook, and returns the engine that

@@ -31,6 +31,8 @@ type Health struct {
 	Interim string `json:"interim,omitempty"` // why a preferred engine cannot run the image yet
 
 	FailedProcesses int `json:"failed_processes"` // in the last day, and not running again
+
+	HookProblems []string `json:"hook_problems,omitempty"` // of the LangBots whose chats are not kept apart
 }
 
 // ServeSocket serves bridges and operators on a unix socket until ctx ends.
@@ -86,6 +88,11 @@ func (r *Registry) chooseLocal(ctx context.Context, user box.User) (choice backe
 
 func (r *Registry) health(ctx context.Context, user box.User, version string) Health {
 	health := Health{Version: version, FailedProcesses: r.failedProcesses(user)}
+	for _, p := range r.visibleTo(user.UID) {
+		if problem := p.HookProblem(); problem != "" {
+			health.HookProblems = append(health.HookProblems, problem)
+		}
+	}
 	choice := r.chooseLocal(ctx, user)
 	if choice.Err != nil {
 		health.Problem = choice.Err.Error()

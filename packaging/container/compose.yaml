@@ -1,6 +1,15 @@
 # Runs langbox as the langbot_box service of LangBot's docker-compose.yaml.
 # Save this file beside that one, as docker-compose.override.yaml. It needs Compose 2.24.4 or later.
 services:
+  langbot:
+    # The hook gives each chat its own workspace. LangBot delivers files only if it sees the workspaces itself.
+    environment:
+      PYTHONPATH: /opt/langbox
+    volumes:
+      - langbox_hook:/opt/langbox:ro
+      - ${LANGBOT_BOX_ROOT:-${PWD}/data/box}:${LANGBOT_BOX_ROOT:-${PWD}/data/box}
+    depends_on: [langbot_box]
+
   langbot_box:
     image: langbox
     pull_policy: never
@@ -14,6 +23,7 @@ services:
     # This list replaces LangBot's, which has Docker's socket.
     volumes: !override
       - ${LANGBOT_BOX_ROOT:-${PWD}/data/box}:${LANGBOT_BOX_ROOT:-${PWD}/data/box}
+      - langbox_hook:/hook
       - langbox_state:/var/lib/langbox
       # - ./langbox.yaml:/etc/langbox/config.yaml:ro
 
@@ -27,4 +37,5 @@ services:
     device_cgroup_rules: ['c 10:237 rwm', 'b 7:* rwm'] # loop devices, for /tmp on disk
 
 volumes:
+  langbox_hook:
   langbox_state:

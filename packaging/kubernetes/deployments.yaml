@@ -57,7 +57,21 @@ metadata: {name: langbot, namespace: langbot}
 spec:
   template:
     spec:
+      # The hook gives each chat its own workspace.
+      initContainers:
+        - name: langbox-hook
+          image: langbox
+          command: [cp, /hook/sitecustomize.py, /opt/langbox]
+          volumeMounts:
+            - {name: langbox-hook, mountPath: /opt/langbox}
+      containers:
+        - name: langbot
+          env:
+            - {name: PYTHONPATH, value: /opt/langbox}
+          volumeMounts:
+            - {name: langbox-hook, mountPath: /opt/langbox, readOnly: true}
       volumes:
+        - {name: langbox-hook, emptyDir: {}}
         - name: box-root
           hostPath: null
           persistentVolumeClaim: {claimName: langbot-box}

@@ -25,15 +25,19 @@ type Sections map[string]json.RawMessage
 func (s Sections) With(update Sections) Sections {
 	merged := Sections{}
 	maps.Copy(merged, s)
-	if update["enabled"] != nil && update["local"] != nil {
+	if update.Complete() {
 		// A complete section without a mode comes from an older LangBot, for example after a downgrade.
 		delete(merged, "file_transfer_mode")
+		delete(merged, "langbox_hook")
 	}
 	for key, value := range update {
 		merged[strings.ToLower(key)] = value
 	}
 	return merged
 }
+
+// Complete reports whether the sections are the whole config of a LangBot.
+func (s Sections) Complete() bool { return s["enabled"] != nil && s["local"] != nil }
 
 // CheckSize bounds a client's config, which would otherwise grow with each new key that the client sends.
 func (s Sections) CheckSize() error {
@@ -65,6 +69,7 @@ type Box struct {
 	Limits           Limits
 	E2B              E2B
 	Admission        Admission
+	Hook             *string // a method that the hook misses in LangBot, or ""; nil without the hook
 }
 
 // Limits bounds a client's resources.
@@ -120,6 +125,7 @@ type boxSection struct {
 	E2B       E2B             `json:"e2b"`
 	Limits    Limits          `json:"limits"`
 	Admission json.RawMessage `json:"admission"`
+	Hook      *string         `json:"langbox_hook"`
 }
 
 // Parse is [Sections.ParseAt] with this process's own home directory.
@@ -160,6 +166,7 @@ func (s Sections) ParseAt(workdir, home string) (*Box, error) {
 		Limits:          raw.Limits,
 		E2B:             raw.E2B,
 		Admission:       parseAdmission(raw.Admission),
+		Hook:            raw.Hook,
 	}
 	// LangBot 4.10 has this key too, and accepts any number for it.
 	c.Limits.MaxWorkspaceEntries = min(max(c.Limits.MaxWorkspaceEntries, 1), 1_000_000)

@@ -50,7 +50,7 @@ func (s *Store) Create(ctx context.Context, fields Fields) (*Skill, error) {
 		if err := existing.checkFree(fields.Name); err != nil {
 			return nil, err
 		}
-		if fields.PackageRoot == "" {
+		if fields.PackageRoot == "" && s.Chat.ID == "" {
 			return s.createNew(ctx, existing, fields.applyTo(Document{}, true))
 		}
 
@@ -88,6 +88,9 @@ func (s *Store) createNew(ctx context.Context, existing catalog, document *Docum
 	}
 	if target.entry == "" {
 		if err := existing.checkCount(1); err != nil {
+			return nil, err
+		}
+		if err := s.recordAuthor(target.dir, ""); err != nil {
 			return nil, err
 		}
 		target.entry = defaultEntry
@@ -227,6 +230,7 @@ func (s *Store) remove(ctx context.Context, skill *Skill) error {
 	if err := s.root.Rename(skill.place.dir, staged); err != nil {
 		return err
 	}
+	_ = s.recordAuthor(skill.place.dir, "") // The next package in this directory replaces a record that stays.
 	for dir := path.Dir(skill.place.dir); dir != "." && s.root.Remove(dir) == nil; {
 		dir = path.Dir(dir)
 	}

@@ -128,6 +128,9 @@ func (s *Store) WriteFile(ctx context.Context, skill, name, content string) (str
 		if err != nil {
 			return "", err
 		}
+		if err := s.checkWrite(ctx, found, []byte(content)); err != nil {
+			return "", err
+		}
 		return name, s.replaceFile(found.place, name, []byte(content))
 	})
 }

@@ -156,6 +156,9 @@ func (s *Store) add(ctx context.Context, existing catalog, packages ...newPackag
 		} else if !errors.Is(err, fs.ErrNotExist) {
 			return nil, err
 		}
+		if err := s.recordAuthor(n.target, s.Chat.ID); err != nil {
+			return nil, err
+		}
 		staged[i] = stagedName()
 		if err := files.Build(s.root, staged[i], true, n.fill); err != nil {
 			return nil, err

@@ -47,6 +47,7 @@ type Places struct {
 // permissions of its host's user. Its errors are classified by [hostfs.Errorf].
 type Store struct {
 	Index *Index // Set it to share one index among the calls of a tenant.
+	Chat  Chat   // Set it if the calls come from a chat's tools.
 
 	host   *hostfs.Host
 	places Places // with Root resolved

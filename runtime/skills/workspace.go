@@ -43,17 +43,21 @@ func (s *Store) resolve(name string) (string, error) {
 }
 
 // locate finds a client's path in the store or in the tenant's own workspace.
+// A chat has its own workspace in place of the store, where it could rewrite the skills of others.
 func (s *Store) locate(name string) (f location, release func(), err error) {
 	resolved, err := s.resolve(name)
 	if err != nil {
 		return f, nil, err
 	}
-	if box.Within(resolved, s.places.Root) {
+	if s.Chat.ID == "" && box.Within(resolved, s.places.Root) {
 		if dir := relative(resolved, s.places.Root); !isStaged(dir) {
 			return s.location(dir), func() {}, nil
 		}
 	}
 	workspace, err := s.resolve(s.places.Workspace)
+	if s.Chat.ID != "" && !box.Within(resolved, workspace) {
+		workspace, err = s.resolve(s.Chat.Workspace)
+	}
 	if err != nil {
 		return f, nil, err
 	}

@@ -92,3 +92,20 @@ func TestMakeInstallFromAClone(t *testing.T) {
 		expect.Equal(t, "the completion of "+typed, Shell(t, `bash -c "$1" "$2" $3`, script, prefix, typed), want)
 	}
 }
+
+func TestDoctorFailsWhileChatsShare(t *testing.T) {
+	d, site := startService(t, Setting{})
+	b := site.StartBot(t, Alice, "nsjail")
+	connect := func(hook any) string {
+		config := Fields{"enabled": true, "local": Fields{"host_root": "./data/box"}}
+		if hook != nil {
+			config["langbox_hook"] = hook
+		}
+		b.Must("box_init", config, nil)
+		return chatFindings(t, site)
+	}
+	expect.Mentions(t, connect("A.b"), "error", `"A.b"`, "share their files", "exit status 1")
+	expect.Equal(t, "the findings with the hook", connect(""), "")
+	expect.Mentions(t, connect(nil), "without this version's hook", "exit status 1")
+	expect.Mentions(t, d.Logged(), "chats are not kept apart")
+}

@@ -1,0 +1,60 @@
+package rpc
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"langbox/internal/expect"
+)
+
+func TestAChatReachesOnlyItsOwnDraftsAndSkills(t *testing.T) {
+	f := newFixture(t, "i")
+	page, _ := f.must("box_create_skill", `{"skill": {"name": "page"}}`)["skill"].(object)
+	tenant := filepath.Dir(fmt.Sprint(page["package_root"]))
+	draft := func(kind, name string) string {
+		dir := filepath.Join(tenant, "../../../default", kind, filepath.Base(tenant), name, "workspace/draft")
+		expect.NoError(t, os.MkdirAll(dir, 0o755))
+		expect.NoError(t, os.WriteFile(dir+"/SKILL.md", nil, 0o644))
+		expect.NoError(t, os.Symlink("SKILL.md", dir+"/alias"))
+		return dir
+	}
+	const a, b, once = `"chats/a"`, `"chats/b"`, `"messages/a"`
+	ofA, ofOnce := draft("chats", "a"), draft("messages", "a")
+	register := func(chat, name string, source any) error {
+		_, err := f.call("box_create_skill",
+			fmt.Sprintf(`{"chat": %s, "skill": {"name": %q, "package_root": %q}}`, chat, name, source))
+		return err
+	}
+	write := func(chat, name, path, content string) error {
+		_, err := f.call("box_write_skill_file",
+			fmt.Sprintf(`{"chat": %s, "name": %q, "path": %q, "content": %q}`, chat, name, path, content))
+		return err
+	}
+
+	expect.Mentions(t, register(b, "x", ofA), "outside this workspace")
+	expect.Mentions(t, register(a, "x", ofOnce), "outside this workspace")
+	expect.Mentions(t, register(a, "x", page["package_root"]), "outside this workspace")
+	expect.Mentions(t, register(a, "x", ""), "outside this workspace")
+	for _, chat := range []string{`"chats"`, `"chats/../x/a"`, `"servers/a"`} {
+		expect.Mentions(t, register(chat, "x", ofA), "chat must be")
+	}
+	expect.Mentions(t, register(a, "page", ofA), "already exists")
+	expect.NoError(t, register(a, "mine", ofA))
+	expect.NoError(t, register(once, "brief", ofOnce))
+
+	expect.NoError(t, write(a, "mine", "file", ""))
+	expect.NoError(t, write("null", "mine", "file", ""))
+	for _, c := range [][2]string{{b, "mine"}, {once, "mine"}, {a, "brief"}, {a, "page"}} {
+		expect.Mentions(t, write(c[0], c[1], "file", ""), "did not register")
+	}
+	for _, path := range []string{"SKILL.md", "skill.md", "alias"} {
+		expect.Mentions(t, write(a, "mine", path, "---\nname: page\n---\n"), "already exists")
+	}
+
+	// A new skill of the same name is not the chat's, even if langbox did not see the old one go.
+	expect.NoError(t, os.RemoveAll(tenant+"/mine"))
+	f.must("box_create_skill", `{"skill": {"name": "mine"}}`)
+	expect.Mentions(t, write(a, "mine", "file", ""), "did not register")
+}
