@@ -9,6 +9,7 @@
 #   linters a small Debian to chroot into, with what checks the packages
 #   programs a Debian with the large programs that agents run, and uv from conda-forge
 #   debs    an apt repository with packages that set set-id bits, and all that they need beyond rootfs
+#   memory  a directory in which npm has installed a real MCP server
 #   policies a program that enforces NetworkPolicies, which neither Debian nor conda-forge has
 #   docker  the test VM with Docker and Compose
 #   base    a directory with stand-ins for what a build of the container image downloads
@@ -161,6 +162,11 @@ debs() {
 	mv "$tmp/debs" "$1"
 }
 
+memory() {
+	npm install --silent --ignore-scripts --prefix "$tmp/memory" @modelcontextprotocol/server-memory@2026.8.31 >&2
+	mv "$tmp/memory" "$1"
+}
+
 conda() {
 	micromamba create --quiet --yes --prefix "$1" --channel conda-forge "${@:2}" >&2
 }
@@ -237,7 +243,7 @@ node() {
 	mv "$tmp/guest" "$1"
 }
 
-[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|arm64|linters|programs|debs|docker|base|kubernetes|policies|node)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|arm64|linters|programs|debs|docker|base|kubernetes|policies|node" >&2; exit 2; }
+[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|arm64|linters|programs|debs|memory|docker|base|kubernetes|policies|node)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|arm64|linters|programs|debs|memory|docker|base|kubernetes|policies|node" >&2; exit 2; }
 # A change to the recipe changes the name, so a stale fixture is never used.
 path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
 { flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"

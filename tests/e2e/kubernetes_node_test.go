@@ -81,6 +81,7 @@ func expectKustomizationToServe(t *testing.T, c *cluster) {
 	for _, word := range []string{"hostPath", "affinity", "privileged"} {
 		expect.Equal(t, "the manifests have "+word, strings.Contains(built, word), false)
 	}
+	expect.Mentions(t, built, "/hook/sitecustomize.py", "name: PYTHONPATH")
 	// The node's directories stand in for the cluster's storage.
 	for claim, mode := range map[string]string{"langbot-box": "ReadWriteMany", "langbox-state": "ReadWriteOnce"} {
 		c.kubectl(t, fmt.Sprintf(`apply -f - <<END

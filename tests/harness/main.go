@@ -183,6 +183,7 @@ func buildKit(dir string) error {
 		rootfs=$(tests/fixtures.sh rootfs) && ln -s "$rootfs" "$1/rootfs.tar"
 		debs=$(tests/fixtures.sh debs) && ln -s "$debs" "$1/debs"
 		if command -v micromamba; then cluster=$(tests/fixtures.sh kubernetes); ln -s "$cluster" "$1/kubernetes"; fi
+		if [ "$LANGBOX_TEST_LANGBOT" ]; then memory=$(tests/fixtures.sh memory); ln -s "$memory" "$1/memory"; fi
 		if nsjail=$(command -v nsjail); then cp "$nsjail" "$1"; fi
 		test -x "$1/langbox" -a -e "$1/rootfs.tar"`
 	if output, err := exec.Command("sh", "-ec", script, "sh", dir, os.Args[0]).CombinedOutput(); err != nil {

@@ -14,10 +14,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"io/fs"
 	"maps"
 	"math/rand/v2"
 	"net/http"
+	"os"
 	"path"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -67,7 +70,9 @@ func NewPackageServer(tb testing.TB, libraries, size int) *PackageServer {
 	s.publishWheel("greet", requires, map[string]string{
 		"greet.py": "def main(): print('hello from pip')", "greet-1.dist-info/entry_points.txt": "[console_scripts]\ngreet = greet:main\n",
 	})
-	s.publishWheel("pip", "", map[string]string{})
+	for _, name := range []string{"pip", "setuptools", "wheel"} { // LangBot's Python bootstrap asks for these.
+		s.publishWheel(name, "", map[string]string{})
+	}
 	return s
 }
 
@@ -97,6 +102,24 @@ func (s *PackageServer) publishNPM(manifest Fields, files map[string]string) {
 	s.Files.Store(page, AsJSON(Fields{
 		"name": manifest["name"], "dist-tags": Fields{"latest": version}, "versions": Fields{version: manifest},
 	}))
+}
+
+// PublishInstalled publishes a package that npm has installed in dir, as one archive with all that it needs.
+func (s *PackageServer) PublishInstalled(dir, name string) {
+	files := map[string]string{}
+	expect.NoError(s, fs.WalkDir(os.DirFS(dir), "node_modules", func(file string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.Type().IsRegular() {
+			return err
+		}
+		content, err := os.ReadFile(path.Join(dir, file))
+		files[strings.TrimPrefix(file, "node_modules/"+name+"/")] = string(content)
+		return err
+	}))
+	var manifest Fields
+	expect.NoError(s, json.Unmarshal([]byte(files["package.json"]), &manifest))
+	dependencies, _ := manifest["dependencies"].(Fields)
+	manifest["bundleDependencies"] = slices.Sorted(maps.Keys(dependencies))
+	s.publishNPM(manifest, files)
 }
 
 // publishWheel gives only greet a page in JSON and a file of metadata, as many mirrors have neither.

@@ -46,6 +46,8 @@ func TestCompose(t *testing.T) {
 		{"boxcheck", testComposeBoxcheck},
 		{"restart", testComposeRestart},
 		{"host", testComposeWithLangboxOnTheHost},
+		{"langbot on the host", testComposeOnTheHostWithAWholeLangBot},
+		{"whole", testComposeWithAWholeLangBot},
 	} {
 		if !t.Run(step.name, step.run) {
 			t.Log(compose(t, "docker compose logs --tail 30"))
@@ -113,11 +115,17 @@ func awaitHealthy(t *testing.T) {
 	})
 }
 
+func expectHookInLangBot(t *testing.T) {
+	const script = `docker exec langbot python -c 'import sys; print(type(sys.meta_path[0]).__name__)'`
+	expect.Equal(t, "the first finder of LangBot's Python", Shell(t, script), "ServiceFinder")
+}
+
 func testComposeLimits(t *testing.T) {
 	awaitHealthy(t)
 	expect.Equal(t, "whether the container is privileged, and its mounts",
 		Shell(t, `docker inspect -f '{{println .HostConfig.Privileged}}{{range .Mounts}}{{println .Destination}}{{end}}' langbot_box | sort | xargs`),
-		hostRoot+" /var/lib/langbox false")
+		"/hook "+hostRoot+" /var/lib/langbox false")
+	expectHookInLangBot(t)
 	expect.Mentions(t, Shell(t, "docker exec langbot_box cat /proc/1/comm"), "init")
 	d := connectAsLangBot(t, "local")
 	d.Create(small)
@@ -132,11 +140,11 @@ func testComposeLimits(t *testing.T) {
 
 func testComposeFiles(t *testing.T) {
 	d := connectAsLangBot(t, "local")
-	// LangBot cannot see host_root, so its file tools are Python scripts that run in the sandbox.
 	d.Prints(`python -c 'open("/workspace/文件", "w").write("kept")'`, "")
 	d.Must("box_delete_session", Fields{"session_id": "s"}, nil)
 	d.Prints(`python -c 'print(open("/workspace/文件").read())'`, "kept")
 	expect.Equal(t, "the file on the host", Shell(t, `cat "$1/文件"`, d.Workspace), "kept")
+	expect.Equal(t, "the file in LangBot", Shell(t, `docker exec langbot cat "$1/文件"`, d.Workspace), "kept")
 	d.Prints("[[ $BASH_VERSION ]]", "")
 	d.StartProcess("p", "cat")
 	expect.Equal(t, "the echo", Exchange(t, d.Attach("p"), "{}"), "{}")
@@ -208,6 +216,7 @@ func testComposeRestart(t *testing.T) {
 func testComposeWithLangboxOnTheHost(t *testing.T) {
 	compose(t, `rm docker-compose.override.yaml; docker compose --profile box up -d; dpkg -i "$1"/deb/*.deb`, Kit(""))
 	followManual(t, "LangBot in Compose, langbox on the host")
+	expectHookInLangBot(t)
 	d := connectAsLangBot(t, "nsjail") // The VM has no sandbox image for containerd.
 	expect.Equal(t, "what enforces limits", d.Status().Backend.Cgroups, "systemd scopes")
 	expectLimitsToHold(t, d)
