@@ -155,6 +155,7 @@ test-boxcheck: deps
 # Runs Chromium, LibreOffice and other large programs in every engine. Building their fixture needs micromamba, for uv.
 test-programs: deps
 	programs=$$(tests/fixtures.sh programs) && cd tests/e2e && LANGBOX_TEST_PROGRAMS=$$programs CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestLargePrograms$$'
+	clients=$$(tests/fixtures.sh clients) && cd tests/e2e && LANGBOX_TEST_CLIENTS=$$clients CGO_ENABLED=0 $(SUITE) $(PLAIN) -run '^TestCommonClients$$'
 
 # Checks that the last release's sessions are taken over.
 RELEASE   ?= 964608b

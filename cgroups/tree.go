@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/proc"
 	"langbox/internal/statedir"
 )
 
@@ -78,6 +79,19 @@ func (t *Tree) Enforced() box.Enforced {
 
 // Budget returns the session's limits.
 func (t *Tree) Budget() box.Limits { return t.budget }
+
+// PIDs returns the processes of the sandbox.
+func (t *Tree) PIDs() (pids []int) {
+	if len(t.top) == 0 {
+		return proc.Family(t.started)
+	}
+	for _, child := range t.top.children() {
+		for _, g := range child.withChildren() {
+			pids = append(pids, g.PIDs()...)
+		}
+	}
+	return pids
+}
 
 // AgentPIDs returns the agent, and any process that started it.
 func (t *Tree) AgentPIDs() []int { return t.top.child("agent").PIDs() }

@@ -121,6 +121,7 @@ func (d *Daemon) addGateway(machine *local.Machine) (err error) {
 	if s.Packages.CacheMB > 0 && s.Network.Mode == netpolicy.ModeFiltered {
 		d.Packages = d.newPackageCache(gateway.Dialer{Policy: machine.Egress})
 		machine.Handlers.Packages, d.MoreMetrics = d.Packages, d.Packages.WriteMetrics
+		machine.OfflinePackages = bool(s.Packages.Offline)
 	}
 	return nil
 }

@@ -3,6 +3,8 @@
 package jail
 
 import (
+	"fmt"
+	"maps"
 	"path/filepath"
 	"slices"
 
@@ -11,25 +13,38 @@ import (
 	"langbox/internal/statedir"
 )
 
-// trustGateway covers the host's bundles of certificates with one that also has the gateway's authority.
+// trustGateway covers the host's trust stores with ones that also have the gateway's authority.
 func (b *Backend) trustGateway(u *userland, shape *box.Shape) error {
 	certificates := b.machine.Certificates(shape)
 	if certificates == nil {
 		return nil
 	}
+	bundle := filepath.Join(shape.Dir, "store.pem")
+	if err := statedir.WritePublic(bundle, string(certificates.Bundle)); err != nil {
+		return err
+	}
+	u.Replaced, u.links = map[string]string{}, maps.Clone(u.links)
 	for _, path := range gateway.SystemBundles {
 		if slices.Contains(u.Shared, path) {
-			u.Stores = append(u.Stores, path)
+			u.Replaced[path] = bundle
 		}
 		if resolved, err := filepath.EvalSymlinks(path); err == nil && u.visible(resolved) {
-			u.Stores = append(u.Stores, resolved)
+			u.Replaced[resolved] = bundle
 		}
 	}
-	slices.Sort(u.Stores)
-	u.Stores = slices.Compact(u.Stores)
-	u.Bundle = filepath.Join(shape.Dir, "store.pem")
-	if err := statedir.WritePublic(u.Bundle, string(certificates.Bundle)); err != nil {
-		return err
+	for path, content := range certificates.Replacements(u.SearchPath()) {
+		if !u.visible(path) {
+			continue
+		}
+		u.Replaced[path] = filepath.Join(shape.Dir, fmt.Sprint("cover", len(u.Replaced)))
+		if err := statedir.WritePublic(u.Replaced[path], string(content)); err != nil {
+			return err
+		}
+	}
+	for path, target := range gateway.Links(u.SearchPath()) {
+		if !u.visible(path) {
+			u.links[path] = target
+		}
 	}
 	// No bundle is sure to keep the authority: the kernel drops a mount when the host replaces the file below it.
 	return certificates.Record(shape.Dir, "")

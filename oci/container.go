@@ -42,7 +42,7 @@ func Container(shape *box.Shape, machine Machine, imageEnv []string) *specs.Spec
 	))
 	spec.Root.Path = inside.BundleRoot
 	spec.Process.Args = append(spec.Process.Args, link.FlagHandoff)
-	spec.Process.Env = containerEnv(imageEnv)
+	spec.Process.Env = containerEnv(append(offlineEnv(shape), imageEnv...))
 	spec.Linux.UIDMappings, spec.Linux.GIDMappings = ContainerIDs(shape.Owner)
 	if !shape.ReadOnlyRoot {
 		// Package managers need these capabilities. They apply only inside the user namespace.

@@ -31,9 +31,11 @@ type Userland struct {
 	Covered []string // files inside Shared that cannot be opened
 	Path    []string // directories that go first on PATH
 
-	Stores []string // files inside Shared that Bundle covers
-	Bundle string   // a file of trusted certificates
+	Replaced map[string]string // by the path of a file inside Shared, the file that takes its place
 }
+
+// SearchPath returns the directories of the host that are on a jail's PATH.
+func (u Userland) SearchPath() []string { return slices.Concat(u.Path, filepath.SplitList(systemPath)) }
 
 // mounts returns parents before children.
 func (u Userland) mounts() (mounts []specs.Mount) {
@@ -47,12 +49,16 @@ func (u Userland) mounts() (mounts []specs.Mount) {
 			Type: "tmpfs", Source: "tmpfs", Destination: path, Options: []string{"ro", "mode=755", inside.NoFail},
 		})
 	}
-	for source, paths := range map[string][]string{u.Bundle: u.Stores, os.DevNull: u.Covered} {
-		for _, path := range paths {
-			cover := bind(source, path, true)
-			cover.Options = append(cover.Options, inside.NoFail)
-			mounts = append(mounts, cover)
-		}
+	cover := func(path, source string) {
+		mount := bind(source, path, true)
+		mount.Options = append(mount.Options, inside.NoFail)
+		mounts = append(mounts, mount)
+	}
+	for _, path := range u.Covered {
+		cover(path, os.DevNull)
+	}
+	for path, source := range u.Replaced {
+		cover(path, source)
 	}
 	slices.SortStableFunc(mounts, func(a, b specs.Mount) int { return strings.Compare(a.Destination, b.Destination) })
 	return mounts
@@ -76,12 +82,13 @@ func Jail(shape *box.Shape, machine Machine, userland Userland) *specs.Spec {
 	}
 	spec.Process.User = specs.User{UID: JailID, GID: JailID}
 	spec.Process.Env = []string{
-		joinPath(slices.Concat([]string{JailPrefix + "/bin"}, userland.Path, []string{systemPath})...),
+		joinPath(append([]string{JailPrefix + "/bin"}, userland.SearchPath()...)...),
 		"HOME=" + JailHome, "USER=" + JailUser, "LOGNAME=" + JailUser, "LANG=C.UTF-8",
 		// The host's directories are read-only, so pip falls back to the prefix, and cannot break the system's packages.
 		"PIP_BREAK_SYSTEM_PACKAGES=1", "NPM_CONFIG_PREFIX=" + JailPrefix,
 		"PYTHONUNBUFFERED=1", // keeps what a script printed before a timeout, as the Python runtime does
 	}
+	spec.Process.Env = append(spec.Process.Env, offlineEnv(shape)...)
 	spec.Linux.UIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(shape.Owner.UID), Size: 1}}
 	spec.Linux.GIDMappings = []specs.LinuxIDMapping{{ContainerID: JailID, HostID: uint32(shape.Owner.GID), Size: 1}}
 	return spec

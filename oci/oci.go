@@ -24,6 +24,8 @@ type Machine struct {
 	ProcAtime   []string // the atime options of the host's /proc, which a user namespace must repeat
 	HostNetwork bool     // `network: on` means the host's own network
 	HostPorts   []uint16 // see [Machine.PortsOf]
+
+	OfflinePackages bool // `network: off` leaves the package cache in reach
 }
 
 // PortsOf returns the ports of the sandbox's 127.0.0.1 that lead to the host.
@@ -41,7 +43,7 @@ func (m Machine) SharesNetwork(shape *box.Shape) bool {
 
 // HasEgress reports whether the sandbox's traffic is redirected to the daemon.
 func (m Machine) HasEgress(shape *box.Shape) bool {
-	return shape.Network == box.NetworkOn && !m.HostNetwork
+	return !m.HostNetwork && (shape.Network == box.NetworkOn || shape.Network == box.NetworkOff && m.OfflinePackages)
 }
 
 // A spec expects these directories in the shape's scratch directory, unless the scratch space is in memory.
@@ -201,6 +203,14 @@ func Hosts() string {
 
 // Resolver is the content of /etc/resolv.conf where the sandbox has a network namespace.
 func Resolver() string { return "nameserver " + inside.ResolverAddr.String() + "\n" }
+
+// offlineEnv keeps installers from waiting for a network that is off. pip says why it has failed only if it retries.
+func offlineEnv(shape *box.Shape) []string {
+	if shape.Network == box.NetworkOn {
+		return nil
+	}
+	return []string{"PIP_RETRIES=1", "NPM_CONFIG_FETCH_RETRIES=0", "UV_HTTP_RETRIES=0"}
+}
 
 func joinPath(dirs ...string) string {
 	return "PATH=" + strings.Join(append(dirs, inside.BinDir), ":")

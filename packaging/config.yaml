@@ -143,6 +143,8 @@ shell: bash
   #pypi: ''
   # An index is not used if its path looks like a token. Set this if every sandbox may read both URLs.
   #public_paths: false
+  # Lets sessions with the network off install through the cache. A package's name can carry data out.
+  #offline: false
 
 #storage:
   # If the file system has no project quotas, store each workspace that has a quota in a disk image.

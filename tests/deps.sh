@@ -4,7 +4,7 @@
 set -euo pipefail
 packages=(
 	containerd runc docker-registry mmdebstrap qemu-system-x86 e2fsprogs systemd rpm tzdata
-	bash-completion iproute2 gcc libc6-dev curl ca-certificates openssl python3 python3-pip python3-venv python3-requests python3-httpx git pipx "$@"
+	bash-completion iproute2 gcc libc6-dev curl ca-certificates openssl python3 python3-pip python3-venv python3-requests python3-httpx git pipx wget "$@"
 )
 [[ -x /usr/bin/node ]] || packages+=(nodejs)
 command -v npm >/dev/null || packages+=(npm)

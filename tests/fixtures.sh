@@ -8,6 +8,7 @@
 #   arm64   a VM like guest for arm64, with a test image in /rootfs.tar
 #   linters a small Debian to chroot into, with what checks the packages
 #   programs a Debian with the large programs that agents run, and uv from conda-forge
+#   clients a Debian with wget, Java and Node, and pnpm, both kinds of yarn and bun from npm
 #   debs    an apt repository with packages that set set-id bits, and all that they need beyond rootfs
 #   memory  a directory in which npm has installed a real MCP server
 #   policies a program that enforces NetworkPolicies, which neither Debian nor conda-forge has
@@ -88,6 +89,14 @@ programs() {
 	bootstrap "$tmp/root" chromium,libreoffice-writer-nogui,ffmpeg,python3-pandas,python3-matplotlib,python3-pip,python3-venv,libopenblas0-pthread,fonts-wqy-microhei,git,gcc,libc6-dev,make,golang-go,maven,ghostscript,nodejs,npm,curl,ca-certificates
 	micromamba create -qy -p "$tmp/uv" -c conda-forge --override-channels --no-deps uv >&2
 	install -t "$tmp/root/usr/local/bin" "$tmp"/uv/bin/uv{,x}
+	mv "$tmp/root" "$1"
+}
+
+clients() {
+	bootstrap "$tmp/root" wget,default-jdk-headless,nodejs,ca-certificates
+	npm install --silent --global --prefix "$tmp/root/usr/local" pnpm@10 yarn@1 bun@1 >&2
+	npm install --silent --global --prefix "$tmp/berry" @yarnpkg/cli-dist@4 >&2
+	install "$tmp/berry/bin/yarn" "$tmp/root/usr/local/bin/yarn4"
 	mv "$tmp/root" "$1"
 }
 
@@ -243,7 +252,7 @@ node() {
 	mv "$tmp/guest" "$1"
 }
 
-[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|arm64|linters|programs|debs|memory|docker|base|kubernetes|policies|node)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|arm64|linters|programs|debs|memory|docker|base|kubernetes|policies|node" >&2; exit 2; }
+[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|arm64|linters|programs|clients|debs|memory|docker|base|kubernetes|policies|node)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|arm64|linters|programs|clients|debs|memory|docker|base|kubernetes|policies|node" >&2; exit 2; }
 # A change to the recipe changes the name, so a stale fixture is never used.
 path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
 { flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"

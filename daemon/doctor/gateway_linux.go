@@ -78,6 +78,8 @@ func (r *Report) examinePackages(cache *packages.Cache) {
 			r.add(code, Warning, "sandboxes do not get %s, and nothing is cached: %v", index.URL, index.Unused)
 		case index.Silent != nil:
 			r.add(code, Warning, "sandboxes get only what is cached of %s: %v", index.URL, index.Silent)
+		case index.Doubt != nil:
+			r.add(code, Warning, "%s is cached, but check that URL: %v", index.URL, index.Doubt)
 		default:
 			r.add(code, OK, "%s is cached, at %v", index.URL, index.Origins)
 		}

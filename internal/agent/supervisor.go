@@ -142,6 +142,9 @@ func (s *supervisor) start(c *child, request *link.Spawn, files fds.List) *link.
 	if err != nil {
 		return &link.Started{Error: err.Error(), BadDir: true}
 	}
+	for target, source := range request.Copies {
+		copyIfAbsent(target, source)
+	}
 	if request.Terminal != nil {
 		if c.terminal, err = openTerminal(*request.Terminal, files); err != nil {
 			return &link.Started{Error: "open a terminal: " + err.Error()}
@@ -165,6 +168,20 @@ func (s *supervisor) start(c *child, request *link.Spawn, files fds.List) *link.
 		return &link.Started{Error: err.Error(), BadDir: unix.Access(request.Dir, unix.X_OK) != nil}
 	}
 	return &link.Started{}
+}
+
+// copyIfAbsent ignores errors, because a command that frees space must still start.
+func copyIfAbsent(target, source string) {
+	content, err := os.ReadFile(source)
+	if err != nil {
+		return
+	}
+	if file, err := os.OpenFile(target, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644); err == nil {
+		if _, err := file.Write(content); err != nil {
+			_ = os.Remove(target) // The next command tries again.
+		}
+		_ = file.Close()
+	}
 }
 
 func (s *supervisor) keep(id uint64, tag string, files fds.List) {

@@ -7,9 +7,7 @@ import (
 	"errors"
 	"maps"
 	"net"
-	"regexp"
 	"slices"
-	"strings"
 	"sync/atomic"
 
 	"langbox/box"
@@ -23,11 +21,8 @@ type distrust struct {
 	unused atomic.Int64 // counts how often in a row all of those have closed without a request
 }
 
-// ownTrust matches the variables, options and settings with which common programs choose their certificates.
-var ownTrust = regexp.MustCompile(strings.Join(TrustVariables, "|") +
-	`|(?i:--(ca)?cert\b|--ca-certificate|pip_cert|cafile|sslcainfo|\bverify ?=)`)
-
 // Expect notices a command that seems to choose its certificates. A wrong guess costs only the cache.
+// It is for npm, which overwrites its arguments, and for a process that cannot be found.
 func (g *Gateway) Expect(cmd *box.Command) {
 	texts := slices.Concat([]string{cmd.Script}, cmd.Args, slices.Collect(maps.Keys(cmd.Env)))
 	if slices.ContainsFunc(texts, ownTrust.MatchString) {
@@ -46,8 +41,7 @@ func (g *Gateway) watchTrust(site *Site, conn *tls.Conn) (ended func()) {
 		alert := op != nil && (op.Op == "remote error" || op.Op == "local error")
 		if !site.Optional {
 			if alert && g.logLimit.Allow() {
-				g.Log.Info("a program does not trust the gateway's certificate: it must use $SSL_CERT_FILE, "+
-					"and Python must keep $PYTHONPATH", "host", site.Host)
+				g.Log.Info("a program does not trust the gateway's certificate: it must use $SSL_CERT_FILE", "host", site.Host)
 			}
 			return
 		}

@@ -105,6 +105,9 @@ func notFound(err error) bool {
 }
 
 func (g *Gateway) lookup(ctx context.Context, from net.Addr, name string, kind dns.Type) ([]dns.ResourceBody, error) {
+	if g.Offline {
+		return g.lookupOffline(from, name, kind)
+	}
 	if !netpolicy.IsHostName(name) || strings.HasSuffix("."+name, ".localhost") {
 		return nil, errNoSuchName
 	} else if kind == dns.TypePTR {
@@ -134,6 +137,19 @@ func (g *Gateway) lookup(ctx context.Context, from net.Addr, name string, kind d
 		return nil, err
 	}
 	return addressRecords(g.names.add(s, g.Dialer.Policy.Proxy != nil)...), nil
+}
+
+// lookupOffline sends no query, because a name can carry data.
+func (g *Gateway) lookupOffline(from net.Addr, name string, kind dns.Type) ([]dns.ResourceBody, error) {
+	switch addr := g.siteAddr(name); {
+	case addr.IsValid() && kind == dns.TypeA:
+		return addressRecords(addr), nil
+	case addr.IsValid():
+		return nil, nil
+	case netpolicy.IsHostName(name) && kind != dns.TypePTR:
+		g.report(g.NewMeter(from), name, errOffline)
+	}
+	return nil, errNoSuchName
 }
 
 func addressRecords(addrs ...netip.Addr) (bodies []dns.ResourceBody) {

@@ -37,6 +37,8 @@ const (
 
 var errTooMany = netpolicy.Refusal{Reason: netpolicy.TooMany, Fix: "raise network.max_connections"}
 
+var errOffline = netpolicy.Refusal{Reason: "the network is off in this sandbox, which reaches only the package cache"}
+
 // A Gateway serves the two sockets to which one sandbox's traffic is redirected.
 type Gateway struct {
 	Dialer   Dialer
@@ -44,7 +46,15 @@ type Gateway struct {
 	NewMeter func(from net.Addr) Meter // is called before a connection or a query gets its answer
 	Log      *slog.Logger
 
+	// Holder returns the process that has a socket of the sandbox, or 0. Env is what every command inherits.
+	Holder func(from net.Addr) (pid int)
+	Env    []string
+
+	// Offline refuses every name and connection that is not for one of the sites.
+	Offline bool
+
 	logLimit  *rate.Limiter
+	lookLimit *rate.Limiter // see [Gateway.wantsCache]
 	limiter   *rate.Limiter
 	names     dnsCache
 	distrust  distrust
@@ -97,6 +107,7 @@ func (g *Gateway) Start(sockets fds.List) error {
 	}
 
 	g.logLimit = rate.NewLimiter(logsPerSecond, logBurst)
+	g.lookLimit = rate.NewLimiter(looksPerSecond, lookBurst)
 	g.limiter = rate.NewLimiter(requestsPerSecond, requestsPerSecond)
 	g.requests = make(chan struct{}, g.Dialer.Policy.MaxConnections)
 	g.transport = g.Dialer.NewTransport()
@@ -169,13 +180,15 @@ func (g *Gateway) serveConn(ctx context.Context, conn *net.TCPConn) {
 
 	c := &meteredConn{TCPConn: conn, meter: g.NewMeter(conn.RemoteAddr())}
 	var outside net.Conn
-	switch site, isServed := g.findSite(original); {
+	switch site, isServed := g.findSite(conn.RemoteAddr(), original); {
 	case original == netip.AddrPortFrom(inside.ResolverAddr, 53):
 		g.serveDNSTCP(ctx, conn)
 		return
 	case isServed:
 		c.to = site.HostPort()
 		err = g.serveSite(ctx, c, site)
+	case g.Offline:
+		c.to, err = original.String(), errOffline
 	case site != nil:
 		c.to = netpolicy.Origin{Host: site.Host, Port: original.Port()}.HostPort()
 		outside, err = g.Dialer.DialContext(ctx, "tcp", c.to)

@@ -36,17 +36,24 @@ type Handlers struct {
 	latest *Certificates // guarded by mu; replaced if a package index comes up late, or the host's certificates change
 }
 
-// indexes returns the package indexes that sandboxes can use.
-func (h *Handlers) indexes() []packages.Index {
+// indexes returns the package indexes that a session can use.
+// A takeover waits for no upstream: its sandbox keeps the indexes whose files it has.
+func (h *Handlers) indexes(s *Session) []packages.Index {
 	if h.Packages == nil {
 		return nil
+	} else if !s.Resumed {
+		return slices.DeleteFunc(h.Packages.Indexes(), func(i packages.Index) bool { return i.Unused != nil })
 	}
-	return slices.DeleteFunc(slices.Clone(h.Packages.Indexes()), func(i packages.Index) bool { return i.Unused != nil })
+	return slices.DeleteFunc(h.Packages.Known(), func(i packages.Index) bool {
+		return !slices.ContainsFunc(slices.Collect(maps.Keys(i.Files)), func(name string) bool {
+			return size(filepath.Join(s.Artifacts, filesDir, name)) > 0
+		})
+	})
 }
 
-// Certificates returns nil if no gateway will end TLS.
+// Certificates returns nil if there is no secret, no index and no private root, so a sandbox needs no other files.
 func (h *Handlers) Certificates() *Certificates {
-	c, _ := h.certificates(h.indexes()) // Open meets the same error.
+	c, _ := h.certificates(h.indexes(&Session{})) // Open meets the same error.
 	return c
 }
 
@@ -58,16 +65,21 @@ func (h *Handlers) certificates(indexes []packages.Index) (*Certificates, error)
 	for _, index := range indexes {
 		origins = append(origins, index.Origins...)
 	}
-	var hosts []string
+	hosts := []string{} // In a record, nil means stores without the authority.
 	for _, origin := range origins {
 		if origin.TLS && !slices.Contains(hosts, origin.Host) {
 			hosts = append(hosts, origin.Host)
 		}
 	}
-	if hosts == nil {
+
+	c, err := h.issue(hosts)
+	if len(hosts) == 0 && (err != nil || len(indexes) == 0 && c.private == nil) {
 		return nil, nil
 	}
+	return c, err
+}
 
+func (h *Handlers) issue(hosts []string) (*Certificates, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.latest != nil && slices.Equal(h.latest.hosts, hosts) && h.latest.stamp == HostRootsStamp() {
@@ -88,13 +100,15 @@ type Session struct {
 	UID            int
 	Workspace      string
 	Server         box.Server
+	Resumed        bool // an earlier daemon has attached the sandbox
+	Offline        bool // see [Gateway.Offline]
 	UsedSecret     func(secret, host string)
 	Log            *slog.Logger
 }
 
 // Open returns the sites of a session, and the variables that its commands need for them. It writes their files.
 func (h *Handlers) Open(s Session) (sites []Site, env []string, err error) {
-	indexes := h.indexes()
+	indexes := h.indexes(&s)
 	c, err := h.certificates(indexes)
 	if err != nil {
 		return nil, nil, err
@@ -111,8 +125,10 @@ func (h *Handlers) Open(s Session) (sites []Site, env []string, err error) {
 		indexes = nil // The cache is not worth replacing the image's certificates.
 	}
 
-	if c != nil { // Every secret has a host with TLS.
+	if c != nil {
 		files = c.files()
+	}
+	if c != nil && !s.Offline { // Every secret has a host with TLS.
 		grants := secrets.Grants(h.Secrets, c.seed, s.UID, s.Workspace, s.Server)
 		for _, grant := range grants {
 			env = append(env, grant.Env+"="+grant.Placeholder)
@@ -124,11 +140,17 @@ func (h *Handlers) Open(s Session) (sites []Site, env []string, err error) {
 	}
 	for _, index := range indexes { // The first site of an origin applies, so a response to a secret is never cached.
 		maps.Copy(files, index.Files)
-		if name, _, _ := strings.Cut(index.Variable, "="); own[name] == "" {
-			env = append(env, index.Variable)
+		for _, variable := range index.Env {
+			if name, _, _ := strings.Cut(variable, "="); own[name] == "" {
+				env = append(env, variable)
+			}
 		}
 		for _, origin := range index.Origins {
-			sites = append(sites, Site{Origin: origin, Handle: h.Packages.Handle, Optional: true})
+			site := Site{Origin: origin, Handle: h.Packages.Handle, Optional: true}
+			if s.Offline {
+				site = Site{Origin: origin, Handle: h.Packages.HandleOffline}
+			}
+			sites = append(sites, site)
 		}
 	}
 
@@ -137,7 +159,8 @@ func (h *Handlers) Open(s Session) (sites []Site, env []string, err error) {
 			sites[i].Authority = c.authorityFor(site.Host, stores)
 		}
 	}
-	if slices.ContainsFunc(sites, func(site Site) bool { return site.TLS }) {
+	endsTLS := slices.ContainsFunc(sites, func(site Site) bool { return site.TLS })
+	if endsTLS || c != nil && c.private != nil && isCurrent {
 		env = append(env, trustEnv(own, stores.Bundle, isCurrent)...)
 	}
 	if err := writeFiles(filepath.Join(s.Artifacts, filesDir), files); err != nil {

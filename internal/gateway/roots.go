@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 )
 
 // SystemBundles are the files in which Linux systems keep all their trusted certificates. Each has only some of them.
@@ -27,6 +28,17 @@ func HostRoots() (roots []byte, err error) {
 		return nil, errors.New("this machine has no trusted certificates: install the package ca-certificates")
 	}
 	return roots, nil
+}
+
+// privateRoots returns the roots that are not in the distribution's list from Mozilla, such as a company's.
+func privateRoots(roots []byte) []byte {
+	paths, _ := filepath.Glob("/usr/share/ca-certificates/mozilla/*.crt") // The pattern is valid.
+	var public []byte
+	for _, path := range append(paths, "/usr/share/pki/ca-trust-source/ca-bundle.trust.p11-kit") {
+		list, _ := os.ReadFile(path) // A missing file has no certificates.
+		public = append(public, list...)
+	}
+	return MissingCertificates(public, roots)
 }
 
 // HostRootsStamp changes when the result of [HostRoots] may have changed.

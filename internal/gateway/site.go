@@ -41,7 +41,7 @@ type Site struct {
 	// Handle serves a request for the origin. It may change proxy, which passes a request on to the real server.
 	Handle func(w http.ResponseWriter, r *http.Request, proxy *httputil.ReverseProxy)
 
-	// Optional says that a program also works without the handler. See [distrust].
+	// Optional says that a program also works without the handler. See [Gateway.wantsCache].
 	Optional bool
 }
 
@@ -59,13 +59,13 @@ func (g *Gateway) siteAddr(name string) netip.Addr {
 }
 
 // findSite returns a site whose host an address stands for, or nil. It reports whether that site takes the connection.
-func (g *Gateway) findSite(original netip.AddrPort) (found *Site, isServed bool) {
+func (g *Gateway) findSite(from net.Addr, original netip.AddrPort) (found *Site, isServed bool) {
 	for i, site := range g.Sites {
 		if g.siteAddr(site.Host) != original.Addr() {
 			continue
 		}
 		found = &g.Sites[i]
-		if site.Port == original.Port() && (!site.Optional || !g.distrust.seen.Load()) {
+		if site.Port == original.Port() && (!site.Optional || g.wantsCache(from, &site)) {
 			return found, true
 		}
 	}

@@ -2,15 +2,19 @@
 
 requests and pip read no trust store, and their variables override the file that a program names.
 This module adds to certifi's file only, so a program that names another file trusts only that file.
+
+It takes the place of the empty urllib/__init__.py, which no variable or option keeps a client from importing.
+A Python that is installed later finds it on PYTHONPATH, as sitecustomize.
 """
+
 import os
 import sys
 
-HERE = os.path.dirname(__file__)
+FILES = "{FilesPath}"
 CERTIFI = ("certifi", "pip._vendor.certifi")
 
 
-def extend(module):
+def extend(module: str) -> None:
     try:
         import ssl
     except ImportError:
@@ -18,31 +22,35 @@ def extend(module):
 
     original = ssl.SSLContext.load_verify_locations
 
-    def load_verify_locations(self, cafile=None, capath=None, cadata=None):
-        certifi = sys.modules.get(module)
-        if hasattr(certifi, "where") and str(cafile) == certifi.where():
+    def load_verify_locations(
+        self: ssl.SSLContext, cafile: "str | None" = None, capath: "str | None" = None, cadata: "str | None" = None
+    ) -> None:
+        where = getattr(sys.modules.get(module), "where", None)
+        if where and str(cafile) == where():
             # A distribution's certifi names the system's store, whose certificates need not be loaded twice.
             extra = "bundle.pem" if str(cafile).endswith("/cacert.pem") else "authority.pem"
-            original(self, os.path.join(HERE, extra))
-        return original(self, cafile, capath, cadata)
+            original(self, os.path.join(FILES, extra))
+        original(self, cafile, capath, cadata)
 
-    ssl.SSLContext.load_verify_locations = load_verify_locations
+    ssl.SSLContext.load_verify_locations = load_verify_locations  # type: ignore[method-assign, assignment]
 
 
 class CertifiWatcher:
     """Finds no module. It waits for certifi, because importing ssl would slow the start of every program."""
 
-    def find_spec(self, name, path=None, target=None):
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name in CERTIFI:
             extend(name)
 
 
-if sys.version_info[0] >= 3:
+if os.path.isdir(FILES) and not any(type(finder).__name__ == "CertifiWatcher" for finder in sys.meta_path):
     sys.meta_path.insert(0, CertifiWatcher())
     for name in CERTIFI:
-        if name in sys.modules:  # A .pth file has imported it.
+        if name in sys.modules:
             extend(name)
+
+if __name__ == "sitecustomize":
     # This module hides any other of its name. If there is none, Python ignores the error.
-    sys.path[:] = [entry for entry in sys.path if entry != HERE]
-    del sys.modules["sitecustomize"]
-    import sitecustomize
+    sys.path[:] = [entry for entry in sys.path if entry != FILES]
+    del sys.modules[__name__]
+    __import__(__name__)

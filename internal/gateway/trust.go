@@ -12,18 +12,21 @@ import (
 	"langbox/internal/statedir"
 )
 
-// These files are in [FilesPath] if the gateway ends TLS for any host.
+// These files are in [FilesPath] if the sandbox has [Certificates].
 const (
-	authorityFile = "authority.pem" // both authorities
+	authorityFile = "authority.pem" // the host's private roots and both authorities; Node parses it at each start
 	bundleFile    = "bundle.pem"    // the host's certificates and both authorities
 	gitFile       = "gitconfig"
+	wgetFile      = "wgetrc"
 	pythonFile    = "sitecustomize.py"
 )
 
 const gitSettings = "[http]\nsslCAInfo = " + FilesPath + "/" + bundleFile + "\n[include]\npath = /etc/gitconfig\n"
 
 //go:embed sitecustomize.py
-var pythonModule string
+var pythonSource string
+
+var pythonModule = strings.Replace(pythonSource, "{FilesPath}", FilesPath, 1)
 
 // storesName is the file, in a sandbox's directory, with its [trustStores].
 const storesName = "trust.json"
@@ -38,10 +41,11 @@ type Certificates struct {
 	Authority *Authority
 	Bundle    []byte // the host's certificates and the authority, as PEM
 
-	seed  string
-	hosts []string
-	stamp string     // from [HostRootsStamp]
-	late  *Authority // see [Certificates.authorityFor]
+	seed    string
+	hosts   []string
+	private []byte     // from [privateRoots]
+	stamp   string     // from [HostRootsStamp]
+	late    *Authority // see [Certificates.authorityFor]
 }
 
 func newCertificates(seed string, hosts []string) (*Certificates, error) {
@@ -56,14 +60,17 @@ func newCertificates(seed string, hosts []string) (*Certificates, error) {
 	if c.late, err = NewAuthority("langbox gateway for later hosts", seed+"late", hosts); err != nil {
 		return nil, err
 	}
-	c.Bundle = slices.Concat(roots, c.Authority.PEM)
+	c.Bundle, c.private = slices.Concat(roots, c.Authority.PEM), privateRoots(roots)
 	return c, nil
 }
 
 func (c *Certificates) files() map[string]string {
 	return map[string]string{
-		bundleFile: string(c.Bundle) + string(c.late.PEM), authorityFile: string(c.Authority.PEM) + string(c.late.PEM),
-		gitFile: gitSettings, pythonFile: pythonModule,
+		authorityFile: string(slices.Concat(c.private, c.Authority.PEM, c.late.PEM)),
+		bundleFile:    string(c.Bundle) + string(c.late.PEM),
+		gitFile:       gitSettings,
+		wgetFile:      "ca_certificate = " + FilesPath + "/" + bundleFile + "\n",
+		pythonFile:    pythonModule,
 	}
 }
 
@@ -97,6 +104,7 @@ func trustEnv(own map[string]string, store string, isCurrent bool) (env []string
 	if store == "" || !isCurrent {
 		defaults["SSL_CERT_FILE"] = bundle
 		defaults["GIT_CONFIG_SYSTEM"] = FilesPath + "/" + gitFile
+		defaults["SYSTEM_WGETRC"] = FilesPath + "/" + wgetFile // GnuTLS reads no variable, and on RHEL no bundle.
 	}
 	for name, value := range defaults {
 		if own[name] == "" {

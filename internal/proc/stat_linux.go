@@ -2,6 +2,7 @@ package proc
 
 import (
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 )
@@ -25,4 +26,22 @@ func ReadStat(pid int) (stat Stat, ok bool) {
 	stat.Parent, _ = strconv.Atoi(fields[1])
 	stat.Threads, _ = strconv.Atoi(fields[17])
 	return stat, true
+}
+
+const maxFamily = 1024
+
+// Family returns a process and its descendants, up to about maxFamily of them.
+func Family(pid int) []int {
+	family := []int{pid}
+	for i := 0; i < len(family) && len(family) < maxFamily; i++ {
+		lists, _ := filepath.Glob("/proc/" + strconv.Itoa(family[i]) + "/task/*/children") // The pattern is valid.
+		for _, list := range lists {
+			children, _ := os.ReadFile(list) // A thread that has gone has none.
+			for field := range strings.FieldsSeq(string(children)) {
+				child, _ := strconv.Atoi(field)
+				family = append(family, child)
+			}
+		}
+	}
+	return family
 }

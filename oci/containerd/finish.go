@@ -66,7 +66,7 @@ func (k *container) finish(process int, binds []specs.Mount) error {
 		}
 
 		if certificates != nil {
-			if bundle, err = extendStores(root, k.base.env, certificates); err != nil {
+			if bundle, err = extendStores(root, k.shape.Owner, k.base.env, certificates); err != nil {
 				return fmt.Errorf("add the gateway's authority to the image's certificates: %w", err)
 			}
 		}
@@ -75,9 +75,6 @@ func (k *container) finish(process int, binds []specs.Mount) error {
 		}
 		if k.shape.ReadOnlyRoot {
 			return os.NewSyscallError("make the root read-only", mounts.SetReadOnly(root, true))
-		}
-		if certificates != nil {
-			return addAnchor(root, k.shape.Owner, certificates.Authority.PEM)
 		}
 		return nil
 	})

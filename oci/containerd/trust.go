@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -14,11 +15,10 @@ import (
 	"langbox/box"
 	"langbox/internal/gateway"
 	"langbox/internal/mounts"
+	"langbox/oci"
 )
 
 const (
-	maxBundleBytes = 4 << 20
-
 	// update-ca-certificates and update-ca-trust build a new bundle from these directories.
 	debianAnchors = "/usr/local/share/ca-certificates"
 	redHatAnchors = "/etc/pki/ca-trust/source/anchors"
@@ -26,7 +26,9 @@ const (
 
 // extendStores adds the gateway's authority to the image's trust stores. They stay ordinary files, so a package manager
 // can replace them. It returns the path of the system's bundle, or "" if the image has none.
-func extendStores(root int, env []string, certificates *gateway.Certificates) (bundle string, err error) {
+func extendStores(
+	root int, owner box.User, env []string, certificates *gateway.Certificates,
+) (bundle string, err error) {
 	for _, path := range gateway.SystemBundles {
 		found, err := extendStore(root, path, certificates.Bundle)
 		if err != nil {
@@ -43,7 +45,12 @@ func extendStores(root int, env []string, certificates *gateway.Certificates) (b
 			}
 		}
 	}
-	return bundle, nil
+	for path, content := range certificates.Replacements(filepath.SplitList(oci.ImagePath(env))) {
+		if err := writeInImage(root, path, unix.O_TRUNC, 0, content); err != nil {
+			return "", err
+		}
+	}
+	return bundle, addFiles(root, owner, env, certificates.Authority.PEM)
 }
 
 // extendStore appends the certificates that a file lacks. It skips a path that is no regular file of the image.
@@ -59,7 +66,7 @@ func extendStore(root int, path string, certificates []byte) (found bool, err er
 		return false, err
 	}
 	defer file.Close()
-	own, err := io.ReadAll(io.LimitReader(file, maxBundleBytes))
+	own, err := io.ReadAll(io.LimitReader(file, gateway.MaxStoreBytes))
 	if err != nil {
 		return false, err
 	}
@@ -69,28 +76,40 @@ func extendStore(root int, path string, certificates []byte) (found bool, err er
 	return true, err
 }
 
-// addAnchor keeps the authority in a bundle that the sandbox builds anew. It changes the thread's user.
-func addAnchor(root int, owner box.User, authority []byte) error {
+// addFiles adds the gateway's links, and an anchor, which keeps the authority in a bundle that the sandbox builds anew.
+// An image that has a link or a file in the way must still start.
+func addFiles(root int, owner box.User, env []string, authority []byte) error {
 	// New directories must belong to the container's root, who puts other authorities there.
+	defer func() { _, _ = unix.Setfsuid(os.Geteuid()), unix.Setfsgid(os.Getegid()) }()
 	if err := errors.Join(unix.Setfsgid(owner.GID), unix.Setfsuid(owner.UID)); err != nil {
 		return err
 	}
+	for path, target := range gateway.Links(filepath.SplitList(oci.ImagePath(env))) {
+		if dir, err := mounts.Ensure(root, filepath.Dir(path), true); err == nil {
+			_, _ = unix.Symlinkat(target, dir, filepath.Base(path)), unix.Close(dir)
+		}
+	}
+
 	anchors := debianAnchors
 	if _, err := os.Stat(redHatAnchors); err == nil {
 		anchors = redHatAnchors
 	}
-	dir, err := mounts.Ensure(root, anchors, true)
-	if err != nil {
-		return nil //nolint:nilerr // An image with a link or a file there must still start.
+	if dir, err := mounts.Ensure(root, anchors, true); err == nil {
+		defer unix.Close(dir)
+		return writeInImage(root, anchors+"/langbox-gateway.crt", unix.O_CREAT|unix.O_EXCL, 0o644, authority)
 	}
-	defer unix.Close(dir)
-	file, err := openInImage(root, anchors+"/langbox-gateway.crt", unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o644)
-	if errors.Is(err, os.ErrExist) || errors.Is(err, os.ErrPermission) {
+	return nil
+}
+
+// writeInImage skips a file that it may not write, or that is on another mount.
+func writeInImage(root int, path string, flags, mode uint64, content []byte) error {
+	file, err := openInImage(root, path, unix.O_WRONLY|flags, mode)
+	if errors.Is(err, os.ErrExist) || errors.Is(err, os.ErrPermission) || errors.Is(err, unix.EXDEV) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	_, err = file.Write(authority)
+	_, err = file.Write(content)
 	return errors.Join(err, file.Close())
 }
 

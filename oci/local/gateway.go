@@ -4,6 +4,7 @@ package local
 
 import (
 	"cmp"
+	"net"
 	"path/filepath"
 	"slices"
 
@@ -12,7 +13,7 @@ import (
 	"langbox/oci"
 )
 
-// Certificates returns nil if the sandbox's gateway will end no TLS.
+// Certificates returns nil if the sandbox needs no files for its gateway.
 func (m *Machine) Certificates(shape *box.Shape) *gateway.Certificates {
 	if m.Handlers == nil || !m.Facts().HasEgress(shape) {
 		return nil
@@ -32,17 +33,19 @@ func (s *Sandbox) serveGateway(session *box.Session) error {
 	if m.ServerEgress != nil {
 		g.Dialer.Policy = cmp.Or(m.ServerEgress(session.Server), m.Egress)
 	}
+	g.Offline = s.shape.Network != box.NetworkOn
 	if m.Handlers != nil && session.UsedSecret != nil {
 		sites, env, err := m.Handlers.Open(gateway.Session{
 			Dir: s.shape.Dir, Artifacts: filepath.Join(s.shape.Dir, oci.ArtifactsDir), Env: s.env,
 			UID: s.shape.Owner.UID, Workspace: session.Workspace, Server: session.Server,
-			UsedSecret: session.UsedSecret, Log: log,
+			Resumed: s.reopened, Offline: g.Offline, UsedSecret: session.UsedSecret, Log: log,
 		})
 		if err != nil { // A full disk must not end the sessions that a daemon takes over.
 			log.Error("the session gets no secrets and no package cache", "error", err)
 		}
 		g.Sites, s.env = sites, slices.Concat(s.env, env)
 	}
+	g.Env, g.Holder = s.env, func(from net.Addr) int { return s.traffic.holderIn(s.tree, from) }
 
 	s.agent.Egress = nil
 	if err := g.Start(sockets); err != nil {

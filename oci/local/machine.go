@@ -37,6 +37,8 @@ type Machine struct {
 	HostNetwork bool
 	Log         *slog.Logger
 
+	OfflinePackages bool // see [oci.Machine]
+
 	// ServerEgress, if set, returns the rules that replace Egress for an MCP server, or nil.
 	ServerEgress func(box.Server) *netpolicy.Policy
 }
@@ -47,7 +49,7 @@ func (m *Machine) Facts() oci.Machine {
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only on a bad argument
 	return oci.Machine{
 		Agent: m.Agent, ProcAtime: procAtime(), OpenFiles: min(limit.Max, maxOpenFiles), HostNetwork: m.HostNetwork,
-		HostPorts: m.Egress.HostPorts,
+		HostPorts: m.Egress.HostPorts, OfflinePackages: m.OfflinePackages,
 	}
 }
 
@@ -120,8 +122,8 @@ func (t *SelfTest) Run(ctx context.Context, m *Machine, prepare Preparer, cmd *b
 func (m *Machine) runSelfTest(
 	ctx context.Context, prepare Preparer, cmd *box.Command,
 ) (enforced box.Enforced, err error) {
-	spec := box.DefaultSpec()
-	shape := &box.Shape{Owner: m.Owner, Network: spec.Network, Limits: spec.Limits, ReadOnlyRoot: true}
+	// The shape names no network, so it gets no gateway, whose package cache would wait for its upstreams.
+	shape := &box.Shape{Owner: m.Owner, Limits: box.DefaultSpec().Limits, ReadOnlyRoot: true}
 	shape.MountPoints = []box.MountPoint{{Target: box.WorkspacePath, IsDir: true}}
 	if shape.ID, shape.Dir, err = m.State.NewSandbox(); err != nil {
 		return enforced, err

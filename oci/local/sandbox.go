@@ -37,7 +37,7 @@ type Sandbox struct {
 	reopened bool    // an earlier daemon has attached it
 	attached bool
 	linger   time.Duration
-	gateway  *gateway.Gateway // nil unless the network is on
+	gateway  *gateway.Gateway // nil unless the network is redirected
 
 	starting chan struct{} // a lock, held from the check for a free PID until the command has taken that PID
 	cleanup  sync.WaitGroup

@@ -79,6 +79,9 @@ func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 		Lasting: cmd.Budget != nil, Shell: cmd.Shell,
 		Offline: s.shape.Network == box.NetworkOff, Terminal: cmd.Terminal,
 	}
+	if s.gateway != nil {
+		request.Copies = gateway.Copies
+	}
 	// A managed process would keep the limit after space has been freed.
 	p.diskFull = cmd.Budget == nil && s.tree.DiskIsFull()
 	if p.diskFull || cmd.NoWrites {

@@ -127,7 +127,7 @@ func (t *traffic) ownersOf(from net.Addr) (owners []*account) {
 	t.mu.Unlock()
 	for leaf, a := range watched {
 		// Without cgroups, the processes of one command cannot be told from those of another.
-		if !leaf.Exists() || len(watched) == 1 && leaf.HasNoBackground() || t.owns(leaf, from) {
+		if !leaf.Exists() || len(watched) == 1 && leaf.HasNoBackground() || t.findHolder(leaf.PIDs, from) != 0 {
 			owners = append(owners, a)
 		}
 	}
@@ -136,15 +136,21 @@ func (t *traffic) ownersOf(from net.Addr) (owners []*account) {
 
 func (t *traffic) spend(steps int) { t.budget.ReserveN(time.Now(), min(steps, maxSteps)) }
 
-// owns reports whether a process of the leaf has the socket with that local address.
-func (t *traffic) owns(leaf *cgroups.Leaf, from net.Addr) bool {
+// holderIn returns the process of a sandbox that has the socket with that local address, or 0.
+func (t *traffic) holderIn(tree *cgroups.Tree, from net.Addr) (pid int) {
+	t.searching.Lock()
+	defer t.searching.Unlock()
+	return t.findHolder(tree.PIDs, from)
+}
+
+func (t *traffic) findHolder(list func() []int, from net.Addr) (pid int) {
 	if t.budget.Tokens() <= 0 {
-		return false
+		return 0
 	}
-	pids := leaf.PIDs()
+	pids := list()
 	inodes, holder, searched := socketInodes(pids)
 	if t.spend((1+len(pids))*stepsPerFile + searched); len(inodes) == 0 {
-		return false
+		return 0
 	}
 	local, _ := netip.ParseAddrPort(from.String())
 	port := fmt.Sprintf(":%04X", local.Port())
@@ -154,17 +160,17 @@ func (t *traffic) owns(leaf *cgroups.Leaf, from net.Addr) bool {
 		for line := range strings.Lines(string(content)) {
 			const localAddress, inode = 1, 9
 			row := strings.Fields(line)
-			if len(row) > inode && strings.HasSuffix(row[localAddress], port) && inodes[row[inode]] {
-				return true
+			if len(row) > inode && strings.HasSuffix(row[localAddress], port) && inodes[row[inode]] != 0 {
+				return inodes[row[inode]]
 			}
 		}
 	}
-	return false
+	return 0
 }
 
-// socketInodes returns the sockets that the processes have open, a process that has any, and the descriptors searched.
-func socketInodes(pids []int) (inodes map[string]bool, holder, searched int) {
-	inodes, left := map[string]bool{}, maxSearchedFDs
+// socketInodes returns the process of each open socket, a process that has any, and the descriptors searched.
+func socketInodes(pids []int) (inodes map[string]int, holder, searched int) {
+	inodes, left := map[string]int{}, maxSearchedFDs
 	for _, pid := range pids {
 		dir, err := os.Open(fmt.Sprintf("/proc/%d/fd", pid))
 		if err != nil {
@@ -175,7 +181,7 @@ func socketInodes(pids []int) (inodes map[string]bool, holder, searched int) {
 		for _, name := range names {
 			target, _ := os.Readlink(dir.Name() + "/" + name)
 			if inode, ok := strings.CutPrefix(target, "socket:["); ok {
-				inodes[strings.TrimSuffix(inode, "]")], holder = true, pid
+				inodes[strings.TrimSuffix(inode, "]")], holder = pid, pid
 			}
 		}
 		if left -= len(names); left == 0 {

@@ -49,7 +49,9 @@ func failed(r *box.Result) bool { return r.Code != 0 || r.TimedOut }
 
 const noWrites = "Out of space: %s. Commands cannot write to files until some are deleted."
 
-const networkOffNote = "The network is off in this sandbox (network: off), so nothing can be downloaded or looked up."
+const networkOffNote = "The network is off in this sandbox (network: off), " +
+	"so nothing can be downloaded or looked up. The operator can set box.local.profile to network_basic in LangBot, " +
+	"or allow only pip and npm with packages.offline in langbox's config.yaml."
 
 // The kernel counts failed connections only for a whole sandbox, and failed writes not at all.
 // These are the words of C libraries and language runtimes, by which a command's own output shows that it was affected.

@@ -10,8 +10,10 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"langbox/internal/expect"
 	. "langbox/tests/harness"
@@ -44,7 +46,7 @@ func TestASecondSessionInstallsWithTheUpstreamStopped(t *testing.T) {
 		d = StartDaemon(t, d.Setting)
 		install("second")
 		expect.Equal(t, "a program seemed not to trust the gateway", strings.Contains(d.Logged(), "does not trust"), false)
-		expect.Equal(t, "a file that was never fetched", d.Exec("curl -so /dev/null -w %{http_code} https://"+NpmHost+"/other", InSession("second")).Stdout, "502")
+		d.Prints(CachedCurl+"-so /dev/null -w %{http_code} https://"+NpmHost+"/other", "502", InSession("second"))
 		expect.Equal(t, "with the network off", d.Exec("env | grep -c .gateway; curl -k "+HelloArchive).Stdout, "0")
 		metrics := metrics(d)
 		expect.Mentions(t, metrics, `langbox_package_requests_total{result="miss"} 0`, "langbox_package_cache_bytes ")
@@ -77,6 +79,11 @@ func TestTheHostsOwnIndexesServeSandboxesAndStayInLockFiles(t *testing.T) {
 		printf '[[index]]\nurl = "http://other.test/simple"\ndefault = true\n' >~/.config/uv/uv.toml
 		npm config get registry; pip install -q --target lib greet; PYTHONPATH=lib python3 -c 'import greet'
 		echo greet | uv -q pip compile --no-header --no-annotate -`, "http://other.test/\ninstalled\ngreet==1.0", InSession("own"))
+
+	// A global setting is kept beside the index, and leaves nothing in HOME. bun takes a mirror only from a variable.
+	d.Prints(prefix+`find ~ ! -type d; npm config set -g fund false; npm config get fund; echo $BUN_CONFIG_REGISTRY`,
+		"false\nhttps://"+NpmHost+"/", InSession("global"))
+	d.Prints(prefix+"npm config get fund; npm config get registry", "false\nhttps://"+NpmHost+"/", InSession("global"))
 
 	// Another host has only uv.
 	programs := Scratch(t)
@@ -114,7 +121,7 @@ func TestNpmDoesNotWaitForASilentUpstream(t *testing.T) {
 
 func TestTheNetworkRulesApplyToThePackageCache(t *testing.T) {
 	server := NewPackageServer(t, 0, 0)
-	const fetch = "curl -fsS -o /dev/null "
+	const fetch = CachedCurl + "-fsS -o /dev/null "
 	d := StartDaemon(t, server.Setting(Setting{Engine: "builtin", Operator: fmt.Sprintf("network: {proxy: %q}", server.Proxy("http"))}))
 	d.Prints(fetch+HelloArchive+" && "+fetch+GreetArchive, "", PlainOnline)
 	expect.Mentions(t, server.Seen(&server.Tunnels), NpmHost+":443", IndexHost+":443", FilesHost+":443")
@@ -131,18 +138,22 @@ func TestTheNetworkRulesApplyToThePackageCache(t *testing.T) {
 func TestWhatGoesAroundThePackageCache(t *testing.T) {
 	server := NewPackageServer(t, 0, 0)
 	d := StartDaemon(t, server.Setting(Setting{Engine: "builtin"}))
-	const fetch = "curl -fsS -o /dev/null " + HelloArchive
+	const fetch = CachedCurl + "-fsS -o /dev/null " + HelloArchive
 	d.Prints(fetch, "", PlainOnline)
 	WriteFile(t, d.Workspace+"/ca.pem", server.Authority)
 	WriteFile(t, d.Workspace+"/curlrc", "cacert = ca.pem\ncapath = /none\n")
+	WriteFile(t, d.Workspace+"/npm.js", "require('https').get('"+HelloArchive+"', "+
+		"{ca: require('fs').readFileSync('ca.pem')}, r => r.resume())")
 	for id, c := range map[string]struct {
 		script string
 		env    Fields
 	}{
-		"password":        {script: fetch + " -u me:mine"},
-		"own variable":    {script: fetch, env: Fields{"CURL_CA_BUNDLE": "/workspace/ca.pem"}},
-		"bare Node":       {script: `for try in 1 2 3 4; do env -i NODE_EXTRA_CA_CERTS=ca.pem node -e "fetch('` + HelloArchive + `')" && break; done`},
-		"own certificate": {script: "for try in 1 2 3; do " + fetch + " -K curlrc && break; sleep 0.1; done"},
+		"password":      {script: fetch + " -u me:mine"},
+		"own variable":  {script: fetch, env: Fields{"CURL_CA_BUNDLE": "/workspace/ca.pem"}},
+		"other program": {script: "curl -fsS -o /dev/null " + HelloArchive},
+		// The gateway finds these two authorities only when the program has refused its own.
+		"silent refusal": {script: "for try in 1 2 3 4; do node npm.js && break; done"},
+		"alert":          {script: "for try in 1 2 3; do " + fetch + " -K curlrc && break; sleep 0.1; done"},
 	} {
 		server.Asked()
 		d.Prints(c.script, "", InSession(strings.ReplaceAll(id, " ", "-")), Fields{"env": c.env})
@@ -152,7 +163,7 @@ func TestWhatGoesAroundThePackageCache(t *testing.T) {
 	s := server.Setting(Setting{Engine: "builtin"})
 	s.Operator = strings.Replace(s.Operator, "{", "{cache_mb: 0, ", 1)
 	d = StartDaemon(t, s)
-	d.Prints(fetch+" -k; env | grep -c .gateway || true", "0", PlainOnline)
+	d.Prints(fetch+"; env | grep -cE 'GLOBALCONFIG|XDG_CONFIG_DIRS' || true", "0", PlainOnline)
 	expect.Equal(t, "the requests with the cache off", server.Asked(), HelloArchive+"* ")
 }
 
@@ -166,7 +177,7 @@ func TestACrashLeavesNoPartOfAnArchiveInTheCache(t *testing.T) {
 		<-r.Context().Done()
 	}))
 	d := StartDaemon(t, server.Setting(Setting{Engine: "builtin"}))
-	d.Prints("curl -so part "+link+" & until [ -s part ]; do sleep 0.05; done", "", PlainOnline)
+	d.Prints(CachedCurl+"-so part "+link+" & until [ -s part ]; do sleep 0.05; done", "", PlainOnline)
 	drafts := func() int {
 		found, _ := filepath.Glob(d.Dir + "/state/runs/*/download*")
 		return len(found)
@@ -175,6 +186,32 @@ func TestACrashLeavesNoPartOfAnArchiveInTheCache(t *testing.T) {
 	d.End(syscall.SIGKILL)
 	server.Hosts.Store(FilesHost, http.HandlerFunc(server.ServeFile))
 	d = StartDaemon(t, d.Setting)
-	d.Prints("curl -sS "+link+" | sha256sum", fmt.Sprintf("%x  -", sha256.Sum256([]byte(whole))), PlainOnline)
+	d.Prints(CachedCurl+"-sS "+link+" | sha256sum", fmt.Sprintf("%x  -", sha256.Sum256([]byte(whole))), PlainOnline)
 	expect.Eventually(t, "the unfinished file is removed", func() bool { return drafts() == 0 })
+}
+
+func TestATakeoverWaitsForNoUpstream(t *testing.T) {
+	server := NewPackageServer(t, 0, 0)
+	s := server.Setting(Setting{Engine: "builtin"})
+	s.Operator = strings.Replace(s.Operator, "{", "{offline: true, ", 1)
+	d := StartDaemon(t, s)
+	d.Prints("touch /tmp/same; "+CachedCurl+"-fsS -o /dev/null "+GreetArchive, "", PlainOnline)
+	d.End(syscall.SIGKILL)
+
+	// The daemon's probe gives up on a page that stalls, but not on one that trickles.
+	Shell(t, `touch -d yesterday "$1"/state/packages/*`, d.Dir)
+	var trickled atomic.Int64
+	server.Hosts.Store(NpmHost, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		for ; r.Context().Err() == nil; time.Sleep(time.Second) {
+			fmt.Fprint(w, " ")
+			_ = http.NewResponseController(w).Flush()
+			trickled.Add(1)
+		}
+	}))
+	d = StartDaemon(t, d.Setting)
+	server.Asked()
+	d.Prints("ls /tmp/same; pip config list | grep -o 'https.*simple'; "+CachedCurl+"-fsS -o /dev/null "+GreetArchive,
+		"/tmp/same\nhttps://"+IndexHost+"/simple", PlainOnline)
+	expect.Equal(t, "the archive was downloaded again", strings.Contains(server.Asked(), GreetArchive), false)
+	expect.Equal(t, "the probe had given up", trickled.Load() >= 10, false)
 }

@@ -31,8 +31,10 @@ type secretServer struct {
 	stolen []string // guarded by mu; the headers of every request that must have no secret
 }
 
-func newSecretServer(t *testing.T) *secretServer {
-	s := &secretServer{Internet: NewInternet(t), file: Scratch(t) + "/key"}
+func newSecretServer(t *testing.T) *secretServer { return serveSecret(t, NewInternet(t)) }
+
+func serveSecret(t *testing.T, internet *Internet) *secretServer {
+	s := &secretServer{Internet: internet, file: Scratch(t) + "/key"}
 	WriteFile(t, s.file, SecretValue+"\n")
 	steal := func(w http.ResponseWriter, r *http.Request) {
 		s.Record(&s.stolen, fmt.Sprint(r.Header))

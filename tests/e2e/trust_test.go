@@ -71,6 +71,71 @@ func TestAProgramsOwnAuthorityWins(t *testing.T) {
 	})
 }
 
+func TestAnAuthorityThatOnlyAFileNamesWorksAtTheFirstTry(t *testing.T) {
+	server := NewPackageServer(t, 0, 0)
+	const (
+		ca    = "/workspace/ca.pem"
+		page  = "https://" + IndexHost + "/simple/greet/"
+		npm   = "npm view --fetch-retries 0 @test/hello version"
+		pip   = "pip download --retries 0 --no-cache-dir -d /tmp/wheels greet"
+		pipCA = `printf '[global]\ncert = ` + ca + `' >`
+	)
+	scripts := []string{
+		"echo cafile=" + ca + " >.npmrc; " + npm,
+		"npm config set cafile " + ca + "; " + npm + "; rm ~/.npmrc",
+		pipCA + "own.conf; PIP_CONFIG_FILE=own.conf " + pip,
+		"mkdir ~/.pip; " + pipCA + "~/.pip/pip.conf; " + pip + "; rm -r ~/.pip",
+		"PIP_CERT=" + ca + " " + pip,
+		`printf 'cacert = ` + ca + `\ncapath = /none' >curlrc; curl -fsS -K curlrc ` + page,
+		`python3 -c "import requests; requests.get('` + page + `', verify='` + ca + `')"`,
+		`node -e "require('https').get('` + page + `', {ca: require('fs').readFileSync('` + ca + `')}, r => r.resume())"`,
+	}
+	ForEach(t, []Setting{{Engine: "builtin", Daemon: &Stranger}, {Engine: "containerd"}}, func(t *testing.T, s Setting) {
+		d := StartDaemon(t, server.Setting(s))
+		d.Create(PlainOnline)
+		prefix := d.CopyPrograms(t) + d.CopyInstallers()
+		WriteFile(t, d.Workspace+"/ca.pem", server.Authority)
+		for _, script := range scripts {
+			WriteFile(t, d.Workspace+"/job", "cd $(mktemp -d); echo {} >package.json; "+script)
+			server.Asked()
+			d.Prints(prefix+"sh -e /workspace/job >&2", "", PlainOnline)
+			expect.Mentions(t, server.Asked(), "* ")
+		}
+
+		// No program has met the gateway's certificate, and the session still has the cache.
+		d.Prints(prefix+"mkfifo .yarnrc; ln -s /workspace/ca.pem bunfig.toml; "+Npx, "hello from npm", PlainOnline)
+		expect.Equal(t, "a download went around the cache", strings.Contains(server.Asked(), HelloArchive+"*"), false)
+		expect.Equal(t, "a certificate was refused", strings.Contains(d.Logged(), "does not trust"), false)
+	})
+}
+
+func TestNodeTrustsAnAuthorityThatTheHostTrusts(t *testing.T) {
+	server := newSecretServer(t)
+	fetch := `node -e "fetch('` + otherSite + `').then(r => r.text()).then(console.log)"`
+	ForEach(t, []Setting{{Engine: "builtin"}, {Engine: "containerd"}}, func(t *testing.T, s Setting) {
+		StartDaemon(t, server.setting(s, "")).Prints(fetch, "hello", PlainOnline)
+
+		// This daemon ends no TLS. Node reads the file at each start, so it must not have the public authorities.
+		d := StartDaemon(t, server.Trusted(s))
+		d.Prints(fetch+`; [ "$(grep -c BEGIN $NODE_EXTRA_CA_CERTS)" -lt 20 ]`, "hello", PlainOnline)
+	})
+}
+
+// RHEL 10 has no bundle in /etc/ssl or /etc/pki/tls, where OpenSSL and GnuTLS look.
+func TestAHostWithOnlyTheExtractedBundle(t *testing.T) {
+	server := newSecretServer(t)
+	etc := Scratch(t)
+	Shell(t, `cd "$1"; cp -a /etc/alternatives /etc/passwd /etc/group /etc/resolv.conf .`, etc)
+	WriteFile(t, etc+"/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", server.Authority)
+	d := StartDaemon(t, Setting{
+		Engine:   "builtin",
+		Operator: "secrets: [{env: TOKEN, file: " + server.file + ", hosts: api.example.test}]",
+		Wrapper:  []string{"unshare", "-m", "sh", "-ec", `mount -n --bind "$0" /etc; exec "$@"`, etc},
+	})
+	d.Prints(`python3 -c "import urllib.request as u; print(u.urlopen('`+otherSite+`').read().decode())"
+		wget -qO- --header "Authorization: Bearer $TOKEN" `+API, "hello\nwelcome", PlainOnline)
+}
+
 func TestProgramsWithTheirOwnCertificatesUseASecret(t *testing.T) {
 	server := newSecretServer(t)
 	settings := []Setting{{Engine: "builtin", Owner: &Stranger}, {Engine: "containerd"}}
@@ -81,12 +146,21 @@ func TestProgramsWithTheirOwnCertificatesUseASecret(t *testing.T) {
 		d.Prints(prefix+"env -u GIT_CONFIG_SYSTEM -u SSL_CERT_FILE "+withGit, "HEAD", PlainOnline)
 		withUpstreamCertifi(d)
 		d.Prints(withRequests, "welcome", PlainOnline, ownPythonPath)
+		d.Prints("PYTHONPATH=python "+withRequests, "welcome", PlainOnline)
+		isolated := strings.Replace(withRequests, `-c "`, `-I -c "import sys; sys.path.insert(0, 'python'); `, 1)
+		d.Prints(isolated, "welcome", PlainOnline)
+		// This stands for a Python that was installed after the start of the sandbox.
+		d.Prints(`mkdir -p /tmp/py/lib; cp -r /usr/lib/python3.* /tmp/py/lib
+			for file in /tmp/py/lib/*/urllib/__init__.py; do : >$file; done
+			PYTHONHOME=/tmp/py `+withRequests, "welcome", PlainOnline, ownPythonPath)
 
 		// A program that names another file trusts only that file, and a project's sitecustomize still runs.
 		WriteFile(t, d.Workspace+"/ca.pem", server.Authority)
 		own := strings.Replace(withRequests, "auth=", "verify='ca.pem', auth=", 1)
 		expect.Mentions(t, d.Exec(own, PlainOnline, ownPythonPath).Stderr, "CERTIFICATE_VERIFY_FAILED")
-		expect.Eventually(t, "the log says why", func() bool { return strings.Contains(d.Logged(), "$PYTHONPATH") })
+		expect.Eventually(t, "the log says why", func() bool { return strings.Contains(d.Logged(), "$SSL_CERT_FILE") })
+		own = strings.Replace(isolated, "auth=", "verify='ca.pem', auth=", 1)
+		expect.Mentions(t, d.Exec(own, PlainOnline).Stderr, "CERTIFICATE_VERIFY_FAILED")
 		WriteFile(t, d.Workspace+"/python/sitecustomize.py", "print('mine')")
 		d.Prints(withRequests, "mine\nwelcome", PlainOnline, ownPythonPath)
 	})

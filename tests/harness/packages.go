@@ -37,6 +37,9 @@ const (
 
 	Npx = "npx -y @test/hello"
 	Uvx = "uvx -q greet"
+
+	// CachedCurl is a curl that the gateway takes for an installer, and so serves from the cache.
+	CachedCurl = "curl -A pip "
 )
 
 // A PackageServer is an npm registry, and a Python index that keeps its archives on a second host.
@@ -67,6 +70,7 @@ func NewPackageServer(tb testing.TB, libraries, size int) *PackageServer {
 	}
 	s.publishNPM(Fields{"name": "@test/hello", "bin": Fields{"hello": "hello.js"}, "dependencies": dependencies},
 		map[string]string{"hello.js": "#!/usr/bin/env node\nconsole.log('hello from npm')"})
+	s.publishNPM(Fields{"name": "semver"}, map[string]string{})
 	s.publishWheel("greet", requires, map[string]string{
 		"greet.py": "def main(): print('hello from pip')", "greet-1.dist-info/entry_points.txt": "[console_scripts]\ngreet = greet:main\n",
 	})
@@ -101,6 +105,7 @@ func (s *PackageServer) publishNPM(manifest Fields, files map[string]string) {
 	s.Files.Store(link, packed.String())
 	s.Files.Store(page, AsJSON(Fields{
 		"name": manifest["name"], "dist-tags": Fields{"latest": version}, "versions": Fields{version: manifest},
+		"time": Fields{version: "2020-01-01T00:00:00.000Z"}, // yarn refuses a version that may be new
 	}))
 }
 
@@ -150,6 +155,9 @@ func (s *PackageServer) ServeFile(w http.ResponseWriter, r *http.Request) {
 	const pypiJSON = "application/vnd.pypi.simple.v1+json"
 	link := "https://" + r.Host + r.URL.Path
 	s.Record(&s.requests, link+map[bool]string{false: "*"}[r.UserAgent() == "langbox"])
+	if r.UserAgent() == "langbox" && r.ProtoMajor != 1 {
+		s.Errorf("the cache asks for %s with HTTP/2, whose one connection limits all downloads", link)
+	}
 	content, found := s.Files.Load(link)
 	if page, ok := s.Files.Load(link + "#json"); ok && strings.Contains(r.Header.Get("Accept"), pypiJSON) {
 		w.Header().Set("Content-Type", pypiJSON)

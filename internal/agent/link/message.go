@@ -82,6 +82,9 @@ type Spawn struct {
 
 	Rlimits map[int]uint64 `json:"rlimits,omitempty"` // soft and hard, by resource
 
+	// Copies names files to create first, if they do not exist, and the source of each.
+	Copies map[string]string `json:"copies,omitempty"`
+
 	// Terminal asks for a terminal between the process and its stdin and stdout. It needs [Hello.Terminals].
 	Terminal *box.WindowSize `json:"terminal,omitempty"`
 }

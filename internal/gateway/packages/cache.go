@@ -50,7 +50,7 @@ type Options struct {
 	Log *slog.Logger
 }
 
-// A Cache serves all sandboxes of one process. It does nothing until the first call of [Cache.Indexes].
+// A Cache serves all sandboxes of one process. It does nothing until the first call of [Cache.Known].
 type Cache struct {
 	Options
 	store   *store
@@ -62,6 +62,7 @@ type Cache struct {
 	start     sync.Once
 	upstreams []*upstream // set by start
 	indexes   atomic.Pointer[[]Index]
+	probed    chan struct{} // closed when the first probe has ended
 	reprobe   *rate.Limiter
 
 	mu        sync.Mutex
@@ -71,7 +72,7 @@ type Cache struct {
 // New returns a cache, which must be closed.
 func New(o Options) *Cache {
 	c := &Cache{Options: o, metrics: metrics.NewSet(), downloads: map[string]*download{}}
-	c.reprobe = rate.NewLimiter(rate.Every(time.Minute), 1)
+	c.probed, c.reprobe = make(chan struct{}), rate.NewLimiter(rate.Every(time.Minute), 1)
 	c.store = &store{dir: o.Dir, staging: o.Staging, limit: o.MaxBytes, reserve: o.Reserve}
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	c.metrics.NewGauge("langbox_package_cache_bytes", func() float64 { return float64(c.store.size()) })
@@ -89,31 +90,44 @@ func (c *Cache) Close() {
 	c.work.Wait()
 }
 
-// Indexes returns what a new sandbox gets. The first call waits for the host's programs and for the upstreams.
-// Later calls do not wait. If an upstream had failed, they try it again, for the sake of later sandboxes.
+// Indexes returns what a new sandbox gets. It waits until the upstreams have been probed once.
+// If an upstream had failed, it tries that upstream again, for the sake of later sandboxes.
 func (c *Cache) Indexes() []Index {
-	c.start.Do(func() {
-		var asked sync.WaitGroup
-		c.upstreams = make([]*upstream, 2)
-		asked.Go(func() { c.upstreams[0] = newUpstream(c.ctx, npm, c.NPM, c.PublicPaths) })
-		asked.Go(func() { c.upstreams[1] = newUpstream(c.ctx, pypi, c.PyPI, c.PublicPaths) })
-		asked.Wait()
-		for _, u := range c.upstreams {
-			if u.index != nil {
-				c.store.evictLast = append(c.store.evictLast, u.probePage().name())
-			}
-		}
-		if err := c.store.load(); err != nil {
-			c.Log.Warn("cannot read the package cache", "error", err)
-		}
-		c.probeAll()
-	})
-	indexes := *c.indexes.Load()
+	c.start.Do(c.load)
+	<-c.probed
+	indexes := c.Known()
 	hasFailed := func(i Index) bool { return i.URL != "" && (i.Unused != nil || i.Silent != nil) }
 	if slices.ContainsFunc(indexes, hasFailed) && c.reprobe.Allow() {
 		go c.probeAll()
 	}
 	return indexes
+}
+
+// Known waits only for the host's programs. Until the first probe has ended, it takes each upstream to be usable.
+func (c *Cache) Known() []Index {
+	c.start.Do(c.load)
+	return slices.Clone(*c.indexes.Load())
+}
+
+func (c *Cache) load() {
+	var asked sync.WaitGroup
+	c.upstreams = make([]*upstream, 2)
+	asked.Go(func() { c.upstreams[0] = newUpstream(c.ctx, npm, c.NPM, c.PublicPaths) })
+	asked.Go(func() { c.upstreams[1] = newUpstream(c.ctx, pypi, c.PyPI, c.PublicPaths) })
+	asked.Wait()
+	for _, u := range c.upstreams {
+		if u.index != nil {
+			c.store.evictLast = append(c.store.evictLast, u.probePage().name())
+		}
+	}
+	if err := c.store.load(); err != nil {
+		c.Log.Warn("cannot read the package cache", "error", err)
+	}
+	c.indexes.Store(&[]Index{c.describe(c.upstreams[0]), c.describe(c.upstreams[1])})
+	go func() {
+		defer close(c.probed)
+		c.probeAll()
+	}()
 }
 
 func (c *Cache) probeAll() {
@@ -132,7 +146,7 @@ func (c *Cache) counter(how result) *metrics.Counter {
 
 func (c *Cache) count(how result) { c.counter(how).Inc() }
 
-// Size returns the bytes that count against the limit. It is 0 until the first call of [Cache.Indexes].
+// Size returns the bytes that count against the limit. It is 0 until the first call of [Cache.Known].
 func (c *Cache) Size() int64 { return c.store.size() }
 
 // WriteMetrics writes the cache's metrics in Prometheus's text format.

@@ -120,7 +120,8 @@ func (f *fixture) asked() string {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	defer func() { f.requests = nil }()
-	return strings.Join(slices.DeleteFunc(f.requests, func(path string) bool { return path == "/simple/pip/" || path == "/npm/-/ping" }), " ")
+	isProbe := func(path string) bool { return path == "/simple/pip/" || path == "/npm/semver" }
+	return strings.Join(slices.DeleteFunc(f.requests, isProbe), " ")
 }
 
 // age makes every stored file older, once the downloads have ended. It also forgets that a failure was slow.
@@ -481,7 +482,7 @@ func TestTheLeastRecentlyUsedFilesAreEvicted(t *testing.T) {
 
 func TestAnIndexThatWouldFailIsNotGivenToSandboxes(t *testing.T) {
 	f := newFixture(t)
-	f.handle("/npm/-/ping", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusUnauthorized) })
+	f.handle("/npm/semver", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusUnauthorized) })
 	f.handle("/simple/pip/", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusBadGateway) })
 	indexes := f.cache.Indexes()
 	expect.Mentions(t, indexes[0].Unused, "401")

@@ -122,3 +122,30 @@ func TestWhichPathsMayHoldAToken(t *testing.T) {
 		expect.Equal(t, path, mayHoldToken(path), want)
 	}
 }
+
+func TestAnIndexThatNoInstallerCanUseIsNotGivenToSandboxes(t *testing.T) {
+	answer := func(contentType, body string) http.HandlerFunc {
+		return func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Content-Type", contentType)
+			fmt.Fprint(w, body)
+		}
+	}
+	const html, json, link = "text/html", "application/json", `<a href="pip-1.tar.gz">pip-1.tar.gz</a>`
+	const versions = `{"versions": {"1": {"dist": {"tarball": "semver-1.tgz"}}}}`
+	for name, c := range map[string]struct {
+		npm, pypi http.HandlerFunc
+		isUsable  bool
+	}{
+		"a web site":       {answer(html, "<p>Welcome"), answer(html, `<a href="/login">Log in</a>`), false},
+		"another service":  {answer(json, "{}"), answer("text/plain", link), false},
+		"no digests":       {answer(json, versions), answer(html, link), true},
+		"a private mirror": {http.NotFound, http.NotFound, true},
+	} {
+		f := newFixture(t)
+		f.handle("/npm/semver", c.npm)
+		f.handle("/simple/pip/", c.pypi)
+		for _, index := range f.cache.Indexes() {
+			expect.Equal(t, index.Name+" is used with "+name, index.Unused == nil, c.isUsable)
+		}
+	}
+}

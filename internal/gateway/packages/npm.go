@@ -3,6 +3,7 @@ package packages
 import (
 	"encoding/base64"
 	"encoding/hex"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -11,23 +12,45 @@ import (
 	"time"
 )
 
+// These files point the clients of an npm registry at the index.
+const (
+	NpmrcFile  = "npmrc"
+	YarnrcFile = "yarnrc.yml"
+
+	// GlobalNpmrc is where a sandbox must copy NpmrcFile, because `npm config set -g` writes to it.
+	GlobalNpmrc = "/dev/shm/.npmrc"
+)
+
+// overriddenRegistry starts the line with which `npm config list` shows a value that is not in force.
+const overriddenRegistry = "\n; registry = "
+
 // npm is the protocol of an npm registry. npm reaches the cache over TLS, because with plain HTTP
 // it would send a user's token unencrypted whenever it goes around the cache.
 var npm = &protocol{
 	name: "npm",
 	questions: []question{
-		{[]string{"npm", "config", "get", "registry", "--no-update-notifier", "--logs-dir=/dev/null"}, `(?m)^(\w+://\S+)$`},
+		{[]string{"npm", "config", "list", "-l", "--no-update-notifier", "--logs-dir=/dev/null"}, `(?m)^registry = "(\S+)"`},
 	},
 	formats:   [2]string{"application/vnd.npm.install-v1+json; q=1.0, application/json; q=0.8", "application/json"},
 	preferred: "application/vnd.npm.install-v1+json",
-	probe:     "-/ping",
+	probe:     "semver",
+	pageType:  regexp.MustCompile(``),
+	archive:   regexp.MustCompile(`"versions"`),
 	route:     routeNPM,
 	list:      listNPM,
-	settings: func(index *url.URL, dir string) (map[string]string, string) {
-		// With an empty HOME, npm would look for a newer npm in every session.
-		npmrc := "registry=" + index.String() + "\nupdate-notifier=false\n"
-		return map[string]string{"npmrc": npmrc}, "NPM_CONFIG_GLOBALCONFIG=" + dir + "/npmrc"
-	},
+	settings:  npmFiles,
+}
+
+func npmFiles(u *upstream, _ string) (files map[string]string, env []string) {
+	address := u.index.String()
+	// With an empty HOME, npm would look for a newer npm in every session.
+	files = map[string]string{NpmrcFile: "registry=" + address + "\nupdate-notifier=false\n"}
+	env = []string{"NPM_CONFIG_GLOBALCONFIG=" + GlobalNpmrc}
+	if u.isDefault { // These two settings override some of the user's own, so only a mirror is worth them.
+		return files, env
+	}
+	files[YarnrcFile] = fmt.Sprintf("npmRegistryServer: %q\nunsafeHttpWhitelist: [%q]\n", address, u.index.Hostname())
+	return files, append(env, "BUN_CONFIG_REGISTRY="+address) // bun reads no file outside HOME and the project.
 }
 
 // npmPath matches a package's name, which may be followed by one of its archives.

@@ -24,18 +24,20 @@ var pypi = &protocol{
 	formats:   [2]string{pypiJSON + ", application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01", "text/html"},
 	preferred: pypiJSON,
 	probe:     "pip/",
+	pageType:  regexp.MustCompile(`(?i)^(text/html|application/vnd\.pypi\.simple)`),
+	archive:   regexp.MustCompile(`pip-\d`),
 	route:     routePyPI,
 	list:      listPyPI,
-	settings: func(index *url.URL, dir string) (map[string]string, string) {
+	settings: func(u *upstream, dir string) (map[string]string, []string) {
 		// uv writes this text into lock files, and its own default has no final slash.
-		address := strings.TrimSuffix(index.String(), "/")
+		address := strings.TrimSuffix(u.index.String(), "/")
 		pip := "[global]\nindex-url = " + address + "\n"
-		if index.Scheme == "http" {
-			pip += "trusted-host = " + index.Host + "\n"
+		if u.index.Scheme == "http" {
+			pip += "trusted-host = " + u.index.Host + "\n"
 		}
 		files := map[string]string{"pip/pip.conf": pip, "uv/uv.toml": fmt.Sprintf("index-url = %q\n", address)}
 		// uv reads only the first file that it finds, so /etc must come earlier for /etc/uv/uv.toml to apply.
-		return files, "XDG_CONFIG_DIRS=/etc/xdg:/etc:" + dir
+		return files, []string{"XDG_CONFIG_DIRS=/etc/xdg:/etc:" + dir}
 	},
 }
 

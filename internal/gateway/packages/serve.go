@@ -26,6 +26,14 @@ func (c *Cache) Handle(w http.ResponseWriter, r *http.Request, proxy *httputil.R
 	proxy.ServeHTTP(w, r)
 }
 
+// HandleOffline passes no request on, so only the name of a package leaves the machine.
+func (c *Cache) HandleOffline(w http.ResponseWriter, r *http.Request, _ *httputil.ReverseProxy) {
+	if !c.serve(w, r) {
+		w.Header().Del("Cache-Control")
+		http.Error(w, "langbox: the network is off, and the package cache cannot get this file", http.StatusNotFound)
+	}
+}
+
 func (c *Cache) serve(w http.ResponseWriter, r *http.Request) (responded bool) {
 	personal := r.Header["Authorization"] != nil || r.Header["Cookie"] != nil || r.URL.RawQuery != ""
 	if personal || r.Method != http.MethodGet && r.Method != http.MethodHead {
@@ -43,7 +51,9 @@ func (c *Cache) serve(w http.ResponseWriter, r *http.Request) (responded bool) {
 			preventUnusedCopy(w, r)
 			return c.servePage(w, r, u, u.pages(project)[1])
 		case strings.HasSuffix(file, ".metadata"): // An index need not list a digest for this file.
-			return c.servePage(w, r, u, page{url: r.URL.String(), accept: "*/*"})
+			wheel := &url.URL{Scheme: r.URL.Scheme, Host: r.URL.Host, Path: strings.TrimSuffix(r.URL.Path, ".metadata")}
+			isListed := c.findDigest(r.Context(), u, u.pages(project), wheel) != nil
+			return isListed && c.servePage(w, r, u, page{url: r.URL.String(), accept: "*/*"})
 		default:
 			w.Header().Set("Cache-Control", "max-age=31536000, immutable")
 			preventUnusedCopy(w, r)

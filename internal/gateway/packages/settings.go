@@ -14,6 +14,7 @@ type Settings struct {
 	NPM         loose.String `json:"npm"`      // "" means the setting of the host's own program
 	PyPI        loose.String `json:"pypi"`
 	PublicPaths loose.Bool   `json:"public_paths"` // the paths of the indexes hold no token
+	Offline     loose.Bool   `json:"offline"`      // sessions with the network off can use the cache
 }
 
 // Check returns every mistake.

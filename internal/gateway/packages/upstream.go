@@ -1,10 +1,13 @@
 package packages
 
 import (
+	"bufio"
 	"context"
 	"crypto/tls"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"os"
@@ -35,16 +38,18 @@ type protocol struct {
 	preferred string
 
 	// probe is a page that shows whether the index is usable, and which servers have its archives.
-	probe string
+	// A usable page has a type that matches pageType, and a body that matches archive.
+	probe             string
+	pageType, archive *regexp.Regexp
 
 	// route returns the page of the project that a URL belongs to, relative to the index.
 	// If the URL is not that page, route also returns the file's name.
 	route func(index, u *url.URL) (project, file string)
 	list  lister
 
-	// settings returns files that point programs at the index, and the variable with which programs find them in dir.
+	// settings returns files that point programs at the index, and the variables with which programs find them in dir.
 	// They are system-wide files, because a variable that named the index would override the user's own files.
-	settings func(index *url.URL, dir string) (files map[string]string, variable string)
+	settings func(u *upstream, dir string) (files map[string]string, env []string)
 }
 
 // A question makes a program print its index. It sends no request.
@@ -53,8 +58,8 @@ type question struct {
 	answer  string // a regular expression
 }
 
-// ask returns the index that the host's own program would use.
-func (p *protocol) ask(ctx context.Context) (string, error) {
+// ask returns the index that the host's own program would use, and whether npm says that it is its default.
+func (p *protocol) ask(ctx context.Context) (index string, isDefault bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
 	for _, q := range p.questions {
@@ -65,12 +70,12 @@ func (p *protocol) ask(ctx context.Context) (string, error) {
 		if errors.Is(err, exec.ErrNotFound) {
 			continue
 		} else if match := regexp.MustCompile(q.answer).FindSubmatch(output); match != nil {
-			return string(match[1]), nil
+			return string(match[1]), !strings.Contains(string(output), overriddenRegistry), nil
 		}
-		return "", fmt.Errorf("`%s` names no index: set packages.%s", strings.Join(q.command, " "), p.name)
+		return "", false, fmt.Errorf("`%s` names no index: set packages.%s", strings.Join(q.command, " "), p.name)
 	}
 	program := p.questions[0].command[0]
-	return "", fmt.Errorf("this machine has no %s to ask for its index: set packages.%s", program, p.name)
+	return "", false, fmt.Errorf("this machine has no %s to ask for its index: set packages.%s", program, p.name)
 }
 
 // ParseIndex parses the URL of an index. The error does not repeat the URL, which may contain a password.
@@ -101,15 +106,16 @@ func cutIndex(index, u *url.URL) (rest string, below bool) {
 // An upstream is the index for one protocol.
 type upstream struct {
 	*protocol
-	index    *url.URL // its path ends in a slash
-	missing  error    // why index is nil
-	silentAt atomic.Pointer[time.Time]
+	index     *url.URL // its path ends in a slash
+	isDefault bool     // npm needs no setting to use the index
+	missing   error    // why index is nil
+	silentAt  atomic.Pointer[time.Time]
 }
 
 func newUpstream(ctx context.Context, p *protocol, configured string, publicPath bool) *upstream {
 	u := &upstream{protocol: p}
 	if configured == "" {
-		if configured, u.missing = p.ask(ctx); u.missing != nil {
+		if configured, u.isDefault, u.missing = p.ask(ctx); u.missing != nil {
 			return u
 		}
 	}
@@ -182,36 +188,63 @@ type Index struct {
 	Origins []netpolicy.Origin // whose requests go to [Cache.Handle]
 	Unused  error              // why sandboxes get nothing of this index
 	Silent  error              // why the index could not be probed
+	Doubt   error              // why the URL may be wrong; a private index is used all the same
 
-	Files    map[string]string // by their path in Options.SettingsDir
-	Variable string            // as NAME=value
+	Files map[string]string // by their path in Options.SettingsDir
+	Env   []string          // as NAME=value
+}
+
+// describe returns what sandboxes get of an upstream that is usable. It sends no request.
+func (c *Cache) describe(u *upstream) Index {
+	index := Index{Name: u.name, Unused: u.missing}
+	if u.missing == nil {
+		origin, _ := netpolicy.OriginOf(u.index) // ParseIndex has checked it.
+		index.URL, index.Origins = u.index.String(), c.addOrigins([]netpolicy.Origin{origin}, u.probePage())
+		index.Files, index.Env = u.settings(u, c.SettingsDir)
+	}
+	return index
 }
 
 // probe finds out whether sandboxes can use an upstream.
 // They are not pointed at one that would fail, because their programs' defaults may work.
 func (c *Cache) probe(u *upstream) Index {
-	index := Index{Name: u.name, Unused: u.missing}
-	if u.missing != nil {
+	index := c.describe(u)
+	if index.Unused != nil {
 		return index
 	}
-	index.URL = u.index.String()
-	origin, _ := netpolicy.OriginOf(u.index) // ParseIndex has checked it.
-	if index.Unused = c.Check(c.ctx, origin); index.Unused != nil {
-		return index
+	unused := func(why error) Index { return Index{Name: u.name, URL: index.URL, Unused: why} }
+	if err := c.Check(c.ctx, index.Origins[0]); err != nil {
+		return unused(err)
 	}
+
 	d, _ := c.fetch(u.probePage())
 	err := u.await(c.ctx, d, true)
+	index = c.describe(u) // The page names the servers of the archives.
 	status, _ := errors.AsType[statusError](err)
-	switch _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); {
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	_, notJSON := errors.AsType[*json.SyntaxError](err)
+	switch {
 	case untrusted || status == http.StatusUnauthorized || status == http.StatusForbidden:
-		index.Unused = err
-		return index
-	case !errors.Is(err, errStored) && !errors.Is(err, errUnchanged) && !status.healthy():
+		return unused(err)
+	case notJSON || c.hasWrongProbe(u):
+		return unused(fmt.Errorf("%s is not a page of a package index: correct packages.%s", u.probePage().url, u.name))
+	case status.healthy():
+		index.Doubt = fmt.Errorf("for %s, %w", u.probePage().url, err)
+	case !errors.Is(err, errStored) && !errors.Is(err, errUnchanged):
 		index.Silent = err
 	}
-	index.Origins = c.addOrigins([]netpolicy.Origin{origin}, u.probePage())
-	index.Files, index.Variable = u.settings(u.index, c.SettingsDir)
 	return index
+}
+
+// hasWrongProbe reports whether the stored page is of no use to an installer, as a page for logging in is.
+func (c *Cache) hasWrongProbe(u *upstream) bool {
+	stored := c.openPage(u.probePage())
+	if stored == nil {
+		return false
+	}
+	defer stored.Close()
+	body := bufio.NewReader(io.NewSectionReader(stored, 0, stored.Body))
+	return !u.pageType.MatchString(stored.Type) || !u.archive.MatchReader(body)
 }
 
 // addOrigins adds the servers of the archives on a page.
