@@ -38,8 +38,10 @@ func TestStoppingEveryProcessHarmsNoLaterCommand(t *testing.T) {
 func TestALoopThatStopsEveryProcessHangsNothing(t *testing.T) {
 	forEachIsolatedEngine(t, func(t *testing.T, d *Daemon) {
 		sandbox := d.Create()
-		loop := inSandbox + "cd /workspace; echo >began; until [ -e end ]; do kill -STOP -1 2>/dev/null; done; exit 7"
-		d.StartProcess("loop", loop)
+		d.StartProcess("loop", inSandbox+`cd /workspace; until [ -e begin ]; do sleep 0.1; done
+			kill -STOP -1; echo >began; until [ -e end ]; do kill -STOP -1 2>/dev/null; done; exit 7`)
+		d.Prints("true", "") // The loop also meets whatever the agent has prepared for the next command.
+		WriteFile(t, d.Workspace+"/begin", "")
 		expect.Eventually(t, "the loop runs", func() bool { return Exists(d.Workspace + "/began") })
 		for range 4 {
 			d.Exec("true", Fields{"timeout_sec": 5})
@@ -61,6 +63,9 @@ func TestALoopOfSignalsDoesNotKillTheAgent(t *testing.T) {
 			d.Prints("true", "")
 		}
 		expect.Equal(t, "the loop's status", d.ProcessState("loop").Status, "running")
+
+		// Only some kernels end PID 1 for such a signal, so the loop alone does not show that the agent ignores it.
+		d.Prints(`echo $((0x$(sed -n 's/^SigIgn:.*\(....\)$/\1/p' /proc/1/status) >> 14 & 1))`, "1")
 		expect.Equal(t, "the sandbox", d.Create(), sandbox)
 	})
 }
