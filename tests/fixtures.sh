@@ -137,6 +137,7 @@ arm64() {
 			"$(. /etc/os-release && echo "$VERSION_CODENAME")" "$dir" "$mirror" >&2
 		rm -rf "$dir"/usr/share/{doc,locale,man}
 		for name in passwd group; do cp "$dir/usr/share/base-passwd/$name.master" "$dir/etc/$name"; done
+		cp "$dir/usr/share/base-files/profile" "$dir/etc"
 		ln -s mawk "$dir/usr/bin/awk"
 		/usr/bin/python3 -m compileall -q -s "$dir" "$dir"/usr/lib/python3.*
 	done
