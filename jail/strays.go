@@ -24,12 +24,14 @@ var dataDirs = []string{
 }
 
 // libraryDirs are the entries of dataDirs that are not searched, without their versions.
-// They have the packages of languages, fonts and other shared data, which tools install or generate.
+// They have the packages of languages, fonts and other shared data, which tools install or generate,
+// and large programs that are no services, where a search would only delay the daemon's start.
 var libraryDirs = strings.Fields(`
 	python pypy node_modules nodejs perl site_perl ruby gems R php lua luarocks jvm java maven-repo go golang rustlib
 	gcc llvm clang cmake aclocal pkgconfig tcl tk tcltk ocaml ghc texmf texlive ghostscript ImageMagick git-core
 	fonts fontconfig icons mime applications locale i18n zoneinfo terminfo ca-certificates keyrings dict misc
-	tessdata tesseract-ocr nltk_data proj gdal doc man info bash-completion zsh fish vim modules firmware debug`)
+	tessdata tesseract-ocr nltk_data proj gdal doc man info bash-completion zsh fish vim modules firmware debug
+	libreoffice chromium firefox firefox-esr dotnet swift google-cloud-sdk`)
 
 // isLibrary takes a path that is relative to one of dataDirs.
 func isLibrary(path string) bool {
