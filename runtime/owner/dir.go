@@ -148,7 +148,7 @@ func (d *Dir) Tidy(ctx context.Context) error {
 }
 
 // scaffold matches the directories that langbox and LangBot make for an owner.
-var scaffold = regexp.MustCompile(`^(workspace(/\.skills|/(in|out)box(/[^/]+)?)?|server(/work)?|skills|` +
+var scaffold = regexp.MustCompile(`^(workspace(/(\.skills|inbox|outbox)(/[^/]+)?)?|server(/work)?|skills|` +
 	`(home|skills/[^/]+)(/files|/work(/work)?)?|home/files/\.local(/lib)?)$`)
 
 var errWritten = errors.New("the owner has written something")

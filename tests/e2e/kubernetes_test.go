@@ -42,6 +42,7 @@ func TestKubernetesAPI(t *testing.T) {
 	t.Run("conformance", func(t *testing.T) { conformOnPods(t, c.setting(t, ""), false) })
 	t.Run("network mode", func(t *testing.T) { expectPodInNetworkMode(t, c.setting(t, "")) })
 	t.Run("takeover", func(t *testing.T) { expectPodTakeover(t, olderPods(t, k)) })
+	t.Run("owners", func(t *testing.T) { expectRemoteOwners(t, c.setting(t, "")) })
 	t.Run("both sides", func(t *testing.T) { expectPodsToKeepBothVersions(t, k) })
 	t.Run("no CPU limit", func(t *testing.T) { expectNoCPULimitToBeReported(t, *c) })
 	waiting.Wait()

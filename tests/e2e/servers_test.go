@@ -143,7 +143,11 @@ func TestAServerIsUpgradedDailyOrOnRequest(t *testing.T) {
 }
 
 func TestIdleServersGiveWayFirst(t *testing.T) {
-	s := Setting{Engine: "builtin", Wrapper: LimitedCgroup(t, 4096, 4096)}
+	ForEach(t, []Setting{{Engine: "builtin"}, {Engine: "host"}}, expectIdleServersToGiveWay)
+}
+
+func expectIdleServersToGiveWay(t *testing.T, s Setting) {
+	s.Wrapper = LimitedCgroup(t, 4096, 4096)
 	s.Operator = "ceiling: {memory_mb: 400}\nservers: [{name: allowed, stop_when_idle: true}]"
 	d := StartDaemon(t, s)
 	pids, servers := map[string]int{}, map[string]*Server{}
