@@ -199,7 +199,9 @@ func (l *LangBot) NewChat(scope string) *LangBot {
 	l.API("GET pipelines/"+pipeline.UUID, nil, &stored)
 	ai, model := stored.Pipeline.Config["ai"], Fields{"primary": l.modelUUID}
 	if agentPlugin != "" {
-		ai["runner"]["id"], ai["runner_config"] = agentRunner, Fields{agentRunner: Fields{"model": model}}
+		// By default, this agent shortens long results.
+		config := Fields{"model": model, "max-tool-result-chars": 1 << 20, "context-window-tokens": 1 << 21}
+		ai["runner"]["id"], ai["runner_config"] = agentRunner, Fields{agentRunner: config}
 	} else {
 		ai["local-agent"]["model"], ai["local-agent"]["box-session-id-template"] = model, scope
 	}
