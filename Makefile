@@ -18,7 +18,7 @@ SHELL       := bash
 .NOTPARALLEL:
 
 .PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
-.PHONY: test test-local test-vm test-linux510 test-arm64 test-ceiling test-compose test-kubernetes test-boxcheck test-programs test-release guest-kit bench stress fuzz
+.PHONY: test test-local test-vm test-linux510 test-arm64 test-ceiling test-servers test-compose test-kubernetes test-boxcheck test-programs test-release guest-kit bench stress fuzz
 
 build: agent
 	$(BUILD) -ldflags '-s -w -X main.version=$(VERSION)' -o $(OUT) ./cmd/langbox
@@ -86,7 +86,7 @@ CLUSTER := { ! command -v micromamba || tests/fixtures.sh kubernetes; }
 
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
-test test-local test-vm test-linux510 test-arm64 test-ceiling test-compose test-kubernetes test-boxcheck test-programs test-release bench stress lint-packages:
+test test-local test-vm test-linux510 test-arm64 test-ceiling test-servers test-compose test-kubernetes test-boxcheck test-programs test-release bench stress lint-packages:
 	sudo env "PATH=$$PATH" $(foreach name,$(filter LANGBOX_TEST_%,$(.VARIABLES)),"$(name)=$($(name))") $(MAKE) $@
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
@@ -130,6 +130,14 @@ test-arm64:
 test-ceiling: export LANGBOX_TEST_VM_MB = 1024
 test-ceiling: export LANGBOX_TEST_GUEST ?= TestASmallMachine
 test-ceiling: test-vm
+
+# Installs and calls ten real MCP servers: here in a small cgroup, and then in a VM with 1 GB. It needs micromamba.
+test-servers: export LANGBOX_TEST_VM_MB = 1024
+test-servers: export LANGBOX_TEST_GUEST = TestTenRealServers
+test-servers: deps guest-kit
+	cp -a "$$(tests/fixtures.sh servers)" bin/guest/servers
+	cd tests/e2e && LANGBOX_TEST_SERVERS=$(abspath bin/guest/servers) CGO_ENABLED=0 $(SUITE) $(PLAIN) -run $$LANGBOX_TEST_GUEST
+	tests/vm/vmrun bin/guest
 
 # Builds the container image, and follows the manual's two Compose sections in a VM with Docker. It needs micromamba.
 test-compose: deps manual

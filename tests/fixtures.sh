@@ -13,10 +13,11 @@
 #   memory  a directory in which npm has installed a real MCP server
 #   policies a program that enforces NetworkPolicies, which neither Debian nor conda-forge has
 #   docker  the test VM with Docker and Compose
+#   servers a directory with Node, and a registry of ten real MCP servers and all that they need
 #   base    a directory with stand-ins for what a build of the container image downloads
 #   kubernetes a directory with etcd and the programs of Kubernetes in bin/
 #   node    the test VM with a kubelet, a network plugin, gVisor, and the test image in containerd
-# The last four also need micromamba, for the programs that Debian 12 has no recent version of.
+# The last five also need micromamba, for the programs that Debian 12 has no recent version of.
 set -euo pipefail
 cache=${LANGBOX_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/langbox-tests}
 mkdir -p "$cache"
@@ -195,6 +196,32 @@ docker() {
 	mv "$tmp/guest" "$1"
 }
 
+# registry/ has what npm has downloaded, each file under its escaped path.
+servers() {
+	local official=@modelcontextprotocol/server npm=(env "PATH=$tmp/servers/node/bin:$PATH" npm)
+	mkdir -p "$tmp/servers/registry"
+	conda "$tmp/servers/node" nodejs=22
+	printf '%s\n' "$official"-{memory,filesystem,everything,sequential-thinking}@2026.8.31 \
+		"$official"-{system-monitor,budget-allocator}@2.0.3 @eslint/mcp@0.3.13 @allpepper/memory-bank-mcp@0.2.2 \
+		@agent-infra/mcp-server-commands@1.2.18 @agent-infra/mcp-server-filesystem@1.2.29 >"$tmp/servers/packages"
+	xargs -a "$tmp/servers/packages" -P 4 -I {} "${npm[@]}" install --silent --ignore-scripts --no-audit \
+		--no-update-notifier --cache "$tmp/cache" --prefix "$tmp/installed/{}" {} >&2
+	python3 - "$tmp/cache/_cacache" "$tmp/servers/registry" "$("${npm[@]}" config get registry)" <<-'COPY'
+		import base64, json, pathlib, sys, urllib.parse
+		cache, target, registry = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]), sys.argv[3].rstrip("/") + "/"
+		for index in cache.glob("index-v5/*/*/*"):
+		    entry = json.loads(index.read_text().split("\t")[-1])
+		    kind, digest = entry["integrity"].split()[0].split("-")
+		    digest = base64.b64decode(digest).hex()
+		    content = (cache / "content-v2" / kind / digest[:2] / digest[2:4] / digest[4:]).read_bytes()
+		    path = urllib.parse.unquote(entry["key"].split(registry)[1])
+		    if not path.endswith(".tgz"):
+		        content = content.replace(registry.encode(), b"https://npm.example.test/")
+		    (target / urllib.parse.quote_plus("/" + path)).write_bytes(content)
+	COPY
+	mv "$tmp/servers" "$1"
+}
+
 # root.tar stands in for node:22-trixie-slim, and wheels/ for a Python package index that has uv.
 base() {
 	mkdir -p "$tmp/base/wheels" "$tmp/wheel/uv-0.data/scripts" "$tmp/wheel/uv-0.dist-info"
@@ -253,7 +280,7 @@ node() {
 	mv "$tmp/guest" "$1"
 }
 
-[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|arm64|linters|programs|clients|debs|memory|docker|base|kubernetes|policies|node)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|arm64|linters|programs|clients|debs|memory|docker|base|kubernetes|policies|node" >&2; exit 2; }
+[[ $# == 1 && $1 =~ ^(rootfs|guest|linux510|arm64|linters|programs|clients|debs|memory|docker|base|kubernetes|policies|node|servers)$ ]] || { echo "usage: fixtures.sh rootfs|guest|linux510|arm64|linters|programs|clients|debs|memory|docker|base|kubernetes|policies|node|servers" >&2; exit 2; }
 # A change to the recipe changes the name, so a stale fixture is never used.
 path=$cache/$1-$(declare -f bootstrap "$1" | sha256sum | cut -c1-12)
 { flock 9; [[ -e $path ]] || "$1" "$path"; } 9>"$cache/$1.lock"

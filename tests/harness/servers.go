@@ -91,11 +91,15 @@ func (d *Daemon) StartPythonServer(id string, env Fields) *Server {
 	return d.StartServer(id, []string{"python3", "-c", PythonServer}, Fields{"env": env}).Initialize()
 }
 
+// Relay returns the request that connects to the server.
+func (s *Server) Relay() (path string, header http.Header) {
+	return fmt.Sprintf("/v1/sessions/%s-g1-mcp-shared/managed-process/%s/ws", Scope.Namespace(), s.ID),
+		http.Header{"X-Langbot-Workspace-Id": {Scope.Workspace}, "X-Langbot-Placement-Generation": {"1"}}
+}
+
 // Reattach connects to the server through a daemon, and makes no handshake.
 func (s *Server) Reattach(d *Daemon) *Server {
-	s.Daemon = d
-	s.conn = d.Dial(fmt.Sprintf("/v1/sessions/%s-g1-mcp-shared/managed-process/%s/ws", Scope.Namespace(), s.ID),
-		http.Header{"X-Langbot-Workspace-Id": {Scope.Workspace}, "X-Langbot-Placement-Generation": {"1"}})
+	s.Daemon, s.conn = d, d.Dial(s.Relay())
 	return s
 }
 
