@@ -20,15 +20,10 @@ func (p *Principal) HookProblem() string {
 	connected := (p.configured || p.inherited) && p.sections.Complete()
 	p.mu.Unlock()
 	missing, chats := p.Config().Hook, p.rules().Operator.Chats
-	if !connected || !p.HookApplies() || bool(!chats.Private && chats.EditAnySkill) {
-		return ""
-	}
-
-	effect := "every chat can change every skill"
-	if chats.Private {
-		effect = "all chats share their files and attachments, and " + effect
-	}
+	const effect = "all chats share their files and attachments, and can change every skill"
 	switch {
+	case !connected || !p.HookApplies():
+	case bool(!chats.Private && chats.EditAnySkill): // The operator wants that.
 	case missing == nil:
 		return "LangBot runs without this version's hook, so " + effect +
 			": follow the Install page for your LangBot again, and restart LangBot"

@@ -60,10 +60,7 @@ func TestLangBotWithAnEndpoint(t *testing.T) {
 	l := newLangBot(t, langBotCheckout(t))
 	port := []string{"--ws-control-port", "54101"}
 	d := LaunchDaemon(t, Setting{Engine: "builtin", Owner: &Stranger}, port...)
-	hook := Scratch(t)
-	WriteFile(t, hook+"/sitecustomize.py", Shell(t, `"$1" langbot hook`, Kit("langbox")))
-	l.start("BOX__RUNTIME__ENDPOINT=ws://"+d.Address, "BOX__LOCAL__HOST_ROOT="+d.Dir+"/box",
-		"LANGBOT_BOX_CONTROL_TOKEN="+Token, "PYTHONPATH="+hook)
+	l.start(endpointOf(d)...)
 	l.ExpectChatsToBePrivate(d.Dir + "/box/default")
 	restarts := 0
 	l.doAllJobsAcrossRestarts(func(signal syscall.Signal) {
@@ -81,6 +78,27 @@ func TestLangBotWithAnEndpoint(t *testing.T) {
 	l.useFileTools("hidden")
 	onHost := Shell(t, `cat "$1"/box/default/chats/*/*/workspace/hidden/b.txt`, d.Dir)
 	expect.Equal(t, "the file on the host", onHost, "made inside")
+}
+
+// TestLangBotWithARemoteBackend has sandboxes whose files are copied, as those of pods are.
+func TestLangBotWithARemoteBackend(t *testing.T) {
+	l := newLangBot(t, langBotCheckout(t))
+	s, _ := OnE2B(t)
+	s.Owner = &Stranger
+	d := LaunchDaemon(t, s)
+	l.start(append(endpointOf(d), "BOX__BACKEND=e2b")...)
+	l.Remote = true
+	l.ExpectChatsToBePrivate(d.Dir + "/box/default")
+}
+
+// endpointOf returns the variables of a LangBot that connects to the daemon, and loads the hook.
+func endpointOf(d *Daemon) []string {
+	hook := Scratch(d)
+	WriteFile(d, hook+"/sitecustomize.py", Shell(d, `"$1" langbot hook`, Kit("langbox")))
+	return []string{
+		"BOX__RUNTIME__ENDPOINT=ws://" + d.Address, "BOX__LOCAL__HOST_ROOT=" + d.Dir + "/box",
+		"LANGBOT_BOX_CONTROL_TOKEN=" + Token, "PYTHONPATH=" + hook,
+	}
 }
 
 // doAllJobsAcrossRestarts does every job with the first daemon, and again after a stop and a kill.

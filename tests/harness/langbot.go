@@ -120,6 +120,8 @@ func (m *scriptedModel) load(script []ToolCall) (results []string) {
 // A LangBot is a user of the whole LangBot application, with one open chat.
 type LangBot struct {
 	*testing.T
+	Remote bool // HOME then ends with the sandbox, which each new skill replaces
+
 	header    http.Header
 	model     *scriptedModel
 	modelUUID string

@@ -82,7 +82,10 @@ func (l *LangBot) ExpectChatsToBePrivate(root string) {
 	expect.Mentions(l, a.RegisterSkill("of-a"), "registered")
 	b.expectNoWayInto(owners("chats") + "/workspace")
 	a.expectSkillToStayWith(b)
-	a.expectResults(prints("cat diary ~/diary inbox/*/*", `s3crets3cret\nshout this`))
+	a.expectResults(prints("cat diary inbox/*/*", "s3cretshout this"))
+	if !l.Remote {
+		a.expectResults(prints("cat ~/diary", "s3cret"))
+	}
 
 	if agentPlugin != "" { // LangBot 4.11 has no other scopes.
 		return
