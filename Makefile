@@ -120,7 +120,7 @@ test-linux510: test-vm
 
 # Installs the arm64 package in an emulated guest, and runs the conformance suite there.
 test-arm64: export LANGBOX_TEST_VM    = arm64
-test-arm64: export LANGBOX_TEST_GUEST ?= TestConformance$$|TestPackaged/(units|member|containerd)
+test-arm64: export LANGBOX_TEST_GUEST ?= TestConformance$$|TestPackaged/(^units|member|containerd)
 test-arm64:
 	tests/deps.sh qemu-system-arm kmod
 	$(MAKE) guest-kit GOARCH=arm64
