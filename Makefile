@@ -201,6 +201,7 @@ guest-kit: manual
 	rm -rf bin/guest
 	install -D -t bin/guest tests/vm/guest.sh
 	printf %s "$$LANGBOX_TEST_GUEST" >bin/guest/pattern
+	printf %s "$$LANGBOX_TEST_ROUNDS" >bin/guest/rounds
 	for version in 1 2; do $(MAKE) -s package OUT=bin/guest/langbox DIST=bin/guest/packages PACKAGE_VERSION=$$version || exit; done
 	cp cmd/langbox/internal/agentbin/built/*/langbox-agent bin/guest
 	CGO_ENABLED=0 GOARCH=$(GOARCH) go test -vet=off $(PLAIN) -ldflags '-s -w' -c -o bin/guest/ ./tests/...

@@ -3,7 +3,6 @@ package box
 import (
 	"context"
 	"errors"
-	"syscall"
 )
 
 // A Backend makes sandboxes of one kind. Its methods are safe for concurrent use.
@@ -113,10 +112,3 @@ type Site struct {
 
 // ErrBadKey reports that a remote service refuses an account's key.
 var ErrBadKey = errors.New("E2B does not accept the API key")
-
-// An FDStore holds connections open from one daemon to the next, outside every sandbox.
-// A socket of the host inside a sandbox would be a way out.
-type FDStore interface {
-	// Keep holds a copy of conn under a name until release is called.
-	Keep(name string, conn syscall.Conn) (release func(), err error)
-}

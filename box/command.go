@@ -86,7 +86,7 @@ type Process interface {
 
 	// Handle names a process with a budget to [Backend.Open]. It is unique in its sandbox, and can be a file's name.
 	Handle() string
-	// Suspend makes Stdout and Stderr end now. What has not been read stays for the next daemon.
+	// Suspend makes Stdout and Stderr end now, and may make writes to Stdin fail. Unread output stays for the next daemon.
 	Suspend()
 	// Release must be called last, after Done, with no read in progress.
 	// Background children live on, and their output is discarded.
@@ -148,4 +148,11 @@ func (h *Hosts) Add(host string, more Traffic) {
 	}
 	old := (*h)[host]
 	(*h)[host] = Traffic{old.Sent + more.Sent, old.Received + more.Received, old.Refused + more.Refused}
+}
+
+// MakeRoom waits until the input of a process can take size bytes in one write, which the daemon's death cannot
+// interrupt. It reports false if that is impossible. An input offers this by a method of the same name.
+func MakeRoom(stdin io.Writer, size int) bool {
+	pipe, ok := stdin.(interface{ MakeRoom(size int) bool })
+	return ok && pipe.MakeRoom(size)
 }

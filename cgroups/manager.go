@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -106,8 +107,18 @@ func (m *Manager) choose(ctx context.Context) {
 	})
 }
 
+// Prepare must be called before the daemon starts a process outside the sandboxes. That
+// process would otherwise stay in a cgroup that the daemon has to leave empty.
+func (m *Manager) Prepare(ctx context.Context) { m.choose(ctx) }
+
+// vacated is the cgroup that the daemon has left for its [daemonGroup]. A reload makes a new manager.
+var vacated atomic.Pointer[group]
+
 // prepareOwnGroup readies the daemon's cgroup to be the parent of sandboxes.
 func prepareOwnGroup() (group, error) {
+	if own := vacated.Load(); own != nil {
+		return *own, nil
+	}
 	own, err := groupOf(os.Getpid())
 	if err != nil {
 		return nil, err
@@ -142,6 +153,7 @@ func prepareOwnGroup() (group, error) {
 		_, _ = own.adopt(os.Getpid()), daemon.remove()
 		return nil, fmt.Errorf("other processes share the cgroup %s: %w", own[0].Path, err)
 	}
+	vacated.Store(&own)
 	return own, nil
 }
 

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"log"
@@ -57,7 +58,6 @@ func (d *Daemon) addBackends() error {
 		return err
 	}
 	d.addCgroups(machine)
-	d.fdStore = &local.FDStore{Machine: machine}
 
 	store := NewImageStore(s)
 	d.Protected = append(d.Protected, "/var/lib/containerd", "/var/lib/docker")
@@ -93,6 +93,7 @@ func (d *Daemon) addCgroups(machine *local.Machine) {
 	}}
 	machine.Cgroups.Relieve = d.StopIdleServer
 	d.Ceiling, d.releases = machine.Cgroups, append(d.releases, machine.Cgroups.Close)
+	d.placeDaemon = machine.Cgroups.Prepare
 	if systemd.Running() {
 		scopes := &systemd.Manager{}
 		machine.Cgroups.Scopes, d.releases = scopes, append(d.releases, scopes.Close)
@@ -149,4 +150,14 @@ func NewImageStore(operator *configfile.Operator) *containerd.Store {
 		Reserve:      operator.Reserve,
 		Registries:   containerd.Registries{HostsDirs: s.HostsDirs, DaemonJSON: string(s.DockerFile)},
 	}
+}
+
+// leaveService moves the keepers' process out of the daemon's unit, which systemd empties at each restart.
+func leaveService(pid int) error {
+	if os.Getenv("INVOCATION_ID") == "" || !systemd.Running() {
+		return nil
+	}
+	manager := &systemd.Manager{}
+	defer manager.Close()
+	return manager.StartKeepers(context.Background(), pid)
 }

@@ -13,3 +13,5 @@ func (d *Daemon) addBackends() error {
 }
 
 func unmapStartupPages() {}
+
+func leaveService(int) error { return nil }

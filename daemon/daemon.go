@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"log/slog"
-	"net"
 	"os"
 	"path/filepath"
 	"sync"
@@ -36,6 +35,9 @@ type Options struct {
 	Stdin  io.Reader
 	Stdout io.Writer
 
+	// Reloads, if set, makes [Serve] apply the operator's file for each value.
+	Reloads <-chan os.Signal
+
 	Log   *slog.Logger
 	Audit slog.Handler // may be nil
 
@@ -55,14 +57,8 @@ type Daemon struct {
 	trusted      bool // Every command is the operator's own.
 	keepSessions bool // The state directory and the sandboxes stay for the next daemon.
 	sweeping     sync.WaitGroup
-	fdStore      fdStore  // nil where sandboxes end with the daemon
-	releases     []func() // run after the last sandbox has gone
-}
-
-type fdStore interface {
-	box.FDStore
-	Inherit(ctx context.Context, take func(name string, conn net.Conn))
-	Close(ctx context.Context, handOver bool) error
+	placeDaemon  func(context.Context) // puts the daemon in its final cgroup; may be nil
+	releases     []func()              // run after the last sandbox has gone
 }
 
 // Open returns a daemon that serves no client, and destroys its sandboxes when it is closed.
@@ -88,8 +84,10 @@ func Sweep(ctx context.Context, o *Options) error {
 
 // open builds the parts. The daemon can then take over from earlier daemons with the same role.
 func (d *Daemon) open(role string) (err error) {
-	if err := d.loadSettings(); err != nil {
-		return err
+	if d.Settings == nil {
+		if err := d.loadSettings(); err != nil {
+			return err
+		}
 	}
 	if d.Owner, err = d.Settings.Owner(); err != nil {
 		return err
@@ -155,9 +153,6 @@ func (d *Daemon) sweep() {
 func (d *Daemon) Close(ctx context.Context) error {
 	ctx = context.WithoutCancel(ctx)
 	err := d.Runtime.Close(ctx)
-	if d.fdStore != nil {
-		err = errors.Join(err, d.fdStore.Close(ctx, d.keepSessions))
-	}
 	if d.Packages != nil {
 		d.Packages.Close()
 	}

@@ -18,21 +18,29 @@ import (
 	"langbox/systemd"
 )
 
-// listeners are the sockets of a daemon. They come from systemd, or else from the options.
+// listeners are the sockets of a daemon. They come from systemd, or else from the options, and last through reloads.
 type listeners struct {
-	options     *Options
-	credentials rpc.Credentials // from the environment, or else with the operator's token
+	options *Options
+	given   rpc.Credentials // from the environment
 
 	unix, tcp []net.Listener
-	tls       *tls.Config // for the TCP listeners; may be nil
-	disabled  bool        // The TCP settings are unsafe, so TCP requests get an error.
+	keepers   net.Listener // may be nil
+	activated bool
+	access
 
 	mu       sync.Mutex // guards tcp and relayErr once requests are served
 	relayErr error      // why a daemon on standard input has no relay port
 }
 
+// access is who may use the TCP listeners.
+type access struct {
+	credentials rpc.Credentials // the given ones, or else with the operator's token
+	tls         *tls.Config     // may be nil
+	disabled    bool            // The TCP settings are unsafe, so TCP requests get an error.
+}
+
 func (l *listeners) open(operator *configfile.Operator) (err error) {
-	if l.options.Stdin != nil {
+	if l.credentials = l.given; l.options.Stdin != nil {
 		// This port is for LangBot's relay client, which knows neither the operator's token nor TLS.
 		if l.relayErr = l.bind(); l.relayErr != nil {
 			l.options.Log.Warn(service.NoRelayPort, "error", l.relayErr)
@@ -40,21 +48,16 @@ func (l *listeners) open(operator *configfile.Operator) (err error) {
 		return nil
 	}
 
-	l.unix, l.tcp, err = systemd.Sockets()
-	if len(l.tcp) > 0 {
-		// A mistake in the TCP settings must not stop the service for the clients of the unix socket.
-		if err := l.checkActivatedTCP(operator); err != nil {
-			l.options.Log.Error("control over TCP is refused", "error", err)
-			l.disabled = true
-		}
+	if l.unix, l.tcp, err = systemd.Sockets(); err != nil {
+		return err
 	}
-	if err != nil || len(l.unix)+len(l.tcp) > 0 {
+	l.activated = len(l.unix)+len(l.tcp) > 0
+	// A mistake in the TCP settings must not stop the service for the clients of the unix socket.
+	l.disabled = l.activated
+	if l.access, err = l.accessFor(operator); err != nil || l.activated {
 		return err
 	}
 
-	if err := l.loadTCPSettings(&operator.TCP); err != nil {
-		return err
-	}
 	if err := l.bind(); err != nil || l.options.Socket == "" {
 		return err
 	}
@@ -65,19 +68,35 @@ func (l *listeners) open(operator *configfile.Operator) (err error) {
 	return err
 }
 
-func (l *listeners) loadTCPSettings(settings *rpc.TCP) (err error) {
-	if l.credentials.Token == "" {
-		if l.credentials.Token, err = settings.Token(); err != nil {
-			return err
-		}
+// accessFor reads the token and the certificate. A mistake is not an error while TCP is disabled.
+func (l *listeners) accessFor(operator *configfile.Operator) (access, error) {
+	a := access{credentials: l.given}
+	if l.activated && len(l.tcp) == 0 {
+		return a, nil
 	}
-	l.tls, err = settings.TLS()
-	return errors.Join(err, l.credentials.Validate())
+	var tokenErr, tlsErr error
+	if a.credentials.Token == "" {
+		a.credentials.Token, tokenErr = operator.TCP.Token()
+	}
+	a.tls, tlsErr = operator.TCP.TLS()
+
+	err := errors.Join(tokenErr, tlsErr, a.credentials.Validate())
+	switch {
+	case l.activated:
+		err = errors.Join(err, checkActivatedTCP(a.credentials.Token, operator))
+	case err == nil && len(l.tcp) > 0:
+		err = l.checkToken(a.credentials.Token, l.tcp[0].Addr().(*net.TCPAddr))
+	}
+	if err != nil && l.disabled {
+		l.options.Log.Error("control over TCP is refused", "error", err)
+		a.disabled, err = true, nil
+	}
+	return a, err
 }
 
-func (l *listeners) checkActivatedTCP(operator *configfile.Operator) error {
-	errs := []error{l.loadTCPSettings(&operator.TCP)}
-	if l.credentials.Token == "" {
+func checkActivatedTCP(token string, operator *configfile.Operator) error {
+	var errs []error
+	if token == "" {
 		errs = append(errs, errors.New("control over TCP needs a token: "+
 			"set tcp.token_file in the operator's file, or give the service the credential `token`"))
 	}
@@ -92,7 +111,7 @@ func (l *listeners) bind() error {
 	if err != nil {
 		return fmt.Errorf("--host: %w", err)
 	}
-	if err := l.checkToken(address); err != nil {
+	if err := l.checkToken(l.credentials.Token, address); err != nil {
 		return err
 	}
 	listener, err := net.Listen("tcp", address.String())
@@ -103,10 +122,10 @@ func (l *listeners) bind() error {
 }
 
 // checkToken returns why the daemon may not listen on an address without a token.
-func (l *listeners) checkToken(address *net.TCPAddr) error {
+func (l *listeners) checkToken(token string, address *net.TCPAddr) error {
 	const fix = "set LANGBOT_BOX_CONTROL_TOKEN here and in LangBot"
 	switch {
-	case l.credentials.Token != "":
+	case token != "":
 	case goruntime.GOOS != "linux":
 		return errors.New("only on Linux can langbox keep other users out without a token: " + fix)
 	case l.options.AllowNoToken:
@@ -151,7 +170,23 @@ func (l *listeners) prepareTCP(
 func (l *listeners) close() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, listener := range slices.Concat(l.unix, l.tcp) {
-		_ = listener.Close() // The server may have closed the listener already.
+	for _, listener := range slices.Concat(l.unix, l.tcp, []net.Listener{l.keepers}) {
+		if listener != nil {
+			_ = listener.Close() // A listener has no data to lose.
+		}
 	}
+}
+
+// borrow returns a copy for a server to close. The socket stays open, so new clients wait during a reload.
+// If no descriptor is left, it returns the listener itself, and the next reload stops the daemon.
+func borrow(listener net.Listener) net.Listener {
+	file, err := listener.(interface{ File() (*os.File, error) }).File()
+	if err != nil {
+		return listener
+	}
+	defer file.Close()
+	if copied, err := net.FileListener(file); err == nil {
+		return copied
+	}
+	return listener
 }

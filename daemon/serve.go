@@ -6,16 +6,18 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
 	"strings"
-	"syscall"
+	"sync"
+	"sync/atomic"
 
 	"langbox/box"
 	"langbox/daemon/service"
 	"langbox/internal/loose"
 	"langbox/rpc"
+	"langbox/rpc/keeper"
 	"langbox/runtime"
 	"langbox/runtime/config"
-	"langbox/systemd"
 )
 
 // A Signal is the cause of a shutdown that a signal started.
@@ -31,9 +33,9 @@ type taskEnded struct{ err error }
 
 func (taskEnded) Error() string { return "the runtime is shutting down" }
 
-// Serve serves LangBot until ctx ends. The sessions stay for the next daemon at the same
-// address, unless the requests came from o.Stdin, or the cause is a [Signal] from a terminal.
-func Serve(ctx context.Context, o *Options) (err error) {
+// Serve serves LangBot until ctx ends. The calls in flight finish first, and the sessions stay for the next daemon at
+// the same address, unless the requests came from o.Stdin, or the cause is a [Signal] from a terminal.
+func Serve(ctx context.Context, o *Options) error {
 	stdio := o.Stdin != nil
 	credentials, inherited, err := launchVariables(stdio)
 	if err != nil {
@@ -48,78 +50,128 @@ func Serve(ctx context.Context, o *Options) (err error) {
 		return o.serveInChild(ctx)
 	}
 
-	role := "" // Without a role, no later daemon takes over the sessions.
+	s := &server{
+		options: o, sections: sections, workdir: workdir,
+		sockets: &listeners{options: o, given: credentials}, reloads: make(chan *settings), outcomes: make(chan error),
+	}
 	if !stdio {
-		role = fmt.Sprint(o.Host, " ", o.Port)
+		s.role = fmt.Sprint(o.Host, " ", o.Port)
 	}
-	d := &Daemon{options: o}
-	if err := d.open(role); err != nil {
-		return err
+	s.keepers = &keeper.Hub{Log: o.Log, StartProcess: func(stdin *os.File) error {
+		return s.current.Load().startKeepers(stdin)
+	}}
+	defer s.sockets.close()
+	defer s.keepers.Close()
+	return s.run(ctx)
+}
+
+// A server is the part of a daemon that lasts through reloads.
+type server struct {
+	options  *Options
+	sections config.Sections // LangBot's, from the start
+	workdir  string
+	role     string // Without a role, no later daemon takes over the sessions.
+	sockets  *listeners
+	keepers  *keeper.Hub
+
+	current   atomic.Pointer[serving] // nil until the first daemon serves
+	reloading sync.Mutex              // held through a reload, which sends its settings and waits for its outcome
+	reloads   chan *settings
+	outcomes  chan error
+}
+
+// serving is a daemon that has taken over, with its clients.
+type serving struct {
+	*Daemon
+	registry *service.Registry
+	own      *runtime.Principal // the client of the daemon's own listeners
+	host     service.Host
+}
+
+// start builds a daemon, and takes over from the last one. With nil, it reads the settings and opens the sockets.
+func (s *server) start(ctx context.Context, with *settings) (_ *serving, err error) {
+	d := &Daemon{options: s.options}
+	if with != nil {
+		d.Settings = with.operator
 	}
-	defer func() { err = errors.Join(err, d.Close(ctx)) }()
+	if err := d.open(s.role); err != nil {
+		return nil, err
+	}
 	if err := d.State.Prepare(); err != nil {
 		d.Log.Error("no new session can start", "error", err)
 	}
-
-	sockets := &listeners{options: o, credentials: credentials}
-	defer sockets.close()
-	if err := sockets.open(d.Settings); err != nil {
-		return err
+	if err := s.prepareSockets(d, with); err != nil {
+		return nil, errors.Join(err, d.Close(ctx))
 	}
+
 	registry := service.NewRegistry(d.Runtime)
-	for _, listener := range sockets.tcp {
-		if sockets.tls == nil {
+	registry.Keepers = s.keepers
+	for _, listener := range s.sockets.tcp {
+		if s.sockets.tls == nil {
 			registry.Reserve(listener) // A restored client may ask for this port.
 		}
 	}
-
 	identity := runtime.Identity{
-		User: d.Owner, Workdir: workdir, Env: runtime.ClientEnv(os.Environ()),
-		Anonymous: sockets.credentials.Token == "" && len(sockets.tcp) > 0,
+		User: d.Owner, Workdir: s.workdir, Env: runtime.ClientEnv(os.Environ()),
+		Anonymous: s.sockets.credentials.Token == "" && len(s.sockets.tcp) > 0,
 	}
-	own := d.takeOver(ctx, registry, identity, sections)
-	d.keepSessions = !stdio
-	if d.keepSessions {
+	own := d.takeOver(ctx, registry, identity, s.sections)
+	if d.keepSessions = s.role != ""; d.keepSessions {
 		own.Persist(nil)
 	}
-	defer d.shutDown(ctx, registry, own)
-	return d.serve(ctx, sockets, registry, own)
+
+	host := service.Host{Version: s.options.Version, Reload: s.reload}
+	host.Settings.Sections = d.Settings.Sections
+	if s.options.OperatorFile != "" {
+		host.Settings.File, _ = filepath.Abs(s.options.OperatorFile) // The file was opened by this path.
+	}
+	return &serving{d, registry, own, host}, nil
 }
 
-// serve runs a server on each socket and on the standard streams, until ctx ends or a server returns.
-func (d *Daemon) serve(
-	ctx context.Context, sockets *listeners, registry *service.Registry, own *runtime.Principal,
-) error {
-	ctx, stop := context.WithCancelCause(ctx)
-	defer stop(nil)
-	start := func(task func() error) { go func() { stop(taskEnded{task()}) }() }
+func (s *server) prepareSockets(d *Daemon, with *settings) (err error) {
+	if with != nil {
+		s.sockets.access = with.access
+		return nil
+	}
+	if err := s.sockets.open(d.Settings); err != nil || s.role == "" {
+		return err
+	}
+	if s.sockets.keepers, err = listenForKeepers(d.State.Root, s.role); err != nil {
+		d.Log.Warn("WebSockets will end if langbox restarts or reloads", "error", err)
+		return nil
+	}
+	s.keepers.Socket = s.sockets.keepers.Addr().String()
+	return nil
+}
 
-	o, server := d.options, rpc.NewServer(d.Runtime, own, sockets.credentials)
+// listen runs a server on each socket and on the standard streams, until ctx ends. The first to return calls stop.
+func (s *server) listen(ctx context.Context, d *serving, stop context.CancelCauseFunc) {
+	start := func(task func() error) { go func() { stop(taskEnded{task()}) }() }
+	o, sockets, server := s.options, s.sockets, rpc.NewServer(d.Runtime, d.own, s.sockets.credentials)
 	serveTCP := func(listener net.Listener) {
-		listener, handler := sockets.prepareTCP(listener, server, registry)
+		listener, handler := sockets.prepareTCP(borrow(listener), server, d.registry)
 		d.Log.Info("listening", "address", listener.Addr(), "version", o.Version)
 		start(func() error { return rpc.Serve(ctx, listener, handler, d.Log) })
 	}
-	server.HoldRelayPort = func() error { return sockets.holdRelayPort(serveTCP) }
+	server.Keepers, server.HoldRelayPort = s.keepers, func() error { return sockets.holdRelayPort(serveTCP) }
+	s.keepers.Resume()
 	for _, listener := range sockets.tcp {
 		serveTCP(listener)
 	}
 	for _, listener := range sockets.unix {
 		d.Log.Info("listening", "socket", listener.Addr(), "version", o.Version)
-		start(func() error { return registry.ServeSocket(ctx, listener, o.Version) })
+		start(func() error { return d.registry.ServeSocket(ctx, borrow(listener), &d.host) })
 	}
-
-	unmapStartupPages()
+	if own := server; sockets.keepers != nil {
+		if sockets.disabled || len(sockets.tcp) == 0 {
+			own = nil
+		}
+		start(func() error { return d.registry.ServeKeepers(ctx, borrow(sockets.keepers), own) })
+	}
 	if o.Stdin != nil {
 		start(func() error { return server.ServeStdio(ctx, untilEOF{o.Stdin, stop}, o.Stdout) })
-		<-ctx.Done() // systemd is not notified, because an inherited notification socket belongs to LangBot.
-	} else {
-		systemd.Supervise(ctx, registry.CheckLiveness)
 	}
-	d.Log.Info("stopping")
-	server.AwaitClosed()
-	ended, _ := errors.AsType[taskEnded](context.Cause(ctx))
-	return ended.err
+	unmapStartupPages()
 }
 
 // launchVariables reads the environment variables that LangBot sets for its runtime.
@@ -146,10 +198,6 @@ func (d *Daemon) takeOver(
 			own = saved.Restore(ctx, identity, sections)
 		}
 	}
-	if processes := d.InheritedProcesses(); d.fdStore != nil {
-		d.FDStore = d.fdStore
-		d.fdStore.Inherit(ctx, func(name string, conn net.Conn) { rpc.ResumeRelay(d.Runtime, processes[name], conn) })
-	}
 	d.sweep()
 
 	if own == nil {
@@ -157,16 +205,4 @@ func (d *Daemon) takeOver(
 	}
 	registry.Include(own)
 	return own
-}
-
-func (d *Daemon) shutDown(ctx context.Context, registry *service.Registry, own *runtime.Principal) {
-	if got, ok := errors.AsType[Signal](context.Cause(ctx)); ok && got.Signal != syscall.SIGTERM {
-		d.keepSessions = false
-	}
-	end := (*runtime.Principal).Close
-	if d.keepSessions {
-		end = (*runtime.Principal).Suspend
-	}
-	end(own)
-	registry.Close(end)
 }

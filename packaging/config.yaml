@@ -2,7 +2,7 @@
 # Every key is optional. A line with no space after the "#" shows a setting with
 # its default: remove the "#" to change it. After a change, run:
 #
-#   sudo langbox doctor && sudo systemctl restart langbox
+#   sudo langbox reload
 #
 # The manual is in /usr/share/doc/langbox.
 

@@ -14,7 +14,6 @@ import (
 	"net/url"
 	"regexp"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 	"unicode"
@@ -23,7 +22,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"langbox/box"
-	"langbox/internal/proc"
+	"langbox/rpc/keeper"
 	"langbox/rpc/wire"
 	"langbox/runtime"
 )
@@ -63,19 +62,20 @@ type Server struct {
 	// It is nil if relays use the port of the control connection.
 	HoldRelayPort func() error
 
+	Keepers *keeper.Hub
+	Key     string // tells the next daemon which of its servers a keeper wants
+
 	runtime   *runtime.Runtime
 	principal *runtime.Principal
 	log       *slog.Logger
 	token     string
 	instance  atomic.Value   // a string, which is empty until the instance is pinned
 	refusals  rate.Sometimes // keeps another user from filling the log
-
-	unclosed sync.RWMutex // each control WebSocket holds a read lock until it is closed
 }
 
 // NewServer returns the server of a principal of r.
 func NewServer(r *runtime.Runtime, principal *runtime.Principal, credentials Credentials) *Server {
-	s := &Server{runtime: r, principal: principal, log: r.Log, token: credentials.Token}
+	s := &Server{runtime: r, principal: principal, log: r.Log, token: credentials.Token, Keepers: &keeper.Hub{}}
 	s.refusals.Interval = time.Minute
 	s.instance.Store(credentials.Instance)
 	return s
@@ -120,7 +120,7 @@ func (s *Server) serveControl(w http.ResponseWriter, r *http.Request) {
 		Refuse(s.runtime, w)
 		return
 	}
-	conn, err := websocket.Accept(w, r, nil)
+	conn, err := accept(w, r, nil)
 	if err != nil {
 		return // Accept has answered
 	}
@@ -130,26 +130,21 @@ func (s *Server) serveControl(w http.ResponseWriter, r *http.Request) {
 		_ = conn.Close(websocket.StatusPolicyViolation, "another instance is trusted")
 		return
 	}
-	s.log.Info("control connection opened", "from", r.RemoteAddr)
-	s.unclosed.RLock()
-	context.AfterFunc(r.Context(), func() {
-		defer s.unclosed.RUnlock()
-		_ = conn.Close(websocket.StatusGoingAway, "langbox is shutting down") // This does nothing if the client has left.
-	})
-	// A cancelled read would cut the connection before the close frame is sent.
-	err = s.control(context.WithoutCancel(r.Context()), wire.WebSocket(conn))
-	s.log.Info("control connection closed", "from", r.RemoteAddr, "reason", err)
+	if !isKeeper(r) {
+		s.log.Info("control connection opened", "from", r.RemoteAddr)
+	}
+	if !s.keep(conn, r, false) {
+		link := s.Keepers.Link(conn, isKeeper(r))
+		defer link.Release()
+		s.log.Info("control connection closed", "reason", s.ServeLink(r.Context(), link))
+	}
 }
 
-// AwaitClosed waits briefly for the close frames that control connections send once the context of [Serve] has ended.
-func (s *Server) AwaitClosed() {
-	closed := make(chan struct{})
-	go func() {
-		s.unclosed.Lock()
-		defer s.unclosed.Unlock()
-		close(closed)
-	}()
-	proc.Wait(closeTimeout, closed)
+// ServeLink serves a control connection until the client leaves or ctx ends.
+func (s *Server) ServeLink(ctx context.Context, link *keeper.Link) error {
+	defer link.CloseOnShutdown(ctx)()
+	// A cancelled read would cut the connection before the close frame is sent.
+	return s.control(context.WithoutCancel(ctx), wire.WebSocket(link))
 }
 
 // Admits reports whether a request has this server's token and instance.
@@ -166,7 +161,7 @@ func (s *Server) authenticate(r *http.Request) bool {
 			return false
 		}
 	}
-	if s.token != "" {
+	if s.token != "" || isKeeper(r) {
 		return s.isToken(r.Header.Get(headerToken))
 	}
 	err := s.checkPeer(r)

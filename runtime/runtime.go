@@ -34,7 +34,6 @@ type Runtime struct {
 	Audit     slog.Handler // gets a record of each command; may be nil
 	Storage   provision.Storage
 	Ceiling   box.Ceiling // nil if sandboxes have none
-	FDStore   box.FDStore // may be nil
 
 	// NewRemote makes the backend for an account. It holds resources only through its sandboxes, and so needs no Close.
 	NewRemote func(box.Site) box.Backend
@@ -43,7 +42,6 @@ type Runtime struct {
 
 	once      sync.Once
 	shared    parts
-	inherited sync.Map // of *relay.Process by name, until the daemon serves
 	evictions sync.Map // of box.Resource by sandbox id
 }
 

@@ -12,7 +12,6 @@ import (
 	"langbox/runtime/admission/policy"
 	"langbox/runtime/config"
 	"langbox/runtime/provision"
-	"langbox/runtime/relay"
 	"langbox/runtime/session/store"
 )
 
@@ -157,11 +156,6 @@ func (p *Principal) resume(ctx context.Context, dir string, record *store.Sessio
 		return err
 	}
 	p.recordStart("", backend)
-	for _, process := range lease.Processes() {
-		if process.Inherited() {
-			p.runtime.inherited.Store(process.Name(), process.Process)
-		}
-	}
 	return nil
 }
 
@@ -179,14 +173,4 @@ func checkRecord(rules policy.Rules, traits box.Traits, spec *box.Spec, record *
 		}
 	}
 	return rules.CheckResources(record.Layout.Resources(), spec, traits)
-}
-
-// InheritedProcesses returns, once and by name, the managed processes that have been taken over.
-func (r *Runtime) InheritedProcesses() map[string]*relay.Process {
-	defer r.inherited.Clear()
-	processes := map[string]*relay.Process{}
-	for name, process := range r.inherited.Range {
-		processes[name.(string)] = process.(*relay.Process)
-	}
-	return processes
 }

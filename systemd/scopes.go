@@ -71,6 +71,20 @@ func (m *Manager) Start(ctx context.Context, unit, label string, pid int, limits
 	})
 }
 
+// StartKeepers moves the process that holds LangBot's connections out of the service, so that it outlives a restart.
+func (m *Manager) StartKeepers(ctx context.Context, pid int) error {
+	unit := fmt.Sprintf("langbox-keepers-%d.scope", pid)
+	properties := []sd.Property{
+		sd.PropDescription("LangBot's connections to langbox"),
+		sd.PropPids(uint32(pid)),
+		property("CollectMode", "inactive-or-failed"),
+		property("TimeoutStopUSec", uint64(stopTimeout.Microseconds())),
+	}
+	return m.job(ctx, "start "+unit, func(ctx context.Context, conn *sd.Conn, result chan<- string) (int, error) {
+		return conn.StartTransientUnitContext(ctx, unit, "fail", properties, result)
+	})
+}
+
 // Update sets the description and limits of a scope.
 func (m *Manager) Update(ctx context.Context, unit, label string, limits box.Limits) error {
 	return m.call(ctx, "update "+unit, func(ctx context.Context, conn *sd.Conn) error {

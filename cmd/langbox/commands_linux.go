@@ -7,14 +7,19 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"langbox/cmd/langbox/internal/agentbin"
+	"langbox/daemon"
 	"langbox/internal/agent/inside"
 	"langbox/remote/kubernetes"
+	"langbox/rpc/keeper"
 )
 
 func platformCommands() []*cli.Command {
 	prepare := &cli.Command{Name: kubernetes.PrepareCommand, Hidden: true, SkipFlagParsing: true, Action: preparePod}
-	return []*cli.Command{prepare, imageCommand(), quotaCommand()}
+	keepers := &cli.Command{Name: daemon.KeepersCommand, Hidden: true, Action: serveKeepers}
+	return []*cli.Command{prepare, keepers, imageCommand(), quotaCommand()}
 }
+
+func serveKeepers(ctx context.Context, _ *cli.Command) error { return keeper.ServeProcess(ctx) }
 
 // preparePod runs in the init container of a sandbox's pod.
 func preparePod(_ context.Context, cmd *cli.Command) error {

@@ -96,7 +96,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		Commands: append([]*cli.Command{
 			serveCommand(), stdioCommand(), runCommand(), psCommand(), logsCommand(), execCommand(), killCommand(),
 			hostsCommand(), forwardCommand(), upgradeCommand(), duCommand(), rmCommand(),
-			sweepCommand(), langbotCommand(), doctorCommand(),
+			reloadCommand(), sweepCommand(), langbotCommand(), doctorCommand(),
 			{Name: "version", Usage: "print the version", Action: printVersion},
 			{Name: "manual", Hidden: true, ArgsUsage: "man|bash|zsh|fish", Action: printManual},
 		}, platformCommands()...),

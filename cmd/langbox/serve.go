@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
 
 	"github.com/urfave/cli/v3"
 
@@ -29,6 +32,14 @@ func stdioCommand() *cli.Command {
 		Usage:  "connect LangBot's standard streams to the service, or serve LangBot directly if no service runs",
 		Flags:  originalFlags(),
 		Action: serveWith(daemon.Bridge),
+	}
+}
+
+func reloadCommand() *cli.Command {
+	return &cli.Command{
+		Name:   "reload",
+		Usage:  "make the service apply the operator's file, and wait until the file is in force",
+		Action: func(ctx context.Context, cmd *cli.Command) error { return socketOf(cmd).Reload(ctx) },
 	}
 }
 
@@ -67,6 +78,13 @@ func serveWith(serve func(context.Context, *daemon.Options) error) cli.ActionFun
 		o.Audit = newHandler(cmd, slog.LevelInfo)
 		if cmd.Name == "stdio" || cmd.Bool("stdio-control") {
 			o.Stdin, o.Stdout = cmd.Root().Reader, raw(cmd.Root().Writer)
+		}
+
+		if o.Stdin == nil {
+			reloads := make(chan os.Signal, 1)
+			signal.Ignore(syscall.SIGHUP) // It stops every other command.
+			signal.Notify(reloads, syscall.SIGHUP)
+			o.Reloads = reloads
 		}
 
 		err := serve(ctx, o)

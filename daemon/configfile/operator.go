@@ -52,6 +52,9 @@ type Operator struct {
 	Storage    quota.Settings      `json:"storage"`
 
 	Unreadable bool `json:"-"` // These are the defaults, because this user may not read the file.
+
+	// Sections has the JSON of each top-level key that the file sets, to compare and to show. A password is hashed.
+	Sections map[string]string `json:"-"`
 }
 
 func defaultOperator() *Operator {
@@ -139,6 +142,7 @@ func decodeOperator(root *yaml.Node) (*Operator, error) {
 
 	o.JailPaths, o.Reserve = o.Jail.ReadOnlyPaths, disk.Reserve(o.Ceiling.FreeDiskMB)
 	o.ScratchMB, o.SkillsMB = int(o.Storage.ScratchMB), int(o.Storage.SkillsMB)
+	o.Sections = sectionsOf(written)
 	o.Wait = time.Duration(o.Ceiling.WaitSec) * time.Second
 	return o, o.check(written)
 }

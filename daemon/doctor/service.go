@@ -1,9 +1,12 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"os/exec"
+	"slices"
 	"strings"
 
 	"langbox/daemon/configfile"
@@ -40,6 +43,9 @@ func (r *Report) examineService(ctx context.Context, socket service.Socket, vers
 		r.add("service", OK, "the service answers on %s with %s and every limit, and serves /metrics there",
 			socket, health.Engine)
 	}
+	if health.Settings != nil {
+		r.examineSettings(health.Settings)
+	}
 	for _, problem := range health.HookProblems {
 		r.add("chats", Error, "%s", problem)
 	}
@@ -47,6 +53,31 @@ func (r *Report) examineService(ctx context.Context, socket service.Socket, vers
 		r.add("processes", Warning, "managed processes, such as MCP servers, that have failed in the last day: %d; "+
 			"run `langbox logs` to see why", health.FailedProcesses)
 	}
+}
+
+// examineSettings compares the operator's file with the settings that the service has in force.
+func (r *Report) examineSettings(inForce *service.Settings) {
+	file := cmp.Or(inForce.File, configfile.OperatorPath)
+	written, err := configfile.LoadOperator(inForce.File)
+	if err != nil {
+		r.add("settings", Warning, "the service keeps its old settings, because the file is now bad: %v", err)
+		return
+	}
+
+	keys := slices.Concat(slices.Collect(maps.Keys(inForce.Sections)), slices.Collect(maps.Keys(written.Sections)))
+	slices.Sort(keys)
+	var differing []string
+	for _, key := range slices.Compact(keys) {
+		if inForce.Sections[key] != written.Sections[key] {
+			differing = append(differing, key+": "+cmp.Or(inForce.Sections[key], "the default"))
+		}
+	}
+	if len(differing) == 0 {
+		r.add("settings", OK, "%s is in force", file)
+		return
+	}
+	r.add("settings", Warning, "%s differs from the service's settings, and the checks above describe the file. "+
+		"In force: %s. Run `sudo systemctl reload langbox`, or `langbox reload`", file, strings.Join(differing, "; "))
 }
 
 func unitIs(ctx context.Context, state, unit string) bool {

@@ -1,27 +1,31 @@
 package service
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
-	"net"
 	"net/http"
+	"net/url"
 	"os"
 	"strings"
+
+	"github.com/coder/websocket"
 
 	"langbox/box"
 	"langbox/internal/jsonscan"
 	"langbox/internal/loose"
+	"langbox/rpc/keeper"
+	"langbox/rpc/wire"
 	"langbox/runtime"
 	"langbox/runtime/config"
 )
 
-// A bridge's request is answered with 101, and LangBot's stdio protocol follows.
+// A bridge's request is answered with 101, and one of these headers.
 const (
-	upgraded      = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: langbot-stdio\r\n"
 	headerPort    = "Langbox-Relay-Port"
 	headerPortErr = "Langbox-Relay-Error"
 
@@ -41,39 +45,57 @@ type Hello struct {
 	Config    config.Sections `json:"config"`
 }
 
-// Bridge copies in to the daemon and the daemon's replies to out, until in or ctx ends.
-// It returns an error if the daemon closes the connection first.
+// Bridge is the keeper of LangBot's standard streams. It returns when in or ctx ends, and
+// with an error if the service closes the connection for good.
 func (s Socket) Bridge(ctx context.Context, hello *Hello, in io.Reader, out io.Writer, log *slog.Logger) error {
 	body, err := json.Marshal(hello)
 	if err != nil {
 		return err
 	}
-	response, err := s.send(ctx, http.MethodPost, address(pathBridge, nil), body) //nolint:bodyclose // see defer
-	if err != nil {
-		return err
-	}
-	defer response.Body.Close()
-	if why := response.Header.Get(headerPortErr); why != "" {
-		log.Warn(NoRelayPort, "error", why)
-	}
-	log.Info("bridged to the service", "socket", s, "port", response.Header.Get(headerPort))
-
-	ctx, inputEnded := context.WithCancel(ctx)
-	defer inputEnded()
-	go func() { // Nothing waits for this copy, because a read from a pipe cannot be cancelled.
-		conn := response.Body.(stream).WriteCloser.(*net.UnixConn)
-		if _, err := io.Copy(conn, in); err == nil {
-			inputEnded()
+	options := &websocket.DialOptions{HTTPClient: &http.Client{Transport: withBody{s, body}}}
+	joined := false
+	join := func(ctx context.Context, again bool) (*websocket.Conn, error) {
+		conn, response, err := websocket.Dial(ctx, address(pathBridge, nil), options) //nolint:bodyclose // the library does
+		if failed, ok := errors.AsType[*url.Error](err); ok {
+			err = failed.Err
 		}
-		_ = conn.CloseWrite()
-	}()
-	if _, err := io.Copy(out, response.Body); ctx.Err() == nil {
-		return errors.Join(errClosed, err)
+		if err != nil && again {
+			return nil, fmt.Errorf("%w: %w", keeper.ErrAway, err)
+		}
+		if err != nil {
+			return nil, err
+		}
+		if why := response.Header.Get(headerPortErr); why != "" {
+			log.Warn(NoRelayPort, "error", why)
+		}
+		log.Info("bridged to the service", "socket", s, "port", response.Header.Get(headerPort))
+		joined = true
+		return conn, nil
 	}
-	return nil
+
+	k := &keeper.Keeper{Client: wire.Stdio(in, out), Protocol: keeper.Control, Join: join}
+	if err = k.Serve(ctx); err != nil && joined {
+		return fmt.Errorf("%w: %v", errClosed, err) //nolint:errorlint // ErrAbsent would start a daemon here
+	}
+	return err
+}
+
+// withBody sends a body with a WebSocket's handshake, because LangBot's config can be too long for a header.
+type withBody struct {
+	socket Socket
+	body   []byte
+}
+
+func (w withBody) RoundTrip(request *http.Request) (*http.Response, error) {
+	request = request.Clone(request.Context())
+	request.Body, request.ContentLength = io.NopCloser(bytes.NewReader(w.body)), int64(len(w.body))
+	return w.socket.RoundTrip(request)
 }
 
 func (r *Registry) serveBridge(w http.ResponseWriter, request *http.Request, user box.User) error {
+	if r.Keepers.Leaving() {
+		return errRestarting
+	}
 	if self := box.CurrentUser(); os.Geteuid() != 0 {
 		if user.UID != self.UID {
 			return box.ErrForbidden.Errorf("this daemon runs as user %d, and cannot act as root", self.UID)
@@ -96,26 +118,22 @@ func (r *Registry) serveBridge(w http.ResponseWriter, request *http.Request, use
 	if err != nil {
 		return err
 	}
-	conn, buffered, err := http.NewResponseController(w).Hijack()
-	if err != nil {
-		r.detach(attached.entry)
-		return err
-	}
-	defer conn.Close()
-	defer r.detach(attached.entry) // This runs before Close, so that the port is free when the bridge exits.
-	defer context.AfterFunc(attached.entry.ctx, func() { _ = conn.Close() })()
 
 	log := r.runtime.Log.With("uid", user.UID, "instance", hello.Instance)
-	relay := fmt.Sprintf("%s: %d", headerPort, attached.port)
-	if attached.portErr != nil {
-		relay = headerPortErr + ": " + strings.ReplaceAll(attached.portErr.Error(), "\n", " ")
+	if attached.portErr == nil {
+		w.Header().Set(headerPort, fmt.Sprint(attached.port))
+	} else {
+		w.Header().Set(headerPortErr, strings.ReplaceAll(attached.portErr.Error(), "\n", " "))
 		log.Warn(NoRelayPort, "error", attached.portErr)
 	}
 	log.Info("bridge opened", "workdir", hello.Workdir, "port", attached.port)
-	if _, err = io.WriteString(conn, upgraded+relay+"\r\n\r\n"); err == nil {
-		early := io.LimitReader(buffered, int64(buffered.Reader.Buffered()))
-		err = attached.server.ServeStdio(attached.entry.ctx, io.MultiReader(early, conn), conn)
+	conn, err := websocket.Accept(w, request, nil)
+	if err == nil {
+		link := r.Keepers.Link(conn, true)
+		defer link.Release()
+		err = attached.server.ServeLink(attached.entry.ctx, link)
 	}
+	r.detach(attached.entry) // This comes before the release, so that the port is free when the bridge exits.
 	log.Info("bridge closed", "error", err)
 	return nil
 }

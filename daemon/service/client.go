@@ -1,10 +1,11 @@
 // Package service lets the users of a machine share one daemon. Each LangBot connects through a bridge, which is
-// `langbox stdio` copying its standard streams to a unix socket. The kernel reports which user has connected.
+// `langbox stdio` passing its standard streams to a unix socket. The kernel reports which user has connected.
 package service
 
 import (
 	"errors"
 	"fmt"
+	"net/url"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -38,6 +39,9 @@ type key struct {
 }
 
 func (c *client) key() key { return key{c.Identity.User.UID, c.Instance, c.Identity.Workdir} }
+
+// name is the key as a header can have it.
+func (c *client) name() string { return url.QueryEscape(fmt.Sprint(c.key())) }
 
 func (c *client) credentials() rpc.Credentials {
 	return rpc.Credentials{Token: c.Token, Instance: c.Instance}

@@ -16,6 +16,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"langbox/rpc/keeper"
 )
 
 // The socket of the system service, and the group that may connect to it.
@@ -92,7 +94,9 @@ func (s Socket) RoundTrip(request *http.Request) (*http.Response, error) {
 
 func refusal(response *http.Response) error {
 	switch response.StatusCode {
-	case http.StatusNotFound:
+	case http.StatusServiceUnavailable:
+		return keeper.ErrAway
+	case http.StatusNotFound, http.StatusMethodNotAllowed:
 		return errors.New("the service is older than this program: run `sudo systemctl restart langbox`")
 	case http.StatusRequestHeaderFieldsTooLarge:
 		return errors.New("the arguments exceed 64 KiB: pass the text on standard input")

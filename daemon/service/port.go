@@ -179,7 +179,7 @@ func (r *Registry) route(p *port, rest http.Handler) http.Handler {
 		r.mu.Lock()
 		if i := slices.IndexFunc(p.members, func(e *entry) bool { return e.server.Admits(request) }); i >= 0 {
 			// An open relay lasts as long as its principal, even if the port or the token changes. The handler
-			// needs the local address to find the socket that it stores for the next daemon.
+			// needs the local address to find the socket that it gives to a keeper.
 			local := request.Context().Value(http.LocalAddrContextKey)
 			ctx := context.WithValue(p.members[i].ctx, http.LocalAddrContextKey, local)
 			handler, request = p.members[i].server.Relays(rest), request.WithContext(ctx)
@@ -187,4 +187,27 @@ func (r *Registry) route(p *port, rest http.Handler) http.Handler {
 		r.mu.Unlock()
 		handler.ServeHTTP(w, request)
 	})
+}
+
+// ServeKeepers serves the keepers of WebSockets until ctx ends. own, which may be nil, serves those without a bridge.
+func (r *Registry) ServeKeepers(ctx context.Context, listener net.Listener, own *rpc.Server) error {
+	return rpc.Serve(ctx, listener, http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		handler, name := http.NotFoundHandler(), request.Header.Get(rpc.HeaderServer)
+		if own != nil && name == own.Key {
+			handler = own.Handler()
+		}
+		r.mu.Lock()
+		for _, e := range r.entries {
+			if name == e.server.Key {
+				handler = e.server.Relays(handler)
+			}
+		}
+		r.mu.Unlock()
+
+		if r.Keepers.Leaving() {
+			r.refuse(w, errRestarting)
+			return
+		}
+		handler.ServeHTTP(w, request)
+	}), r.runtime.Log)
 }

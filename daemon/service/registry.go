@@ -11,6 +11,7 @@ import (
 	"langbox/box"
 	"langbox/internal/proc"
 	"langbox/rpc"
+	"langbox/rpc/keeper"
 	"langbox/runtime"
 )
 
@@ -21,6 +22,8 @@ const (
 
 // A Registry keeps a principal for each LangBot. The principal stays when a bridge disconnects.
 type Registry struct {
+	Keepers *keeper.Hub
+
 	runtime *runtime.Runtime
 	closing sync.WaitGroup
 
@@ -51,7 +54,7 @@ type entry struct {
 func NewRegistry(r *runtime.Runtime) *Registry {
 	return &Registry{
 		runtime: r, portTimeout: 10 * time.Second, sessionTimeout: time.Hour,
-		entries: map[key]*entry{}, ports: map[uint16]*port{},
+		entries: map[key]*entry{}, ports: map[uint16]*port{}, Keepers: &keeper.Hub{},
 	}
 }
 
@@ -110,6 +113,7 @@ func (r *Registry) attach(client client, newPrincipal func(runtime.Identity) *ru
 	attached := &bridge{entry: e, server: e.server, portErr: r.joinPortLocked(e)}
 	attached.port = e.client.RelayPort
 	e.server.HoldRelayPort = func() error { return r.holdPort(attached) }
+	e.server.Keepers, e.server.Key = r.Keepers, client.name()
 	e.principal.Persist(e.client)
 	return attached, nil
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"net"
 	"net/http"
+	"os"
 
 	"langbox/box"
 	"langbox/rpc"
@@ -20,7 +21,10 @@ const (
 	pathLogs     = "/v1/logs"
 	pathExec     = "/v1/exec"
 	pathHealth   = "/v1/health"
+	pathReload   = "/v1/reload"
 )
+
+var errRestarting = box.ErrShuttingDown.Errorf("the service is restarting")
 
 // Health is the daemon's report on itself.
 type Health struct {
@@ -33,10 +37,12 @@ type Health struct {
 	FailedProcesses int `json:"failed_processes"` // in the last day, and not running again
 
 	HookProblems []string `json:"hook_problems,omitempty"` // of the LangBots whose chats are not kept apart
+
+	Settings *Settings `json:"settings,omitempty"` // only for root and the daemon's user
 }
 
 // ServeSocket serves bridges and operators on a unix socket until ctx ends.
-func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, version string) error {
+func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, host *Host) error {
 	mux := http.NewServeMux()
 	handle := func(pattern string, serve func(http.ResponseWriter, *http.Request, box.User) error) {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, request *http.Request) {
@@ -46,7 +52,8 @@ func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, versi
 			}
 		})
 	}
-	handle("POST "+pathBridge, r.serveBridge)
+	handle("GET "+pathBridge, r.serveBridge)
+	handle("POST "+pathReload, host.serveReload)
 	handle("GET "+pathSessions, r.serveSessions)
 	handle("DELETE "+pathSessions, r.serveKill)
 	handle("POST "+pathUpgrade, r.serveUpgrade)
@@ -54,7 +61,7 @@ func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, versi
 	handle("GET "+pathLogs, r.serveLogs)
 	handle("GET "+pathExec, r.serveExec)
 	handle("GET "+pathHealth, func(w http.ResponseWriter, request *http.Request, user box.User) error {
-		return json.NewEncoder(w).Encode(r.health(request.Context(), user, version))
+		return json.NewEncoder(w).Encode(r.health(request.Context(), user, host))
 	})
 	mux.Handle("GET /metrics", rpc.Metrics(r.runtime))
 
@@ -63,10 +70,14 @@ func (r *Registry) ServeSocket(ctx context.Context, listener net.Listener, versi
 }
 
 func (r *Registry) refuse(w http.ResponseWriter, err error) {
-	r.runtime.CountRefusal(err)
 	status := http.StatusBadRequest
-	if box.ClassOf(err) == "" {
+	switch box.ClassOf(err) {
+	case "":
 		status = http.StatusInternalServerError
+	case box.ErrShuttingDown:
+		status = http.StatusServiceUnavailable
+	default:
+		r.runtime.CountRefusal(err)
 	}
 	http.Error(w, err.Error(), status)
 }
@@ -86,8 +97,11 @@ func (r *Registry) chooseLocal(ctx context.Context, user box.User) (choice backe
 	return choice
 }
 
-func (r *Registry) health(ctx context.Context, user box.User, version string) Health {
-	health := Health{Version: version, FailedProcesses: r.failedProcesses(user)}
+func (r *Registry) health(ctx context.Context, user box.User, host *Host) Health {
+	health := Health{Version: host.Version, FailedProcesses: r.failedProcesses(user)}
+	if sees(user.UID, os.Geteuid()) {
+		health.Settings = &host.Settings
+	}
 	for _, p := range r.visibleTo(user.UID) {
 		if problem := p.HookProblem(); problem != "" {
 			health.HookProblems = append(health.HookProblems, problem)

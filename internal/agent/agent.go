@@ -155,8 +155,6 @@ func serve(conn *link.Conn, children *supervisor, egress fds.List, linger *time.
 			return *linger
 		case m.Linger != nil:
 			*linger = m.Linger.Timeout
-		case m.Keep != nil:
-			children.keep(m.ID, m.Keep.Tag, m.Files)
 		case m.Detach != nil:
 			return m.Detach.Timeout
 		case m.Spawn != nil:

@@ -35,7 +35,7 @@ type supervisor struct {
 }
 
 type child struct {
-	pid     int // 0 if there are only files
+	pid     int
 	tag     string
 	kept    fds.List // stdout, stderr and, while it is open, stdin
 	lasting bool
@@ -184,16 +184,10 @@ func copyIfAbsent(target, source string) {
 	}
 }
 
-func (s *supervisor) keep(id uint64, tag string, files fds.List) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.children[id] = &child{tag: tag, kept: files, lasting: true}
-}
-
 func (s *supervisor) signal(id uint64, signal syscall.Signal) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c := s.children[id]; c != nil && c.pid > 0 {
+	if c := s.children[id]; c != nil {
 		_ = unix.Kill(-c.pid, signal) // the group may be gone
 	}
 }

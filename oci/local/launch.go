@@ -95,7 +95,7 @@ func (m *Machine) Launch(
 	if release != nil {
 		err = release(child.Pid, tree, request)
 	}
-	s := &Sandbox{machine: m, shape: *shape, tree: tree, env: env}
+	s := &Sandbox{machine: m, shape: *shape, tree: tree, env: env, child: child}
 	s.teardown = func(ctx context.Context) error { return teardown(ctx, exitGrace) }
 	if err == nil {
 		err = s.connect(ctx)

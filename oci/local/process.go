@@ -6,7 +6,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -53,17 +52,6 @@ func (p *process) watch(ends fds.List) {
 	}()
 }
 
-// stdin reaches end of file only once the agent has closed its copy too.
-type stdin struct {
-	*os.File
-	child *link.Child
-}
-
-func (s *stdin) Close() error {
-	s.child.Drop(link.Drop{StdinOnly: true})
-	return s.File.Close()
-}
-
 func (p *process) Stdin() io.WriteCloser { return p.stdin }
 func (p *process) Stdout() io.Reader     { return p.stdout }
 func (p *process) Stderr() io.Reader     { return p.stderr }
@@ -76,6 +64,9 @@ func (p *process) Resize(size box.WindowSize) { p.child.Resize(size) }
 func (p *process) Handle() string { return p.leaf.Name() }
 
 func (p *process) Suspend() {
+	if in, ok := p.stdin.(*stdin); ok {
+		_ = in.SetWriteDeadline(time.Now()) // Writes to a closed pipe fail already.
+	}
 	p.stdout.Suspend()
 	p.stderr.Suspend()
 	p.sandbox.traffic.forget(p.leaf) // The next daemon counts from zero.

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"sync"
 	"time"
@@ -29,6 +30,7 @@ type Sandbox struct {
 	env      []string
 	resolver string // the content of its /etc/resolv.conf
 	agent    *link.Client
+	child    *os.Process // the first process, if this daemon has started it
 	tree     *cgroups.Tree
 	traffic  *traffic
 	teardown func(context.Context) error
@@ -137,7 +139,13 @@ func (s *Sandbox) Err() error {
 }
 
 // Detach implements [box.Sandbox].
-func (s *Sandbox) Detach() error { return s.disconnect(s.linger) }
+func (s *Sandbox) Detach() error {
+	err := s.disconnect(s.linger)
+	if err == nil && s.child != nil {
+		go s.child.Wait() //nolint:errcheck // after a reload, the agent is still a child that must be reaped
+	}
+	return err
+}
 
 // Destroy implements [box.Sandbox].
 func (s *Sandbox) Destroy(ctx context.Context) error {

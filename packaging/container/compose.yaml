@@ -17,7 +17,7 @@ services:
     profiles: !reset []
     restart: unless-stopped
     init: true
-    stop_grace_period: 11m # The last sync of a remote sandbox's files may take ten minutes.
+    stop_grace_period: 21m # Running commands may take ten minutes, and so may the last sync of remote sandboxes.
     environment:
       LANGBOT_BOX_CONTROL_TOKEN: ${LANGBOT_BOX_CONTROL_TOKEN:?add it to the file .env, with the output of openssl rand -hex 32}
     # This list replaces LangBot's, which has Docker's socket.

@@ -8,7 +8,7 @@ spec:
     spec:
       $patch: replace
       serviceAccountName: langbox
-      terminationGracePeriodSeconds: 660 # The last sync of a pod's files may take ten minutes.
+      terminationGracePeriodSeconds: 1260 # Running commands may take ten minutes, and so may the last sync.
       containers:
         - name: langbot-box
           image: langbox

@@ -30,8 +30,18 @@ type Transport interface {
 	Stream(ctx context.Context, message io.Reader, size int) error
 }
 
-// newScanner finds what is needed to answer a message that is oversized or malformed, and the type of a stdio chunk.
-func newScanner() *jsonscan.Scanner { return jsonscan.New(MaxMessage, "seq_id", "action", "type") }
+// scanned are the keys that tell requests from replies, also in JSON-RPC, and the type of a stdio chunk. They suffice
+// to answer a message that is oversized or malformed.
+var scanned = []string{"seq_id", "action", "code", "id", "method", "type"}
+
+func newScanner() *jsonscan.Scanner { return jsonscan.New(MaxMessage, scanned...) }
+
+// Scan is what [Transport.Read] would return for a message, but without a copy of its bytes.
+func Scan(message []byte) *jsonscan.Scanner {
+	scanner := jsonscan.New(0, scanned...)
+	_, _ = scanner.Write(message)
+	return scanner
+}
 
 // A Context names the workspace for which a request is made.
 type Context struct {

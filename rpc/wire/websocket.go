@@ -10,13 +10,21 @@ import (
 	"langbox/internal/jsonscan"
 )
 
+// A Conn is the part of a [websocket.Conn] that carries messages.
+type Conn interface {
+	SetReadLimit(n int64)
+	Reader(ctx context.Context) (websocket.MessageType, io.Reader, error)
+	Write(ctx context.Context, kind websocket.MessageType, message []byte) error
+	Writer(ctx context.Context, kind websocket.MessageType) (io.WriteCloser, error)
+}
+
 // WebSocket returns a transport with one message in each text message.
-func WebSocket(conn *websocket.Conn) Transport {
+func WebSocket(conn Conn) Transport {
 	conn.SetReadLimit(-1) // The library's own limit would close the connection.
 	return webSocket{conn}
 }
 
-type webSocket struct{ conn *websocket.Conn }
+type webSocket struct{ conn Conn }
 
 func (w webSocket) Read(ctx context.Context) (*jsonscan.Scanner, error) {
 	_, reader, err := w.conn.Reader(ctx)

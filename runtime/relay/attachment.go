@@ -58,25 +58,26 @@ func (p *Process) Attach(resumed bool, deliver func([]byte) error) (*Attachment,
 	}
 	a := &Attachment{process: p, deliver: deliver, resumed: resumed, active: make(chan struct{})}
 	a.ctx, a.cancel = context.WithCancelCause(p.connected)
-	go p.serve(a)
+	// A client that need not wait is active at once, so that its messages count even if it leaves right after them.
+	isActive := p.turn.TryAcquire(1)
+	if isActive {
+		a.activate()
+	}
+	go p.serve(a, isActive)
 	return a, nil
 }
 
-func (p *Process) serve(a *Attachment) {
+func (p *Process) serve(a *Attachment, isActive bool) {
 	defer p.places.Release(1)
-	if p.turn.Acquire(a.ctx, 1) != nil {
-		return
+	if !isActive {
+		if p.turn.Acquire(a.ctx, 1) != nil {
+			return
+		}
+		a.activate()
 	}
-	defer p.turn.Release(1)
-
-	p.client.Store(a)
-	defer p.client.Store(nil)
-	select {
-	case p.attached <- struct{}{}:
-	default:
-	}
-	a.activate()
 	<-a.ctx.Done()
+	p.client.Store(nil)
+	p.turn.Release(1)
 }
 
 // Context ends when the attachment does.
@@ -131,8 +132,14 @@ func (a *Attachment) bufferIfWaiting(message *jsonscan.Scanner) bool {
 	return true
 }
 
-// activate writes the messages that the client sent while it waited, and lets further messages through.
+// activate gives the client the output, and writes the messages that the client sent while it waited.
 func (a *Attachment) activate() {
+	a.process.client.Store(a)
+	select {
+	case a.process.attached <- struct{}{}:
+	default:
+	}
+
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, message := range a.early {
@@ -183,32 +190,4 @@ func (p *Process) refuse(sender string, id []byte, size, limit int) []byte {
 	}
 	const failure = `{"jsonrpc":"2.0","id":%s,"error":{"code":-32603,"message":"langbox: %s"}}`
 	return fmt.Appendf(nil, failure, bytes.ToValidUTF8(id, nil), problem)
-}
-
-func weight(line []byte) int64 { return int64(min(len(line), maxQueuedBytes)) }
-
-func (p *Process) send(ctx context.Context, line []byte) error {
-	if err := p.inputSpace.Acquire(ctx, weight(line)); err != nil {
-		return err
-	}
-	select {
-	case p.input <- line:
-		return nil
-	case <-ctx.Done():
-		p.inputSpace.Release(weight(line))
-		return context.Cause(ctx)
-	}
-}
-
-// writeInput writes each line completely, even if the sender has left.
-func (p *Process) writeInput() {
-	for {
-		select {
-		case line := <-p.input:
-			_, _ = p.process.Stdin().Write(line) // If the process has stopped reading, its exit status reports that.
-			p.inputSpace.Release(weight(line))
-		case <-p.connected.Done():
-			return
-		}
-	}
 }

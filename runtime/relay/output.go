@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"time"
 	"unicode/utf8"
@@ -44,9 +45,13 @@ func (p *Process) readOutput() {
 	}
 	defer l.text.Close()
 
+	// An earlier daemon that has left no spool has crashed, and may have taken the start of the first line with it.
+	mayBeTorn := p.requests.epoch != "" && p.spool.earlier == nil
 	for err := error(nil); err == nil; l.text.Close() {
 		err = l.read(reader)
-		if !p.pass(l, keep) {
+		isFragment := mayBeTorn && !isClosed(p.suspended) && !l.isWhole()
+		mayBeTorn = false
+		if !isFragment && !p.pass(l, keep) {
 			keep() // If the line is incomplete, its rest is still in the pipe.
 			return
 		}
@@ -69,6 +74,15 @@ func (l *line) read(reader *bufio.Reader) error {
 			return err
 		}
 	}
+}
+
+// isWhole tells a message from the end of a message, which is not valid JSON.
+func (l *line) isWhole() bool {
+	if l.size > maxReply {
+		return l.scanner.Value("id").Text != nil // Such a line is only ever answered with an error.
+	}
+	text, err := l.text.Bytes()
+	return err == nil && json.Valid(text)
 }
 
 // pass waits for a client, and forwards the line. It calls idle before it waits. It drops the line if the

@@ -31,11 +31,12 @@ const (
 
 // A Process is a supervised [box.Process].
 type Process struct {
-	process  box.Process
-	started  time.Time
-	stderr   tail
-	spool    spool // used only by readOutput
-	spillDir string
+	process   box.Process
+	started   time.Time
+	stderr    tail
+	spool     spool // used only by readOutput
+	spillDir  string
+	unwritten string // the file with the input that the next daemon must write first; "" without a spool
 
 	exited     chan struct{} // closed once result, err and ended are set
 	result     box.Result
@@ -43,6 +44,7 @@ type Process struct {
 	ended      time.Time
 	outputDone chan struct{} // closed when no more lines will come
 	stderrDone chan struct{}
+	inputDone  chan struct{}
 	released   chan struct{}
 	suspended  chan struct{}
 	stopped    atomic.Bool
@@ -100,9 +102,13 @@ func (past Past) newProcess() *Process {
 		outputDone: make(chan struct{}), stderrDone: make(chan struct{}), attached: make(chan struct{}, 1),
 		places: semaphore.NewWeighted(maxWaiting + 1), turn: semaphore.NewWeighted(1),
 		input: make(chan []byte, maxQueuedLines), inputSpace: semaphore.NewWeighted(maxQueuedBytes),
+		inputDone: make(chan struct{}),
 	}
 	p.connected, p.disconnect = context.WithCancelCause(context.Background())
 	p.stderr.copy = cmp.Or(past.Stderr, io.Discard)
+	if past.Spool != "" {
+		p.unwritten = past.Spool + ".input"
+	}
 	if !past.State.StartedAt.IsZero() {
 		p.requests.epoch = rand.Text()[:8]
 		_, _ = p.stderr.Write([]byte(past.State.StderrPreview + "\n"))
@@ -110,15 +116,13 @@ func (past Past) newProcess() *Process {
 	return p
 }
 
-// Name identifies the process across restarts of the daemon. It is empty for a process that ends with the daemon.
-func (p *Process) Name() string { return p.spool.path }
-
 // Suspend leaves the process and its undelivered output to the next daemon. It returns
 // when reading has stopped. Detach the sandbox afterwards.
 func (p *Process) Suspend() {
 	close(p.suspended)
 	p.process.Suspend()
 	p.disconnect(ErrSuspended)
+	proc.Wait(drainTimeout, p.inputDone) // A write to a remote process may stay blocked.
 	<-p.outputDone
 	<-p.stderrDone
 }

@@ -86,6 +86,14 @@ func (p *fakeProcess) ask(c client, request string) string {
 	return p.hear()
 }
 
+func TestTheMessageOfAClientThatLeavesAtOnceArrives(t *testing.T) {
+	p := newFakeProcess(t)
+	c := p.attach()
+	expect.NoError(t, c.Send(strings.NewReader("{}")))
+	c.Close()
+	expect.Equal(t, "the message", p.hear(), "{}")
+}
+
 func TestLinesArriveWholeAndInOrderHoweverTheyAreWritten(t *testing.T) {
 	p, r := newFakeProcess(t), rand.New(rand.NewPCG(5, 6))
 	var want []string
@@ -145,9 +153,9 @@ func TestACancellationFollowsItsRequest(t *testing.T) {
 	p.ask(first, `{"id":1,"method":"slow"}`)
 	first.Close()
 	second := p.attach()
-	expect.Equal(t, "the request", p.ask(second, `{"id":1,"method":"slow"}`), `{"id":"langbox-1","method":"slow"}`)
+	expect.Equal(t, "the request", p.ask(second, `{"id":1,"method":"slow"}`), `{"id":"langbox-1-31","method":"slow"}`)
 	const notice = `{"method":"notifications/cancelled","params":{"reason":"x","requestId":%s}}`
-	expect.Equal(t, "its cancellation", p.ask(second, fmt.Sprintf(notice, "1")), fmt.Sprintf(notice, `"langbox-1"`))
+	expect.Equal(t, "its cancellation", p.ask(second, fmt.Sprintf(notice, "1")), fmt.Sprintf(notice, `"langbox-1-31"`))
 	for _, other := range []string{fmt.Sprintf(notice, "2"), `{"method":"notifications/cancelled"}`} {
 		expect.Equal(t, "another", p.ask(second, other), other)
 	}

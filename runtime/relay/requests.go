@@ -2,8 +2,10 @@ package relay
 
 import (
 	"bytes"
+	"encoding/hex"
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"slices"
 	"sync"
 
@@ -41,7 +43,7 @@ func (t *requestTable) open(client *Attachment, id []byte) []byte {
 	defer t.mu.Unlock()
 	sent := id
 	if i := t.findLocked(id); i >= 0 && t.calls[i].client != client || t.epoch != "" && !client.resumed {
-		sent = fmt.Appendf(nil, `"langbox-%s%d"`, t.epoch, t.serial)
+		sent = fmt.Appendf(nil, `"langbox-%s%d-%x"`, t.epoch, t.serial, id)
 	}
 	t.serial++
 	t.calls = append(t.calls, call{client, id, sent, key(sent)})
@@ -75,7 +77,10 @@ func (t *requestTable) resolve(client *Attachment, id []byte, isReply bool) (cli
 	if i < 0 {
 		// If epoch is set, a reply with an unknown id answers a request from before the restart.
 		stale := isReply && t.epoch != "" && id != nil && string(id) != "null"
-		return id, !stale || client.resumed
+		if stale && client.resumed {
+			return unalias(id), true
+		}
+		return id, !stale
 	}
 
 	c := t.calls[i]
@@ -86,6 +91,18 @@ func (t *requestTable) resolve(client *Attachment, id []byte, isReply bool) (cli
 		return id, !isReply
 	}
 	return c.id, true
+}
+
+// alias matches an alias, which ends with the client's id because the next daemon does not have the table.
+var alias = regexp.MustCompile(`^"langbox-\w+-([0-9a-f]+)"$`)
+
+func unalias(sent []byte) []byte {
+	if match := alias.FindSubmatch(sent); match != nil {
+		if id, err := hex.AppendDecode(nil, match[1]); err == nil && json.Valid(id) {
+			return id
+		}
+	}
+	return sent
 }
 
 func withID(message []byte, old jsonscan.Value, id []byte) []byte {

@@ -20,7 +20,16 @@ func (s *spool) before(output io.Reader) io.Reader {
 	if file, err := os.Open(s.path); err == nil {
 		s.earlier, s.unread, s.written = file, *io.NewSectionReader(file, 0, math.MaxInt64), true
 	}
-	return io.MultiReader(&s.unread, output)
+	return io.MultiReader(&s.unread, clearer{s}, output)
+}
+
+// A clearer is an empty reader that clears the spool. Once more output has been read, the spool no longer leads up to
+// what is in the pipe, and after a crash the two would make one line with a gap.
+type clearer struct{ *spool }
+
+func (c clearer) Read([]byte) (int, error) {
+	c.clear()
+	return 0, io.EOF
 }
 
 // keep replaces the file's content. If that fails, the output is lost only if the daemon restarts.

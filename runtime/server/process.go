@@ -156,6 +156,12 @@ func (p input) Write(line []byte) (int, error) {
 	return inner.Stdin().Write(line)
 }
 
+// MakeRoom implements [box.MakeRoom].
+func (p input) MakeRoom(size int) bool {
+	inner := p.latest()
+	return inner != nil && box.MakeRoom(inner.Stdin(), size)
+}
+
 // Close is the first step of stopping the server.
 func (p input) Close() error {
 	p.cancel(errStopped)

@@ -20,6 +20,7 @@ const (
 	// pauseGrace is short, because memory may be running out meanwhile.
 	pauseGrace   = 100 * time.Millisecond
 	upgradeGrace = 5 * time.Second
+	openWait     = 5 * time.Second // of a restart
 
 	// A start keeps its place in the queue until the handshake, after which the server can give way to the next.
 	handshakeWait = 5 * time.Second
@@ -198,13 +199,19 @@ func (p *Process) handOver(inner box.Process) {
 	if initialized != "" {
 		timer := time.AfterFunc(replayTimeout, func() { _ = inner.Stop(0) })
 		if err := replay(initialize, initialized, inner.Stdin(), stdout); !timer.Stop() || err != nil {
-			p.note("ERROR: The server did not answer `initialize` when it was started again.")
+			if p.ctx.Err() == nil {
+				p.note("ERROR: The server did not answer `initialize` when it was started again.")
+			}
 			_ = inner.Stop(0) // its exit ends the server
 			return
 		}
 		stdout = io.MultiReader(strings.NewReader("\n"), stdout) // The earlier process may have ended inside a line.
 	}
-	p.update(func() { p.open, p.wanted, p.stdout, p.talk.Pending = true, false, stdout, nil })
+	p.update(func() {
+		if p.ctx.Err() == nil { // Otherwise the process may have been stopped, so the next daemon must start another.
+			p.open, p.wanted, p.stdout, p.talk.Pending = true, false, stdout, nil
+		}
+	})
 	p.save()
 }
 
@@ -218,6 +225,8 @@ func (p *Process) pause(grace time.Duration, condition func() bool) bool {
 	}
 	p.open, p.paused = false, true
 	p.mu.Unlock()
+	// After a crash, the next daemon must not take the stop for the server's end.
+	p.save()
 	_, _ = inner.Stdin().Close(), inner.Stop(grace) // A process that is stuck ends the sandbox.
 	return true
 }

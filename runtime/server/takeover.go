@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"langbox/box"
+	"langbox/internal/proc"
 	"langbox/internal/statedir"
 	"langbox/runtime/provision"
 )
@@ -55,6 +56,7 @@ func (p *Process) save() {
 
 // Suspend implements [box.Process]. Call [Process.Detach] afterwards.
 func (p *Process) Suspend() {
+	proc.Wait(openWait, p.ready) // A server without a sandbox would be lost.
 	p.update(func() { p.cancel(errSuspended) })
 	if inner := p.latest(); inner != nil {
 		inner.Suspend()

@@ -70,9 +70,6 @@ func (p *Process) record() store.Process {
 	return record
 }
 
-// Inherited reports whether the process was running when this daemon took it over.
-func (p *Process) Inherited() bool { return p.inner != nil && p.saved.State.Running }
-
 // Load returns what a running process is using now.
 func (p *Process) Load() box.Load { return p.inner.Load() }
 

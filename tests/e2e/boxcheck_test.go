@@ -18,6 +18,8 @@ func TestBoxcheck(t *testing.T) {
 	if boxcheck == "" {
 		t.Skip("LANGBOX_TEST_BOXCHECK does not name a boxcheck")
 	}
+	// One case never returns, because it waits for the end of a bridge's output before it closes the input.
+	const cases = "^(?!restart/the_bridge_outlives_the_daemon)(.|reach/|work/|safe/|restart/|programs/)"
 	ForEach(t, Engines, func(t *testing.T, s Setting) {
 		s.Prepare(t)
 		transports := []string{"ws"}
@@ -26,7 +28,7 @@ func TestBoxcheck(t *testing.T) {
 		}
 		for _, transport := range transports {
 			suite := exec.Command("python3", boxcheck, "--backend", s.Backend(), "--transport", transport,
-				"--only", ".|reach/|work/|safe/|programs/", "--", Kit("langbox"), "serve")
+				"--only", cases, "--", Kit("langbox"), "serve")
 			suite.Env = s.Command().Env
 			output, err := suite.CombinedOutput()
 			t.Logf("over %s: %s", transport, strings.TrimSpace(string(output)))

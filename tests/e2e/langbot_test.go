@@ -62,16 +62,19 @@ func TestLangBotWithAnEndpoint(t *testing.T) {
 	d := LaunchDaemon(t, Setting{Engine: "builtin", Owner: &Stranger}, port...)
 	l.start(endpointOf(d)...)
 	l.ExpectChatsToBePrivate(d.Dir + "/box/default")
-	restarts := 0
-	l.doAllJobsAcrossRestarts(func(signal syscall.Signal) {
+	restart := func(signal syscall.Signal) {
 		d.End(signal)
 		d = LaunchDaemon(t, d.Setting, port...)
-		restarts++
-		expect.Eventually(t, "LangBot has ended its reconnect loop", func() bool {
-			return strings.Count(l.log(), "Box runtime reconnected") == restarts
-		})
+	}
+	l.doAllJobsAcrossRestarts(restart)
+	connections := func() int { return strings.Count(l.log(), "Connected to Box runtime") }
+	expect.Equal(t, "the connections", connections(), 1)
+
+	restart(syscall.SIGINT) // This breaks the connection, as a new container does.
+	expect.Eventually(t, "LangBot has ended its reconnect loop", func() bool {
+		return strings.Contains(l.log(), "Box runtime reconnected")
 	})
-	expect.Equal(t, "the connections", strings.Count(l.log(), "Connected to Box runtime"), 1+restarts)
+	expect.Equal(t, "the connections", connections(), 2)
 
 	// If LangBot does not see the workspace, its file tools run as commands.
 	Shell(t, `nsenter --mount --target "$1" mount -t tmpfs none "$2/box"`, strconv.Itoa(l.process.Process.Pid), d.Dir)

@@ -75,11 +75,9 @@ func TestNoProcessIsReportedAsRunningAfterTheRelayPortWasLost(t *testing.T) {
 	b.AwaitExit("ended")
 	expect.NoError(t, d.Process.Process.Signal(syscall.SIGTERM))
 	expect.NoError(t, d.Process.Wait())
-	_ = b.Process.Wait() // The bridge ends with the daemon.
 
 	other := occupyRelayPort(t)
 	LaunchDaemon(t, d.Setting, "--socket", socket)
-	b.Launch()
 	t.Cleanup(b.Quit)
 	expectNoProcessWithoutThePort(b)
 	err := b.Call("box_get_managed_process", Fields{"session_id": "s", "process_id": "p"}, nil)

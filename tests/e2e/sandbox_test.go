@@ -4,8 +4,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -18,7 +16,6 @@ import (
 
 	"langbox/box"
 	"langbox/internal/expect"
-	"langbox/oci/local"
 	. "langbox/tests/harness"
 )
 
@@ -119,25 +116,4 @@ func TestAKillThatFailsIsReported(t *testing.T) {
 	expect.Mentions(t, process.Stop(0), "after SIGKILL")
 	process.Release()
 	expect.Mentions(t, sandbox.Destroy(t.Context()), "after SIGKILL")
-}
-
-func TestADeadDescriptorStoreIsRemoved(t *testing.T) {
-	machine := newMachine(t)
-	store := &local.FDStore{Machine: machine}
-	socket, err := net.ListenUnix("unix", &net.UnixAddr{Name: Scratch(t) + "/socket"})
-	expect.NoError(t, err)
-	defer socket.Close()
-	keep := func() []string {
-		_, _ = store.Keep("name", socket) // it fails until the daemon has seen the agent's death
-		dirs, _ := filepath.Glob(machine.State.Dir + "/*")
-		return dirs
-	}
-	first := keep()[0]
-	agent := pidsIn(t, filepath.Base(first), "agent")[0]
-	expect.NoError(t, unix.Kill(agent, unix.SIGKILL))
-
-	expect.Eventually(t, "a new store has replaced the dead one", func() bool { dirs := keep(); return len(dirs) == 1 && dirs[0] != first })
-	expect.Equal(t, "the dead agent is reaped", errors.Is(unix.Kill(agent, 0), unix.ESRCH), true)
-	expect.Equal(t, "its cgroups", len(CgroupsOf(t, filepath.Base(first))), 0)
-	expect.NoError(t, store.Close(t.Context(), false))
 }

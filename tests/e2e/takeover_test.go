@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -60,7 +61,6 @@ func TestUpgrade(t *testing.T) {
 	ForEach(t, settings, func(t *testing.T, s Setting) {
 		t.Run("stop", func(t *testing.T) { expectTakeover(t, s, syscall.SIGTERM) })
 		t.Run("kill", func(t *testing.T) { expectTakeover(t, s, syscall.SIGKILL) })
-		t.Run("relay", func(t *testing.T) { expectRelayToStayOpen(t, s) })
 		t.Run("service", func(t *testing.T) { expectServiceTakeover(t, s) })
 		t.Run("terminal", func(t *testing.T) { expectAnOldAgentToServeExec(t, s) })
 	})
@@ -71,6 +71,7 @@ func expectTakeover(t *testing.T, s Setting, signal syscall.Signal) {
 	sleep, inFlight := LongSleep()
 	limits := Fields{"memory_mb": 100}
 	d := StartDaemon(t, s)
+	control := d.Connect()
 	sandbox := d.Create(limits)
 	d.Prints(`echo kept >"${TMPDIR:-/tmp}/mark"; (`+awaits("go")+`echo unheard; echo unheard >&2; touch heard) &`, "", limits)
 	d.StartProcess("early", "echo last words >&2; exit 3")
@@ -89,6 +90,9 @@ func expectTakeover(t *testing.T, s Setting, signal syscall.Signal) {
 	expect.Eventually(t, "a command is in flight", inFlight)
 	leaveOutputUnread(d, relay, sandbox)
 
+	if signal == syscall.SIGTERM && s.Release == "" { // An orderly stop waits for a command whose caller is still there.
+		expect.NoError(t, control.CloseNow())
+	}
 	d.End(signal)
 	if _, _, err := attached.Read(t.Context()); err == nil || websocket.CloseStatus(err) == websocket.StatusNormalClosure {
 		t.Errorf("the relay ended with %v", err)
@@ -169,11 +173,7 @@ func expectNetworkAndQuotaAfterTakeover(t *testing.T, settings []Setting) {
 }
 
 func TestLangBotsRelayStaysOpenAcrossRestarts(t *testing.T) {
-	expectRelayToStayOpen(t, Setting{Engine: "builtin"})
-}
-
-func expectRelayToStayOpen(t *testing.T, s Setting) {
-	d := StartDaemon(t, s)
+	d := StartDaemon(t, Setting{Engine: "builtin"})
 	d.Create()
 	d.StartProcess("p", `n=0; while read request; do n=$((n+1)); touch began$n; `+awaits("go$n")+`echo '{"id":'$n',"result":"done"}'; done`)
 	d.StartProcess("brief", awaits("go1"))
@@ -182,9 +182,13 @@ func expectRelayToStayOpen(t *testing.T, s Setting) {
 		n := fmt.Sprint(i + 1)
 		expect.NoError(t, relay.Write(t.Context(), websocket.MessageText, []byte(`{"id":`+n+`,"method":"slow"}`)))
 		expect.Eventually(t, "the call has begun", func() bool { return Exists(d.Workspace + "/began" + n) })
+		release := func() { _ = os.WriteFile(d.Workspace+"/go"+n, nil, 0o644) }
+		if signal == syscall.SIGTERM { // An orderly stop waits for the call.
+			time.AfterFunc(200*time.Millisecond, release)
+		}
 		d.End(signal)
 		d = StartDaemon(t, d.Setting)
-		WriteFile(t, d.Workspace+"/go"+n, "")
+		release()
 		expect.Equal(t, "the reply to a call from before", read(t, relay), `{"id":`+n+`,"result":"done"}`)
 		if i == 0 {
 			_, _, err := brief.Read(t.Context())
@@ -292,20 +296,26 @@ func TestTheServiceTakesOverItsClients(t *testing.T) {
 
 func expectServiceTakeover(t *testing.T, s Setting) {
 	d, site := startService(t, s)
+	site.Binary = cmp.Or(s.Release, site.Binary)
 	b := site.StartBot(t, box.User{UID: Stranger.UID, GID: Stranger.GID, Groups: []int{MemberGroup}}, s.Backend())
 	sandbox := b.Create()
 	b.StartProcess("p", "cat")
 	kept := b.Relay()
 	expect.Equal(t, "the echo", Exchange(t, kept, "0"), "0")
 	d.Kill()
-	_ = b.Process.Wait() // the bridge ends with the service
 	socket := box.Getenv(site.Env, "LANGBOX_SOCKET")
 	LaunchDaemon(t, d.Setting, "--socket", socket)
 	expect.Eventually(t, "the socket is the group's", func() bool { return os.Chown(socket, -1, MemberGroup) == nil })
-	expect.Equal(t, "the echo on the relay from before", Exchange(t, kept, "0"), "0")
-	expect.NoError(t, kept.Close(websocket.StatusNormalClosure, ""))
+	if s.Release == "" { // The last release had no keepers.
+		expect.Equal(t, "the echo on the relay from before", Exchange(t, kept, "0"), "0")
+	}
+	_ = kept.CloseNow()
 	expect.Equal(t, "the echo, by the old token", Exchange(t, b.Relay(), "1"), "1")
-	b.Launch()
+	if s.Release != "" {
+		_ = b.Process.Wait()
+		b.Site.Binary = Kit("langbox")
+		b.Launch()
+	}
 	expect.Equal(t, "the sandbox", b.Create(), sandbox)
 	b.Prints("touch file", "")
 	expect.Equal(t, "the file's owner", Shell(t, `stat -c %u "$1/file"`, b.Workspace), fmt.Sprint(Stranger.UID))

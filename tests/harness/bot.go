@@ -66,7 +66,7 @@ func (s Site) PS(tb testing.TB, user box.User) (sessions []service.Session) {
 // The process of the embedded daemon is that bridge.
 type Bot struct {
 	*Daemon
-	site  Site
+	Site  Site
 	User  box.User
 	Token string
 	stdin io.Closer
@@ -74,7 +74,7 @@ type Bot struct {
 
 func (s Site) StartBot(tb testing.TB, user box.User, backend string) *Bot {
 	tb.Helper()
-	b := &Bot{Daemon: &Daemon{TB: tb, Address: RelayAddress}, site: s, User: user}
+	b := &Bot{Daemon: &Daemon{TB: tb, Address: RelayAddress}, Site: s, User: user}
 	b.Dir = Scratch(tb)
 	b.Workspace = filepath.Join(b.Dir, "data/box/default/tenants", Scope.Namespace())
 	expect.NoError(tb, os.Chown(b.Dir, user.UID, user.GID))
@@ -86,7 +86,7 @@ func (s Site) StartBot(tb testing.TB, user box.User, backend string) *Bot {
 
 func (b *Bot) Launch() {
 	b.Token = rand.Text() + rand.Text()
-	b.Process = b.site.Command(b.User, "stdio", "-s", "--ws-control-port", "5410")
+	b.Process = b.Site.Command(b.User, "stdio", "-s", "--ws-control-port", "5410")
 	b.Process.Dir = b.Dir
 	b.Process.Env = append(b.Process.Env, "HOME="+b.Dir, "LANGBOT_BOX_CONTROL_TOKEN="+b.Token, "LANGBOT_BOX_TRUSTED_INSTANCE_UUID="+Instance)
 	in, inErr := b.Process.StdinPipe()

@@ -209,8 +209,10 @@ func (d *Daemon) Dial(path string, header http.Header) *websocket.Conn {
 	return conn
 }
 
-func (d *Daemon) Connect() *websocket.Conn {
-	conn := d.Dial("/rpc/ws", http.Header{})
+func (d *Daemon) Connect() *websocket.Conn { return d.ConnectAs("test") }
+
+func (d *Daemon) ConnectAs(agent string) *websocket.Conn {
+	conn := d.Dial("/rpc/ws", http.Header{"User-Agent": {agent}})
 	peer := &wire.Peer{Transport: wire.WebSocket(conn), Log: slog.New(slog.DiscardHandler)}
 	go func() { _ = peer.Serve(context.Background()) }()
 	d.Peer = peer
@@ -222,7 +224,7 @@ func (d *Daemon) Attach(process string) *websocket.Conn {
 	return d.AttachAs("test", process)
 }
 
-// LangBotsAgent is the User-Agent of LangBot's relay client.
+// LangBotsAgent is the User-Agent of LangBot's WebSockets.
 const LangBotsAgent = "Python/3.12 websockets/15.0.1"
 
 func (d *Daemon) AttachAs(agent, process string) *websocket.Conn {

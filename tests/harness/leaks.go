@@ -73,7 +73,7 @@ func (d *Daemon) HostResources(c *ContainerdServer) (found []string) {
 	}
 	_ = filepath.WalkDir(d.Dir+"/state", func(path string, entry fs.DirEntry, _ error) error { // there may be none yet
 		isRecord := strings.Contains(path, "/writable-0") || strings.Contains(path, "/skill-index")
-		lasting := []string{"state", "id", "seed", "runs", "volumes", "folders.lock", "last-sandboxes"}
+		lasting := []string{"state", "id", "seed", "runs", "keepers", "volumes", "folders.lock", "last-sandboxes"}
 		if entry != nil && !isRecord && !slices.Contains(lasting, entry.Name()) {
 			add("file", path)
 		}

@@ -69,7 +69,8 @@ func (d *Daemon) Launchers() Fields {
 type Server struct {
 	*Daemon
 	ID     string
-	conn   *websocket.Conn
+	Agent  string // the User-Agent of its relay
+	Conn   *websocket.Conn
 	serial int
 }
 
@@ -99,7 +100,9 @@ func (s *Server) Relay() (path string, header http.Header) {
 
 // Reattach connects to the server through a daemon, and makes no handshake.
 func (s *Server) Reattach(d *Daemon) *Server {
-	s.Daemon, s.conn = d, d.Dial(s.Relay())
+	path, header := s.Relay()
+	header.Set("User-Agent", s.Agent)
+	s.Daemon, s.Conn = d, d.Dial(path, header)
 	return s
 }
 
@@ -107,7 +110,7 @@ func (s *Server) Reattach(d *Daemon) *Server {
 func (s *Server) Initialize() *Server {
 	s.Helper()
 	s.Reattach(s.Daemon).Request("initialize", "")
-	expect.NoError(s, s.conn.Write(s.Context(), websocket.MessageText, []byte(`{"method":"notifications/initialized"}`)))
+	expect.NoError(s, s.Conn.Write(s.Context(), websocket.MessageText, []byte(`{"method":"notifications/initialized"}`)))
 	s.Request("tools/list", "")
 	return s
 }
@@ -117,8 +120,8 @@ func (s *Server) Request(method, script string) (text string, pid int) {
 	s.Helper()
 	s.serial++
 	request := AsJSON(Fields{"id": s.serial, "method": method, "params": Fields{"script": script}})
-	expect.NoError(s, s.conn.Write(s.Context(), websocket.MessageText, []byte(request)))
-	_, message, err := s.conn.Read(s.Context())
+	expect.NoError(s, s.Conn.Write(s.Context(), websocket.MessageText, []byte(request)))
+	_, message, err := s.Conn.Read(s.Context())
 	if err != nil {
 		s.Fatalf("%v; the server is %+v", err, s.State())
 	}

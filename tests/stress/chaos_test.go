@@ -298,7 +298,7 @@ func (c *chaos) killWhileStopping() {
 	c.restart(syscall.SIGKILL)
 }
 
-// killAgent finds an agent by the cgroups that the state directory records. It may pick the process that stores connections.
+// killAgent finds an agent by the cgroups that the state directory records.
 func (c *chaos) killAgent() {
 	expect.Eventually(c, "an agent is killed", func() bool {
 		records, _ := filepath.Glob(c.Dir + "/state/runs/*/*/cgroup.json")

@@ -10,6 +10,7 @@ chroot /tmp/image /usr/bin/busybox --install -s /usr/bin
 if [[ -e /rootfs.tar ]]; then ln -s /rootfs.tar .; else tar -C /tmp/image -cf rootfs.tar .; fi
 
 [[ ! -e /etc/pam.d/common-session ]] || systemctl start user@1000.service # the arm64 guest has no logins
+[[ ! -s rounds ]] || export LANGBOX_TEST_ROUNDS=$(<rounds)
 export LANGBOX_TEST_IN_VM=1 LANGBOX_TEST_KIT=$PWD PATH=$PWD:$PATH
 # By default: the tests made for the VM, and the others that need no Python and take a path of their own on cgroup v2.
 pattern=$(cat pattern) status=0

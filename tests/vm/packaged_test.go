@@ -51,6 +51,7 @@ func TestPackaged(t *testing.T) {
 		{"containerd", p.testContainerd},
 		{"a quota", p.testAQuota},
 		{"TCP", p.testTCP},
+		{"restarts", p.testRestarts},
 		{"user units", p.testUserUnits},
 		{"a shutdown", p.testAShutdown},
 		{"upgrade, remove and purge", p.testTheEnd},
@@ -155,8 +156,8 @@ func (p *packaged) testAShutdown(t *testing.T) {
 	b.StartProcess("p", "trap 'echo >told' TERM; touch ready; while :; do sleep 300 & wait; done", Fields{"cwd": "/workspace"})
 	expect.Eventually(t, "the process is ready", func() bool { return Exists(b.Workspace + "/ready") })
 	expect.Equal(t, "how long systemd waits for the scope", Shell(t, `systemctl show --value -p TimeoutStopUSec "$1"`, scope), "2s")
+	b.Kill() // The bridge would start the service again.
 	Shell(t, "systemctl stop langbox.service langbox.slice")
-	_ = b.Process.Wait()
 	expect.Equal(t, "whether the process got SIGTERM", Exists(b.Workspace+"/told"), true)
 	expect.Equal(t, "the scopes left", Shell(t, "systemctl list-units --all --no-legend 'langbox-*.scope'"), "")
 	expect.Equal(t, "the sessions of the next daemon", len(p.PS(t, p.member)), 0)
@@ -175,9 +176,7 @@ func (p *packaged) upgradeAndRemove(t *testing.T, upgrade, remove string) string
 	expect.Equal(t, "the mode of the operator's file after an upgrade", Shell(t, "stat -c %a "+operatorFile), "640")
 	expect.Equal(t, "whether the daemon is the same", Shell(t, "systemctl show --value -p MainPID langbox") == before, false)
 	expect.Equal(t, "the operator's file after an upgrade", Shell(t, "cat "+operatorFile), "max: {sessions: 7}")
-	for _, next := range []string{"systemctl kill -s KILL --kill-who=main langbox", ":"} {
-		_ = b.Process.Wait() // the bridge ends with the daemon
-		b.Launch()
+	for _, next := range []string{crash, ":"} {
 		b.Prints("cat file /tmp/mark", "kept\nkept")
 		expect.Equal(t, "the sandbox", b.Create(), sandbox)
 		expect.NoError(t, relay.Write(t.Context(), websocket.MessageText, []byte("1")))
@@ -187,8 +186,11 @@ func (p *packaged) upgradeAndRemove(t *testing.T, upgrade, remove string) string
 	}
 
 	Shell(t, remove)
-	_ = b.Process.Wait()
-	expect.Equal(t, "the units left running", Shell(t, "systemctl list-units --no-legend --state=running,listening 'langbox*'"), "")
+	b.Kill() // The keepers would wait a minute for another daemon.
+	_ = relay.CloseNow()
+	expect.Eventually(t, "no unit is left running", func() bool {
+		return Shell(t, "systemctl list-units --no-legend --state=running,listening 'langbox*'") == ""
+	})
 	expect.Equal(t, "whether the socket is there", Exists("/run/langbox.sock"), false)
 	return b.Workspace
 }

@@ -3,7 +3,6 @@
 package link
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,9 +52,6 @@ type Inherited struct {
 	Tag   string
 	Files fds.List
 }
-
-// ByAge orders inherited processes, oldest first.
-func ByAge(a, b Inherited) int { return cmp.Compare(a.id, b.id) }
 
 // A Child is a process that the agent started.
 type Child struct {
@@ -257,15 +253,6 @@ func (c *Client) Detach(timeout time.Duration) error {
 // Linger sets how long the sandbox waits for the next daemon if this daemon is killed.
 func (c *Client) Linger(timeout time.Duration) error {
 	return c.conn.Send(&Message{Linger: &Detach{Timeout: timeout}})
-}
-
-// Keep makes the agent hold a copy of a descriptor. The next daemon finds the descriptor in [Client.Inherited].
-func (c *Client) Keep(tag string, fd int) (drop func(), err error) {
-	c.mu.Lock()
-	c.lastID++
-	kept := &Child{id: c.lastID, client: c}
-	c.mu.Unlock()
-	return func() { kept.Drop(Drop{}) }, c.conn.Send(&Message{ID: kept.id, Keep: &Kept{Tag: tag}, Files: fds.List{fd}})
 }
 
 // Done is closed when the process has exited or the link is lost.

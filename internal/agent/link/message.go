@@ -53,7 +53,6 @@ type Message struct {
 	Drop   *Drop   `json:"drop,omitempty"`
 	Detach *Detach `json:"detach,omitempty"`
 	Linger *Detach `json:"linger,omitempty"` // how long to wait for the next daemon if the connection is lost
-	Keep   *Kept   `json:"keep,omitempty"`   // descriptors to hold until they are dropped
 
 	Resize *box.WindowSize `json:"resize,omitempty"` // from the daemon, for a process with a terminal
 
