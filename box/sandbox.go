@@ -112,6 +112,7 @@ type Bind struct {
 	Source   *os.File
 	Target   string
 	ReadOnly bool
+	OnlyData bool // an isolated sandbox follows no link there, because strangers can make them
 
 	// The rest needs [Traits.Confined].
 
@@ -121,6 +122,8 @@ type Bind struct {
 	Layer *os.File
 	// InMemory says that Target lies in such a directory, so the sandbox makes the mount point.
 	InMemory bool
+	Unlisted bool // such a directory cannot be listed
+	Replaces bool // the last bind at Target is taken away first
 }
 
 // The directories in a [Bind.Layer].

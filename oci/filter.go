@@ -12,7 +12,7 @@ import (
 // allowed lists the system calls that ordinary programs need, on amd64 and arm64.
 const allowed = `
 	read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close close_range
-	dup dup2 dup3 pipe pipe2 fcntl flock sendfile splice tee copy_file_range
+	dup dup2 dup3 pipe pipe2 flock sendfile splice tee copy_file_range
 	sync syncfs fsync fdatasync sync_file_range fadvise64 readahead truncate ftruncate
 	stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 getdents getdents64
 	getcwd chdir fchdir mkdir mkdirat rmdir rename renameat renameat2 link linkat unlink unlinkat
@@ -77,6 +77,7 @@ func filter() *specs.LinuxSeccomp {
 	rules = append(rules, opening("open", 1)...)
 	rules = append(rules, opening("openat", 2)...)
 	rules = append(rules, noPreallocation()...)
+	rules = append(rules, noLeases()...)
 	rules = append(rules, without("clone unshare", 0, namespace)...)
 	// Other families are rarely audited, and AF_VSOCK ignores network namespaces.
 	for _, family := range []uint64{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK} {
@@ -139,6 +140,16 @@ func noPreallocation() []specs.LinuxSyscall {
 	for bits := uint64(directionAndType); bits != 0; bits &= bits - 1 {
 		lowest := bits & -bits
 		rules = append(rules, allow("ioctl", masked(1, lowest, lowest&^allocating)))
+	}
+	return rules
+}
+
+// noLeases refuses F_SETLEASE, with which one sandbox could keep all others from opening a skill or a shared file.
+func noLeases() []specs.LinuxSyscall {
+	const lease, neighbours = unix.F_SETLEASE, 0xf // The commands that follow it differ in their lowest bits.
+	rules := []specs.LinuxSyscall{allow("fcntl", masked(1, lease, 0)), refuse("fcntl", masked(1, lease|neighbours, lease))}
+	for bit := uint64(1); bit < neighbours; bit <<= 1 {
+		rules = append(rules, allow("fcntl", masked(1, bit, bit)))
 	}
 	return rules
 }

@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
+	"testing/fstest"
 
 	"langbox/internal/expect"
 )
@@ -18,8 +20,10 @@ func TestAChatReachesOnlyItsOwnDraftsAndSkills(t *testing.T) {
 		expect.NoError(t, os.MkdirAll(dir, 0o755))
 		expect.NoError(t, os.WriteFile(dir+"/SKILL.md", nil, 0o644))
 		expect.NoError(t, os.Symlink("SKILL.md", dir+"/alias"))
+		expect.NoError(t, os.Symlink(".", dir+"/top"))
 		return dir
 	}
+	const broken = "---\nname:mine\n---\n"
 	const a, b, once = `"chats/a"`, `"chats/b"`, `"messages/a"`
 	ofA, ofOnce := draft("chats", "a"), draft("messages", "a")
 	register := func(chat, name string, source any) error {
@@ -49,12 +53,28 @@ func TestAChatReachesOnlyItsOwnDraftsAndSkills(t *testing.T) {
 	for _, c := range [][2]string{{b, "mine"}, {once, "mine"}, {a, "brief"}, {a, "page"}} {
 		expect.Mentions(t, write(c[0], c[1], "file", ""), "did not register")
 	}
-	for _, path := range []string{"SKILL.md", "skill.md", "alias"} {
-		expect.Mentions(t, write(a, "mine", path, "---\nname: page\n---\n"), "already exists")
+	for _, path := range []string{"SKILL.md", "skill.md", "alias", "top/alias"} {
+		expect.Mentions(t, write(a, "mine", path, "---\nname: other\n---\n"), "cannot be renamed")
+		expect.Mentions(t, write(a, "mine", path, broken), "front matter")
+		expect.Mentions(t, write(a, "mine", path, strings.Repeat("x", 70_000)), "64 KiB")
 	}
+	expect.NoError(t, write(a, "mine", "example/SKILL.md", "---\nname: other\n---\n"))
 
-	// A new skill of the same name is not the chat's, even if langbox did not see the old one go.
+	// A skill that the operator copies in is not the chat's, whatever the chat did with the name before.
 	expect.NoError(t, os.RemoveAll(tenant+"/mine"))
-	f.must("box_create_skill", `{"skill": {"name": "mine"}}`)
-	expect.Mentions(t, write(a, "mine", "file", ""), "did not register")
+	expect.NoError(t, os.CopyFS(tenant+"/mine", fstest.MapFS{"SKILL.md": {Data: []byte("---\nname: copied\n---\n")}}))
+	expect.Mentions(t, write(a, "copied", "file", ""), "did not register")
+	expect.NoError(t, os.WriteFile(tenant+"/mine/SKILL.md", []byte(broken), 0o644))
+	expect.Mentions(t, register(a, "copied", ofA), "does not load")
+
+	for i := range 16 {
+		expect.NoError(t, register(a, fmt.Sprint("many-", i), ofA))
+	}
+	expect.Mentions(t, register(a, "more", ofA), "may have 16 skills")
+	expect.NoError(t, os.Truncate(tenant+"/many-0/SKILL.md", 64<<20))
+	expect.Mentions(t, write(a, "many-1", "file", "x"), "64 MiB")
+	for i := range 200 {
+		expect.NoError(t, os.CopyFS(fmt.Sprint(tenant, "/hand-", i), fstest.MapFS{"SKILL.md": {}}))
+	}
+	expect.Mentions(t, register(once, "more", ofOnce), "once there are 200")
 }

@@ -39,8 +39,8 @@ func (w *Workspace) chatRequest(s *session.Options) *provision.Request {
 	case r.Owner != nil:
 		r.Shared = w.tenant(c).Dir(c.DefaultWorkspace)
 	case box.Within(owners.Root, workspace) || s.Backend.Traits().Remote: // The first would show every chat's HOME.
-	case strings.Trim(s.ID, "0123456789") == "":
-		// This is the number of a query, which a stranger gets again after LangBot's next start.
+	case strings.Trim(s.ID, "0123456789") == "" || s.ID == "unknown":
+		// This is the number of a query, or LangBot's name for query 0. A stranger gets it after the next start.
 		r.Owner = owners.Owner(owner.Message, fmt.Sprint(s.ID, " ", s.Created.UnixNano()))
 		r.Owner.ID = s.ID
 	default:
@@ -52,7 +52,7 @@ func (w *Workspace) chatRequest(s *session.Options) *provision.Request {
 	return r
 }
 
-// sweepMessages runs in the background, once for each generation.
+// sweepMessages runs in the background, at most once an hour.
 func (w *Workspace) sweepMessages(host *hostfs.Host, owners owner.Tenant) {
 	w.swept.Do(func() {
 		go hostfs.As(host.User, func() error { //nolint:errcheck // the session that follows reports the same fault
@@ -65,7 +65,7 @@ func (w *Workspace) sweepMessages(host *hostfs.Host, owners owner.Tenant) {
 // changesChatWorkspace reports whether a session has become private, or shared, or belongs to another message.
 // That is no conflict, because LangBot would repeat the request until the session is idle.
 func (w *Workspace) changesChatWorkspace(id string, from, to *box.Spec) bool {
-	if from.Workspace.HostPath == to.Workspace.HostPath || to.Generation != "" {
+	if from.Workspace.HostPath == to.Workspace.HostPath || to.Generation != "" || from.Persistent != to.Persistent {
 		return false
 	}
 	c := w.principal.Config()
@@ -87,10 +87,13 @@ func (w *Workspace) serversOf(s *session.Options) *server.Session {
 		MaxEntries: int(c.Limits.MaxWorkspaceEntries),
 	}
 	servers.Request = func(own box.Server) *provision.Request {
+		dir := w.owners(c).Owner(owner.Server, own.ID)
+		if own.Name == "" { // LangBot's bootstrap names no command, and needs the server's rules too.
+			own.Name = dir.SavedName(p.host(c))
+		}
 		r := w.sandboxRequest(s, own)
 		r.Label += " " + own.Name
-		r.Owner = w.owners(c).Owner(owner.Server, own.ID)
-		r.Owner.Name = own.Name
+		r.Owner, dir.Name = dir, own.Name
 		if own := p.runtime.Operator.Egress(own); own != nil {
 			r.HostPorts = own.HostPorts
 		}

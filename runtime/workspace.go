@@ -10,6 +10,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"langbox/box"
 	"langbox/runtime/admission"
 	"langbox/runtime/admission/policy"
@@ -42,7 +44,7 @@ type Workspace struct {
 	ready     chan struct{} // closed once its record is written, and the older generations' sessions have stopped
 
 	skillIndex skills.Index
-	swept      sync.Once // see sweepMessages
+	swept      rate.Sometimes // see sweepMessages
 
 	mu       sync.Mutex // guards the rest
 	sessions map[string]*session.Session
@@ -100,7 +102,7 @@ func (p *Principal) advanceLocked(scope Scope) (*Workspace, error) {
 func (p *Principal) addWorkspaceLocked(scope Scope, grants admission.Record) *Workspace {
 	w := &Workspace{
 		principal: p, scope: scope, namespace: scope.Namespace(), ready: make(chan struct{}),
-		sessions: map[string]*session.Session{}, grants: grants,
+		sessions: map[string]*session.Session{}, grants: grants, swept: rate.Sometimes{Interval: time.Hour},
 	}
 	w.ctx, w.cancel = context.WithCancelCause(p.ctx)
 	p.workspaces[w.namespace] = w

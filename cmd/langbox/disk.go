@@ -58,20 +58,24 @@ func removeOwners(ctx context.Context, cmd *cli.Command) error {
 	if len(names) == 0 && !cmd.IsSet("unused-days") {
 		return errors.New("usage: langbox rm [--yes] [--unused-days N] [CHAT|SERVER...]; `langbox du` lists the names")
 	}
-	unmatched := slices.Clone(names)
+	ids := map[string][]string{} // that each name stands for
 	owners, err := findOwners(ctx, cmd, func(l *owner.Listed) bool {
-		isName := func(name string) bool {
-			return name == l.ID || l.Name != "" && (name == l.Name || name == path.Base(l.Name))
+		isNamed := len(names) == 0
+		for _, name := range names {
+			if name == l.ID || owner.Key(name) == l.ID || l.Name != "" && (name == l.Name || name == path.Base(l.Name)) {
+				isNamed, ids[name] = true, slices.Compact(append(ids[name], l.ID))
+			}
 		}
-		unmatched = slices.DeleteFunc(unmatched, isName)
 		isOld := !l.InUse && l.LastUsed.Before(cutoff)
-		return (len(names) == 0 || slices.ContainsFunc(names, isName)) && (isOld || !cmd.IsSet("unused-days"))
+		return isNamed && (isOld || !cmd.IsSet("unused-days"))
 	})
 	if err != nil {
 		return err
 	}
-	if len(unmatched) > 0 {
-		return fmt.Errorf("no chat or MCP server is called %.80q: see `langbox du`", unmatched[0])
+	for _, name := range names {
+		if count := len(ids[name]); count != 1 {
+			return fmt.Errorf("%d chats or MCP servers are called %.80q: give an id from `langbox du`", count, name)
+		}
 	}
 
 	if err := printOwners(cmd.Root().Writer, owners); err != nil {

@@ -18,7 +18,8 @@ func TestAPublicPlaceholderNeverLeadsToAPrivateAddress(t *testing.T) {
 		var c dnsCache
 		first := c.add(at("2001:db8::2"), false)[0]
 		expect.Equal(t, "the first answer looks public", inside.PublicPool.Contains(first), true)
-		expect.Equal(t, "the answer for "+later+" looks public", inside.PublicPool.Contains(c.add(at(later), false)[0]), false)
+		answer := c.add(at(later), false)[0]
+		expect.Equal(t, "the answer for "+later+" looks public", inside.PublicPool.Contains(answer), false)
 		expect.Equal(t, "the name that the first answer still stands for", c.servers(first)[0].name, "")
 	}
 }

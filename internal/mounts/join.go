@@ -45,7 +45,7 @@ func Join(pidfd int, binds []box.Bind, live bool) error {
 func detach(bind box.Bind) (int, error) {
 	switch {
 	case bind.Source == nil && bind.Layer == nil:
-		return New("tmpfs", 0, []string{"mode=555", "size=4k", fmt.Sprint("nr_inodes=", 4*box.MaxMounts)})
+		return New("tmpfs", 0, append(permissions(bind), "size=4k", fmt.Sprint("nr_inodes=", 4*box.MaxMounts)))
 	case bind.Source == nil:
 		return Clone(int(bind.Layer.Fd()))
 	case bind.Layer == nil:
@@ -55,20 +55,51 @@ func detach(bind box.Bind) (int, error) {
 	return overlay(name(bind.Source), name(bind.Layer))
 }
 
+func permissions(bind box.Bind) []string {
+	switch {
+	case !bind.Unlisted:
+		return []string{"mode=555"}
+	case Permitted(): // A container's root overrides modes, except for an id that the container lacks.
+		return []string{"mode=111", "uid=65536"}
+	}
+	return []string{"mode=111"}
+}
+
 func join(m attached, bind box.Bind, live bool) error {
 	attrs := uint64(bindAttrs)
 	if bind.ReadOnly {
 		attrs |= unix.MOUNT_ATTR_RDONLY
 	}
-	if bind.InMemory {
-		if err := EnsureAll(m.root, []box.MountPoint{{Target: m.name, IsDir: true}}); err != nil {
-			return err
-		}
+	if bind.OnlyData {
+		attrs |= unix.MOUNT_ATTR_NOEXEC | unix.MOUNT_ATTR_NOSYMFOLLOW
 	}
-	if bind.Source == nil && bind.Layer != nil {
+
+	var err error
+	switch {
+	case bind.Source == nil && bind.Layer != nil:
 		return layerOver(m)
+	case bind.InMemory:
+		err = EnsureAll(m.root, []box.MountPoint{{Target: m.name, IsDir: true}})
+	case bind.Replaces:
+		err = unmount(m.root, m.name)
+	}
+	if err != nil {
+		return err
 	}
 	return attach(m, attrs, live)
+}
+
+// unmount leaves the mount to the processes that have it open.
+func unmount(root int, name string) error {
+	top, err := open(root, name)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(top)
+	if err := unix.Fchdir(top); err != nil {
+		return err
+	}
+	return unix.Unmount(".", unix.MNT_DETACH)
 }
 
 // layerOver puts a layer over what the sandbox has at the mount point. The layers of an overlay must be in its own

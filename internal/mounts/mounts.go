@@ -107,7 +107,8 @@ func Attach(root, tree int, target string, attrs uint64) error {
 func attach(m attached, attrs uint64, live bool) error {
 	attr := unix.MountAttr{Attr_set: attrs, Propagation: unix.MS_PRIVATE}
 	err := unix.MountSetattr(m.fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr)
-	restrictLater := errors.Is(err, unix.ENOSYS) && !live
+	isTooOld := errors.Is(err, unix.ENOSYS) || errors.Is(err, unix.EINVAL) && attrs&noLinks != 0 // that needs 5.14
+	restrictLater := isTooOld && !live
 	if err != nil && !restrictLater {
 		return err
 	}

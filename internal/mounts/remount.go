@@ -23,6 +23,9 @@ import (
 // restrictions have the same values as mount attributes, as flags of mount(2), and in statfs.
 const restrictions = unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 
+// This restriction has three different values.
+const noLinks, noLinksFlag, noLinksInStatfs = unix.MOUNT_ATTR_NOSYMFOLLOW, unix.MS_NOSYMFOLLOW, 0x2000
+
 // An attached is the root of a mount. If that is not a directory, it is also found at name below root.
 type attached struct {
 	fd, root int
@@ -48,20 +51,31 @@ func (m attached) mount(flags uintptr) error {
 	return unix.Mount("", path.Base(m.name), "", flags, "")
 }
 
+// attrs returns the mount's restrictions.
+func (m attached) attrs() (uint64, error) {
+	var stat unix.Statfs_t
+	err := unix.Fstatfs(m.fd, &stat)
+	if stat.Flags&noLinksInStatfs != 0 {
+		return uint64(stat.Flags)&restrictions | noLinks, err
+	}
+	return uint64(stat.Flags) & restrictions, err
+}
+
 // remount keeps the mount's other restrictions, which a user namespace may not remove.
 func (m attached) remount(set, unset uint64) error {
-	var stat unix.Statfs_t
-	if err := unix.Fstatfs(m.fd, &stat); err != nil {
+	has, err := m.attrs()
+	want := (has | set) &^ unset & (restrictions | noLinks)
+	if err != nil || has == want {
+		return err // So every call below must change this mount, and the check sees if a link has redirected the call.
+	}
+	flags := unix.MS_REMOUNT | unix.MS_BIND | want&restrictions
+	if want&noLinks != 0 {
+		flags |= noLinksFlag
+	}
+	if err := m.mount(uintptr(flags)); err != nil {
 		return err
 	}
-	want := (uint64(stat.Flags) | set) &^ unset & restrictions
-	if uint64(stat.Flags)&restrictions == want {
-		return nil // So every call below must change this mount, and the check sees if a link has redirected the call.
-	}
-	if err := m.mount(unix.MS_REMOUNT | unix.MS_BIND | uintptr(want)); err != nil {
-		return err
-	}
-	if err := unix.Fstatfs(m.fd, &stat); err != nil || uint64(stat.Flags)&restrictions == want {
+	if has, err = m.attrs(); err != nil || has == want {
 		return err
 	}
 	return errMoved

@@ -2,8 +2,9 @@ package files
 
 import (
 	"context"
+	"crypto/rand"
 	"crypto/sha256"
-	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -11,53 +12,66 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strings"
 
 	"langbox/internal/hostfs"
 )
 
-// Bounds on a program. A project with its node_modules fits, and so does a Python environment with PyTorch.
-const (
-	MaxProgramEntries = 200_000
-	maxProgramDepth   = 64
-	maxProgramBytes   = 16 << 30
-	maxManifestBytes  = 48 << 20
-)
+// A project with its node_modules fits these bounds, and so does a Python environment with PyTorch.
+var programReader = Reader{
+	Subject: "the program", MaxEntries: 200_000, MaxDepth: 64, MaxFileBytes: 16 << 30, MaxBytes: 16 << 30,
+}
 
-// A Manifest has a digest of each path that [Update] has copied.
-type Manifest map[string]string
+const maxManifestBytes = 32 << 20 // as JSON
 
-// Update makes target a copy of the program in source, and keeps what the program has written there since the copy
-// that old describes. If both sides have changed a file, the program's version gets the suffix ".old".
-// After a failure, call it again with the same old.
-func Update(ctx context.Context, source, target *os.Root, old Manifest) (Manifest, error) {
-	reader := Reader{
-		Subject: "the program", MaxEntries: MaxProgramEntries, MaxDepth: maxProgramDepth,
-		MaxFileBytes: maxProgramBytes, MaxBytes: maxProgramBytes,
-	}
-	next, size := Manifest{}, 0
-	err := reader.Read(ctx, source, ".", func(item Item) (err error) {
-		next[item.Path], err = digest(item)
-		if size += len(item.Path) + len(next[item.Path]); size > maxManifestBytes {
+// A Manifest describes each path of a program.
+type Manifest map[string]version
+
+// A version is zero for a path that does not exist.
+type version struct {
+	Size   int64  `json:"size,omitempty"`
+	Digest string `json:"digest"`
+}
+
+// Scan reads a program.
+func Scan(ctx context.Context, source *os.Root) (Manifest, error) {
+	manifest, size := Manifest{}, 0
+	return manifest, programReader.Read(ctx, source, ".", func(item Item) (err error) {
+		manifest[item.Path], err = versionOf(item)
+		encoded, _ := json.Marshal(Manifest{item.Path: manifest[item.Path]}) // text and numbers always encode
+		if size += len(encoded); size > maxManifestBytes {
 			return fmt.Errorf("the program's names take more than %d bytes", maxManifestBytes)
 		}
 		return err
 	})
-	if err != nil {
-		return nil, err
-	}
+}
 
+// Growth returns the bytes that an update from old writes.
+func (m Manifest) Growth(old Manifest) (bytes int64) {
+	for name, v := range m {
+		if v != old[name] {
+			bytes += v.Size
+		}
+	}
+	return bytes
+}
+
+// Update makes target a copy of source, which next describes. It keeps what the program has written since the copy
+// that old describes. If both sides have changed a file, the program's version gets a suffix that starts with ".old".
+// After a failure, call it again with the same old.
+func Update(ctx context.Context, source, target *os.Root, old, next Manifest) error {
 	names := slices.AppendSeq(slices.Collect(maps.Keys(old)), maps.Keys(next))
 	slices.Sort(names)
 	for _, name := range slices.Backward(slices.Compact(names)) { // children come before their parents
 		if old[name] != next[name] {
 			if err := makeWay(target, name, old[name], next[name]); err != nil {
-				return nil, err
+				return err
 			}
 		}
 	}
 
 	b := &Builder{root: target, dirs: map[string]bool{".": true}}
-	return next, reader.Read(ctx, source, ".", func(item Item) error {
+	return programReader.Read(ctx, source, ".", func(item Item) error {
 		switch _, err := target.Lstat(item.Path); {
 		case errors.Is(err, fs.ErrNotExist):
 			item.Mode &^= 0o022
@@ -70,47 +84,49 @@ func Update(ctx context.Context, source, target *os.Root, old Manifest) (Manifes
 	})
 }
 
-// makeWay frees a name for its next version, which is "" if there is none.
-func makeWay(target *os.Root, name, old, next string) error {
-	switch current := digestAt(target, name); {
-	case current == "" || current == next:
+// makeWay frees a name for its next version.
+func makeWay(target *os.Root, name string, old, next version) error {
+	switch current := versionAt(target, name, old.Size, next.Size); {
+	case current == version{} || current == next:
 		return nil
 	case current == old && target.Remove(name) == nil: // a directory with the program's own files stays
 		return nil
-	case next == "":
+	case next == version{}:
 		return nil
 	}
-	return target.Rename(name, name+".old")
+	return target.Rename(name, OldName(name))
 }
 
-func digest(item Item) (string, error) {
-	switch {
-	case item.Mode.IsDir():
-		return "directory", nil
-	case !item.Mode.IsRegular():
-		return "link " + item.Target, nil
-	}
+// OldName returns a free name for a file that makes way for an update.
+func OldName(name string) string { return name + ".old-" + strings.ToLower(rand.Text()[:8]) }
+
+func versionOf(item Item) (v version, err error) {
 	hash := sha256.New()
-	_, err := io.Copy(hash, item.Content)
-	return fmt.Sprintf("%o %s", item.Mode&0o100, hex.EncodeToString(hash.Sum(nil)[:12])), err
+	fmt.Fprintln(hash, item.Mode.Type(), item.Target)
+	if item.Mode.IsRegular() {
+		fmt.Fprintln(hash, item.Mode&0o100)
+		v.Size, err = io.Copy(hash, item.Content)
+	}
+	v.Digest = fmt.Sprintf("%.12x", hash.Sum(nil))
+	return v, err
 }
 
-// digestAt returns "" for a name that is free.
-func digestAt(root *os.Root, name string) string {
+// versionAt reads a file only if it has one of the sizes, because the program may have made it huge.
+func versionAt(root *os.Root, name string, sizes ...int64) version {
 	info, err := root.Lstat(name)
 	if err != nil {
-		return ""
+		return version{}
 	}
 	item := Item{Mode: info.Mode()}
 	item.Target, _ = root.Readlink(name) // most are not links
 	if info.Mode().IsRegular() {
 		file, err := hostfs.OpenRegular(root, name)
-		if err != nil {
-			return "unreadable"
-		}
 		defer file.Close()
-		item.Content = io.LimitReader(file, maxProgramBytes)
+		if err != nil || !slices.Contains(sizes, info.Size()) {
+			return version{Digest: "other"}
+		}
+		item.Content = io.LimitReader(file, info.Size())
 	}
-	text, _ := digest(item) // a part of a file has another digest too
-	return text
+	v, _ := versionOf(item) // a part of a file is another version too
+	return v
 }

@@ -59,6 +59,16 @@ func (o *Owner) Open(host *hostfs.Host) (*Dir, error) {
 	}
 }
 
+// SavedName returns the name that a server had at its last start, or "".
+func (o *Owner) SavedName(host *hostfs.Host) string {
+	var saved record
+	if dir, err := host.Open(o.Path, false); err == nil {
+		defer dir.Close()
+		(&Dir{File: dir, Host: host}).Load(recordName, &saved)
+	}
+	return saved.Name
+}
+
 // lock opens a directory once more, and locks it. It fails with [fs.ErrNotExist] if the directory has been removed.
 func lock(pinned *os.File, how int) (*os.File, error) {
 	fd, err := unix.Openat(int(pinned.Fd()), ".", unix.O_RDONLY|unix.O_CLOEXEC, 0)
@@ -128,7 +138,8 @@ func (d *Dir) Use(name string, use func(*os.Root) error) error {
 // Release ends the use.
 func (d *Dir) Release() {
 	_ = hostfs.As(d.Host.User, d.touch) // only the listing depends on it
-	_ = d.Close()
+	// A child that is between fork and exec has the descriptor too, and would keep the lock.
+	_, _ = unix.Flock(int(d.Fd()), unix.LOCK_UN), d.Close()
 }
 
 // Tidy removes the directory of a message, and that of any other owner who has written nothing. Call it after Release.

@@ -66,12 +66,13 @@ func listIn(parent string, kind Kind) (all []Listed) {
 		_ = load(dir, recordName, &r)
 		l := Listed{Owner: Owner{kind, path, r.ID, r.Name}}
 		l.InUse = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil
+		var used int64
 		for _, name := range []string{".", recordName, Workspace} {
-			if e, err := hostfs.LookUp(dir, name); err == nil && time.Unix(e.Stat.Mtim.Unix()).After(l.LastUsed) {
-				l.LastUsed = time.Unix(e.Stat.Mtim.Unix())
+			if e, err := hostfs.LookUp(dir, name); err == nil {
+				used = max(used, min(e.Stat.Mtim.Nano(), e.Stat.Ctim.Nano())) // A chat can set a time in the future.
 			}
 		}
-		_ = dir.Close()
+		_, l.LastUsed = dir.Close(), time.Unix(0, used)
 		all = append(all, l)
 	}
 	return all
@@ -94,7 +95,7 @@ func load(dir *os.File, name string, value any) error {
 func (l *Listed) Measure(ctx context.Context) {
 	if root, err := os.OpenRoot(l.Path); err == nil {
 		defer root.Close()
-		l.Bytes = files.Measure(ctx, root, ".", maxEntries).Bytes
+		l.Bytes = files.MeasureAll(ctx, root, ".", maxEntries).Bytes
 	}
 }
 

@@ -11,7 +11,7 @@ package owner
 
 import (
 	"crypto/sha256"
-	"encoding/hex"
+	"fmt"
 	"path/filepath"
 )
 
@@ -54,9 +54,11 @@ func (t Tenant) All(kind Kind) string { return filepath.Join(t.Root, string(kind
 
 // Owner returns the owner with that id.
 func (t Tenant) Owner(kind Kind, id string) *Owner {
-	sum := sha256.Sum256([]byte(id))
-	return &Owner{Kind: kind, Path: filepath.Join(t.All(kind), hex.EncodeToString(sum[:])), ID: id}
+	return &Owner{Kind: kind, Path: filepath.Join(t.All(kind), Key(id)), ID: id}
 }
+
+// Key returns the name of the directory for an id.
+func Key(id string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(id))) }
 
 // OwnerOf returns the chat whose private workspace a resolved path is, or nil.
 func (t Tenant) OwnerOf(workspace, sessionID string) *Owner {

@@ -16,6 +16,7 @@ type mounted struct {
 	skipped     []string // see [Layout]
 	layers      map[string]int64
 	fingerprint string
+	restored    bool // the skills that the chat has changed before have their layers
 }
 
 // Current returns the sandbox's spec and layout, with the mounts that it has gained since its start.
@@ -39,7 +40,7 @@ func (s *Sandbox) AddMounts(ctx context.Context, spec *box.Spec) bool {
 		return slices.Contains(now.skipped, m.MountPath)
 	})
 	added := addedMounts(&next, spec)
-	if len(added) == 0 || now.fingerprint != s.fingerprint(now.spec, now.skipped) || s.hasStaleLayer(now) {
+	if len(added) == 0 || now.fingerprint != s.fingerprint(now.spec, now.skipped) {
 		return false
 	}
 	// The directory in memory would hide other mounts there, and cannot be added or removed below running skills.

@@ -28,6 +28,7 @@ func (s *Sandbox) openMounts() ([]box.Bind, *box.Quota, error) {
 	s.Layout.Workspace, s.Layout.ReadOnly = workspace.Name(), s.request.readOnly()
 
 	first := box.Bind{Source: workspace, Target: path.Clean(spec.Workspace.MountPath), ReadOnly: s.Layout.ReadOnly}
+	first.OnlyData = s.isServer()
 	binds, err := s.openOwnBinds([]box.Bind{first})
 	if err != nil {
 		return binds, nil, err
@@ -233,7 +234,7 @@ func open(host *hostfs.Host, m box.Mount, create bool) (*os.File, error) {
 func (s *Sandbox) HasMounts(spec *box.Spec) bool {
 	now := s.mounted.Load()
 	isSame := now.fingerprint == s.fingerprint(spec, now.skipped)
-	return isSame && !s.hasStaleLayer(now) && !slices.ContainsFunc(now.skipped, s.hasRoomFor)
+	return isSame && !slices.ContainsFunc(now.skipped, s.hasRoomFor)
 }
 
 // hasRoomFor reports whether the mount point of a skipped mount can now be made.

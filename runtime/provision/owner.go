@@ -46,9 +46,11 @@ func (s *Sandbox) openOwner() (err error) {
 	return nil
 }
 
+func (s *Sandbox) isServer() bool { return s.request.Server.ID != "" }
+
 // isPrivate reports whether the workspace lies in the owner's directory.
 func (s *Sandbox) isPrivate() bool {
-	return s.Owner != nil && s.Owner.Kind != owner.Server && s.request.Shared != ""
+	return s.Owner != nil && !s.isServer() && s.request.Shared != ""
 }
 
 // openPrivateWorkspace puts all files of a chat under one project quota.
@@ -83,9 +85,10 @@ func (s *Sandbox) openOwnBinds(binds []box.Bind) ([]box.Bind, error) {
 		case owner.Files:
 			bind.Source, err = s.request.Host.OpenIn(s.Owner.File, owner.Files, true)
 		default:
+			bind.OnlyData = s.isServer()
 			bind.Source, err = s.acquireShared(m)
 		}
-		if isFull(err) && m.HostPath == owner.Home && s.Owner.Kind != owner.Server {
+		if isFull(err) && m.HostPath == owner.Home && !s.isServer() {
 			s.log.Warn("HOME will not last: the disk is full", "session", s.request.Label)
 			continue // the chat can still delete files
 		}
@@ -144,17 +147,22 @@ func (s *Sandbox) Tidy(ctx context.Context) {
 	}
 }
 
-// Alias shows a directory of the owner at a second path, which lies in the workspace.
-func (s *Sandbox) Alias(ctx context.Context, name, inWorkspace string) error {
+// Alias shows a directory of the owner at a second path, below the directory top of the workspace.
+// Nobody can list top, so a program that serves the workspace to strangers does not serve the directory.
+func (s *Sandbox) Alias(ctx context.Context, name, top, below string) error {
 	source, err := s.request.Host.OpenIn(s.Owner.File, name, false)
 	if err != nil {
 		return err
 	}
 	defer source.Close()
-	if err := s.makeDir(inWorkspace); err != nil {
+	if err := s.makeDir(top); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.attach(ctx, []box.Bind{{Source: source, Target: path.Join(s.request.Spec.Workspace.MountPath, inWorkspace)}})
+	top = path.Join(s.request.Spec.Workspace.MountPath, top)
+	return s.attach(ctx, []box.Bind{
+		{Target: top, Unlisted: true},
+		{Source: source, Target: path.Join(top, below), InMemory: true},
+	})
 }

@@ -302,7 +302,7 @@ func (p *Provisioner) Resume(
 	s.request, s.Layout, s.shape.Limits = r, layout, layout.Limits
 	s.shape.Scratch = box.Scratch{Bound: layout.Bounds.Scratch, Dir: layout.ScratchDir, MB: layout.Bounds.ScratchMB}
 	s.store = hostfs.ResolveSetting(r.Host.SkillsRoot)
-	s.mounted.Store(&mounted{r.Spec, layout.Skipped, layout.Layers, layout.Mounts})
+	s.mounted.Store(&mounted{r.Spec, layout.Skipped, layout.Layers, layout.Mounts, false})
 	err := s.acquireMounts()
 	if err == nil {
 		s.Inner, s.Inherited, err = r.Backend.Open(ctx, &s.shape, budgets)

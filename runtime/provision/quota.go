@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path"
 	"path/filepath"
 	"time"
 
@@ -28,6 +29,7 @@ const honestWriterStop = 3 * time.Second
 // A usage is a reading of a sandbox that has a workspace_quota_mb.
 type usage struct {
 	counted int64 // the bytes that only langbox holds to the quota, and not the kernel
+	shared  int64 // the same for a private chat's /shared
 	load    box.Load
 
 	overSince time.Time // zero while the quota holds
@@ -42,23 +44,27 @@ func (s *Sandbox) CheckQuota(ctx context.Context, maxEntries int) (isCause bool,
 	}
 	now := usage{load: s.Inner.Load()}
 	now.counted, err = s.measure(ctx, maxEntries, 0)
+	now.shared = s.measureShared(ctx)
 	over := errors.Is(err, ErrOverQuota)
 	if over {
 		now.overSince = time.Now()
 	}
 	last := s.usage.Swap(new(now))
+	quota := int64(s.request.Spec.WorkspaceQuotaMB) << 20
 	switch {
+	case !over && last != nil && now.shared > quota && now.hasAddedToShared(last):
+		return true, fmt.Errorf("%w of %d MB (workspace_quota_mb) for %s", ErrOverQuota, quota>>20, box.SharedPath)
 	case !over || !s.request.Spec.HasHostWorkspace():
 		return over, err
 	case last == nil:
 		return false, err
 	}
 
-	quota, written := int64(s.request.Spec.WorkspaceQuotaMB)<<20, now.load.Written-last.load.Written
+	written := now.load.Written - last.load.Written
 	if errors.Is(err, errTooManyFiles) {
 		// The count has stopped early and shows no growth, so all that was written since the last whole count is blamed.
 		s.usage.Store(last)
-		return written > quota, err
+		return written > quota && !s.isServer(), err
 	}
 
 	// A process can hide what it writes, but not that it runs.
@@ -68,7 +74,25 @@ func (s *Sandbox) CheckQuota(ctx context.Context, maxEntries int) (isCause bool,
 		now.suspect += growth
 	}
 	s.usage.Store(&now)
-	return growth > 0 && (s.request.Backend.Traits().Remote || 2*written >= growth || now.suspect > quota), err
+	hasWritten := s.request.Backend.Traits().Remote || 2*written >= growth
+	// A server also writes its own files, which are outside the quota.
+	return growth > 0 && (hasWritten && !s.isServer() || now.suspect > quota), err
+}
+
+// measureShared counts /shared apart from a chat's own files, so that no chat can use up the quota of another.
+func (s *Sandbox) measureShared(ctx context.Context) (bytes int64) {
+	if s.isPrivate() && s.Layout.Bounds.Workspace == box.Unbounded {
+		s.measureMount(s.request.Shared, func(root *os.Root) {
+			used := files.MeasureAll(ctx, root, ".", s.request.Spec.WorkspaceQuotaMB*box.FilesPerMB)
+			bytes = max(used.Bytes, int64(used.Entries)<<20/box.FilesPerMB)
+		})
+	}
+	return bytes
+}
+
+func (now *usage) hasAddedToShared(last *usage) bool {
+	elsewhere := now.load.Written - last.load.Written - max(0, now.counted-last.counted)
+	return now.shared > last.shared && 2*elsewhere >= now.shared-last.shared
 }
 
 // mayHaveRun is always true without cgroups.
@@ -158,7 +182,7 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 	case sum.Entries > maxEntries:
 		return sum.Bytes, fmt.Errorf("%w: more than %d (%s)", errTooManyFiles, maxEntries, limit)
 	case sum.Bytes+growth > room:
-		return sum.Bytes, fmt.Errorf("%w of %d MB (workspace_quota_mb), which also covers HOME, /shared and changed skills",
+		return sum.Bytes, fmt.Errorf("%w of %d MB (workspace_quota_mb), which also covers HOME and changed skills",
 			ErrOverQuota, spec.WorkspaceQuotaMB)
 	case sum.Errors > 0 && ctx.Err() == nil:
 		s.log.Warn("a part of the workspace could not be measured", "session", s.request.Label)
@@ -169,16 +193,15 @@ func (s *Sandbox) measure(ctx context.Context, maxEntries int, growth int64) (co
 // otherWritable returns the places outside the workspace that count against its quota, and that the kernel does not
 // count there. The files of an MCP server have only the disk's reserve.
 func (s *Sandbox) otherWritable(spec *box.Spec) (names []string) {
-	isCounted := s.isPrivate() && s.Layout.Bounds.Workspace != box.Unbounded
-	if s.isPrivate() && !isCounted && spec.Workspace.Mode == box.ReadWrite { // otherwise it has a quota of its own
-		names = append(names, s.request.Shared)
-	}
-	if s.Owner != nil && s.Owner.Kind != owner.Server && !isCounted {
-		names = append(names, filepath.Join(s.Owner.Path, owner.Home), filepath.Join(s.Owner.Path, owner.Skills))
+	var changed map[string]bool
+	if s.Owner != nil && !s.isServer() && (!s.isPrivate() || s.Layout.Bounds.Workspace == box.Unbounded) {
+		names, changed = []string{filepath.Join(s.Owner.Path, owner.Home)}, s.changedSkills()
 	}
 	for _, m := range spec.Mounted() {
-		_, isSkill := s.skill(m)
-		if m.Mode == box.ReadWrite && !isSkill && !box.Within(m.HostPath, filepath.Clean(s.Layout.Workspace)) {
+		switch _, isSkill := s.skill(m); {
+		case isSkill && changed[path.Base(m.MountPath)]: // The chat cannot free the layer of a skill that has gone.
+			names = append(names, filepath.Join(s.Owner.Path, owner.Skills, path.Base(m.MountPath)))
+		case !isSkill && m.Mode == box.ReadWrite && !box.Within(m.HostPath, filepath.Clean(s.Layout.Workspace)):
 			names = append(names, m.HostPath)
 		}
 	}

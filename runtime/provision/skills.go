@@ -2,11 +2,13 @@ package provision
 
 import (
 	"context"
+	"fmt"
 	"io/fs"
 	"maps"
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -14,6 +16,7 @@ import (
 
 	"langbox/box"
 	"langbox/internal/hostfs"
+	"langbox/runtime/files"
 	"langbox/runtime/owner"
 )
 
@@ -24,9 +27,10 @@ import (
 const (
 	skillsDir = ".skills" // in the workspace
 
-	// maxLayerEntries bounds the walks of a skill and of its layer.
-	maxLayerEntries = 200_000
+	maxLayerEntries = 200_000 // in a walk of a layer
 )
+
+var skillName = regexp.MustCompile(`\.skills/([\pL\pN_-]+)`)
 
 func skillsPath(spec *box.Spec) string { return path.Join(spec.Workspace.MountPath, skillsDir) }
 
@@ -77,7 +81,7 @@ func (o *skillOpener) open(dir string) (source *os.File, err error) {
 func (o *skillOpener) close() { _ = o.root.Close() } // a nil file is refused harmlessly
 
 // LayerSkills makes the skills writable that a command names, and those that the chat has changed before.
-// A skill stays read-only if the kernel cannot do that.
+// It renews the layer over a skill that has been updated. A skill stays read-only if the kernel cannot do that.
 func (s *Sandbox) LayerSkills(ctx context.Context, cmd *box.Command) (added bool) {
 	if s.Owner == nil || !s.request.Backend.Traits().Confined() || len(s.mounted.Load().spec.ExtraMounts) == 0 {
 		return false
@@ -85,41 +89,36 @@ func (s *Sandbox) LayerSkills(ctx context.Context, cmd *box.Command) (added bool
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := *s.mounted.Load()
-	text := cmd.Dir + " " + cmd.Script + " " + strings.Join(cmd.Args, " ")
-	mentionsSkills, changed := strings.Contains(text, skillsDir), s.changedSkills()
+	wanted := map[string]bool{}
+	if !now.restored {
+		wanted, now.restored = s.changedSkills(), true
+	}
+	for _, match := range skillName.FindAllStringSubmatch(fmt.Sprintln(cmd.Dir, cmd.Script, cmd.Args), -1) {
+		wanted[match[1]] = true
+	}
 
 	for _, m := range now.spec.Mounted() {
 		name := path.Base(m.MountPath)
-		_, tried := now.layers[m.MountPath]
-		wanted := changed[name] || mentionsSkills && hasWord(text, name)
-		if tried || !wanted || slices.Contains(now.skipped, m.MountPath) {
+		old, tried := now.layers[m.MountPath]
+		isWanted := !tried && wanted[name]
+		if !isWanted && (old == 0 || old == s.skillVersion(m.HostPath)) {
 			continue
 		}
-		if _, isSkill := s.skill(m); !isSkill {
+		if _, isSkill := s.skill(m); !isSkill || slices.Contains(now.skipped, m.MountPath) {
 			continue
 		}
-		version, err := s.layerSkill(ctx, m)
+		version, err := s.layerSkill(ctx, m, old != 0)
 		if err != nil {
 			s.log.Info("a skill is read-only", "session", s.request.Label, "skill", name, "why", err)
 			version = 0
 		}
-		layers := map[string]int64{m.MountPath: version}
+		layers := map[string]int64{}
 		maps.Copy(layers, now.layers)
+		layers[m.MountPath] = version
 		now.layers, added = layers, true
 	}
 	s.mounted.Store(&now)
 	return added
-}
-
-// hasWord reports whether text has a skill's name, and not only as a part of a longer name.
-func hasWord(text, name string) bool {
-	isOutsideName := func(r rune) bool { return r <= ' ' || strings.ContainsRune("/\"'`;&|()<>{},=:", r) }
-	for word := range strings.FieldsFuncSeq(text, isOutsideName) {
-		if word == name {
-			return true
-		}
-	}
-	return false
 }
 
 // changedSkills returns the names of the skills whose layers have files.
@@ -142,12 +141,18 @@ func (s *Sandbox) changedSkills() map[string]bool {
 	return changed
 }
 
-func (s *Sandbox) layerSkill(ctx context.Context, m box.Mount) (version int64, err error) {
+func (s *Sandbox) layerSkill(ctx context.Context, m box.Mount, hasLayer bool) (version int64, err error) {
 	source, err := s.request.Host.Open(m.HostPath, false)
 	if err != nil {
 		return 0, err
 	}
 	defer source.Close()
+	if hasLayer { // The update shows even if the rest fails.
+		plain := box.Bind{Source: source, Target: m.MountPath, ReadOnly: true, Replaces: true}
+		if err := s.attach(ctx, []box.Bind{plain}); err != nil {
+			return 0, err
+		}
+	}
 	layer, err := s.openLayer(filepath.Join(owner.Skills, path.Base(m.MountPath)))
 	if err != nil {
 		return 0, err
@@ -158,15 +163,16 @@ func (s *Sandbox) layerSkill(ctx context.Context, m box.Mount) (version int64, e
 	if err := s.uncoverUpdates(ctx, source, layer, version); err != nil {
 		return 0, err
 	}
-	return version, s.attach(ctx, []box.Bind{{Source: source, Layer: layer, Target: m.MountPath}})
+	return version, s.attach(ctx, []box.Bind{{Source: source, Layer: layer, Target: m.MountPath, Replaces: hasLayer}})
 }
 
 // skillVersion returns the time of the last change to a skill. An overlay does not follow the changes below it.
+// The store's writes change the top directory. Of changes by hand, those further down show in the next session.
 func (s *Sandbox) skillVersion(name string) (latest int64) {
 	latest = new(s.request.Host.Stat(name)).Ctim.Nano()
-	walker := hostfs.Walker{MaxEntries: maxLayerEntries, Visit: func(e *hostfs.Entry) error {
+	walker := hostfs.Walker{MaxEntries: 256, Visit: func(e *hostfs.Entry) error {
 		latest = max(latest, e.Stat.Ctim.Nano())
-		return nil
+		return fs.SkipDir
 	}}
 	if dir, err := s.request.Host.Open(name, false); err == nil {
 		defer dir.Close()
@@ -176,15 +182,7 @@ func (s *Sandbox) skillVersion(name string) (latest int64) {
 	return latest
 }
 
-// hasStaleLayer reports whether a skill has been updated below its layer.
-func (s *Sandbox) hasStaleLayer(now *mounted) bool {
-	return len(now.layers) > 0 && slices.ContainsFunc(now.spec.Mounted(), func(m box.Mount) bool {
-		version := now.layers[m.MountPath]
-		return version != 0 && version != s.skillVersion(m.HostPath)
-	})
-}
-
-// uncoverUpdates removes from a layer what hides a newer file of the skill. The files that the chat has added stay.
+// uncoverUpdates renames in a layer what hides a newer file of the skill.
 func (s *Sandbox) uncoverUpdates(ctx context.Context, source, layer *os.File, version int64) error {
 	host := s.request.Host
 	walker := hostfs.Walker{MaxEntries: maxLayerEntries, Visit: func(e *hostfs.Entry) error {
@@ -192,18 +190,18 @@ func (s *Sandbox) uncoverUpdates(ctx context.Context, source, layer *os.File, ve
 		if e.Is(unix.S_IFCHR) { // The marks of deleted files are links to one inode, whose change time moves with each.
 			changed = e.Stat.Mtim.Nano()
 		}
-		switch {
+		switch dir := int(e.Dir.Fd()); {
 		case below.Ino == 0:
-			return fs.SkipDir
 		case e.Is(unix.S_IFDIR) && below.Mode&unix.S_IFMT == unix.S_IFDIR:
 			if changed < version {
 				showBelow(e)
 			}
 			return nil
-		case changed < below.Ctim.Nano():
-			if err := hostfs.Remove(ctx, e.Dir, e.Name); err != nil {
-				return err
-			}
+		case changed >= below.Mtim.Nano():
+		case e.Is(unix.S_IFCHR):
+			_ = unix.Unlinkat(dir, e.Name, 0) // Here and below, a failure leaves the chat's version.
+		default:
+			_ = unix.Renameat(dir, e.Name, dir, files.OldName(e.Name))
 		}
 		return fs.SkipDir
 	}}

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -29,6 +31,7 @@ type installation struct {
 	Request string    `json:"request"` // a digest, because an index's URL may hold a token
 	Package string    `json:"package"`
 	Program string    `json:"program"` // in the installation; "" if there is none
+	Origin  string    `json:"origin"`  // where the launcher has made it, in the staging directory
 	Tried   time.Time `json:"tried_at"`
 	Broken  bool      `json:"broken,omitempty"` // it has failed to start, perhaps because Python or Node has changed
 }
@@ -50,6 +53,7 @@ func (p *Process) resolve(upgrade bool) (*box.Command, error) {
 	if !isUpgrade || upgrade || isOld || has.Request != want.Request {
 		err := p.install(l, &want, isUpgrade)
 		p.sandbox.Owner.Load(installRecord, &has)
+		p.linkOrigin(has.Origin)
 		switch {
 		case err != nil && (!isUpgrade || has.Program == "" || p.ctx.Err() != nil):
 			return nil, err
@@ -63,6 +67,16 @@ func (p *Process) resolve(upgrade bool) (*box.Command, error) {
 	}
 	cmd.Script, cmd.Args = l.runCommand(has.Program)
 	return &cmd, nil
+}
+
+// linkOrigin keeps the absolute paths working that a package's scripts have written during the installation.
+func (p *Process) linkOrigin(origin string) {
+	if origin == "" {
+		return
+	}
+	_ = p.sandbox.Owner.Use(onDisk(path.Join(stagingDir, path.Dir(origin))), func(dir *os.Root) error { // few need it
+		return dir.Symlink(strings.Repeat("../", strings.Count(origin, "/")+1)+installDir, path.Base(origin))
+	})
 }
 
 // markBroken makes a later start install the package again.
@@ -80,11 +94,17 @@ type exitError struct{ box.Result }
 func (e exitError) Error() string { return fmt.Sprint("the launcher exited with ", e.Code) }
 
 func (p *Process) install(l *launcher, want *installation, isUpgrade bool) error {
+	timeout := installTimeout
+	if isUpgrade {
+		timeout = upgradeTimeout
+	}
+	ctx, cancel := context.WithTimeoutCause(p.ctx, timeout, fmt.Errorf("the installation took more than %v", timeout))
+	defer cancel()
 	installs, _ := p.session.queues()
 	if !installs.TryAcquire(1) {
 		p.note("Waiting for other servers to be installed.")
-		if err := installs.Acquire(p.ctx, 1); err != nil {
-			return err
+		if installs.Acquire(ctx, 1) != nil {
+			return context.Cause(ctx)
 		}
 	}
 	defer installs.Release(1)
@@ -100,15 +120,15 @@ func (p *Process) install(l *launcher, want *installation, isUpgrade bool) error
 	if err := dir.Use(onDisk(stagingDir), addShell); err != nil {
 		return err
 	}
-	if err := p.runLauncher(l, isUpgrade); err != nil {
+	if err := p.runLauncher(ctx, l.installCommand(isUpgrade)); err != nil {
 		return err
 	}
 
 	var environment *os.Root
 	err := dir.Use(onDisk(stagingDir), func(staging *os.Root) (err error) {
 		if found := installedProgram.FindSubmatch(readStart(staging, foundName)); found != nil {
-			want.Program = string(found[2])
-			environment, err = staging.OpenRoot(string(found[1]) + "/.")
+			want.Origin, want.Program = string(found[1]), string(found[2])
+			environment, err = staging.OpenRoot(want.Origin + "/.")
 		}
 		return err
 	})
@@ -116,17 +136,16 @@ func (p *Process) install(l *launcher, want *installation, isUpgrade bool) error
 		return err
 	}
 	defer environment.Close()
-	return p.replace(environment, want)
+
+	// The record names no program while two versions are mixed.
+	forget := func() error { return dir.Save(installRecord, installation{}) }
+	if err := p.session.update(ctx, dir, environment, installDir, forget); err != nil {
+		return err
+	}
+	return dir.Save(installRecord, want)
 }
 
-func (p *Process) runLauncher(l *launcher, isUpgrade bool) error {
-	timeout := installTimeout
-	if isUpgrade {
-		timeout = upgradeTimeout
-	}
-	ctx, cancel := context.WithTimeoutCause(p.ctx, timeout, fmt.Errorf("the installation took more than %v", timeout))
-	defer cancel()
-	cmd := l.installCommand(isUpgrade)
+func (p *Process) runLauncher(ctx context.Context, cmd *box.Command) error {
 	cmd.Dir, cmd.Env, cmd.Budget = p.command.Dir, p.command.Env, p.command.Budget
 	process, err := p.sandbox.Inner.Start(ctx, cmd)
 	if err != nil {
@@ -152,20 +171,4 @@ func readStart(root *os.Root, name string) []byte {
 	defer file.Close()
 	text, _ := io.ReadAll(io.LimitReader(file, unix.PathMax)) // a part names no program
 	return text
-}
-
-// replace turns the installation into a copy of environment. The record names no program while the two are mixed.
-func (p *Process) replace(environment *os.Root, want *installation) error {
-	dir := p.sandbox.Owner
-	if err := p.session.checkRoom(p.ctx, dir, environment); err != nil {
-		return err
-	}
-	if err := dir.Save(installRecord, installation{}); err != nil {
-		return err
-	}
-	if err := update(context.WithoutCancel(p.ctx), dir, environment, installDir); err != nil {
-		return err
-	}
-	unix.Sync() // One call for each of thousands of files would take much longer.
-	return dir.Save(installRecord, want)
 }

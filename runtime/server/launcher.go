@@ -117,7 +117,7 @@ export npm_config_yes=true npm_config_audit=false npm_config_fund=false npm_conf
 		args = append(args, "--from", l.spec)
 	}
 	const which = "import shutil, sys; print(shutil.which(sys.argv[1]) or '')"
-	args = append(args, "python", "-I", "-c", which, packageName.FindString(l.spec))
+	args = append(args, "python", "-I", "-c", which, nameOfPackage(l.spec))
 	return &box.Command{Script: script + `exec "$@" >` + staging + "/" + foundName, Args: append([]string{"sh"}, args...)}
 }
 

@@ -55,9 +55,9 @@ const notFound = 127 // the shell's exit code
 
 // explain names the likely cause of a failure before the handshake, if that cause is the sandbox.
 func (p *Process) explain(code int) {
-	traits, argv := p.request.Backend.Traits(), p.command.Args[1:]
-	program, words := path.Base(argv[0]), programWords(argv)
-	script := words[len(words)-1]
+	traits, argv := p.request.Backend.Traits(), lastCommand(p.command.Args[1:])
+	words, _ := programWords(argv)
+	program, script := path.Base(argv[0]), words[len(words)-1]
 	isFile := sourceFile.MatchString(script) || strings.HasPrefix(script, "./")
 	switch {
 	case isFile && !path.IsAbs(script) && p.command.Dir == inSandbox(workDir):

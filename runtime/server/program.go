@@ -13,9 +13,11 @@ import (
 
 var (
 	// interpreter matches the programs whose first operand is the real program.
-	interpreter = regexp.MustCompile(`^((ba|da|z)?sh|node(js)?|python[\d.]*|deno|bunx?|tsx|ts-node|uvx?|np[mx]|pnp[mx]|` +
-		`yarn|pipx|poetry|java|ruby|perl|php|dotnet|go|env|exec|cd|\.|source|fastmcp|mcp)$`)
+	interpreter = regexp.MustCompile(`^(/.*/)?((ba|da|z)?sh|node(js)?|python[\d.]*|deno|bunx?|tsx|ts-node|uvx?|` +
+		`np[mx]|pnp[mx]|yarn|pipx|poetry|java|ruby|perl|php|dotnet|go|env|exec|cd|\.|source|fastmcp|mcp)$`)
 	subcommand = regexp.MustCompile(`^(run|exec|x|dlx|tool|start|\w+=.*)$`)
+	// noValue matches the options of interpreters that do not take the next word as their value.
+	noValue    = regexp.MustCompile(`^(-[yqsumceA]|-jar|--(yes|quiet|silent|bun|frozen|(prefer|no|allow)-[\w-]+)?|-.*=.*)$`)
 	sourceFile = regexp.MustCompile(`\.([cm]?[jt]s|py[cz]?|sh|jar|rb|pl|php|dll|go|whl|tgz)$`)
 	// searchPath matches the variables that say where to find code.
 	searchPath = regexp.MustCompile(`^((PYTHON|CLASS|NODE_|LD_LIBRARY_)?PATH|NODE_OPTIONS|LD_PRELOAD|(PYTHON)?HOME|` +
@@ -43,20 +45,31 @@ func commandsIn(argv []string) (commands [][]string) {
 }
 
 // programWords returns the words of a command line that choose its code. The words after them are the code's arguments.
-func programWords(argv []string) []string {
+// isSure is false if an option that langbox does not know has made it guess.
+func programWords(argv []string) (words []string, isSure bool) {
+	if l := parseLauncher(argv); l != nil {
+		return l.request(), true
+	}
+	isSure = true
 	for i, word := range argv {
-		if !interpreter.MatchString(path.Base(word)) && !subcommand.MatchString(word) && !strings.HasPrefix(word, "-") {
-			return argv[:i+1]
+		switch {
+		case strings.HasPrefix(word, "-"):
+		case interpreter.MatchString(word) || subcommand.MatchString(word):
+			isSure = true
+		case i > 0 && strings.HasPrefix(argv[i-1], "-") && !noValue.MatchString(argv[i-1]):
+			isSure = false
+		default:
+			return argv[:i+1], isSure || sourceFile.MatchString(word)
 		}
 	}
-	return argv
+	return argv, false
 }
 
 // checkProgram refuses a server whose code a chat could replace. Any other path in the workspace is data.
 func checkProgram(cmd *box.Command) error {
 	var words []string
 	for _, argv := range commandsIn(cmd.Args[1:]) {
-		code := programWords(argv)
+		code, _ := programWords(argv)
 		words = append(words, slices.DeleteFunc(slices.Clone(code), isDataAssignment)...)
 		for _, word := range argv[len(code):] {
 			if sourceFile.MatchString(word) || argv[0] == "export" && !isDataAssignment(word) {
@@ -95,15 +108,29 @@ func NameOf(argv []string) string {
 	if l := parseLauncher(argv); l != nil && plainName.MatchString(l.name) {
 		return l.name
 	}
-	commands := commandsIn(argv)
-	words := programWords(commands[len(commands)-1])
-	if last := words[len(words)-1]; !slices.Contains(words, "-c") && !slices.Contains(words, "-e") {
-		if name := path.Base(last); plainName.MatchString(name) {
-			return name
-		}
+	command := lastCommand(argv)
+	words, isSure := programWords(command)
+	last := words[len(words)-1]
+	if strings.HasPrefix(last, "@") || !strings.Contains(last, "/") {
+		last = packageName.FindString(last)
+	} else {
+		last = path.Base(last)
 	}
-	if name := path.Base(argv[0]); plainName.MatchString(name) {
+	if isSure && plainName.MatchString(last) && !slices.Contains(words, "-c") && !slices.Contains(words, "-e") {
+		return last
+	}
+	if name := path.Base(command[0]); plainName.MatchString(name) {
 		return name
 	}
 	return "server"
+}
+
+// lastCommand returns the command that becomes the server, also at the end of a script.
+func lastCommand(argv []string) []string {
+	commands := commandsIn(argv)
+	last := commands[len(commands)-1]
+	for len(last) > 1 && (last[0] == "exec" || last[0] == "env" || strings.Contains(last[0], "=")) {
+		last = last[1:]
+	}
+	return last
 }

@@ -7,12 +7,14 @@ package server
 import (
 	"context"
 	"errors"
-	"net/url"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
 	"regexp"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"langbox/box"
 	"langbox/internal/hostfs"
@@ -85,7 +87,7 @@ func (s *Session) Visit(
 	var own *provision.Sandbox
 	if running != nil {
 		ctx, own, leave, err = running.visit(ctx)
-	} else if own, err = s.Provisioner.Create(ctx, s.Request(server)); err == nil {
+	} else if own, err = s.create(ctx, s.Request(server)); err == nil {
 		leave = func() { s.close(own) }
 	}
 	if err != nil {
@@ -100,6 +102,13 @@ func (s *Session) Visit(
 		*cmd = *relocate(server.ID, cmd)
 	}
 	return ctx, own.Inner, leave, nil
+}
+
+func (s *Session) create(ctx context.Context, r *provision.Request) (*provision.Sandbox, error) {
+	if traits := r.Backend.Traits(); s.Rules.Of(r.Server).Network != nil && !traits.Confined() {
+		return nil, box.ErrInvalid.Errorf("%s cannot enforce the server's network rules", traits.Engine)
+	}
+	return s.Provisioner.Create(ctx, r)
 }
 
 var errSharedProject = box.ErrInvalid.Errorf("LangBot has put this server's project where every chat can change it. " +
@@ -118,50 +127,51 @@ func (s *Session) copyProject(ctx context.Context, sandbox *provision.Sandbox) e
 		return err
 	}
 	defer source.Close()
-	if sandbox.Owner.Host.Stat(filepath.Join(sandbox.Owner.Path, onDisk(projectDir))).Ino == 0 {
-		if err := s.checkRoom(ctx, sandbox.Owner, source); err != nil {
-			return err
-		}
-	}
-	return update(ctx, sandbox.Owner, source, projectDir)
-}
-
-// checkRoom refuses to copy a program into the disk's reserve.
-func (s *Session) checkRoom(ctx context.Context, dir *owner.Dir, source *os.Root) error {
-	return s.Provisioner.Reserve.Check(dir.Path, files.Measure(ctx, source, ".", files.MaxProgramEntries).Bytes)
+	return s.update(ctx, sandbox.Owner, source, projectDir, func() error { return nil })
 }
 
 // update copies a program into a directory of the server, and keeps what the server has written there.
-func update(ctx context.Context, dir *owner.Dir, source *os.Root, name string) error {
-	var manifest files.Manifest
-	dir.Load(name+"-files.json", &manifest)
-	err := dir.Use(onDisk(name), func(target *os.Root) (err error) {
-		manifest, err = files.Update(ctx, source, target, manifest)
-		return err
+// It calls begin before the first change.
+func (s *Session) update(ctx context.Context, dir *owner.Dir, source *os.Root, name string, begin func() error) error {
+	var old files.Manifest
+	dir.Load(name+"-files.json", &old)
+	err := dir.Use(onDisk(name), func(target *os.Root) error {
+		next, err := files.Scan(ctx, source)
+		if growth := next.Growth(old); err == nil && growth > 0 {
+			err = s.Provisioner.Reserve.Check(dir.Path, growth)
+		}
+		if err == nil {
+			err = begin()
+		}
+		if err == nil {
+			err = files.Update(context.WithoutCancel(ctx), source, target, old, next)
+		}
+		if err != nil || maps.Equal(old, next) {
+			return err
+		}
+		unix.Sync() // The files must be safe before their manifest. One call for each would take much longer.
+		return dir.Save(name+"-files.json", next)
 	})
 	if err != nil {
 		return hostfs.Errorf("copy the server's files: %w", err)
 	}
-	return dir.Save(name+"-files.json", manifest)
+	return nil
 }
 
 // showProject also shows the project at LangBot's path, for a path that relocate has not seen.
 // Nothing that LangBot sends depends on that mount, which a chat can remove.
-func showProject(ctx context.Context, sandbox *provision.Sandbox) {
-	old := path.Join(".mcp", sandbox.Owner.ID)
+func showProject(ctx context.Context, sandbox *provision.Sandbox, traits box.Traits) {
+	id := sandbox.Owner.ID
 	// An older langbox that crashed has left a copy there, with the server's keys.
-	_ = sandbox.InWorkspace(func(root *os.Root) error { return files.Remove(ctx, root, old) })
-	_ = sandbox.Alias(ctx, onDisk(projectDir), path.Join(old, "workspace"))
+	_ = sandbox.InWorkspace(func(root *os.Root) error { return files.Remove(ctx, root, path.Join(".mcp", id)) })
+	if traits.Confined() {
+		_ = sandbox.Alias(ctx, onDisk(projectDir), ".mcp", path.Join(id, "workspace"))
+	}
 }
 
 func (s *Session) close(sandbox *provision.Sandbox) {
-	ctx := context.Background()
-	if err := sandbox.Close(ctx); err != nil {
+	if err := sandbox.Close(context.Background()); err != nil {
 		s.Provisioner.Log.Error("the sandbox of an MCP server was not fully removed", "error", err)
 	}
-	_ = sandbox.InWorkspace(func(root *os.Root) error { // This removes the empty mount point of showProject, if any.
-		dir := path.Join(".mcp", url.PathEscape(sandbox.Owner.ID))
-		return errors.Join(root.Remove(dir+"/workspace/"), root.Remove(dir+"/"), root.Remove(".mcp/"))
-	})
-	sandbox.Tidy(ctx)
+	sandbox.Tidy(context.Background())
 }

@@ -3,7 +3,6 @@ package server
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"strings"
 	"sync"
@@ -31,20 +30,18 @@ func (p *Process) openSandbox(hasProject bool) error {
 	if err := checkProgram(p.command); err != nil {
 		return err
 	}
-	if traits := p.request.Backend.Traits(); p.session.Rules.Of(p.server).Network != nil && !traits.Confined() {
-		return fmt.Errorf("%s cannot enforce the server's network rules in the operator's file", traits.Engine)
-	}
-	sandbox, err := p.session.Provisioner.Create(p.ctx, p.request)
+	sandbox, err := p.session.create(p.ctx, p.request)
 	if err != nil {
 		return err
 	}
-	p.sandbox = sandbox
 	if hasProject {
 		if err := p.session.copyProject(p.ctx, sandbox); err != nil {
+			p.session.close(sandbox)
 			return err
 		}
-		showProject(p.ctx, sandbox)
+		showProject(p.ctx, sandbox, p.request.Backend.Traits())
 	}
+	p.sandbox = sandbox
 	p.save()
 	return nil
 }
@@ -246,19 +243,16 @@ func (p *Process) Upgrade() error {
 	if parseLauncher(p.command.Args[1:]) == nil || p.request.Backend.Traits().Remote {
 		return box.ErrInvalid.Errorf("langbox has not installed %s, so it cannot upgrade it", p.server.Name)
 	}
-	proc.Await(upgradeGrace, func() bool { // for the answers to open requests
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		return len(p.talk.Pending) == 0
+	proc.Await(upgradeGrace, func() bool {
+		return p.pause(upgradeGrace, func() bool { return p.talk.isIdle(true) }) || p.latest() == nil
 	})
-	p.pause(upgradeGrace, p.talk.isReady)
 	isAsked := false
 	p.update(func() {
 		isAsked = p.paused
 		p.upgrade = p.upgrade || isAsked
 	})
 	if !isAsked {
-		return box.ErrProcessConflict.Errorf("%s is starting: try again later", p.server.Name)
+		return box.ErrProcessConflict.Errorf("%s is starting, or is busy with a call: try again later", p.server.Name)
 	}
 	return nil
 }

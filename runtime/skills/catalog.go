@@ -74,6 +74,17 @@ func (i *Index) dir(name string) string {
 	return ""
 }
 
+// keep leaves a package that does not load its last name in dirs, so that no chat takes the name meanwhile.
+func (i *Index) keep(dir string, dirs map[string]string) {
+	if known := i.dirs.Load(); known != nil {
+		for name := range *known {
+			if (*known)[name] == dir && dirs[name] == "" {
+				dirs[name] = dir
+			}
+		}
+	}
+}
+
 // add gives each name to a new package, whose directory LangBot learns before any search does.
 func (i *Index) add(skills []*Skill) {
 	dirs := map[string]string{}
@@ -106,6 +117,7 @@ func (s *Store) search(ctx context.Context, visit func(*Skill, error)) (c catalo
 			visit(skill, err)
 		}
 		if err != nil {
+			s.Index.keep(p.dir, dirs)
 			continue
 		}
 

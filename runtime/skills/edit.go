@@ -66,7 +66,11 @@ func (s *Store) Create(ctx context.Context, fields Fields) (*Skill, error) {
 		if err != nil {
 			return nil, err
 		}
-		return s.addOne(ctx, existing, fields.applyTo(skill.Document, false), skill.place)
+		document := fields.applyTo(skill.Document, false)
+		if err := s.checkRegistration(ctx, existing, document); err != nil {
+			return nil, err
+		}
+		return s.addOne(ctx, existing, document, skill.place)
 	})
 }
 
@@ -88,9 +92,6 @@ func (s *Store) createNew(ctx context.Context, existing catalog, document *Docum
 	}
 	if target.entry == "" {
 		if err := existing.checkCount(1); err != nil {
-			return nil, err
-		}
-		if err := s.recordAuthor(target.dir, ""); err != nil {
 			return nil, err
 		}
 		target.entry = defaultEntry
@@ -230,7 +231,6 @@ func (s *Store) remove(ctx context.Context, skill *Skill) error {
 	if err := s.root.Rename(skill.place.dir, staged); err != nil {
 		return err
 	}
-	_ = s.recordAuthor(skill.place.dir, "") // The next package in this directory replaces a record that stays.
 	for dir := path.Dir(skill.place.dir); dir != "." && s.root.Remove(dir) == nil; {
 		dir = path.Dir(dir)
 	}

@@ -128,7 +128,7 @@ func (s *Store) WriteFile(ctx context.Context, skill, name, content string) (str
 		if err != nil {
 			return "", err
 		}
-		if err := s.checkWrite(ctx, found, []byte(content)); err != nil {
+		if err := s.checkWrite(ctx, found, name, []byte(content)); err != nil {
 			return "", err
 		}
 		return name, s.replaceFile(found.place, name, []byte(content))

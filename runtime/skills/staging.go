@@ -109,6 +109,8 @@ func (s *Store) replaceFile(p location, name string, content []byte) error {
 	if err := staged.Rename(dir, base); err != nil {
 		return fmt.Errorf("write %s: %w", name, err)
 	}
+	now := time.Now()
+	_ = root.Chtimes(".", now, now) // This tells sessions of the update. Without it, they see it later.
 	return dir.Sync()
 }
 
@@ -156,13 +158,11 @@ func (s *Store) add(ctx context.Context, existing catalog, packages ...newPackag
 		} else if !errors.Is(err, fs.ErrNotExist) {
 			return nil, err
 		}
-		if err := s.recordAuthor(n.target, s.Chat.ID); err != nil {
-			return nil, err
-		}
 		staged[i] = stagedName()
 		if err := files.Build(s.root, staged[i], true, n.fill); err != nil {
 			return nil, err
 		}
+		s.sign(staged[i])
 	}
 	if err := context.Cause(ctx); err != nil {
 		return nil, err

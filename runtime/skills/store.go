@@ -1,5 +1,5 @@
 // Package skills keeps one tenant's skills: directories with a SKILL.md, below a
-// tenant root. The tree is the whole state. Sandboxed code writes to it, so
+// tenant root. The tree is the whole state. Strangers write to it, so
 // nothing in it is trusted, and every call reads it again.
 //
 // Every change is staged and then renamed into place. So readers take no lock,

@@ -69,14 +69,19 @@ func TestAChatsChangesToASkillStayInThatChat(t *testing.T) {
 		skills = d.SkillMounts()
 		d.Prints("test -e /tmp/same && echo new >.skills/other/file && cat .skills/*/file", "new", first, skills)
 		d.Must("box_delete_session", first, nil)
-		d.Prints("cat .skills/*/scripts/run", "originalchanged", first, skills)
+		Shell(t, `chmod -R u+r "$1"`, dir) // This is no update.
+		d.Prints("cat .skills/*/scripts/run; touch /tmp/same", "originalchanged", first, skills)
+		const lease = `python3 -c 'from fcntl import *; fcntl(0, F_SETLEASE, F_RDLCK)' <.skills/other/SKILL.md`
+		expect.Mentions(t, d.Exec(lease, second, skills).Stderr, "Operation not permitted")
 
 		time.Sleep(20 * time.Millisecond) // The kernel's clock for files is coarse.
 		Shell(t, `echo more >>"$1/SKILL.md"`, dir)
 		for _, name := range []string{"scripts/run", "scripts/new"} {
 			d.Must("box_write_skill_file", Fields{"name": "report", "path": name, "content": "updated "}, nil)
 		}
-		d.Prints("cat .skills/report/scripts/* .skills/report/data", "updated updated changed", first, skills)
+		d.Prints("cd .skills/report; cat scripts/run scripts/new data; test -e /tmp/same", "updated updated changed",
+			first, skills)
+		d.Prints("cat .skills/report/scripts/run.old-*", "changed", first, skills)
 		d.Prints("cat .skills/report/scripts/run", "updated", second, skills)
 	})
 }
@@ -89,6 +94,8 @@ func TestTheQuotaCoversAllOfAChatsFiles(t *testing.T) {
 		_, err := d.Try(Writes(file, 12), chat, d.SkillMounts(), Fields{"workspace_quota_mb": 8})
 		expect.Mentions(t, err, "exceeds its quota")
 	}
+	// Neither the files of others count, nor what the chat has in a skill that has gone.
+	d.Prints(Writes("own", 6), "", d.Chat("person_1"), Fields{"workspace_quota_mb": 8})
 }
 
 func TestABackgroundJobKeepsItsSession(t *testing.T) {
@@ -108,7 +115,8 @@ func TestABackgroundJobKeepsItsSession(t *testing.T) {
 func TestTheOperatorSeesAndFreesTheDisk(t *testing.T) {
 	d := StartDaemon(t, WithSocket(t, Setting{Engine: "builtin", Owner: &Stranger}))
 	for id, mb := range map[string]int{"old": 3, "new\x1b[2J": 2, "busy": 1} {
-		if d.Prints(Writes("$HOME/file", mb), "", d.Chat(id)); id != "busy" {
+		const hide = "; mkdir ~/dir; mv file ~/dir; chmod 0 ~/dir; touch -d 2200-01-01 ."
+		if d.Prints(Writes("file", mb)+hide, "", d.Chat(id)); id != "busy" {
 			d.Must("box_delete_session", d.Chat(id), nil)
 		}
 	}
@@ -116,9 +124,10 @@ func TestTheOperatorSeesAndFreesTheDisk(t *testing.T) {
 	Shell(t, `touch -d 2020-01-02 "$1"/.. "$1"/../*`, d.ChatWorkspace("old"))
 	expect.Mentions(t, d.CLI("du"), "4.0M  in use", "server  python3 "+firstID+"\n3.0M  2020-01-02", `"new\x1b[2J"`)
 
+	expectNone(t, d.CLI("du"), "2200-")
 	expect.Mentions(t, d.CLI("rm", "--unused-days", "30"), "old", "Nothing was removed")
 	d.CLI("rm", "--unused-days", "30", "--yes")
-	for name, want := range map[string]string{"old": "no chat or MCP server", "busy": "in use", "python3": "in use"} {
+	for name, want := range map[string]string{"old": "0 chats or MCP", "busy": "in use", "python3": "in use"} {
 		expect.Mentions(t, Invoke(t, d.Command("rm", "-y", name), "").Stderr, want)
 	}
 

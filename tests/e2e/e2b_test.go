@@ -59,7 +59,7 @@ func TestE2BSessionOutlivesItsSandbox(t *testing.T) {
 	s.Owner = &Stranger
 	d := StartDaemon(t, s)
 	expect.Equal(t, "status", d.Exec("echo saved > file; sleep 300", Fields{"timeout_sec": 2}).Status, "timed_out")
-	expect.Equal(t, "sandboxes after a timeout", len(service.Sandboxes()), 0)
+	expect.Equal(t, "sandboxes after a timeout", len(service.Sandboxes()), 1)
 	d.Prints("cat file", "saved")
 	service.Kill(service.Sandboxes()[0].ID)
 	d.Prints("echo again >> file; cat file", "saved\nagain")

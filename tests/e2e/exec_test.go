@@ -73,14 +73,14 @@ func TestExec(t *testing.T) {
 		{[]string{"-it", "s"}, "", Invocation{Code: 125, Stdout: "", Stderr: "standard input is not a terminal"}},
 		{[]string{"-w", "tmp", "s", "true"}, "", Invocation{Code: 125, Stdout: "", Stderr: "workdir must be an absolute path"}},
 		{[]string{"s", "echo", strings.Repeat("x", 100_000)}, "", Invocation{Code: 125, Stdout: "", Stderr: "64 KiB"}},
-		{[]string{"other", "true"}, "", Invocation{Code: 125, Stdout: "", Stderr: "no sandbox or session"}},
+		{[]string{"other", "true"}, "", Invocation{Code: 125, Stdout: "", Stderr: "no sandbox, session"}},
 		{nil, "", Invocation{Code: 125, Stdout: "", Stderr: "usage"}},
 	} {
 		got := Invoke(t, site.Command(Alice, append([]string{"exec"}, c.args...)...), c.stdin)
 		expect.Equal(t, fmt.Sprintf("%.40q", c.args), []any{got.Code, got.Stdout}, []any{c.want.Code, c.want.Stdout})
 		expect.Mentions(t, got.Stderr, c.want.Stderr)
 	}
-	expect.Mentions(t, site.Says(Bob, "exec", "s", "true"), "no sandbox or session")
+	expect.Mentions(t, site.Says(Bob, "exec", "s", "true"), "no sandbox, session")
 	expect.Equal(t, "the output for root", site.Says(Superuser, "exec", "s", "touch", "roots"), "")
 	expect.Equal(t, "the owners", Shell(t, `stat -c %u "$1/made" "$1/roots" | uniq`, b.Workspace), "54321")
 }

@@ -70,11 +70,13 @@ func TestACommandsRecordNamesItsHosts(t *testing.T) {
 		records := recordedHosts(d, "msg=command")
 		expect.Equal(t, "the records with hosts", len(records), 1)
 		hosts := records[0]
-		expect.Equal(t, "the hosts", namesOf(hosts), "api.example.test:443 db.corp.test other.test www.example.test:80 www.example.test:81 www.example.test:82")
+		expect.Equal(t, "the hosts", namesOf(hosts),
+			"api.example.test:443 db.corp.test other.test www.example.test:80 www.example.test:81 www.example.test:82")
 		expect.Equal(t, "a download", hosts["www.example.test:80"], box.Traffic{Sent: request, Received: header + 300000})
 		expect.Equal(t, "a refused connection", hosts["www.example.test:81"], box.Traffic{Refused: 1})
 		expect.Equal(t, "a name is refused", hosts["other.test"].Refused > 0, true)
-		if api := hosts["api.example.test:443"]; min(api.Sent, api.Received) < 100000 || max(api.Sent, api.Received) > 110000 {
+		api := hosts["api.example.test:443"]
+		if min(api.Sent, api.Received) < 100000 || max(api.Sent, api.Received) > 110000 {
 			t.Errorf("an echo of 100000 bytes counts as %+v", api)
 		}
 

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"net/http"
 	"strings"
 	"testing"
@@ -33,6 +34,14 @@ func TestLangBotsServersLast(t *testing.T) {
 	expect.Mentions(t, l.Use("create_entities", Fields{"entities": []Fields{fact}}), "likes tea")
 	expect.Equal(t, "the files that chats share", Shell(t, `find "$1"/data/box/default/tenants -type f`, l.dir), "")
 
+	trial := l.tryUnsavedServer("python3", "-c", "open('tried', 'w')\n"+Shell(t, "cat testdata/mcp_server.py"), "tried")
+	expect.Mentions(t, trial, `"status":"connected"`)
+	expect.Equal(t, "what a trial leaves", Shell(t, `find "$1"/data/box/default/servers -name tried`, l.dir), "")
+	planted := Shell(t, `echo "$1"/data/box/default/tenants/*`, l.dir) + "/server.py"
+	WriteFile(t, planted, "")
+	l.tryUnsavedServer("python3", planted)
+	expect.Mentions(t, l.log(), "holds files of chats")
+
 	unreachable := http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
 	for _, host := range []string{NpmHost, IndexHost, FilesHost} {
 		registry.Hosts.Store(host, unreachable)
@@ -51,4 +60,21 @@ func TestLangBotsServersLast(t *testing.T) {
 	Shell(t, `rm -r "$1/state/packages"`, d.Dir)
 	replaceService(t, d.Setting, site)
 	expectMemories(3)
+}
+
+// tryUnsavedServer presses the button Test in the form for a new server, and returns the outcome.
+func (l *langBot) tryUnsavedServer(command string, args ...string) (outcome string) {
+	var started struct {
+		ID int `json:"task_id"`
+	}
+	line := Fields{"command": command, "args": args, "env": Fields{}}
+	server := Fields{"name": "trial", "enable": true, "mode": "stdio", "extra_args": line}
+	l.API("POST mcp/servers/_/test", server, &started)
+	expect.Eventually(l, "the trial has ended", func() bool {
+		time.Sleep(time.Second) // LangBot logs each request
+		var task struct{ Runtime struct{ Done bool } }
+		outcome = l.API(fmt.Sprint("GET system/tasks/", started.ID), nil, &task)
+		return task.Runtime.Done
+	})
+	return outcome
 }

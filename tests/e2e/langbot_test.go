@@ -39,6 +39,10 @@ func TestLangBotThroughTheHook(t *testing.T) {
 		expect.Equal(t, "doctor on chats", chatFindings(t, site), "")
 		root := l.dir + "/data/box/default"
 		l.ExpectChatsToBePrivate(root)
+		_, reply := l.SendFile([]ToolCall{
+			{Name: "exec", Args: Fields{"command": "mkdir -p $OUTBOX; cd $OUTBOX; mkfifo a; ls >b.txt"}},
+		})
+		expect.Mentions(t, reply, "b.txt")
 		l.doAllJobsAcrossRestarts(func(signal syscall.Signal) {
 			d.End(signal)
 			d = replaceService(t, d.Setting, site)

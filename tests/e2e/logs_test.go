@@ -38,7 +38,8 @@ func TestOneCommandFindsWhyAnMCPServerFailed(t *testing.T) {
 	onScreen := func(args ...string) string { return inTerminal(t, site.Command(Alice, args...)).expectExit(0) }
 
 	all := onScreen("logs")
-	if !regexp.MustCompile(`(?s)\ns 3f2a9c1e \(python3 weather.py …\)\n.*` + regexp.QuoteMeta(fatal) + `[^\n]* exited with 1 after \S+\n$`).MatchString(all) {
+	const title = `(?s)\ns weather.py 3f2a9c1e \(python3 weather.py …\)\n.*`
+	if !regexp.MustCompile(title + regexp.QuoteMeta(fatal) + `[^\n]* exited with 1 after \S+\n$`).MatchString(all) {
 		t.Errorf("the failure is not at the end of:\n%s", all)
 	}
 	expect.Equal(t, "the runs in its own log", strings.Count(onScreen("logs", "s", "3f"), fatal), 4)
@@ -65,20 +66,23 @@ func TestOneCommandFindsWhyAnMCPServerFailed(t *testing.T) {
 func TestLogsShowHowCommandsEnded(t *testing.T) {
 	_, site := startService(t, Setting{Operator: "max: {memory_mb: 1024}"})
 	b := site.StartBot(t, Alice, "nsjail")
+	const deleted = "ended: session s was deleted"
 	small := Fields{"memory_mb": 64}
 	b.Exec("echo s3cret; exit 3", small)
 	b.Exec("dd if=/dev/zero of=/dev/null bs=200M count=1", small)
 	_, _ = b.Try("ls")
 	b.Exec("sleep 300", small, Fields{"timeout_sec": 1})
+	b.Must("box_delete_session", Fields{"session_id": "s"}, nil)
 	_ = b.Call("box_create_session", b.Spec(Fields{"session_id": "mcp-shared", "memory_mb": 1536}), nil)
 	text := site.Says(Alice, "logs")
 	expect.Mentions(t, text, "echo …: exited with 3 after", "dd …: exited with 137", "limit hit: memory", "ls: not started: Box session s already exists",
-		"sleep …: timed out after", "ended: a command timed out", "mcp-shared\n", "max.memory_mb")
+		"sleep …: timed out after", deleted, "mcp-shared\n", "max.memory_mb")
 	expectNone(t, text, "s3cret")
 
 	var sessions []service.Session
 	expect.NoError(t, json.Unmarshal([]byte(site.Says(Alice, "ps", "-a", "--json")), &sessions))
-	expect.Equal(t, "what has ended", []any{len(sessions), sessions[0].Status, sessions[1].Sandbox}, []any{2, "ended: a command timed out", ""})
+	expect.Equal(t, "what has ended", []any{len(sessions), sessions[0].Status, sessions[1].Sandbox},
+		[]any{2, deleted, ""})
 
 	_, site = startService(t, Setting{Operator: "audit: full"})
 	b.Quit()
@@ -135,7 +139,7 @@ func TestAUniquePrefixStandsForAnID(t *testing.T) {
 		b.Create(Fields{"session_id": id})
 	}
 	expect.Mentions(t, site.Says(Alice, "kill", "group"), "2 sessions are called")
-	expect.Mentions(t, site.Says(Alice, "kill", ""), "no sandbox or session")
+	expect.Mentions(t, site.Says(Alice, "kill", ""), "no sandbox, session")
 	expect.Mentions(t, site.Says(Alice, "kill", "s", "p-"), "2 managed processes")
 	expect.Equal(t, "the output", site.Says(Alice, "kill", "s", "p")+site.Says(Alice, "kill", "s", "p-t")+site.Says(Alice, "kill", "ses")+site.Says(Alice, "kill", "group_1"), "")
 	expect.Equal(t, "the processes", []string{b.ProcessState("p").Status, b.ProcessState("p-one").Status, b.ProcessState("p-two").Status}, []string{"exited", "running", "exited"})

@@ -82,16 +82,20 @@ for name in sys.argv[1:]:
 func TestAPlaceholderIsAsPublicAsItsServer(t *testing.T) {
 	server := newSecretServer(t)
 	d := StartDaemon(t, server.setting(Setting{Engine: "builtin"}, ""))
-	d.Prints(guardedFetch+"v6.example.test fake.example.test api.example.test rebind.example.test", "hello hello thanks private", PlainOnline)
-	d = StartDaemon(t, Setting{Engine: "builtin", Operator: fmt.Sprintf("network: {allow_private: true, proxy: %q}", server.Proxy("http"))})
-	d.Prints(guardedFetch+"www.example.test known-to-the-proxy.test intranet.test peer.test", "hello hello private private", PlainOnline)
+	d.Prints(guardedFetch+"v6.example.test fake.example.test api.example.test rebind.example.test",
+		"hello hello thanks private", PlainOnline)
+	proxied := fmt.Sprintf("network: {allow_private: true, proxy: %q}", server.Proxy("http"))
+	d = StartDaemon(t, Setting{Engine: "builtin", Operator: proxied})
+	d.Prints(guardedFetch+"www.example.test known-to-the-proxy.test intranet.test peer.test",
+		"hello hello private private", PlainOnline)
 }
 
 func TestCNAMEAndNSAndPTRQueriesAreAnswered(t *testing.T) {
 	n := NewInternet(t)
 	d := n.StartDaemon(t, Setting{Engine: "builtin"})
 	ask := func(query, want string) {
-		d.Prints(`node -e "const dns = require('dns').promises; dns.`+query+`.then(r => console.log(r.join()), e => console.log(e.code))"`, want, Online)
+		d.Prints(`node -e "const dns = require('dns').promises; dns.`+query+
+			`.then(r => console.log(r.join()), e => console.log(e.code))"`, want, Online)
 	}
 	ask("resolveCname('alias.example.test')", "www.example.test")
 	ask("resolveCname('www.example.test')", "ENODATA")

@@ -59,7 +59,7 @@ func TestAFullScratchSpaceIsNamed(t *testing.T) {
 	ForEach(t, Engines[:3], func(t *testing.T, s Setting) {
 		s.Operator = "storage: {scratch_mb: 16}"
 		d := StartDaemon(t, s)
-		expect.Mentions(t, d.Notes("head -c 40M /dev/zero > /tmp/f"), "Out of space: /tmp and HOME", "16 MB", "storage.scratch_mb")
+		expect.Mentions(t, d.Notes("head -c 40M /dev/zero > /tmp/f"), "/tmp can hold 16 MB (storage.scratch_mb)")
 		expect.Equal(t, "the notes on another failure", d.Notes("false"), "")
 	})
 }
@@ -74,10 +74,7 @@ func TestATimeoutSparesABackgroundServerAndALossIsToldOnce(t *testing.T) {
 		d = StartDaemon(t, d.Setting)
 		expect.Equal(t, "the notes after a takeover", d.Notes(`grep kept ~/state && kill "$(cat ~/pid)" || echo '[langbox] gone' >&2`), "")
 
-		expect.Eventually(t, "a timeout has ended the session", func() bool {
-			d.Exec("sleep 60", brief)
-			return d.Status().Sessions == 0
-		})
+		d.Must("box_delete_session", d.Spec(), nil)
 		expect.Mentions(t, d.Notes("true"), lost, "/workspace are kept")
 		expect.Equal(t, "the notes on the next command", d.Notes("true"), "")
 

@@ -82,6 +82,7 @@ func TestEveryWritablePlaceHasABound(t *testing.T) {
 		d := StartDaemon(t, s)
 		for _, readOnly := range []bool{true, false} {
 			spec := Fields{"session_id": fmt.Sprint(readOnly), "read_only_rootfs": readOnly, "memory_mb": 128}
+			spec["host_path"] = nil // HOME then does not last, and is scratch space.
 			want := SessionStorage{Scratch: "memory", ScratchMB: 24, Root: true}
 			if s.Daemon == nil {
 				want.Scratch = "image"

@@ -26,12 +26,13 @@ func TestASkillCannotChooseItsNextMount(t *testing.T) {
 		d := StartDaemon(t, s)
 		WriteFile(t, d.Dir+"/data/secret", "top secret")
 		d.Must("box_create_skill", Fields{"skill": Fields{"name": "report"}}, nil)
-		mounts := d.SkillMounts()
-		d.Prints("cd /workspace/.skills/report && mkdir sub && mv SKILL.md sub && echo moved", "moved", mounts)
+		// LangBot's own mount of a skill cannot change it, but another can.
+		mounts := Fields{"extra_mounts": []Fields{{"host_path": d.TenantRoot() + "/report", "mount_path": "/workspace/own"}}}
+		d.Prints("cd /workspace/own && mkdir sub && mv SKILL.md sub && echo moved", "moved", mounts)
 		expect.Equal(t, "the mounts that the list now gives", d.SkillMounts(), Fields{"extra_mounts": []Fields{}})
 
 		// A client may still have the path from an earlier list.
-		d.Prints("cd /workspace/.skills/report && mv sub kept && ln -s "+d.Dir+"/data sub && echo swapped", "swapped", mounts)
+		d.Prints("cd /workspace/own && mv sub kept && ln -s "+d.Dir+"/data sub && echo swapped", "swapped", mounts)
 		refuses(d, "is a link", mountOf(d.TenantRoot()+"/report/sub", "rw"))
 		refuses(d, "is a link", mountOf(d.TenantRoot()+"/report/sub", "ro"))
 

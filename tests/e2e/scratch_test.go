@@ -32,13 +32,15 @@ func TestATemporaryFileCanBeLargerThanMemory(t *testing.T) {
 func TestNoImageIsUsedTwice(t *testing.T) {
 	d := StartDaemon(t, Setting{Engine: "builtin", Operator: "storage: {scratch_mb: 24}"})
 	const look = `find /tmp ~ -mindepth 1 | sort; stat -c %a /tmp ~; stat -f -c '%a %d' /tmp`
-	fresh := d.Exec(look).Stdout
+	spec := Fields{"host_path": nil} // HOME is then in the image too.
+	fresh := d.Exec(look, spec).Stdout
 	for range 4 {
-		d.Prints(`echo secret | tee /tmp/a >~/.profile; mkdir -m 0 /tmp/closed; chmod 700 /tmp ~`, "")
-		Shell(t, `touch -c -d @1 "$1"/*.bounded/ballast`, d.SandboxDir(d.Create())) // a mark that would outlast an emptied image
+		d.Prints(`echo secret | tee /tmp/a >~/.profile; mkdir -m 0 /tmp/closed; chmod 700 /tmp ~`, "", spec)
+		Shell(t, `touch -c -d @1 "$1"/*.bounded/ballast`, d.SandboxDir(d.Create(spec))) // it would outlast an emptied image
 		d.Must("box_delete_session", Fields{"session_id": "s"}, nil)
-		d.Prints(look, fresh)
-		expect.Equal(t, "the image has the mark", Shell(t, `stat -c %Y "$1"/*.bounded/ballast`, d.SandboxDir(d.Create())) == "1", false)
+		d.Prints(look, fresh, spec)
+		changed := Shell(t, `stat -c %Y "$1"/*.bounded/ballast`, d.SandboxDir(d.Create(spec)))
+		expect.Equal(t, "the image has the mark", changed == "1", false)
 	}
 }
 

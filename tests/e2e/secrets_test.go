@@ -308,7 +308,8 @@ func TestASecretGoesOnlyIntoTheNamedPartsOfAURL(t *testing.T) {
 		w.Header().Set("Location", "/login?next="+url.QueryEscape(r.RequestURI))
 		fmt.Fprintln(w, r.RequestURI, r.URL.Path, r.URL.Query())
 	}))
-	d := StartDaemon(t, server.setting(Setting{Engine: "builtin", Operator: "audit: full"}, ", query: [key, ak], path_prefix: /bot"))
+	s := server.setting(Setting{Engine: "builtin", Operator: "audit: full"}, ", query: [key, ak], path_prefix: /bot")
+	d := StartDaemon(t, s)
 	placeholder := d.Exec("echo $TOKEN", PlainOnline).Stdout
 	for sent, want := range map[string]string{
 		"/v3?q=%zz&key=$TOKEN&ak=sk-$TOKEN":                 "/v3?q=%zz&key=" + inQuery + "&ak=sk-" + inQuery,
@@ -317,7 +318,8 @@ func TestASecretGoesOnlyIntoTheNamedPartsOfAURL(t *testing.T) {
 	} {
 		got := d.Exec(`curl -sSi "`+API+sent+`"`, PlainOnline)
 		seen := strings.Fields(server.Seen(&targets))
-		expect.Equal(t, "what the server got", seen[len(seen)-1], cmp.Or(want, strings.ReplaceAll(sent, "$TOKEN", placeholder)))
+		expect.Equal(t, "what the server got", seen[len(seen)-1],
+			cmp.Or(want, strings.ReplaceAll(sent, "$TOKEN", placeholder)))
 		expect.Equal(t, "an echo is masked", strings.Contains(got.Stdout, "****"), want != "")
 		expectNone(t, got.Stdout+got.Stderr, "s3cr3t")
 	}

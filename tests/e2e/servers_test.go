@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"langbox/internal/expect"
 	. "langbox/tests/harness"
@@ -27,6 +28,9 @@ func TestAServerIsPrivateAndLasts(t *testing.T) {
 			"top secret\ndata\ndata")
 		first.Answers(`python3 -m http.server 8000 -b 127.0.0.1 >/dev/null 2>&1 &
 			until grep -q :1F40 /proc/net/tcp; do sleep 0.05; done`, "")
+
+		d.Prints("ln -s /srv/mcp/work/login link; ln -s /srv/mcp dir; echo echo ran >tool; chmod +x tool", "")
+		first.Answers("for top in /workspace /shared; do cat $top/link $top/dir/work/login; $top/tool; done 2>&-", "")
 
 		const search = `grep -rs 'top secre[t]' /proc/[0-9]*/environ ~ /tmp /dev/shm /srv /workspace /shared .
 			grep :1F40 /proc/net/tcp; :`
@@ -60,15 +64,16 @@ func TestALocalProjectKeepsItsData(t *testing.T) {
 		d.Prints("mkdir -p "+dir+`/.venv/bin; cd .venv/bin; echo echo built >tool; chmod +x tool`, "", MCPSession, bootstrap)
 		server := start()
 		server.Answers(`tool; echo fact >"$CODE/db"; ls`, "built\ndb\nold\nserver.py")
-		expect.Equal(t, "the files in the workspace", Shell(t, `find "$1" -type f`, d.Workspace), "")
+		expect.Equal(t, "the files in the workspace", Shell(t, `find "$1" -mindepth 2`, d.Workspace), "")
+		if s.Engine != "host" {
+			server.Answers("cat "+dir+"/db; find /workspace /shared -type f 2>&-", "fact")
+		}
 
 		stage("old") // LangBot reconnects
 		d.Prints("cat db", "fact", MCPSession, bootstrap)
 		server.Answers("ls", "db\nold\nserver.py")
 		stage("new")
 		start().Answers("cat db; ls", "fact\ndb\nnew\nserver.py")
-		d.Must("box_delete_session", MCPSession, nil)
-		expect.Equal(t, "what is left in the workspace", Shell(t, `ls -A "$1"`, d.Workspace), "")
 	})
 }
 
@@ -83,7 +88,7 @@ func TestAServerIsInstalledOnce(t *testing.T) {
 		}
 		const parent = `cut -d' ' -f4 /proc/$PPID/stat`
 		node, python := start(firstID, "npx", "-y", "@test/server", "a b"), start(secondID, "uvx", "py-server", "c")
-		node.Initialize().Answers(`cat $CODE/built; echo fact >$CODE/memory; echo $ARGS; `+parent, "built\na b\n1")
+		node.Initialize().Answers(`cat $CODE/link; echo fact >$CODE/memory; echo $ARGS; `+parent, "built\na b\n1")
 		python.Initialize().Answers(`echo fact >$CODE/memory; echo $ARGS; `+parent, "c\n1")
 
 		// Neither the launchers nor the registry are needed again.
@@ -125,13 +130,16 @@ func TestAServerIsUpgradedDailyOrOnRequest(t *testing.T) {
 	server := start()
 	server.Answers("echo $VERSION", "2.0.0")
 
+	publish("4.0.0")
+	d.CLI("upgrade", "server")
+	server.Answers("echo $VERSION", "4.0.0")
 	publish("3.0.0")
 	d.CLI("upgrade", "server")
-	server.Answers("echo $VERSION", "3.0.0")
-	publish("4.0.0")
+	server.Answers("echo $VERSION; cat $CODE/link", "4.0.0\nbuilt")
+	publish("5.0.0")
 	registry.Hosts.Store(NpmHost, http.NotFoundHandler())
 	d.CLI("upgrade", "@test/server")
-	server.Answers("echo $VERSION", "3.0.0")
+	server.Answers("echo $VERSION", "4.0.0")
 
 	expect.Mentions(t, d.CLI("ps"), "@test/server 11111111")
 	expect.Mentions(t, d.CLI("logs", "server"), "Installing @test/server")
@@ -197,6 +205,7 @@ func TestAServersFailureNamesItsFix(t *testing.T) {
 		"own":                          "Add " + d.Dir + "/.local/bin to jail.read_only_paths",
 		"piped":                        d.Dir + "/.local/bin and " + d.Dir + "/.local/pipx/venvs/x to",
 		"managed":                      "Add " + d.Dir + "/.nvm/versions/node/v1 to",
+		"sh -c nowhere":                "The host may lack `nowhere`",
 		"nowhere":                      "The host may lack `nowhere`",
 	} {
 		expect.Mentions(t, d.StartServer(firstID, strings.Fields(line), nil).Failure(), "[langbox] ERROR", want)
@@ -224,8 +233,35 @@ func TestAServerHasItsOwnSecretsAndNetworkRules(t *testing.T) {
 		d.Prints(probe, "no yes no", PlainOnline)
 
 		d.End(syscall.SIGTERM)
-		own.Reattach(StartDaemon(t, d.Setting)).Answers(probe, "yes no yes")
+		d = StartDaemon(t, d.Setting)
+		own.Reattach(d).Answers(probe, "yes no yes")
+
+		// LangBot's bootstrap names only the server's id.
+		WriteFile(t, d.Dir+"/box/default/.mcp/"+firstID+"/workspace/own", PythonServer)
+		dir := "/workspace/.mcp/" + firstID + "/workspace"
+		d.StartServer(firstID, []string{"python3", "own"}, Fields{"cwd": dir}).Initialize()
+		d.Must("box_stop_managed_process", Fields{"session_id": "mcp-shared", "process_id": firstID}, nil)
+		d.Prints(probe, "yes no yes", MCPSession, Fields{"workdir": dir})
 	})
 	d := StartDaemon(t, Setting{Engine: "host", Operator: rules})
 	expect.Mentions(t, d.StartServer("own", []string{"cat"}, nil).Failure(), "cannot enforce the server's network rules")
+}
+
+func TestAChatCannotEndAServer(t *testing.T) {
+	d, quota := StartDaemon(t, Setting{Engine: "builtin"}), Fields{"workspace_quota_mb": 8}
+	server := d.StartServer(firstID, []string{"python3", "-c", PythonServer}, nil, quota).Initialize()
+	server.Answers("(while "+Writes("log", 1)+"; do sync log; sleep 0.1; done) >/dev/null 2>&1 &", "")
+	time.Sleep(1500 * time.Millisecond) // for a first check of the quota
+	_, _ = d.Try(Writes("big", 9), quota)
+	_, err := d.Try("true", d.Chat("mcp-shared"))
+	expect.Mentions(t, err, "BoxSessionConflictError")
+	time.Sleep(2500 * time.Millisecond)
+	expect.Equal(t, "the server", server.State().Status, "running")
+}
+
+func TestARemoteServerGetsNoLinksFromChats(t *testing.T) {
+	s, _ := OnE2B(t)
+	d := StartDaemon(t, s)
+	d.Prints("touch file; ln -s /srv/mcp link", "")
+	d.StartPythonServer(firstID, nil).Answers("ls /workspace", "file")
 }

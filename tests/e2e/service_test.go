@@ -90,7 +90,7 @@ func TestUsersAreIsolated(t *testing.T) {
 		expect.Equal(t, "what ps shows", []any{len(listed), listed[0].Sandbox}, []any{1, sandbox})
 	}
 	expect.Equal(t, "the sessions that root sees", len(site.PS(t, Superuser)), 2)
-	expect.Mentions(t, site.Says(Bob, "kill", sandboxes[first]), "no sandbox or session")
+	expect.Mentions(t, site.Says(Bob, "kill", sandboxes[first]), "no sandbox, session")
 	expect.Mentions(t, site.Says(Superuser, "kill", "s"), "2 sessions are called")
 	second.Quit()
 	expect.Equal(t, "the other's process after a shutdown", first.ProcessState("p").Status, "running")
@@ -172,7 +172,9 @@ func TestAuditAndMetrics(t *testing.T) {
 	for _, address := range []string{d.Address, RelayAddress} {
 		metrics := Get(t, http.DefaultClient, "http://"+address+"/metrics", nil) + "\n"
 		expect.Mentions(t, metrics, `langbox_commands_total{engine="builtin",ended="exited"} 2`+"\n", `langbox_limit_hits_total{limit="memory"} 1`+"\n",
-			`langbox_refusals_total{reason="invalid_request"} 1`+"\n", `langbox_command_duration_seconds_count{engine="builtin"} 3`+"\n", "langbox_sessions 1\n")
+			`langbox_refusals_total{reason="invalid_request"} 1`+"\n",
+			`langbox_command_duration_seconds_count{engine="builtin"} 3`+"\n",
+			"langbox_sessions 2\n")
 		expect.Equal(t, "a tenant's text is in the metrics", strings.Contains(metrics, "tenants-text"), false)
 	}
 

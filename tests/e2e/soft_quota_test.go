@@ -31,11 +31,12 @@ func TestAQuotaCoversSkillsWithOrWithoutTheKernel(t *testing.T) {
 					expect.Mentions(t, err, "BoxValidationError", "quota of 8 MB")
 				}
 				expect.Eventually(t, "the writer's session has ended", func() bool { return d.Status().Sessions == 1 })
-				refused := d.Exec("echo more >more", quota, other)
+				refused := d.Exec("echo more >more", quota)
 				expect.Equal(t, "the write has failed", refused.ExitCode != 0, true)
 				expect.Mentions(t, refused.Stderr, "quota of 8 MB", "Commands cannot write")
-				d.Prints("rm .skills/one/big", "", quota, other)
 				d.Prints("echo more >more", "", quota, other)
+				d.Prints("rm .skills/one/big", "", quota)
+				d.Prints("echo more >more", "", quota)
 			}
 			expect.Equal(t, "the other session's sandbox", d.Create(quota, other), otherSandbox)
 		})

@@ -67,9 +67,12 @@ var records = map[dns.Type]map[string]dns.ResourceBody{
 	dns.TypeCNAME: {"alias.example.test": &dns.CNAMEResource{CNAME: dns.MustNewName("www.example.test.")}},
 	dns.TypeNS:    {"example.test": &dns.NSResource{NS: dns.MustNewName("ns.example.test.")}},
 	dns.TypePTR: {
-		"2.113.0.203.in-addr.arpa":                                   &dns.PTRResource{PTR: dns.MustNewName("www.example.test.")},
-		"2.0.99.10.in-addr.arpa":                                     &dns.PTRResource{PTR: dns.MustNewName("intranet.test.")},
-		"2" + strings.Repeat(".0", 23) + ".8.b.d.0.1.0.0.2.ip6.arpa": &dns.PTRResource{PTR: dns.MustNewName("v6.example.test.")},
+		"2.113.0.203.in-addr.arpa": &dns.PTRResource{PTR: dns.MustNewName("www.example.test.")},
+		"2.0.99.10.in-addr.arpa":   &dns.PTRResource{PTR: dns.MustNewName("intranet.test.")},
+
+		"2" + strings.Repeat(".0", 23) + ".8.b.d.0.1.0.0.2.ip6.arpa": &dns.PTRResource{
+			PTR: dns.MustNewName("v6.example.test."),
+		},
 	},
 }
 

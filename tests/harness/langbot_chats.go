@@ -128,7 +128,7 @@ func (l *LangBot) expectSkillToStayWith(other *LangBot) {
 		check{"write", Fields{"path": dir + "/go.sh", "content": "echo changed"}, "did not register"},
 		check{"edit", Fields{"path": dir + "/go.sh", "old_string": "hello", "new_string": "changed"}, "did not register"},
 		check{"write", Fields{"path": "/workspace/.skills/of-b/SKILL.md", "content": "---\nname: of-a\n---\n"},
-			"already exists"},
+			"cannot be renamed"},
 		prints("find /workspace ~ -mindepth 1 -delete; ls diary", ""),
 	)
 	l.expectResults(

@@ -47,7 +47,8 @@ require("readline").createInterface({input: process.stdin}).on("line", line => {
 // PublishServers makes a version of @test/server the only one in the registry, and adds py-server to the index.
 func (s *PackageServer) PublishServers(version string) {
 	manifest := Fields{"name": "@test/server", "version": version, "bin": Fields{"test-server": "server.js"}}
-	manifest["scripts"] = Fields{"postinstall": "echo built >built"}
+	// Version 3.0.0 installs, but cannot be copied.
+	manifest["scripts"] = Fields{"postinstall": `echo built >built; ln -s "$PWD/built" link; [ ! -e only-3.0.0 ] || mkfifo pipe`}
 	s.publishNPM(manifest, map[string]string{"server.js": nodeServer, "only-" + version: ""})
 	s.publishWheel("py_server", "", map[string]string{
 		"py_server.py":                           PythonServer,

@@ -26,6 +26,7 @@ SERVICE_MODULE = "langbot.pkg.box.service"
 SERVICE = SERVICE_MODULE + ":BoxService."
 LOADERS = "langbot.pkg.provider.tools.loaders."
 FILE_TOOLS = LOADERS + "native:NativeToolLoader."
+SERVER = LOADERS + "mcp_stdio:BoxStdioSessionRuntime."
 SKILLS = "/workspace/.skills/"
 
 EXEC_NOTE = (
@@ -159,8 +160,34 @@ async def describe_tools(original: Method, loader: Any, *args: Any, **kwargs: An
 async def stage_project(original: Method, server: Any, host_path: str) -> Any:
     """Copy a local MCP project to where LangBot 4.10 does. In 4.11's place, every chat could read its keys."""
     if await private_chats(server.ap.box_service) is not None:
-        server._shared_workspace_host_path = lambda: server.ap.box_service.default_workspace
+        root = server.ap.box_service.default_workspace
+        paths = os.path.realpath(root), os.path.realpath(host_path)
+        if os.path.commonpath(paths) in paths:
+            raise ValueError(
+                f"[langbox] {host_path} holds files of chats, so it cannot be a server's project. "
+                "Move the program to a directory of its own, and name shared data as /workspace/NAME."
+            )
+        server._shared_workspace_host_path = lambda: root
     return await original(server, host_path)
+
+
+async def forget_trial(original: Method, server: Any) -> None:
+    """Remove the files of a server that was tested and not saved. No other start will have its id."""
+    await original(server)
+    with contextlib.suppress(Exception):  # `langbox rm` removes what stays.
+        if server.owner.is_transient:
+            key = hashlib.sha256(server.process_id.encode()).hexdigest()
+            for directory in glob.glob(f"{glob.escape(server.ap.box_service.default_workspace)}/servers/*/{key}"):
+                await asyncio.to_thread(shutil.rmtree, directory)
+
+
+def has_entry(directory: str, name: str) -> bool:
+    """Follow no link, because a chat's link must reveal nothing."""
+    for part in name.split("/"):
+        directory = os.path.join(directory, part)
+        if os.path.islink(directory):
+            return True
+    return os.path.lexists(directory)
 
 
 async def look_at_skills(original: Method, loader: Any, name: str, parameters: Any, query: Any) -> Any:
@@ -170,8 +197,7 @@ async def look_at_skills(original: Method, loader: Any, name: str, parameters: A
         return await original(loader, name, parameters, query)
 
     skill, _, file = path.removeprefix(SKILLS).partition("/")
-    changed = os.path.normpath(f"{chat.directory}/skills/{skill}/files/{file}")
-    if os.path.realpath(changed) != changed or not os.path.lexists(changed):  # A chat's link must reveal nothing.
+    if not has_entry(chat.directory, f"skills/{skill}/files/{file}"):
         with contextlib.suppress(ValueError):
             if (result := await original(loader, name, parameters, query))["ok"]:
                 return result
@@ -205,7 +231,8 @@ async def reload_skills(original: Method, manager: Any, context: Any = None) -> 
 REPAIRS: dict[str, Method] = {
     FILE_TOOLS + "invoke_tool": look_at_skills,
     FILE_TOOLS + "_grep_workspace_via_box": grep_in_sandbox,
-    LOADERS + "mcp_stdio:BoxStdioSessionRuntime._stage_host_path_to_shared_workspace": stage_project,
+    SERVER + "_stage_host_path_to_shared_workspace": stage_project,
+    SERVER + "cleanup_session": forget_trial,
     "langbot.pkg.provider.runners.localagent:LocalAgentRunner._inject_inbound_attachments": name_outbox,
     "langbot.pkg.skill.manager:SkillManager.reload_skills": reload_skills,
 }
@@ -267,6 +294,8 @@ async def initialize(original: Method, box: Any) -> None:
         box.ap.logger.warning(f"langbox's hook does not fit this LangBot's {missing}, so all chats share their files.")
     with contextlib.suppress(AttributeError):  # The daemon then reports that there is no hook.
         box._runtime_connector._filtered_box_config["langbox_hook"] = missing
+    with contextlib.suppress(Exception):  # LangBot would wait for ever on a FIFO in a chat's outbox.
+        pkgutil.resolve_name("langbot.pkg.box.secure_fs")._FILE_READ_FLAGS |= os.O_NONBLOCK
     with contextlib.suppress(Exception):  # LangBot may have no workspace.
         await asyncio.to_thread(purge_attachments, box.default_workspace)
     await original(box)

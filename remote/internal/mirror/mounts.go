@@ -23,6 +23,7 @@ type mount struct {
 	source   *os.File
 	target   string
 	readOnly bool
+	noLinks  bool // see [box.Bind.OnlyData]
 	isFile   bool
 	user     box.User // every access has this user's permissions
 }
@@ -64,7 +65,7 @@ func openMount(bind box.Bind, user box.User) (mount, error) {
 		return mount{}, err
 	}
 	source := os.NewFile(uintptr(fd), bind.Source.Name())
-	return mount{source, bind.Target, bind.ReadOnly, !info.IsDir(), user}, nil
+	return mount{source, bind.Target, bind.ReadOnly, bind.OnlyData, !info.IsDir(), user}, nil
 }
 
 func (ms mounts) close() {
@@ -116,7 +117,11 @@ func (ms mounts) scan() *listing {
 
 	for i := 0; i < len(directories); i++ {
 		name := directories[i]
+		m, _ := ms.locate(name)
 		walker := hostfs.Walker{MaxEntries: maxEntries, Visit: func(e *hostfs.Entry) error {
+			if m.noLinks && e.Is(unix.S_IFLNK) {
+				return nil
+			}
 			if !add(name+"/"+e.Name, stampOf(&e.Stat)) {
 				return fs.SkipAll
 			}
