@@ -1,7 +1,6 @@
 package keeper
 
 import (
-	"cmp"
 	"context"
 	"io"
 	"log/slog"
@@ -33,11 +32,13 @@ func (n notice) send(ctx context.Context, conn *websocket.Conn) error {
 	return conn.Write(ctx, websocket.MessageBinary, []byte{byte(n)})
 }
 
-func noticeIn(message []byte) notice {
-	if len(message) != 1 {
+// readNotice returns 0 for a broken message. The next read then fails.
+func readNotice(message io.Reader) notice {
+	content, _ := io.ReadAll(io.LimitReader(message, 2))
+	if len(content) != 1 {
 		return 0
 	}
-	return notice(message[0])
+	return notice(content[0])
 }
 
 const (
@@ -99,12 +100,12 @@ func (l *Link) Reader(ctx context.Context) (websocket.MessageType, io.Reader, er
 		if err != nil || kind != websocket.MessageBinary || !l.isKeeper {
 			return kind, message, err
 		}
-		content, err := io.ReadAll(io.LimitReader(message, 2))
-		if err != nil || noticeIn(content) == goodbye {
-			return kind, nil, cmp.Or(err, io.EOF)
+		got := readNotice(message)
+		if got == goodbye {
+			return kind, nil, io.EOF
 		}
 		select {
-		case l.repeated <- noticeIn(content):
+		case l.repeated <- got:
 		default:
 		}
 	}
@@ -158,9 +159,11 @@ func (h *Hub) announce(stage notice, timeout time.Duration) {
 }
 
 func (l *Link) await(ctx context.Context, stage notice) {
-	_ = stage.send(ctx, l.Conn) // A link that is broken gets released.
+	l.closeIfStalled(func(ctx context.Context) error { return stage.send(ctx, l.Conn) })
 	for {
 		select {
+		case <-time.After(time.Second):
+			l.closeIfStalled(l.Ping)
 		case repeated := <-l.repeated:
 			if repeated == stage {
 				return
@@ -173,6 +176,15 @@ func (l *Link) await(ctx context.Context, stage notice) {
 			}
 			return
 		}
+	}
+}
+
+// closeIfStalled keeps a client that reads nothing from delaying a restart. A closed link gets released.
+func (l *Link) closeIfStalled(probe func(context.Context) error) {
+	ctx, cancel := context.WithTimeout(context.Background(), holdAllTimeout)
+	defer cancel()
+	if probe(ctx) != nil {
+		_ = l.CloseNow() // The link may be closed already.
 	}
 }
 

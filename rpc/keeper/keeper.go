@@ -37,6 +37,7 @@ var ErrAway = errors.New("the daemon is away")
 type Keeper struct {
 	Client   wire.Transport
 	Protocol *Protocol
+	SpillDir string // where a long message waits for the client; may be empty
 
 	// Join connects to the daemon. It is called again while its error is [ErrAway]. With again, an earlier daemon
 	// has served the client.
@@ -207,20 +208,31 @@ func (k *Keeper) forgetLocked(cancelled []byte) {
 
 func (k *Keeper) readDaemon(ctx context.Context, daemon *websocket.Conn) error {
 	for {
-		kind, message, err := daemon.Read(ctx)
+		kind, message, err := daemon.Reader(ctx)
 		if err != nil {
 			return err
 		}
 		if kind == websocket.MessageBinary {
-			go k.drain(ctx, daemon, noticeIn(message))
-			continue
-		}
-		scanner := wire.Scan(message)
-		id, method := k.Protocol.head(scanner)
-		if method != "" || k.calls.close(id, succeeded(scanner)) {
-			k.write(ctx, message)
+			go k.drain(ctx, daemon, readNotice(message))
+		} else if err := k.deliver(ctx, message); err != nil {
+			return err
 		}
 	}
+}
+
+// deliver gives the client a message once all of it has come, unless it is a reply to a call that has failed.
+func (k *Keeper) deliver(ctx context.Context, from io.Reader) error {
+	message, head := wire.NewBuffer(k.SpillDir), wire.Scan(nil)
+	defer message.Close()
+	if _, err := io.CopyBuffer(io.MultiWriter(&message, head), from, make([]byte, 4096)); err != nil {
+		return err
+	}
+	if id, method := k.Protocol.head(head); method != "" || k.calls.close(id, succeeded(head)) {
+		k.writing.Lock()
+		defer k.writing.Unlock()
+		_ = wire.Send(context.WithoutCancel(ctx), k.Client, &message) // The reasons are those of write.
+	}
+	return nil
 }
 
 func (k *Keeper) write(ctx context.Context, message []byte) {

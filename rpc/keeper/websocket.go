@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/http"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -61,7 +62,7 @@ func (h *Hub) Keep(client *websocket.Conn, socket *net.TCPConn, ticket Ticket) b
 func (t *Ticket) serve(ctx context.Context, client *websocket.Conn) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	k := &Keeper{Client: wire.WebSocket(client), Protocol: Control, Join: t.join}
+	k := &Keeper{Client: wire.WebSocket(client), Protocol: Control, Join: t.join, SpillDir: filepath.Dir(t.Socket)}
 	closing := websocket.CloseError{Code: websocket.StatusGoingAway, Reason: shuttingDown}
 	if t.Relay {
 		k.Protocol = MCP

@@ -32,7 +32,7 @@ func (p *Peer) Call(ctx context.Context, action string, scope *Context, data, re
 	}
 	p.writing.Lock()
 	// Cancelling a write would close the whole connection.
-	err := out.send(context.WithoutCancel(ctx), p.Transport)
+	err := Send(context.WithoutCancel(ctx), p.Transport, &out.Buffer)
 	p.writing.Unlock()
 	if err != nil {
 		return err

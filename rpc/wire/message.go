@@ -36,7 +36,7 @@ var scanned = []string{"seq_id", "action", "code", "id", "method", "type"}
 
 func newScanner() *jsonscan.Scanner { return jsonscan.New(MaxMessage, scanned...) }
 
-// Scan is what [Transport.Read] would return for a message, but without a copy of its bytes.
+// Scan is what [Transport.Read] would return for a message, but without its bytes. It takes further pieces.
 func Scan(message []byte) *jsonscan.Scanner {
 	scanner := jsonscan.New(0, scanned...)
 	_, _ = scanner.Write(message)
@@ -94,11 +94,15 @@ func (o *outgoing) Write(line []byte) (int, error) {
 	return len(line), nil
 }
 
-func (o *outgoing) send(ctx context.Context, transport Transport) error {
-	if o.Len() > maxWaiting {
-		return transport.Stream(ctx, o.Reader(), o.Len())
+// NewBuffer returns the place where a message waits for its reader. A long message waits in dir, which may be empty.
+func NewBuffer(dir string) spill.Buffer { return spill.Buffer{Dir: dir, Limit: maxWaiting} }
+
+// Send writes a message without reading a long one into memory.
+func Send(ctx context.Context, transport Transport, buffer *spill.Buffer) error {
+	if buffer.Len() > maxWaiting {
+		return transport.Stream(ctx, buffer.Reader(), buffer.Len())
 	}
-	message, err := o.Bytes()
+	message, err := buffer.Bytes()
 	if err != nil {
 		return err
 	}

@@ -16,7 +16,6 @@ import (
 
 	"langbox/box"
 	"langbox/internal/loose"
-	"langbox/internal/spill"
 )
 
 // Limits on the requests of a connection.
@@ -199,7 +198,7 @@ func (p *Peer) track(r *Request) error {
 
 // answer ends a request. A cancelled request gets no reply.
 func (p *Peer) answer(ctx context.Context, r *Request, data any, err error) {
-	out := &outgoing{spill.Buffer{Dir: p.SpillDir, Limit: maxWaiting}}
+	out := &outgoing{NewBuffer(p.SpillDir)}
 	defer out.Close()
 	if err == nil {
 		err = encode(out, reply{r.seqID, 0, "success", data, "continue"})
@@ -220,6 +219,6 @@ func (p *Peer) answer(ctx context.Context, r *Request, data any, err error) {
 	p.inFlight = slices.DeleteFunc(p.inFlight, func(other *Request) bool { return other == r })
 	p.mu.Unlock()
 	if err == nil {
-		_ = out.send(ctx, p.Transport) // Serve notices a broken connection when it reads.
+		_ = Send(ctx, p.Transport, &out.Buffer) // Serve notices a broken connection when it reads.
 	}
 }
