@@ -9,6 +9,7 @@ import (
 	"testing/fstest"
 
 	"langbox/internal/expect"
+	"langbox/internal/statedir"
 )
 
 func TestAChatReachesOnlyItsOwnDraftsAndSkills(t *testing.T) {
@@ -61,7 +62,7 @@ func TestAChatReachesOnlyItsOwnDraftsAndSkills(t *testing.T) {
 	expect.NoError(t, write(a, "mine", "example/SKILL.md", "---\nname: other\n---\n"))
 
 	// A skill that the operator copies in is not the chat's, whatever the chat did with the name before.
-	expect.NoError(t, os.RemoveAll(tenant+"/mine"))
+	expect.NoError(t, statedir.Remove(tenant+"/mine"))
 	expect.NoError(t, os.CopyFS(tenant+"/mine", fstest.MapFS{"SKILL.md": {Data: []byte("---\nname: copied\n---\n")}}))
 	expect.Mentions(t, write(a, "copied", "file", ""), "did not register")
 	expect.NoError(t, os.WriteFile(tenant+"/mine/SKILL.md", []byte(broken), 0o644))

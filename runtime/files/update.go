@@ -121,9 +121,12 @@ func versionAt(root *os.Root, name string, sizes ...int64) version {
 	item.Target, _ = root.Readlink(name) // most are not links
 	if info.Mode().IsRegular() {
 		file, err := hostfs.OpenRegular(root, name)
+		if err != nil {
+			return version{Digest: "unreadable"}
+		}
 		defer file.Close()
-		if err != nil || !slices.Contains(sizes, info.Size()) {
-			return version{Digest: "other"}
+		if !slices.Contains(sizes, info.Size()) {
+			return version{Digest: "another size"}
 		}
 		item.Content = io.LimitReader(file, info.Size())
 	}

@@ -17,7 +17,7 @@ var (
 		`np[mx]|pnp[mx]|yarn|pipx|poetry|java|ruby|perl|php|dotnet|go|env|exec|cd|\.|source|fastmcp|mcp)$`)
 	subcommand = regexp.MustCompile(`^(run|exec|x|dlx|tool|start|\w+=.*)$`)
 	// noValue matches the options of interpreters that do not take the next word as their value.
-	noValue    = regexp.MustCompile(`^(-[yqsumceA]|-jar|--(yes|quiet|silent|bun|frozen|(prefer|no|allow)-[\w-]+)?|-.*=.*)$`)
+	noValue    = regexp.MustCompile(`^(-[yqsumceA]|-jar|-.*=.*|--(yes|quiet|silent|bun|frozen|(prefer|no|allow)-.*)?)$`)
 	sourceFile = regexp.MustCompile(`\.([cm]?[jt]s|py[cz]?|sh|jar|rb|pl|php|dll|go|whl|tgz)$`)
 	// searchPath matches the variables that say where to find code.
 	searchPath = regexp.MustCompile(`^((PYTHON|CLASS|NODE_|LD_LIBRARY_)?PATH|NODE_OPTIONS|LD_PRELOAD|(PYTHON)?HOME|` +

@@ -19,7 +19,7 @@ func TestBoxcheck(t *testing.T) {
 		t.Skip("LANGBOX_TEST_BOXCHECK does not name a boxcheck")
 	}
 	// One case never returns, because it waits for the end of a bridge's output before it closes the input.
-	const cases = "^(?!restart/the_bridge_outlives_the_daemon)(.|reach/|work/|safe/|restart/|programs/)"
+	const cases = "^(?!restart/the_bridge_outlives_the_daemon)(.|reach/|work/|safe/|servers/|chats/|restart/|programs/)"
 	ForEach(t, Engines, func(t *testing.T, s Setting) {
 		s.Prepare(t)
 		transports := []string{"ws"}

@@ -5,7 +5,6 @@ package e2e
 import (
 	"fmt"
 	"net/http"
-	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -49,7 +48,7 @@ func TestALocalProjectKeepsItsData(t *testing.T) {
 		d := StartDaemon(t, s)
 		dir, staged := "/workspace/.mcp/"+firstID+"/workspace", d.Dir+"/box/default/.mcp/"+firstID+"/workspace"
 		stage := func(files ...string) {
-			expect.NoError(t, os.RemoveAll(staged))
+			Shell(t, `rm -rf "$1"`, staged)
 			for _, name := range append(files, "server.py") {
 				WriteFile(t, staged+"/"+name, PythonServer)
 			}

@@ -13,7 +13,7 @@ const (
 	BinDir = box.PrivatePath + "/bin" // last on PATH; has `python` where there is only `python3`
 )
 
-// ConnectMode, followed by a port, makes the [Agent] join its standard streams to that port of the sandbox's loopback.
+// ConnectMode makes the [Agent] join its standard streams to a port of the sandbox's loopback, which is its argument.
 const ConnectMode = "connect"
 
 // Extensions to the OCI spec of a jail.
