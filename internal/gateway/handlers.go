@@ -74,7 +74,7 @@ func (h *Handlers) certificates(indexes []packages.Index) (*Certificates, error)
 
 	c, err := h.issue(hosts)
 	if len(hosts) == 0 && (err != nil || len(indexes) == 0 && c.private == nil) {
-		return nil, nil
+		return nil, nil //nolint:nilerr // with no host, nothing needs the certificates
 	}
 	return c, err
 }
