@@ -126,15 +126,13 @@ func (s *Spec) HasHostWorkspace() bool {
 
 // Mounted returns the extra mounts that take effect, each once, parents before children.
 func (s *Spec) Mounted() []Mount {
-	var mounts []Mount
+	mounts := slices.Grow([]Mount(nil), len(s.ExtraMounts))
 	for _, m := range s.ExtraMounts {
 		if m.Mode != Unmounted {
 			mounts = append(mounts, Mount{path.Clean(m.HostPath), path.Clean(m.MountPath), m.Mode})
 		}
 	}
-	slices.SortFunc(mounts, func(a, b Mount) int {
-		return cmp.Or(cmp.Compare(a.MountPath, b.MountPath), cmp.Compare(a.HostPath, b.HostPath), cmp.Compare(a.Mode, b.Mode))
-	})
+	slices.SortFunc(mounts, func(a, b Mount) int { return strings.Compare(a.MountPath, b.MountPath) })
 	return slices.Compact(mounts)
 }
 

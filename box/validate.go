@@ -2,7 +2,6 @@ package box
 
 import (
 	"cmp"
-	"fmt"
 	"path"
 	"slices"
 	"strings"
@@ -42,14 +41,9 @@ func (s *Spec) checkExtraMounts() error {
 		}
 	}
 	for i, m := range s.ExtraMounts {
-		field := fmt.Sprintf("extra_mounts[%d].", i)
-		err := cmp.Or(
-			checkMode(field+"mode", m.Mode),
-			CheckPath(field+"host_path", m.HostPath),
-			checkTarget(field+"mount_path", m.MountPath),
-		)
+		err := cmp.Or(checkMode("mode", m.Mode), CheckPath("host_path", m.HostPath), checkTarget("mount_path", m.MountPath))
 		if err != nil {
-			return err
+			return ErrInvalid.Errorf("extra_mounts[%d].%w", i, err)
 		}
 	}
 	previous := ""

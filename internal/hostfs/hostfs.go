@@ -118,11 +118,29 @@ func (h *Host) pin(dir int, name string, create, enter bool) (int, error) {
 // OpenIn pins a directory below a pinned directory, and follows no link. With create, it makes missing directories.
 func (h *Host) OpenIn(parent *os.File, name string, create bool) (dir *os.File, err error) {
 	err = As(h.User, func() (err error) {
-		dir, err = openPath(parent, name, func(dir int, element string, _ bool) (int, error) {
-			return h.pin(dir, element, create, true)
-		})
+		dir, err = h.openIn(parent, name, create)
 		return err
 	})
+	return dir, err
+}
+
+// OpenEach is [Host.OpenIn] for many directories, at less cost. It calls use for those that exist.
+func (h *Host) OpenEach(parent *os.File, names []string, use func(i int, dir *os.File)) error {
+	return As(h.User, func() error {
+		for i, name := range names {
+			if dir, err := h.openIn(parent, name, false); err == nil {
+				use(i, dir)
+			} else if !errors.Is(err, os.ErrNotExist) {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func (h *Host) openIn(parent *os.File, name string, create bool) (*os.File, error) {
+	step := func(dir int, element string, _ bool) (int, error) { return h.pin(dir, element, create, true) }
+	dir, err := openPath(parent, name, step)
 	if err != nil {
 		return nil, Errorf("%q: %w", filepath.Join(parent.Name(), name), err)
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path"
 
 	"golang.org/x/sys/unix"
 
@@ -79,7 +80,7 @@ func join(m attached, bind box.Bind, live bool) error {
 	case bind.Source == nil && bind.Layer != nil:
 		return layerOver(m)
 	case bind.InMemory:
-		err = EnsureAll(m.root, []box.MountPoint{{Target: m.name, IsDir: true}})
+		err = mkdir(m.root, m.name)
 	case bind.Replaces:
 		err = unmount(m.root, m.name)
 	}
@@ -87,6 +88,19 @@ func join(m attached, bind box.Bind, live bool) error {
 		return err
 	}
 	return attach(m, attrs, live)
+}
+
+// mkdir makes a directory that is most likely missing, in fewer steps than [Ensure].
+func mkdir(root int, name string) error {
+	parent, err := Ensure(root, path.Dir(name), true)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(parent)
+	if err := unix.Mkdirat(parent, path.Base(name), 0o755); !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	return nil
 }
 
 // unmount leaves the mount to the processes that have it open.

@@ -6,23 +6,32 @@ import (
 	"errors"
 	"path"
 	"slices"
+	"strings"
 
 	"langbox/box"
 )
 
-// mounted is the spec of a sandbox with the extra mounts that it has now, and their fingerprint.
+// mounted is the spec of a sandbox with the extra mounts that it has now.
 type mounted struct {
 	spec        *box.Spec
-	skipped     []string // see [Layout]
-	layers      map[string]int64
-	fingerprint string
-	restored    bool // the skills that the chat has changed before have their layers
+	mounts      []box.Mount // of spec
+	inMemory    bool        // see skillsInMemory
+	fingerprint []string
+
+	skipped  []string // see [Layout]
+	layers   map[string]int64
+	restored bool // the skills that the chat has changed before have their layers
+}
+
+func (s *Sandbox) newMounted(spec *box.Spec) *mounted {
+	mounts := spec.Mounted()
+	return &mounted{spec: spec, mounts: mounts, inMemory: s.skillsInMemory(mounts)}
 }
 
 // Current returns the sandbox's spec and layout, with the mounts that it has gained since its start.
 func (s *Sandbox) Current() (*box.Spec, Layout) {
 	now, layout := s.mounted.Load(), s.Layout
-	layout.Mounts, layout.Skipped, layout.Layers = now.fingerprint, now.skipped, now.layers
+	layout.Mounts, layout.Skipped, layout.Layers = strings.Join(now.fingerprint, ""), now.skipped, now.layers
 	return now.spec, layout
 }
 
@@ -35,32 +44,28 @@ func (s *Sandbox) AddMounts(ctx context.Context, spec *box.Spec) bool {
 		return true // another request was first
 	}
 	now := s.mounted.Load()
-	next := *now.spec
-	next.ExtraMounts = slices.DeleteFunc(next.Mounted(), func(m box.Mount) bool {
+	has := slices.DeleteFunc(slices.Clone(now.mounts), func(m box.Mount) bool {
 		return slices.Contains(now.skipped, m.MountPath)
 	})
-	added := addedMounts(&next, spec)
-	if len(added) == 0 || now.fingerprint != s.fingerprint(now.spec, now.skipped) {
-		return false
-	}
+	all := spec.Mounted()
+	added := addedMounts(now.spec, has, all)
 	// The directory in memory would hide other mounts there, and cannot be added or removed below running skills.
-	hadSkills := len(next.ExtraMounts) > 0 || len(now.skipped) > 0
-	if hadSkills && s.skillsInMemory(&next) != s.skillsInMemory(spec) {
+	if len(added) == 0 || len(now.mounts) > 0 && now.inMemory != s.skillsInMemory(all) {
 		return false
 	}
+	next := *now.spec
 	next.ExtraMounts = spec.ExtraMounts
 	err := s.join(ctx, &next, added)
 	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
 		s.log.Warn("mount not added to the running session", "session", s.request.Label, "error", err)
-		s.mounted.Store(&mounted{spec: now.spec}) // it may have some of them, so it fits no request
+		s.mounted.Store(&mounted{spec: now.spec, fingerprint: []string{"none"}}) // it may have some of them, so it fits no request
 	}
 	return err == nil
 }
 
-// addedMounts returns the mounts that only to has. It returns none unless to has all mounts of from,
+// addedMounts returns the mounts that old lacks. It returns none unless all has every mount of old,
 // and each new one lies in a workspace of the host, apart from every other.
-func addedMounts(from, to *box.Spec) (added []box.Mount) {
-	old, all := from.Mounted(), to.Mounted()
+func addedMounts(from *box.Spec, old, all []box.Mount) (added []box.Mount) {
 	for _, m := range without(all, old) {
 		overlaps := func(other box.Mount) bool {
 			return other != m && (box.Within(m.MountPath, other.MountPath) || box.Within(other.MountPath, m.MountPath))
@@ -100,7 +105,8 @@ func (s *Sandbox) join(ctx context.Context, next *box.Spec, added []box.Mount) e
 	if err := s.attach(ctx, binds[1:]); err != nil {
 		return err
 	}
-	result.layers = s.mounted.Load().layers
+	before := s.mounted.Load() // The next request finds out if one of these mounts has changed meanwhile.
+	result.layers, result.fingerprint = before.layers, asSet(append(result.fingerprint, before.fingerprint...))
 	s.mounted.Store(result)
 	return nil
 }

@@ -71,9 +71,16 @@ func (s *Sandbox) acquire(m box.Mount, create bool, limitMB int) (*os.File, *box
 // The fingerprint is taken before that, so that a directory which is swapped meanwhile shows at the next request.
 // A mount is left out if the workspace is too full for its mount point, so that a command can still make room.
 func (s *Sandbox) openBinds(binds []box.Bind, spec *box.Spec, mounts []box.Mount) ([]box.Bind, *mounted, error) {
-	result := &mounted{spec: spec}
-	skills, inMemory := skillOpener{host: s.request.Host, store: s.store}, s.skillsInMemory(spec)
-	defer skills.close()
+	result := s.newMounted(spec)
+	skills, err := s.openSkills(mounts)
+	defer func() {
+		for _, unused := range skills {
+			_ = unused.Close() // a nil file is refused harmlessly
+		}
+	}()
+	if err != nil {
+		return binds, nil, err
+	}
 	add := func(bind box.Bind) (err error) {
 		if !bind.InMemory {
 			err = s.makeMountPoint(binds, bind)
@@ -91,19 +98,18 @@ func (s *Sandbox) openBinds(binds []box.Bind, spec *box.Spec, mounts []box.Mount
 		return nil
 	}
 
-	if now := s.mounted.Load(); inMemory && (now == nil || !s.skillsInMemory(now.spec)) {
+	if now := s.mounted.Load(); result.inMemory && (now == nil || !now.inMemory) {
 		if err := add(box.Bind{Target: skillsPath(spec)}); err != nil {
 			return binds, nil, err
 		}
 	}
 	for _, m := range mounts {
 		bind := box.Bind{Target: m.MountPath, ReadOnly: m.Mode == box.ReadOnly}
-		var err error
-		if dir, isSkill := s.skill(m); !isSkill {
+		if source, isSkill := skills[m.MountPath]; !isSkill {
 			bind.Source, err = s.acquireSource(m)
 		} else if !slices.Contains(result.skipped, skillsPath(spec)) {
-			bind.ReadOnly, bind.InMemory = true, inMemory
-			bind.Source, err = skills.open(dir)
+			bind.Source, bind.ReadOnly, bind.InMemory = source, true, result.inMemory
+			delete(skills, m.MountPath)
 		}
 		if err == nil && bind.Source == nil {
 			s.log.Warn("mount skipped: its source is missing", "session", s.request.Label, "host_path", m.HostPath)
@@ -114,7 +120,7 @@ func (s *Sandbox) openBinds(binds []box.Bind, spec *box.Spec, mounts []box.Mount
 			return binds, nil, err
 		}
 	}
-	result.fingerprint = s.fingerprint(spec, result.skipped)
+	result.fingerprint = s.fingerprint(result, mounts)
 	return binds, result, nil
 }
 
@@ -210,7 +216,7 @@ func (s *Sandbox) makeMountPoint(earlier []box.Bind, bind box.Bind) error {
 
 // CheckMounts returns why the extra mounts of a spec would be refused. It skips those that the sandbox has asked for.
 func (s *Sandbox) CheckMounts(spec *box.Spec) error {
-	for _, m := range without(spec.Mounted(), s.mounted.Load().spec.Mounted()) {
+	for _, m := range without(spec.Mounted(), s.mounted.Load().mounts) {
 		if _, isSkill := s.skill(m); isSkill {
 			m.Mode = box.ReadOnly
 		}
@@ -233,7 +239,7 @@ func open(host *hostfs.Host, m box.Mount, create bool) (*os.File, error) {
 // HasMounts reports whether a new sandbox for spec would get the mounts that this sandbox has.
 func (s *Sandbox) HasMounts(spec *box.Spec) bool {
 	now := s.mounted.Load()
-	isSame := now.fingerprint == s.fingerprint(spec, now.skipped)
+	isSame := slices.Equal(now.mounts, spec.Mounted()) && slices.Equal(now.fingerprint, s.fingerprint(now, now.mounts))
 	return isSame && !slices.ContainsFunc(now.skipped, s.hasRoomFor)
 }
 
@@ -253,34 +259,38 @@ func (s *Sandbox) makeDir(name string) error {
 	return s.request.Host.MakeMountPoint(workspace, name, true)
 }
 
-// fingerprint changes when a sandbox's mounts are no longer what spec asks for.
-// A mount holds a directory and not its name, so the fingerprint also changes when a skill
+// fingerprint returns a set of lines that changes when some of a sandbox's mounts are no longer what they were.
+// A mount holds a directory and not its name, so the set changes when a skill
 // is reinstalled at the same path, and when another session removes a mount point.
-func (s *Sandbox) fingerprint(spec *box.Spec, skipped []string) string {
-	var text []byte
-	identify := func(name string) {
+func (s *Sandbox) fingerprint(of *mounted, mounts []box.Mount) (lines []string) {
+	identify := func(prefix, name string) {
 		stat := s.request.Host.Stat(name)
-		text = fmt.Appendln(text, stat.Dev, stat.Ino, stat.Mode&hostfs.Enterable)
+		lines = append(lines, prefix+fmt.Sprintln(stat.Dev, stat.Ino, stat.Mode&hostfs.Enterable))
 	}
-	workspace := path.Clean(spec.Workspace.MountPath)
-	if spec.HasHostWorkspace() {
-		identify(spec.Workspace.HostPath)
-	}
-	inMemory := s.skillsInMemory(spec)
+	spec := of.spec
+	workspace, skills := path.Clean(spec.Workspace.MountPath), skillsPath(spec)
 	identifyPoint := func(target string) {
-		if spec.HasHostWorkspace() && box.Within(target, workspace) && !slices.Contains(skipped, target) {
-			identify(spec.Workspace.HostPath + strings.TrimPrefix(target, workspace))
+		if spec.HasHostWorkspace() && box.Within(target, workspace) && !slices.Contains(of.skipped, target) {
+			identify("", spec.Workspace.HostPath+strings.TrimPrefix(target, workspace))
 		}
 	}
-	if inMemory {
-		identifyPoint(skillsPath(spec))
+
+	identifyPoint(workspace)
+	if of.inMemory {
+		identifyPoint(skills)
 	}
-	for _, m := range spec.Mounted() {
-		text = fmt.Appendf(text, "%q", m)
-		identify(m.HostPath)
-		if !inMemory || path.Dir(m.MountPath) != skillsPath(spec) {
-			identifyPoint(m.MountPath)
+	for _, m := range mounts {
+		if of.inMemory && box.Within(m.MountPath, skills) {
+			identify(path.Base(m.MountPath)+" ", m.HostPath)
+			continue
 		}
+		identify(fmt.Sprintf("%q", m), m.HostPath)
+		identifyPoint(m.MountPath)
 	}
-	return string(text)
+	return asSet(lines)
+}
+
+func asSet(lines []string) []string {
+	slices.Sort(lines)
+	return slices.Compact(lines)
 }

@@ -10,6 +10,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -302,7 +303,10 @@ func (p *Provisioner) Resume(
 	s.request, s.Layout, s.shape.Limits = r, layout, layout.Limits
 	s.shape.Scratch = box.Scratch{Bound: layout.Bounds.Scratch, Dir: layout.ScratchDir, MB: layout.Bounds.ScratchMB}
 	s.store = hostfs.ResolveSetting(r.Host.SkillsRoot)
-	s.mounted.Store(&mounted{r.Spec, layout.Skipped, layout.Layers, layout.Mounts, false})
+	now := s.newMounted(r.Spec)
+	now.skipped, now.layers = layout.Skipped, layout.Layers
+	now.fingerprint = asSet(slices.Collect(strings.Lines(layout.Mounts)))
+	s.mounted.Store(now)
 	err := s.acquireMounts()
 	if err == nil {
 		s.Inner, s.Inherited, err = r.Backend.Open(ctx, &s.shape, budgets)

@@ -51,9 +51,9 @@ func (s *Sandbox) skill(m box.Mount) (dir string, isSkill bool) {
 }
 
 // skillsInMemory reports whether the mount points of the skills lie in memory. They then cost the workspace nothing.
-func (s *Sandbox) skillsInMemory(spec *box.Spec) bool {
-	dir := skillsPath(spec)
-	under := slices.DeleteFunc(spec.Mounted(), func(m box.Mount) bool { return !box.Within(m.MountPath, dir) })
+func (s *Sandbox) skillsInMemory(mounts []box.Mount) bool {
+	dir := skillsPath(s.request.Spec)
+	under := slices.DeleteFunc(slices.Clone(mounts), func(m box.Mount) bool { return !box.Within(m.MountPath, dir) })
 	isOther := func(m box.Mount) bool {
 		_, isSkill := s.skill(m)
 		return !isSkill
@@ -61,24 +61,27 @@ func (s *Sandbox) skillsInMemory(spec *box.Spec) bool {
 	return s.request.Backend.Traits().Confined() && len(under) > 0 && !slices.ContainsFunc(under, isOther)
 }
 
-// A skillOpener opens many skills for the price of one check of a mount's source.
-type skillOpener struct {
-	host  *hostfs.Host
-	store string
-	root  *os.File
-}
-
-func (o *skillOpener) open(dir string) (source *os.File, err error) {
-	if o.root == nil {
-		if o.root, err = o.host.Open(o.store, false); err != nil {
-			return nil, sourceError(err)
+// openSkills opens the skills among mounts, for the price of one check of a source. The result is by mount path.
+// The caller must close it, also on failure.
+func (s *Sandbox) openSkills(mounts []box.Mount) (map[string]*os.File, error) {
+	sources := map[string]*os.File{} // nil for a skill that is missing
+	var dirs, targets []string
+	for _, m := range mounts {
+		if dir, isSkill := s.skill(m); isSkill {
+			sources[m.MountPath], dirs, targets = nil, append(dirs, dir), append(targets, m.MountPath)
 		}
 	}
-	source, err = o.host.OpenIn(o.root, dir, false)
-	return source, sourceError(err)
+	if dirs == nil {
+		return nil, nil
+	}
+	store, err := s.request.Host.Open(s.store, false)
+	if err != nil {
+		return sources, sourceError(err)
+	}
+	defer store.Close()
+	err = s.request.Host.OpenEach(store, dirs, func(i int, source *os.File) { sources[targets[i]] = source })
+	return sources, sourceError(err)
 }
-
-func (o *skillOpener) close() { _ = o.root.Close() } // a nil file is refused harmlessly
 
 // LayerSkills makes the skills writable that a command names, and those that the chat has changed before.
 // It renews the layer over a skill that has been updated. A skill stays read-only if the kernel cannot do that.
@@ -97,7 +100,7 @@ func (s *Sandbox) LayerSkills(ctx context.Context, cmd *box.Command) (added bool
 		wanted[match[1]] = true
 	}
 
-	for _, m := range now.spec.Mounted() {
+	for _, m := range now.mounts {
 		name := path.Base(m.MountPath)
 		old, tried := now.layers[m.MountPath]
 		isWanted := !tried && wanted[name]
