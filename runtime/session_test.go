@@ -136,7 +136,10 @@ func TestOutputIsDecodedTrimmedAndClipped(t *testing.T) {
 	result, err := f.exec("s", f.spec(), `printf ' a\377\376b\344\270 \n'; { echo start; head -c 1048577 /dev/zero | tr '\0' x; printf end; } >&2`, 300)
 	expect.NoError(t, err)
 	expect.Equal(t, "stdout", result.Stdout, "a\uFFFD\uFFFDb\uFFFD")
-	expect.Equal(t, "stderr", result.Stderr, "start\n"+strings.Repeat("x", 1<<19-6)+"\n...\n"+strings.Repeat("x", 1<<19-3)+"end\n... [raw output clipped at 1048576 bytes, 10 bytes discarded]")
+	stderr, note, _ := strings.Cut(result.Stderr, "\n[langbox] ")
+	expect.Equal(t, "stderr", stderr, "start\n"+strings.Repeat("x", 1<<19-6)+"\n...\n"+strings.Repeat("x", 1<<19-3)+
+		"end\n... [raw output clipped at 1048576 bytes, 10 bytes discarded]")
+	expect.Mentions(t, note, "stdout are not UTF-8")
 }
 
 func TestTheGenerationFence(t *testing.T) {
