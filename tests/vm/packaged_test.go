@@ -123,12 +123,12 @@ func (p *packaged) testTCP(t *testing.T) {
 	expect.Mentions(t, Get(t, http.DefaultClient, "http://"+RelayAddress+"/rpc/ws", nil), "503")
 	expect.Mentions(t, Shell(t, "journalctl --sync; journalctl -o cat -u langbox -p err"), "needs a token", "needs a user")
 
-	d := &Daemon{TB: t, Address: RelayAddress, Workspace: Scratch(t)}
-	expect.NoError(t, os.Chown(d.Workspace, tester.UID, tester.GID))
+	d := clientOverTCP(t)
 	WriteFile(t, "/run/token", Token)
 	p.configure(t, "user: tester")
 	expect.Mentions(t, Get(t, http.DefaultClient, "http://"+RelayAddress+"/rpc/ws", http.Header{"X-Langbot-Instance-Id": {Instance}}), "401")
 	d.Connect()
+	d.Must("box_init", Fields{"local": Fields{"host_root": d.Dir}}, nil)
 	d.Prints("touch file", "")
 	expect.Equal(t, "the file's owner", Shell(t, `stat -c %u "$1/file"`, d.Workspace), "1000")
 }

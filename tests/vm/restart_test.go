@@ -34,9 +34,9 @@ func (p *packaged) testRestarts(t *testing.T) {
 	defer Shell(t, "systemctl stop langbox-tcp.socket langbox.service")
 
 	b := p.StartBot(t, p.member, "local")
-	d := &Daemon{TB: t, Address: RelayAddress, Workspace: Scratch(t)}
-	expect.NoError(t, os.Chown(d.Workspace, tester.UID, tester.GID))
+	d := clientOverTCP(t)
 	control := d.ConnectAs(LangBotsAgent)
+	d.Must("box_init", Fields{"local": Fields{"host_root": d.Dir}}, nil)
 	for _, client := range []*Daemon{b.Daemon, d} {
 		client.Create()
 		client.StartProcess("p", TrafficServer)
@@ -57,4 +57,13 @@ func (p *packaged) testRestarts(t *testing.T) {
 	d.Must("box_shutdown", Fields{}, nil)
 	expect.NoError(t, control.CloseNow())
 	b.Quit()
+}
+
+// clientOverTCP returns a client with directories that tester may write to. Dir is for its host_root.
+func clientOverTCP(t *testing.T) *Daemon {
+	d := &Daemon{TB: t, Address: RelayAddress, Workspace: Scratch(t), Setting: Setting{Dir: Scratch(t)}}
+	for _, dir := range []string{d.Workspace, d.Dir} {
+		expect.NoError(t, os.Chown(dir, tester.UID, tester.GID))
+	}
+	return d
 }
