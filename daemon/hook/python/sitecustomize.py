@@ -256,7 +256,7 @@ def fits(target: str, wrapper: Method | None = None) -> bool:
     """Report whether LangBot has the method, with the parameters that the wrapper passes on."""
     try:
         theirs = list(inspect.signature(pkgutil.resolve_name(target)).parameters)[1:]
-    except Exception:
+    except Exception:  # noqa: BLE001 (an import can raise anything)
         return False
     if wrapper is None:
         return True
