@@ -60,7 +60,8 @@ func TestWithTheSystemCallsOfLinux510(t *testing.T) {
 		if _, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&program))); errno != 0 {
 			return errno
 		}
-		const tests = "^TestMountsBelow|^TestAJailOfRoot|^TestConformance$/./(read-only|root|mount|sight|agent)"
+		const tests = "^TestMountsBelow|^TestAJailOfRoot|^TestAServerIsPrivate|^TestAChatHasItsOwn|" +
+			"^TestConformance$/./(read-only|root|mount|sight|agent)"
 		output, err = exec.Command(SuiteProgram(), "-test.v", "-test.run", tests).CombinedOutput()
 		return err
 	})

@@ -57,6 +57,20 @@ func TestGuestProjectQuotas(t *testing.T) {
 		expect.Mentions(t, d.Storage(inner).Error, "a parent directory has a quota")
 		d.Prints(Fills("big"), "8", inner)
 	})
+	t.Run("chat", func(t *testing.T) {
+		d := StartDaemon(t, onProjectDisk(t, nested, Setting{Engine: "builtin"}))
+		d.PlantSkill("report")
+		chat, quota, skills := d.Chat("person_1"), Fields{"workspace_quota_mb": 8}, d.SkillMounts()
+		d.Prints(Writes("own", 3), "", chat, quota, skills)
+		places := map[string]string{"$HOME": "5", "/shared": "8", ".skills/report": "5"}
+		if KernelBefore(t, "5.12") {
+			delete(places, ".skills/report") // It is read-only.
+		}
+		for place, room := range places {
+			d.Prints(Fills(place+"/big")+"; rm "+place+"/big", room, chat, quota, skills)
+		}
+		d.Prints(Fills("big"), "8", d.Chat("person_2"), quota)
+	})
 	t.Run("reserve", func(t *testing.T) {
 		s := Setting{Engine: "builtin", Operator: "ceiling: {free_disk_mb: 120}"}
 		// By default XFS sets aside as much again as a growing file has. That would stop the first writer so early
