@@ -39,7 +39,7 @@ func TestWorkspacesAndSkillsLeaveTheReserve(t *testing.T) {
 		d.Create(mounts)
 		d.StartProcess("server", "cat")
 
-		for _, file := range []string{"/workspace/big", "/workspace/.skills/one/big"} {
+		for _, file := range []string{"/workspace/big", "/workspace/.skills/one/big", "$HOME/big"} {
 			ExpectStoppedByTheDisk(t, d.Exec("cat /dev/zero >"+file, mounts))
 			ExpectHalfOfTheReserve(t, 700, d.Dir)
 			d.Prints("echo more >>~/f && sync ~/f && head -n 1 ~/f", "kept", bystander)
@@ -48,7 +48,7 @@ func TestWorkspacesAndSkillsLeaveTheReserve(t *testing.T) {
 
 		d.Prints("(sleep 0.2; cat /dev/zero >big) >/dev/null 2>&1 &", "", mounts)
 		expect.Eventually(t, "the background writer is stopped", func() bool {
-			return strings.Count(d.Logged(), "limit=machine_disk") >= 3
+			return strings.Count(d.Logged(), "limit=machine_disk") >= 4
 		})
 		expect.Mentions(t, d.Notes("rm big", mounts), "Background processes were killed", "ceiling.free_disk_mb")
 		expect.Equal(t, "the server", d.ProcessState("server").Status, "running")
