@@ -19,8 +19,9 @@ import (
 )
 
 func (s *Server) serveRelay(w http.ResponseWriter, r *http.Request) {
-	if isKeeper(r) {
-		s.instance.CompareAndSwap("", instanceOf(r)) // The relay may come back before the control connection does.
+	// After a restart, a relay may come before the control connection is back.
+	if s.trustedInstance() == "" && (isKeeper(r) || s.principal.Counts().Sessions > 0 && s.authenticate(r)) {
+		s.instance.CompareAndSwap("", instanceOf(r))
 	}
 	generation, err := strconv.Atoi(strings.TrimSpace(r.Header.Get(headerGeneration)))
 	if err != nil || !s.Admits(r) {

@@ -188,7 +188,12 @@ func LimitedCgroup(t *testing.T, memoryMB, pids int) []string {
 	if len(dirs) == 0 {
 		t.Skip("this limits cgroup v1; the VM suite covers v2")
 	}
-	t.Cleanup(func() { Shell(t, `for dir; do [ ! -e "$dir" ] || rmdir "$dir"; done`, dirs...) })
+	t.Cleanup(func() {
+		expect.Eventually(t, "the keepers have followed the daemon", func() bool {
+			return Shell(t, `cat "$1/cgroup.procs" 2>/dev/null; :`, dirs[0]) == ""
+		})
+		Shell(t, `for dir; do [ ! -e "$dir" ] || rmdir "$dir"; done`, dirs...)
+	})
 	WriteFile(t, dirs[0]+"/memory.limit_in_bytes", fmt.Sprint(memoryMB<<20))
 	WriteFile(t, dirs[1]+"/pids.max", fmt.Sprint(pids))
 	return []string{"sh", "-ec", fmt.Sprintf(`for dir in %s; do echo $$ > $dir/cgroup.procs; done; exec "$@"`, strings.Join(dirs, " ")), "sh"}
