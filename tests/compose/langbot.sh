@@ -6,7 +6,7 @@ python=${LANGBOX_TEST_PYTHON:-$LANGBOX_TEST_LANGBOT/.venv/bin/python}
 mapfile -t dirs < <({ echo "$LANGBOX_TEST_LANGBOT"; "$python" -c 'import sys; print(sys.prefix, sys.base_prefix, sep="\n")'; } | sort -u)
 [[ " ${dirs[*]} " != *" /usr "* ]] || { echo "LangBot needs a Python outside /usr, such as uv's or conda's" >&2; exit 1; }
 mkdir "$1/langbot"
-cp -an --parents "${dirs[@]}" "$1/langbot"
+tar -C / -c "${dirs[@]#/}" | tar -C "$1/langbot" -x
 cat >"$1/langbot.yaml" <<-END
 	services:
 	  langbot:
