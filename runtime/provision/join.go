@@ -58,7 +58,8 @@ func (s *Sandbox) AddMounts(ctx context.Context, spec *box.Spec) bool {
 	err := s.join(ctx, &next, added)
 	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
 		s.log.Warn("mount not added to the running session", "session", s.request.Label, "error", err)
-		s.mounted.Store(&mounted{spec: now.spec, fingerprint: []string{"none"}}) // it may have some of them, so it fits no request
+		// It may have some of them, so it must fit no request.
+		s.mounted.Store(&mounted{spec: now.spec, fingerprint: []string{"unknown"}})
 	}
 	return err == nil
 }
