@@ -12,12 +12,13 @@ LINT_VERSION := v2.15.0
 LINT         := .tools/golangci-lint-$(LINT_VERSION)
 NFPM_VERSION := v2.48.0
 NFPM         := .tools/nfpm-$(NFPM_VERSION)
+PYTHON_LINT  := .tools/python
 
 SHELL       := bash
 .SHELLFLAGS := -o pipefail -c
 .NOTPARALLEL:
 
-.PHONY: build agent cross manual install packages package lint-packages deps prepare lint clean
+.PHONY: build agent cross manual install packages package lint-packages deps prepare lint lint-python clean
 .PHONY: test test-local test-vm test-linux510 test-arm64 test-ceiling test-servers test-compose test-kubernetes test-boxcheck test-programs test-release guest-kit bench stress fuzz
 
 build: agent
@@ -228,6 +229,16 @@ lint: $(LINT)
 	CGO_ENABLED=0 GOFLAGS="$$(go env GOFLAGS) -trimpath" $(LINT) run --build-tags $(TAGS)
 	CGO_ENABLED=0 GOFLAGS="$$(go env GOFLAGS) -trimpath" $(LINT) run --build-tags $(TAGS),guest \
 		--no-config --enable-only lll --max-issues-per-linter 0 --max-same-issues 0 --new-from-rev $(LONG_TESTS)
+
+$(PYTHON_LINT):
+	micromamba create -qy -p $(abspath $@) -c conda-forge --override-channels ruff=0.16 mypy=2.3
+
+# Both files have the same module name, so mypy reads one at a time.
+lint-python: SHIPPED := daemon/hook/python/sitecustomize.py internal/gateway/sitecustomize.py
+lint-python: $(PYTHON_LINT)
+	$</bin/ruff check --no-cache --line-length 120 $(SHIPPED)
+	$</bin/ruff format --no-cache --line-length 120 --diff $(SHIPPED)
+	for file in $(SHIPPED); do $</bin/mypy --strict --cache-dir /dev/null $$file || exit; done
 
 clean:
 	rm -rf bin dist .tools cmd/langbox/internal/agentbin/built/*/
