@@ -48,7 +48,9 @@ require("readline").createInterface({input: process.stdin}).on("line", line => {
 func (s *PackageServer) PublishServers(version string) {
 	manifest := Fields{"name": "@test/server", "version": version, "bin": Fields{"test-server": "server.js"}}
 	// Version 3.0.0 installs, but cannot be copied.
-	manifest["scripts"] = Fields{"postinstall": `echo built >built; ln -s "$PWD/built" link; [ ! -e only-3.0.0 ] || mkfifo pipe`}
+	manifest["scripts"] = Fields{
+		"postinstall": `echo built >built; ln -s "$PWD/built" link; [ ! -e only-3.0.0 ] || mkfifo pipe`,
+	}
 	s.publishNPM(manifest, map[string]string{"server.js": nodeServer, "only-" + version: ""})
 	s.publishWheel("py_server", "", map[string]string{
 		"py_server.py":                           PythonServer,
