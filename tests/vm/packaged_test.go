@@ -131,6 +131,7 @@ func (p *packaged) testTCP(t *testing.T) {
 	d.Must("box_init", Fields{"local": Fields{"host_root": d.Dir}}, nil)
 	d.Prints("touch file", "")
 	expect.Equal(t, "the file's owner", Shell(t, `stat -c %u "$1/file"`, d.Workspace), "1000")
+	d.Must("box_shutdown", Fields{}, nil) // The session would otherwise outlive the service.
 }
 
 func (p *packaged) testUserUnits(t *testing.T) {
