@@ -190,7 +190,7 @@ func LimitedCgroup(t *testing.T, memoryMB, pids int) []string {
 	}
 	t.Cleanup(func() {
 		expect.Eventually(t, "the keepers have followed the daemon", func() bool {
-			return Shell(t, `cat "$1/cgroup.procs" 2>/dev/null; :`, dirs[0]) == ""
+			return Shell(t, `cat "$1/cgroup.procs" 2>/dev/null || true`, dirs[0]) == ""
 		})
 		Shell(t, `for dir; do [ ! -e "$dir" ] || rmdir "$dir"; done`, dirs...)
 	})
