@@ -50,5 +50,8 @@ func (e *classified) Unwrap() []error { return []error{e.class, e.error} }
 // ErrSandboxDead reports that a sandbox ended without being closed.
 var ErrSandboxDead = errors.New("the sandbox died")
 
+// ErrHostChanged reports that a start has failed while the host's files were changing. The next start may work.
+var ErrHostChanged = errors.New("the host's files changed during the start")
+
 // ErrKillFailed reports that a process was told to stop, and that some of its tree may still be running.
 var ErrKillFailed = errors.New("the command could not be killed")

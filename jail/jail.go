@@ -108,11 +108,16 @@ func (b *Backend) Prepare(ctx context.Context, shape *box.Shape) (box.Sandbox, e
 	return b.create(ctx, shape, !b.Trusted)
 }
 
-func (b *Backend) create(ctx context.Context, shape *box.Shape, mustRestrict bool) (box.Sandbox, error) {
+func (b *Backend) create(ctx context.Context, shape *box.Shape, mustRestrict bool) (_ box.Sandbox, err error) {
 	host, stamp, err := b.scan(shape)
 	if err != nil {
 		return nil, err
 	}
+	defer func() { // The kernel cannot mount a file that a package manager has just replaced.
+		if err != nil && b.hostStamp(shape) != stamp {
+			err = fmt.Errorf("%w: %w", box.ErrHostChanged, err)
+		}
+	}()
 	var sources sources
 	defer func() { sources.files.Close() }()
 	if err := b.openSources(&sources, host, shape, mustRestrict); err != nil {

@@ -29,6 +29,7 @@ import (
 const (
 	prepareTimeout = 2 * time.Minute // of a spare
 	closeTimeout   = time.Minute
+	maxStarts      = 5 // of one sandbox, while the host is changing
 )
 
 // A Provisioner makes sandboxes in one run of the state directory.
@@ -151,15 +152,19 @@ func (p *Provisioner) Create(ctx context.Context, r *Request) (*Sandbox, error) 
 		}
 	}
 
-	_, dir, err := p.State.NewSandbox()
-	if err != nil {
-		return nil, err
+	for starts := 1; ; starts++ {
+		_, dir, err := p.State.NewSandbox()
+		if err != nil {
+			return nil, err
+		}
+		s := p.newSandbox(shape, dir)
+		if err = s.serve(ctx, r); err == nil {
+			return s, nil
+		}
+		if !errors.Is(err, box.ErrHostChanged) || starts == maxStarts {
+			return nil, err
+		}
 	}
-	s := p.newSandbox(shape, dir)
-	if err := s.serve(ctx, r); err != nil {
-		return nil, err
-	}
-	return s, nil
 }
 
 // takeSpare is [spares.Pool.Take] for a request.

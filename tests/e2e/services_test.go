@@ -3,7 +3,10 @@
 package e2e
 
 import (
+	"fmt"
+	"os"
 	"testing"
+	"time"
 
 	"langbox/internal/expect"
 	"langbox/jail"
@@ -89,6 +92,24 @@ func TestAJailDoesNotSeeAServiceThatIsInstalledLater(t *testing.T) {
 			WriteFile(t, "/usr/share/dpkg/sh/"+name, "hunter2")
 			d.Prints(findPasswords, "", Fields{"session_id": "new"})
 		})
+	}
+}
+
+// Each package that the host installs replaces /etc/ld.so.cache. The delays cover the whole start of a jail.
+func TestAJailStartsWhileTheHostReplacesAFile(t *testing.T) {
+	overlayOver(t, "/etc")
+	cache, err := os.ReadFile("/etc/ld.so.cache")
+	expect.NoError(t, err)
+	d := StartDaemon(t, Setting{Engine: "builtin", Operator: "max: {spares: 0}"})
+	d.Prints("true", "")
+	for i := range 40 {
+		WriteFile(t, "/etc/ld.so.cache~", string(cache))
+		replaced := make(chan error, 1)
+		time.AfterFunc(time.Duration(i)*time.Millisecond, func() {
+			replaced <- os.Rename("/etc/ld.so.cache~", "/etc/ld.so.cache")
+		})
+		d.Prints("true", "", Fields{"session_id": fmt.Sprint(i)})
+		expect.NoError(t, <-replaced)
 	}
 }
 
