@@ -74,8 +74,12 @@ func ContainerIDs(owner box.User) (uids, gids []specs.LinuxIDMapping) {
 }
 
 func containerEnv(imageEnv []string) []string {
-	// When tar runs as root, it restores file owners. LangBot could then not change those files in the workspace.
-	env := []string{"USER=root", "LANG=C.UTF-8", "TAR_OPTIONS=--no-same-owner", proc.PathVariable + "="}
+	env := []string{
+		"USER=root", "LANG=C.UTF-8", proc.PathVariable + "=",
+		// When tar runs as root, it restores file owners. LangBot could then not change those files in the workspace.
+		"TAR_OPTIONS=--no-same-owner",
+		"PIP_BREAK_SYSTEM_PACKAGES=1", // Debian's pip would refuse every install, although the image itself cannot change.
+	}
 	for _, entry := range imageEnv {
 		switch name, value, _ := strings.Cut(entry, "="); name {
 		case "PATH", "HOME", "":

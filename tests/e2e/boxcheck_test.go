@@ -18,10 +18,14 @@ func TestBoxcheck(t *testing.T) {
 	if boxcheck == "" {
 		t.Skip("LANGBOX_TEST_BOXCHECK does not name a boxcheck")
 	}
-	// One case never returns, because it waits for the end of a bridge's output before it closes the input.
-	const cases = "^(?!restart/the_bridge_outlives_the_daemon)(.|reach/|work/|safe/|servers/|chats/|restart/|programs/)"
 	ForEach(t, Engines, func(t *testing.T, s Setting) {
 		s.Prepare(t)
+		// This case never returns, because it waits for the end of a bridge's output before it closes the input.
+		without := "restart/the_bridge_outlives_the_daemon"
+		if s.Engine == "containerd" { // These expect the host's time zone and npm. The test image has neither.
+			without += "|programs/the_time_zone_has_a_name|programs/npm_keeps_a_global_setting"
+		}
+		cases := "^(?!" + without + ")(.|reach/|work/|safe/|servers/|chats/|restart/|programs/)"
 		transports := []string{"ws"}
 		if s.Engine == "builtin" { // a transport does not depend on the engine
 			transports = append(transports, "stdio")

@@ -20,7 +20,7 @@ func TestAnOfflineInstallFailsAtOnceAndNamesTheFix(t *testing.T) {
 		d := StartDaemon(t, server.Setting(s))
 		d.Create(Fields{})
 		prefix := d.CopyInstallers()
-		for _, script := range []string{"npm install @test/hello", "pip install --target lib greet", Uvx} {
+		for _, script := range []string{"npm install @test/hello", "pip install greet", Uvx} {
 			got := d.Exec(prefix+script, beforeNpmRetries)
 			expect.Equal(t, "the exit code of "+script, got.ExitCode > 0, true)
 			expect.Equal(t, "pip has paused", strings.Count(got.Stderr, "Retrying") > 1, false)
@@ -39,6 +39,7 @@ func TestAnOfflineSessionReachesOnlyThePackageCache(t *testing.T) {
 		d.Create(Fields{})
 		prefix := d.CopyInstallers()
 		d.Prints(prefix+"npm install @test/hello >&2 && npx hello; "+Uvx, "hello from npm\nhello from pip")
+		d.Prints("pip -q install greet && ~/.local/bin/greet", "hello from pip")
 		if s.Engine == "builtin" { // These are LangBot's steps for a skill. The test image has no module for venv.
 			d.Prints(`set -e; python3 -m venv /tmp/v; . /tmp/v/bin/activate; echo greet >requirements.txt
 				python -m pip -q install --upgrade pip setuptools; python -m pip -q install -r requirements.txt; greet`,
