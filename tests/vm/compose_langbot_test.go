@@ -46,7 +46,8 @@ func langBotAnswers() bool {
 
 func testComposeOnTheHostWithAWholeLangBot(t *testing.T) {
 	needWholeLangBot(t)
-	compose(t, removeLangBotsData+"; systemctl stop langbox.service") // A daemon serves only one instance of LangBot.
+	// A daemon serves only one instance of LangBot. Sessions outlive it, unless their slice stops too.
+	compose(t, "systemctl stop langbox.service langbox.slice; "+removeLangBotsData)
 	startWholeLangBot(t).ExpectChatsToBePrivate(hostRoot + "/default")
 }
 
