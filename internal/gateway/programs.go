@@ -5,6 +5,7 @@ package gateway
 import (
 	"bytes"
 	"crypto/sha1" // The format of a keystore prescribes it.
+	"crypto/sha256"
 	"crypto/x509/pkix"
 	"encoding/asn1"
 	"encoding/binary"
@@ -46,11 +47,30 @@ func (c *Certificates) Replacements(path []string) map[string][]byte {
 			continue
 		}
 		store, _ := os.ReadFile(name)
-		if own := findCertificates(store); own != nil { // An encrypted keystore would lose its certificates.
-			files[name] = keystore(append(own, MissingCertificates(own, c.Bundle)...))
+		if extended := c.extendKeystore(store); extended != nil {
+			files[name] = extended
 		}
 	}
 	return files
+}
+
+// An extension is a keystore with the host's certificates and the authority.
+type extension struct {
+	of      [sha256.Size]byte
+	content []byte
+}
+
+// extendKeystore keeps its last result, because the work is a third of what the daemon does for a new sandbox.
+func (c *Certificates) extendKeystore(store []byte) []byte {
+	next := &extension{of: sha256.Sum256(store)}
+	if last := c.keystore.Load(); last != nil && last.of == next.of {
+		return last.content
+	}
+	if own := findCertificates(store); own != nil { // An encrypted keystore would lose its certificates.
+		next.content = keystore(append(own, MissingCertificates(own, c.Bundle)...))
+	}
+	c.keystore.Store(next)
+	return next.content
 }
 
 // size returns -1 for anything but a regular file.

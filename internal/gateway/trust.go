@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"langbox/internal/proc"
 	"langbox/internal/statedir"
@@ -46,6 +47,8 @@ type Certificates struct {
 	private []byte     // from [privateRoots]
 	stamp   string     // from [HostRootsStamp]
 	late    *Authority // see [Certificates.authorityFor]
+
+	keystore atomic.Pointer[extension]
 }
 
 func newCertificates(seed string, hosts []string) (*Certificates, error) {
