@@ -21,7 +21,7 @@ var visibleLimitCases = []testCase{
 			else cat memory/memory.limit_in_bytes pids/pids.max
 			echo $(cat cpu/cpu.cfs_quota_us cpu/cpu.cfs_period_us); fi`, "268435456\n99\n50000 100000")
 		f.expect(ownLimits, "268435456\n1")
-		f.expectFrom(&box.Command{Script: ownLimits, Budget: &box.Limits{CPUs: 1.5, MemoryMB: 400, PIDs: 8}},
+		f.expectFrom(&box.Command{Script: ownLimits, Budget: &box.Limits{CPUs: 1, MemoryMB: 400, PIDs: 8}},
 			fmt.Sprint("419430400\n", min(2, runtime.NumCPU())))
 	}},
 	{"the cgroups are read-only, and only its own", confinedAndLimited, func(f *fixture) {

@@ -92,7 +92,7 @@ func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 		return err
 	}
 	s.traffic.watch(p.leaf)
-	request.CPUs, p.freeCPUs = cpus.pick(s.cpuQuota(cmd.Budget))
+	request.CPUs, p.freeCPUs = cpus.pick(s.cpuShare(cmd.Budget))
 	if cmd.Budget != nil {
 		p.freeCPUs() // a managed process is idle most of the time
 	}
@@ -108,10 +108,13 @@ func (s *Sandbox) request(ctx context.Context, p *process, cmd *box.Command) err
 	return err
 }
 
-// cpuQuota returns the CPU limit that is in force for a new process, or 0.
-func (s *Sandbox) cpuQuota(budget *box.Limits) float64 {
-	if !s.tree.Enforced().CPU {
+// cpuShare returns how many CPUs a new process may run on, or 0 for all.
+func (s *Sandbox) cpuShare(budget *box.Limits) float64 {
+	switch {
+	case !s.tree.Enforced().CPU:
 		return 0
+	case budget != nil && budget.CPUs > 0:
+		return budget.CPUs + 1 // It runs for long, so the kernel must be able to move it off a busy CPU.
 	}
 	return cmp.Or(budget, new(s.tree.Budget())).CPUs
 }
