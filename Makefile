@@ -190,7 +190,8 @@ bench: deps
 	tests/deps.sh bubblewrap
 	go test ./tests/bench -run '^$$' -bench 'Warm|Relay' -benchtime 2000x
 	go test ./tests/bench -run '^$$' -bench 'BenchmarkCold|Download|E2B' -benchtime 32x
-	go test ./tests/bench -run '^$$' -bench 'Paced|Peers|Server|Chats|Skill' -benchtime 12x
+	go test ./tests/bench -run '^$$' -bench 'Paced|Peers' -benchtime 12x
+	go test ./tests/bench -run '^$$' -bench 'Server|Chats|Skill' -benchtime 24x
 	go test ./tests/bench -run '^$$' -bench 'Packages|GatewayMemory' -benchtime 3x
 endif
 
