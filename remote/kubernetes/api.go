@@ -13,10 +13,14 @@ import (
 	"time"
 
 	"langbox/box"
+	"langbox/internal/proc"
 	"langbox/remote/internal/rest"
 )
 
-const requestTimeout = time.Minute // with all retries
+const (
+	requestTimeout = time.Minute // with all retries
+	createGrace    = 5 * time.Second
+)
 
 // An api is the API server, within one namespace.
 type api struct {
@@ -99,6 +103,18 @@ func retry(ctx context.Context, try func(context.Context) error) error {
 func isTemporary(err error) bool {
 	r := rest.Refused(err)
 	return r.Code == 0 || r.Code == http.StatusTooManyRequests || r.Code >= 500 || r.Reason == "Conflict"
+}
+
+// createPod waits a little longer than ctx. The API server may finish a cancelled request, and leave a pod behind.
+func (a *api) createPod(ctx context.Context, pod object[podSpec]) error {
+	creating, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
+	defer cancel(nil)
+	stop := context.AfterFunc(ctx, func() {
+		proc.Sleep(creating, createGrace)
+		cancel(context.Cause(ctx))
+	})
+	defer stop()
+	return a.call(creating, http.MethodPost, a.path("pods"), pod, nil)
 }
 
 func (a *api) deletePod(ctx context.Context, name string) error {

@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/http"
 	"net/netip"
 	"sync"
 	"time"
@@ -180,7 +179,7 @@ func (b *Backend) launch(ctx context.Context, shape *box.Shape, network access) 
 	meta.Labels[stateLabel], meta.Labels[runLabel] = b.state.StateID, b.state.ID
 	manifest := object[podSpec]{"v1", "Pod", meta, podSpecOf(shape, b.settings, network)}
 
-	err := b.api.call(ctx, http.MethodPost, b.api.path("pods"), manifest, nil)
+	err := b.api.createPod(ctx, manifest)
 	if err != nil && rest.Refused(err).Reason != "AlreadyExists" { // It exists if an earlier reply was lost.
 		b.watcher.release(m.Pod) // If the pod exists after all, the sweep finds it.
 		return nil, fmt.Errorf("create the pod: %w", err)

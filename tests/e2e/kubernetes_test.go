@@ -5,6 +5,7 @@ package e2e
 import (
 	"crypto/tls"
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -22,6 +23,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"langbox/internal/expect"
+	"langbox/internal/proc"
 	. "langbox/tests/harness"
 )
 
@@ -50,6 +52,7 @@ func TestKubernetesAPI(t *testing.T) {
 	t.Run("agent's tag", func(t *testing.T) { expectOnlyAMovingTagToBePulledAgain(t, *c) })
 	t.Run("own addresses", func(t *testing.T) { expectTheClusterToBeClosed(t, k) })
 	k.send(http.MethodDelete, quotas+"/q", "")
+	t.Run("a stop during a start", func(t *testing.T) { expectAStopToLeaveNoPod(t, k) })
 	t.Run("spares", func(t *testing.T) { expectSparePods(t, *c) })
 	t.Run("500 sessions", func(t *testing.T) { expectOneWatch(t, c, 500) })
 }
@@ -181,6 +184,27 @@ func newFront(t *testing.T, k *fakeKubelet) *front {
 	f.StartTLS()
 	t.Cleanup(f.Close)
 	return f
+}
+
+// expectAStopToLeaveNoPod stops the daemon after the API server has made a pod, and before the reply.
+func expectAStopToLeaveNoPod(t *testing.T, k *fakeKubelet) {
+	f := newFront(t, k)
+	d := startOnPods(t, k.cluster.settingVia(t, Scratch(t), f.URL, ""))
+	f.intercept.Store(new(func(w http.ResponseWriter, r *http.Request) bool {
+		if r.Method != http.MethodPost || !strings.HasSuffix(r.URL.Path, "/pods") {
+			return false
+		}
+		pod, _ := io.ReadAll(r.Body)
+		k.send(r.Method, r.URL.Path, string(pod))
+		_ = d.Process.Process.Signal(syscall.SIGINT)
+		proc.Sleep(r.Context(), time.Second)
+		_, _ = w.Write(pod)
+		return true
+	}))
+	_, err := d.Try("true")
+	expect.Equal(t, "whether the command failed", err != nil, true)
+	expect.NoError(t, d.Process.Wait())
+	k.cluster.awaitNoPods(t)
 }
 
 func expectAPIFaultsToPass(t *testing.T, k *fakeKubelet) {
