@@ -85,6 +85,10 @@ SUITE := ../watch.sh $(TEST) -timeout 0 -parallel 4 -v
 
 CLUSTER := { ! command -v micromamba || tests/fixtures.sh kubernetes; }
 
+SLOWEST := TestAPlainGoBuild|TestWithTheSystemCallsOfLinux510|TestConformanceForAnotherOwner|TestKubernetesAPI/500
+SLOWEST := $(SLOWEST)|TestThousandSessions|TestAnImagesOwnAuthorities|TestDoctorSeesWhatBypasses|TestRouteFromPipx
+SLOWEST := $(SLOWEST)|TestAKillThatFails|TestAContainersRootLeaves|TestATaskThatHasLostItsRecord
+
 # The tests need root. Anyone else gets it through sudo, with the same Go.
 ifneq ($(shell id -u),0)
 test test-local test-vm test-linux510 test-arm64 test-ceiling test-servers test-compose test-kubernetes test-boxcheck test-programs test-release bench stress lint-packages:
@@ -92,7 +96,7 @@ test test-local test-vm test-linux510 test-arm64 test-ceiling test-servers test-
 else
 # Everything is built first, so that no test competes with the compiler. Then the two suites run side by side.
 # The slowest tests are left to test-local and test-vm alone.
-test: export LANGBOX_TEST_SKIP  ?= TestAPlainGoBuild|TestWithTheSystemCallsOfLinux510|TestConformanceForAnotherOwner
+test: export LANGBOX_TEST_SKIP  ?= $(SLOWEST)
 test: export LANGBOX_TEST_GUEST ?= TestGuestScope|TestGuestCeiling|TestGuestNetwork|TestLimitsThatCannotHold|TestLocalNever|TestPackaged
 test: deps
 	tests/fixtures.sh guest & guest=$$!; \
