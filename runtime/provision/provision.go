@@ -318,6 +318,9 @@ func (p *Provisioner) Resume(
 	}
 	if err != nil {
 		s.release()
+		if r.Owner != nil && r.Owner.Kind != owner.Message { // The message may still need its attachments.
+			s.Tidy(ctx)
+		}
 		return nil, err
 	}
 	if err := s.attach(ctx, nil); err != nil {
