@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"syscall"
 	"testing"
 	"time"
@@ -15,7 +16,20 @@ import (
 
 // ownersLeft lists what is below the tenant's directories of chats and messages.
 func ownersLeft(d *Daemon) string {
-	return Shell(d, `cd "$1/box/default"; find chats messages -mindepth 2 2>/dev/null; :`, d.Dir)
+	return Shell(d, `cd "$1/box/default"; find chats messages -mindepth 2 2>/dev/null || true`, d.Dir)
+}
+
+func TestALostSandboxLeavesOnlyWhatItsChatHasWritten(t *testing.T) {
+	d := StartDaemon(t, Setting{Engine: "builtin"})
+	d.Prints("echo kept >~/file", "", d.Chat("writer"))
+	sandboxes := []string{d.Create(d.Chat("writer")), d.Create(d.Chat("reader"))}
+	d.Kill()
+	for _, sandbox := range sandboxes {
+		expect.NoError(t, os.Remove(d.SandboxDir(sandbox)+"/agent.sock"))
+	}
+	d = StartDaemon(t, d.Setting)
+	expect.Equal(t, "the reader's directory is left", Exists(filepath.Dir(d.ChatWorkspace("reader"))), false)
+	d.Prints("cat ~/file", "kept", d.Chat("writer"))
 }
 
 func TestAChatHasItsOwnComputer(t *testing.T) {
